@@ -1,0 +1,237 @@
+"""`MoEConfig`, and the checks that it shares with Megatron's `TransformerConfig`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from megatron.core.transformer import TransformerConfig
+
+Config: TypeAlias = "MoEConfig | TransformerConfig"
+
+BACKENDS = ("auto", "cpu", "grouped_mm")
+GROUP_SCORES = ("max", "top2_sum", "topk_sum")
+ROUTER_DTYPES = {None: None, "fp32": torch.float32, "fp64": torch.float64}
+
+
+@dataclass(kw_only=True)
+class MoEConfig:
+    """The options of an MoE layer, with the names and meanings of Megatron's `TransformerConfig`.
+
+    The router reads its options at each call, so a training script may change them on a live config.
+    """
+
+    hidden_size: int
+    num_moe_experts: int
+
+    # Experts
+    ffn_hidden_size: int | None = None  # 4 * hidden_size if unset
+    moe_ffn_hidden_size: int | None = None  # ffn_hidden_size if unset
+    gated_linear_unit: bool = False
+    activation_func: Callable[[Tensor], Tensor] = F.gelu
+    add_bias_linear: bool = True
+    moe_grouped_gemm: bool = True
+
+    # Router
+    moe_router_topk: int = 2
+    moe_router_pre_softmax: bool = False
+    moe_router_topk_scaling_factor: float | None = None
+    moe_router_topk_limited_devices: int | None = None
+    moe_router_num_groups: int | None = None
+    moe_router_group_topk: int | None = None
+    moe_router_dtype: str | None = None
+    moe_router_load_balancing_type: str = "aux_loss"
+    moe_aux_loss_coeff: float = 0.0
+    moe_z_loss_coeff: float | None = None
+    calculate_per_token_loss: bool = False
+
+    moe_token_dispatcher_type: str = "alltoall"
+
+    # Parameters
+    params_dtype: torch.dtype = torch.float32
+    perform_initialization: bool = True
+    init_method_std: float = 0.02
+    init_method: Callable[[Tensor], object] | None = None  # normal(0, init_method_std) if unset
+    output_layer_init_method: Callable[[Tensor], object] | None = None  # init_method if unset
+
+    # Options that Megatron lacks
+    router_bias: bool = False
+    group_score: str | None = None  # "max" for a device limit and "topk_sum" for a group limit if unset
+    backend: str = "auto"
+
+    def __post_init__(self) -> None:
+        if self.ffn_hidden_size is None:
+            self.ffn_hidden_size = 4 * self.hidden_size
+        if self.moe_ffn_hidden_size is None:
+            self.moe_ffn_hidden_size = self.ffn_hidden_size
+        if self.moe_router_topk_limited_devices and self.moe_router_group_topk:
+            raise ValueError("Set moe_router_topk_limited_devices or moe_router_group_topk, not both.")
+        check_choice("group_score", self.group_score, (None, *GROUP_SCORES))
+        check_choice("backend", self.backend, BACKENDS)
+        check_config(self, ep_size=1)
+
+
+def init_methods(config: Config) -> tuple[Callable[[Tensor], object], Callable[[Tensor], object]]:
+    """The initialisers of a layer's input side (the router and the first GEMM) and of its output side."""
+    first = config.init_method or partial(torch.nn.init.normal_, std=config.init_method_std)
+    return first, config.output_layer_init_method or first
+
+
+class GroupLimit(NamedTuple):
+    """A token may use the experts of only `keep` out of `num_groups` equal runs of consecutive experts."""
+
+    num_groups: int
+    keep: int
+    default_score: str
+
+
+def group_limit(config: Config, ep_size: int) -> GroupLimit | None:
+    """The limit that the config puts on each token's experts, or None if all are allowed."""
+    # The device limit comes first because TransformerConfig also copies it into the group fields.
+    if config.moe_router_topk_limited_devices:
+        limit = GroupLimit(ep_size, config.moe_router_topk_limited_devices, "max")
+    elif config.moe_router_group_topk and config.moe_router_num_groups:
+        limit = GroupLimit(config.moe_router_num_groups, config.moe_router_group_topk, "topk_sum")
+    else:
+        return None
+    return limit if limit.keep < limit.num_groups else None
+
+
+# Fields that change an MoE layer's numbers, parameters or protocol, with the values that moekit
+# implements. The first value is the one that a config without the field stands for.
+_IMPLEMENTED: dict[str, tuple[object, ...]] = {
+    "moe_router_score_function": ("softmax",),
+    "moe_router_load_balancing_type": ("aux_loss", "none"),
+    "moe_token_dispatcher_type": ("alltoall", "allgather"),
+    "tensor_model_parallel_size": (1,),
+    "expert_tensor_parallel_size": (1, None),
+    "context_parallel_size": (1,),
+    "expert_gtp_weight_remat_size": (1,),
+    "cuda_graph_impl": ("none",),
+    "transformer_impl": ("transformer_engine", "local"),
+    "mtp_num_layers": (None, 0),
+    "moe_num_hash_layers": (0,),
+    "glu_linear_offset": (0,),
+    **dict.fromkeys(
+        (
+            "activation_func_clamp_value",
+            "activation_func_tanh_clamp_scale",
+            "activation_func_tanh_clamp_scale_linear",
+            "fp4",
+            "fp8",
+            "moe_expert_capacity_factor",
+            "moe_expert_rank_capacity_factor",
+            "moe_input_jitter_eps",
+            "moe_latent_size",
+            "moe_megakernel_backend",
+            "moe_mlp_glu_interleave_size",
+            "moe_router_force_biased",
+            "moe_shared_expert_intermediate_size",
+            "quant_recipe",
+        ),
+        (None,),
+    ),
+    **dict.fromkeys(
+        (
+            "batch_invariant_mode",
+            "delay_wgrad_compute",
+            "dynamic_context_parallel",
+            "fine_grained_activation_offloading",
+            "moe_apply_probs_on_input",
+            "moe_enable_deepep",
+            "moe_enable_routing_replay",
+            "moe_ep_invariant_combine",
+            "moe_extended_tp",
+            "moe_pad_expert_input_to_capacity",
+            "moe_paged_stash",
+            "moe_router_enable_expert_bias",
+            "moe_router_force_load_balancing",
+            "moe_shortcut_connection",
+            "moe_single_grouped_bias",
+            "moe_single_grouped_weight",
+            "moe_token_dropping",
+            "moe_training_matches_inference",
+            "moe_virtual_expert_load_balance",
+            "overlap_dispatch_backward_with_experts_wgrad",
+            "overlap_moe_expert_parallel_comm",
+            "use_kitchen",
+        ),
+        (False,),
+    ),
+}
+
+
+def check_config(config: Config, ep_size: int) -> None:
+    """Raise a `ValueError` that names the field if a layer over `ep_size` ranks cannot honour `config`."""
+    for name, implemented in _IMPLEMENTED.items():
+        value = getattr(config, name, implemented[0])
+        if value not in implemented:
+            raise ValueError(f"moekit does not support {name}={value!r}. Set it to {_either(implemented)}.")
+    for name in ("hidden_size", "num_moe_experts", "moe_ffn_hidden_size"):
+        _check_count(name, getattr(config, name))
+    if config.num_moe_experts % ep_size:
+        raise ValueError(
+            f"num_moe_experts={config.num_moe_experts} is not divisible by the "
+            f"{ep_size} expert-parallel ranks."
+        )
+    if not callable(config.activation_func):
+        raise ValueError(f"activation_func={config.activation_func!r} must be a function, such as F.silu.")
+    check_routing(config, ep_size)
+
+
+def check_routing(config: Config, ep_size: int) -> None:
+    """The part of `check_config` that the router repeats at each call, since its options are live."""
+    experts, k = config.num_moe_experts, config.moe_router_topk
+    groups, kept_groups = config.moe_router_num_groups, config.moe_router_group_topk
+    _check_count("moe_router_topk", k)
+    check_choice("moe_router_dtype", config.moe_router_dtype, tuple(ROUTER_DTYPES))
+    for name in ("moe_aux_loss_coeff", "moe_z_loss_coeff", "moe_router_topk_scaling_factor"):
+        value = getattr(config, name)
+        if value is not None and not (isinstance(value, int | float) and value >= 0):
+            raise ValueError(f"{name}={value!r} must be a number, zero or more.")
+    if k > experts:
+        raise ValueError(f"moe_router_topk={k} is more than num_moe_experts={experts}.")
+    if k == 1 and not config.moe_router_pre_softmax:
+        raise ValueError(
+            "moe_router_topk=1 needs moe_router_pre_softmax=True: "
+            "a softmax over one logit is always 1, so the router would never learn."
+        )
+
+    limit_field = "moe_router_group_topk"
+    if config.moe_router_topk_limited_devices:
+        limit_field = "moe_router_topk_limited_devices"
+        _check_count(limit_field, config.moe_router_topk_limited_devices)
+    elif kept_groups:
+        _check_count(limit_field, kept_groups)
+        if groups is None or groups < kept_groups or experts % groups:
+            raise ValueError(
+                f"moe_router_num_groups={groups} must divide num_moe_experts={experts} "
+                f"and be at least moe_router_group_topk={kept_groups}."
+            )
+    limit = group_limit(config, ep_size)
+    if limit and k > (allowed := limit.keep * experts // limit.num_groups):
+        raise ValueError(
+            f"moe_router_topk={k} is more than the {allowed} experts that {limit_field}={limit.keep} "
+            "allows. Raise the limit or lower moe_router_topk."
+        )
+
+
+def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name}={value!r} is not known. Use {_either(choices)}.")
+
+
+def _check_count(name: str, value: object) -> None:
+    if not isinstance(value, int) or value < 1:
+        raise ValueError(f"{name}={value!r} must be a whole number, 1 or more.")
+
+
+def _either(choices: tuple[object, ...]) -> str:
+    return " or ".join(map(repr, choices))

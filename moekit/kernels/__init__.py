@@ -1,0 +1,1 @@
+"""`expert_mlp` and its back ends. Start at fused.py."""

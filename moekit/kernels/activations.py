@@ -1,0 +1,98 @@
+"""The experts' activations, with the derivatives that the lean backward recomputes them for."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Elementwise = Callable[[Tensor], Tensor]
+Pullback = Callable[[Tensor], Tensor]  # the gradient of an output -> the gradient of its input
+
+
+def squared_relu(z: Tensor) -> Tensor:
+    return F.relu(z).square()
+
+
+# The names that `expert_mlp` takes: the function, and whether it gates a second half of the input.
+NAMED: dict[str, tuple[Elementwise, bool]] = {
+    "swiglu": (F.silu, True),
+    "geglu": (F.gelu, True),
+    "silu": (F.silu, False),
+    "gelu": (F.gelu, False),
+    "relu": (F.relu, False),
+    "squared_relu": (squared_relu, False),
+}
+
+# (grad, z) -> grad * f'(z). Autograd differentiates every other function.
+_DERIVATIVES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "silu": lambda grad, z: torch.ops.aten.silu_backward(grad, z),
+    "gelu": lambda grad, z: torch.ops.aten.gelu_backward(grad, z),
+    "relu": lambda grad, z: torch.ops.aten.threshold_backward(grad, z, 0),
+    "squared_relu": lambda grad, z: 2 * grad * F.relu(z),
+}
+
+# A torch op cannot take a function, so it takes a key. Other functions stay here while someone holds them.
+_OTHERS: WeakValueDictionary[str, Elementwise] = WeakValueDictionary()
+
+
+def key_of(function: Elementwise, like: Tensor) -> str:
+    """The key under which `function_of` finds `function`, which will run on tensors such as `like`."""
+    for key in _DERIVATIVES:
+        if function is NAMED[key][0]:
+            return key
+    with torch.enable_grad():
+        if function(like.new_zeros(1, 1, dtype=working_dtype(like.dtype))).requires_grad:
+            raise ValueError(
+                f"The activation {function!r} has trainable parameters, which the fused experts cannot "
+                "train. Freeze them, or use a function without parameters."
+            )
+    key = f"function at {id(function):#x}"
+    _OTHERS[key] = function
+    return key
+
+
+def function_of(key: str) -> Elementwise:
+    return NAMED[key][0] if key in _DERIVATIVES else _OTHERS[key]
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Elementwise maths and sums run in at least fp32."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+class Activation(NamedTuple):
+    """`f(z)`, or `f(gate) * up` for `z = [gate, up]`. Results are in the working dtype."""
+
+    key: str
+    gated: bool
+
+    def __call__(self, z: Tensor) -> Tensor:
+        # A user's function may work in place, and z is kept for backward.
+        z = z.to(working_dtype(z.dtype), copy=self.key not in _DERIVATIVES)
+        if not self.gated:
+            return function_of(self.key)(z)
+        gate, up = z.chunk(2, dim=-1)
+        return function_of(self.key)(gate) * up
+
+    def with_pullback(self, z: Tensor) -> tuple[Tensor, Pullback]:
+        """The activation of `z`, and the function that turns its gradient into that of `z`."""
+        z = z.to(working_dtype(z.dtype))
+        if not self.gated:
+            return self._differentiate(z)
+        gate, up = z.chunk(2, dim=-1)
+        opened, pullback = self._differentiate(gate)
+        return opened * up, lambda grad: torch.cat([pullback(grad * up), grad * opened], dim=-1)
+
+    def _differentiate(self, z: Tensor) -> tuple[Tensor, Pullback]:
+        function = function_of(self.key)
+        if self.key in _DERIVATIVES:
+            return function(z), lambda grad: _DERIVATIVES[self.key](grad, z)
+        # Inside a torch op, autograd is off at a level that `enable_grad` does not reach, and this does.
+        with torch.inference_mode(False), torch.enable_grad():
+            leaf = z.detach().requires_grad_()
+            output = function(leaf.clone())
+            (slope,) = torch.autograd.grad(output, leaf, torch.ones_like(output))
+        return output.detach(), lambda grad: grad * slope

@@ -1,0 +1,140 @@
+"""`expert_mlp`: check the arguments, choose a back end, and call the op."""
+
+import torch
+from torch import Tensor
+
+from moekit.config import BACKENDS, check_choice
+from moekit.kernels.activations import NAMED, Elementwise, key_of
+from moekit.kernels.grouped_mm import MAX_CUDA_EXPERTS
+from moekit.kernels.op import forward_op, pack
+from moekit.kernels.operands import ExpertWeights, PerExpert
+
+_MAX_ROUTES = 2**31 - 1  # the groups' ends are int32, as torch's grouped GEMM takes them
+
+
+def expert_mlp(
+    x: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    weight1: PerExpert,
+    weight2: PerExpert,
+    bias1: PerExpert | None = None,
+    bias2: PerExpert | None = None,
+    activation: str | Elementwise = "swiglu",
+    backend: str = "auto",
+) -> Tensor:
+    """Run each token through its experts' MLPs, and return the weighted sum [T, H].
+
+    Only `x` and the first GEMM's output are kept for backward. Each weight and bias is one stacked
+    tensor or a sequence of per-expert tensors.
+
+    Args:
+        x: [T, H] tokens.
+        expert_ids: [T, k] int32 or int64. -1 marks an unused slot, whose weight is never read.
+        weights: [T, k] routing weights, in any float dtype.
+        weight1: [E, 2F, H], gate rows then up rows, or [E, F, H] without a gate.
+        weight2: [E, H, F].
+        bias1: [E, 2F] or [E, F].
+        bias2: [E, H].
+        activation: "swiglu", "geglu", "silu", "gelu", "relu", "squared_relu", or any deterministic
+            elementwise function, which is gated if `weight1` has 2F rows.
+        backend: "cpu", "grouped_mm", or "auto" to choose by device.
+    """
+    experts = ExpertWeights(weight1, weight2, bias1, bias2)
+    return fused_experts(x, expert_ids, weights, experts, activation, backend)
+
+
+def fused_experts(
+    x: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    experts: ExpertWeights,
+    activation: str | Elementwise,
+    backend: str,
+    num_routes: int | None = None,
+) -> Tensor:
+    """`expert_mlp` for a caller who may know `num_routes`, the number of ids that are not -1.
+
+    Z then has that many rows instead of T·k, which matters after a dispatch, where most slots are unused.
+    """
+    _check_routing(x, expert_ids, weights)
+    x, autocast = autocast_input(x)
+    gated = _check_experts(x, experts, autocast)
+    if isinstance(activation, str):
+        check_choice("activation", activation, tuple(NAMED))
+        if NAMED[activation][1] != gated:
+            raise ValueError(
+                f"activation={activation!r} needs weight1 to have {'F' if gated else '2F'} rows per expert, "
+                f"but it has {len(experts.weight1[0])} and F is {experts.weight2[0].shape[1]}."
+            )
+        activation = NAMED[activation][0]
+    backend = _choose_backend(backend, x, len(experts.weight1))
+    num_rows = expert_ids.numel() if num_routes is None else num_routes
+    return forward_op(x, expert_ids, weights, *map(pack, experts), key_of(activation, x), gated, backend, num_rows)[0]
+
+
+def autocast_input(x: Tensor) -> tuple[Tensor, bool]:
+    """`x` in the dtype in which a GEMM would take it, and whether autocast chose that dtype."""
+    device = x.device.type
+    if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
+        return x.to(torch.get_autocast_dtype(device)), True
+    return x, False
+
+
+def _choose_backend(backend: str, x: Tensor, num_experts: int) -> str:
+    check_choice("backend", backend, BACKENDS)
+    obstacle = None
+    if x.dtype == torch.float64:
+        obstacle = "has no float64"
+    elif x.is_cuda and num_experts > MAX_CUDA_EXPERTS:
+        obstacle = f"takes at most {MAX_CUDA_EXPERTS} experts on a GPU, not {num_experts}"
+    elif x.is_cuda and torch.cuda.get_device_capability(x.device) < (8, 0):
+        obstacle = "needs a GPU of compute capability 8.0 or more"
+    if backend == "auto":
+        return "grouped_mm" if x.is_cuda and not obstacle else "cpu"
+    if backend == "grouped_mm" and obstacle:
+        raise ValueError(f"backend='grouped_mm' {obstacle}. Use backend='auto'.")
+    return backend
+
+
+def _check_routing(x: Tensor, expert_ids: Tensor, weights: Tensor) -> None:
+    if x.ndim != 2 or expert_ids.ndim != 2 or len(expert_ids) != len(x) or weights.shape != expert_ids.shape:
+        shapes = f"{list(x.shape)}, {list(expert_ids.shape)} and {list(weights.shape)}"
+        raise ValueError(f"x, expert_ids and weights must be [T, H], [T, k] and [T, k], but are {shapes}.")
+    if expert_ids.shape[1] < 1 or expert_ids.numel() > _MAX_ROUTES:
+        raise ValueError(f"expert_ids is {list(expert_ids.shape)}, but needs k >= 1 and T·k < 2**31.")
+    if expert_ids.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"expert_ids must be int32 or int64, but is {expert_ids.dtype}.")
+    if not (x.is_floating_point() and weights.is_floating_point()):
+        raise ValueError(f"x and weights must be floating point, but are {x.dtype} and {weights.dtype}.")
+    if not x.device == expert_ids.device == weights.device:
+        devices = f"{x.device}, {expert_ids.device} and {weights.device}"
+        raise ValueError(f"x, expert_ids and weights must be on one device, but are on {devices}.")
+
+
+def _check_experts(x: Tensor, experts: ExpertWeights, autocast: bool) -> bool:
+    """Check the experts' tensors against `x` and each other, and return whether they are gated."""
+    for name, tensors in zip(("weight1", "weight2"), experts, strict=False):
+        if not len(tensors) or tensors[0].ndim != 2:
+            raise ValueError(f"{name} must hold one matrix per expert: a 3-D tensor or a sequence of 2-D ones.")
+    num_experts, hidden, width = len(experts.weight1), x.shape[1], experts.weight2[0].shape[1]
+    gated = len(experts.weight1[0]) == 2 * width
+    z_width = 2 * width if gated else width
+    shapes = ((z_width, hidden), (hidden, width), (z_width,), (hidden,))
+
+    for name, tensors, shape in zip(experts._fields, experts, shapes, strict=True):
+        if tensors is None:
+            continue
+        if len(tensors) != num_experts:
+            raise ValueError(f"{name} holds {len(tensors)} experts, but weight1 holds {num_experts}.")
+        for tensor in [tensors[0]] if isinstance(tensors, Tensor) else tensors:
+            if tensor.shape != shape:
+                raise ValueError(
+                    f"With H={hidden} and F={width}, each expert's {name} must be {list(shape)}, "
+                    f"but one is {list(tensor.shape)}."
+                )
+            if tensor.device != x.device or (tensor.dtype != x.dtype and not autocast):
+                raise ValueError(
+                    f"{name} is {tensor.dtype} on {tensor.device}, but the input is {x.dtype} on {x.device}."
+                )
+    return gated

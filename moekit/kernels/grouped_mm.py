@@ -1,0 +1,111 @@
+"""The `grouped_mm` back end: all experts at once, through `torch.nn.functional.grouped_mm`.
+
+No shape here depends on the routing, so this code never waits for the device. Rows past the last group
+hold whatever torch left there: they are never summed, and never multiplied by zero to hide them.
+operands.py has the algebra.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moekit.kernels.activations import working_dtype
+from moekit.kernels.operands import Call, Gradients, Needs, PerExpert
+from moekit.kernels.permutation import Permutation, sum_rows
+
+MAX_CUDA_EXPERTS = 1023  # torch's CUDA kernel sets up its groups in a single thread block
+_ALIGNMENT = 16  # bytes, for every base address and row
+
+
+def forward(call: Call) -> tuple[Tensor, Tensor]:
+    x, (weight1, weight2, bias1, bias2), permutation = call.x, call.experts, call.permutation
+    scale = _row_scale(call)
+    z = _times_weight(x[permutation.row_to_token()], _stack(weight1, x), permutation, transpose=True)
+    if bias1 is not None:
+        z += _row_bias(bias1, call)
+    scaled = (call.activation(z) * scale).to(x.dtype)
+    rows = _times_weight(scaled, _stack(weight2, x), permutation, transpose=True)
+    if bias2 is not None:
+        rows.addcmul_(scale, _row_bias(bias2, call))
+    return sum_rows(rows, permutation.slot_to_row()), z
+
+
+def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
+    x, (weight1, weight2, bias1, bias2), permutation = call.x, call.experts, call.permutation
+    row_to_token, slot_to_row, scale = permutation.row_to_token(), permutation.slot_to_row(), _row_scale(call)
+    needs_dz = needs.x or needs.bias1 or any(needs.weight1)
+    dx = ds = dw1 = dw2 = db1 = db2 = None
+
+    dy_rows = dy[row_to_token]
+    a, pullback = call.activation.with_pullback(z)
+    if any(needs.weight2):
+        dw2 = _weight_gradient(dy_rows, (a * scale).to(x.dtype), permutation).to(weight2[0].dtype)
+    if needs.bias2 and bias2 is not None:
+        db2 = _weight_gradient(dy_rows, scale.to(x.dtype), permutation).squeeze(2).to(bias2[0].dtype)
+
+    if needs.weights or needs_dz:
+        g = _times_weight(dy_rows, _stack(weight2, x), permutation)
+    if needs.weights:
+        ds_rows = (g * a).sum(1)
+        if bias2 is not None:
+            ds_rows += (dy_rows.to(a.dtype) * _row_bias(bias2, call)).sum(1)
+        ds = F.pad(ds_rows, (0, 1))[slot_to_row].to(call.weights.dtype)  # -1 reads the appended zero
+    del dy_rows, a
+
+    if needs_dz:
+        dz = pullback(g * scale).to(x.dtype)
+        del g, pullback
+        if any(needs.weight1):
+            dw1 = _weight_gradient(dz, x[row_to_token], permutation).to(weight1[0].dtype)
+        if needs.bias1 and bias1 is not None:
+            db1 = _weight_gradient(dz, dz.new_ones(len(dz), 1), permutation).squeeze(2).to(bias1[0].dtype)
+        if needs.x:
+            dx = sum_rows(_times_weight(dz, _stack(weight1, x), permutation), slot_to_row)
+    return Gradients(dx, ds, dw1, dw2, db1, db2)
+
+
+def _times_weight(rows: Tensor, weight: Tensor, permutation: Permutation, transpose: bool = False) -> Tensor:
+    """Each row times its expert's matrix: [R, K] by [E, K, N], or by [E, N, K] with `transpose`."""
+    width = weight.shape[1 if transpose else 2]
+    if not len(rows):
+        return rows.new_empty(0, width)
+    weight = _aligned(weight)
+    product = F.grouped_mm(_aligned(rows), weight.mT if transpose else weight, offs=permutation.group_ends)
+    return product[:, :width].contiguous()
+
+
+def _weight_gradient(left: Tensor, right: Tensor, permutation: Permutation) -> Tensor:
+    """`leftᵀ · right` over each expert's rows: [R, N] and [R, K] -> [E, N, K]."""
+    height, width = left.shape[1], right.shape[1]
+    if not len(left):
+        return left.new_zeros(len(permutation.group_ends), height, width)
+    # With the rows as the outer dimension of both operands, a group may start at any row.
+    product = F.grouped_mm(_aligned(left).T, _aligned(right), offs=permutation.group_ends)
+    idle = permutation.group_sizes() == 0  # some GPUs leave an empty group's output unwritten
+    return product[:, :height, :width].contiguous().masked_fill_(idle[:, None, None], 0)
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """Contiguous, aligned, and padded with zeros in every dimension but the first. Usually `tensor` itself."""
+    unit = _ALIGNMENT // tensor.element_size()
+    padding = [amount for size in reversed(tensor.shape[1:]) for amount in (0, -size % unit)]
+    if any(padding):
+        return F.pad(tensor, padding).contiguous()
+    if tensor.is_contiguous() and tensor.storage_offset() % unit == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _stack(tensors: PerExpert, like: Tensor) -> Tensor:
+    """A copy, if one is needed, lives for one GEMM and is not kept for backward."""
+    return (tensors if isinstance(tensors, Tensor) else torch.stack(list(tensors))).to(like.dtype)
+
+
+def _row_scale(call: Call) -> Tensor:
+    return call.weights.flatten()[call.permutation.row_to_slot, None].to(working_dtype(call.x.dtype))
+
+
+def _row_bias(bias: PerExpert, call: Call) -> Tensor:
+    rows = torch.arange(len(call.permutation.row_to_slot), device=call.x.device, dtype=torch.int32)
+    row_to_expert = torch.searchsorted(call.permutation.group_ends, rows, right=True)
+    return _stack(bias, call.x)[row_to_expert.clamp_(max=len(bias) - 1)]

@@ -1,0 +1,64 @@
+"""What a back end takes and returns.
+
+A back end is a module with `forward(call) -> (y, z)` and `backward(call, z, dy, needs) -> Gradients`.
+For one expert with gathered rows X, routing weights s and gathered output gradients dY, both compute
+
+    forward    Z = X·W1ᵀ + b1    A = act(Z)                     Y += (s ⊙ A)·W2ᵀ + s ⊙ b2
+    backward   G = dY·W2         ds = rowsum(G ⊙ A) + dY·b2     dZ = act'(Z, s ⊙ G)
+               dW2 = dYᵀ·(s ⊙ A)    dW1 = dZᵀ·X    dX += dZ·W1
+
+This is the lean backward of SonicMoE (arXiv 2512.14080): ds comes from G and not from the experts'
+outputs, so only x and Z are kept, and no GEMM runs twice.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from moekit.kernels.activations import Activation
+from moekit.kernels.permutation import Permutation
+
+PerExpert = Tensor | Sequence[Tensor]  # stacked along the first dimension, or one tensor per expert
+
+
+class ExpertWeights(NamedTuple):
+    weight1: PerExpert  # [E, 2F, H], gate rows then up rows; [E, F, H] without a gate
+    weight2: PerExpert  # [E, H, F]
+    bias1: PerExpert | None = None  # [E, 2F] or [E, F]
+    bias2: PerExpert | None = None  # [E, H]
+
+
+class Call(NamedTuple):
+    """The GEMMs run in x's dtype. The experts' own dtype differs from it only under autocast."""
+
+    x: Tensor  # [T, H]
+    weights: Tensor  # [T, k]
+    experts: ExpertWeights
+    permutation: Permutation
+    activation: Activation
+
+
+class Needs(NamedTuple):
+    """Which gradients are wanted. The weights have one flag per expert."""
+
+    x: bool
+    weights: bool
+    weight1: list[bool]
+    weight2: list[bool]
+    bias1: bool
+    bias2: bool
+
+    def dz(self, expert: int) -> bool:
+        return self.x or self.bias1 or self.weight1[expert]
+
+
+class Gradients(NamedTuple):
+    """Stacked over experts, each in the dtype of its input. None, or any value, where not wanted."""
+
+    x: Tensor | None
+    weights: Tensor | None
+    weight1: Tensor | None
+    weight2: Tensor | None
+    bias1: Tensor | None
+    bias2: Tensor | None

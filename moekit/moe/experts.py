@@ -1,0 +1,125 @@
+"""One rank's experts: `SequentialMLP` says what they compute, and `GroupedMLP` computes it fast."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from moekit.config import BACKENDS, Config, check_choice, check_config, init_methods
+from moekit.kernels.activations import working_dtype
+from moekit.kernels.fused import autocast_input, fused_experts
+from moekit.kernels.operands import ExpertWeights, PerExpert
+
+
+class Experts(nn.Module):
+    """The parameters of the experts that rank `ep_rank` of `ep_size` holds, stacked over those experts.
+
+    `backend`, which only the fused experts use, defaults to the config's.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        *,
+        ep_rank: int = 0,
+        ep_size: int = 1,
+        backend: str | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__()
+        check_config(config, ep_size)
+        check_choice("backend", backend, (None, *BACKENDS))
+        self.config, self._backend = config, backend
+        self.num_local_experts = config.num_moe_experts // ep_size
+        self.first_expert = ep_rank * self.num_local_experts
+
+        hidden, width = config.hidden_size, config.moe_ffn_hidden_size
+        assert width is not None  # check_config saw to it
+        z_width = 2 * width if config.gated_linear_unit else width
+        self._create_parameters(
+            (z_width, hidden),
+            (hidden, width),
+            lambda *shape: nn.Parameter(torch.zeros(shape, dtype=config.params_dtype, device=device)),
+        )
+        if config.perform_initialization:
+            self.reset_parameters()
+
+    # Megatron keeps a tensor per expert, so its experts override these two.
+
+    def _create_parameters(
+        self, shape1: tuple[int, int], shape2: tuple[int, int], new: Callable[..., nn.Parameter]
+    ) -> None:
+        count, has_bias = self.num_local_experts, self.config.add_bias_linear
+        self.weight1, self.weight2 = new(count, *shape1), new(count, *shape2)
+        self.bias1 = new(count, shape1[0]) if has_bias else None
+        self.bias2 = new(count, shape2[0]) if has_bias else None
+
+    def _read_parameters(self) -> ExpertWeights:
+        return ExpertWeights(self.weight1, self.weight2, self.bias1, self.bias2)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """An expert's weights depend on the seed and its global id, and not on the rank that holds it.
+
+        Every rank takes one number from the CPU generator, and each expert is drawn from that plus its id.
+        """
+        seed = int(torch.randint(2**31, (), device="cpu")) + self.first_expert
+        weight1, weight2, *biases = self._read_parameters()
+        device = weight1[0].device
+        if device.type == "meta":
+            return
+        if device.type == "cuda":
+            generator = torch.cuda.default_generators[device.index]
+        else:
+            generator, device = torch.default_generator, torch.device("cpu")
+
+        state = generator.get_state()
+        try:
+            for expert in range(self.num_local_experts):
+                generator.manual_seed(seed + expert)
+                for weight, init in zip((weight1, weight2), init_methods(self.config), strict=True):
+                    drawn = torch.empty(weight[expert].shape, dtype=torch.float32, device=device)
+                    init(drawn)
+                    weight[expert].copy_(drawn)
+                for bias in biases:
+                    if bias is not None:
+                        bias[expert].zero_()
+        finally:
+            generator.set_state(state)
+
+
+class SequentialMLP(Experts):
+    """A plain autograd loop over the experts: the readable reference."""
+
+    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, num_routes: int | None = None) -> Tensor:
+        """`x` [T, H], local `expert_ids` and `weights` [T, k] -> the weighted sum of the outputs [T, H]."""
+        x, _ = autocast_input(x)
+        y = torch.zeros_like(x, dtype=working_dtype(x.dtype))
+        each_expert = zip(*map(self._unstack, self._read_parameters()), strict=True)
+        # An idle expert runs too, on no rows, so that its gradient is zero and not None.
+        for expert, (weight1, weight2, bias1, bias2) in enumerate(each_expert):
+            tokens, slots = torch.where(expert_ids == expert)
+            z = F.linear(x[tokens], weight1, bias1)
+            if self.config.gated_linear_unit:
+                gate, up = z.chunk(2, dim=-1)
+                hidden = self.config.activation_func(gate.clone()) * up  # the function may work in place
+            else:
+                hidden = self.config.activation_func(z)
+            output = F.linear(hidden, weight2, bias2)
+            y.index_add_(0, tokens, (weights[tokens, slots, None] * output).to(y.dtype))
+        return y.to(x.dtype)
+
+    def _unstack(self, tensors: PerExpert | None) -> list:
+        return [None] * self.num_local_experts if tensors is None else list(tensors)
+
+
+class GroupedMLP(Experts):
+    """`SequentialMLP`'s parameters and results, from one fused op that keeps little for backward."""
+
+    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, num_routes: int | None = None) -> Tensor:
+        """As `SequentialMLP.forward`. `num_routes`, if given, must be the number of ids that are not -1."""
+        backend = self._backend or getattr(self.config, "backend", "auto")
+        return fused_experts(
+            x, expert_ids, weights, self._read_parameters(), self.config.activation_func, backend, num_routes
+        )

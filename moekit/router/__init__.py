@@ -1,0 +1,1 @@
+"""Which experts each token goes to, and with what weights. Start at router.py."""
