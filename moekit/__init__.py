@@ -4,12 +4,16 @@ Shapes throughout: T tokens, H hidden size, F expert width, E experts, k experts
 The Megatron-Core side is `moekit.megatron`, which this module does not import.
 """
 
-from moekit.config import MoEConfig
-from moekit.kernels.fused import expert_mlp
-from moekit.moe.experts import GroupedMLP, SequentialMLP
-from moekit.moe.layer import MoELayer
-from moekit.router.router import Router, Routing, collect_stats, set_aux_loss_scale
-from moekit.router.statistics import LayerStats
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from moekit.config import MoEConfig
+    from moekit.kernels.fused import expert_mlp
+    from moekit.moe.experts import GroupedMLP, SequentialMLP
+    from moekit.moe.layer import MoELayer
+    from moekit.router.router import Router, Routing, collect_stats, set_aux_loss_scale
+    from moekit.router.statistics import LayerStats
 
 __version__ = "0.1.0"
 
@@ -25,3 +29,28 @@ __all__ = [
     "expert_mlp",
     "set_aux_loss_scale",
 ]
+
+# Names load on first use, so that the command line can answer without waiting for torch.
+_HOMES = {
+    "GroupedMLP": "moe.experts",
+    "LayerStats": "router.statistics",
+    "MoEConfig": "config",
+    "MoELayer": "moe.layer",
+    "Router": "router.router",
+    "Routing": "router.router",
+    "SequentialMLP": "moe.experts",
+    "collect_stats": "router.router",
+    "expert_mlp": "kernels.fused",
+    "set_aux_loss_scale": "router.router",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'moekit' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"moekit.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

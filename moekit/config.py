@@ -178,8 +178,7 @@ def check_config(config: Config, ep_size: int) -> None:
         _check_count(name, getattr(config, name))
     if config.num_moe_experts % ep_size:
         raise ValueError(
-            f"num_moe_experts={config.num_moe_experts} is not divisible by the "
-            f"{ep_size} expert-parallel ranks."
+            f"num_moe_experts={config.num_moe_experts} is not divisible by the {ep_size} expert-parallel ranks."
         )
     if not callable(config.activation_func):
         raise ValueError(f"activation_func={config.activation_func!r} must be a function, such as F.silu.")

@@ -121,9 +121,7 @@ def _backward(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Any, ...]:
     per_expert = [each * (len(group_ends) // len(each)) for each in flags[:2]]
 
     dy = torch.zeros_like(x) if dy is None else dy
-    results = iter(
-        backward_op(dy, x, weights, z, row_to_slot, group_ends, *lists, *ctx.options, wanted, *per_expert)
-    )
+    results = iter(backward_op(dy, x, weights, z, row_to_slot, group_ends, *lists, *ctx.options, wanted, *per_expert))
     dx, dweights, *stacks = [next(results) if want else None for want in wanted]
     return dx, None, dweights, *map(_split_like, stacks, lists, flags), None, None, None, None
 

@@ -31,9 +31,7 @@ class MoELayer(nn.Module):
         return run_moe(self.router, self.token_dispatcher, self.experts, x, padding_mask)
 
 
-def run_moe(
-    router: Router, dispatcher: Dispatcher, experts: Experts, x: Tensor, padding_mask: Tensor | None
-) -> Tensor:
+def run_moe(router: Router, dispatcher: Dispatcher, experts: Experts, x: Tensor, padding_mask: Tensor | None) -> Tensor:
     """The forward pass of this layer and of Megatron's."""
     x = x.contiguous()  # so that the router and the experts keep one tensor between them
     routing = router(x, padding_mask, as_ids=True)

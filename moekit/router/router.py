@@ -69,9 +69,7 @@ class Router(nn.Module):
         if self.bias is not None:
             self.bias.zero_()
 
-    def forward(
-        self, x: Tensor, padding_mask: Tensor | None = None, *, as_ids: bool = False
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, padding_mask: Tensor | None = None, *, as_ids: bool = False) -> tuple[Tensor, Tensor]:
         """Megatron's `(probs, routing_map)`, both [T, E], or with `as_ids` the result of `route`.
 
         A layer passes `as_ids` instead of calling `route`, because wrappers that gather parameters just

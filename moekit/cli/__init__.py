@@ -1,0 +1,36 @@
+"""The `moekit` command. Each module here is one subcommand."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import moekit
+from moekit.cli.report import report
+from moekit.cli.train import train
+from moekit.training.messages import RunError, console, one_line
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(train)
+app.command()(report)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        console().print(f"moekit {moekit.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """A Mixture-of-Experts layer for Megatron-Core."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="moekit")
+    except RunError as error:
+        console(stderr=True).print(f"error: {one_line(error)}", style="red")
+        sys.exit(1)

@@ -1,0 +1,88 @@
+"""`moekit train`."""
+
+import math
+import signal
+import time
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from moekit.cli.report import report
+from moekit.training.corpus import MAX_VOCAB_SIZE
+from moekit.training.launch import Stopped, run
+from moekit.training.messages import RunError, console, printable
+from moekit.training.run_folder import METRICS_FILE
+from moekit.training.settings import Settings
+
+
+def _in(panel: str, help: str, *names: str, **options: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel=panel, **options)
+
+
+def train(
+    data: Annotated[
+        Path | None,
+        _in("Data", "Text, JSON Lines, or a Megatron .bin/.idx pair.", show_default="Python's docstrings"),
+    ] = None,
+    tokenizer: Annotated[str | None, _in("Data", "A Hugging Face name or folder.", show_default="bytes")] = None,
+    text_key: Annotated[str, _in("Data", "The key of the text in each JSON record.")] = "text",
+    encoding: Annotated[str | None, _in("Data", "Of the text, if it is not UTF-8, UTF-16 or UTF-32.")] = None,
+    vocab_size: Annotated[
+        int | None, _in("Data", "For .bin/.idx data without its tokenizer.", min=2, max=MAX_VOCAB_SIZE)
+    ] = None,
+    out: Annotated[Path | None, _in("Run", "A new or empty folder.", show_default="runs/DATE-TIME")] = None,
+    steps: Annotated[int, _in("Run", "Optimizer steps.", min=1)] = 300,
+    batch_size: Annotated[int, _in("Run", "Sequences per step, over all ranks.", min=1)] = 16,
+    micro_batch_size: Annotated[
+        int | None, _in("Run", "Sequences per pass on a rank.", min=1, show_default="its whole share")
+    ] = None,
+    seq_length: Annotated[int, _in("Run", "Tokens per sequence.", min=2)] = 64,
+    lr: Annotated[float, _in("Run", "The peak learning rate.", min=0)] = 3e-3,
+    seed: Annotated[int, _in("Run", "For the weights, batches and sample.", min=0, max=2**31)] = 1234,
+    eval_every: Annotated[int, _in("Run", "Steps between held-out losses.", min=1)] = 50,
+    sample_tokens: Annotated[int, _in("Run", "Tokens to generate at the end.", min=0)] = 160,
+    layers: Annotated[int, _in("Model", "Transformer layers.", min=1)] = 3,
+    hidden_size: Annotated[int, _in("Model", "The model's width.", min=1)] = 96,
+    heads: Annotated[int, _in("Model", "Attention heads.", min=1)] = 4,
+    experts: Annotated[int, _in("Model", "Experts per layer.", min=1)] = 8,
+    expert_size: Annotated[int, _in("Model", "An expert's width.", min=1)] = 128,
+    top_k: Annotated[int, _in("Model", "Experts per token.", min=1)] = 2,
+    limit_devices: Annotated[int | None, _in("Model", "The most ranks that a token may use.", min=1)] = None,
+    aux_loss: Annotated[float, _in("Model", "The balance loss's coefficient.", min=0)] = 0.01,
+    z_loss: Annotated[float, _in("Model", "The z-loss's coefficient.", min=0)] = 0.001,
+    dtype: Annotated[Literal["fp32", "bf16", "fp16"], _in("Model", "Of the parameters.")] = "fp32",
+    layer: Annotated[Literal["moekit", "stock"], _in("Model", "stock is Megatron's own MoE layer.")] = "moekit",
+    backend: Annotated[Literal["auto", "cpu", "grouped_mm"], _in("Model", "Of the fused experts.")] = "auto",
+    overrides: Annotated[
+        list[str] | None,
+        _in(
+            "Model",
+            "Any TransformerConfig field. Repeatable; outranks the flags.",
+            "--set",
+            metavar="NAME=VALUE",
+        ),
+    ] = None,
+    ep: Annotated[
+        int | None,
+        _in("Ranks", "Ranks that share a layer's experts.", min=1, show_default="2, or 1 on one GPU"),
+    ] = None,
+    nproc: Annotated[
+        int | None, _in("Ranks", "Ranks to start: a multiple of --ep.", min=1, show_default="--ep")
+    ] = None,
+    device: Annotated[Literal["auto", "cpu", "cuda"], _in("Ranks", "auto uses GPUs if there are any.")] = "auto",
+) -> None:
+    """Train a small MoE GPT in Megatron-Core, on ranks that it starts itself or under torchrun."""
+    flags = dict(locals())
+    if not math.isfinite(lr + aux_loss + z_loss):
+        raise RunError("--lr, --aux-loss and --z-loss must be finite numbers.")
+    folder = out or Path("runs") / time.strftime("%Y%m%d-%H%M%S")
+    settings = Settings(**flags | {"out": folder, "overrides": tuple(overrides or ())})
+    try:
+        if run(settings):
+            report(folder)
+    except (Stopped, KeyboardInterrupt) as stop:
+        stop = stop if isinstance(stop, Stopped) else Stopped(signal.SIGINT)
+        kept = f" The steps so far are in {folder}." if (folder / METRICS_FILE).exists() else ""
+        console(stderr=True).print(printable(f"\n{stop}{kept}"))
+        raise typer.Exit(128 + stop.number) from None

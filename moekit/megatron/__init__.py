@@ -1,0 +1,20 @@
+"""moekit inside Megatron-Core: put `swap_moe` around a layer spec, or take a spec from here."""
+
+from moekit.megatron.host import cpu_host, torch_fallbacks
+from moekit.megatron.layer import MoELayer
+from moekit.megatron.router import Router
+from moekit.megatron.specs import (
+    get_gpt_layer_local_spec,
+    get_gpt_layer_with_transformer_engine_spec,
+    swap_moe,
+)
+
+__all__ = [
+    "MoELayer",
+    "Router",
+    "cpu_host",
+    "get_gpt_layer_local_spec",
+    "get_gpt_layer_with_transformer_engine_spec",
+    "swap_moe",
+    "torch_fallbacks",
+]

@@ -1,0 +1,211 @@
+"""Run Megatron without a GPU, or without Transformer Engine and Apex.
+
+This is the only module of moekit that patches another library. Both context managers are opt-in, undo
+themselves, and leave Megatron's MoE maths alone, so that stock remains something to compare against.
+"""
+
+import copy
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from megatron.core.models.common.embeddings import rotary_pos_embedding
+from megatron.core.optimizer import distrib_optimizer
+from megatron.core.tensor_parallel import random as megatron_random
+from megatron.core.transformer.torch_norm import WrappedTorchNorm
+
+from moekit.megatron.compat import UNDEFINED_NAMES
+
+Patches = Iterator[tuple[object, str, object]]  # (owner, name, replacement)
+
+
+@contextmanager
+def cpu_host() -> Iterator[None]:
+    """Within this context "cuda" means the CPU, so Megatron builds, trains and saves over gloo.
+
+    It includes `torch_fallbacks`, and turns `torch.compile` off. It affects the whole process.
+    """
+    # torch makes tables of its own functions on first use, and they must hold the real ones.
+    torch.compile(_nothing, backend="eager")
+    with torch.device("cpu"):
+        torch.empty(0)
+    with (
+        torch.compiler.set_stance("force_eager"),
+        torch_fallbacks(),
+        _applied(_device(), _streams(), _random_numbers(), _tensors(), _collectives()),
+    ):
+        yield
+
+
+@contextmanager
+def torch_fallbacks() -> Iterator[None]:
+    """Mend what Megatron falls back on, on any device, when Transformer Engine and Apex are missing.
+
+    Without this, a resumed distributed optimizer silently diverges, and torch's norms refuse sequence
+    parallelism.
+    """
+    undefined = ((module, name, None) for module, name in UNDEFINED_NAMES)
+    with _applied(_norm(), _adam(), undefined):
+        yield
+
+
+@contextmanager
+def _applied(*groups: Patches) -> Iterator[None]:
+    with ExitStack() as undo:
+        for group in groups:
+            for owner, name, replacement in group:
+                undo.enter_context(mock.patch.object(owner, name, replacement, create=True))
+        yield
+
+
+def _nothing(*args: object, **kwargs: object) -> None:
+    pass
+
+
+class _TorchWithOneDevice:
+    """`torch`, for a module that calls `torch.device("cuda", index)`. That class itself cannot be patched."""
+
+    def __getattr__(self, name: str) -> Any:
+        return (lambda *args: torch.device("cpu")) if name == "device" else getattr(torch, name)
+
+
+def _device() -> Patches:
+    yield rotary_pos_embedding, "torch", _TorchWithOneDevice()
+    yield torch.cuda, "current_device", lambda: "cpu"
+    yield torch.cuda, "set_device", _nothing
+    yield torch.cuda, "synchronize", _nothing
+    yield torch.cuda, "is_current_stream_capturing", lambda: False
+
+
+class _InOrder:
+    """A stream or an event. There is nothing to wait for, since CPU work is done when its call returns."""
+
+    __init__ = wait_stream = wait_event = wait = record = synchronize = _nothing
+
+    def record_event(self, event: object = None) -> object:
+        return event or self
+
+
+def _streams() -> Patches:
+    only = _InOrder()
+    yield torch.cuda, "Stream", _InOrder
+    yield torch.cuda, "Event", _InOrder
+    yield torch.cuda, "current_stream", lambda device=None: only
+    yield torch.cuda, "default_stream", lambda device=None: only
+    yield torch.cuda, "stream", nullcontext
+
+
+def _random_numbers() -> Patches:
+    """The CPU's generator stands for the GPU's, so Megatron's RNG tracker really forks and restores it."""
+    generator = torch.default_generator
+    yield torch.cuda, "manual_seed", generator.manual_seed
+    yield torch.cuda, "default_generators", {"cpu": generator}  # indexed by current_device()
+    for module in (torch.cuda, torch.cuda.random):
+        yield module, "get_rng_state", lambda device=None: generator.get_state()
+    yield megatron_random, "_lazy_call", lambda callback: callback()
+
+
+def _tensors() -> Patches:
+    def on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+        @functools.wraps(factory)
+        def create(*args: Any, **kwargs: Any) -> torch.Tensor:
+            if str(kwargs.get("device")).startswith("cuda"):
+                kwargs["device"] = "cpu"
+            return factory(*args, **kwargs)
+
+        return create
+
+    real_type = torch.Tensor.type
+
+    def type_name(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Megatron's optimizers tell dtypes apart by names such as "torch.cuda.FloatTensor"."""
+        result = real_type(tensor, *args, **kwargs)
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        asked_by_optimizer = isinstance(result, str) and caller.startswith("megatron.core.optimizer")
+        return result.replace("torch.", "torch.cuda.") if asked_by_optimizer else result
+
+    for name in ("tensor", "empty", "zeros", "ones", "full", "arange", "empty_like"):
+        yield torch, name, on_cpu(getattr(torch, name))
+    yield torch.Tensor, "cuda", lambda tensor, *args, **kwargs: tensor
+    yield torch.Tensor, "type", type_name
+
+
+def _collectives() -> Patches:
+    real_all_to_all, real_all_gather = dist.all_to_all_single, dist.all_gather
+
+    def all_to_all_single(
+        output: Any,
+        input: Any,
+        output_split_sizes: Any = None,
+        input_split_sizes: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Megatron turns its split sizes into lists only if they are on a GPU."""
+        sizes = [each.tolist() if torch.is_tensor(each) else each for each in (output_split_sizes, input_split_sizes)]
+        return real_all_to_all(output, input, *sizes, *args, **kwargs)
+
+    def all_gather(tensor_list: Any, tensor: Any, group: Any = None, async_op: bool = False) -> Any:
+        """NCCL gathers tensors of different sizes, and gloo does not."""
+        if async_op or len({each.shape for each in tensor_list}) == 1:
+            return real_all_gather(tensor_list, tensor, group=group, async_op=async_op)
+        tensor_list[dist.get_rank(group)].copy_(tensor)
+        for rank, each in enumerate(tensor_list):
+            dist.broadcast(each, group=group, group_src=rank)
+        return None
+
+    yield dist, "all_to_all_single", all_to_all_single
+    yield dist, "all_gather", all_gather
+
+
+def _norm() -> Patches:
+    real_new = WrappedTorchNorm.__new__
+
+    def new(cls: type, config: Any, *args: Any, **kwargs: Any) -> torch.nn.Module:
+        """A norm works on any slice of the sequence, provided that its gradients are summed over the slices."""
+        unsplit = copy.copy(config)
+        unsplit.sequence_parallel = False
+        norm = real_new(cls, unsplit, *args, **kwargs)
+        for parameter in norm.parameters():
+            parameter.sequence_parallel = config.sequence_parallel  # finalize_model_grads sums these
+        return norm
+
+    yield WrappedTorchNorm, "__new__", new
+
+
+def _adam() -> Patches:
+    """The distributed optimizer assumes a fused Adam's single step count. torch's has one per parameter."""
+    if distrib_optimizer.HAVE_APEX_OR_TE:
+        return
+    owner = distrib_optimizer.DistributedOptimizer
+    real_save, real_load = owner.state_dict, owner.load_state_dict
+    real_set = owner._set_main_param_and_optimizer_states
+
+    def state_dict(self: Any) -> Any:
+        """Loading starts by asking for the state, which torch's Adam lacks until its first step."""
+        if not self.optimizer.state:
+            for group in self.optimizer.param_groups:
+                for parameter in group["params"]:
+                    moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+                    self.optimizer.state[parameter] = {"step": torch.tensor(0.0), **moments}
+        return real_save(self)
+
+    def load_state_dict(self: Any, state_dict: Any) -> None:
+        """Megatron gives all parameters one step tensor, which each of them would then advance."""
+        real_load(self, state_dict)
+        for state in self.optimizer.state.values():
+            state["step"] = state["step"].clone()
+
+    def set_states(self: Any, model_param: Any, tensors: dict[str, Any]) -> Any:
+        """Megatron may look for a step among a parameter's saved tensors, where it never puts one."""
+        step = self._get_main_param_and_optimizer_states(model_param).get("step")
+        return real_set(self, model_param, tensors if step is None else {"step": step, **tensors})
+
+    yield owner, "state_dict", state_dict
+    yield owner, "load_state_dict", load_state_dict
+    yield owner, "_set_main_param_and_optimizer_states", set_states

@@ -1,0 +1,106 @@
+"""Layer specs: Megatron's own, with moekit in each MoE slot."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from megatron.core.extensions.transformer_engine import HAVE_TE
+from megatron.core.models.gpt import gpt_layer_specs
+from megatron.core.transformer.moe import moe_layer as stock
+from megatron.core.transformer.spec_utils import ModuleSpec
+
+from moekit.megatron.compat import open_slot
+from moekit.megatron.experts import GroupedMLP, MegatronExperts, SequentialMLP
+from moekit.megatron.layer import MoELayer, MoESubmodules, experts_like
+
+Spec = TypeVar("Spec")
+
+
+def swap_moe(
+    spec: Spec, *, router_bias: bool | None = None, group_score: str | None = None, backend: str = "auto"
+) -> Spec:
+    """A copy of a layer or block spec, in which moekit's fused layer replaces each stock `MoELayer`.
+
+    The new layers have the parameters of the old, and by default route as the installed Megatron does.
+    """
+    options = MoESubmodules(router_bias=router_bias, group_score=group_score, backend=backend, as_stock=True)
+    return replace_moe(spec, options, experts_like)
+
+
+def get_gpt_layer_local_spec(
+    num_experts: int | None = None,
+    moe_grouped_gemm: bool = True,
+    *,
+    router_bias: bool | None = None,
+    group_score: str | None = None,
+    backend: str = "auto",
+    **stock_options: Any,
+) -> ModuleSpec:
+    """Megatron's spec of this name, which takes `stock_options`, with moekit as its MoE layer.
+
+    `moe_grouped_gemm` chooses the fused experts or the reference loop, and outranks the config. Unlike
+    stock's, the router has no bias and scores a device by its best expert, unless told otherwise.
+    """
+    spec = gpt_layer_specs.get_gpt_layer_local_spec(num_experts, moe_grouped_gemm=False, **stock_options)
+    options = MoESubmodules(router_bias=router_bias, group_score=group_score, backend=backend)
+    experts = GroupedMLP if moe_grouped_gemm else SequentialMLP
+    return spec if num_experts is None else replace_moe(spec, options, lambda _: experts)
+
+
+def get_gpt_layer_with_transformer_engine_spec(
+    num_experts: int | None = None,
+    moe_grouped_gemm: bool = True,
+    *,
+    router_bias: bool | None = None,
+    group_score: str | None = None,
+    backend: str = "auto",
+    **stock_options: Any,
+) -> ModuleSpec:
+    """As `get_gpt_layer_local_spec`, with Transformer Engine's attention and norms.
+
+    With `moe_grouped_gemm` the experts have the parameters of stock's `TEGroupedMLP`.
+    """
+    if not HAVE_TE:
+        raise ImportError(
+            "This spec needs Transformer Engine. Install moekit's transformer-engine extra, "
+            "or use get_gpt_layer_local_spec."
+        )
+    spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(num_experts, moe_grouped_gemm, **stock_options)
+    options = MoESubmodules(router_bias=router_bias, group_score=group_score, backend=backend)
+    experts = experts_like if moe_grouped_gemm else lambda _: SequentialMLP
+    return spec if num_experts is None else replace_moe(spec, options, experts)
+
+
+def replace_moe(
+    spec: Spec, options: MoESubmodules, choose_experts: Callable[[stock.MoESubmodules], type[MegatronExperts]]
+) -> Spec:
+    """Copy the tree of dataclasses and lists that is a spec, replacing the stock MoE layers in it."""
+    found = False
+
+    def visit(node: Any) -> Any:
+        nonlocal found
+        module, submodules = open_slot(node)
+        if isinstance(module, type) and issubclass(module, stock.MoELayer):
+            found = True
+            if module is stock.MoELayer:
+                ours = dataclasses.replace(options, experts=choose_experts(submodules))
+                return ModuleSpec(module=MoELayer, submodules=ours, metainfo={"fuse_pre_mlp_layernorm": False})
+            if not issubclass(module, MoELayer):
+                raise ValueError(f"moekit replaces only Megatron's own MoELayer, and not its subclass {module}.")
+            return copy.copy(node)
+        if type(node) in (list, tuple):
+            return type(node)(map(visit, node))
+        if type(node) is dict:
+            return {key: visit(value) for key, value in node.items()}
+        if dataclasses.is_dataclass(node) and not isinstance(node, type):
+            clone = copy.copy(node)
+            vars(clone).update(visit(vars(node)))
+            return clone
+        return node
+
+    result = visit(spec)
+    # One pipeline stage's block may hold only dense layers while other stages hold the MoE ones.
+    if not found and not hasattr(spec, "layer_specs"):
+        raise ValueError("This spec has no MoE layer to replace. Build it with num_experts set.")
+    return result

@@ -1,0 +1,158 @@
+"""Check a run's input, and start its ranks or join those of torchrun."""
+
+import logging
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import uuid
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from moekit.training import worker
+from moekit.training.corpus import prepare_corpus
+from moekit.training.messages import RunError, console, printable
+from moekit.training.run_folder import check_unused, claim
+from moekit.training.settings import Settings
+
+if TYPE_CHECKING:
+    from moekit.training.job import Job
+
+# torch and Megatron take seconds to import, so they are imported where they are first needed.
+
+
+def run(settings: Settings) -> bool:
+    """Train. Returns whether this process speaks for the run, which under torchrun only rank 0 does."""
+    with tempfile.TemporaryDirectory(prefix="moekit-") as scratch:
+        if all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR")):
+            _join_ranks(settings, Path(scratch))
+            return os.environ["RANK"] == "0"
+        check_unused(settings.out)
+        job = _prepare(settings, Path(scratch))
+        _open(job)
+        _start_ranks(job, Path(scratch))
+        return True
+
+
+def _prepare(settings: Settings, scratch: Path, world_size: int | None = None) -> "Job":
+    corpus = prepare_corpus(settings, scratch)
+    from moekit.training.job import plan_job
+
+    return plan_job(settings, corpus, world_size)
+
+
+def _open(job: "Job") -> None:
+    claim(job.settings.out, job.describe())
+    fields = job.fields
+    summary = (
+        f"Data    {job.corpus.name}: {job.corpus.size:,} tokens, vocabulary of {job.corpus.vocab_size:,}\n"
+        f"Model   {fields['num_layers']} layers of width {fields['hidden_size']}, top-{fields['moe_router_topk']} "
+        f"of {fields['num_moe_experts']} experts, {job.settings.layer} layer\n"
+        f"Ranks   {job.world_size} on {job.device}, EP={job.ep}\n"
+        f"Output  {job.settings.out}\n"
+    )
+    console().print(printable(summary))
+
+
+def _join_ranks(settings: Settings, scratch: Path) -> None:
+    """Each machine checks its own copy of the input, and then all go ahead or none does."""
+    import torch.distributed as dist
+
+    from moekit.training.job import choose_device
+    from moekit.training.rank import process_group, train
+
+    job, problem = None, None
+    try:
+        job = _prepare(settings, scratch, int(os.environ["WORLD_SIZE"]))
+    except RunError as error:
+        problem = str(error)
+    with process_group(choose_device(settings)):
+        on_cpu = dist.new_group(backend="gloo")
+
+        def from_all(value: object) -> list[Any]:
+            values: list[Any] = [None] * dist.get_world_size()
+            dist.all_gather_object(values, value, group=on_cpu)
+            return values
+
+        _raise_first(from_all(problem))
+        assert job is not None
+        if len(set(from_all(job.corpus.fingerprint()))) > 1:
+            raise RunError("The ranks hold different data. Give every machine the same --data and --tokenizer.")
+        try:
+            if dist.get_rank() == 0:
+                _open(job)
+        except RunError as error:
+            problem = str(error)
+        _raise_first(from_all(problem))
+        train(job)
+
+
+def _raise_first(problems: list[str | None]) -> None:
+    for rank, problem in enumerate(problems):
+        if problem:
+            raise RunError(problem if all(problems) else f"On rank {rank}: {problem}")
+
+
+def _start_ranks(job: "Job", scratch: Path) -> None:
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+    (scratch / worker.JOB_FILE).write_bytes(pickle.dumps(job))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(cores // job.world_size, 1)))
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # the ranks are all on this machine
+        os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # with -P, ranks import what this process does
+    if job.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    config = LaunchConfig(
+        min_nodes=1,
+        max_nodes=1,
+        nproc_per_node=job.world_size,
+        run_id=uuid.uuid4().hex,
+        rdzv_backend="c10d",
+        rdzv_endpoint="127.0.0.1:0",
+        rdzv_configs={"is_host": True},
+        local_addr="127.0.0.1",
+        max_restarts=0,
+        logs_specs=DefaultLogsSpecs(log_dir=str(scratch)),
+    )
+    logging.disable(logging.ERROR)  # the launcher's account of a failure would bury the cause
+    try:
+        elastic_launch(config, sys.executable)("-P", "-m", worker.__name__, str(scratch), str(os.getpid()))
+    except SignalException as error:
+        raise Stopped(error.sigval) from None
+    except ChildFailedError as error:
+        exit_codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
+        raise RunError(_cause(exit_codes, scratch / worker.FAILURE_FILE, job.settings.out)) from None
+    finally:
+        logging.disable(logging.NOTSET)
+        console().show_cursor(True)  # a rank that was killed left its progress bar open
+
+
+class Stopped(Exception):
+    """The run was ended by a signal, and all its ranks have gone."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(f"Stopped by {signal.Signals(number).name}.")
+        self.number = number
+
+
+def _cause(exit_codes: dict[int, int], failure_file: Path, out: Path) -> str:
+    """A rank that died without a word outranks the others' complaints that it has gone."""
+    for rank, code in exit_codes.items():
+        if code < 0:
+            hint = " The machine may have run out of memory." if code == -signal.SIGKILL else ""
+            return f"Rank {rank} was killed by {signal.Signals(-code).name}.{hint}"
+    if not failure_file.exists():
+        return ", ".join(f"Rank {rank} exited with status {code}" for rank, code in exit_codes.items()) + "."
+    cause, _, traceback = failure_file.read_text(encoding="utf-8").partition("\n")
+    if not traceback:
+        return cause
+    try:
+        (out / "error.log").write_text(traceback, encoding="utf-8")
+    except OSError:  # which may be the very cause
+        return cause
+    return f"{cause} (traceback in {out / 'error.log'})"

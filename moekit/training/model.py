@@ -1,0 +1,47 @@
+"""The GPT that `moekit train` trains."""
+
+import copy
+
+import torch
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
+from megatron.core.transformer import TransformerConfig
+
+from moekit.megatron.experts import GroupedMLP, SequentialMLP
+from moekit.megatron.layer import MoESubmodules
+from moekit.megatron.specs import replace_moe
+from moekit.training.job import Job
+
+
+def build_model(job: Job, config: TransformerConfig) -> GPTModel:
+    """Megatron's GPT with moekit's layer or with stock's. A seed gives both the same weights."""
+    settings = job.settings
+    plain = copy.copy(config)
+    plain.moe_grouped_gemm = False  # stock's grouped experts need packages that its SequentialMLP does not
+    stock_spec = get_gpt_decoder_block_spec(plain, use_transformer_engine=False, normalization=config.normalization)
+    experts = GroupedMLP if config.moe_grouped_gemm else SequentialMLP
+    spec = replace_moe(stock_spec, MoESubmodules(backend=settings.backend, as_stock=True), lambda _: experts)
+
+    def build(block_spec: object) -> GPTModel:
+        _seed(settings.seed)
+        return GPTModel(
+            config,
+            block_spec,
+            vocab_size=job.corpus.vocab_size,
+            max_sequence_length=settings.seq_length,
+            position_embedding_type="rope",
+        )
+
+    model = build(spec)
+    if settings.layer == "stock":
+        weights = model.state_dict()
+        model = build(stock_spec)
+        model.load_state_dict(weights)
+    _seed(settings.seed + 1 + torch.distributed.get_rank())  # for dropout, which should differ by rank
+    return model.cuda()
+
+
+def _seed(seed: int) -> None:
+    torch.manual_seed(seed)
+    model_parallel_cuda_manual_seed(seed)

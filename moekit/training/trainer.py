@@ -1,0 +1,135 @@
+"""One rank's model, optimizer and steps, on Megatron's DDP, optimizer and schedule."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer.module import Float16Module
+from torch import Tensor, nn
+
+from moekit.training.job import Job
+from moekit.training.meter import RoutingMeter
+from moekit.training.model import build_model
+
+_HELD_OUT_BATCHES = 4
+_WEIGHT_DECAY = 0.1
+_TEMPERATURE = 0.7
+
+
+class Trainer:
+    """Every method runs collectives, so all ranks must call it."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.settings = job, job.settings
+        config = job.transformer_config()
+        gpt = build_model(job, config)
+        self.meter = RoutingMeter(gpt)
+        self.device = next(gpt.parameters()).device
+
+        module = Float16Module(config, gpt) if config.bf16 or config.fp16 else gpt
+        ddp = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+        self.model = DistributedDataParallel(config, ddp, module)
+        adam = OptimizerConfig(
+            lr=self.settings.lr,
+            min_lr=self.settings.lr / 10,
+            weight_decay=_WEIGHT_DECAY,
+            adam_beta2=0.95,
+            clip_grad=1.0,
+            bf16=config.bf16,
+            fp16=config.fp16,
+            params_dtype=config.params_dtype,
+            initial_loss_scale=2**12,
+            use_distributed_optimizer=True,
+        )
+        self.optimizer = get_megatron_optimizer(adam, [self.model])
+        self.scheduler = OptimizerParamScheduler(
+            self.optimizer,
+            init_lr=self.settings.lr / 10,
+            max_lr=self.settings.lr,
+            min_lr=self.settings.lr / 10,
+            lr_warmup_steps=self.settings.steps // 10,
+            lr_decay_steps=self.settings.steps,
+            lr_decay_style="cosine",
+            start_wd=_WEIGHT_DECAY,
+            end_wd=_WEIGHT_DECAY,
+            wd_incr_steps=self.settings.steps,
+            wd_incr_style="constant",
+        )
+        config.finalize_model_grads_func = finalize_model_grads
+        config.grad_scale_func = self.optimizer.scale_loss
+
+    def step(self, step: int) -> dict[str, Any]:
+        """Train on one batch, and return its line of the metrics file."""
+        self.model.train()
+        self.model.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        self.meter.reset()
+        batch = self.job.corpus.training_batch(self.settings.batch_size, self.settings.seed, step)
+        loss, num_microbatches = self._run(batch, forward_only=False)
+        lr = self.optimizer.param_groups[0]["lr"]
+        _, grad_norm, _ = self.optimizer.step()  # no norm if fp16 overflowed, and the step was skipped
+        self.scheduler.step(1)
+        grad_norm = None if grad_norm is None else float(grad_norm)
+        return {
+            "step": step,
+            "loss": loss,
+            "lr": lr,
+            "grad_norm": grad_norm,
+            **self.meter.read(num_microbatches),
+        }
+
+    @torch.no_grad()
+    def held_out_loss(self) -> float:
+        self.model.eval()
+        batch = self.job.corpus.held_out_batch(_HELD_OUT_BATCHES * self.settings.batch_size)
+        return self._run(batch, forward_only=True)[0]
+
+    @torch.no_grad()
+    def sample(self) -> tuple[list[int], list[int]]:
+        """The first few held-out tokens, and the model's continuation of them."""
+        self.model.eval()
+        prompt = self.job.corpus.held_out_batch(1)[0, : min(16, self.settings.seq_length)].tolist()
+        ids, generator = list(prompt), torch.Generator().manual_seed(self.settings.seed)
+        for _ in range(self.settings.sample_tokens):
+            context = torch.tensor([ids[-self.settings.seq_length :]], device=self.device)
+            logits = self.model(context, None, None)[0, -1].float().cpu()
+            ids.append(int(torch.multinomial((logits / _TEMPERATURE).softmax(0), 1, generator=generator)))
+        return prompt, ids[len(prompt) :]
+
+    def _run(self, batch: np.ndarray, forward_only: bool) -> tuple[float, int]:
+        """Pass this rank's share of `batch` through Megatron's schedule. Returns the whole batch's mean loss."""
+        share = torch.from_numpy(batch).chunk(dist.get_world_size())[dist.get_rank()].to(self.device)
+        micro_batches = share.split(self.job.micro_batch_size)
+        results = get_forward_backward_func()(
+            forward_step_func=_forward_step,
+            data_iterator=iter(micro_batches),
+            model=[self.model],
+            num_microbatches=len(micro_batches),
+            seq_length=self.settings.seq_length,
+            micro_batch_size=self.job.micro_batch_size,
+            forward_only=forward_only,
+        )
+        loss = torch.stack([result["loss"] for result in results]).mean()
+        dist.all_reduce(loss)
+        return float(loss) / dist.get_world_size(), len(micro_batches)
+
+
+def _forward_step(micro_batches: Iterator[Tensor], model: nn.Module) -> tuple[Tensor, Callable]:
+    windows = next(micro_batches)
+    return model(windows[:, :-1], None, None, labels=windows[:, 1:]), _loss
+
+
+def _loss(token_losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """Megatron's convention: the sum, the number of tokens to divide it by, and what to report."""
+    count = torch.full((), token_losses.numel(), dtype=torch.int, device=token_losses.device)
+    return token_losses.float().sum(), count, {"loss": token_losses.detach().float().mean()}
