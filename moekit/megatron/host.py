@@ -201,6 +201,7 @@ def _adam() -> Patches:
         for state in self.optimizer.state.values():
             state["step"] = state["step"].clone()
 
+    @torch.no_grad()  # in fp32 the main parameter is a view of the real one
     def set_states(self: Any, model_param: Any, tensors: dict[str, Any]) -> Any:
         """Megatron may look for a step among a parameter's saved tensors, where it never puts one."""
         step = self._get_main_param_and_optimizer_states(model_param).get("step")

@@ -1,0 +1,39 @@
+# Every target builds its own environment. PYTHON=python3.12 chooses the interpreter, and ARGS passes flags on.
+PYTHON ?= python3
+VENV ?= .venv
+ARGS ?=
+# Further requirements, such as 'torch==2.11.*'.
+WITH ?=
+
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+# uv does the same job several times faster, where it is installed.
+INSTALL := $(if $(shell uv --version 2>/dev/null),uv pip install --compile-bytecode --python $(BIN)/python,$(BIN)/python -m pip install)
+
+.PHONY: train test test-gpu lint bench install
+
+train: $(READY)
+	$(BIN)/python -m moekit train $(ARGS)
+
+test: $(READY)
+	$(BIN)/python -m pytest $(ARGS)
+
+test-gpu: $(READY)
+	$(BIN)/python -m pytest --require-gpu $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(READY)
+	$(BIN)/python benchmarks/layer.py
+	$(BIN)/python benchmarks/traffic.py
+
+install: $(READY)
+
+$(READY): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "moekit needs Python 3.11 or newer: try PYTHON=python3.12")'
+	$(BIN)/python -m pip --version >/dev/null 2>&1 || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable '.[dev]' $(WITH)
+	touch $@

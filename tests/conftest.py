@@ -1,0 +1,36 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, settings
+
+from tests import ranks
+
+settings.register_profile(
+    "moekit",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    phases=[Phase.explicit, Phase.generate],  # shrinking would restart the ranks at every step
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("moekit")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail at once if torch sees no GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu", False) and not torch.cuda.is_available():
+        raise pytest.UsageError("--require-gpu was given, but torch sees no GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _end_ranks():
+    yield
+    ranks.close_all()
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)

@@ -1,0 +1,226 @@
+"""The expert-parallel layer against worked values and against one process."""
+
+import dataclasses
+from collections import Counter
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+import moekit
+from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
+from tests.ranks import device, run_on
+from tests.tensors import assert_near, gradients, randn, tensor
+
+CONFIG = moekit.MoEConfig(
+    hidden_size=6,
+    num_moe_experts=8,
+    moe_ffn_hidden_size=5,
+    moe_router_topk=3,
+    gated_linear_unit=True,
+    activation_func=F.silu,
+    moe_aux_loss_coeff=0.1,
+    init_method_std=0.4,
+)
+
+
+def make_layer(config, group):
+    torch.manual_seed(5)
+    return moekit.MoELayer(config, group).to(device())
+
+
+def _worked_dispatch():
+    rank, dispatcher = dist.get_rank(), AllToAllDispatcher(4, dist.group.WORLD)
+    ids = tensor([[[0, 1], [3, 0], [-1, -1]], [[2, 3], [1, 0], [1, 2]]][rank])
+    tokens = tensor([[1.0], [2.0], [3.0]]) + 10 * rank
+    work = dispatcher.dispatch(tokens, moekit.Routing(ids, torch.ones_like(ids).float()))
+    combined = dispatcher.combine(work.rows, work.handle)
+    return work.rows.flatten().tolist(), work.expert_ids.tolist(), work.num_routes, combined.flatten().tolist()
+
+
+def test_a_token_travels_once_per_rank():
+    assert run_on(2, _worked_dispatch) == [
+        ([1, 2, 12, 13], [[0, 1], [-1, 0], [1, 0], [1, -1]], 6, [1, 4, 0]),
+        ([2, 11, 13], [[1, -1], [0, 1], [-1, 0]], 4, [11, 12, 26]),
+    ]
+
+
+def _scalar_experts(inputs, ids):
+    """Each rank's expert is y = w·x with w = 1, and the loss is the mean of all ranks' outputs."""
+    x, ids = tensor(inputs[dist.get_rank()]).view(-1, 1), tensor(ids[dist.get_rank()]).long().view(-1, 1)
+    w, dispatcher = tensor([[[1.0]]], requires_grad=True), AllToAllDispatcher(2, dist.group.WORLD)
+    work = dispatcher.dispatch(x, moekit.Routing(ids, torch.ones_like(x)))
+    rows = moekit.expert_mlp(*work[:3], w, torch.ones_like(w), activation="relu")
+    (dispatcher.combine(rows, work.handle).sum() / sum(map(len, inputs))).backward()
+    return w.grad.item()
+
+
+@pytest.mark.parametrize(
+    ("inputs", "ids", "dw"),
+    [
+        ([[1.0, 2.0], [3.0, 4.0]], [[0, 1], [0, 1]], [1.0, 1.5]),
+        ([[1.0, 2.0], [3.0, 4.0]], [[0, 0], [0, 0]], [2.5, 0]),
+        ([[1.0, 2.0], []], [[0, 0], []], [1.5, 0]),
+    ],
+    ids=["both busy", "idle expert", "empty rank"],
+)
+def test_worked_expert_gradients(inputs, ids, dw):
+    assert run_on(2, _scalar_experts, inputs, ids) == dw
+
+
+def _router_gradient():
+    config = moekit.MoEConfig(
+        hidden_size=1, num_moe_experts=2, moe_ffn_hidden_size=1, activation_func=F.relu, add_bias_linear=False
+    )
+    layer = make_layer(config, dist.group.WORLD)
+    layer.router.weight.data.zero_()
+    layer.experts.weight1.data.fill_([1, 3][dist.get_rank()])
+    layer.experts.weight2.data.fill_(1)
+    y = layer(tensor([[1.0]]))
+    y.sum().backward()
+    return y.item(), layer.router.weight.grad.flatten().tolist()
+
+
+def test_worked_router_gradient():
+    assert run_on(2, _router_gradient) == [(2, [-0.5, 0.5])] * 2
+
+
+def _against_one_process(config, token_counts, seed=0, frozen=(), reentrant=None):
+    """`frozen` holds (rank, name) pairs, where the name is "x", "router" or "experts"."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    layer, whole = make_layer(config, dist.group.WORLD), make_layer(config, None)
+    torch.manual_seed(seed)
+    inputs = [(randn(count, 6, grad=True), randn(count) > 1) for count in token_counts]
+
+    for source, (x, padding) in enumerate(inputs):
+        y = whole(x, padding)
+        whole.router.zero_grad()
+        y.square().sum().backward()
+        if source == rank:
+            expected = {"y": y, "dx": x.grad, "router.weight": whole.router.weight.grad}
+    expected |= {f"experts.{name}": grad.chunk(size)[rank] for name, grad in gradients(whole.experts).items()}
+
+    x, padding = inputs[rank]
+    x = x.detach().requires_grad_((rank, "x") not in frozen)
+    for name in ("router", "experts"):
+        getattr(layer, name).requires_grad_((rank, name) not in frozen)
+    y = layer(x, padding) if reentrant is None else checkpoint(layer, x, padding, use_reentrant=reentrant)
+    y.square().sum().backward()
+    actual = {"y": y, **({"dx": x.grad} if x.requires_grad else {}), **gradients(layer)}
+    assert_near(actual, {name: expected[name] for name in actual})
+    return int(moekit.collect_stats(layer)[0].tokens_per_expert.sum()) == int((~padding).sum()) * config.moe_router_topk
+
+
+@pytest.mark.parametrize("size", [2, 4, 8])
+@settings(max_examples=12)
+@given(data=st.data())
+def test_any_token_counts_match_one_process(size, data):
+    kind = data.draw(st.sampled_from([{"moe_grouped_gemm": False}, {"backend": "cpu"}, {"backend": "grouped_mm"}]))
+    config = dataclasses.replace(CONFIG, moe_router_topk=data.draw(st.integers(2, 8)), **kind)
+    counts = data.draw(st.lists(st.sampled_from([7, 0, 1, 20]), min_size=size, max_size=size))
+    assert all(run_on(size, _against_one_process, config, counts, data.draw(st.integers(0, 99))))
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_recompute(reentrant):
+    assert all(run_on(2, _against_one_process, CONFIG, [9, 0], reentrant=reentrant))
+
+
+@pytest.mark.parametrize("reentrant", [None, False])
+@pytest.mark.parametrize(
+    "frozen",
+    [
+        [(1, "x")],
+        [(0, "router"), (1, "router")],
+        [(1, "x"), (1, "router"), (1, "experts")],
+        [(0, "x"), (1, "x"), (0, "router"), (1, "router"), (1, "experts")],
+    ],
+    ids=["one input", "router", "one whole rank", "all but one rank's experts"],
+)
+def test_ranks_that_need_different_gradients_do_not_hang(frozen, reentrant):
+    assert all(run_on(2, _against_one_process, CONFIG, [9, 5], frozen=frozen, reentrant=reentrant))
+
+
+def _frozen_output_needs_grad():
+    return make_layer(CONFIG, dist.group.WORLD).requires_grad_(False)(randn(3, 6)).requires_grad
+
+
+def test_a_frozen_layer_builds_no_graph():
+    assert run_on(2, _frozen_output_needs_grad) == [False, False]
+
+
+def _interleaved():
+    layer = make_layer(CONFIG, dist.group.WORLD)
+    torch.manual_seed(dist.get_rank())
+    batches = [randn(4, 6), randn(9, 6)]
+    deliveries = [layer.token_dispatcher.dispatch(x, layer.router.route(x)) for x in batches]
+    outputs = [layer.token_dispatcher.combine(layer.experts(*work[:4]), work.handle) for work in deliveries]
+    return all(torch.equal(y, layer(x)) for x, y in zip(batches, outputs, strict=True))
+
+
+def test_micro_batches_can_interleave():
+    assert all(run_on(2, _interleaved))
+
+
+class Spy(TorchFunctionMode):
+    """Counts the collectives, and the calls that would make the host wait for a GPU."""
+
+    SYNCS = frozenset(
+        [
+            "tolist",
+            "item",
+            "cpu",
+            "numpy",
+            "nonzero",
+            "bincount",
+            "unique",
+            "masked_select",
+            "__bool__",
+            "__int__",
+            "__float__",
+        ]
+    )
+
+    def __init__(self):
+        super().__init__()
+        self.seen = Counter()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.seen["syncs"] += getattr(function, "__name__", "") in self.SYNCS
+        return function(*args, **(kwargs or {}))
+
+
+def _count_traffic():
+    layer, x, padding = make_layer(CONFIG, dist.group.WORLD), randn(9, 6), randn(9) > 1
+    real, exchanged = dist.all_to_all_single, []
+    dist.all_to_all_single = lambda out, sent, *args, **kwargs: (
+        exchanged.append(sent.dtype) or real(out, sent, *args, **kwargs)
+    )
+    try:
+        with Spy() as spy:
+            layer(x, padding)
+    finally:
+        dist.all_to_all_single = real
+    return spy.seen["syncs"], exchanged
+
+
+def test_one_exchange_of_counts_and_one_host_sync():
+    """The experts' op is opaque to the spy, and has a test of its own."""
+    assert run_on(2, _count_traffic) == [(1, [torch.int64] + [torch.float32] * 3)] * 2
+
+
+def _rows_of_z():
+    layer, shapes = make_layer(CONFIG, dist.group.WORLD), []
+    torch.manual_seed(dist.get_rank())
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: shapes.append(each.shape), lambda each: each):
+        layer(randn(20, 6))
+    return sum(shape[0] for shape in shapes if shape[1:] == (10,) and shape[0] > 2)  # not the two experts' biases
+
+
+def test_z_has_a_row_per_route_and_none_for_slots_of_other_ranks():
+    assert sum(run_on(4, _rows_of_z)) == 4 * 20 * 3
