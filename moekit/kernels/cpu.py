@@ -4,18 +4,18 @@ It runs on any device, at the price of reading the group sizes on the host. oper
 """
 
 from collections.abc import Iterator
-from functools import cache
 
 import torch
 from torch import Tensor
 
 from moekit.kernels.activations import working_dtype
+from moekit.kernels.cpu_gemm import gemm_dtype, times_weight, weight_gradient
 from moekit.kernels.operands import Call, Gradients, Needs, PerExpert
 
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:
     x, (weight1, weight2, bias1, bias2) = call.x, call.experts
-    gemm = _gemm_dtype(x)
+    gemm = gemm_dtype(x)
     y = torch.zeros(x.shape, dtype=working_dtype(x.dtype), device=x.device)
     z = x.new_empty(len(call.permutation.row_to_slot), len(weight1[0]))
     z[int(call.permutation.group_ends[-1]) :] = 0
@@ -23,10 +23,10 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
     for expert, rows, tokens, scale in _each_expert(call):
         if not len(tokens):
             continue
-        bias = None if bias1 is None else bias1[expert].to(gemm)
-        _mm_into(z[rows], x.index_select(0, tokens).to(gemm), weight1[expert].to(gemm).T, bias)
+        product = times_weight(x.index_select(0, tokens).to(gemm), weight1[expert].T)
+        z[rows] = product if bias1 is None else product.add_(bias1[expert])
         scaled = (call.activation(z[rows]) * scale).to(gemm)
-        output = (scaled @ weight2[expert].to(gemm).T).to(y.dtype)
+        output = times_weight(scaled, weight2[expert].T).to(y.dtype)
         if bias2 is not None:
             output.addcmul_(scale, bias2[expert])
         y.index_add_(0, tokens, output)
@@ -35,7 +35,7 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
 
 def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
     x, (weight1, weight2, bias1, bias2) = call.x, call.experts
-    gemm, work = _gemm_dtype(x), working_dtype(x.dtype)
+    gemm, work = gemm_dtype(x), working_dtype(x.dtype)
     dx = torch.zeros(x.shape, dtype=work, device=x.device) if needs.x else None
     ds = call.weights.new_zeros(call.weights.shape) if needs.weights else None
     dw1, dw2 = _empty_stack(weight1, any(needs.weight1)), _empty_stack(weight2, any(needs.weight2))
@@ -50,13 +50,13 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
         dy_rows = dy.index_select(0, tokens).to(gemm)
         a, pullback = call.activation.with_pullback(z[rows])
         if dw2 is not None and needs.weight2[expert]:
-            _mm_into(dw2[expert], dy_rows.T, (a * scale).to(gemm))
+            weight_gradient(dw2[expert], dy_rows, (a * scale).to(gemm))
         if db2 is not None:
             db2[expert] = (dy_rows * scale).sum(0)
         if ds is None and not needs.dz(expert):
             continue
 
-        g = (dy_rows @ weight2[expert].to(gemm)).to(work)
+        g = times_weight(dy_rows, weight2[expert]).to(work)
         if ds is not None:
             ds_rows = (g * a).sum(1)
             if bias2 is not None:
@@ -70,9 +70,9 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
             db1[expert] = dz.sum(0)
         dz = dz.to(gemm)
         if dw1 is not None and needs.weight1[expert]:
-            _mm_into(dw1[expert], dz.T, x.index_select(0, tokens).to(gemm))
+            weight_gradient(dw1[expert], dz, x.index_select(0, tokens).to(gemm))
         if dx is not None:
-            dx.index_add_(0, tokens, (dz @ weight1[expert].to(gemm)).to(work))
+            dx.index_add_(0, tokens, times_weight(dz, weight1[expert]).to(work))
     return Gradients(None if dx is None else dx.to(x.dtype), ds, dw1, dw2, db1, db2)
 
 
@@ -87,27 +87,5 @@ def _each_expert(call: Call) -> Iterator[tuple[int, slice, Tensor, Tensor]]:
         start = end
 
 
-def _mm_into(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None) -> None:
-    """`out[:] = a @ b + bias`, with no temporary where the dtypes agree."""
-    direct = out if out.dtype == a.dtype else None
-    product = torch.mm(a, b, out=direct) if bias is None else torch.addmm(bias, a, b, out=direct)
-    if direct is None:
-        out.copy_(product)
-
-
 def _empty_stack(like: PerExpert | None, wanted: bool) -> Tensor | None:
     return like[0].new_empty(len(like), *like[0].shape) if wanted and like is not None else None
-
-
-def _gemm_dtype(x: Tensor) -> torch.dtype:
-    """On a processor without 16-bit GEMMs, torch emulates them many times slower than it runs fp32 ones."""
-    return working_dtype(x.dtype) if x.is_cpu and not _has_native_gemm(x.dtype) else x.dtype
-
-
-@cache
-def _has_native_gemm(dtype: torch.dtype) -> bool:
-    if not torch.backends.mkldnn.is_available():
-        return False
-    if dtype == torch.bfloat16:
-        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return dtype == torch.float16 and torch.ops.mkldnn._is_mkldnn_fp16_supported()

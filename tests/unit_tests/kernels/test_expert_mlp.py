@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from moekit import expert_mlp
-from moekit.kernels import cpu, grouped_mm
+from moekit.kernels import cpu, cpu_gemm, grouped_mm
 from moekit.kernels.activations import Activation
 from moekit.kernels.op import backward_op, forward_op
 from moekit.kernels.operands import Call, ExpertWeights, Needs
@@ -48,11 +48,12 @@ def make_inputs(tokens=9, hidden=8, width=8, experts=4, k=2, gated=True, bias=Tr
 
 
 def by_definition(ids, function, gated, x, weights, weight1, weight2, bias1=None, bias2=None):
-    """Every slot on its own, with no sorting or grouping."""
-    z = torch.einsum("th,tkzh->tkz", x, weight1[ids]) + (0 if bias1 is None else bias1[ids])
+    """Every token through every expert, with no sorting or grouping."""
+    z = torch.einsum("th,ezh->tez", x, weight1) + (0 if bias1 is None else bias1)
     a = function(z.chunk(2, -1)[0]) * z.chunk(2, -1)[1] if gated else function(z)
-    outputs = torch.einsum("tkf,tkhf->tkh", a, weight2[ids]) + (0 if bias2 is None else bias2[ids])
-    return torch.einsum("tk,tkh->th", weights * (ids >= 0), outputs)
+    outputs = torch.einsum("tef,ehf->teh", a, weight2) + (0 if bias2 is None else bias2)
+    chosen = ids[:, :, None] == torch.arange(len(weight1), device=ids.device)
+    return torch.einsum("te,teh->th", (weights[:, :, None] * chosen).sum(1), outputs)
 
 
 def results(y, inputs, dy):
@@ -116,9 +117,18 @@ def test_tiny_shapes_are_exact_on_small_integers(backend, dtype, sizes, seed):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("native", [True, False])
 def test_cpu_back_end_with_and_without_16_bit_gemms(dtype, native, monkeypatch):
-    monkeypatch.setattr(cpu, "_has_native_gemm", lambda dtype: native)
+    monkeypatch.setattr(cpu_gemm, "_has_native_gemm", lambda dtype: native)
     ids, inputs = make_inputs(dtype=dtype)
     dy = randn(9, 8, dtype=dtype)
+    actual = results(expert_mlp(expert_ids=ids, **inputs, backend="cpu"), inputs, dy)
+    assert_near(actual, expected(ids, inputs, dy), dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_sizes_at_which_the_cpu_back_end_changes_its_gemm(dtype):
+    ids, inputs = make_inputs(tokens=500, hidden=300, width=200, experts=2, dtype=dtype)
+    inputs["weight2"] = randn(2, 300, 400, dtype=dtype)[..., ::2].requires_grad_()
+    dy = randn(500, 300, dtype=dtype)
     actual = results(expert_mlp(expert_ids=ids, **inputs, backend="cpu"), inputs, dy)
     assert_near(actual, expected(ids, inputs, dy), dtype)
 
