@@ -77,7 +77,8 @@ def train(
     if not math.isfinite(lr + aux_loss + z_loss):
         raise RunError("--lr, --aux-loss and --z-loss must be finite numbers.")
     folder = out or Path("runs") / time.strftime("%Y%m%d-%H%M%S")
-    settings = Settings(**flags | {"out": folder, "overrides": tuple(overrides or ())})
+    flags.update(out=folder, overrides=tuple(overrides or ()))
+    settings = Settings(**flags)
     try:
         if run(settings):
             report(folder)

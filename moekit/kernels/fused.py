@@ -114,8 +114,8 @@ def _check_routing(x: Tensor, expert_ids: Tensor, weights: Tensor) -> None:
 
 def _check_experts(x: Tensor, experts: ExpertWeights, autocast: bool) -> bool:
     """Check the experts' tensors against `x` and each other, and return whether they are gated."""
-    for name, tensors in zip(("weight1", "weight2"), experts, strict=False):
-        if not len(tensors) or tensors[0].ndim != 2:
+    for name, matrices in (("weight1", experts.weight1), ("weight2", experts.weight2)):
+        if not len(matrices) or matrices[0].ndim != 2:
             raise ValueError(f"{name} must hold one matrix per expert: a 3-D tensor or a sequence of 2-D ones.")
     num_experts, hidden, width = len(experts.weight1), x.shape[1], experts.weight2[0].shape[1]
     gated = len(experts.weight1[0]) == 2 * width

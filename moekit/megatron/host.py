@@ -138,17 +138,13 @@ def _tensors() -> Patches:
 def _collectives() -> Patches:
     real_all_to_all, real_all_gather = dist.all_to_all_single, dist.all_gather
 
-    def all_to_all_single(
-        output: Any,
-        input: Any,
-        output_split_sizes: Any = None,
-        input_split_sizes: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+    def all_to_all_single(output: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
         """Megatron turns its split sizes into lists only if they are on a GPU."""
-        sizes = [each.tolist() if torch.is_tensor(each) else each for each in (output_split_sizes, input_split_sizes)]
-        return real_all_to_all(output, input, *sizes, *args, **kwargs)
+
+        def plain(value: Any) -> Any:
+            return value.tolist() if torch.is_tensor(value) else value
+
+        return real_all_to_all(output, input, *map(plain, args), **{name: plain(kwargs[name]) for name in kwargs})
 
     def all_gather(tensor_list: Any, tensor: Any, group: Any = None, async_op: bool = False) -> Any:
         """NCCL gathers tensors of different sizes, and gloo does not."""

@@ -68,7 +68,7 @@ def _join_ranks(settings: Settings, scratch: Path) -> None:
     except RunError as error:
         problem = str(error)
     with process_group(choose_device(settings)):
-        on_cpu = dist.new_group(backend="gloo")
+        on_cpu: Any = dist.new_group(backend="gloo")
 
         def from_all(value: object) -> list[Any]:
             values: list[Any] = [None] * dist.get_world_size()

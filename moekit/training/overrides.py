@@ -89,7 +89,7 @@ def _fits(value: Any, hint: Any) -> bool:
 
 def _describe(hint: Any) -> str:
     words = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "none"}
-    parts = []
+    parts: list[str] = []
     for option in _options(hint):
         origin = typing.get_origin(option) or option
         if origin is typing.Literal:

@@ -90,4 +90,4 @@ def _is_step(step: dict[str, Any]) -> bool:
         *optional,
         *(n for counts in load.values() for n in counts),
     ]
-    return all(type(number) in (int, float) and math.isfinite(number) for number in numbers)
+    return all(isinstance(number, int | float) and math.isfinite(number) for number in numbers)

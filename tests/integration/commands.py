@@ -1,0 +1,34 @@
+"""Running the `moekit` command as a user does."""
+
+import json
+import os
+import subprocess
+import sys
+
+MOEKIT = [sys.executable, "-m", "moekit"]
+SMALL = ["--layers=2", "--hidden-size=32", "--expert-size=32", "--seq-length=32", "--batch-size=8", "--sample-tokens=8"]
+ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+def start(*command, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(list(map(str, command)), text=True, env=ENVIRONMENT, **pipes, **options)
+
+
+def finish(process):
+    """(exit status, stdout, stderr)"""
+    try:
+        out, err = process.communicate(timeout=400)
+    finally:
+        process.kill()
+    return process.returncode, out, err
+
+
+def succeed(*command, **options):
+    status, out, err = finish(start(*command, **options))
+    assert status == 0, out + err
+    return out
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]

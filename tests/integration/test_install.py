@@ -1,0 +1,56 @@
+"""moekit, installed as users install it, trains outside the checkout."""
+
+import shutil
+import site
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests.integration.commands import SMALL, metrics, succeed
+
+ROOT = Path(__file__).parents[2]
+OFFLINE = ["--no-index", "--no-build-isolation"]
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A copy, because a build leaves files behind."""
+    leave_out = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "runs")
+    for name in ("moekit", "tests"):
+        shutil.copytree(ROOT / name, tmp_path / "source" / name, ignore=leave_out)
+    for name in ("pyproject.toml", "setup.py", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, tmp_path / "source")
+    return tmp_path / "source"
+
+
+def install_and_train(requirement, tmp_path, *flags):
+    """In a new environment that borrows this one's libraries, to spare downloading torch again."""
+    venv.create(tmp_path / "env", symlinks=True)
+    python, (packages,) = tmp_path / "env/bin/python", (tmp_path / "env/lib").glob("python*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    succeed(python, "-m", "pip", "install", *OFFLINE, "--no-deps", "--ignore-installed", requirement, cwd=tmp_path)
+    shutil.rmtree(tmp_path / "source")
+    assert succeed(python, "-c", "import moekit; print(moekit.__file__)", cwd=tmp_path).startswith(str(packages))
+    assert not (packages / "tests").exists()
+
+    succeed(tmp_path / "env/bin/moekit", "train", *SMALL, "--steps=10", *flags, cwd=tmp_path)
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert (folder / "report.png").exists()
+    return [each["loss"] for each in metrics(folder)]
+
+
+def test_from_a_wheel(source, tmp_path):
+    succeed(sys.executable, "-m", "pip", "wheel", *OFFLINE, "--no-deps", "--wheel-dir", tmp_path, source)
+    (wheel,) = tmp_path.glob("moekit-*-py3-none-any.whl")
+    losses = install_and_train(wheel, tmp_path)
+    assert losses[-1] < losses[0] - 0.2
+
+
+def test_from_a_git_url(source, tmp_path):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], ["commit", "-m", "Test"]):
+        succeed("git", *identity, *command, cwd=source)
+    losses = install_and_train(f"git+{source.as_uri()}", tmp_path, "--ep=1")
+    assert losses[-1] < losses[0] - 0.2

@@ -1,0 +1,159 @@
+import os
+import signal
+import socket
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+
+from tests.integration.commands import MOEKIT, SMALL, finish, metrics, start, succeed
+
+# These tests need two ranks, which one GPU cannot serve.
+TWO_RANKS = [*SMALL, "--ep=2", f"--device={'cuda' if torch.cuda.device_count() > 1 else 'cpu'}"]
+STEPS = ["--steps=30", "--eval-every=15"]
+
+
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("train") / "my [red] run"
+    return folder, finish(start(*MOEKIT, "train", *TWO_RANKS, *STEPS, "--out", folder))
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "a.txt").write_text("The quick brown fox jumps over the lazy dog. " * 40)
+    return tmp_path / "a.txt"
+
+
+def assert_same_curve(folder, other):
+    for ours, theirs in zip(metrics(folder), metrics(other), strict=True):
+        assert ours.keys() == theirs.keys()
+        for name in {"loss", "aux_loss", "z_loss", "held_out_loss"} & ours.keys():
+            assert ours[name] == pytest.approx(theirs[name], rel=1e-4)
+
+
+def test_it_learns_and_shows_its_results_and_no_warnings(first_run):
+    folder, (status, out, err) = first_run
+    assert (status, err) == (0, "")
+    steps = metrics(folder)
+    assert [each["step"] for each in steps] == list(range(1, 31))
+    assert steps[-1]["held_out_loss"] < steps[14]["held_out_loss"] < steps[0]["loss"] - 0.5
+    for part in ("EP=2", f"held-out loss {steps[-1]['held_out_loss']:.3f}", "Sample", str(folder / "report.png")):
+        assert part in out
+    (folder / "report.png").unlink()
+    assert out.endswith(succeed(*MOEKIT, "report", folder))
+    assert (folder / "report.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_stock_gives_the_same_curve(first_run, tmp_path):
+    assert "stock layer" in succeed(*MOEKIT, "train", *TWO_RANKS, *STEPS, "--layer=stock", "--out", tmp_path)
+    assert_same_curve(first_run[0], tmp_path)
+
+
+def on_two_machines(tmp_path, *flags):
+    """Two torchruns on loopback, each with a working folder of its own."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
+    nodes = []
+    for node in range(2):
+        (tmp_path / str(node)).mkdir(exist_ok=True)
+        place = [f"--master-port={port}", f"--node-rank={node}"]
+        train = ["-m", "moekit", "train", *SMALL, "--device=cpu", "--out=run", *flags]
+        nodes.append(start(*torchrun, *place, *train, cwd=tmp_path / str(node)))
+    return [finish(node) for node in nodes]
+
+
+def test_under_torchrun_across_machines(first_run, tmp_path):
+    results = on_two_machines(tmp_path, *STEPS)
+    assert [status for status, _, _ in results] == [0, 0], results
+    assert (results[1][1], os.listdir(tmp_path / "1")) == ("", [])
+    assert_same_curve(first_run[0], tmp_path / "0" / "run")
+
+
+def test_bad_input_on_one_machine_stops_all(tmp_path, text):
+    (tmp_path / "0").mkdir()
+    text.rename(tmp_path / "0" / "a.txt")
+    for status, _, err in on_two_machines(tmp_path, "--data=a.txt"):
+        assert status != 0
+        assert "error: On rank 1: Cannot read a.txt" in err
+    assert not (tmp_path / "0" / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--data=missing.txt"], "Cannot read missing.txt"),
+        (["--data=empty.txt"], "empty.txt is empty"),
+        (["--data=binary.dat"], "binary.dat is binary"),
+        (["--out=."], "is in use"),
+        (["--out=a.txt"], "Cannot use a.txt as the output folder"),
+        (["--data=a.txt", "--experts=7", "--ep=2", "--device=cpu"], "not divisible"),
+        (["--data=a.txt", "--set", "moe_router_topkk=2"], "Did you mean moe_router_topk?"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_gets_one_line_and_leaves_nothing(tmp_path, text, flags, message):
+    (tmp_path / "empty.txt").touch()
+    (tmp_path / "binary.dat").write_bytes(bytes(range(256)))
+    status, out, err = finish(start(*MOEKIT, "train", *flags, cwd=tmp_path))
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert message in err
+    assert sorted(os.listdir(tmp_path)) == ["a.txt", "binary.dat", "empty.txt"]
+
+
+def assert_gone(processes):
+    deadline = time.monotonic() + 10
+    while time.monotonic() < deadline:
+        try:
+            processes = [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+        except psutil.NoSuchProcess:
+            continue
+        if not processes:
+            return
+        time.sleep(0.1)
+    for each in processes:
+        each.kill()
+    pytest.fail(f"left running: {processes}")
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "status", "message"),
+    [
+        ("rank", signal.SIGKILL, 1, "error: Rank 1 was killed by SIGKILL"),
+        ("launcher", signal.SIGINT, 130, "Stopped by SIGINT. The steps so far are in"),
+        ("launcher", signal.SIGKILL, -signal.SIGKILL, ""),
+    ],
+    ids=["a rank dies", "ctrl-c", "the launcher is killed"],
+)
+def test_a_signal_ends_the_whole_run(tmp_path, text, victim, number, status, message):
+    folder = tmp_path / "run"
+    launcher = start(*MOEKIT, "train", *TWO_RANKS, "--data", text, "--steps=100000", "--out", folder)
+    while not (folder / "metrics.jsonl").exists():
+        assert launcher.poll() is None, finish(launcher)
+        time.sleep(0.2)
+    ranks = {child.environ()["RANK"]: child for child in psutil.Process(launcher.pid).children()}
+    everyone = psutil.Process(launcher.pid).children(recursive=True)
+    (ranks["1"] if victim == "rank" else launcher).send_signal(number)
+
+    result = finish(launcher)
+    assert_gone(everyone)
+    assert (len(ranks), result[0]) == (2, status)
+    assert message in result[2]
+    assert "Traceback" not in result[2]
+
+
+def test_an_error_in_one_rank_is_shown_and_not_the_others_complaints(tmp_path, text):
+    folder = tmp_path / "run"
+    launcher = start(*MOEKIT, "train", *TWO_RANKS, "--data", text, "--out", folder)
+    while not (folder / "run.json").exists():
+        assert launcher.poll() is None, finish(launcher)
+        time.sleep(0.2)
+    (folder / "metrics.jsonl").mkdir()  # which only rank 0 writes to
+    status, _, err = finish(launcher)
+    assert (status, err.count("\n")) == (1, 1)
+    assert err.startswith("error: Rank 0 failed: IsADirectoryError")
+    assert "append_metrics" in (folder / "error.log").read_text()

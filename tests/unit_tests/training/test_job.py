@@ -1,0 +1,86 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from megatron.core.transformer.enums import AttnBackend
+
+from moekit.training.job import choose_ranks, plan_job
+from moekit.training.messages import RunError
+from moekit.training.overrides import parse_overrides
+
+
+@pytest.mark.parametrize(
+    ("assignment", "value"),
+    [
+        ("moe_router_pre_softmax=True", True),
+        ("add-bias-linear = false", False),
+        ("moe_z_loss_coeff=1e-3", 0.001),
+        ("moe_z_loss_coeff=none", None),
+        ("moe_router_load_balancing_type=none", "none"),
+        ("moe_router_dtype=fp32", "fp32"),
+        ("moe_layer_freq=[0,1]", [0, 1]),
+        ("moe_layer_freq=2", 2),
+        ("recompute_modules=['moe']", ["moe"]),
+        ("activation_func=relu", F.relu),
+        ("params_dtype=bfloat16", torch.bfloat16),
+        ("attention_backend=unfused", AttnBackend.unfused),
+    ],
+)
+def test_set_reads_a_value_by_its_fields_type(assignment, value):
+    (parsed,) = parse_overrides([assignment]).values()
+    assert (parsed, type(parsed)) == (value, type(value))
+
+
+def test_set_outranks_the_flags(settings):
+    overrides = ("num_moe_experts=12", "expert_model_parallel_size=4", "bf16=true")
+    job = plan_job(settings(experts=6, overrides=overrides), corpus=None)
+    config = job.transformer_config()
+    assert (config.num_moe_experts, config.params_dtype) == (12, torch.bfloat16)
+    assert (job.ep, job.world_size, job.micro_batch_size) == (4, 4, 4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"experts": 7}, "num_moe_experts=7 is not divisible by the 2"),
+        ({"top_k": 9}, "moe_router_topk=9 is more than"),
+        ({"top_k": 5, "limit_devices": 1}, "more than the 4 experts that moe_router_topk_limited_devices=1"),
+        ({"batch_size": 3}, "--batch-size 3 cannot be split evenly over 2 ranks"),
+        ({"micro_batch_size": 3}, "with --micro-batch-size 3"),
+        ({"nproc": 3, "ep": 2}, "--ep 2 does not divide the 3 ranks"),
+        ({"heads": 5}, "over 5 attention heads"),
+        ({"overrides": ("moe_router_topkk=2",)}, "no such field. Did you mean moe_router_topk?"),
+        ({"overrides": ("moe_router_topk",)}, "must have the form name=value"),
+        ({"overrides": ("moe_router_topk=two",)}, "expected a whole number"),
+        ({"overrides": ("add_bias_linear=no",)}, "expected true or false"),
+        ({"overrides": ("activation_func=swish",)}, "expected gelu or relu"),
+        ({"overrides": ("moe_layer_freq=[0,0,0]",)}, "at least one 1"),
+        ({"overrides": ("moe_router_score_function=sigmoid",)}, "does not support moe_router_score_function"),
+        ({"overrides": ("pipeline_model_parallel_size=2",)}, "does not support pipeline_model_parallel_size"),
+        ({"overrides": ("num_query_groups=3",)}, "num_query_groups"),
+    ],
+    ids=str,
+)
+def test_bad_options_are_explained(settings, flags, message):
+    with pytest.raises(RunError, match=message):
+        plan_job(settings(**flags), corpus=None)
+
+
+@pytest.mark.parametrize(
+    ("ep", "nproc", "world_size", "gpus", "chosen"),
+    [
+        (None, None, None, None, (2, 2)),
+        (None, None, None, 1, (1, 1)),
+        (None, None, None, 8, (2, 2)),
+        (None, 1, None, None, (1, 1)),
+        (4, 8, None, 8, (4, 8)),
+        (None, None, 3, None, (1, 3)),
+        (16, None, 16, 8, (16, 16)),
+    ],
+)
+def test_choice_of_ranks(ep, nproc, world_size, gpus, chosen):
+    assert choose_ranks(ep, nproc, world_size, gpus) == chosen
+
+
+def test_more_ranks_than_gpus():
+    with pytest.raises(RunError, match="2 ranks need a GPU each, but there are 1"):
+        choose_ranks(2, None, None, gpus=1)
