@@ -76,7 +76,7 @@ def read_text(path: Path, encoding: str | None = None, max_bytes: int = MAX_BYTE
     encoding = encoding or _guess_encoding(raw)
     try:
         opening = raw[: 2**16].decode(encoding, "replace")
-        if "\0" in opening or len(_NOT_IN_TEXT.findall(opening)) > len(opening) / 100 + 1:
+        if len(_NOT_IN_TEXT.findall(opening)) > len(opening) / 100 + 1:
             raise RunError(f"{path} is binary, not text. If it is compressed, unpack it first.")
         text = raw.decode(encoding)
     except LookupError:
@@ -87,8 +87,9 @@ def read_text(path: Path, encoding: str | None = None, max_bytes: int = MAX_BYTE
             f"{path}, line {line}: byte {raw[error.start]:#04x} is not valid {encoding}. The file is binary, "
             "or in another encoding: name that with --encoding, such as cp1252 or shift_jis."
         ) from None
-    # Marks also turn up at the start of a line, where files were joined. DOS ended a file with Ctrl-Z.
-    return _unix_lines(text).lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
+    # Marks also turn up at the start of a line, where files were joined. Some exports leave a stray NUL,
+    # and DOS ended a file with Ctrl-Z.
+    return _unix_lines(text.replace("\0", "")).lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
 
 
 def _guess_encoding(raw: bytes) -> str:
@@ -141,7 +142,7 @@ def _record_text(record: object, key: str, where: str) -> str:
         if key not in record:
             keys = ", ".join(map(repr, list(record)[:8])) or "none"
             raise RunError(f"{where}: the record has no {key!r}. Choose among its keys ({keys}) with --text-key.")
-        text = record[key]
+        text = "" if record[key] is None else record[key]  # how data frames export an empty cell
     if not isinstance(text, str):
         raise RunError(f"{where}: expected a string under {key!r}, but found {json.dumps(text)[:40]}.")
     # JSON can spell half a surrogate pair, which no encoding can hold.

@@ -19,6 +19,7 @@ WAYS_TO_SAVE = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "crlf": lambda text: f"{text}\n".replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
+    "stray nul": lambda text: f"{text}\0\n".encode(),
     "ctrl-z": lambda text: f"{text}\n\x1a".encode(),
     "notepad's unicode": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
@@ -46,7 +47,7 @@ def test_joined_files_each_bring_a_mark(tmp_path):
 
 
 def test_other_shapes_of_json(tmp_path):
-    records = [{"body": text} for text in ["", *DOCUMENTS]]
+    records = [{"body": text} for text in ["", None, *DOCUMENTS]]
     assert read(tmp_path, "data.json", json.dumps(records, indent=2).encode(), text_key="body") == DOCUMENTS
     assert read(tmp_path, "data.jsonl", b'"a\\r\\nb"\n"half \\ud83d"') == ["a\nb", "half \ufffd"]
 
