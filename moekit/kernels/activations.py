@@ -1,6 +1,7 @@
 """The experts' activations, with the derivatives that the lean backward recomputes them for."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -36,6 +37,7 @@ _DERIVATIVES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 # A torch op cannot take a function, so it takes a key. Other functions stay here while someone holds them.
 _OTHERS: WeakValueDictionary[str, Elementwise] = WeakValueDictionary()
+_FOR_GOOD: dict[str, Elementwise] = {}
 
 
 def key_of(function: Elementwise, like: Tensor) -> str:
@@ -47,10 +49,13 @@ def key_of(function: Elementwise, like: Tensor) -> str:
         if function(like.new_zeros(1, 1, dtype=working_dtype(like.dtype))).requires_grad:
             raise ValueError(
                 f"The activation {function!r} has trainable parameters, which the fused experts cannot "
-                "train. Freeze them, or use a function without parameters."
+                "train. Use a function without parameters."
             )
     key = f"function at {id(function):#x}"
-    _OTHERS[key] = function
+    try:
+        _OTHERS[key] = function
+    except TypeError:  # such as Tensor.tanh, to which there are no weak references
+        _OTHERS[key] = _FOR_GOOD.setdefault(key, partial(function))
     return key
 
 

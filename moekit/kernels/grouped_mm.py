@@ -15,6 +15,7 @@ from moekit.kernels.permutation import Permutation, sum_rows
 
 MAX_CUDA_EXPERTS = 1023  # torch's CUDA kernel sets up its groups in a single thread block
 _ALIGNMENT = 16  # bytes, for every base address and row
+_MOST_BLOCKS, _LEAST_BLOCK = 16, 2**20  # so that blocks cost few kernel launches; the second is in elements
 
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:
@@ -23,7 +24,9 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
     z = _times_weight(x[permutation.row_to_token()], _stack(weight1, x), permutation, transpose=True)
     if bias1 is not None:
         z += _row_bias(bias1, call)
-    scaled = (call.activation(z) * scale).to(x.dtype)
+    scaled = x.new_empty(len(z), weight2[0].shape[1])
+    for block in _blocks(z):
+        scaled[block] = call.activation(z[block]) * scale[block]
     rows = _times_weight(scaled, _stack(weight2, x), permutation, transpose=True)
     if bias2 is not None:
         rows.addcmul_(scale, _row_bias(bias2, call))
@@ -37,31 +40,43 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
     dx = ds = dw1 = dw2 = db1 = db2 = None
 
     dy_rows = dy[row_to_token]
-    a, pullback = call.activation.with_pullback(z)
-    if any(needs.weight2):
-        dw2 = _weight_gradient(dy_rows, (a * scale).to(x.dtype), permutation).to(weight2[0].dtype)
-    if needs.bias2 and bias2 is not None:
-        db2 = _weight_gradient(dy_rows, scale.to(x.dtype), permutation).squeeze(2).to(bias2[0].dtype)
-
     if needs.weights or needs_dz:
         g = _times_weight(dy_rows, _stack(weight2, x), permutation)
-    if needs.weights:
-        ds_rows = (g * a).sum(1)
-        if bias2 is not None:
-            ds_rows += (dy_rows.to(a.dtype) * _row_bias(bias2, call)).sum(1)
-        ds = F.pad(ds_rows, (0, 1))[slot_to_row].to(call.weights.dtype)  # -1 reads the appended zero
-    del dy_rows, a
+    else:
+        g = x.new_empty(len(z), weight2[0].shape[1])
+    dz, ds_rows = z.new_empty(z.shape if needs_dz else 0), scale.new_zeros(len(z))
+    for block in _blocks(z):
+        a, pullback = call.activation.with_pullback(z[block])
+        if needs.weights:
+            ds_rows[block] = (g[block] * a).sum(1)
+        if needs.weights and bias2 is not None:
+            ds_rows[block] += (dy_rows[block].to(a.dtype) * _row_bias(bias2, call, block)).sum(1)
+        if needs_dz:
+            dz[block] = pullback(g[block] * scale[block])
+        if any(needs.weight2):
+            g[block] = a * scale[block]  # these rows of G are spent, so s ⊙ A takes their place
 
-    if needs_dz:
-        dz = pullback(g * scale).to(x.dtype)
-        del g, pullback
-        if any(needs.weight1):
-            dw1 = _weight_gradient(dz, x[row_to_token], permutation).to(weight1[0].dtype)
-        if needs.bias1 and bias1 is not None:
-            db1 = _weight_gradient(dz, dz.new_ones(len(dz), 1), permutation).squeeze(2).to(bias1[0].dtype)
-        if needs.x:
-            dx = sum_rows(_times_weight(dz, _stack(weight1, x), permutation), slot_to_row)
+    if needs.weights:
+        ds = F.pad(ds_rows, (0, 1))[slot_to_row].to(call.weights.dtype)  # -1 reads the appended zero
+    if any(needs.weight2):
+        dw2 = _weight_gradient(dy_rows, g, permutation).to(weight2[0].dtype)
+    if needs.bias2 and bias2 is not None:
+        db2 = _weight_gradient(dy_rows, scale.to(x.dtype), permutation).squeeze(2).to(bias2[0].dtype)
+    del dy_rows, g
+
+    if needs.x:
+        dx = sum_rows(_times_weight(dz, _stack(weight1, x), permutation), slot_to_row)
+    if any(needs.weight1):
+        dw1 = _weight_gradient(dz, x[row_to_token], permutation).to(weight1[0].dtype)
+    if needs.bias1 and bias1 is not None:
+        db1 = _weight_gradient(dz, dz.new_ones(len(dz), 1), permutation).squeeze(2).to(bias1[0].dtype)
     return Gradients(dx, ds, dw1, dw2, db1, db2)
+
+
+def _blocks(z: Tensor) -> list[slice]:
+    """Runs of rows for the elementwise steps, whose fp32 temporaries for all of Z would dwarf Z itself."""
+    step = max(-(-len(z) // _MOST_BLOCKS), _LEAST_BLOCK // z.shape[1], 1)
+    return [slice(start, start + step) for start in range(0, len(z), step)]
 
 
 def _times_weight(rows: Tensor, weight: Tensor, permutation: Permutation, transpose: bool = False) -> Tensor:
@@ -105,7 +120,7 @@ def _row_scale(call: Call) -> Tensor:
     return call.weights.flatten()[call.permutation.row_to_slot, None].to(working_dtype(call.x.dtype))
 
 
-def _row_bias(bias: PerExpert, call: Call) -> Tensor:
+def _row_bias(bias: PerExpert, call: Call, block: slice = slice(None)) -> Tensor:
     rows = torch.arange(len(call.permutation.row_to_slot), device=call.x.device, dtype=torch.int32)
-    row_to_expert = torch.searchsorted(call.permutation.group_ends, rows, right=True)
+    row_to_expert = torch.searchsorted(call.permutation.group_ends, rows[block], right=True)
     return _stack(bias, call.x)[row_to_expert.clamp_(max=len(bias) - 1)]

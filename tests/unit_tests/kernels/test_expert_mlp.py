@@ -28,6 +28,7 @@ ACTIVATIONS = [
     ("relu", F.relu, False),
     ("squared_relu", lambda z: z.clamp(min=0) ** 2, False),
     (torch.tanh, torch.tanh, False),
+    (torch.Tensor.sigmoid, torch.sigmoid, True),
     (F.mish, F.mish, True),
     (torch.nn.ELU(inplace=True), F.elu, False),
 ]
@@ -131,6 +132,15 @@ def test_sizes_at_which_the_cpu_back_end_changes_its_gemm(dtype):
     dy = randn(500, 300, dtype=dtype)
     actual = results(expert_mlp(expert_ids=ids, **inputs, backend="cpu"), inputs, dy)
     assert_near(actual, expected(ids, inputs, dy), dtype)
+
+
+def test_grouped_mm_in_several_blocks_of_rows(monkeypatch):
+    monkeypatch.setattr(grouped_mm, "_LEAST_BLOCK", 1)
+    ids, inputs = make_inputs(tokens=37)
+    dy = randn(37, 8)
+    with poisoned_memory():
+        actual = results(expert_mlp(expert_ids=ids, **inputs, backend="grouped_mm"), inputs, dy)
+    assert_near(actual, expected(ids, inputs, dy))
 
 
 def test_float64():
