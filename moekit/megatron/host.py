@@ -199,9 +199,9 @@ def _adam() -> Patches:
 
     @torch.no_grad()  # in fp32 the main parameter is a view of the real one
     def set_states(self: Any, model_param: Any, tensors: dict[str, Any]) -> Any:
-        """Megatron may look for a step among a parameter's saved tensors, where it never puts one."""
+        """Keep the step just loaded: among a parameter's tensors, Megatron has none or a placeholder."""
         step = self._get_main_param_and_optimizer_states(model_param).get("step")
-        return real_set(self, model_param, tensors if step is None else {"step": step, **tensors})
+        return real_set(self, model_param, tensors if step is None else tensors | {"step": step})
 
     yield owner, "state_dict", state_dict
     yield owner, "load_state_dict", load_state_dict
