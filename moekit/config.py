@@ -113,6 +113,7 @@ _IMPLEMENTED: dict[str, tuple[object, ...]] = {
     "tensor_model_parallel_size": (1,),
     "expert_tensor_parallel_size": (1, None),
     "context_parallel_size": (1,),
+    "gtp_weight_remat_size": (1,),
     "expert_gtp_weight_remat_size": (1,),
     "cuda_graph_impl": ("none",),
     "transformer_impl": ("transformer_engine", "local"),
@@ -144,6 +145,7 @@ _IMPLEMENTED: dict[str, tuple[object, ...]] = {
             "delay_wgrad_compute",
             "dynamic_context_parallel",
             "fine_grained_activation_offloading",
+            "init_model_with_meta_device",
             "moe_apply_probs_on_input",
             "moe_enable_deepep",
             "moe_enable_routing_replay",
@@ -169,7 +171,10 @@ _IMPLEMENTED: dict[str, tuple[object, ...]] = {
 
 
 def check_config(config: Config, ep_size: int) -> None:
-    """Raise a `ValueError` that names the field if a layer over `ep_size` ranks cannot honour `config`."""
+    """Raise a `ValueError` that names the field if a layer over `ep_size` ranks cannot honour `config`.
+
+    The router repeats this at each call, since a config may change while it is in use.
+    """
     for name, implemented in _IMPLEMENTED.items():
         value = getattr(config, name, implemented[0])
         if value not in implemented:
@@ -180,13 +185,22 @@ def check_config(config: Config, ep_size: int) -> None:
         raise ValueError(
             f"num_moe_experts={config.num_moe_experts} is not divisible by the {ep_size} expert-parallel ranks."
         )
-    if not callable(config.activation_func):
-        raise ValueError(f"activation_func={config.activation_func!r} must be a function, such as F.silu.")
-    check_routing(config, ep_size)
+    _check_activation(config)
+    _check_routing(config, ep_size)
 
 
-def check_routing(config: Config, ep_size: int) -> None:
-    """The part of `check_config` that the router repeats at each call, since its options are live."""
+def _check_activation(config: Config) -> None:
+    function = config.activation_func
+    if not callable(function) or (isinstance(function, torch.nn.Module) and list(function.parameters())):
+        raise ValueError(f"activation_func={function!r} must be a function without parameters, such as F.silu.")
+    if function is F.gelu and getattr(config, "use_te_activation_func", False):
+        raise ValueError(
+            "moekit does not support use_te_activation_func=True with GELU, where it means the tanh form. "
+            "Set it to False, and activation_func to partial(F.gelu, approximate='tanh') for the same numbers."
+        )
+
+
+def _check_routing(config: Config, ep_size: int) -> None:
     experts, k = config.num_moe_experts, config.moe_router_topk
     groups, kept_groups = config.moe_router_num_groups, config.moe_router_group_topk
     _check_count("moe_router_topk", k)

@@ -25,8 +25,9 @@ def pytest_configure(config):
         raise pytest.UsageError("--require-gpu was given, but torch sees no GPU")
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def _end_ranks():
+    """Idle gloo groups poll, and a whole session's worth would take most of two cores."""
     yield
     ranks.close_all()
 

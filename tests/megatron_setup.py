@@ -1,6 +1,7 @@
 """Megatron's layers and models for tests that run on ranks. Ranks are forked with this module imported."""
 
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
@@ -10,6 +11,7 @@ from megatron.core.tensor_parallel import RowParallelLinear, model_parallel_cuda
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
+from torch.distributed.distributed_c10d import _world
 
 from moekit.megatron import swap_moe
 from moekit.megatron.compat import pop_logged_losses
@@ -24,6 +26,8 @@ def start(ep=1, pp=1, seed=0):
     global _layout
     if _layout != (ep, pp):
         parallel_state.destroy_model_parallel()
+        for group in list(_world.pg_map)[1:]:  # all but the world: Megatron leaves them open, with their threads
+            dist.destroy_process_group(group)
         parallel_state.initialize_model_parallel(expert_model_parallel_size=ep, pipeline_model_parallel_size=pp)
         _layout = (ep, pp)
     torch.manual_seed(seed)

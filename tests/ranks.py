@@ -1,6 +1,6 @@
 """Real ranks for tests: NCCL if there is a GPU for each, and gloo otherwise.
 
-A group of ranks lives for the whole session, because starting one costs far more than most tests do.
+A group of ranks serves a whole test module, because starting one costs more than most tests do.
 """
 
 import io

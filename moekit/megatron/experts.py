@@ -7,9 +7,9 @@ put weight decay on the biases, and break every tool that maps weights by name.
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe import experts as stock
 from megatron.core.transformer.utils import (
     ensure_metadata_has_dp_cp_group,
     make_sharded_tensors_for_checkpoint,
@@ -149,15 +149,19 @@ class MegatronExperts(experts.Experts):
         return state
 
 
-class SequentialMLP(MegatronExperts, experts.SequentialMLP):
+# Each class also descends from the one whose parameters it has, and takes nothing from it but its type.
+# Megatron-FSDP knows experts by that, and would otherwise average different experts as copies of one.
+
+
+class SequentialMLP(MegatronExperts, experts.SequentialMLP, stock.SequentialMLP):
     """The reference loop, with the parameters of stock's `SequentialMLP`."""
 
 
-class GroupedMLP(MegatronExperts, experts.GroupedMLP):
+class GroupedMLP(MegatronExperts, experts.GroupedMLP, stock.SequentialMLP):
     """The fused experts, with the parameters of stock's `SequentialMLP`."""
 
 
-class TEGroupedMLP(GroupedMLP):
+class TEGroupedMLP(MegatronExperts, experts.GroupedMLP, stock.TEGroupedMLP):
     """The fused experts, with the parameters of stock's `TEGroupedMLP`: `linear_fc1.weight{i}`."""
 
     def _create_parameters(
@@ -175,10 +179,3 @@ class TEGroupedMLP(GroupedMLP):
     def _attributes(self, linear: str, kind: str) -> dict[str, object]:
         attributes = super()._attributes(linear, kind)
         return attributes | {"partition_stride": 1} if "partition_stride" in attributes else attributes
-
-
-def parameter_device(config: TransformerConfig) -> torch.device:
-    """Where Megatron's own layers would create their parameters."""
-    if config.init_model_with_meta_device:
-        return torch.device("meta")
-    return torch.device("cpu" if config.use_cpu_initialization else torch.cuda.current_device())

@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import dataclass
 
+import torch
 from megatron.core import tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import MegatronModule, TransformerConfig
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from moekit.config import BACKENDS, GROUP_SCORES, check_choice
 from moekit.megatron.compat import is_legacy_grouped_mlp, open_slot
-from moekit.megatron.experts import GroupedMLP, MegatronExperts, SequentialMLP, TEGroupedMLP, parameter_device
+from moekit.megatron.experts import GroupedMLP, MegatronExperts, SequentialMLP, TEGroupedMLP
 from moekit.megatron.router import Router
 from moekit.moe.layer import run_moe
 from moekit.token_dispatcher import build_dispatcher
@@ -37,7 +38,11 @@ class MoESubmodules:
 
 def experts_like(submodules: stock.MoESubmodules) -> type[MegatronExperts]:
     """The fused experts that have the parameters of those in a stock layer's `submodules`."""
-    experts, router = open_slot(submodules.experts)[0], open_slot(submodules.router)[0]
+    (experts, parts), router = open_slot(submodules.experts), open_slot(submodules.router)[0]
+    for slot in ("linear_fc1", "linear_fc2") if parts else ():
+        linear = open_slot(getattr(parts, slot))[0]
+        if not linear.__module__.startswith("megatron.core."):
+            raise ValueError(f"moekit replaces only Megatron's own linears, and would ignore this spec's {linear}.")
     if router is not TopKRouter:
         raise ValueError(f"moekit replaces only Megatron's TopKRouter, and would ignore this spec's {router}.")
     if experts is stock_experts.TEGroupedMLP:
@@ -79,7 +84,7 @@ class MoELayer(stock.MoELayer):
         groups = pg_collection or get_default_pg_collection()
         _check_groups(config, groups)
 
-        device = parameter_device(config)
+        device = torch.device("cpu" if config.use_cpu_initialization else torch.cuda.current_device())
         self.router = Router(
             config,
             ep_size=groups.ep.size(),

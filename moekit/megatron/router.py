@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moekit.megatron.compat import log_loss
 from moekit.router import router
+from moekit.router.statistics import backward_may_follow
 
 
 class Router(router.Router):
@@ -37,6 +38,8 @@ class Router(router.Router):
 
     def _log_losses(self, aux: Tensor, z: Tensor, num_tokens: Tensor) -> None:
         super()._log_losses(aux, z, num_tokens)
+        if not backward_may_follow():  # as stock, whose log is divided by the number of trained micro-batches
+            return
         if self._aux_coefficient():
             log_loss("load_balancing_loss", aux, self.layer_number, self.config.num_layers)
         if self.config.moe_z_loss_coeff:

@@ -27,7 +27,7 @@ class Experts(nn.Module):
         backend: str | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # not super(): a subclass may also descend from Megatron's experts
         check_config(config, ep_size)
         check_choice("backend", backend, (None, *BACKENDS))
         self.config, self._backend = config, backend

@@ -12,7 +12,6 @@ from moekit.config import (
     Config,
     check_choice,
     check_config,
-    check_routing,
     group_limit,
     init_methods,
 )
@@ -87,7 +86,7 @@ class Router(nn.Module):
     def route(self, x: Tensor, padding_mask: Tensor | None = None) -> Routing:
         """Route `x` [..., H]. `padding_mask` has the shape `x.shape[:-1]`, and True marks padding."""
         config = self.config
-        check_routing(config, self.ep_size)
+        check_config(config, self.ep_size)
         tokens, padding = self._flatten(x, padding_mask)
         logits = Gating.apply(tokens, self.weight, self.bias, padding, self._gating_dtype(x))
         logits = logits.to(working_dtype(logits.dtype))

@@ -145,6 +145,8 @@ def _check_model(fields: dict[str, Any]) -> None:
             f"hidden_size={hidden} over {heads} attention heads must give an even head size, "
             "which rotary embeddings need."
         )
+    if heads % (fields.get("num_query_groups") or heads):
+        raise ValueError(f"num_query_groups={fields['num_query_groups']} must divide the {heads} attention heads.")
     pattern = fields.get("moe_layer_freq", 1)
     if not (pattern >= 1 if isinstance(pattern, int) else len(pattern) == layers and set(pattern) - {0} == {1}):
         raise ValueError(

@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import moekit
 
@@ -22,6 +23,7 @@ import moekit
         ({"moe_router_load_balancing_type": "sinkhorn"}, "does not support moe_router_load_balancing_type='sinkhorn'"),
         ({"moe_token_dispatcher_type": "flex"}, "does not support moe_token_dispatcher_type='flex'"),
         ({"activation_func": "silu"}, "must be a function"),
+        ({"activation_func": torch.nn.PReLU()}, "without parameters"),
         ({"group_score": "mean"}, "group_score='mean' is not known"),
         ({"backend": "gpu"}, "backend='gpu' is not known"),
     ],

@@ -8,7 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from megatron.core.activations import squared_relu
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
+from torch.utils.checkpoint import checkpoint
 
+import moekit
 from moekit.megatron import MoELayer, get_gpt_layer_local_spec, swap_moe
 from moekit.megatron.compat import pop_logged_losses
 from tests.megatron_setup import build_layer, make_config, start, stock_spec
@@ -128,6 +130,26 @@ def test_padding_matches_stock_on_the_real_tokens():
     assert all(run_on(2, _padding_is_as_if_left_out))
 
 
+def _logged(how):
+    ours, _ = both_layers(1, {"moe_aux_loss_coeff": 1.0})
+    x = randn(5, 3, 16, grad=True)
+    if how in ("reentrant", "non-reentrant"):
+        checkpoint(lambda x: ours(x)[0], x, use_reentrant=how == "reentrant").sum().backward()
+    else:
+        with getattr(torch, how)():
+            ours(x)
+    logged = sum(float(sums.sum()) for sums in pop_logged_losses().values())
+    return logged / moekit.collect_stats(ours)[0].aux_loss
+
+
+@pytest.mark.parametrize(
+    ("how", "times"),
+    [("enable_grad", 1), ("reentrant", 1), ("non-reentrant", 1), ("no_grad", 0), ("inference_mode", 0)],
+)
+def test_megatrons_log_counts_each_trained_pass_once(how, times):
+    assert run_on(1, _logged, how) == [pytest.approx(times)]
+
+
 def _parameters(ep, fields):
     def describe(layer):
         names = ("allreduce", "tensor_model_parallel", "partition_dim", "partition_stride", "sequence_parallel")
@@ -183,6 +205,8 @@ def _refusal(ep, fields):
         {"moe_input_jitter_eps": 0.1},
         {"moe_router_force_load_balancing": True},
         {"glu_linear_offset": 1.0},
+        {"init_model_with_meta_device": True},
+        {"use_te_activation_func": True},
     ],
     ids=lambda fields: next(iter(fields)),
 )

@@ -5,6 +5,7 @@ import pytest
 import torch
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.models.gpt import gpt_layer_specs
+from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.moe import experts as stock_experts
 from megatron.core.transformer.moe import moe_layer as stock
 from megatron.core.transformer.spec_utils import ModuleSpec
@@ -20,6 +21,8 @@ from moekit.megatron.compat import open_slot
 from tests.megatron_setup import build_gpt, build_layer, make_config, start, stock_spec
 from tests.ranks import device, run_on
 from tests.tensors import assert_near, randn
+
+OTHER_LINEARS = ModuleSpec(stock_experts.SequentialMLP, submodules=MLPSubmodules(torch.nn.Linear, torch.nn.Linear))
 
 
 def spec_with(**submodules):
@@ -50,11 +53,18 @@ def test_swap_moe_returns_a_copy_and_may_be_repeated():
         (gpt_layer_specs.get_gpt_layer_local_spec, "no MoE layer to replace"),
         (lambda: spec_with(router=torch.nn.Identity), "only Megatron's TopKRouter"),
         (lambda: spec_with(experts=torch.nn.Identity), "only Megatron's own experts"),
+        (lambda: spec_with(experts=OTHER_LINEARS), "only Megatron's own linears"),
     ],
 )
 def test_swap_moe_ignores_nothing(spec, message):
     with pytest.raises(ValueError, match=message):
         swap_moe(spec())
+
+
+def test_megatron_knows_the_experts_by_their_class():
+    assert issubclass(experts.GroupedMLP, stock_experts.SequentialMLP)
+    assert issubclass(experts.SequentialMLP, stock_experts.SequentialMLP)
+    assert issubclass(experts.TEGroupedMLP, stock_experts.TEGroupedMLP)
 
 
 def _mixed_block():

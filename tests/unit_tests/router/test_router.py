@@ -169,8 +169,12 @@ def test_bias_sways_the_choice_and_learns():
     assert_near(router.bias.grad, [-3 / 16, 3 / 16])
 
 
-def test_a_live_change_is_checked_too():
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("moe_router_pre_softmax", False), ("moe_router_load_balancing_type", "sinkhorn"), ("moe_input_jitter_eps", 0.1)],
+)
+def test_a_live_change_is_checked_too(field, value):
     router = top_1()
-    router.config.moe_router_pre_softmax = False
-    with pytest.raises(ValueError, match="moe_router_pre_softmax"):
+    setattr(router.config, field, value)
+    with pytest.raises(ValueError, match=field):
         router(tensor([A]))

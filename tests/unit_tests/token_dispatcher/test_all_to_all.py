@@ -1,7 +1,6 @@
 """The expert-parallel layer against worked values and against one process."""
 
 import dataclasses
-from collections import Counter
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import moekit
@@ -167,32 +167,41 @@ def test_micro_batches_can_interleave():
     assert all(run_on(2, _interleaved))
 
 
-class Spy(TorchFunctionMode):
-    """Counts the collectives, and the calls that would make the host wait for a GPU."""
+class CopiesToHost(TorchFunctionMode):
+    """Counts the calls that would copy from a GPU, which on CPU tensors dispatch no op."""
 
-    SYNCS = frozenset(
-        [
-            "tolist",
-            "item",
-            "cpu",
-            "numpy",
-            "nonzero",
-            "bincount",
-            "unique",
-            "masked_select",
-            "__bool__",
-            "__int__",
-            "__float__",
-        ]
-    )
-
-    def __init__(self):
-        super().__init__()
-        self.seen = Counter()
+    count = 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        self.seen["syncs"] += getattr(function, "__name__", "") in self.SYNCS
+        self.count += getattr(function, "__name__", "") in ("tolist", "cpu", "numpy")
         return function(*args, **(kwargs or {}))
+
+
+class ValueDependentOps(TorchDispatchMode):
+    """Counts the ops whose result or shape the host must wait for."""
+
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.overloadpacket.__name__ in ("index", "index_put", "index_put_"):
+            self.count += any(index is not None and index.dtype == torch.bool for index in args[1])
+        else:
+            self.count += bool({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags))
+        return op(*args, **(kwargs or {}))
+
+
+def count_syncs(function):
+    with CopiesToHost() as copies, ValueDependentOps() as ops:
+        function()
+    return copies.count + ops.count
+
+
+@pytest.mark.parametrize(
+    "sync", [torch.Tensor.tolist, torch.where, lambda x: x[x], lambda x: int(x[0]), lambda x: x.long().bincount()]
+)
+def test_the_count_of_syncs_sees_each_kind(sync):
+    x = tensor([True, False])
+    assert count_syncs(lambda: sync(x)) >= 1
 
 
 def _count_traffic():
@@ -202,15 +211,14 @@ def _count_traffic():
         exchanged.append(sent.dtype) or real(out, sent, *args, **kwargs)
     )
     try:
-        with Spy() as spy:
-            layer(x, padding)
+        syncs = count_syncs(lambda: layer(x, padding))
     finally:
         dist.all_to_all_single = real
-    return spy.seen["syncs"], exchanged
+    return syncs, exchanged
 
 
 def test_one_exchange_of_counts_and_one_host_sync():
-    """The experts' op is opaque to the spy, and has a test of its own."""
+    """The experts' op is opaque to the count, and has a test of its own."""
     assert run_on(2, _count_traffic) == [(1, [torch.int64] + [torch.float32] * 3)] * 2
 
 

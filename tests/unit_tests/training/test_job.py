@@ -57,6 +57,7 @@ def test_set_outranks_the_flags(settings):
         ({"overrides": ("moe_router_score_function=sigmoid",)}, "does not support moe_router_score_function"),
         ({"overrides": ("pipeline_model_parallel_size=2",)}, "does not support pipeline_model_parallel_size"),
         ({"overrides": ("num_query_groups=3",)}, "num_query_groups"),
+        ({"overrides": ("recompute_granularity=full",)}, "recompute_method"),
     ],
     ids=str,
 )

@@ -62,7 +62,8 @@ def test_the_layout_does_not_change_the_run(train):
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_16_bit_training_follows_fp32(train, dtype):
-    steps, exact = train(2, dtype=dtype), train(2)
+    same_weights = ("use_cpu_initialization=true",)  # with which Megatron draws them in fp32 for any dtype
+    steps, exact = (train(2, dtype=each, overrides=same_weights) for each in (dtype, "fp32"))
     assert steps[-1]["held_out_loss"] < math.log(257) - 0.05
     for name in ("loss", "grad_norm"):
         assert [step[name] for step in steps] == pytest.approx([step[name] for step in exact], rel=0.03)
