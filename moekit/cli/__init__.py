@@ -31,6 +31,6 @@ def _options(
 def main() -> None:
     try:
         app(prog_name="moekit")
-    except RunError as error:
+    except (RunError, OSError) as error:
         console(stderr=True).print(f"error: {one_line(error)}", style="red")
         sys.exit(1)

@@ -24,6 +24,7 @@ class Corpus:
     dtype: np.dtype
     size: int
     vocab_size: int
+    from_text: bool
     window: int  # tokens per sequence, and one more for the last label
 
     @property
@@ -81,7 +82,7 @@ def _tokenize(settings: Settings, path: Path) -> Corpus:
     with path.open("wb") as file:
         for document in documents:
             file.writelines(piece.astype(dtype).tobytes() for piece in tokenizer.encode(document))
-    return Corpus(name, path, dtype, path.stat().st_size // dtype.itemsize, vocab_size, settings.seq_length + 1)
+    return Corpus(name, path, dtype, path.stat().st_size // dtype.itemsize, vocab_size, True, settings.seq_length + 1)
 
 
 def _indexed_prefix(data: Path) -> str | None:
@@ -120,7 +121,7 @@ def _open_indexed(prefix: str, settings: Settings) -> Corpus:
     opening = np.memmap(tokens_path, dtype, mode="r")[:MAX_SCANNED_TOKENS]
     vocab_size = vocab_size or min(max(int(opening.max()) + 1, ByteTokenizer.vocab_size), MAX_VOCAB_SIZE)
     _check_ids(opening, vocab_size, str(tokens_path))
-    return Corpus(str(tokens_path), tokens_path, dtype, size, vocab_size, settings.seq_length + 1)
+    return Corpus(str(tokens_path), tokens_path, dtype, size, vocab_size, False, settings.seq_length + 1)
 
 
 def _check_ids(ids: np.ndarray, vocab_size: int, name: str) -> None:

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.nn.functional as F
 
 from moekit.config import MoEConfig, check_config
 from moekit.training.corpus import Corpus
+from moekit.training.fields import config_fields
 from moekit.training.messages import RunError, quietly
-from moekit.training.overrides import DTYPES, parse_overrides
+from moekit.training.overrides import parse_overrides
 from moekit.training.settings import Settings
 
 if TYPE_CHECKING:
@@ -46,6 +46,12 @@ class Job:
         flags = {name: str(value) if isinstance(value, Path) else value for name, value in flags.items()}
         return {"settings": flags, "world_size": self.world_size, "tokens": self.corpus.size}
 
+    def must_agree(self) -> dict[str, Any]:
+        """What all ranks of a run must have in common, by flag. Paths may differ between machines."""
+        flags = {name: value for name, value in vars(self.settings).items() if name not in ("out", "tokenizer")}
+        flags |= {"data": self.corpus.fingerprint(), "set": flags.pop("overrides")}
+        return {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
+
 
 def choose_device(settings: Settings) -> str:
     if settings.device == "cuda" and not torch.cuda.is_available():
@@ -60,16 +66,13 @@ def plan_job(settings: Settings, corpus: Corpus, world_size: int | None = None) 
     overrides = parse_overrides(settings.overrides)
     asked_ep = overrides.pop("expert_model_parallel_size", settings.ep)
     ep, ranks = choose_ranks(asked_ep, settings.nproc, world_size, gpus)
-    fields = _config_fields(settings, ep, overrides)
+    fields = config_fields(settings, ep, overrides)
     job = Job(settings, corpus, fields, device, ranks, _micro_batch_size(settings, ranks))
 
-    if fields.get("pipeline_model_parallel_size", 1) != 1:
-        raise RunError("moekit train does not support pipeline_model_parallel_size above 1.")
     try:
         # moekit's checks go first: they are quicker, and some of Megatron's assertions say nothing.
         ours = {field.name for field in dataclasses.fields(MoEConfig)}
         check_config(MoEConfig(**{name: value for name, value in fields.items() if name in ours}), ep)
-        _check_model(fields)
         check_config(job.transformer_config(), ep)
     except Exception as error:  # TransformerConfig raises many kinds
         raise RunError(str(error) or f"Megatron refuses these options ({type(error).__name__}).") from None
@@ -100,58 +103,3 @@ def _micro_batch_size(settings: Settings, ranks: int) -> int:
         each = f" with --micro-batch-size {size}" if settings.micro_batch_size else ""
         raise RunError(f"--batch-size {settings.batch_size} cannot be split evenly over {ranks} ranks{each}.")
     return size
-
-
-def _config_fields(settings: Settings, ep: int, overrides: dict[str, Any]) -> dict[str, Any]:
-    """A small Llama-like model. `--set` outranks the flags."""
-    dtype = DTYPES[settings.dtype]
-    for name in ("bf16", "fp16"):
-        dtype = DTYPES[name] if overrides.get(name) else dtype
-    dtype = overrides.get("params_dtype", dtype)
-    fields = {
-        "num_layers": settings.layers,
-        "hidden_size": settings.hidden_size,
-        "num_attention_heads": settings.heads,
-        "normalization": "RMSNorm",
-        "gated_linear_unit": True,
-        "activation_func": F.silu,
-        "add_bias_linear": False,
-        "hidden_dropout": 0.0,
-        "attention_dropout": 0.0,
-        "params_dtype": dtype,
-        "bf16": dtype == torch.bfloat16,
-        "fp16": dtype == torch.float16,
-        "transformer_impl": "local",
-        "num_moe_experts": settings.experts,
-        "moe_ffn_hidden_size": settings.expert_size,
-        "moe_router_topk": settings.top_k,
-        "moe_router_pre_softmax": overrides.get("moe_router_topk", settings.top_k) == 1,
-        "moe_router_topk_limited_devices": settings.limit_devices,
-        "moe_aux_loss_coeff": settings.aux_loss,
-        "moe_z_loss_coeff": settings.z_loss or None,
-        "moe_grouped_gemm": True,
-        "moe_token_dispatcher_type": "alltoall",
-        "expert_model_parallel_size": ep,
-    }
-    return fields | overrides
-
-
-def _check_model(fields: dict[str, Any]) -> None:
-    layers, hidden, heads = fields["num_layers"], fields["hidden_size"], fields["num_attention_heads"]
-    if layers < 1 or heads < 1:
-        raise ValueError(f"num_layers={layers} and num_attention_heads={heads} must both be 1 or more.")
-    if (fields.get("kv_channels") or hidden / heads) % 2:
-        raise ValueError(
-            f"hidden_size={hidden} over {heads} attention heads must give an even head size, "
-            "which rotary embeddings need."
-        )
-    if heads % (fields.get("num_query_groups") or heads):
-        raise ValueError(f"num_query_groups={fields['num_query_groups']} must divide the {heads} attention heads.")
-    pattern = fields.get("moe_layer_freq", 1)
-    if not (pattern >= 1 if isinstance(pattern, int) else len(pattern) == layers and set(pattern) - {0} == {1}):
-        raise ValueError(
-            f"moe_layer_freq={pattern} must be 1 or more, or a 0 or 1 for each of the {layers} layers "
-            "with at least one 1."
-        )
-    if fields["transformer_impl"] != "local":
-        raise ValueError("moekit train builds Megatron's local layers, so transformer_impl must be local.")

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 def run(settings: Settings) -> bool:
     """Train. Returns whether this process speaks for the run, which under torchrun only rank 0 does."""
+    if settings.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.TemporaryDirectory(prefix="moekit-") as scratch:
         if all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR")):
             _join_ranks(settings, Path(scratch))
@@ -39,7 +41,12 @@ def _prepare(settings: Settings, scratch: Path, world_size: int | None = None) -
     corpus = prepare_corpus(settings, scratch)
     from moekit.training.job import plan_job
 
-    return plan_job(settings, corpus, world_size)
+    job = plan_job(settings, corpus, world_size)
+    from megatron.core.optimizer.distrib_optimizer import HAVE_APEX_OR_TE
+
+    if job.device == "cpu" and HAVE_APEX_OR_TE:
+        raise RunError("With Transformer Engine or Apex installed, Megatron needs a GPU. Use an environment without.")
+    return job
 
 
 def _open(job: "Job") -> None:
@@ -77,8 +84,7 @@ def _join_ranks(settings: Settings, scratch: Path) -> None:
 
         _raise_first(from_all(problem))
         assert job is not None
-        if len(set(from_all(job.corpus.fingerprint()))) > 1:
-            raise RunError("The ranks hold different data. Give every machine the same --data and --tokenizer.")
+        check_agreement(from_all(job.must_agree()))
         try:
             if dist.get_rank() == 0:
                 _open(job)
@@ -86,6 +92,14 @@ def _join_ranks(settings: Settings, scratch: Path) -> None:
             problem = str(error)
         _raise_first(from_all(problem))
         train(job)
+
+
+def check_agreement(by_rank: list[dict[str, Any]]) -> None:
+    """Nothing is broadcast, so ranks that differ would train on with different weights."""
+    for rank, theirs in enumerate(by_rank):
+        for name, value in by_rank[0].items():
+            if theirs[name] != value:
+                raise RunError(f"Ranks 0 and {rank} differ in {name}. Give every machine the same flags and data.")
 
 
 def _raise_first(problems: list[str | None]) -> None:
@@ -105,8 +119,6 @@ def _start_ranks(job: "Job", scratch: Path) -> None:
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # the ranks are all on this machine
         os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # with -P, ranks import what this process does
-    if job.device == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     config = LaunchConfig(
         min_nodes=1,
         max_nodes=1,

@@ -7,6 +7,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
 from moekit.megatron.experts import GroupedMLP, SequentialMLP
 from moekit.megatron.layer import MoESubmodules
@@ -19,7 +20,11 @@ def build_model(job: Job, config: TransformerConfig) -> GPTModel:
     settings = job.settings
     plain = copy.copy(config)
     plain.moe_grouped_gemm = False  # stock's grouped experts need packages that its SequentialMLP does not
-    stock_spec = get_gpt_decoder_block_spec(plain, use_transformer_engine=False, normalization=config.normalization)
+    stock_spec = get_gpt_decoder_block_spec(
+        plain, use_transformer_engine=False, normalization=config.normalization, qk_l2_norm=config.qk_l2_norm
+    )
+    if config.normalization == "RMSNorm":
+        stock_spec.layer_norm = WrappedTorchNorm  # where Apex is installed, Megatron may choose its LayerNorm
     experts = GroupedMLP if config.moe_grouped_gemm else SequentialMLP
     spec = replace_moe(stock_spec, MoESubmodules(backend=settings.backend, as_stock=True), lambda _: experts)
 

@@ -80,6 +80,8 @@ def _fits(value: Any, hint: Any) -> bool:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin is typing.Literal:
         return value in arguments
+    if origin is tuple and ... not in arguments and isinstance(value, list | tuple) and len(value) != len(arguments):
+        return False
     if origin in (list, tuple):
         return isinstance(value, list | tuple) and all(_fits(item, arguments[0]) for item in value if arguments)
     if hint is float:

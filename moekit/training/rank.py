@@ -86,6 +86,6 @@ def _recorded(steps: Iterator[dict[str, Any]], settings: Settings) -> Iterator[d
 
 def _decode(job: Job, ids: list[int]) -> str:
     """Text, unless the data came as ids of a tokenizer that was not named."""
-    if job.settings.tokenizer is None and job.corpus.vocab_size > ByteTokenizer.vocab_size:
+    if not (job.corpus.from_text or job.settings.tokenizer) and job.corpus.vocab_size > ByteTokenizer.vocab_size:
         return " ".join(map(str, ids))
     return load_tokenizer(job.settings.tokenizer).decode(ids)

@@ -77,16 +77,16 @@ def read_text(path: Path, encoding: str | None = None, max_bytes: int = MAX_BYTE
     try:
         opening = raw[: 2**16].decode(encoding, "replace")
         if len(_NOT_IN_TEXT.findall(opening)) > len(opening) / 100 + 1:
-            raise RunError(f"{path} is binary, not text. If it is compressed, unpack it first.")
+            raise RunError(f"{path} is binary, not text. Unpack it if it is compressed, or name its --encoding.")
         text = raw.decode(encoding)
-    except LookupError:
-        raise RunError(f"--encoding {encoding} is not a text encoding that Python knows.") from None
     except UnicodeDecodeError as error:
         line = _unix_lines(raw[: error.start].decode(encoding, "replace")).count("\n") + 1
         raise RunError(
             f"{path}, line {line}: byte {raw[error.start]:#04x} is not valid {encoding}. The file is binary, "
-            "or in another encoding: name that with --encoding, such as cp1252 or shift_jis."
+            "or in another encoding: name that with --encoding, such as cp1252 or utf-16-le."
         ) from None
+    except (LookupError, UnicodeError):
+        raise RunError(f"--encoding {encoding} is not an encoding of text files that Python knows.") from None
     # Marks also turn up at the start of a line, where files were joined. Some exports leave a stray NUL,
     # and DOS ended a file with Ctrl-Z.
     return _unix_lines(text.replace("\0", "")).lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
@@ -116,9 +116,9 @@ def _holds_json(path: Path, text: str) -> bool:
 
 def _records(path: Path, text: str) -> Iterator[tuple[str, object]]:
     """Each JSON record, after the words that say where it is. One JSON array of records serves too."""
-    if re.match(r"\s*\[", text):
-        records = parse_json(text, path, 1)
-        assert isinstance(records, list)
+    if re.match(r"\s*(\[|\{ *\n)", text):  # one value over many lines
+        whole = parse_json(text, path, 1)
+        records = whole if isinstance(whole, list) else [whole]
         yield from ((f"record {number}", record) for number, record in enumerate(records, 1))
         return
     for number, line in enumerate(text.split("\n"), 1):  # `splitlines` would also split inside strings

@@ -3,7 +3,9 @@ import torch
 import torch.nn.functional as F
 from megatron.core.transformer.enums import AttnBackend
 
+from moekit.training.corpus import prepare_corpus
 from moekit.training.job import choose_ranks, plan_job
+from moekit.training.launch import check_agreement
 from moekit.training.messages import RunError
 from moekit.training.overrides import parse_overrides
 
@@ -36,6 +38,22 @@ def test_set_outranks_the_flags(settings):
     config = job.transformer_config()
     assert (config.num_moe_experts, config.params_dtype) == (12, torch.bfloat16)
     assert (job.ep, job.world_size, job.micro_batch_size) == (4, 4, 4)
+    config = plan_job(settings(dtype="bf16", overrides=("bf16=false",)), corpus=None).transformer_config()
+    assert (config.params_dtype, config.bf16, config.fp16) == (torch.float32, False, False)
+
+
+def test_ranks_must_have_the_same_flags_and_data(settings, tmp_path):
+    def rank(name, text, **flags):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.txt").write_text(text * 200)
+        chosen = settings(data=tmp_path / name / "a.txt", out=tmp_path / name, **flags)
+        return plan_job(chosen, prepare_corpus(chosen, tmp_path / name)).must_agree()
+
+    first = rank("first", "a")
+    with pytest.raises(RunError, match="Ranks 0 and 2 differ in --seed"):
+        check_agreement([first, rank("other paths", "a"), rank("other seed", "a", seed=7)])
+    with pytest.raises(RunError, match="Ranks 0 and 1 differ in --data"):
+        check_agreement([first, rank("other text", "b")])
 
 
 @pytest.mark.parametrize(
@@ -58,6 +76,12 @@ def test_set_outranks_the_flags(settings):
         ({"overrides": ("pipeline_model_parallel_size=2",)}, "does not support pipeline_model_parallel_size"),
         ({"overrides": ("num_query_groups=3",)}, "num_query_groups"),
         ({"overrides": ("recompute_granularity=full",)}, "recompute_method"),
+        ({"overrides": ("hidden_dropout=2",)}, "hidden_dropout=2 must be"),
+        ({"overrides": ("kv_channels=-2",)}, "kv_channels=-2 must be"),
+        ({"overrides": ("window_size=[4]",)}, "--set window_size"),
+        ({"overrides": ("qk_clip=true",)}, "does not support qk_clip"),
+        ({"overrides": ("bf16=true", "params_dtype=fp32")}, "contradict"),
+        ({"overrides": ("add_bias_linear=true",), "layer": "stock", "ep": 1}, "Use --ep 2"),
     ],
     ids=str,
 )

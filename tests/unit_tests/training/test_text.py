@@ -49,6 +49,7 @@ def test_joined_files_each_bring_a_mark(tmp_path):
 def test_other_shapes_of_json(tmp_path):
     records = [{"body": text} for text in ["", None, *DOCUMENTS]]
     assert read(tmp_path, "data.json", json.dumps(records, indent=2).encode(), text_key="body") == DOCUMENTS
+    assert read(tmp_path, "data.json", json.dumps({"text": "one"}, indent=2).encode()) == ["one"]
     assert read(tmp_path, "data.jsonl", b'"a\\r\\nb"\n"half \\ud83d"') == ["a\nb", "half \ufffd"]
 
 

@@ -44,13 +44,21 @@ def assert_same_steps(actual, expected):
     "flags",
     [
         {"backend": "grouped_mm", "top_k": 3, "limit_devices": 1},
-        {"top_k": 1, "overrides": ("moe_grouped_gemm=false", "add_bias_linear=true", "hidden_dropout=0.1")},
+        {
+            "top_k": 1,
+            "limit_devices": 3,
+            "overrides": ("moe_grouped_gemm=false", "add_bias_linear=true", "hidden_dropout=0.1"),
+        },
         {"overrides": ("moe_layer_freq=[0,1]", "recompute_granularity=selective", "recompute_modules=['moe']")},
     ],
     ids=["device limit", "top-1 loop with dropout", "dense layer and recompute"],
 )
 def test_options_train_as_stock_does(train, flags):
     assert_same_steps(train(2, **flags), train(2, **flags, layer="stock"))
+
+
+def test_a_field_that_acts_through_the_spec_is_honoured(train):
+    assert train(1, overrides=("qk_l2_norm=true",))[0]["grad_norm"] != train(1)[0]["grad_norm"]
 
 
 def test_the_layout_does_not_change_the_run(train):
