@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 T, H, F, E, K = 2048, 1024, 256, 64, 8
-MOST_MIB = 23
+MOST_MIB, LEAST_ROUNDS = 23, 3
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
@@ -65,7 +65,7 @@ def seconds(layer: nn.Module, x: Tensor, dy: Tensor) -> tuple[float, float]:
     return middle - start, now() - start
 
 
-def measure(dtype: str, repeats: int, device: torch.device, table: Table) -> list[str]:
+def measure(dtype: str, duration: float, device: torch.device, table: Table) -> list[str]:
     """Add a row per contender, and return the targets that moekit's default back end misses."""
     backends = ["grouped_mm"] if device.type == "cuda" else ["cpu", "grouped_mm"]
     layers = build_layers(
@@ -80,7 +80,9 @@ def measure(dtype: str, repeats: int, device: torch.device, table: Table) -> lis
         expected = expected or results
         for actual, stock in zip(results, expected, strict=True):
             check_agreement(name, actual, stock)
-    rounds = [{name: seconds(layer, x, dy) for name, layer in layers.items()} for _ in range(repeats)]
+    rounds, start = [], time.monotonic()
+    while len(rounds) < LEAST_ROUNDS or time.monotonic() < start + duration:
+        rounds.append({name: seconds(layer, x, dy) for name, layer in layers.items()})
     forward, both = ({name: statistics.median(each[name][i] for each in rounds) for name in layers} for i in (0, 1))
     for name in layers:
         times = f"{1000 * forward[name]:,.1f}", f"{1000 * both[name]:,.1f}", f"{both[STOCK] / both[name]:.2f}×"
@@ -94,13 +96,13 @@ def measure(dtype: str, repeats: int, device: torch.device, table: Table) -> lis
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", choices=DTYPES, action="append", help="default: both")
-    parser.add_argument("--repeats", type=int, default=3, help="rounds, of which the median is shown")
+    parser.add_argument("--seconds", type=float, default=60, help="the least time to spend on timing each dtype")
     options = parser.parse_args()
 
     table = Table("dtype", "layer", "held MiB", "forward ms", "with backward ms", "speed-up")
     with tempfile.TemporaryDirectory() as folder, megatron_rank(0, 1, folder) as device:
         print(f"T={T} H={H} F={F} E={E} k={K} on {describe_machine(device)}", flush=True)
-        misses = [miss for dtype in options.dtype or DTYPES for miss in measure(dtype, options.repeats, device, table)]
+        misses = [miss for dtype in options.dtype or DTYPES for miss in measure(dtype, options.seconds, device, table)]
     Console(width=100).print(table)
     raise SystemExit("; ".join(misses) or None)
 

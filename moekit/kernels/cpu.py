@@ -3,8 +3,10 @@
 It runs on any device, at the price of reading the group sizes on the host. operands.py has the algebra.
 """
 
+import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,12 +14,14 @@ from moekit.kernels.activations import working_dtype
 from moekit.kernels.cpu_gemm import gemm_dtype, times_weight, weight_gradient
 from moekit.kernels.operands import Call, Gradients, Needs, PerExpert
 
+_LARGE, _CACHE_LINE = 16 * 2**20, 64  # bytes
+
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:
     x, (weight1, weight2, bias1, bias2) = call.x, call.experts
     gemm = gemm_dtype(x)
     y = torch.zeros(x.shape, dtype=working_dtype(x.dtype), device=x.device)
-    z = x.new_empty(len(call.permutation.row_to_slot), len(weight1[0]))
+    z = _empty(x, len(call.permutation.row_to_slot), len(weight1[0]))
     z[int(call.permutation.group_ends[-1]) :] = 0
 
     for expert, rows, tokens, scale in _each_expert(call):
@@ -88,4 +92,14 @@ def _each_expert(call: Call) -> Iterator[tuple[int, slice, Tensor, Tensor]]:
 
 
 def _empty_stack(like: PerExpert | None, wanted: bool) -> Tensor | None:
-    return like[0].new_empty(len(like), *like[0].shape) if wanted and like is not None else None
+    return _empty(like[0], len(like), *like[0].shape) if wanted and like is not None else None
+
+
+def _empty(like: Tensor, *shape: int) -> Tensor:
+    """`like.new_empty`. Large ones come from NumPy, which asks for huge pages and so spares most page faults."""
+    size = math.prod(shape) * like.element_size()
+    if not like.is_cpu or size < _LARGE:
+        return like.new_empty(shape)
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return torch.from_numpy(memory[start : start + size]).view(like.dtype).view(shape).detach()

@@ -134,6 +134,17 @@ def test_sizes_at_which_the_cpu_back_end_changes_its_gemm(dtype):
     assert_near(actual, expected(ids, inputs, dy), dtype)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_cpu_back_end_with_large_buffers(dtype, monkeypatch):
+    monkeypatch.setattr(cpu, "_LARGE", 1)
+    ids, inputs = make_inputs(dtype=dtype)
+    dy = randn(9, 8, dtype=dtype)
+    for _ in range(2):  # the second pass adds into the first one's buffers
+        expert_mlp(expert_ids=ids, **inputs, backend="cpu").backward(dy / 2)
+    exact = expected(ids, inputs, dy)
+    assert_near({name: each.grad for name, each in inputs.items()}, {name: exact[name] for name in inputs}, dtype)
+
+
 def test_grouped_mm_in_several_blocks_of_rows(monkeypatch):
     monkeypatch.setattr(grouped_mm, "_LEAST_BLOCK", 1)
     ids, inputs = make_inputs(tokens=37)
