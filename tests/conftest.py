@@ -27,7 +27,7 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="module", autouse=True)
 def _end_ranks():
-    """Idle gloo groups poll, and a whole session's worth would take most of two cores."""
+    """Idle gloo groups poll, and those of the whole suite would take most of two cores."""
     yield
     ranks.close_all()
 

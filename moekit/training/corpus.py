@@ -102,8 +102,13 @@ def _open_indexed(prefix: str, settings: Settings) -> Corpus:
         raise RunError(f"{tokens_path} is empty.")
     with quietly():
         from megatron.core.datasets.indexed_dataset import IndexedDataset
+
+    class Dataset(IndexedDataset):
+        def __del__(self) -> None:
+            """Megatron's prints a traceback if opening failed."""
+
     try:
-        dataset = IndexedDataset(prefix, mmap=False)
+        dataset = Dataset(prefix, mmap=False)
         dtype, size = np.dtype(dataset.index.dtype), int(dataset.sequence_lengths.sum(dtype=np.int64))
     except Exception as error:  # Megatron reports a bad index by whatever it first trips on
         raise RunError(f"{index_path} is not a whole Megatron index ({error}).") from None

@@ -138,7 +138,7 @@ def _start_ranks(job: "Job", scratch: Path) -> None:
         raise Stopped(error.sigval) from None
     except ChildFailedError as error:
         exit_codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
-        raise RunError(_cause(exit_codes, scratch / worker.FAILURE_FILE, job.settings.out)) from None
+        raise RunError(name_cause(exit_codes, scratch / worker.FAILURE_FILE, job.settings.out)) from None
     finally:
         logging.disable(logging.NOTSET)
         console().show_cursor(True)  # a rank that was killed left its progress bar open
@@ -152,15 +152,20 @@ class Stopped(Exception):
         self.number = number
 
 
-def _cause(exit_codes: dict[int, int], failure_file: Path, out: Path) -> str:
+def name_cause(exit_codes: dict[int, int], failure_file: Path, out: Path) -> str:
     """A rank that died without a word outranks the others' complaints that it has gone."""
-    for rank, code in exit_codes.items():
-        if code < 0:
-            hint = " The machine may have run out of memory." if code == -signal.SIGKILL else ""
-            return f"Rank {rank} was killed by {signal.Signals(-code).name}.{hint}"
-    if not failure_file.exists():
-        return ", ".join(f"Rank {rank} exited with status {code}" for rank, code in exit_codes.items()) + "."
-    cause, _, traceback = failure_file.read_text(encoding="utf-8").partition("\n")
+    report = failure_file.read_text(encoding="utf-8") if failure_file.exists() else ""
+    cause, _, traceback = report.partition("\n")
+    # The launcher ends the surviving ranks with SIGTERM, so that is the cause only if nothing else is.
+    rank, code = min(exit_codes.items(), key=lambda item: (item[1] == -signal.SIGTERM, item[1] > 0))
+    terminated = [each for each in exit_codes if exit_codes[each] == -signal.SIGTERM]
+    if code > 0 and terminated and " by peer" in cause:
+        rank, code = terminated[0], -signal.SIGTERM
+    if code < 0:
+        hint = " The machine may have run out of memory." if code == -signal.SIGKILL else ""
+        return f"Rank {rank} was killed by {signal.Signals(-code).name}.{hint}"
+    if not cause:
+        return f"Rank {rank} exited with status {code}."
     if not traceback:
         return cause
     try:

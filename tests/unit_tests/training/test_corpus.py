@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -74,12 +76,14 @@ def test_megatrons_indexed_data(settings, tmp_path, name, dtype):
         (".idx", lambda content: b"something else", "not a whole Megatron index"),
     ],
 )
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_damaged_indexed_data(settings, tmp_path, suffix, damage, message):
     write_indexed(tmp_path / "data", [range(300)])
     path = tmp_path / f"data{suffix}"
     path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
     with pytest.raises(RunError, match=message):
         prepare_corpus(settings(data=tmp_path / "data"), tmp_path)
+    gc.collect()  # a half-opened dataset must not print a traceback as it goes
 
 
 def test_ids_outside_the_vocabulary(settings, tmp_path):
