@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moekit.training.messages import quietly
+from moekit.messages import quietly
 
 with quietly():
     import megatron.core

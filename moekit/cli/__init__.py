@@ -8,7 +8,7 @@ import typer
 import moekit
 from moekit.cli.report import report
 from moekit.cli.train import train
-from moekit.training.messages import RunError, console, one_line
+from moekit.messages import RunError, console, one_line
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(train)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from moekit.training.messages import console, printable
+from moekit.messages import console, printable
 
 
 def report(

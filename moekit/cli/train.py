@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal
 import typer
 
 from moekit.cli.report import report
+from moekit.messages import RunError, console, printable
 from moekit.training.corpus import MAX_VOCAB_SIZE
 from moekit.training.launch import Stopped, run
-from moekit.training.messages import RunError, console, printable
 from moekit.training.run_folder import METRICS_FILE
 from moekit.training.settings import Settings
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from moekit.training.messages import RunError, quietly
+from moekit.messages import RunError, quietly
 from moekit.training.settings import Settings
 from moekit.training.text import read_documents, stdlib_documents
 from moekit.training.tokenizer import ByteTokenizer, load_tokenizer

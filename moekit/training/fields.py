@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from moekit.training.messages import RunError
+from moekit.messages import RunError
 from moekit.training.overrides import DTYPES
 from moekit.training.settings import Settings
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from moekit.config import MoEConfig, check_config
+from moekit.messages import RunError, quietly
 from moekit.training.corpus import Corpus
 from moekit.training.fields import config_fields
-from moekit.training.messages import RunError, quietly
 from moekit.training.overrides import parse_overrides
 from moekit.training.settings import Settings
 

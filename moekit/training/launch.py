@@ -10,9 +10,9 @@ import uuid
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from moekit.messages import RunError, console, printable
 from moekit.training import worker
 from moekit.training.corpus import prepare_corpus
-from moekit.training.messages import RunError, console, printable
 from moekit.training.run_folder import check_unused, claim
 from moekit.training.settings import Settings
 

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 
 from moekit.kernels.activations import squared_relu
-from moekit.training.messages import RunError, quietly
+from moekit.messages import RunError, quietly
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

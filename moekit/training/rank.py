@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from moekit.messages import RunError, console, printable, quietly
 from moekit.training.job import Job
-from moekit.training.messages import RunError, console, printable, quietly
 from moekit.training.run_folder import append_metrics
 from moekit.training.settings import Settings
 from moekit.training.tokenizer import ByteTokenizer, load_tokenizer

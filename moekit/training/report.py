@@ -10,7 +10,7 @@ from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from moekit.training.messages import RunError, printable
+from moekit.messages import RunError, printable
 from moekit.training.run_folder import read_metrics
 
 # A load is an expert's share of its layer's routes, as a multiple of an even share.

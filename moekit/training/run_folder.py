@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import moekit
-from moekit.training.messages import RunError
+from moekit.messages import RunError
 from moekit.training.text import parse_json, read_text
 
 FORMAT_VERSION = 1

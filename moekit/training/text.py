@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from moekit.training.messages import RunError
+from moekit.messages import RunError
 
 MAX_BYTES = 512 * 2**20  # a file is decoded in memory
 

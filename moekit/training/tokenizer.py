@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from moekit.training.messages import RunError, quietly
+from moekit.messages import RunError, quietly
 
 _PIECE = 2**18  # characters per call to a Hugging Face tokenizer, which needs far more memory than the text
 

@@ -10,7 +10,7 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from moekit.training.messages import RunError, one_line
+from moekit.messages import RunError, one_line
 
 JOB_FILE = "job.pickle"
 FAILURE_FILE = "failure.txt"  # one line with the cause, and then the traceback if it was not foreseen

@@ -3,10 +3,10 @@ import torch
 import torch.nn.functional as F
 from megatron.core.transformer.enums import AttnBackend
 
+from moekit.messages import RunError
 from moekit.training.corpus import prepare_corpus
 from moekit.training.job import choose_ranks, plan_job
 from moekit.training.launch import check_agreement
-from moekit.training.messages import RunError
 from moekit.training.overrides import parse_overrides
 
 

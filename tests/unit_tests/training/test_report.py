@@ -3,7 +3,7 @@ import json
 import pytest
 from matplotlib.image import imread
 
-from moekit.training.messages import RunError
+from moekit.messages import RunError
 from moekit.training.report import write_report
 from moekit.training.run_folder import append_metrics, claim, read_metrics
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from moekit.training.messages import RunError, printable
+from moekit.messages import RunError, printable
 from moekit.training.text import MAX_BYTES, read_documents, stdlib_documents
 
 TEXT = "Première ligne, 一行目.\n\n  Indented, with \u2028 and 🙂.\nLast."
