@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import moekit
+from moekit.cli.bench import bench
 from moekit.cli.report import report
 from moekit.cli.train import train
 from moekit.messages import RunError, console, one_line
@@ -13,6 +14,7 @@ from moekit.messages import RunError, console, one_line
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(train)
 app.command()(report)
+app.command()(bench)
 
 
 def _show_version(wanted: bool) -> None:
