@@ -27,8 +27,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 bench: $(READY)
-	$(BIN)/python benchmarks/layer.py
-	$(BIN)/python benchmarks/traffic.py
+	$(BIN)/python benchmarks/targets.py $(ARGS)
 
 install: $(READY)
 

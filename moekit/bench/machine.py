@@ -61,6 +61,7 @@ def choose_device(device: str, ranks: int) -> str:
 def check_fits(workload: Workload, device: str) -> None:
     """Refuse what no contender could run. One that needs more than the least fails in its own row."""
     needed = workload.least_bytes() + _PROCESS_BYTES
+    room: int | None
     if device == "cuda":
         room = min(torch.cuda.get_device_properties(index).total_memory for index in range(workload.ep))
     else:

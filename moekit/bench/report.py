@@ -36,8 +36,8 @@ def show(result: Result, console: Console) -> None:
             console.print(Text.assemble(*((part.text, part.style or "") for part in line)), soft_wrap=True)
     for row in result.rows:
         if row.status != "ok":
-            line = printable(f"{row.name:{name_width}}  {row.status}: {row.reason}")
-            console.print(Text(line, style=_STYLES[row.status]), soft_wrap=True)
+            why = printable(f"{row.name:{name_width}}  {row.status}: {row.reason}")
+            console.print(Text(why, style=_STYLES[row.status]), soft_wrap=True)
 
 
 def as_text(result: Result) -> str:

@@ -61,7 +61,8 @@ def bench(
     chosen = machine.choose_device(device, ep)
     contenders = choose_contenders([name.strip() for names in only or () for name in names.split(",")])
     if not presets and all((*sizes.values(), top_k)):
-        workloads = [Workload("custom", **{"dtype": default_dtype(chosen)} | changes)]
+        changes.setdefault("dtype", default_dtype(chosen))
+        workloads = [Workload("custom", **changes)]
     else:
         workloads = [from_preset(name, chosen, **changes) for name in dict.fromkeys(presets or PRESETS)]
     pending = launch.run(workloads if presets else _those_that_fit(workloads, chosen), contenders, chosen, seconds)

@@ -1,5 +1,7 @@
 """moekit's layer, with one of its back ends."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from torch.distributed import ProcessGroup
@@ -28,7 +30,7 @@ class MoekitLayer(Layer):
         return Gradients(gradient(router.weight), gradient(experts.weight1), gradient(experts.weight2))
 
 
-def _build(problem: Problem, backend: str, group: ProcessGroup | None, **changes: int) -> moekit.MoELayer:
+def _build(problem: Problem, backend: str, group: ProcessGroup | None, **changes: Any) -> moekit.MoELayer:
     config = moekit.MoEConfig(**router_and_expert_fields(problem) | changes, backend=backend, group_score="topk_sum")
     with problem.device:
         layer = moekit.MoELayer(config, group)

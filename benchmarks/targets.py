@@ -1,0 +1,222 @@
+"""Measure moekit's default back end against each of its targets, and exit with an error if it misses one.
+
+The verdicts go to stdout as a Markdown table, and the full tables behind them to stderr.
+"""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from moekit.bench import report
+from moekit.bench.contenders import choose_contenders
+from moekit.bench.launch import run
+from moekit.bench.machine import this_machine
+from moekit.bench.results import Result, Row
+from moekit.bench.workloads import Workload
+from moekit.messages import RunError, console
+
+DEFAULT = {"cpu": "moekit-cpu", "cuda": "moekit-triton"}
+STOCK = "megatron-sequential"
+RIVALS = ("megatron", "transformers", "liger", "sonicmoe", "bmm")
+
+
+class Verdict(NamedTuple):
+    quantity: str
+    measured: str
+    wanted: str
+    met: bool
+
+
+class NotMeasured(Exception):
+    """A figure that the verdict needs is lacking, which counts as a miss."""
+
+
+def at_least(quantity: str, value: float, least: float) -> Verdict:
+    return Verdict(quantity, f"{value:.3f}", f"≥ {least:.2f}", value >= least)
+
+
+def at_most(quantity: str, value: float, most: float) -> Verdict:
+    return Verdict(quantity, f"{value:.3f}", f"≤ {most:.2f}", value <= most)
+
+
+def measured(result: Result, name: str | None = None) -> Row:
+    """A contender's row, and by default moekit's."""
+    row = result.row(name or DEFAULT[result.device])
+    if row.status != "ok":
+        raise NotMeasured(f"{row.name} {row.status}: {row.reason}")
+    return row
+
+
+def training_speed(result: Result, speedup: float, share: float) -> Iterator[Verdict]:
+    for name in (STOCK, "transformers", "bmm"):
+        measured(result, name)
+    ours = measured(result).with_backward
+    yield at_least("Speed-up over Megatron and transformers", ours.speedup, speedup)
+    yield at_least("Share of the bound", ours.share_of_bound, share)
+    if result.device == "cuda":
+        yield at_least("Speed-up over Liger", measured(result, "liger").with_backward.seconds / ours.seconds, 1)
+
+
+def decoding_speed(result: Result) -> Iterator[Verdict]:
+    for name in (STOCK, "transformers"):
+        measured(result, name)
+    best = min(row.forward.seconds for row in result.rows if row.role in ("baseline", "peer") and row.status == "ok")
+    yield at_least("Forward speed-up over the fastest peer", best / measured(result).forward.seconds, 1)
+
+
+def scaling(few: Result, many: Result) -> Iterator[Verdict]:
+    small, large = measured(few), measured(many)
+    yield at_most("Time, for ten times the tokens", large.with_backward.seconds / small.with_backward.seconds, 11)
+    yield at_most("Held memory, for ten times the tokens", large.held_bytes / small.held_bytes, 11)
+    if not small.with_backward.peak_bytes:
+        raise NotMeasured("this system does not report peak memory")
+    yield at_most("Peak, for ten times the tokens", large.with_backward.peak_bytes / small.with_backward.peak_bytes, 11)
+
+
+def correctness(result: Result) -> Iterator[Verdict]:
+    row = result.row(DEFAULT[result.device])
+    yield Verdict("Output and gradients", row.reason or "right", "right", row.status == "ok")
+
+
+def held_memory(result: Result) -> Iterator[Verdict]:
+    yield at_most("Held for backward, MiB", measured(result).held_bytes / 2**20, 23)
+
+
+def traffic(result: Result) -> Iterator[Verdict]:
+    ours, stock = (measured(result, name).with_backward.sent_bytes for name in (None, STOCK))
+    yield at_most("Share of Megatron's bytes", ours / stock, 0.40)
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    device: str
+    workloads: tuple[Workload, ...]
+    judge: Callable[..., Iterator[Verdict]]  # takes a result for each workload
+    rivals: tuple[str, ...] = ()
+    timed: bool = True
+
+
+def all_targets() -> Iterator[Target]:
+    fine = Workload("fine-64", 2048, 1024, 256, 64, 8)
+    coarse = Workload("coarse", 2048, 512, 1792, 8, 2)
+    finer = Workload("fine-128", 2048, 768, 192, 128, 8)
+    for shape, speedup, share in ((fine, 1.5, 0.75), (finer, 1.5, 0.75), (coarse, 1.0, 0.85)):
+        judge = partial(training_speed, speedup=speedup, share=share)
+        for dtype in ("fp32", "bf16"):
+            yield Target(f"{shape.name}-{dtype}", "cpu", (replace(shape, dtype=dtype),), judge, RIVALS)
+    for shape in (fine, coarse):
+        for dtype in ("fp32", "bf16"):
+            one_token = replace(shape, tokens=1, dtype=dtype)
+            yield Target(f"decode-{shape.name}-{dtype}", "cpu", (one_token,), decoding_speed, RIVALS)
+
+    narrow = Workload("scaling", 2048, 512, 128, 64, 8)
+    crowd = Workload("many-experts", 2048, 256, 64, 1024, 8)
+    spread = Workload("traffic", 512, 1024, 16, 64, 8, "bf16", ep=8, groups=8, kept_groups=3)  # F changes no traffic
+    yield Target("scaling", "cpu", tenfold(narrow), scaling)
+    yield Target("many-experts", "cpu", (crowd,), correctness, timed=False)
+    yield Target("held", "cpu", (replace(fine, dtype="bf16"),), held_memory, timed=False)
+    yield Target("traffic", "cpu", (spread,), traffic, (STOCK,), timed=False)
+
+    gpu_fine = Workload("gpu-fine", 24576, 1536, 256, 128, 8, "bf16")  # the GPU targets are set for an H100
+    gpu_wide = Workload("gpu-wide", 32768, 4096, 1024, 64, 4, "bf16")
+    for shape, speedup in ((gpu_fine, 1.5), (gpu_wide, 1.2)):
+        yield Target(shape.name, "cuda", (shape,), partial(training_speed, speedup=speedup, share=0.80), RIVALS)
+    yield Target("gpu-decode", "cuda", (replace(gpu_fine, tokens=1),), decoding_speed, RIVALS)
+    yield Target("gpu-scaling", "cuda", tenfold(replace(gpu_fine, tokens=8192)), scaling)
+    yield Target("gpu-many-experts", "cuda", (replace(crowd, dtype="bf16"),), correctness, timed=False)
+
+
+def tenfold(workload: Workload) -> tuple[Workload, Workload]:
+    return workload, replace(workload, tokens=10 * workload.tokens)
+
+
+def select(names: list[str]) -> list[Target]:
+    """A name selects every target that has it between hyphens: "fine-64-bf16", "decode" or "fp32"."""
+    targets = list(all_targets())
+    usable = [target for target in targets if target.device == "cpu" or torch.cuda.is_available()]
+
+    def matching(name: str, among: list[Target]) -> list[Target]:
+        exact = [target for target in among if target.name == name]
+        return exact or [target for target in among if f"-{name}-" in f"-{target.name}-"]
+
+    for name in names:
+        if not matching(name, targets):
+            raise RunError(f"There is no target {name!r}. Choose from {', '.join(each.name for each in targets)}.")
+        if not matching(name, usable):
+            raise RunError(f"{name} needs a GPU, and torch sees none.")
+    return [target for target in usable if not names or any(target in matching(name, usable) for name in names)]
+
+
+def measure(targets: list[Target], seconds: float) -> Iterator[tuple[Target, list[Result]]]:
+    """Targets that have the same contenders share their ranks, which are slow to start."""
+    batches: dict[tuple[str, tuple[str, ...], bool], list[Target]] = {}
+    for target in targets:
+        batches.setdefault((target.device, target.rivals, target.timed), []).append(target)
+    for (device, rivals, timed), batch in batches.items():
+        workloads = [workload for target in batch for workload in target.workloads]
+        results = run(workloads, choose_contenders([DEFAULT[device], *rivals]), device, seconds if timed else 0)
+        for target in batch:
+            yield target, [next(results) for _ in target.workloads]
+
+
+def verdicts(target: Target, results: list[Result]) -> Iterator[Verdict]:
+    try:
+        yield from target.judge(*results)
+    except NotMeasured as error:
+        yield Verdict("Not measured", str(error), "", met=False)
+
+
+def table_line(target: Target, verdict: Verdict) -> str:
+    shape = target.workloads[0]
+    sizes = f"{shape.tokens}, {shape.hidden_size}, {shape.expert_size}, {shape.experts}, {shape.top_k}"
+    cells = (target.name, sizes, *verdict[:3], "met" if verdict.met else "**missed**")
+    return "| " + " | ".join(cell.replace("|", "/") for cell in cells) + " |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="a target, or a part such as decode; default: all")
+    parser.add_argument("--list", action="store_true", help="name the targets and stop")
+    parser.add_argument("--seconds", type=float, default=30, help="the time to spend on timing each workload")
+    parser.add_argument("--json", type=Path, help="write all results, as moekit bench does")
+    options = parser.parse_args()
+    targets = select(options.names)
+    if options.list:
+        print("\n".join(target.name for target in targets))
+        return
+    if options.json:
+        options.json.touch()  # a bad path should fail before the work, not after it
+
+    lines, missed, everything = [], [], []
+    for target, results in measure(targets, options.seconds):
+        for result in results:
+            report.show(result, console(stderr=True))
+            console(stderr=True).print()
+        everything += results
+        for verdict in verdicts(target, results):
+            lines.append(table_line(target, verdict))
+            if not verdict.met:
+                missed.append(target.name)
+
+    machines = [this_machine(device) for device in dict.fromkeys(target.device for target in targets)]
+    print(*(machine.describe() for machine in machines), sep="\n")
+    print("\n| Target | T, H, F, E, k | Quantity | Measured | Wanted | Verdict |\n|---|---|---|---|---|---|")
+    print(*lines, sep="\n")
+    if options.json:
+        options.json.write_text(report.as_json(machines[-1], everything), encoding="utf-8")
+    if missed:
+        raise RunError(f"Missed: {', '.join(dict.fromkeys(missed))}.")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (RunError, OSError) as problem:
+        sys.exit(f"error: {problem}")

@@ -1,0 +1,80 @@
+"""`moekit bench` and its Python entry points, on real ranks."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+from moekit.bench.contenders import CONTENDERS, choose_contenders
+from moekit.bench.launch import run
+from moekit.bench.workloads import Workload
+from tests.integration.commands import MOEKIT, finish, start
+from tests.unit_tests.bench import flawed
+
+SMALL = Workload("small", tokens=24, hidden_size=32, expert_size=16, experts=4, top_k=4)
+
+
+def test_two_ranks_give_a_table_json_and_a_chart(tmp_path):
+    """With top-4 of 4 experts every token visits both ranks, so the traffic can be worked out."""
+    shape = ["-T", 24, "-H", 32, "-F", 16, "-E", 4, "-k", 4, "--ep", 2, "--device", "cpu", "--seconds", 0]
+    files = ["--json", tmp_path / "out.json", "--chart", tmp_path / "out.png"]
+    status, out, err = finish(start(*MOEKIT, "bench", *shape, *files))
+    assert (status, err) == (0, "")
+    assert all(f"\n{each.name} " in out for each in CONTENDERS)
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+    document = json.loads((tmp_path / "out.json").read_text())
+    assert document["format"] == 1
+    assert {"moekit", "torch", "megatron-core"} <= set(document["machine"]["versions"])
+    (result,) = document["results"]
+    assert Workload(**result["workload"]) == replace(SMALL, name="custom", ep=2)
+    rows = {row["name"]: row for row in result["rows"]}
+    assert "no expert parallelism" in rows["transformers"]["reason"]
+    assert rows["megatron-sequential"]["with_backward"]["speedup"] == 1
+    assert rows["bmm"]["with_backward"]["share_of_bound"] == 1
+
+    # Each of two ranks sends these fp32 rows out and back, and in backward their gradients.
+    one_trip = 2 * 24 * 32 * 4
+    for name, copies in (("moekit-cpu", 1), ("megatron-sequential", 2)):
+        forward, both = (rows[name][kind]["sent_bytes"] for kind in ("forward", "with_backward"))
+        small_items = forward - 2 * copies * one_trip  # ids, weights and counts
+        assert 0 < small_items <= 2 * (24 * 4 * 12 + 64)
+        assert 0 < both - forward - 2 * copies * one_trip <= small_items
+    # Stock sends a weight with each of its 48 rows, and its 4 counts once.
+    assert rows["megatron-sequential"]["with_backward"]["sent_bytes"] == 8 * one_trip + 2 * (2 * 48 * 4 + 4 * 8)
+
+
+def test_the_quick_benchmark_needs_no_megatron(tmp_path):
+    (tmp_path / "megatron.py").write_text("raise ImportError('hidden by this test')")
+    program = """
+from moekit.bench.launch import quick_bench
+from moekit.bench.report import as_text
+print(as_text(quick_bench("cpu", seconds=0)))
+"""
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    done = subprocess.run([sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": path}, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+    rows = {line.split()[0]: line for line in done.stdout.decode().splitlines()}
+    assert all("×" in rows[name] for name in ("moekit-cpu", "moekit-grouped_mm", "transformers", "bmm"))
+
+
+def test_a_killed_contender_costs_one_row_and_a_broken_install_another(tmp_path, monkeypatch):
+    (tmp_path / "megatron.py").write_text("raise OSError('a library is absent')")
+    monkeypatch.syspath_prepend(tmp_path)
+    contenders = [flawed.contender(flawed.is_killed_at_one_token), *choose_contenders(["megatron-sequential", "bmm"])]
+    first, second = run([replace(SMALL, tokens=1), SMALL], contenders, "cpu", seconds=0)
+    assert [row.status for row in first.rows] == ["failed", "missing", "ok"]
+    assert [row.status for row in second.rows] == ["ok", "missing", "ok"]
+    assert first.rows[0].reason.startswith("killed by SIGKILL")
+    assert first.rows[1].reason == "megatron-core cannot be imported: OSError: a library is absent"
+
+    # x, Z, and for each of the 96 routes and 96 logits a few indices and scores.
+    essentials = 4 * (24 * 32 + 96 * 2 * 16)
+    assert essentials <= second.rows[0].held_bytes <= essentials + 96 * 48
+
+
+def test_running_out_of_memory_on_one_rank_strands_no_other():
+    contenders = [flawed.contender(flawed.asks_for_too_much_on_the_last_rank), *choose_contenders(["bmm"])]
+    (result,) = run([replace(SMALL, ep=2)], contenders, "cpu", seconds=0)
+    assert [(row.status, row.reason) for row in result.rows] == [("failed", "ran out of memory"), ("ok", None)]

@@ -1,0 +1,44 @@
+import pytest
+from typer.testing import CliRunner
+
+from moekit.bench.workloads import PRESETS, from_preset
+from moekit.cli import app
+from moekit.messages import RunError
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("llama", "no preset 'llama'"),
+        ("--only moekit,scatter", "no contender 'scatter'"),
+        ("--tokens 0", "--tokens is 0"),
+        ("--ep -1", "--ep is -1"),
+        ("--seconds nan", "--seconds is nan"),
+        ("mixtral -k 9", "--top-k 9 is more than its 8 experts"),
+        ("mixtral --ep 3", "--ep 3 does not divide its 8 experts"),
+        ("deepseek-v3 -E 12", "--experts 12 is not divisible by its 8 groups"),
+        ("olmoe --limit-devices 2", "--limit-devices 2 is more than --ep 1"),
+        ("olmoe -E 8 --ep 4 --limit-devices 2", "--top-k must be from 2 to 4, and is 8"),
+        ("olmoe -E 4096 --ep 4096 --device cuda", "needs a GPU for each of 4096"),
+        ("olmoe -T 1000000000000", "olmoe needs at least"),
+        ("-T 1000000000000", "mixtral needs at least"),
+        ("--json absent/out.json", "there is no folder absent"),
+        ("--json .", "it is a folder"),
+        ("--chart out.svg", "should end in .png"),
+        ("--json out.png --chart out.png", "the same file"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(flags, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    outcome = CliRunner().invoke(app, ["bench", *flags.split()])
+    assert isinstance(outcome.exception, RunError)
+    assert message in str(outcome.exception)
+    assert not outcome.output
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_preset_keeps_its_proportions_on_a_cpu(name):
+    full, small = from_preset(name, "cuda"), from_preset(name, "cpu")
+    assert small.expert_size * full.hidden_size == full.expert_size * small.hidden_size
+    assert small.least_bytes() < 2**29

@@ -1,0 +1,59 @@
+"""Ratios, tables and verdicts, from figures that are written down here."""
+
+from dataclasses import replace
+
+import pytest
+
+from benchmarks import targets
+from moekit.bench.report import as_text
+from moekit.bench.results import Figures, Result, Row, add_ratios
+from moekit.bench.workloads import Workload
+from moekit.messages import RunError
+
+
+def result_with(moekit_seconds, *others):
+    def row(name, role, forward, both):
+        return Row(name, role, "ok", None, Figures(forward, forward, 3, 1.5), Figures(both, both, 3, 2, 2**30), 2**20)
+
+    rows = [
+        row("moekit-cpu", "moekit", 0.1, moekit_seconds),
+        row("megatron-sequential", "baseline", 0.15, 3.0),
+        row("transformers", "baseline", 0.4, 2.0),
+        row("liger", "peer", 0.05, 0.9),
+        row("bmm", "bound", 0.04, 0.8),
+        *others,
+    ]
+    add_ratios(rows)
+    return Result(Workload("paper", 4, 8, 16, 4, 2), "cpu", 2, 1.0, rows)
+
+
+def judged(name, *results):
+    (target,) = targets.select([name])
+    return [(verdict.measured, verdict.met) for verdict in targets.verdicts(target, list(results))]
+
+
+def test_the_table_compares_with_the_faster_baseline_of_each_pass():
+    lines = as_text(result_with(1.0, Row("sonicmoe", "peer", "failed", "[red]ran out\x1b"))).splitlines()
+    (ours,) = (line.split() for line in lines if line.startswith("moekit-cpu"))
+    assert ours[1:] == ["100", "1.50", "1.50×", "1,000", "2.00", "2.00×", "0.80", "1.00", "1,024"]
+    assert lines[-1].split(maxsplit=1) == ["sonicmoe", r"failed: [red]ran out\x1b"]
+
+
+def test_targets_are_met_and_missed():
+    assert judged("fine-64-fp32", result_with(1.0)) == [("2.000", True), ("0.800", True)]
+    assert judged("fine-64-fp32", result_with(1.6)) == [("1.250", False), ("0.500", False)]
+    assert judged("coarse-bf16", result_with(1.0)) == [("2.000", True), ("0.800", False)]
+    assert judged("decode-coarse-fp32", result_with(1.0)) == [("0.500", False)]
+    assert judged("scaling", result_with(1.0), result_with(12.0))[0] == ("12.000", False)
+
+
+def test_a_target_without_its_baseline_is_missed():
+    result = result_with(1.0)
+    result.rows[2] = replace(result.rows[2], status="missing", reason="not installed")
+    assert judged("fine-64-fp32", result) == [("transformers missing: not installed", False)]
+
+
+def test_targets_are_selected_by_name_or_part():
+    assert [each.name for each in targets.select(["fine-128", "held"])] == ["fine-128-fp32", "fine-128-bf16", "held"]
+    with pytest.raises(RunError, match="no target 'fin'"):
+        targets.select(["fin"])
