@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 Config: TypeAlias = "MoEConfig | TransformerConfig"
 
-BACKENDS = ("auto", "cpu", "grouped_mm")
+BACKENDS = ("auto", "cpu", "grouped_mm", "triton")
 GROUP_SCORES = ("max", "top2_sum", "topk_sum")
 ROUTER_DTYPES = {None: None, "fp32": torch.float32, "fp64": torch.float64}
 
@@ -38,6 +38,7 @@ class MoEConfig:
     activation_func: Callable[[Tensor], Tensor] = F.gelu
     add_bias_linear: bool = True
     moe_grouped_gemm: bool = True
+    gradient_accumulation_fusion: bool = False  # add weight gradients straight to `main_grad`, where there is one
 
     # Router
     moe_router_topk: int = 2

@@ -53,7 +53,7 @@ def train(
     z_loss: Annotated[float, _in("Model", "The z-loss's coefficient.", min=0)] = 0.001,
     dtype: Annotated[Literal["fp32", "bf16", "fp16"], _in("Model", "Of the parameters.")] = "fp32",
     layer: Annotated[Literal["moekit", "stock"], _in("Model", "stock is Megatron's own MoE layer.")] = "moekit",
-    backend: Annotated[Literal["auto", "cpu", "grouped_mm"], _in("Model", "Of the fused experts.")] = "auto",
+    backend: Annotated[Literal["auto", "cpu", "grouped_mm", "triton"], _in("Model", "Of the fused experts.")] = "auto",
     overrides: Annotated[
         list[str] | None,
         _in(

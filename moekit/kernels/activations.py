@@ -35,6 +35,8 @@ _DERIVATIVES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "squared_relu": lambda grad, z: 2 * grad * F.relu(z),
 }
 
+_MEGATRONS_SQUARED_RELU = ("megatron.core.activations", "squared_relu")  # by name, so as not to import Megatron
+
 # A torch op cannot take a function, so it takes a key. Other functions stay here while someone holds them.
 _OTHERS: WeakValueDictionary[str, Elementwise] = WeakValueDictionary()
 _FOR_GOOD: dict[str, Elementwise] = {}
@@ -45,6 +47,8 @@ def key_of(function: Elementwise, like: Tensor) -> str:
     for key in _DERIVATIVES:
         if function is NAMED[key][0]:
             return key
+    if (getattr(function, "__module__", None), getattr(function, "__name__", None)) == _MEGATRONS_SQUARED_RELU:
+        return "squared_relu"
     with torch.enable_grad():
         if function(like.new_zeros(1, 1, dtype=working_dtype(like.dtype))).requires_grad:
             raise ValueError(
@@ -74,9 +78,13 @@ class Activation(NamedTuple):
     key: str
     gated: bool
 
+    @property
+    def is_named(self) -> bool:
+        return self.key in _DERIVATIVES
+
     def __call__(self, z: Tensor) -> Tensor:
         # A user's function may work in place, and z is kept for backward.
-        z = z.to(working_dtype(z.dtype), copy=self.key not in _DERIVATIVES)
+        z = z.to(working_dtype(z.dtype), copy=not self.is_named)
         if not self.gated:
             return function_of(self.key)(z)
         gate, up = z.chunk(2, dim=-1)
@@ -93,7 +101,7 @@ class Activation(NamedTuple):
 
     def _differentiate(self, z: Tensor) -> tuple[Tensor, Pullback]:
         function = function_of(self.key)
-        if self.key in _DERIVATIVES:
+        if self.is_named:
             return function(z), lambda grad: _DERIVATIVES[self.key](grad, z)
         # Inside a torch op, autograd is off at a level that `enable_grad` does not reach, and this does.
         with torch.inference_mode(False), torch.enable_grad():

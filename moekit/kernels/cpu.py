@@ -17,7 +17,7 @@ from moekit.kernels.operands import Call, Gradients, Needs, PerExpert
 _LARGE, _CACHE_LINE = 16 * 2**20, 64  # bytes
 
 
-def forward(call: Call) -> tuple[Tensor, Tensor]:
+def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
     x, (weight1, weight2, bias1, bias2) = call.x, call.experts
     gemm = gemm_dtype(x)
     y = torch.zeros(x.shape, dtype=working_dtype(x.dtype), device=x.device)
@@ -34,7 +34,7 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
         if bias2 is not None:
             output.addcmul_(scale, bias2[expert])
         y.index_add_(0, tokens, output)
-    return y.to(x.dtype), z
+    return y.to(x.dtype), z if keep_z else z.new_empty(0, z.shape[1])
 
 
 def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
@@ -57,7 +57,7 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
             weight_gradient(dw2[expert], dy_rows, (a * scale).to(gemm))
         if db2 is not None:
             db2[expert] = (dy_rows * scale).sum(0)
-        if ds is None and not needs.dz(expert):
+        if ds is None and not needs.dz:
             continue
 
         g = times_weight(dy_rows, weight2[expert]).to(work)
@@ -66,7 +66,7 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
             if bias2 is not None:
                 ds_rows += (dy_rows.to(work) * bias2[expert]).sum(1)
             ds.view(-1)[call.permutation.row_to_slot[rows]] = ds_rows.to(ds.dtype)
-        if not needs.dz(expert):
+        if not needs.dz:
             continue
 
         dz = pullback(g.mul_(scale))
@@ -77,6 +77,9 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
             weight_gradient(dw1[expert], dz, x.index_select(0, tokens).to(gemm))
         if dx is not None:
             dx.index_add_(0, tokens, times_weight(dz, weight1[expert]).to(work))
+    for into, stack in ((needs.into1, dw1), (needs.into2, dw2)):
+        if into is not None and stack is not None:
+            torch._foreach_add_(list(into), stack.unbind())
     return Gradients(None if dx is None else dx.to(x.dtype), ds, dw1, dw2, db1, db2)
 
 

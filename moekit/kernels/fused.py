@@ -1,11 +1,10 @@
-"""`expert_mlp`: check the arguments, choose a back end, and call the op."""
+"""`expert_mlp`: check the arguments, and call the op."""
 
 import torch
 from torch import Tensor
 
 from moekit.config import BACKENDS, check_choice
 from moekit.kernels.activations import NAMED, Elementwise, key_of
-from moekit.kernels.grouped_mm import MAX_CUDA_EXPERTS
 from moekit.kernels.op import forward_op, pack
 from moekit.kernels.operands import ExpertWeights, PerExpert
 
@@ -38,7 +37,7 @@ def expert_mlp(
         bias2: [E, H].
         activation: "swiglu", "geglu", "silu", "gelu", "relu", "squared_relu", or any deterministic
             elementwise function, which is gated if `weight1` has 2F rows.
-        backend: "cpu", "grouped_mm", or "auto" to choose by device.
+        backend: "triton", "cpu", "grouped_mm", or "auto" to choose by device.
     """
     experts = ExpertWeights(weight1, weight2, bias1, bias2)
     return fused_experts(x, expert_ids, weights, experts, activation, backend)
@@ -52,10 +51,12 @@ def fused_experts(
     activation: str | Elementwise,
     backend: str,
     num_routes: int | None = None,
+    into_main_grad: bool = False,
 ) -> Tensor:
     """`expert_mlp` for a caller who may know `num_routes`, the number of ids that are not -1.
 
     Z then has that many rows instead of T·k, which matters after a dispatch, where most slots are unused.
+    With `into_main_grad`, backward adds the weights' gradients straight to Megatron's buffers, if they have any.
     """
     _check_routing(x, expert_ids, weights)
     x, autocast = autocast_input(x)
@@ -68,9 +69,12 @@ def fused_experts(
                 f"but it has {len(experts.weight1[0])} and F is {experts.weight2[0].shape[1]}."
             )
         activation = NAMED[activation][0]
-    backend = _choose_backend(backend, x, len(experts.weight1))
+    check_choice("backend", backend, BACKENDS)
     num_rows = expert_ids.numel() if num_routes is None else num_routes
-    return forward_op(x, expert_ids, weights, *map(pack, experts), key_of(activation, x), gated, backend, num_rows)[0]
+    options = key_of(activation, x), gated, backend, num_rows, torch.is_grad_enabled(), into_main_grad
+    # A compiled backward pass cannot see `main_grad`, so that case leaves the graph.
+    op = torch.compiler.disable(forward_op) if into_main_grad and torch.compiler.is_compiling() else forward_op
+    return op(x, expert_ids, weights, *map(pack, experts), *options)[0]
 
 
 def autocast_input(x: Tensor) -> tuple[Tensor, bool]:
@@ -79,22 +83,6 @@ def autocast_input(x: Tensor) -> tuple[Tensor, bool]:
     if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
         return x.to(torch.get_autocast_dtype(device)), True
     return x, False
-
-
-def _choose_backend(backend: str, x: Tensor, num_experts: int) -> str:
-    check_choice("backend", backend, BACKENDS)
-    obstacle = None
-    if x.dtype == torch.float64:
-        obstacle = "has no float64"
-    elif x.is_cuda and num_experts > MAX_CUDA_EXPERTS:
-        obstacle = f"takes at most {MAX_CUDA_EXPERTS} experts on a GPU, not {num_experts}"
-    elif x.is_cuda and torch.cuda.get_device_capability(x.device) < (8, 0):
-        obstacle = "needs a GPU of compute capability 8.0 or more"
-    if backend == "auto":
-        return "grouped_mm" if x.is_cuda and not obstacle else "cpu"
-    if backend == "grouped_mm" and obstacle:
-        raise ValueError(f"backend='grouped_mm' {obstacle}. Use backend='auto'.")
-    return backend
 
 
 def _check_routing(x: Tensor, expert_ids: Tensor, weights: Tensor) -> None:

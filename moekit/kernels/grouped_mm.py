@@ -5,11 +5,12 @@ hold whatever torch left there: they are never summed, and never multiplied by z
 operands.py has the algebra.
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moekit.kernels.activations import working_dtype
 from moekit.kernels.operands import Call, Gradients, Needs, PerExpert
 from moekit.kernels.permutation import Permutation, sum_rows
 
@@ -18,9 +19,9 @@ _ALIGNMENT = 16  # bytes, for every base address and row
 _MOST_BLOCKS, _LEAST_BLOCK = 16, 2**20  # so that blocks cost few kernel launches; the second is in elements
 
 
-def forward(call: Call) -> tuple[Tensor, Tensor]:
+def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
     x, (weight1, weight2, bias1, bias2), permutation = call.x, call.experts, call.permutation
-    scale = _row_scale(call)
+    scale = call.row_scale()
     z = _times_weight(x[permutation.row_to_token()], _stack(weight1, x), permutation, transpose=True)
     if bias1 is not None:
         z += _row_bias(bias1, call)
@@ -30,28 +31,25 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
     rows = _times_weight(scaled, _stack(weight2, x), permutation, transpose=True)
     if bias2 is not None:
         rows.addcmul_(scale, _row_bias(bias2, call))
-    return sum_rows(rows, permutation.slot_to_row()), z
+    return sum_rows(rows, permutation.slot_to_row), z if keep_z else z.new_empty(0, z.shape[1])
 
 
 def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
     x, (weight1, weight2, bias1, bias2), permutation = call.x, call.experts, call.permutation
-    row_to_token, slot_to_row, scale = permutation.row_to_token(), permutation.slot_to_row(), _row_scale(call)
-    needs_dz = needs.x or needs.bias1 or any(needs.weight1)
+    row_to_token, slot_to_row, scale = permutation.row_to_token(), permutation.slot_to_row, call.row_scale()
+    width = weight2[0].shape[1]
     dx = ds = dw1 = dw2 = db1 = db2 = None
 
     dy_rows = dy[row_to_token]
-    if needs.weights or needs_dz:
-        g = _times_weight(dy_rows, _stack(weight2, x), permutation)
-    else:
-        g = x.new_empty(len(z), weight2[0].shape[1])
-    dz, ds_rows = z.new_empty(z.shape if needs_dz else 0), scale.new_zeros(len(z))
+    g = _times_weight(dy_rows, _stack(weight2, x), permutation) if needs.g else x.new_empty(len(z), width)
+    dz, ds_rows = z.new_empty(z.shape if needs.dz else 0), scale.new_zeros(len(z))
     for block in _blocks(z):
         a, pullback = call.activation.with_pullback(z[block])
         if needs.weights:
             ds_rows[block] = (g[block] * a).sum(1)
         if needs.weights and bias2 is not None:
             ds_rows[block] += (dy_rows[block].to(a.dtype) * _row_bias(bias2, call, block)).sum(1)
-        if needs_dz:
+        if needs.dz:
             dz[block] = pullback(g[block] * scale[block])
         if any(needs.weight2):
             g[block] = a * scale[block]  # these rows of G are spent, so s ⊙ A takes their place
@@ -59,7 +57,7 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
     if needs.weights:
         ds = F.pad(ds_rows, (0, 1))[slot_to_row].to(call.weights.dtype)  # -1 reads the appended zero
     if any(needs.weight2):
-        dw2 = _weight_gradient(dy_rows, g, permutation).to(weight2[0].dtype)
+        dw2 = _deliver(_weight_gradient(dy_rows, g, permutation), weight2, needs.into2)
     if needs.bias2 and bias2 is not None:
         db2 = _weight_gradient(dy_rows, scale.to(x.dtype), permutation).squeeze(2).to(bias2[0].dtype)
     del dy_rows, g
@@ -67,7 +65,7 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
     if needs.x:
         dx = sum_rows(_times_weight(dz, _stack(weight1, x), permutation), slot_to_row)
     if any(needs.weight1):
-        dw1 = _weight_gradient(dz, x[row_to_token], permutation).to(weight1[0].dtype)
+        dw1 = _deliver(_weight_gradient(dz, x[row_to_token], permutation), weight1, needs.into1)
     if needs.bias1 and bias1 is not None:
         db1 = _weight_gradient(dz, dz.new_ones(len(dz), 1), permutation).squeeze(2).to(bias1[0].dtype)
     return Gradients(dx, ds, dw1, dw2, db1, db2)
@@ -116,8 +114,11 @@ def _stack(tensors: PerExpert, like: Tensor) -> Tensor:
     return (tensors if isinstance(tensors, Tensor) else torch.stack(list(tensors))).to(like.dtype)
 
 
-def _row_scale(call: Call) -> Tensor:
-    return call.weights.flatten()[call.permutation.row_to_slot, None].to(working_dtype(call.x.dtype))
+def _deliver(gradient: Tensor, weight: PerExpert, into: Sequence[Tensor] | None) -> Tensor | None:
+    if into is None:
+        return gradient.to(weight[0].dtype)
+    torch._foreach_add_(list(into), gradient.unbind())
+    return None
 
 
 def _row_bias(bias: PerExpert, call: Call, block: slice = slice(None)) -> Tensor:

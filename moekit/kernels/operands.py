@@ -1,6 +1,6 @@
 """What a back end takes and returns.
 
-A back end is a module with `forward(call) -> (y, z)` and `backward(call, z, dy, needs) -> Gradients`.
+A back end is a module with `forward(call, keep_z) -> (y, z)` and `backward(call, z, dy, needs) -> Gradients`.
 For one expert with gathered rows X, routing weights s and gathered output gradients dY, both compute
 
     forward    Z = X·W1ᵀ + b1    A = act(Z)                     Y += (s ⊙ A)·W2ᵀ + s ⊙ b2
@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from moekit.kernels.activations import Activation
+from moekit.kernels.activations import Activation, working_dtype
 from moekit.kernels.permutation import Permutation
 
 PerExpert = Tensor | Sequence[Tensor]  # stacked along the first dimension, or one tensor per expert
@@ -38,6 +38,14 @@ class Call(NamedTuple):
     permutation: Permutation
     activation: Activation
 
+    def row_scale(self) -> Tensor:
+        """s [R, 1], in the working dtype."""
+        return (
+            self.weights.flatten()
+            .index_select(0, self.permutation.row_to_slot)[:, None]
+            .to(working_dtype(self.x.dtype))
+        )
+
 
 class Needs(NamedTuple):
     """Which gradients are wanted. The weights have one flag per expert."""
@@ -48,9 +56,17 @@ class Needs(NamedTuple):
     weight2: list[bool]
     bias1: bool
     bias2: bool
+    # If given, a weight's gradient is added to these tensors and not returned.
+    into1: Sequence[Tensor] | None = None
+    into2: Sequence[Tensor] | None = None
 
-    def dz(self, expert: int) -> bool:
-        return self.x or self.bias1 or self.weight1[expert]
+    @property
+    def dz(self) -> bool:
+        return self.x or self.bias1 or any(self.weight1)
+
+    @property
+    def g(self) -> bool:
+        return self.weights or self.dz
 
 
 class Gradients(NamedTuple):

@@ -5,13 +5,14 @@ names a group becomes one row. For example, with two groups:
 
     groups       [[1, 0], [1, -1]]
     row_to_slot  [1, 0, 2, 3]        flat slots, by group and then by token; unused slots come last
-    group_ends   [1, 3]
     slot_to_row  [[1, 0], [2, -1]]
+    group_ends   [1, 3]
 
-Nothing here waits for the device or adds floats atomically.
+Only `group_rows` waits for the device, and nothing adds floats atomically.
 """
 
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,44 +20,42 @@ from torch import Tensor
 
 
 class Permutation(NamedTuple):
-    row_to_slot: Tensor  # [R] int64. Rows from group_ends[-1] on are unused
-    group_ends: Tensor  # [G] int32, running totals
-    num_tokens: int
-    num_slots: int  # k
+    """All int32."""
+
+    row_to_slot: Tensor  # [R]. Rows from group_ends[-1] on are unused
+    slot_to_row: Tensor  # [T, k], with -1 for an unused slot
+    group_ends: Tensor  # [G], running totals
 
     def row_to_token(self) -> Tensor:
-        return self.row_to_slot // self.num_slots
-
-    def slot_to_row(self) -> Tensor:
-        """[T, k], with -1 for an unused slot."""
-        rows = torch.arange(len(self.row_to_slot), device=self.row_to_slot.device)
-        slots = rows.new_full((self.num_tokens * self.num_slots,), -1)
-        slots.scatter_(0, self.row_to_slot, rows.masked_fill(rows >= self.group_ends[-1], -1))
-        return slots.view(self.num_tokens, self.num_slots)
+        return self.row_to_slot // self.slot_to_row.shape[1]
 
     def group_sizes(self) -> Tensor:
         return self.group_ends.diff(prepend=self.group_ends.new_zeros(1))
 
-    def truncated(self, num_rows: int) -> "Permutation":
-        """Without the rows from `num_rows` on, which the caller knows to be unused."""
-        if num_rows == len(self.row_to_slot):
-            return self
-        return self._replace(row_to_slot=self.row_to_slot[:num_rows].clone())
+    def group_rows(self) -> list[slice]:
+        return [slice(start, end) for start, end in pairwise([0, *self.group_ends.tolist()])]
 
 
-def sort_slots(groups: Tensor, num_groups: int) -> Permutation:
-    """Sort the slots of `groups` [T, k], which holds numbers in [0, num_groups) and -1."""
+def sort_slots(groups: Tensor, num_groups: int, num_rows: int) -> Permutation:
+    """Sort the slots of `groups` [T, k] into `num_rows` rows: at least as many as are used, and at most T·k."""
     flat = groups.flatten().int()
-    ordered, row_to_slot = flat.masked_fill(flat < 0, num_groups).sort(stable=True)
-    each_group = torch.arange(num_groups, device=groups.device, dtype=torch.int32)
-    group_ends = torch.searchsorted(ordered, each_group, right=True, out_int32=True)
-    return Permutation(row_to_slot, group_ends, *groups.shape)
+    unused = flat < 0
+    ordered, slots = flat.masked_fill(unused, num_groups).sort(stable=True)
+    rows = torch.arange(max(len(flat), num_groups), device=groups.device, dtype=torch.int32)
+    slot_to_row = torch.empty_like(flat).scatter_(0, slots, rows).masked_fill_(unused, -1)
+    group_ends = torch.searchsorted(ordered, rows[:num_groups], right=True, out_int32=True)
+    return Permutation(slots[:num_rows].int(), slot_to_row.view(groups.shape), group_ends)
 
 
 def count_slots(groups: Tensor, num_groups: int) -> Tensor:
     """[num_groups] int64: how many slots name each group. (`bincount` would wait for the device.)"""
-    bins = groups.flatten() + 1  # bin 0 takes the unused slots
-    return bins.new_zeros(num_groups + 1).scatter_add_(0, bins, torch.ones_like(bins))[1:]
+    flat = groups.flatten()
+    return flat.new_zeros(num_groups).scatter_add_(0, flat.clamp(min=0), (flat >= 0).long())
+
+
+def gather_rows(tokens: Tensor, row_to_token: Tensor) -> Tensor:
+    """[T, H] -> [R, H]."""
+    return tokens.index_select(0, row_to_token)
 
 
 def sum_rows(rows: Tensor, slot_to_row: Tensor) -> Tensor:
@@ -64,29 +63,3 @@ def sum_rows(rows: Tensor, slot_to_row: Tensor) -> Tensor:
     # Unused slots read an appended row of zeros, and never an unused row, which may hold anything.
     index = slot_to_row.masked_fill(slot_to_row < 0, len(rows))
     return F.embedding_bag(index, F.pad(rows.detach(), (0, 0, 0, 1)), mode="sum")
-
-
-class Permute(torch.autograd.Function):
-    """Tokens [T, H] -> rows [R, H]. Its gradient is `Unpermute`."""
-
-    @staticmethod
-    def forward(ctx: Any, tokens: Tensor, row_to_token: Tensor, slot_to_row: Tensor) -> Tensor:
-        ctx.save_for_backward(row_to_token, slot_to_row)
-        return tokens.index_select(0, row_to_token)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return Unpermute.apply(grad, *ctx.saved_tensors), None, None
-
-
-class Unpermute(torch.autograd.Function):
-    """Rows [R, H] -> their sum for each token [T, H]. Its gradient is `Permute`."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, row_to_token: Tensor, slot_to_row: Tensor) -> Tensor:
-        ctx.save_for_backward(row_to_token, slot_to_row)
-        return sum_rows(rows, slot_to_row)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return Permute.apply(grad, *ctx.saved_tensors), None, None

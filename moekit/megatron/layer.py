@@ -90,9 +90,10 @@ class MoELayer(stock.MoELayer):
             ep_size=groups.ep.size(),
             bias=_has_router_bias(config, submodules),
             group_score=submodules.group_score or ("topk_sum" if submodules.as_stock else None),
+            backend=submodules.backend,
             device=device,
         )
-        self.token_dispatcher = build_dispatcher(config.num_moe_experts, groups.ep)
+        self.token_dispatcher = build_dispatcher(config.num_moe_experts, groups.ep, submodules.backend)
         self.experts = submodules.experts(config, groups, backend=submodules.backend, device=device)
         self.moe_layer_recompute = config.recompute_granularity == "selective" and "moe" in config.recompute_modules
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moekit.megatron.compat import log_loss
 from moekit.router import router
-from moekit.router.statistics import backward_may_follow
+from moekit.router.statistics import backward_may_follow, is_recompute
 
 
 class Router(router.Router):
@@ -36,9 +36,9 @@ class Router(router.Router):
         own = torch.as_tensor(scale, dtype=torch.float32, device=self.weight.device).reshape(1).clone()
         MoEAuxLossAutoScaler.main_loss_backward_scale = own
 
-    def _log_losses(self, aux: Tensor, z: Tensor, num_tokens: Tensor) -> None:
-        super()._log_losses(aux, z, num_tokens)
-        if not backward_may_follow():  # as stock, whose log is divided by the number of trained micro-batches
+    def _log_losses(self, aux: Tensor, z: Tensor) -> None:
+        # As stock, whose log is divided by the number of trained micro-batches.
+        if is_recompute() or not backward_may_follow():
             return
         if self._aux_coefficient():
             log_loss("load_balancing_loss", aux, self.layer_number, self.config.num_layers)

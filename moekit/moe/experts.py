@@ -120,6 +120,5 @@ class GroupedMLP(Experts):
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, num_routes: int | None = None) -> Tensor:
         """As `SequentialMLP.forward`. `num_routes`, if given, must be the number of ids that are not -1."""
         backend = self._backend or getattr(self.config, "backend", "auto")
-        return fused_experts(
-            x, expert_ids, weights, self._read_parameters(), self.config.activation_func, backend, num_routes
-        )
+        activation, fusion = self.config.activation_func, self.config.gradient_accumulation_fusion
+        return fused_experts(x, expert_ids, weights, self._read_parameters(), activation, backend, num_routes, fusion)

@@ -23,7 +23,7 @@ class MoELayer(nn.Module):
         experts = GroupedMLP if config.moe_grouped_gemm else SequentialMLP
         self.config = config
         self.router = Router(config, ep_size=ep_size)
-        self.token_dispatcher = build_dispatcher(config.num_moe_experts, ep_group)
+        self.token_dispatcher = build_dispatcher(config.num_moe_experts, ep_group, getattr(config, "backend", "auto"))
         self.experts = experts(config, ep_rank=ep_rank, ep_size=ep_size)
 
     def forward(self, x: Tensor, padding_mask: Tensor | None = None) -> Tensor:

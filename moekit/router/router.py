@@ -1,12 +1,13 @@
 """The router: tokens in, expert ids and weights out."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from moekit.config import (
+    BACKENDS,
     GROUP_SCORES,
     ROUTER_DTYPES,
     Config,
@@ -15,12 +16,11 @@ from moekit.config import (
     group_limit,
     init_methods,
 )
-from moekit.kernels.activations import working_dtype
-from moekit.kernels.permutation import count_slots
-from moekit.router.gating import Gating, zero_padding
+from moekit.kernels.routing import Routed, Rule
+from moekit.kernels.routing_ops import route_op
+from moekit.router.gating import Gating
 from moekit.router.losses import AttachLoss, balance_loss, z_loss
-from moekit.router.selection import group_limited_top_k, top_k
-from moekit.router.statistics import LayerStats, RunningStats, is_recompute
+from moekit.router.statistics import LayerStats, RunningStats
 
 
 class Routing(NamedTuple):
@@ -32,7 +32,7 @@ class Router(nn.Module):
     """Top-k routing over softmax scores, with an optional limit on groups or devices.
 
     In training mode the aux and z losses ride on the weights' autograd graph, so the caller adds nothing
-    to the loss. `bias` and `group_score` default to the config's `router_bias` and `group_score`.
+    to the loss. `bias`, `group_score` and `backend` default to the config's `router_bias` and namesakes.
     """
 
     def __init__(
@@ -42,20 +42,24 @@ class Router(nn.Module):
         ep_size: int = 1,
         bias: bool | None = None,
         group_score: str | None = None,
+        backend: str | None = None,
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
         check_config(config, ep_size)
         check_choice("group_score", group_score, (None, *GROUP_SCORES))
-        self.config, self.ep_size, self._group_score = config, ep_size, group_score
+        check_choice("backend", backend, (None, *BACKENDS))
+        self.config, self.ep_size, self._group_score, self._backend = config, ep_size, group_score, backend
         self.expert_bias: Tensor | None = None
-        self._loss_scale: float | Tensor = 1.0
-        self._stats = RunningStats(config.num_moe_experts)
+        with torch.inference_mode(False):  # these change in place, in any mode
+            self._loss_scale = torch.ones((), dtype=torch.float64, device="cpu")
+            self._stats = RunningStats(config.num_moe_experts)
 
         weight = torch.empty(config.num_moe_experts, config.hidden_size, dtype=config.params_dtype, device=device)
         has_bias = getattr(config, "router_bias", False) if bias is None else bias
         self.weight = nn.Parameter(weight)
         self.bias = nn.Parameter(weight.new_zeros(len(weight))) if has_bias else None
+        self._follow_weight()
         if config.perform_initialization:
             self.reset_parameters()
 
@@ -89,37 +93,47 @@ class Router(nn.Module):
         check_config(config, self.ep_size)
         tokens, padding = self._flatten(x, padding_mask)
         logits = Gating.apply(tokens, self.weight, self.bias, padding, self._gating_dtype(x))
-        logits = logits.to(working_dtype(logits.dtype))
+        backend = self._backend or getattr(config, "backend", "auto")
+        routed = Routed(*route_op(logits, padding, backend, *self._rule()))
 
-        k, limit = config.moe_router_topk, group_limit(config, self.ep_size)
-        scores = logits.softmax(1) if config.moe_router_pre_softmax else logits
-        if limit:
-            group_score = self._group_score or getattr(config, "group_score", None)
-            ids = group_limited_top_k(scores, k, limit, group_score)
-        else:
-            ids = top_k(scores, k)
-        weights = scores.gather(1, ids)
-        if not config.moe_router_pre_softmax:
-            weights = weights.softmax(1)
-        if config.moe_router_topk_scaling_factor:
-            weights = weights * config.moe_router_topk_scaling_factor
+        k, weights = config.moe_router_topk, routed.weights
+        num_tokens = routed.counts.new_full((), len(tokens)) if padding is None else (~padding).sum()
+        self._follow_weight()
+        if not self.training:
+            self._stats.add(routed.counts, num_tokens, k)
+            return Routing(routed.ids, weights)
+        aux, z = (
+            balance_loss(routed.prob_sums, routed.free_counts, num_tokens, k),
+            z_loss(routed.square_sum, num_tokens),
+        )
+        self._stats.add(routed.counts, num_tokens, k, aux.detach(), z.detach())
+        return Routing(routed.ids, self._carry_losses(weights, aux, z, num_tokens))
 
-        ids, weights = _without_padding(ids, padding), zero_padding(weights, padding)
-        num_tokens = ids.new_full((), len(ids)) if padding is None else (~padding).sum()
-        counts = count_slots(ids, len(self.weight))
-        if not is_recompute():
-            self._stats.add(counts=counts, routes_asked=num_tokens * k)
-        if self.training:
-            if limit:  # as in Megatron, the balance loss counts the choices made without the limit
-                counts = count_slots(_without_padding(top_k(scores, k), padding), len(self.weight))
-            probs = scores if config.moe_router_pre_softmax else logits.softmax(1)
-            losses = balance_loss(probs, counts, k, padding), z_loss(logits, num_tokens, padding)
-            weights = self._carry_losses(weights, *losses, num_tokens)
-        return Routing(ids, weights)
+    def _rule(self) -> Rule:
+        config, limit = self.config, group_limit(self.config, self.ep_size)
+        k, scale = config.moe_router_topk, float(config.moe_router_topk_scaling_factor or 1)
+        rule = Rule(k, config.moe_router_pre_softmax, scale, losses=self.training)
+        if not limit:
+            return rule
+        score = self._group_score or getattr(config, "group_score", None) or limit.default_score
+        few = {"max": 1, "top2_sum": 2, "topk_sum": max(k // limit.keep, 1)}[score]  # DeepSeek-V2, V3, Megatron
+        return Rule(*rule[:4], limit.num_groups, limit.keep, min(few, len(self.weight) // limit.num_groups))
+
+    def _follow_weight(self) -> None:
+        """Keep the router's own state on its weight's device. As buffers it would be cast, saved and broadcast."""
+        device = self.weight.device
+        if device != self._loss_scale.device and device.type != "meta":
+            with torch.inference_mode(False):
+                self._loss_scale = self._loss_scale.to(device)
+                self._stats.move_to(device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._follow_weight()  # now and not in the next call, which may be compiled or captured
+        return self
 
     def _carry_losses(self, weights: Tensor, aux: Tensor, z: Tensor, num_tokens: Tensor) -> Tensor:
-        if not is_recompute():
-            self._log_losses(aux.detach(), z.detach(), num_tokens)
+        self._log_losses(aux.detach(), z.detach())
         for loss, coefficient in ((aux, self._aux_coefficient()), (z, self.config.moe_z_loss_coeff)):
             if coefficient and loss.requires_grad:
                 # Megatron's per-token loss is a sum, which it divides by the token count after backward.
@@ -152,17 +166,15 @@ class Router(nn.Module):
     # Megatron has a loss scale and a log of its own, so its router overrides these three.
 
     def _attach_loss(self, carrier: Tensor, loss: Tensor) -> Tensor:
-        return AttachLoss.apply(carrier, loss, lambda: self._loss_scale)
+        return AttachLoss.apply(carrier, loss, self._loss_scale)
 
     def _set_loss_scale(self, scale: float | Tensor) -> None:
-        self._loss_scale = scale
+        # Through `data`, or a compiled backward pass would refuse a scale that was set after its forward pass.
+        own = self._loss_scale.data
+        own.fill_(scale.to(own.device) if isinstance(scale, Tensor) else scale)
 
-    def _log_losses(self, aux: Tensor, z: Tensor, num_tokens: Tensor) -> None:
-        self._stats.add(aux_loss=aux, z_loss=z, calls_with_losses=num_tokens.clamp(max=1))
-
-
-def _without_padding(ids: Tensor, padding: Tensor | None) -> Tensor:
-    return ids if padding is None else ids.masked_fill(padding[:, None], -1)
+    def _log_losses(self, aux: Tensor, z: Tensor) -> None:
+        pass
 
 
 def set_aux_loss_scale(model: nn.Module, scale: float | Tensor) -> None:

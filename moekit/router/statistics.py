@@ -18,28 +18,40 @@ class LayerStats:
 
 
 class RunningStats:
-    """Not buffers, which `.bfloat16()` would round and DDP would overwrite with rank 0's."""
+    """Totals that change in place, so that a compiled layer or a replayed CUDA graph goes on counting."""
 
     def __init__(self, num_experts: int) -> None:
-        self.num_experts = num_experts
-        self.totals: dict[str, Tensor] = {}
+        # A count per expert, then the routes asked for, then the calls that had losses.
+        self.counts = torch.zeros(num_experts + 2, dtype=torch.int64, device="cpu")
+        self.losses = torch.zeros(2, dtype=torch.float64, device="cpu")
 
-    def add(self, **values: Tensor) -> None:
-        for name, value in values.items():
-            total = self.totals.get(name)
-            self.totals[name] = value.detach() if total is None else total.to(value.device) + value.detach()
+    def move_to(self, device: torch.device) -> None:
+        self.counts, self.losses = self.counts.to(device), self.losses.to(device)
+
+    def add(self, counts: Tensor, num_tokens: Tensor, k: int, *aux_and_z: Tensor) -> None:
+        _add_unless_recomputing(self.counts, self.losses, counts, num_tokens, k, list(aux_and_z))
 
     def pop(self, name: str) -> LayerStats:
-        totals, self.totals = self.totals, {}
-        counts = totals["counts"].cpu() if totals else torch.zeros(self.num_experts, dtype=torch.int64)
-        calls = int(totals.get("calls_with_losses", 0))
-        return LayerStats(
-            name=name,
-            tokens_per_expert=counts,
-            dropped=int(totals.get("routes_asked", 0)) - int(counts.sum()),
-            aux_loss=float(totals["aux_loss"]) / calls if calls else None,
-            z_loss=float(totals["z_loss"]) / calls if calls else None,
-        )
+        counts, (asked, calls) = self.counts[:-2].to("cpu", copy=True), self.counts[-2:].tolist()
+        aux_loss, z_loss = (self.losses / calls).tolist() if calls else (None, None)
+        self.counts.zero_()
+        self.losses.zero_()
+        dropped = asked - int(counts.sum())
+        return LayerStats(name=name, tokens_per_expert=counts, dropped=dropped, aux_loss=aux_loss, z_loss=z_loss)
+
+
+@torch.library.custom_op("moekit::add_to_stats", mutates_args=("count_totals", "loss_totals"))
+def _add_unless_recomputing(
+    count_totals: Tensor, loss_totals: Tensor, counts: Tensor, num_tokens: Tensor, k: int, losses: list[Tensor]
+) -> None:
+    """An op, so that the question is asked at each run and not once, when a graph is traced."""
+    if is_recompute():
+        return
+    count_totals[:-2].add_(counts)
+    count_totals[-2].add_(num_tokens, alpha=k)
+    if losses:
+        count_totals[-1].add_(num_tokens > 0)
+        loss_totals.add_(torch.stack(losses))
 
 
 def is_recompute() -> bool:

@@ -8,7 +8,7 @@ from moekit.token_dispatcher.local import LocalDispatcher
 Dispatcher = AllToAllDispatcher | LocalDispatcher
 
 
-def build_dispatcher(num_experts: int, ep_group: ProcessGroup | None) -> Dispatcher:
+def build_dispatcher(num_experts: int, ep_group: ProcessGroup | None, backend: str = "auto") -> Dispatcher:
     if ep_group is None or ep_group.size() == 1:
         return LocalDispatcher()
-    return AllToAllDispatcher(num_experts, ep_group)
+    return AllToAllDispatcher(num_experts, ep_group, backend)

@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moekit.kernels.permutation import Permute, Unpermute, count_slots, sort_slots
+from moekit.kernels.permutation import Permutation, count_slots
+from moekit.kernels.permutation_ops import permute, sort_slots, unpermute
 from moekit.router.router import Routing
 from moekit.token_dispatcher.collectives import AllToAll, Traffic, join_backward
 from moekit.token_dispatcher.delivery import Delivery
@@ -35,30 +36,30 @@ class Announcement(NamedTuple):
 class AllToAllDispatcher:
     """Rank r holds the r-th run of `num_experts / group.size()` experts. Ranks may hold any number of tokens."""
 
-    def __init__(self, num_experts: int, group: dist.ProcessGroup) -> None:
-        self.group = group
+    def __init__(self, num_experts: int, group: dist.ProcessGroup, backend: str = "auto") -> None:
+        self.group, self.backend = group, backend
         self.experts_per_rank = num_experts // group.size()
 
     def dispatch(self, tokens: Tensor, routing: Routing, experts_train: bool = True) -> Delivery:
         """Send `tokens` [T, H] to their experts' ranks. `experts_train`: whether this rank's need gradients."""
         ids, weights = routing
         ranks = ids // self.experts_per_rank  # -1 stays -1
-        permutation = sort_slots(_distinct(ranks, self.group.size()), self.group.size())
+        permutation = Permutation(*sort_slots(_distinct(ranks, self.group.size()), self.group.size(), self.backend))
 
         needs_grad = (tokens.requires_grad, weights.requires_grad, experts_train)
         sent, heard = self._exchange_counts(permutation.group_sizes(), ranks, needs_grad)
-        permutation = permutation.truncated(sum(sent))
+        permutation = permutation._replace(row_to_slot=permutation.row_to_slot[: sum(sent)])
         handle = Handle(
             Traffic(self.group, sent, heard.rows),
             permutation.row_to_token(),
-            permutation.slot_to_row(),
+            permutation.slot_to_row,
             has_backward=any(heard.tokens_need_grad + heard.weights_need_grad + heard.experts_need_grad),
         )
 
         # The ids ride beside the weights to save a collective. In fp32 they are exact up to 2²⁴.
         routes = torch.cat([weights, ids.to(weights.dtype)], dim=1)
         outgoing = (
-            Permute.apply(join_backward(tensor, any(needs)), handle.row_to_token, handle.slot_to_row)
+            permute(join_backward(tensor, any(needs)), handle.row_to_token, handle.slot_to_row, self.backend)
             for tensor, needs in ((tokens, heard.tokens_need_grad), (routes, heard.weights_need_grad))
         )
         rows, routes = AllToAll.apply(handle.traffic, *outgoing)
@@ -71,7 +72,7 @@ class AllToAllDispatcher:
     def combine(self, rows: Tensor, handle: Handle) -> Tensor:
         """Return the experts' `rows` [R, H] to the ranks they came from, and sum them by token [T, H]."""
         (returned,) = AllToAll.apply(handle.traffic.reversed(), join_backward(rows, handle.has_backward))
-        return Unpermute.apply(returned, handle.row_to_token, handle.slot_to_row)
+        return unpermute(returned, handle.row_to_token, handle.slot_to_row, self.backend)
 
     def _exchange_counts(
         self, rows: Tensor, ranks: Tensor, needs_grad: tuple[bool, ...]

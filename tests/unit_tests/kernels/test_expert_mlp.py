@@ -242,8 +242,8 @@ class GemmCounter(TorchDispatchMode):
 )
 def test_frozen_tensors_skip_their_gemms(backend, x, weight1, weight2, gemms):
     experts = ExpertWeights(randn(1, 16, 8), randn(1, 8, 8))
-    call = Call(randn(4, 8), randn(4, 1), experts, sort_slots(tensor([[0]] * 4), 1), Activation("silu", True))
-    _, z = backend.forward(call)
+    call = Call(randn(4, 8), randn(4, 1), experts, sort_slots(tensor([[0]] * 4), 1, 4), Activation("silu", True))
+    _, z = backend.forward(call, True)
     with GemmCounter() as counter:
         backend.backward(call, z, randn(4, 8), Needs(x, False, [weight1], [weight2], False, False))
     assert counter.count == gemms
@@ -256,9 +256,9 @@ def test_grouped_mm_never_reads_a_value_on_the_host():
         return torch.empty(shape, dtype=dtype, device="meta")
 
     experts = ExpertWeights([meta(10, 12)] * 3, [meta(12, 5)] * 3, meta(3, 10), meta(3, 12))
-    permutation = sort_slots(meta(7, 2, dtype=torch.int64), 3)
+    permutation = sort_slots(meta(7, 2, dtype=torch.int64), 3, 14)
     call = Call(meta(7, 12), meta(7, 2, dtype=torch.float32), experts, permutation, Activation("silu", True))
-    y, z = grouped_mm.forward(call)
+    y, z = grouped_mm.forward(call, True)
     gradients = grouped_mm.backward(call, z, y, Needs(True, True, [True] * 3, [True] * 3, True, True))
     assert [list(each.shape) for each in gradients] == [[7, 12], [7, 2], [3, 10, 12], [3, 12, 5], [3, 10], [3, 12]]
 
@@ -287,14 +287,14 @@ def test_ops_are_registered_correctly(backend):
     ids, inputs = make_inputs(hidden=6, width=5)
     x, weights, weight1, weight2, bias1, _ = inputs.values()
     lists = [weight1], [each.detach().requires_grad_() for each in weight2], [bias1], []
-    arguments = (x, ids.abs(), weights, *lists, "silu", True, backend, ids.numel())
+    arguments = (x, ids.abs(), weights, *lists, "silu", True, backend, ids.numel(), True, False)
     assert set(torch.library.opcheck(torch.ops.moekit.expert_mlp, arguments).values()) == {"SUCCESS"}
 
     with torch.no_grad():
         y, *kept = forward_op(*arguments)
     lists = [[each.detach() for each in tensors] for tensors in lists]
     wanted = [True] * 5 + [False], [True] * 4, [True] * 4
-    arguments = (y, x.detach(), weights.detach(), *kept, *lists, "silu", True, backend, *wanted)
+    arguments = (y, [x.detach(), weights.detach(), *kept], *lists, "silu", True, backend, *wanted)
     assert set(torch.library.opcheck(backward_op, arguments).values()) == {"SUCCESS"}
 
 

@@ -1,0 +1,176 @@
+"""Each kernel beside its torch twin, on a small input. The first-use check and `moekit doctor` both run these."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moekit.kernels import permutation, routing
+from moekit.kernels.cases import Case, ExpertsCase, RoutingCase, RowsCase, SortingCase, allows_tf32
+from moekit.kernels.operands import Call, ExpertWeights, PerExpert
+from moekit.kernels.triton import route, rows, sort
+from moekit.kernels.triton.down_backward import down_backward, down_backward_in_torch
+from moekit.kernels.triton.plan import Plan, plan_tiles, plan_tiles_in_torch
+from moekit.kernels.triton.project import project, project_in_torch
+from moekit.kernels.triton.tiles import choose_tiling
+from moekit.kernels.triton.up import up, up_in_torch
+from moekit.kernels.triton.weight_gradient import (
+    Rows,
+    bias_gradient,
+    bias_gradient_in_torch,
+    weight_gradient,
+    weight_gradient_in_torch,
+)
+
+# The largest error that rounding explains, as a share of the largest value. TF32 has fp16's precision.
+_ROUNDING = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+# Several tiles with a ragged end, an idle expert, a single row and a ragged tile. The remaining slots are unused.
+_GROUP_SIZES = (330, 0, 1, 40)
+
+
+class Mismatch(Exception):
+    """A kernel's result is not its twin's."""
+
+
+class Pair(NamedTuple):
+    """Two functions of no arguments that should return the same tensors."""
+
+    name: str
+    kernel: Callable[[], Any]
+    twin: Callable[[], Any]
+    rounding: float = 0.0
+
+
+def check(case: Case, device: torch.device) -> None:
+    for pair in pairs(case, device):
+        compare(pair.name, pair.kernel(), pair.twin(), pair.rounding)
+
+
+def compare(name: str, actual: Any, expected: Any, rounding: float = 0.0) -> None:
+    """Raise a `Mismatch` unless tensors, or tuples of them, agree. Integers must be equal."""
+    results = [(actual, expected)] if isinstance(expected, Tensor) else zip(actual, expected, strict=True)
+    for index, (ours, theirs) in enumerate(results):
+        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+            raise Mismatch(f"result {index} of {name} is {ours.dtype} {list(ours.shape)}")
+        if theirs.numel():
+            error = float((ours.double() - theirs.double()).abs().max())
+            allowed = rounding * float(theirs.abs().max()) if theirs.is_floating_point() else 0
+            if not error <= allowed:
+                raise Mismatch(f"result {index} of {name} is off by {error:.3g}, where {allowed:.3g} is allowed")
+
+
+def pairs(case: Case, device: torch.device) -> Iterator[Pair]:
+    """The inputs come from a generator of their own, so the caller's random numbers stay as they are."""
+    draw = _Draw(torch.Generator().manual_seed(0), device)
+    if isinstance(case, SortingCase):
+        groups = (draw.integers(12, 173, 3) - 1).to(case.dtype)
+        yield _pair("sort", sort.sort_slots, permutation.sort_slots, groups, 13, groups.numel())
+    elif isinstance(case, RoutingCase):
+        yield from _routing(case, draw)
+    elif isinstance(case, RowsCase):
+        yield from _rows(case, draw)
+    else:
+        call = _call(case, draw)
+        plan = plan_tiles_in_torch(call.permutation, choose_tiling(call.x, case.width))
+        yield Pair("plan", lambda: plan_tiles(*plan[:2]).table, lambda: plan.table)
+        rounding = _ROUNDING[torch.float16 if case.dtype == torch.float32 and allows_tf32() else case.dtype]
+        for pair in (_backward if case.backward else _forward)(case, call, plan, draw):
+            yield pair._replace(rounding=rounding)
+        yield from _rows(RowsCase(case.dtype, case.hidden, case.k), draw, gather=False)
+
+
+class _Draw(NamedTuple):
+    generator: torch.Generator
+    device: torch.device
+
+    def normal(self, dtype: torch.dtype, *shape: int, scale: float = 1) -> Tensor:
+        values = torch.randn(shape, generator=self.generator, dtype=torch.float32, device="cpu")
+        return (values * scale).to(self.device, dtype)
+
+    def integers(self, limit: int, *shape: int) -> Tensor:
+        return torch.randint(limit, shape, generator=self.generator, device="cpu").to(self.device)
+
+
+def _pair(name: str, kernel: Callable[..., Any], twin: Callable[..., Any], *arguments: Any) -> Pair:
+    return Pair(name, lambda: kernel(*arguments), lambda: twin(*arguments))
+
+
+def _routing(case: RoutingCase, draw: _Draw) -> Iterator[Pair]:
+    # On a grid, two scores are equal or far apart, so the twins' different rounding cannot change a choice.
+    tokens, rule = 67, case.rule
+    logits = (draw.normal(torch.float32, tokens, case.num_experts, scale=16).round() / 16).to(case.dtype)
+    padding = draw.integers(4, tokens) == 0 if case.padded else None
+    yield _pair("route", route.route, routing.route, logits, padding, rule)._replace(rounding=_ROUNDING[torch.float32])
+
+    ids = routing.route(logits, padding, rule).ids
+    dweights, *dlosses = (draw.normal(torch.float32, *shape) for shape in (ids.shape, [case.num_experts], []))
+    for used in ((1, 1), (1, 0), (0, 1), (0, 0)) if rule.losses else [(0, 0)]:
+        gradients = routing.RoutedGradients(
+            dweights, *(d if use else None for d, use in zip(dlosses, used, strict=True))
+        )
+        pair = _pair("route backward", route.route_backward, routing.route_backward, logits, ids, gradients, rule)
+        yield pair._replace(rounding=_ROUNDING[case.dtype])
+
+
+def _rows(case: RowsCase, draw: _Draw, gather: bool = True) -> Iterator[Pair]:
+    values, slot_to_row = draw.normal(case.dtype, 29, case.width), draw.integers(30, 19, case.k).int() - 1
+    pair = _pair("gather-sum", rows.sum_rows, permutation.sum_rows, values, slot_to_row)
+    yield pair._replace(rounding=_ROUNDING[case.dtype])
+    if gather:
+        yield _pair("gather", rows.gather_rows, permutation.gather_rows, values, draw.integers(29, 37).int())
+
+
+def _call(case: ExpertsCase, draw: _Draw) -> Call:
+    used, experts = sum(_GROUP_SIZES), len(_GROUP_SIZES)
+    tokens, z_width = used // case.k + 2, case.width * (1 + case.activation.gated)
+    ids = [expert for expert, size in enumerate(_GROUP_SIZES) for _ in range(size)] + [-1] * (tokens * case.k - used)
+    shuffled = torch.tensor(ids, device=draw.device)[draw.integers(2**31, len(ids)).argsort()]
+
+    def parameter(*shape: int, transposed: bool = False) -> PerExpert:
+        values = draw.normal(case.dtype, experts, *shape, scale=shape[-1] ** -0.5 if len(shape) == 2 else 1)
+        values = values.mT.contiguous().mT if transposed else values
+        return [each.clone() for each in values] if case.per_expert else values
+
+    parameters = ExpertWeights(
+        parameter(z_width, case.hidden, transposed=case.transposed[0]),
+        parameter(case.hidden, case.width, transposed=case.transposed[1]),
+        parameter(z_width) if case.biases[0] else None,
+        parameter(case.hidden) if case.biases[1] else None,
+    )
+    x, weights = draw.normal(case.dtype, tokens, case.hidden), draw.normal(torch.float32, tokens, case.k)
+    order = permutation.sort_slots(shuffled.view(tokens, case.k), experts, used)
+    return Call(x, weights, parameters, order, case.activation)
+
+
+def _forward(case: ExpertsCase, call: Call, plan: Plan, draw: _Draw) -> Iterator[Pair]:
+    scaled, (_, weight2, _, bias2) = draw.normal(case.dtype, sum(_GROUP_SIZES), case.width), call.experts
+    yield _pair("up", up, up_in_torch, call, plan, case.keep_z)
+    yield _pair("down", project, project_in_torch, scaled, weight2, False, bias2, call.weights, plan)
+
+
+def _backward(case: ExpertsCase, call: Call, plan: Plan, draw: _Draw) -> Iterator[Pair]:
+    (weight1, weight2, _, _), row_to_slot = call.experts, plan.permutation.row_to_slot
+    z, scaled = (draw.normal(case.dtype, len(row_to_slot), width) for width in (len(weight1[0]), case.width))
+    dy = Rows(draw.normal(case.dtype, *call.x.shape), row_to_slot)
+    yield _pair("down backward", down_backward, down_backward_in_torch, call, z, dy.values, plan, case.needs_g)
+    yield _pair("dX", project, project_in_torch, z, weight1, True, None, call.weights, plan)
+
+    def gradient(function: Callable[..., None], start: Tensor, left: Rows, right: Rows) -> Callable[[], Tensor]:
+        def run() -> Tensor:
+            out = start.clone()
+            function(list(out) if case.main_grad else out, left, right, plan, accumulate=bool(case.main_grad))
+            return out
+
+        return run
+
+    for name, weight, *sides in (
+        ("dW1", weight1, Rows(z), Rows(call.x, row_to_slot)),
+        ("dW2", weight2, dy, Rows(scaled)),
+    ):
+        start = draw.normal(case.main_grad or case.dtype, len(weight), *weight[0].shape, scale=10)
+        yield Pair(name, gradient(weight_gradient, start, *sides), gradient(weight_gradient_in_torch, start, *sides))
+    if case.biases[0]:
+        yield _pair("db1", bias_gradient, bias_gradient_in_torch, Rows(z), None, plan)
+    if case.biases[1]:
+        yield _pair("db2", bias_gradient, bias_gradient_in_torch, dy, call.weights, plan)

@@ -1,0 +1,134 @@
+"""Gather dY, multiply by W2, and go back through the routing weights and the activation.
+
+`G = dY·W2` never reaches memory. What does is dZ, `s ⊙ A` for dW2, and each block of columns' share of ds.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moekit.kernels.operands import Call
+from moekit.kernels.triton.activations import activate
+from moekit.kernels.triton.gemm import times_matrix
+from moekit.kernels.triton.plan import Plan, find_tile, tile_rows
+from moekit.kernels.triton.portable import launch, rounded, steps
+from moekit.kernels.triton.stack import Stack, load_bias, stack_of
+
+
+def down_backward(call: Call, z: Tensor, dy: Tensor, plan: Plan, needs_g: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """dZ like `z`, ds [T, k] and `s ⊙ A` [R, F]. Without `needs_g` the GEMM is skipped, and only the last holds."""
+    experts, tile = call.experts, plan.tiling.down_backward
+    hidden, width = experts.weight2[0].shape
+    blocks = triton.cdiv(width, tile.columns)
+    dz, scaled = z.new_empty(z.shape if needs_g else 0), z.new_empty(len(z), width)
+    ds_parts = call.weights.new_zeros(*call.weights.shape, blocks)
+    launch(
+        _down_backward,
+        len(plan.table) * blocks,
+        dy,
+        z,
+        call.weights,
+        stack_of(experts.weight2, dy.dtype, transposed=True) if needs_g else None,
+        None if experts.bias2 is None else stack_of(experts.bias2, dy.dtype),
+        dz,
+        ds_parts,
+        scaled,
+        plan.table,
+        plan.permutation.row_to_slot,
+        hidden,
+        width,
+        K=call.weights.shape[1],
+        ACTIVATION=call.activation.key,
+        HALVES=2 if call.activation.gated else 1,
+        EVEN=hidden % tile.inner == 0,
+        **tile.options(dy),
+    )
+    return dz, ds_parts.sum(2), scaled
+
+
+def down_backward_in_torch(
+    call: Call, z: Tensor, dy: Tensor, plan: Plan, needs_g: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    (_, weight2, _, bias2), permutation = call.experts, plan.permutation
+    gathered, scale = dy[permutation.row_to_token()].double(), call.row_scale()
+    a, pullback = call.activation.with_pullback(z.double())
+    g, ds = a.new_zeros(a.shape), a.new_zeros(call.weights.numel())
+    for expert, rows in enumerate(permutation.group_rows() if needs_g else []):
+        g[rows] = gathered[rows] @ weight2[expert].double()
+        from_bias = 0 if bias2 is None else gathered[rows] @ bias2[expert].double()
+        ds[permutation.row_to_slot[rows]] = (g[rows] * a[rows]).sum(1) + from_bias
+    dz = pullback(g * scale).to(z.dtype) if needs_g else z.new_empty(0)
+    return dz, ds.view(call.weights.shape).float(), (a * scale).to(z.dtype)
+
+
+@triton.jit
+def _down_backward(
+    dy: tl.tensor,
+    z: tl.tensor,
+    weights: tl.tensor,
+    weight2: "Stack | None",
+    bias2: "Stack | None",
+    dz_out: tl.tensor,
+    ds_parts: tl.tensor,
+    scaled_out: tl.tensor,
+    table: tl.tensor,
+    row_to_slot: tl.tensor,
+    hidden: tl.tensor,
+    width: tl.tensor,
+    K: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    HALVES: tl.constexpr,
+    EVEN: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INNER: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    blocks = tl.cdiv(width, COLUMNS)
+    expert, start, count, block = find_tile(table, blocks)
+    if count == 0:
+        return
+    rows, real_rows = tile_rows(start, count, ROWS)
+    slots = tl.load(row_to_slot + rows).to(tl.int64)
+    units = block * COLUMNS + tl.arange(0, COLUMNS)
+    tokens = dy + slots // K * hidden
+    if weight2 is not None:
+        g = times_matrix(tokens, weight2, expert, units, units < width, hidden, INNER, EVEN, PRECISION)
+
+    real = real_rows[:, None] & (units < width)[None, :]
+    in_z = rows[:, None] * (HALVES * width) + units[None, :]
+    scale = tl.load(weights + slots)[:, None]
+    opened, slope = activate(tl.load(z + in_z, real, other=0).to(tl.float32), ACTIVATION)
+    a = opened
+    if HALVES == 2:
+        up = tl.load(z + in_z + width, real, other=0).to(tl.float32)
+        a, slope = opened * up, slope * up
+    tl.store(scaled_out + rows[:, None] * width + units[None, :], rounded(a * scale, z), real)
+
+    if weight2 is not None:
+        ds = tl.sum(g * a, 1)
+        tl.store(dz_out + in_z, rounded(g * scale * slope, z), real)
+        if HALVES == 2:
+            tl.store(dz_out + in_z + width, rounded(g * scale * opened, z), real)
+        if bias2 is not None:
+            ds += _times_bias(tokens, bias2, expert, block, blocks, hidden, INNER)
+        tl.store(ds_parts + slots * blocks + block, ds, real_rows)
+
+
+@triton.jit
+def _times_bias(
+    tokens: tl.tensor,
+    bias: Stack,
+    expert: tl.tensor,
+    block: tl.tensor,
+    blocks: tl.tensor,
+    hidden: tl.tensor,
+    INNER: tl.constexpr,
+) -> tl.tensor:
+    """A share of `dY·b2`. The programs of one row tile take turns along the hidden size."""
+    total = tl.zeros(tokens.shape, tl.float32)
+    for first in steps(block * INNER, hidden, blocks * INNER):
+        columns = first + tl.arange(0, INNER)
+        dy = tl.load(tokens[:, None] + columns[None, :], columns[None, :] < hidden, other=0).to(tl.float32)
+        total += tl.sum(dy * load_bias(bias, expert, columns, columns < hidden)[None, :], 1)
+    return total

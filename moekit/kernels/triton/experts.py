@@ -1,0 +1,56 @@
+"""The experts' forward and backward passes, as a sequence of kernels. operands.py has the algebra."""
+
+from torch import Tensor
+
+from moekit.kernels.operands import Call, Gradients, Needs, PerExpert
+from moekit.kernels.triton.down_backward import down_backward
+from moekit.kernels.triton.plan import Plan, plan_tiles
+from moekit.kernels.triton.project import project
+from moekit.kernels.triton.rows import sum_rows
+from moekit.kernels.triton.tiles import choose_tiling
+from moekit.kernels.triton.up import up
+from moekit.kernels.triton.weight_gradient import Rows, bias_gradient, weight_gradient
+
+
+def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
+    call, plan = _prepare(call)
+    z, scaled = up(call, plan, keep_z)
+    rows = project(scaled, call.experts.weight2, False, call.experts.bias2, call.weights, plan)
+    return sum_rows(rows, plan.permutation.slot_to_row), z
+
+
+def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
+    ds_dtype, (weight1, weight2, bias1, bias2), dy = call.weights.dtype, call.experts, dy.contiguous()
+    call, plan = _prepare(call)
+    row_to_slot, slot_to_row, _ = plan.permutation
+    dx = dw1 = dw2 = db1 = db2 = None
+
+    dz, ds, scaled = down_backward(call, z.contiguous(), dy, plan, needs.g)
+    if any(needs.weight2):
+        dw2 = _weight_gradient(weight2, needs.into2, Rows(dy, row_to_slot), Rows(scaled), plan)
+    if needs.bias2 and bias2 is not None:
+        db2 = bias_gradient(Rows(dy, row_to_slot), call.weights, plan).to(bias2[0].dtype)
+    del scaled
+
+    if needs.x:
+        dx = sum_rows(project(dz, weight1, True, None, call.weights, plan), slot_to_row)
+    if any(needs.weight1):
+        dw1 = _weight_gradient(weight1, needs.into1, Rows(dz), Rows(call.x, row_to_slot), plan)
+    if needs.bias1 and bias1 is not None:
+        db1 = bias_gradient(Rows(dz), None, plan).to(bias1[0].dtype)
+    return Gradients(dx, ds.to(ds_dtype), dw1, dw2, db1, db2)
+
+
+def _prepare(call: Call) -> tuple[Call, Plan]:
+    """The kernels take the parameters with any strides, and everything else contiguous."""
+    call = call._replace(x=call.x.contiguous(), weights=call.weights.float().contiguous())
+    return call, plan_tiles(call.permutation, choose_tiling(call.x, call.experts.weight2[0].shape[1]))
+
+
+def _weight_gradient(weight: PerExpert, into: PerExpert | None, left: Rows, right: Rows, plan: Plan) -> Tensor | None:
+    if into is not None:
+        weight_gradient(into, left, right, plan, accumulate=True)
+        return None
+    out = weight[0].new_empty(len(weight), *weight[0].shape)
+    weight_gradient(out, left, right, plan, accumulate=False)
+    return out

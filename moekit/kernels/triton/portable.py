@@ -1,0 +1,44 @@
+"""Launching a kernel, and the three operations that Triton's interpreter gets wrong unless helped."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+def launch(kernel: Any, programs: int, first: Tensor, *rest: object, **options: object) -> None:
+    """Run `kernel` on the device of its first argument, which need not be the current one."""
+    if programs:
+        with torch.cuda.device_of(first):
+            kernel[(programs,)](first, *rest, **options)
+
+
+def _interpreted_steps(*bounds: Any) -> range:
+    """Triton 3.6 turns a bound into an index in a way that NumPy 2.5 refuses."""
+    return range(*(bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in bounds))
+
+
+steps = _interpreted_steps if INTERPRETED else tl.range
+
+
+@triton.jit
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`total + left·right`. The interpreter would multiply bf16 bit patterns as integers."""
+    if INTERPRETED:
+        left, right = left.to(tl.float32), right.to(tl.float32)
+    return tl.dot(left, right, total, input_precision=PRECISION)
+
+
+@triton.jit
+def rounded(values: tl.tensor, pointer: tl.tensor) -> tl.tensor:
+    """fp32 `values` to the nearest in the dtype that `pointer` points at. The interpreter would misround bf16."""
+    if INTERPRETED and pointer.dtype.element_ty == tl.bfloat16:
+        bits = values.to(tl.uint32, bitcast=True)
+        bits = tl.where(values == values, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+        return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return values.to(pointer.dtype.element_ty)

@@ -1,0 +1,219 @@
+"""From logits to ids, weights and the losses' sums in one kernel, and back in another. The twins are in routing.py.
+
+A program holds whole rows of logits, with each group padded to a power of two. It leaves its own sums over
+tokens, which torch then adds up.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moekit.kernels.routing import Routed, RoutedGradients, Rule
+from moekit.kernels.triton.portable import launch, rounded
+
+_ELEMENTS = 1024  # per program, if a row is no longer than that
+
+
+def route(logits: Tensor, padding: Tensor | None, rule: Rule) -> Routed:
+    (count, experts), (groups, group_lanes) = logits.shape, rule.lanes(logits.shape[1])
+    block = _block(groups * group_lanes)
+    programs = triton.cdiv(count, block["TOKENS"])
+    ids = logits.new_empty(count, rule.k, dtype=torch.int64)
+    weights = logits.new_empty(count, rule.k, dtype=torch.float32)
+    counts, free_counts = (ids.new_empty(programs, experts, dtype=torch.int32) for _ in range(2))
+    probs, squares = weights.new_empty(programs, experts), weights.new_empty(programs)
+    launch(
+        _route,
+        programs,
+        logits.contiguous(),
+        None if padding is None else padding.contiguous(),
+        ids,
+        weights,
+        counts,
+        free_counts,
+        probs,
+        squares,
+        count,
+        rule.scale,
+        E=experts,
+        K=rule.k,
+        PRE_SOFTMAX=rule.pre_softmax,
+        GROUPS=rule.num_groups,
+        KEEP=rule.keep,
+        FEW=rule.few,
+        LOSSES=rule.losses,
+        GROUP_LANES=groups,
+        EXPERT_LANES=group_lanes,
+        **block,
+    )
+    if not rule.losses:
+        return Routed.without_losses(ids, weights, counts.sum(0))
+    return Routed(ids, weights, counts.sum(0), free_counts.sum(0), probs.sum(0), squares.sum())
+
+
+def route_backward(logits: Tensor, ids: Tensor, gradients: RoutedGradients, rule: Rule) -> Tensor:
+    count, experts = logits.shape
+    out, width = logits.new_empty(logits.shape), triton.next_power_of_2(experts)
+    block = _block(width)
+    launch(
+        _route_backward,
+        triton.cdiv(count, block["TOKENS"]),
+        logits.contiguous(),
+        ids,
+        *(None if each is None else each.contiguous() for each in gradients),
+        out,
+        count,
+        rule.scale,
+        E=experts,
+        K=rule.k,
+        PRE_SOFTMAX=rule.pre_softmax,
+        LANES=width,
+        **block,
+    )
+    return out
+
+
+def _block(width: int) -> dict[str, int]:
+    return {"TOKENS": min(max(_ELEMENTS // width, 1), 64), "num_warps": 4 if width <= _ELEMENTS else 16}
+
+
+@triton.jit
+def _softmax(logits: tl.tensor, among: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Over the lanes `among`, with zeros in the others. Also the log of the sum of exponentials."""
+    largest = tl.max(tl.where(among, logits, -float("inf")), 1, keep_dims=True)
+    exponentials = tl.exp(tl.where(among, logits - largest, -float("inf")))
+    total = tl.sum(exponentials, 1, keep_dims=True)
+    return tl.where(among, exponentials / total, 0.0), largest + tl.log(total)
+
+
+@triton.jit
+def _rank_best(scores: tl.tensor, among: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """0 for each row's best lane `among`, 1 for the next, up to COUNT lanes, and -1 for the rest.
+
+    Ties go to the lower lane, and NaN counts as best, so COUNT lanes are chosen whatever the scores.
+    """
+    scores = tl.where(scores == scores, scores, float("inf"))
+    lane = tl.arange(0, scores.shape[1])[None, :]
+    ranks = tl.full(scores.shape, -1, tl.int32)
+    for rank in range(COUNT):
+        left = among & (ranks < 0)
+        best = tl.max(tl.where(left, scores, -float("inf")), 1, keep_dims=True)
+        first = tl.min(tl.where(left & (scores == best), lane, scores.shape[1]), 1, keep_dims=True)
+        ranks = tl.where(lane == first, rank, ranks)
+    return ranks
+
+
+@triton.jit
+def _in_best_groups(
+    scores: tl.tensor,
+    is_expert: tl.tensor,
+    GROUPS: tl.constexpr,
+    KEEP: tl.constexpr,
+    FEW: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tl.tensor:
+    """Which lanes are in the KEEP groups whose FEW best scores have the largest sum. LANES: groups, padded."""
+    TOKENS: tl.constexpr = scores.shape[0]
+    SIZE: tl.constexpr = scores.shape[1] // LANES
+    by_group = scores.reshape(TOKENS * LANES, SIZE)
+    ranks = _rank_best(by_group, tl.broadcast_to(is_expert, scores.shape).reshape(TOKENS * LANES, SIZE), FEW)
+    sums = tl.zeros([TOKENS * LANES], tl.float32)
+    for rank in range(FEW):  # best first, so that groups with the same scores tie exactly
+        sums += tl.sum(tl.where(ranks == rank, by_group, 0.0), 1)
+    kept = _rank_best(sums.reshape(TOKENS, LANES), tl.arange(0, LANES)[None, :] < GROUPS, KEEP) >= 0
+    return tl.broadcast_to(kept[:, :, None], TOKENS, LANES, SIZE).reshape(TOKENS, LANES * SIZE)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _route(
+    logits_in: tl.tensor,
+    padding: "tl.tensor | None",
+    ids_out: tl.tensor,
+    weights_out: tl.tensor,
+    counts_out: tl.tensor,
+    free_counts_out: tl.tensor,
+    probs_out: tl.tensor,
+    squares_out: tl.tensor,
+    count: tl.tensor,
+    scale: tl.tensor,
+    E: tl.constexpr,
+    K: tl.constexpr,
+    PRE_SOFTMAX: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEEP: tl.constexpr,
+    FEW: tl.constexpr,
+    LOSSES: tl.constexpr,
+    GROUP_LANES: tl.constexpr,
+    EXPERT_LANES: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    program, lane = tl.program_id(0).to(tl.int64), tl.arange(0, GROUP_LANES * EXPERT_LANES)[None, :]
+    tokens = program * TOKENS + tl.arange(0, TOKENS)[:, None]
+    experts = lane // EXPERT_LANES * (E // GROUPS) + lane % EXPERT_LANES
+    is_expert = (lane // EXPERT_LANES < GROUPS) & (lane % EXPERT_LANES < E // GROUPS)
+    real = tokens < count
+    if padding is not None:
+        real &= tl.load(padding + tokens, real, other=1) == 0
+    logits = tl.load(logits_in + tokens * E + experts, real & is_expert, other=0).to(tl.float32)
+
+    probs, log_sum = _softmax(logits, is_expert)
+    scores = probs if PRE_SOFTMAX else logits
+    allowed = is_expert
+    if KEEP < GROUPS:
+        allowed &= _in_best_groups(scores, is_expert, GROUPS, KEEP, FEW, GROUP_LANES)
+    ranks = _rank_best(scores, allowed, K)
+    chosen, weights = ranks >= 0, probs
+    if not PRE_SOFTMAX:
+        weights, _ = _softmax(logits, chosen)
+    tl.store(ids_out + tokens * K + ranks, tl.where(real, experts, -1), chosen & (tokens < count))
+    tl.store(weights_out + tokens * K + ranks, tl.where(real, weights * scale, 0.0), chosen & (tokens < count))
+
+    cells = program * E + experts
+    tl.store(counts_out + cells, tl.sum((chosen & real).to(tl.int32), 0, keep_dims=True), is_expert)
+    if LOSSES:
+        if KEEP < GROUPS:
+            chosen = _rank_best(scores, is_expert, K) >= 0
+        tl.store(free_counts_out + cells, tl.sum((chosen & real).to(tl.int32), 0, keep_dims=True), is_expert)
+        tl.store(probs_out + cells, tl.sum(tl.where(real, probs, 0.0), 0, keep_dims=True), is_expert)
+        tl.store(squares_out + program, tl.sum(tl.where(real, log_sum * log_sum, 0.0)))
+
+
+@triton.jit(do_not_specialize=["count"])
+def _route_backward(
+    logits_in: tl.tensor,
+    ids: tl.tensor,
+    dweights: tl.tensor,
+    dprob_sums: "tl.tensor | None",
+    dsquare_sum: "tl.tensor | None",
+    out: tl.tensor,
+    count: tl.tensor,
+    scale: tl.tensor,
+    E: tl.constexpr,
+    K: tl.constexpr,
+    PRE_SOFTMAX: tl.constexpr,
+    LANES: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    tokens = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    experts = tl.arange(0, LANES)[None, :]
+    real = tl.load(ids + tokens * K, tokens < count, other=-1) >= 0
+    logits = tl.load(logits_in + tokens * E + experts, real & (experts < E), other=0).to(tl.float32)
+    probs, log_sum = _softmax(logits, experts < E)
+
+    chosen, spread = tl.zeros([TOKENS, LANES], tl.int1), tl.zeros([TOKENS, LANES], tl.float32)
+    for slot in range(K):
+        here = experts == tl.load(ids + tokens * K + slot, real, other=0).to(tl.int32)
+        chosen |= here
+        spread = tl.where(here, scale * tl.load(dweights + tokens * K + slot, real, other=0), spread)
+    weights = probs
+    if not PRE_SOFTMAX:
+        weights, _ = _softmax(logits, chosen)
+    dlogits = weights * (spread - tl.sum(weights * spread, 1, keep_dims=True))
+
+    if dprob_sums is not None:
+        dprobs = tl.load(dprob_sums + experts, experts < E, other=0)
+        dlogits += probs * (dprobs - tl.sum(probs * dprobs, 1, keep_dims=True))
+    if dsquare_sum is not None:
+        dlogits += probs * (2 * tl.load(dsquare_sum) * log_sum)
+    tl.store(out + tokens * E + experts, rounded(tl.where(real, dlogits, 0.0), out), (tokens < count) & (experts < E))

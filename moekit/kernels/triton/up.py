@@ -1,0 +1,104 @@
+"""Gather, the first GEMM and the activation: `Z = X·W1ᵀ + b1`, and `s ⊙ act(Z)`."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moekit.kernels.operands import Call
+from moekit.kernels.triton.activations import activate
+from moekit.kernels.triton.gemm import times_matrix
+from moekit.kernels.triton.plan import Plan, find_tile, tile_rows
+from moekit.kernels.triton.portable import launch, rounded
+from moekit.kernels.triton.stack import Stack, load_bias, stack_of
+
+
+def up(call: Call, plan: Plan, keep_z: bool) -> tuple[Tensor, Tensor]:
+    """Z [R, 2F or F], which has no rows unless `keep_z`, and `s ⊙ A` [R, F]."""
+    x, experts, tile, row_to_slot = call.x, call.experts, plan.tiling.up, plan.permutation.row_to_slot
+    hidden, width = experts.weight2[0].shape
+    halves = 2 if call.activation.gated else 1
+    z = x.new_empty(len(row_to_slot) if keep_z else 0, halves * width)
+    scaled = x.new_empty(len(row_to_slot), width)
+    launch(
+        _up,
+        len(plan.table) * triton.cdiv(halves * width, tile.columns),
+        x,
+        call.weights,
+        stack_of(experts.weight1, x.dtype),
+        None if experts.bias1 is None else stack_of(experts.bias1, x.dtype),
+        z if keep_z else None,
+        scaled,
+        plan.table,
+        row_to_slot,
+        hidden,
+        width,
+        K=call.weights.shape[1],
+        ACTIVATION=call.activation.key,
+        HALVES=halves,
+        EVEN=hidden % tile.inner == 0,
+        **tile.options(x),
+    )
+    return z, scaled
+
+
+def up_in_torch(call: Call, plan: Plan, keep_z: bool) -> tuple[Tensor, Tensor]:
+    x, (weight1, _, bias1, _), permutation = call.x, call.experts, plan.permutation
+    gathered = x[permutation.row_to_token()].double()
+    z = x.new_zeros(len(gathered), len(weight1[0]))
+    for expert, rows in enumerate(permutation.group_rows()):
+        bias = None if bias1 is None else bias1[expert].double()
+        z[rows] = torch.nn.functional.linear(gathered[rows], weight1[expert].double(), bias)
+    return z if keep_z else z[:0], (call.activation(z) * call.row_scale()).to(x.dtype)
+
+
+@triton.jit
+def _up(
+    x: tl.tensor,
+    weights: tl.tensor,
+    weight1: Stack,
+    bias1: "Stack | None",
+    z_out: "tl.tensor | None",
+    scaled_out: tl.tensor,
+    table: tl.tensor,
+    row_to_slot: tl.tensor,
+    hidden: tl.tensor,
+    width: tl.tensor,
+    K: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    HALVES: tl.constexpr,
+    EVEN: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INNER: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    UNITS: tl.constexpr = COLUMNS // HALVES  # of A. With a gate, one product holds their gate and up columns
+    expert, start, count, block = find_tile(table, tl.cdiv(width, UNITS))
+    if count == 0:
+        return
+    rows, real_rows = tile_rows(start, count, ROWS)
+    slots = tl.load(row_to_slot + rows)
+
+    lanes = tl.arange(0, COLUMNS)
+    real_columns = block * UNITS + lanes % UNITS < width
+    columns = block * UNITS + lanes % UNITS + lanes // UNITS * width
+    tokens = x + (slots // K).to(tl.int64) * hidden
+    z = times_matrix(tokens, weight1, expert, columns, real_columns, hidden, INNER, EVEN, PRECISION)
+    if bias1 is not None:
+        z += load_bias(bias1, expert, columns, real_columns)[None, :]
+    z = rounded(z, x)  # before the activation, so that backward recomputes the same A
+
+    units = block * UNITS + tl.arange(0, UNITS)[None, :]
+    real = real_rows[:, None] & (units < width)
+    if HALVES == 2:
+        z, up = tl.split(z.reshape(ROWS, 2, UNITS).permute(0, 2, 1))
+    if z_out is not None:
+        z_out += rows[:, None] * (HALVES * width) + units
+        tl.store(z_out, z, real)
+        if HALVES == 2:
+            tl.store(z_out + width, up, real)
+    a, _ = activate(z.to(tl.float32), ACTIVATION)
+    if HALVES == 2:
+        a *= up.to(tl.float32)
+    tl.store(scaled_out + rows[:, None] * width + units, rounded(a * tl.load(weights + slots)[:, None], x), real)

@@ -1,0 +1,144 @@
+"""The parameters' gradients: sums over each expert's rows, gathered on the way. An idle expert's are zero.
+
+Each element belongs to one program, which walks the rows in order, so the result is the same every time.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moekit.kernels.operands import PerExpert
+from moekit.kernels.permutation import Permutation
+from moekit.kernels.triton.plan import BAND, Plan, expert_span
+from moekit.kernels.triton.portable import dot, launch, rounded, steps
+from moekit.kernels.triton.stack import Stack, expert_rows, stack_of
+
+_BIAS_ROWS, _BIAS_COLUMNS = 32, 64
+
+
+class Rows(NamedTuple):
+    """Contiguous rows in sorted order, or with `row_to_slot` the tokens from which they are gathered."""
+
+    values: Tensor
+    row_to_slot: Tensor | None = None
+
+
+def weight_gradient(out: PerExpert, left: Rows, right: Rows, plan: Plan, accumulate: bool) -> None:
+    """Write, or add, `leftᵀ·right` of each expert into `out`, whose tensors must agree in dtype and strides."""
+    tile, permutation = plan.tiling.weight_gradient, plan.permutation
+    height, width = out[0].shape
+    launch(
+        _weight_gradient,
+        len(out) * triton.cdiv(height, tile.rows) * triton.cdiv(width, tile.columns),
+        permutation.group_ends,
+        left,
+        right,
+        stack_of(out, out[0].dtype),
+        height,
+        width,
+        K=permutation.slot_to_row.shape[1],
+        ACCUMULATE=accumulate,
+        **tile.options(left.values),
+    )
+
+
+def weight_gradient_in_torch(out: PerExpert, left: Rows, right: Rows, plan: Plan, accumulate: bool) -> None:
+    lefts, rights = _sorted(left, plan.permutation), _sorted(right, plan.permutation)
+    for target, rows in zip(out, plan.permutation.group_rows(), strict=True):
+        target.copy_(lefts[rows].T @ rights[rows] + (target if accumulate else 0))
+
+
+def bias_gradient(source: Rows, weights: Tensor | None, plan: Plan) -> Tensor:
+    """[E, width] in fp32: the sum of each expert's rows. Gathered rows are first scaled by their `weights`."""
+    ends, width = plan.permutation.group_ends, source.values.shape[1]
+    out = ends.new_empty(len(ends), width, dtype=torch.float32)
+    programs, k = len(ends) * triton.cdiv(width, _BIAS_COLUMNS), plan.permutation.slot_to_row.shape[1]
+    launch(_bias_gradient, programs, ends, source, weights, out, width, K=k, ROWS=_BIAS_ROWS, COLUMNS=_BIAS_COLUMNS)
+    return out
+
+
+def bias_gradient_in_torch(source: Rows, weights: Tensor | None, plan: Plan) -> Tensor:
+    values = _sorted(source, plan.permutation)
+    if weights is not None:
+        values = values * weights.flatten()[source.row_to_slot, None]
+    return torch.stack([values[rows].sum(0) for rows in plan.permutation.group_rows()]).float()
+
+
+def _sorted(source: Rows, permutation: Permutation) -> Tensor:
+    return (source.values if source.row_to_slot is None else source.values[permutation.row_to_token()]).double()
+
+
+@triton.jit
+def _load_rows(
+    source: Rows, rows: tl.tensor, real_rows: tl.tensor, columns: tl.tensor, width: tl.tensor, K: tl.constexpr
+) -> tl.tensor:
+    """Zeros outside the expert's rows, where memory may hold anything."""
+    if source.row_to_slot is not None:
+        rows = tl.load(source.row_to_slot + rows, real_rows, other=0) // K
+    pointers = source.values + rows.to(tl.int64)[:, None] * width + columns[None, :]
+    return tl.load(pointers, real_rows[:, None] & (columns < width)[None, :], other=0)
+
+
+@triton.jit
+def _weight_gradient(
+    group_ends: tl.tensor,
+    left: Rows,
+    right: Rows,
+    out: Stack,
+    height: tl.tensor,
+    width: tl.tensor,
+    K: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INNER: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    down, across = tl.cdiv(height, ROWS), tl.cdiv(width, COLUMNS)
+    expert, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
+    start, end = expert_span(group_ends, expert)
+    if ACCUMULATE and start == end:
+        return
+    i, j = tl.swizzle2d(tile // across, tile % across, down, across, BAND)
+    out_rows, out_columns = i * ROWS + tl.arange(0, ROWS), j * COLUMNS + tl.arange(0, COLUMNS)
+
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for first in steps(start, end, INNER):
+        rows = first + tl.arange(0, INNER)
+        lefts = _load_rows(left, rows, rows < end, out_rows, height, K)
+        rights = _load_rows(right, rows, rows < end, out_columns, width, K)
+        total = dot(lefts.trans(), rights, total, PRECISION)
+
+    targets = expert_rows(out, expert, out_rows)[:, None] + out_columns.to(tl.int64)[None, :] * out.column_stride
+    real = (out_rows < height)[:, None] & (out_columns < width)[None, :]
+    if ACCUMULATE:
+        total += tl.load(targets, real, other=0).to(tl.float32)
+    tl.store(targets, rounded(total, out.base), real)
+
+
+@triton.jit
+def _bias_gradient(
+    group_ends: tl.tensor,
+    source: Rows,
+    weights: "tl.tensor | None",
+    out: tl.tensor,
+    width: tl.tensor,
+    K: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    blocks = tl.cdiv(width, COLUMNS)
+    expert, columns = tl.program_id(0) // blocks, tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)
+    start, end = expert_span(group_ends, expert)
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for first in steps(start, end, ROWS):
+        rows = first + tl.arange(0, ROWS)
+        values = _load_rows(source, rows, rows < end, columns, width, K).to(tl.float32)
+        if weights is not None:
+            slots = tl.load(source.row_to_slot + rows, rows < end, other=0)
+            values *= tl.load(weights + slots, rows < end, other=0)[:, None]
+        total += values
+    tl.store(out + expert.to(tl.int64) * width + columns, tl.sum(total, 0), columns < width)
