@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
@@ -23,6 +25,11 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--require-gpu", False) and not torch.cuda.is_available():
         raise pytest.UsageError("--require-gpu was given, but torch sees no GPU")
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+        from tests import strict_interpreter
+
+        strict_interpreter.install()
 
 
 @pytest.fixture(scope="module", autouse=True)

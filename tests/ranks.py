@@ -92,7 +92,7 @@ def _serve(rank, size, on_gpus, folder, pipe):
     if on_gpus:
         torch.cuda.set_device(rank)
     else:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
     from moekit.megatron import cpu_host, torch_fallbacks
 
     warnings.simplefilter("ignore")

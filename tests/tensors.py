@@ -1,5 +1,7 @@
 """Test data on the test's device, and comparisons."""
 
+from contextlib import contextmanager
+
 import torch
 
 from tests.ranks import device
@@ -31,3 +33,13 @@ def assert_near(actual, expected, dtype=torch.float32, what=""):
 
 def gradients(module):
     return {name: parameter.grad for name, parameter in module.named_parameters() if parameter.requires_grad}
+
+
+@contextmanager
+def poisoned_memory():
+    """In this mode torch fills each tensor that it leaves uninitialised with NaN."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)

@@ -27,12 +27,12 @@ NAMED: dict[str, tuple[Elementwise, bool]] = {
     "squared_relu": (squared_relu, False),
 }
 
-# (grad, z) -> grad * f'(z). Autograd differentiates every other function.
-_DERIVATIVES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "silu": lambda grad, z: torch.ops.aten.silu_backward(grad, z),
-    "gelu": lambda grad, z: torch.ops.aten.gelu_backward(grad, z),
-    "relu": lambda grad, z: torch.ops.aten.threshold_backward(grad, z, 0),
-    "squared_relu": lambda grad, z: 2 * grad * F.relu(z),
+# (grad, z, out) -> grad * f'(z), written to out. Autograd differentiates every other function.
+_DERIVATIVES: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
+    "silu": lambda grad, z, out: torch.ops.aten.silu_backward.grad_input(grad, z, grad_input=out),
+    "gelu": lambda grad, z, out: torch.ops.aten.gelu_backward.grad_input(grad, z, grad_input=out),
+    "relu": lambda grad, z, out: torch.ops.aten.threshold_backward.grad_input(grad, z, 0, grad_input=out),
+    "squared_relu": lambda grad, z, out: torch.mul(grad, F.relu(z), out=out).mul_(2),
 }
 
 _MEGATRONS_SQUARED_RELU = ("megatron.core.activations", "squared_relu")  # by name, so as not to import Megatron
@@ -73,7 +73,10 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 class Activation(NamedTuple):
-    """`f(z)`, or `f(gate) * up` for `z = [gate, up]`. Results are in the working dtype."""
+    """`f(z)`, or `f(gate) * up` for `z = [gate, up]`.
+
+    Results are new tensors in the working dtype. A caller may ask for a named activation's in a narrower `dtype`.
+    """
 
     key: str
     gated: bool
@@ -82,30 +85,42 @@ class Activation(NamedTuple):
     def is_named(self) -> bool:
         return self.key in _DERIVATIVES
 
-    def __call__(self, z: Tensor) -> Tensor:
-        # A user's function may work in place, and z is kept for backward.
-        z = z.to(working_dtype(z.dtype), copy=not self.is_named)
-        if not self.gated:
-            return function_of(self.key)(z)
-        gate, up = z.chunk(2, dim=-1)
-        return function_of(self.key)(gate) * up
+    def __call__(self, z: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        z, function = self._cast(z, dtype), function_of(self.key)
+        gate, up = z.chunk(2, dim=-1) if self.gated else (z, None)
+        # A user's function may work in place, or return a tensor that it keeps.
+        opened = function(gate) if self.is_named else function(gate.clone()).clone()
+        return opened if up is None else opened.mul_(up)
 
-    def with_pullback(self, z: Tensor) -> tuple[Tensor, Pullback]:
-        """The activation of `z`, and the function that turns its gradient into that of `z`."""
-        z = z.to(working_dtype(z.dtype))
+    def with_pullback(self, z: Tensor, dtype: torch.dtype | None = None) -> tuple[Tensor, Pullback]:
+        """The activation of `z`, and the function that turns its gradient, which it overwrites, into that of `z`."""
+        z = self._cast(z, dtype)
         if not self.gated:
-            return self._differentiate(z)
+            opened, derivative = self._differentiate(z)
+            return opened, lambda grad: derivative(grad, grad)
         gate, up = z.chunk(2, dim=-1)
-        opened, pullback = self._differentiate(gate)
-        return opened * up, lambda grad: torch.cat([pullback(grad * up), grad * opened], dim=-1)
+        opened, derivative = self._differentiate(gate)
 
-    def _differentiate(self, z: Tensor) -> tuple[Tensor, Pullback]:
+        def pullback(grad: Tensor) -> Tensor:
+            dz = z.new_empty(z.shape)
+            dgate, dup = dz.chunk(2, dim=-1)
+            torch.mul(grad, opened, out=dup)
+            derivative(grad.mul_(up), dgate)
+            return dz
+
+        return opened * up, pullback
+
+    def _cast(self, z: Tensor, dtype: torch.dtype | None) -> Tensor:
+        return z.to(dtype if dtype and self.is_named else working_dtype(z.dtype))
+
+    def _differentiate(self, z: Tensor) -> tuple[Tensor, Callable[[Tensor, Tensor], Tensor]]:
+        """`f(z)`, and the function of (grad, out) that writes `grad * f'(z)`."""
         function = function_of(self.key)
         if self.is_named:
-            return function(z), lambda grad: _DERIVATIVES[self.key](grad, z)
+            return function(z), lambda grad, out: _DERIVATIVES[self.key](grad, z, out)
         # Inside a torch op, autograd is off at a level that `enable_grad` does not reach, and this does.
         with torch.inference_mode(False), torch.enable_grad():
             leaf = z.detach().requires_grad_()
             output = function(leaf.clone())
             (slope,) = torch.autograd.grad(output, leaf, torch.ones_like(output))
-        return output.detach(), lambda grad: grad * slope
+        return output.detach().clone(), lambda grad, out: torch.mul(grad, slope, out=out)

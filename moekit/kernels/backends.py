@@ -10,8 +10,9 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from moekit.kernels import cpu, first_use, grouped_mm, permutation, routing
+from moekit.kernels import first_use, grouped_mm, permutation, routing
 from moekit.kernels.cases import Case, ExpertsCase, RoutingCase, RowsCase, SortingCase
+from moekit.kernels.cpu import experts as cpu
 from moekit.kernels.operands import Call, Needs
 
 _TRITON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -33,6 +34,11 @@ def for_experts(backend: str, call: Call, keep_z: bool, needs: Needs | None = No
     if backend == "grouped_mm" and obstacle:
         raise _refusal(backend, obstacle)
     return grouped_mm if backend == "grouped_mm" or (backend == "auto" and on_gpu(x) and not obstacle) else cpu
+
+
+def can_decode(backend: str, x: Tensor) -> bool:
+    """Whether the `cpu` back end's shortcut for one token may be taken."""
+    return x.is_cpu and (backend == "cpu" or (backend == "auto" and not on_gpu(x)))
 
 
 def for_routing(backend: str, logits: Tensor, rule: routing.Rule, padded: bool) -> ModuleType:

@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from moekit.config import BACKENDS, check_choice
-from moekit.kernels.activations import NAMED, Elementwise, key_of
-from moekit.kernels.op import forward_op, pack
+from moekit.kernels import backends, eager
+from moekit.kernels.activations import NAMED, Activation, Elementwise, key_of
+from moekit.kernels.cpu import decode
+from moekit.kernels.op import forward, forward_op, pack
 from moekit.kernels.operands import ExpertWeights, PerExpert
 
 _MAX_ROUTES = 2**31 - 1  # the groups' ends are int32, as torch's grouped GEMM takes them
@@ -70,11 +72,18 @@ def fused_experts(
             )
         activation = NAMED[activation][0]
     check_choice("backend", backend, BACKENDS)
+    key = key_of(activation, x)
+    if eager.is_plain_inference(x) and x.shape[0] == 1 and backends.can_decode(backend, x):
+        (ids,), num_experts = expert_ids.tolist(), len(experts.weight1)
+        if all(0 <= expert < num_experts for expert in ids):
+            with eager.without_autocast(x):
+                return decode.forward(x, ids, weights, experts, Activation(key, gated))
+
     num_rows = expert_ids.numel() if num_routes is None else num_routes
-    options = key_of(activation, x), gated, backend, num_rows, torch.is_grad_enabled(), into_main_grad
+    options = key, gated, backend, num_rows, torch.is_grad_enabled(), into_main_grad
     # A compiled backward pass cannot see `main_grad`, so that case leaves the graph.
     op = torch.compiler.disable(forward_op) if into_main_grad and torch.compiler.is_compiling() else forward_op
-    return op(x, expert_ids, weights, *map(pack, experts), *options)[0]
+    return eager.call(op, forward, x, expert_ids, weights, *map(pack, experts), *options)[0]
 
 
 def autocast_input(x: Tensor) -> tuple[Tensor, bool]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from moekit.kernels import backends
 from moekit.kernels.activations import Activation, function_of
+from moekit.kernels.eager import without_autocast
 from moekit.kernels.main_grad import main_grads, mark_added
 from moekit.kernels.operands import Call, ExpertWeights, Gradients, Needs, PerExpert
 from moekit.kernels.permutation import Permutation
@@ -33,8 +34,7 @@ def _unpack(*lists: list[Tensor]) -> ExpertWeights:
     return ExpertWeights(*fields)
 
 
-@torch.library.custom_op("moekit::expert_mlp", mutates_args=())
-def forward_op(
+def forward(
     x: Tensor,
     expert_ids: Tensor,
     weights: Tensor,
@@ -51,12 +51,16 @@ def forward_op(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Returns y, then what backward needs: Z and the permutation, which are the same from every back end."""
     experts = _unpack(weight1, weight2, bias1, bias2)
-    _check_ids(expert_ids, len(experts.weight1), num_rows)
-    permutation = backends.for_sorting(backend, expert_ids).sort_slots(expert_ids, len(experts.weight1), num_rows)
+    num_experts = len(experts.weight1)
+    _check_ids(expert_ids, num_experts, num_rows)
+    permutation = backends.for_sorting(backend, expert_ids).sort_slots(expert_ids, num_experts, num_rows)
     call = Call(x, weights, experts, permutation, Activation(activation, gated))
-    with torch.autocast(x.device.type, enabled=False):
+    with without_autocast(x):
         y, z = backends.for_experts(backend, call, keep_z).forward(call, keep_z)
     return y, z, *permutation
+
+
+forward_op = torch.library.custom_op("moekit::expert_mlp", forward, mutates_args=())
 
 
 @torch.library.custom_op("moekit::expert_mlp_backward", mutates_args=())
@@ -88,7 +92,7 @@ def _gradients(
 ) -> Gradients:
     x, weights, z, *permutation = kept
     call = Call(x, weights, _unpack(*lists), Permutation(*permutation), Activation(activation, gated))
-    with torch.autocast(x.device.type, enabled=False), torch.no_grad():
+    with without_autocast(x), torch.no_grad():
         return backends.for_experts(backend, call, True, needs).backward(call, z, dy, needs)
 
 

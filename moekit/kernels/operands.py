@@ -14,6 +14,7 @@ outputs, so only x and Z are kept, and no GEMM runs twice.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from moekit.kernels.activations import Activation, working_dtype
@@ -38,13 +39,10 @@ class Call(NamedTuple):
     permutation: Permutation
     activation: Activation
 
-    def row_scale(self) -> Tensor:
-        """s [R, 1], in the working dtype."""
-        return (
-            self.weights.flatten()
-            .index_select(0, self.permutation.row_to_slot)[:, None]
-            .to(working_dtype(self.x.dtype))
-        )
+    def row_scale(self, dtype: torch.dtype | None = None) -> Tensor:
+        """s [R, 1], by default in the working dtype."""
+        scale = self.weights.reshape(-1, 1).index_select(0, self.permutation.row_to_slot)
+        return scale.to(dtype or working_dtype(self.x.dtype))
 
 
 class Needs(NamedTuple):

@@ -18,6 +18,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moekit.kernels.eager import is_plain_inference
+
 
 class Permutation(NamedTuple):
     """All int32."""
@@ -48,8 +50,10 @@ def sort_slots(groups: Tensor, num_groups: int, num_rows: int) -> Permutation:
 
 
 def count_slots(groups: Tensor, num_groups: int) -> Tensor:
-    """[num_groups] int64: how many slots name each group. (`bincount` would wait for the device.)"""
+    """[num_groups] int64: how many slots name each group. (`bincount` would make a GPU wait.)"""
     flat = groups.flatten()
+    if flat.is_cpu and is_plain_inference(flat):
+        return (flat + 1).bincount(minlength=num_groups + 1)[1:]
     return flat.new_zeros(num_groups).scatter_add_(0, flat.clamp(min=0), (flat >= 0).long())
 
 

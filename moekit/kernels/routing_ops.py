@@ -5,23 +5,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moekit.kernels import backends
+from moekit.kernels import backends, eager
 from moekit.kernels.activations import working_dtype
 from moekit.kernels.routing import Routed, RoutedGradients, Rule
 
 _RULE = "int k, bool pre_softmax, float scale, bool losses, int num_groups, int keep, int few"
 
 
-@torch.library.custom_op(
+def route(logits: Tensor, padding: Tensor | None, backend: str, rule: Rule) -> Routed:
+    return Routed(*eager.call(route_op, _route, logits, padding, backend, *rule))
+
+
+def _route(logits: Tensor, padding: Tensor | None, backend: str, *fields: Any) -> tuple[Tensor, ...]:
+    """Returns the fields of a `Routed`."""
+    rule = Rule(*fields)
+    with eager.without_autocast(logits):
+        return tuple(backends.for_routing(backend, logits, rule, padding is not None).route(logits, padding, rule))
+
+
+route_op = torch.library.custom_op(
     "moekit::route",
+    _route,
     mutates_args=(),
     schema=f"(Tensor logits, Tensor? padding, str backend, {_RULE}) -> ({', '.join(['Tensor'] * len(Routed._fields))})",
 )
-def route_op(logits: Tensor, padding: Tensor | None, backend: str, *fields: Any) -> tuple[Tensor, ...]:
-    """Returns the fields of a `Routed`."""
-    rule = Rule(*fields)
-    with torch.autocast(logits.device.type, enabled=False):
-        return tuple(backends.for_routing(backend, logits, rule, padding is not None).route(logits, padding, rule))
 
 
 @torch.library.custom_op(
@@ -33,7 +40,7 @@ def route_backward_op(
     logits: Tensor, ids: Tensor, gradients: list[Any], padded: bool, backend: str, *fields: Any
 ) -> Tensor:
     rule = Rule(*fields)
-    with torch.autocast(logits.device.type, enabled=False):
+    with eager.without_autocast(logits):
         kernels = backends.for_routing(backend, logits, rule, padded)
         return kernels.route_backward(logits, ids, RoutedGradients(*gradients), rule)
 

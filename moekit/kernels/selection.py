@@ -3,9 +3,20 @@
 import torch
 from torch import Tensor
 
+_LEAST_FOR_TOPK = 2**12  # scores
+
 
 def top_k(scores: Tensor, k: int) -> Tensor:
-    """[T, E] -> ids [T, k], best first. A stable sort, because `torch.topk` breaks ties as it likes."""
+    """[T, E] -> ids [T, k], best first."""
+    if not scores.is_cpu or scores.numel() < _LEAST_FOR_TOPK or k == scores.shape[1]:
+        return _by_stable_sort(scores, k)
+    # `topk` is several times faster, but breaks ties as it likes. Finding those rows would make a GPU wait.
+    best, ids = scores.topk(k + 1)
+    tied = (best[:, :-1] > best[:, 1:]).all(1).logical_not_().nonzero()[:, 0]  # or with a NaN
+    return ids[:, :k].index_copy(0, tied, _by_stable_sort(scores[tied], k)).contiguous()
+
+
+def _by_stable_sort(scores: Tensor, k: int) -> Tensor:
     return scores.sort(dim=1, descending=True, stable=True).indices[:, :k].contiguous()
 
 

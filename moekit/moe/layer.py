@@ -1,5 +1,6 @@
 """The MoE layer: route, dispatch, compute, combine."""
 
+import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
@@ -36,7 +37,7 @@ def run_moe(router: Router, dispatcher: Dispatcher, experts: Experts, x: Tensor,
     x = x.contiguous()  # so that the router and the experts keep one tensor between them
     routing = router(x, padding_mask, as_ids=True)
     tokens, _ = autocast_input(x.view(-1, x.shape[-1]))  # before the network, which then carries half
-    experts_train = any(parameter.requires_grad for parameter in experts.parameters())
+    experts_train = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in experts.parameters())
 
     work = dispatcher.dispatch(tokens, routing, experts_train)
     results = experts(work.rows, work.expert_ids, work.weights, work.num_routes)

@@ -16,9 +16,9 @@ from moekit.config import (
     group_limit,
     init_methods,
 )
-from moekit.kernels.routing import Routed, Rule
-from moekit.kernels.routing_ops import route_op
-from moekit.router.gating import Gating
+from moekit.kernels.routing import Rule
+from moekit.kernels.routing_ops import route
+from moekit.router.gating import gate
 from moekit.router.losses import AttachLoss, balance_loss, z_loss
 from moekit.router.statistics import LayerStats, RunningStats
 
@@ -92,9 +92,9 @@ class Router(nn.Module):
         config = self.config
         check_config(config, self.ep_size)
         tokens, padding = self._flatten(x, padding_mask)
-        logits = Gating.apply(tokens, self.weight, self.bias, padding, self._gating_dtype(x))
+        logits = gate(tokens, self.weight, self.bias, padding, self._gating_dtype(x))
         backend = self._backend or getattr(config, "backend", "auto")
-        routed = Routed(*route_op(logits, padding, backend, *self._rule()))
+        routed = route(logits, padding, backend, self._rule())
 
         k, weights = config.moe_router_topk, routed.weights
         num_tokens = routed.counts.new_full((), len(tokens)) if padding is None else (~padding).sum()

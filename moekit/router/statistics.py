@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from moekit.kernels import eager
+
 
 @dataclass(frozen=True, kw_only=True)
 class LayerStats:
@@ -29,7 +31,7 @@ class RunningStats:
         self.counts, self.losses = self.counts.to(device), self.losses.to(device)
 
     def add(self, counts: Tensor, num_tokens: Tensor, k: int, *aux_and_z: Tensor) -> None:
-        _add_unless_recomputing(self.counts, self.losses, counts, num_tokens, k, list(aux_and_z))
+        eager.call(_add_op, _add_unless_recomputing, self.counts, self.losses, counts, num_tokens, k, list(aux_and_z))
 
     def pop(self, name: str) -> LayerStats:
         counts, (asked, calls) = self.counts[:-2].to("cpu", copy=True), self.counts[-2:].tolist()
@@ -40,11 +42,9 @@ class RunningStats:
         return LayerStats(name=name, tokens_per_expert=counts, dropped=dropped, aux_loss=aux_loss, z_loss=z_loss)
 
 
-@torch.library.custom_op("moekit::add_to_stats", mutates_args=("count_totals", "loss_totals"))
 def _add_unless_recomputing(
     count_totals: Tensor, loss_totals: Tensor, counts: Tensor, num_tokens: Tensor, k: int, losses: list[Tensor]
 ) -> None:
-    """An op, so that the question is asked at each run and not once, when a graph is traced."""
     if is_recompute():
         return
     count_totals[:-2].add_(counts)
@@ -52,6 +52,12 @@ def _add_unless_recomputing(
     if losses:
         count_totals[-1].add_(num_tokens > 0)
         loss_totals.add_(torch.stack(losses))
+
+
+# An op, so that the question is asked at each run and not once, when a graph is traced.
+_add_op = torch.library.custom_op(
+    "moekit::add_to_stats", _add_unless_recomputing, mutates_args=("count_totals", "loss_totals")
+)
 
 
 def is_recompute() -> bool:

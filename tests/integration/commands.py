@@ -7,7 +7,7 @@ import sys
 
 MOEKIT = [sys.executable, "-m", "moekit"]
 SMALL = ["--layers=2", "--hidden-size=32", "--expert-size=32", "--seq-length=32", "--batch-size=8", "--sample-tokens=8"]
-ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "TRITON_INTERPRET": "0"}
 
 
 def start(*command, **options):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moekit.kernels import permutation, routing
 from moekit.kernels.cases import Case, ExpertsCase, RoutingCase, RowsCase, SortingCase, allows_tf32
+from moekit.kernels.comparison import ROUNDING, compare
 from moekit.kernels.operands import Call, ExpertWeights, PerExpert
 from moekit.kernels.triton import route, rows, sort
 from moekit.kernels.triton.down_backward import down_backward, down_backward_in_torch
@@ -23,14 +24,8 @@ from moekit.kernels.triton.weight_gradient import (
     weight_gradient_in_torch,
 )
 
-# The largest error that rounding explains, as a share of the largest value. TF32 has fp16's precision.
-_ROUNDING = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 # Several tiles with a ragged end, an idle expert, a single row and a ragged tile. The remaining slots are unused.
 _GROUP_SIZES = (330, 0, 1, 40)
-
-
-class Mismatch(Exception):
-    """A kernel's result is not its twin's."""
 
 
 class Pair(NamedTuple):
@@ -47,19 +42,6 @@ def check(case: Case, device: torch.device) -> None:
         compare(pair.name, pair.kernel(), pair.twin(), pair.rounding)
 
 
-def compare(name: str, actual: Any, expected: Any, rounding: float = 0.0) -> None:
-    """Raise a `Mismatch` unless tensors, or tuples of them, agree. Integers must be equal."""
-    results = [(actual, expected)] if isinstance(expected, Tensor) else zip(actual, expected, strict=True)
-    for index, (ours, theirs) in enumerate(results):
-        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-            raise Mismatch(f"result {index} of {name} is {ours.dtype} {list(ours.shape)}")
-        if theirs.numel():
-            error = float((ours.double() - theirs.double()).abs().max())
-            allowed = rounding * float(theirs.abs().max()) if theirs.is_floating_point() else 0
-            if not error <= allowed:
-                raise Mismatch(f"result {index} of {name} is off by {error:.3g}, where {allowed:.3g} is allowed")
-
-
 def pairs(case: Case, device: torch.device) -> Iterator[Pair]:
     """The inputs come from a generator of their own, so the caller's random numbers stay as they are."""
     draw = _Draw(torch.Generator().manual_seed(0), device)
@@ -74,7 +56,7 @@ def pairs(case: Case, device: torch.device) -> Iterator[Pair]:
         call = _call(case, draw)
         plan = plan_tiles_in_torch(call.permutation, choose_tiling(call.x, case.width))
         yield Pair("plan", lambda: plan_tiles(*plan[:2]).table, lambda: plan.table)
-        rounding = _ROUNDING[torch.float16 if case.dtype == torch.float32 and allows_tf32() else case.dtype]
+        rounding = ROUNDING[torch.float16 if case.dtype == torch.float32 and allows_tf32() else case.dtype]
         for pair in (_backward if case.backward else _forward)(case, call, plan, draw):
             yield pair._replace(rounding=rounding)
         yield from _rows(RowsCase(case.dtype, case.hidden, case.k), draw, gather=False)
@@ -101,7 +83,7 @@ def _routing(case: RoutingCase, draw: _Draw) -> Iterator[Pair]:
     tokens, rule = 67, case.rule
     logits = (draw.normal(torch.float32, tokens, case.num_experts, scale=16).round() / 16).to(case.dtype)
     padding = draw.integers(4, tokens) == 0 if case.padded else None
-    yield _pair("route", route.route, routing.route, logits, padding, rule)._replace(rounding=_ROUNDING[torch.float32])
+    yield _pair("route", route.route, routing.route, logits, padding, rule)._replace(rounding=ROUNDING[torch.float32])
 
     ids = routing.route(logits, padding, rule).ids
     dweights, *dlosses = (draw.normal(torch.float32, *shape) for shape in (ids.shape, [case.num_experts], []))
@@ -110,13 +92,13 @@ def _routing(case: RoutingCase, draw: _Draw) -> Iterator[Pair]:
             dweights, *(d if use else None for d, use in zip(dlosses, used, strict=True))
         )
         pair = _pair("route backward", route.route_backward, routing.route_backward, logits, ids, gradients, rule)
-        yield pair._replace(rounding=_ROUNDING[case.dtype])
+        yield pair._replace(rounding=ROUNDING[case.dtype])
 
 
 def _rows(case: RowsCase, draw: _Draw, gather: bool = True) -> Iterator[Pair]:
     values, slot_to_row = draw.normal(case.dtype, 29, case.width), draw.integers(30, 19, case.k).int() - 1
     pair = _pair("gather-sum", rows.sum_rows, permutation.sum_rows, values, slot_to_row)
-    yield pair._replace(rounding=_ROUNDING[case.dtype])
+    yield pair._replace(rounding=ROUNDING[case.dtype])
     if gather:
         yield _pair("gather", rows.gather_rows, permutation.gather_rows, values, draw.integers(29, 37).int())
 
@@ -153,7 +135,7 @@ def _backward(case: ExpertsCase, call: Call, plan: Plan, draw: _Draw) -> Iterato
     (weight1, weight2, _, _), row_to_slot = call.experts, plan.permutation.row_to_slot
     z, scaled = (draw.normal(case.dtype, len(row_to_slot), width) for width in (len(weight1[0]), case.width))
     dy = Rows(draw.normal(case.dtype, *call.x.shape), row_to_slot)
-    yield _pair("down backward", down_backward, down_backward_in_torch, call, z, dy.values, plan, case.needs_g)
+    yield _pair("down backward", down_backward, down_backward_in_torch, call, z, dy.tensor, plan, case.needs_g)
     yield _pair("dX", project, project_in_torch, z, weight1, True, None, call.weights, plan)
 
     def gradient(function: Callable[..., None], start: Tensor, left: Rows, right: Rows) -> Callable[[], Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moekit.kernels.operands import Call
 from moekit.kernels.triton.activations import activate
-from moekit.kernels.triton.gemm import times_matrix
+from moekit.kernels.triton.gemm import half, times_matrix
 from moekit.kernels.triton.plan import Plan, find_tile, tile_rows
 from moekit.kernels.triton.portable import launch, rounded, steps
 from moekit.kernels.triton.stack import Stack, load_bias, stack_of
@@ -28,8 +28,8 @@ def down_backward(call: Call, z: Tensor, dy: Tensor, plan: Plan, needs_g: bool) 
         dy,
         z,
         call.weights,
-        stack_of(experts.weight2, dy.dtype, transposed=True) if needs_g else None,
-        None if experts.bias2 is None else stack_of(experts.bias2, dy.dtype),
+        stack_of(experts.weight2 if needs_g else None, dy.dtype, transposed=True),
+        stack_of(experts.bias2, dy.dtype),
         dz,
         ds_parts,
         scaled,
@@ -66,8 +66,8 @@ def _down_backward(
     dy: tl.tensor,
     z: tl.tensor,
     weights: tl.tensor,
-    weight2: "Stack | None",
-    bias2: "Stack | None",
+    weight2: Stack,
+    bias2: Stack,
     dz_out: tl.tensor,
     ds_parts: tl.tensor,
     scaled_out: tl.tensor,
@@ -90,27 +90,30 @@ def _down_backward(
         return
     rows, real_rows = tile_rows(start, count, ROWS)
     slots = tl.load(row_to_slot + rows).to(tl.int64)
-    units = block * COLUMNS + tl.arange(0, COLUMNS)
     tokens = dy + slots // K * hidden
-    if weight2 is not None:
-        g = times_matrix(tokens, weight2, expert, units, units < width, hidden, INNER, EVEN, PRECISION)
+    if weight2.base is not None:
+        columns = block * COLUMNS + tl.arange(0, COLUMNS)
+        product = times_matrix(tokens, weight2, expert, columns, columns < width, hidden, INNER, EVEN, PRECISION)
 
-    real = real_rows[:, None] & (units < width)[None, :]
-    in_z = rows[:, None] * (HALVES * width) + units[None, :]
-    scale = tl.load(weights + slots)[:, None]
-    opened, slope = activate(tl.load(z + in_z, real, other=0).to(tl.float32), ACTIVATION)
-    a = opened
-    if HALVES == 2:
-        up = tl.load(z + in_z + width, real, other=0).to(tl.float32)
-        a, slope = opened * up, slope * up
-    tl.store(scaled_out + rows[:, None] * width + units[None, :], rounded(a * scale, z), real)
-
-    if weight2 is not None:
-        ds = tl.sum(g * a, 1)
-        tl.store(dz_out + in_z, rounded(g * scale * slope, z), real)
+    scale, ds = tl.load(weights + slots)[:, None], tl.zeros([ROWS], tl.float32)
+    for part in tl.static_range(4):  # all of Z's tile would not fit in the registers beside the product
+        units = block * COLUMNS + part * (COLUMNS // 4) + tl.arange(0, COLUMNS // 4)[None, :]
+        real, in_z = real_rows[:, None] & (units < width), rows[:, None] * (HALVES * width) + units
+        opened, slope = activate(tl.load(z + in_z, real, other=0).to(tl.float32), ACTIVATION)
+        a = opened
         if HALVES == 2:
-            tl.store(dz_out + in_z + width, rounded(g * scale * opened, z), real)
-        if bias2 is not None:
+            up = tl.load(z + in_z + width, real, other=0).to(tl.float32)
+            a, slope = opened * up, slope * up
+        tl.store(scaled_out + rows[:, None] * width + units, rounded(a * scale, z), real)
+        if weight2.base is not None:
+            g = half(half(product, part // 2), part % 2)
+            ds += tl.sum(g * a, 1)
+            tl.store(dz_out + in_z, rounded(g * scale * slope, z), real)
+            if HALVES == 2:
+                tl.store(dz_out + in_z + width, rounded(g * scale * opened, z), real)
+
+    if weight2.base is not None:
+        if bias2.base is not None:
             ds += _times_bias(tokens, bias2, expert, block, blocks, hidden, INNER)
         tl.store(ds_parts + slots * blocks + block, ds, real_rows)
 

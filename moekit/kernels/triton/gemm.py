@@ -35,3 +35,10 @@ def times_matrix(
         left += INNER
         right += INNER * tl.cast(matrices.column_stride, tl.int64)
     return total
+
+
+@triton.jit
+def half(tile: tl.tensor, WHICH: tl.constexpr) -> tl.tensor:
+    """The left or the right half of a tile's columns."""
+    left, right = tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
+    return right if WHICH else left

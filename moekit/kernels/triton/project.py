@@ -25,7 +25,7 @@ def project(
         len(plan.table) * triton.cdiv(hidden, tile.columns),
         rows,
         stack_of(matrices, rows.dtype, transposed),
-        None if bias is None else stack_of(bias, rows.dtype),
+        stack_of(bias, rows.dtype),
         weights,
         out,
         plan.table,
@@ -53,7 +53,7 @@ def project_in_torch(
 def _project(
     source: tl.tensor,
     matrices: Stack,
-    bias: "Stack | None",
+    bias: Stack,
     weights: tl.tensor,
     out: tl.tensor,
     table: tl.tensor,
@@ -74,7 +74,7 @@ def _project(
     real_columns = columns < hidden
 
     total = times_matrix(source + rows * width, matrices, expert, columns, real_columns, width, INNER, EVEN, PRECISION)
-    if bias is not None:
+    if bias.base is not None:
         scale = tl.load(weights + tl.load(row_to_slot + rows))
         total += scale[:, None] * load_bias(bias, expert, columns, real_columns)[None, :]
     out += rows[:, None] * hidden + columns[None, :]

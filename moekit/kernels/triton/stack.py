@@ -16,16 +16,18 @@ class Stack(NamedTuple):
     Triton notes which integer arguments are multiples of 16, so such a step keeps the loads wide.
     """
 
-    base: Tensor
+    base: Tensor | None  # None for no tensors. Triton 3.6 cannot compare a tuple itself with None
     table: Tensor | None  # [E] int64
     step: int
     row_stride: int
     column_stride: int  # 0 for a bias
 
 
-def stack_of(tensors: PerExpert, dtype: torch.dtype, transposed: bool = False) -> Stack:
+def stack_of(tensors: PerExpert | None, dtype: torch.dtype, transposed: bool = False) -> Stack:
     """Copies only to change the dtype, as autocast asks, or if the experts' strides differ."""
-    if not isinstance(tensors, Tensor) and not is_uniform(tensors, dtype):
+    if tensors is None:
+        return Stack(None, None, 0, 0, 0)
+    if not isinstance(tensors, Tensor) and not _is_uniform(tensors, dtype):
         tensors = torch.stack([tensor.to(dtype) for tensor in tensors])
     if isinstance(tensors, Tensor):
         base, table = tensors.to(dtype), None
@@ -39,13 +41,16 @@ def stack_of(tensors: PerExpert, dtype: torch.dtype, transposed: bool = False) -
     return Stack(base, table, step, row_stride, column_stride)
 
 
-def is_uniform(tensors: PerExpert, dtype: torch.dtype) -> bool:
+def _is_uniform(tensors: PerExpert, dtype: torch.dtype) -> bool:
     strides = tensors[0].stride()
     return all(tensor.dtype == dtype and tensor.stride() == strides for tensor in tensors)
 
 
 def _table(tensors: list[Tensor]) -> tuple[Tensor, int]:
-    """Built at each call, since optimizers move parameters. From pinned memory the copy does not wait."""
+    """Built at each call, since optimizers move parameters.
+
+    From pinned memory the copy does not wait, and torch keeps that memory for good if a CUDA graph captures it.
+    """
     start, size = tensors[0].data_ptr(), tensors[0].element_size()
     offsets = [(tensor.data_ptr() - start) // size for tensor in tensors]
     step = 1 if any(offset % 16 for offset in offsets) else 16

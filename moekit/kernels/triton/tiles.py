@@ -22,7 +22,9 @@ class Tile(NamedTuple):
 
     def options(self, operand: Tensor) -> dict[str, object]:
         sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "INNER": self.inner}
-        return {**sizes, "PRECISION": precision(operand.dtype), "num_warps": self.warps, "num_stages": self.stages}
+        # Given no limit, ptxas sets a low one for small tiles, and spills to keep it.
+        compiler = {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": 255 if self.rows < 128 else None}
+        return {**sizes, "PRECISION": precision(operand.dtype), **compiler}
 
 
 class Tiling(NamedTuple):
@@ -30,13 +32,13 @@ class Tiling(NamedTuple):
 
     up: Tile
     project: Tile
-    down_backward: Tile  # narrower, since its last step holds both halves of Z beside the product
+    down_backward: Tile  # narrower, since its last step holds parts of Z beside the product
     weight_gradient: Tile  # deeper, since looking up the rows to gather takes a stage
 
 
 _SIXTEEN_BIT = {
-    80: Tiling(Tile(128, 128, 64, 8, 3), Tile(128, 128, 64, 8, 3), Tile(128, 64, 64, 8, 4), Tile(128, 128, 32, 4, 5)),
-    89: Tiling(Tile(128, 128, 32, 8, 4), Tile(128, 128, 32, 4, 4), Tile(128, 64, 32, 8, 4), Tile(128, 128, 32, 4, 5)),
+    80: Tiling(Tile(128, 128, 64, 8, 3), Tile(128, 128, 64, 8, 3), Tile(128, 64, 64, 8, 4), Tile(128, 128, 32, 8, 5)),
+    89: Tiling(Tile(128, 128, 32, 8, 4), Tile(128, 128, 32, 8, 4), Tile(128, 64, 32, 8, 4), Tile(128, 128, 32, 8, 5)),
     90: Tiling(Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 8, 3), Tile(128, 128, 64, 8, 4), Tile(128, 256, 64, 8, 5)),
     100: Tiling(Tile(128, 256, 64, 8, 4), Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 8, 4), Tile(128, 256, 64, 8, 5)),
 }

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moekit.kernels.operands import Call
 from moekit.kernels.triton.activations import activate
-from moekit.kernels.triton.gemm import times_matrix
+from moekit.kernels.triton.gemm import half, times_matrix
 from moekit.kernels.triton.plan import Plan, find_tile, tile_rows
 from moekit.kernels.triton.portable import launch, rounded
 from moekit.kernels.triton.stack import Stack, load_bias, stack_of
@@ -26,7 +26,7 @@ def up(call: Call, plan: Plan, keep_z: bool) -> tuple[Tensor, Tensor]:
         x,
         call.weights,
         stack_of(experts.weight1, x.dtype),
-        None if experts.bias1 is None else stack_of(experts.bias1, x.dtype),
+        stack_of(experts.bias1, x.dtype),
         z if keep_z else None,
         scaled,
         plan.table,
@@ -57,7 +57,7 @@ def _up(
     x: tl.tensor,
     weights: tl.tensor,
     weight1: Stack,
-    bias1: "Stack | None",
+    bias1: Stack,
     z_out: "tl.tensor | None",
     scaled_out: tl.tensor,
     table: tl.tensor,
@@ -85,14 +85,14 @@ def _up(
     columns = block * UNITS + lanes % UNITS + lanes // UNITS * width
     tokens = x + (slots // K).to(tl.int64) * hidden
     z = times_matrix(tokens, weight1, expert, columns, real_columns, hidden, INNER, EVEN, PRECISION)
-    if bias1 is not None:
+    if bias1.base is not None:
         z += load_bias(bias1, expert, columns, real_columns)[None, :]
     z = rounded(z, x)  # before the activation, so that backward recomputes the same A
 
     units = block * UNITS + tl.arange(0, UNITS)[None, :]
     real = real_rows[:, None] & (units < width)
     if HALVES == 2:
-        z, up = tl.split(z.reshape(ROWS, 2, UNITS).permute(0, 2, 1))
+        z, up = half(z, 0), half(z, 1)
     if z_out is not None:
         z_out += rows[:, None] * (HALVES * width) + units
         tl.store(z_out, z, real)

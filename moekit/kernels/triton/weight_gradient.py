@@ -12,6 +12,7 @@ from torch import Tensor
 
 from moekit.kernels.operands import PerExpert
 from moekit.kernels.permutation import Permutation
+from moekit.kernels.triton.gemm import half
 from moekit.kernels.triton.plan import BAND, Plan, expert_span
 from moekit.kernels.triton.portable import dot, launch, rounded, steps
 from moekit.kernels.triton.stack import Stack, expert_rows, stack_of
@@ -22,7 +23,7 @@ _BIAS_ROWS, _BIAS_COLUMNS = 32, 64
 class Rows(NamedTuple):
     """Contiguous rows in sorted order, or with `row_to_slot` the tokens from which they are gathered."""
 
-    values: Tensor
+    tensor: Tensor  # not "values", which Triton's tuples use
     row_to_slot: Tensor | None = None
 
 
@@ -41,7 +42,7 @@ def weight_gradient(out: PerExpert, left: Rows, right: Rows, plan: Plan, accumul
         width,
         K=permutation.slot_to_row.shape[1],
         ACCUMULATE=accumulate,
-        **tile.options(left.values),
+        **tile.options(left.tensor),
     )
 
 
@@ -53,7 +54,7 @@ def weight_gradient_in_torch(out: PerExpert, left: Rows, right: Rows, plan: Plan
 
 def bias_gradient(source: Rows, weights: Tensor | None, plan: Plan) -> Tensor:
     """[E, width] in fp32: the sum of each expert's rows. Gathered rows are first scaled by their `weights`."""
-    ends, width = plan.permutation.group_ends, source.values.shape[1]
+    ends, width = plan.permutation.group_ends, source.tensor.shape[1]
     out = ends.new_empty(len(ends), width, dtype=torch.float32)
     programs, k = len(ends) * triton.cdiv(width, _BIAS_COLUMNS), plan.permutation.slot_to_row.shape[1]
     launch(_bias_gradient, programs, ends, source, weights, out, width, K=k, ROWS=_BIAS_ROWS, COLUMNS=_BIAS_COLUMNS)
@@ -68,7 +69,7 @@ def bias_gradient_in_torch(source: Rows, weights: Tensor | None, plan: Plan) -> 
 
 
 def _sorted(source: Rows, permutation: Permutation) -> Tensor:
-    return (source.values if source.row_to_slot is None else source.values[permutation.row_to_token()]).double()
+    return (source.tensor if source.row_to_slot is None else source.tensor[permutation.row_to_token()]).double()
 
 
 @triton.jit
@@ -78,7 +79,7 @@ def _load_rows(
     """Zeros outside the expert's rows, where memory may hold anything."""
     if source.row_to_slot is not None:
         rows = tl.load(source.row_to_slot + rows, real_rows, other=0) // K
-    pointers = source.values + rows.to(tl.int64)[:, None] * width + columns[None, :]
+    pointers = source.tensor + rows.to(tl.int64)[:, None] * width + columns[None, :]
     return tl.load(pointers, real_rows[:, None] & (columns < width)[None, :], other=0)
 
 
@@ -112,11 +113,17 @@ def _weight_gradient(
         rights = _load_rows(right, rows, rows < end, out_columns, width, K)
         total = dot(lefts.trans(), rights, total, PRECISION)
 
-    targets = expert_rows(out, expert, out_rows)[:, None] + out_columns.to(tl.int64)[None, :] * out.column_stride
-    real = (out_rows < height)[:, None] & (out_columns < width)[None, :]
-    if ACCUMULATE:
-        total += tl.load(targets, real, other=0).to(tl.float32)
-    tl.store(targets, rounded(total, out.base), real)
+    row_starts = expert_rows(out, expert, out_rows)[:, None]
+    for part in tl.static_range(2):  # a whole tile of `out` would not fit in the registers beside the sum
+        columns = j * COLUMNS + part * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
+        targets, real = (
+            row_starts + columns.to(tl.int64) * out.column_stride,
+            (out_rows < height)[:, None] & (columns < width),
+        )
+        values = half(total, part)
+        if ACCUMULATE:
+            values += tl.load(targets, real, other=0).to(tl.float32)
+        tl.store(targets, rounded(values, out.base), real)
 
 
 @triton.jit

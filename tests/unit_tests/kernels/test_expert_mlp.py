@@ -1,23 +1,24 @@
 import gc
-from contextlib import contextmanager
 
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from moekit import expert_mlp
-from moekit.kernels import cpu, cpu_gemm, grouped_mm
+from moekit.kernels import grouped_mm
 from moekit.kernels.activations import Activation
+from moekit.kernels.cpu import experts as cpu
 from moekit.kernels.op import backward_op, forward_op
 from moekit.kernels.operands import Call, ExpertWeights, Needs
 from moekit.kernels.permutation import sort_slots
 from tests.ranks import device
-from tests.tensors import assert_near, randn, tensor
+from tests.tensors import assert_near, poisoned_memory, randn, tensor
+from tests.unit_tests.kernels.definition import expected, make_inputs, results
 
-each_backend = pytest.mark.parametrize("backend", ["cpu", "grouped_mm"])
+each_backend = pytest.mark.parametrize("backend", ["cpu", "grouped_mm", "triton"])
 
 # The argument, the function that it stands for, and whether it is gated.
 ACTIVATIONS = [
@@ -34,115 +35,61 @@ ACTIVATIONS = [
 ]
 
 
-def make_inputs(tokens=9, hidden=8, width=8, experts=4, k=2, gated=True, bias=True, dtype=torch.float32):
-    z_width = width * (1 + gated)
-    inputs = {
-        "x": randn(tokens, hidden, dtype=dtype),
-        "weights": randn(tokens, k),
-        "weight1": randn(experts, z_width, hidden, dtype=dtype) / hidden**0.5,
-        "weight2": randn(experts, hidden, width, dtype=dtype) / width**0.5,
-    }
-    if bias:
-        inputs |= {"bias1": randn(experts, z_width, dtype=dtype), "bias2": randn(experts, hidden, dtype=dtype)}
-    ids = torch.randint(-1, experts, (tokens, k)).to(device())
-    return ids, {name: each.requires_grad_() for name, each in inputs.items()}
-
-
-def by_definition(ids, function, gated, x, weights, weight1, weight2, bias1=None, bias2=None):
-    """Every token through every expert, with no sorting or grouping."""
-    z = torch.einsum("th,ezh->tez", x, weight1) + (0 if bias1 is None else bias1)
-    a = function(z.chunk(2, -1)[0]) * z.chunk(2, -1)[1] if gated else function(z)
-    outputs = torch.einsum("tef,ehf->teh", a, weight2) + (0 if bias2 is None else bias2)
-    chosen = ids[:, :, None] == torch.arange(len(weight1), device=ids.device)
-    return torch.einsum("te,teh->th", (weights[:, :, None] * chosen).sum(1), outputs)
-
-
-def results(y, inputs, dy):
-    wanted = {name: each for name, each in inputs.items() if each.requires_grad}
-    return {"y": y, **dict(zip(wanted, torch.autograd.grad(y, list(wanted.values()), dy.to(y.dtype)), strict=True))}
-
-
-def expected(ids, inputs, dy, function=F.silu, gated=True):
-    exact = {name: each.detach().double().requires_grad_(each.requires_grad) for name, each in inputs.items()}
-    return results(by_definition(ids, function, gated, **exact), exact, dy)
-
-
-@contextmanager
-def poisoned_memory():
-    """In this mode torch fills each tensor that it leaves uninitialised with NaN."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
+def examples_for(backend):
+    """The interpreter takes a second for each."""
+    return settings(max_examples=8) if backend == "triton" and device().type == "cpu" else settings()
 
 
 @each_backend
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@given(
-    sizes=st.tuples(st.integers(9, 40), st.integers(9, 33), st.integers(3, 19), st.integers(1, 9), st.integers(1, 4)),
-    activation=st.sampled_from(ACTIVATIONS),
-    bias=st.booleans(),
-    per_expert=st.booleans(),
-    seed=st.integers(0, 1000),
-)
-def test_output_and_gradients_match_float64(backend, dtype, sizes, activation, bias, per_expert, seed):
-    torch.manual_seed(seed)
-    argument, function, gated = activation
-    ids, inputs = make_inputs(*sizes, gated, bias, dtype)
-    if function is F.relu:
-        # On a grid Z is exact in every dtype, so rounding cannot move it across ReLU's kink.
-        for name in {"x", "weight1", "bias1"} & set(inputs):
-            inputs[name] = inputs[name].detach().mul(2).round().div(2).requires_grad_()
-    dy = randn(*sizes[:2], dtype=dtype)
-    passed = {name: list(each) if per_expert and name[-1].isdigit() else each for name, each in inputs.items()}
-    with poisoned_memory():
-        actual = results(expert_mlp(expert_ids=ids, **passed, activation=argument, backend=backend), inputs, dy)
-    assert actual["y"].dtype == dtype
-    assert_near(actual, expected(ids, inputs, dy, function, gated), dtype)
+def test_output_and_gradients_match_float64(backend, dtype):
+    @examples_for(backend)
+    @given(
+        sizes=st.tuples(
+            st.integers(9, 40), st.integers(9, 33), st.integers(3, 19), st.integers(1, 9), st.integers(1, 4)
+        ),
+        activation=st.sampled_from(ACTIVATIONS),
+        bias=st.booleans(),
+        per_expert=st.booleans(),
+        seed=st.integers(0, 1000),
+    )
+    def check(sizes, activation, bias, per_expert, seed):
+        torch.manual_seed(seed)
+        argument, function, gated = activation
+        assume(backend != "triton" or isinstance(argument, str))
+        ids, inputs = make_inputs(*sizes, gated, bias, dtype)
+        if function is F.relu:
+            # On a grid Z is exact in every dtype, so rounding cannot move it across ReLU's kink.
+            for name in {"x", "weight1", "bias1"} & set(inputs):
+                inputs[name] = inputs[name].detach().mul(2).round().div(2).requires_grad_()
+        dy = randn(*sizes[:2], dtype=dtype)
+        passed = {name: list(each) if per_expert and name[-1].isdigit() else each for name, each in inputs.items()}
+        with poisoned_memory():
+            actual = results(expert_mlp(expert_ids=ids, **passed, activation=argument, backend=backend), inputs, dy)
+        assert actual["y"].dtype == dtype
+        assert_near(actual, expected(ids, inputs, dy, function, gated), dtype)
+
+    check()
 
 
 @each_backend
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@given(sizes=st.tuples(st.integers(0, 6), *(st.integers(1, most) for most in (8, 4, 3, 2))), seed=st.integers(0, 1000))
-def test_tiny_shapes_are_exact_on_small_integers(backend, dtype, sizes, seed):
+def test_tiny_shapes_are_exact_on_small_integers(backend, dtype):
     """With a handful of elements, one cancellation hides the scale that a bound on rounding needs."""
-    torch.manual_seed(seed)
-    ids, inputs = make_inputs(*sizes, gated=False, dtype=dtype)
-    inputs = {name: each.detach().sign().requires_grad_() for name, each in inputs.items()}
-    dy = randn(*sizes[:2]).sign()
-    actual = results(expert_mlp(expert_ids=ids, **inputs, activation="relu", backend=backend), inputs, dy)
-    torch.testing.assert_close(actual, expected(ids, inputs, dy, F.relu, False), rtol=0, atol=0, check_dtype=False)
 
+    @examples_for(backend)
+    @given(
+        sizes=st.tuples(st.integers(0, 6), *(st.integers(1, most) for most in (8, 4, 3, 2))), seed=st.integers(0, 1000)
+    )
+    def check(sizes, seed):
+        torch.manual_seed(seed)
+        ids, inputs = make_inputs(*sizes, gated=False, dtype=dtype)
+        inputs = {name: each.detach().sign().requires_grad_() for name, each in inputs.items()}
+        dy = randn(*sizes[:2]).sign()
+        actual = results(expert_mlp(expert_ids=ids, **inputs, activation="relu", backend=backend), inputs, dy)
+        torch.testing.assert_close(actual, expected(ids, inputs, dy, F.relu, False), rtol=0, atol=0, check_dtype=False)
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("native", [True, False])
-def test_cpu_back_end_with_and_without_16_bit_gemms(dtype, native, monkeypatch):
-    monkeypatch.setattr(cpu_gemm, "_has_native_gemm", lambda dtype: native)
-    ids, inputs = make_inputs(dtype=dtype)
-    dy = randn(9, 8, dtype=dtype)
-    actual = results(expert_mlp(expert_ids=ids, **inputs, backend="cpu"), inputs, dy)
-    assert_near(actual, expected(ids, inputs, dy), dtype)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_sizes_at_which_the_cpu_back_end_changes_its_gemm(dtype):
-    ids, inputs = make_inputs(tokens=500, hidden=300, width=200, experts=2, dtype=dtype)
-    inputs["weight2"] = randn(2, 300, 400, dtype=dtype)[..., ::2].requires_grad_()
-    dy = randn(500, 300, dtype=dtype)
-    actual = results(expert_mlp(expert_ids=ids, **inputs, backend="cpu"), inputs, dy)
-    assert_near(actual, expected(ids, inputs, dy), dtype)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_cpu_back_end_with_large_buffers(dtype, monkeypatch):
-    monkeypatch.setattr(cpu, "_LARGE", 1)
-    ids, inputs = make_inputs(dtype=dtype)
-    dy = randn(9, 8, dtype=dtype)
-    for _ in range(2):  # the second pass adds into the first one's buffers
-        expert_mlp(expert_ids=ids, **inputs, backend="cpu").backward(dy / 2)
-    exact = expected(ids, inputs, dy)
-    assert_near({name: each.grad for name, each in inputs.items()}, {name: exact[name] for name in inputs}, dtype)
+    check()
 
 
 def test_grouped_mm_in_several_blocks_of_rows(monkeypatch):
@@ -330,6 +277,7 @@ def test_a_temporary_activation_lives_until_backward():
         (lambda: {"activation": "relu"}, "needs weight1 to have F rows"),
         (lambda: {"activation": "swish"}, "activation='swish' is not known"),
         (lambda: {"activation": torch.nn.PReLU(device=device())}, "trainable parameters"),
+        (lambda: {"backend": "triton", "activation": torch.tanh}, "backend='triton' has only the activations"),
         (lambda: {"backend": "gpu"}, "backend='gpu' is not known"),
     ],
 )

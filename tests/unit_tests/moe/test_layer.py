@@ -20,7 +20,7 @@ CONFIG = moekit.MoEConfig(
     init_method_std=0.3,
 )
 each_kind = pytest.mark.parametrize(
-    "kind", [{"moe_grouped_gemm": False}, {"backend": "cpu"}, {"backend": "grouped_mm"}], ids=str
+    "kind", [{"moe_grouped_gemm": False}, {"backend": "cpu"}, {"backend": "grouped_mm"}, {"backend": "triton"}], ids=str
 )
 
 
@@ -115,12 +115,48 @@ def test_trains_after_inference_mode_and_a_copy():
     assert_near(run(copy.deepcopy(layer), x), expected)
 
 
-def test_under_torch_compile():
-    layer, x = make_layer(), randn(4, 10)
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+@pytest.mark.parametrize("padded", [False, True])
+def test_compiles_to_one_graph_whatever_the_tokens(backend, padded):
+    torch.compiler.reset()
+    layer, plain = make_layer(backend=backend), make_layer(moe_grouped_gemm=False)
+    layer.compile(backend="aot_eager", fullgraph=True, dynamic=True)
+    for call, tokens in enumerate((9, 23, 4)):
+        x, mask = randn(tokens, 10), randn(tokens) > 1 if padded else None
+        for each in (layer, plain):
+            moekit.set_aux_loss_scale(each, 1 + call)
+        with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
+            assert_near(run(layer, x, padding_mask=mask), run(plain, x, padding_mask=mask))
+    (ours,), (theirs,) = map(moekit.collect_stats, (layer, plain))
+    assert ours.tokens_per_expert.tolist() == theirs.tokens_per_expert.tolist()
+    assert ours.aux_loss == pytest.approx(theirs.aux_loss)
+
+
+@each_kind
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_inference_gives_the_training_output_and_counts(kind, tokens):
+    layer, x = make_layer(**kind), randn(tokens, 10)
+    expected, (stats,) = layer(x), moekit.collect_stats(layer)
+    with torch.no_grad():
+        assert_near(layer.eval()(x), expected)
+    assert moekit.collect_stats(layer)[0].tokens_per_expert.tolist() == stats.tokens_per_expert.tolist()
+
+
+@pytest.mark.parametrize("backend", ["cpu", "grouped_mm", "triton"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_gradients_are_added_to_main_grad(backend, dtype):
+    layer = make_layer(backend=backend, gradient_accumulation_fusion=True, moe_router_dtype="fp32").to(dtype)
+    x, weights = randn(2, 10, dtype=dtype), (layer.experts.weight1, layer.experts.weight2)  # some experts are idle
     expected = run(layer, x)
-    layer.compile(backend="aot_eager")
-    assert_near(run(layer, x), expected)
-    assert moekit.collect_stats(layer)[0].tokens_per_expert.sum() == 2 * 4 * 2
+    for weight in weights:
+        weight.main_grad, weight.grad_added_to_main_grad = torch.ones_like(weight, dtype=torch.float32), False
+    for _ in range(2):
+        actual = run(layer, x)
+    for name, weight in zip(("experts.weight1", "experts.weight2"), weights, strict=True):
+        assert weight.grad_added_to_main_grad
+        assert not weight.grad.any()
+        actual[name] = (weight.main_grad - 1) / 2
+    assert_near(actual, expected, dtype)
 
 
 @pytest.mark.parametrize(

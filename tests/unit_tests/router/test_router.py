@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,11 @@ from tests.tensors import assert_near, randn, tensor
 
 # With two experts, token a has probabilities (3/4, 1/4) and b is its mirror.
 A, B = [math.log(3), 0.0], [0.0, math.log(3)]
+
+
+@pytest.fixture(autouse=True, params=["cpu", "triton"])
+def _each_backend(request, monkeypatch):
+    monkeypatch.setattr(moekit, "MoEConfig", partial(moekit.MoEConfig, backend=request.param))
 
 
 def identity_router(experts, ep_size=1, **fields):
@@ -43,6 +49,12 @@ def test_equal_scores_go_to_the_lower_id():
     assert identity_router(64, moe_router_topk=3).route(tensor([[0.0] * 64])).expert_ids.tolist() == [[0, 1, 2]]
     limited = identity_router(8, moe_router_topk=3, moe_router_num_groups=4, moe_router_group_topk=2)
     assert limited.route(tensor([[0.0, 1, 0, 0, 0, 0, 2, 1]])).expert_ids.tolist() == [[6, 1, 7]]
+
+
+def test_ties_among_many_tokens():
+    x = randn(100, 48).mul(4).round()
+    expected = [sorted(range(48), key=lambda expert: -row[expert])[:3] for row in x.tolist()]
+    assert identity_router(48, moe_router_topk=3).route(x).expert_ids.tolist() == expected
 
 
 def test_negative_logits_do_not_escape_the_limit():

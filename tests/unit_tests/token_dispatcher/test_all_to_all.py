@@ -93,7 +93,7 @@ def test_worked_router_gradient():
 def _against_one_process(config, token_counts, seed=0, frozen=(), reentrant=None):
     """`frozen` holds (rank, name) pairs, where the name is "x", "router" or "experts"."""
     rank, size = dist.get_rank(), dist.get_world_size()
-    layer, whole = make_layer(config, dist.group.WORLD), make_layer(config, None)
+    layer, whole = make_layer(config, dist.group.WORLD), make_layer(dataclasses.replace(config, backend="cpu"), None)
     torch.manual_seed(seed)
     inputs = [(randn(count, 6, grad=True), randn(count) > 1) for count in token_counts]
 
@@ -124,6 +124,11 @@ def test_any_token_counts_match_one_process(size, data):
     config = dataclasses.replace(CONFIG, moe_router_topk=data.draw(st.integers(2, 8)), **kind)
     counts = data.draw(st.lists(st.sampled_from([7, 0, 1, 20]), min_size=size, max_size=size))
     assert all(run_on(size, _against_one_process, config, counts, data.draw(st.integers(0, 99))))
+
+
+@pytest.mark.parametrize("counts", [[20, 7], [0, 1]])
+def test_triton_kernels_route_pack_and_combine(counts):
+    assert all(run_on(2, _against_one_process, dataclasses.replace(CONFIG, backend="triton"), counts))
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

@@ -1,0 +1,1 @@
+"""The `cpu` back end. Start at experts.py."""

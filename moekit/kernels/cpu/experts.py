@@ -1,0 +1,117 @@
+"""The experts' forward and backward passes, one block of rows at a time. operands.py has the algebra.
+
+Apart from the results and their fp32 sums, every temporary has one block's rows. This runs on any device, at the
+price of reading the group sizes on the host.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from moekit.kernels.activations import working_dtype
+from moekit.kernels.cpu import blocks, memory
+from moekit.kernels.cpu.blocks import Block
+from moekit.kernels.cpu.gemm import gemm_dtype, multiply
+from moekit.kernels.operands import Call, Gradients, Needs, PerExpert
+
+Share = tuple[Tensor, Tensor] | None  # a block's tokens [n], and the rows to add to them [n, H]
+
+
+def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
+    x, (weight1, weight2, bias1, bias2) = call.x, call.experts
+    dtype, z_width, all_blocks = gemm_dtype(x), weight1[0].shape[0], blocks.cut(call)
+    row_to_token, row_scale = call.permutation.row_to_token(), call.row_scale(dtype)
+    y, all_z = _zero_sums(x), memory.empty(x, row_to_token.shape[0] if keep_z else 0, z_width)
+    if keep_z:
+        all_z[all_blocks[-1].rows.stop if all_blocks else 0 :] = 0
+
+    def work(block: Block) -> Share:
+        tokens, scale = row_to_token[block.rows], row_scale[block.rows]
+        rows = x.index_select(0, tokens).to(dtype)
+        z = all_z[block.rows] if keep_z else x.new_empty(rows.shape[0], z_width)
+        for expert, own_z, own_x in block.split(z, rows):
+            multiply(own_z, own_x, weight1[expert].T)
+            if bias1 is not None:
+                own_z.add_(bias1[expert])
+
+        scaled = call.activation(z, dtype).mul_(scale).to(dtype)
+        for expert, out, own_scaled in block.split(rows, scaled):  # X is spent, so the output takes its place
+            multiply(out, own_scaled, weight2[expert].T)
+        rows = rows.to(y.dtype)
+        if bias2 is not None:
+            for expert, out, own_scale in block.split(rows, scale):
+                out.addcmul_(own_scale, bias2[expert])
+        return tokens, rows
+
+    blocks.run(work, partial(_add_share, y), all_blocks, call)
+    return memory.cast(y, x.dtype), all_z
+
+
+def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
+    x, (weight1, weight2, bias1, bias2) = call.x, call.experts
+    dtype, wide, all_blocks = gemm_dtype(x), working_dtype(x.dtype), blocks.cut(call)
+    row_to_token, row_scale = call.permutation.row_to_token(), call.row_scale(dtype)
+    dx, ds = _zero_sums(x) if needs.x else None, x.new_zeros(z.shape[0] + 1, dtype=wide)
+    new_stack = partial(_new_stack, busy={expert for block in all_blocks for expert in block.experts})
+    dw1, dw2 = (
+        new_stack(weight1, any(needs.weight1) and not needs.into1),
+        new_stack(weight2, any(needs.weight2) and not needs.into2),
+    )
+    db1, db2 = new_stack(bias1, needs.bias1), new_stack(bias2, needs.bias2)
+    into1, into2 = needs.into1 or dw1, needs.into2 or dw2
+
+    def work(block: Block) -> Share:
+        tokens, scale, own_ds = row_to_token[block.rows], row_scale[block.rows], ds[block.rows]
+        rows = dy.index_select(0, tokens).to(dtype)
+        a, pullback = call.activation.with_pullback(z[block.rows], dtype)
+        g = a.new_empty(a.shape)
+        for expert, own_g, own_dy in block.split(g, rows) if needs.g else ():
+            multiply(own_g, own_dy, weight2[expert])
+        if needs.weights:
+            torch.sum(g * a, 1, dtype=wide, out=own_ds)
+        if bias2 is not None:
+            for expert, own_dy, own_scale, from_bias in block.split(rows.to(wide), scale.to(wide), own_ds):
+                from_bias.addmv_(own_dy, bias2[expert].to(wide))
+                if db2 is not None:
+                    db2[expert] = own_scale[:, 0] @ own_dy
+        if into2 is not None:
+            for expert, own_dy, scaled in block.split(rows, a.mul_(scale)):
+                if needs.weight2[expert]:
+                    multiply(into2[expert], own_dy.T, scaled, accumulate=dw2 is None)
+        if not needs.dz:
+            return None
+
+        dz = pullback(g.mul_(scale)).to(dtype)
+        rows = rows if into1 is None else x.index_select(0, tokens).to(dtype)
+        for expert, own_dz, own_x in block.split(dz, rows):
+            if db1 is not None:
+                db1[expert] = own_dz.sum(0, dtype=wide)
+            if into1 is not None and needs.weight1[expert]:
+                multiply(into1[expert], own_dz.T, own_x, accumulate=dw1 is None)
+            if needs.x:
+                multiply(own_x, own_dz, weight1[expert])  # X is spent, so dX takes its place
+        return (tokens, rows.to(wide)) if needs.x else None
+
+    blocks.run(work, partial(_add_share, dx), all_blocks, call)
+    ds = ds[call.permutation.slot_to_row].to(call.weights.dtype)  # -1 reads the zero at the end
+    return Gradients(None if dx is None else memory.cast(dx, x.dtype), ds, dw1, dw2, db1, db2)
+
+
+def _zero_sums(x: Tensor) -> Tensor:
+    return memory.empty(x, *x.shape, dtype=working_dtype(x.dtype)).zero_()
+
+
+def _add_share(sums: Tensor | None, share: Share) -> None:
+    if sums is not None and share is not None:
+        sums.index_add_(0, *share)
+
+
+def _new_stack(like: PerExpert | None, wanted: bool, busy: set[int]) -> Tensor | None:
+    """Room for a gradient, with zeros for the experts that are not `busy`."""
+    if like is None or not wanted:
+        return None
+    stack = memory.empty(like[0], len(like), *like[0].shape)
+    for expert in set(range(len(like))) - busy:
+        stack[expert].zero_()
+    return stack

@@ -1,0 +1,62 @@
+"""Which of torch's GEMMs the `cpu` back end uses. They differ in speed by more than anything else does."""
+
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from moekit.kernels.activations import working_dtype
+
+# Below these sizes oneDNN's set-up costs more than it saves.
+_ONEDNN_LEAST_INNER, _ONEDNN_LEAST_PRODUCTS = 32, 2**22
+_FEW_ROWS = 32  # take about as long as one, since reading the matrix is most of the work
+
+
+def gemm_dtype(x: Tensor) -> torch.dtype:
+    """On a processor without 16-bit GEMMs, torch emulates them many times slower than it runs fp32 ones."""
+    return working_dtype(x.dtype) if x.is_cpu and not _has_native_gemm(x.dtype) else x.dtype
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, in the dtype of `left`."""
+    if right.dtype != left.dtype:
+        right = right.to(left.dtype)
+    if not _suits_onednn(left, right):
+        return left.mm(right)
+    right = right if right.T.is_contiguous() else right.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.T, None, "none", [], "")
+
+
+def multiply(out: Tensor, left: Tensor, right: Tensor, accumulate: bool = False) -> None:
+    """Write, or add, `left @ right` into `out`."""
+    if accumulate:
+        out.add_(matmul(left, right))
+    elif out.dtype == left.dtype == right.dtype and not _suits_onednn(left, right):
+        torch.mm(left, right, out=out)
+    else:
+        out.copy_(matmul(left, right))
+
+
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    if left.dtype != torch.float32 or not left.is_cpu or torch.compiler.is_compiling():
+        return False
+    rows, inner = left.shape
+    large = inner >= _ONEDNN_LEAST_INNER and max(rows, _FEW_ROWS) * right.numel() >= _ONEDNN_LEAST_PRODUCTS
+    return large and _onednn_beats_mkl() and bool(torch.backends.mkldnn.enabled)
+
+
+@cache
+def _onednn_beats_mkl() -> bool:
+    """torch gives fp32 to MKL, which on AMD's processors runs at as little as half of oneDNN's speed."""
+    info = Path("/proc/cpuinfo")
+    return torch.backends.mkldnn.is_available() and info.exists() and "AuthenticAMD" in info.read_text()
+
+
+@cache
+def _has_native_gemm(dtype: torch.dtype) -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return dtype == torch.float16 and torch.ops.mkldnn._is_mkldnn_fp16_supported()

@@ -1,0 +1,104 @@
+"""The choices that the `cpu` back end makes for speed. None may change its results."""
+
+import threading
+
+import pytest
+import torch
+
+from moekit import expert_mlp
+from moekit.kernels.cpu import blocks, gemm, memory, threads
+from tests.tensors import assert_near, poisoned_memory, randn
+from tests.unit_tests.kernels.definition import expected, make_inputs, results
+
+each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+
+
+@pytest.fixture(autouse=True)
+def _three_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+def assert_right(ids, inputs, dtype):
+    dy = randn(*inputs["x"].shape, dtype=dtype)
+    with poisoned_memory():
+        actual = results(expert_mlp(expert_ids=ids, **inputs, backend="cpu"), inputs, dy)
+    assert_near(actual, expected(ids, inputs, dy), dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize("native", [True, False])
+def test_with_and_without_16_bit_gemms(dtype, native, monkeypatch):
+    monkeypatch.setattr(gemm, "_has_native_gemm", lambda dtype: native)
+    assert_right(*make_inputs(dtype=dtype), dtype)
+
+
+@pytest.mark.parametrize("onednn", [torch.backends.mkldnn.is_available(), False])
+@pytest.mark.parametrize("tokens", [1, 500])
+def test_sizes_at_which_fp32_changes_its_gemm(onednn, tokens, monkeypatch):
+    monkeypatch.setattr(gemm, "_onednn_beats_mkl", lambda: onednn)
+    ids, inputs = make_inputs(tokens=tokens, hidden=400, width=340, experts=2)
+    inputs["weight2"] = randn(2, 400, 680)[..., ::2].requires_grad_()
+    assert_right(ids.abs(), inputs, torch.float32)
+
+
+def test_a_tensor_on_huge_pages_is_an_ordinary_one():
+    large = memory.empty(torch.empty(0), 3, 2**20).fill_(1)
+    assert large.sum() == 3 * 2**20
+    assert large.untyped_storage().resizable()  # FSDP and Megatron free tensors that way
+
+
+@each_dtype
+@pytest.mark.parametrize("block_rows", [1, 40])
+def test_blocks_side_by_side_with_one_that_is_too_large_for_that(dtype, block_rows, monkeypatch):
+    monkeypatch.setattr(blocks, "_ELEMENTS", 16 * block_rows)
+    ids, inputs = make_inputs(tokens=200, experts=40, k=3, dtype=dtype)
+    ids[:, 0] = 7
+    ids[ids == 11] = -1
+    assert_right(ids, inputs, dtype)
+
+
+def test_threads_give_the_same_bits_every_time_and_in_inference_mode(monkeypatch):
+    monkeypatch.setattr(blocks, "_ELEMENTS", 1)
+    ids, inputs = make_inputs(tokens=200, experts=40, k=8)
+    dy = randn(200, 8)
+    first, *others = (results(expert_mlp(expert_ids=ids, **inputs, backend="cpu"), inputs, dy) for _ in range(5))
+    torch.testing.assert_close(others, [first] * 4, rtol=0, atol=0)
+    with torch.inference_mode():
+        assert torch.equal(expert_mlp(expert_ids=ids, **inputs, backend="cpu"), first["y"])
+
+
+def test_tasks_run_at_once_on_one_thread_each_and_finish_in_order():
+    all_started, finished = threading.Barrier(3, timeout=60), []
+
+    def work(task):
+        all_started.wait()
+        return task, torch.get_num_threads()
+
+    threads.side_by_side(work, finished.append, range(30))
+    assert finished == [(task, 1) for task in range(30)]
+    assert torch.get_num_threads() == 3
+
+
+@pytest.mark.parametrize("kind", [ZeroDivisionError, KeyboardInterrupt])
+def test_a_failure_in_any_thread_reaches_the_caller(kind):
+    def work(task):
+        if task == 7:
+            raise kind
+
+    with pytest.raises(kind):
+        threads.side_by_side(work, lambda result: None, range(20))
+
+
+@each_dtype
+@pytest.mark.parametrize("ids", [[3, 0, 3], [2, -1, 1]])
+@pytest.mark.parametrize("bias", [False, True])
+def test_decoding_one_token(dtype, ids, bias):
+    _, inputs = make_inputs(tokens=1, hidden=32, k=3, bias=bias, dtype=dtype)
+    ids = torch.tensor([ids], device=inputs["x"].device)
+    with torch.no_grad():
+        y = expert_mlp(expert_ids=ids, **inputs, backend="cpu")
+    assert y.dtype == dtype
+    assert_near(y, expected(ids, inputs, randn(1, 32))["y"], dtype)

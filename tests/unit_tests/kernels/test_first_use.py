@@ -1,0 +1,84 @@
+"""What `backend="auto"` does on a GPU. Without one, CPU tensors and the interpreter stand in."""
+
+import warnings
+
+import pytest
+import torch
+
+import moekit
+from moekit.kernels import backends, first_use, grouped_mm
+from moekit.kernels.triton import checks, experts, up
+from tests.tensors import assert_near, randn
+from tests.unit_tests.moe.test_layer import make_layer, run
+
+
+@pytest.fixture(autouse=True)
+def _new_device(monkeypatch):
+    monkeypatch.setattr(backends, "on_gpu", lambda tensor: True)
+    monkeypatch.setattr(first_use, "_passed", set())
+    monkeypatch.setattr(first_use, "_failed", set())
+
+
+def count_calls(monkeypatch, owner, name):
+    calls, function = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(arguments) or function(*arguments))
+    return calls
+
+
+def random_states():
+    return [torch.get_rng_state(), *torch.cuda.get_rng_state_all()]
+
+
+def test_kernels_are_checked_once_and_then_used(monkeypatch):
+    checked, used = count_calls(monkeypatch, checks, "check"), count_calls(monkeypatch, experts, "backward")
+    layer, plain, x = make_layer(), make_layer(moe_grouped_gemm=False, backend="cpu"), randn(9, 10)
+    before = random_states()
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        warnings.filterwarnings("ignore", module="triton")
+        assert_near(run(layer, x), run(plain, x))
+        run(layer, x[:5])
+    assert [type(case).__name__ for case, _ in checked] == ["RoutingCase", "SortingCase", "ExpertsCase", "ExpertsCase"]
+    assert len(used) == 2
+    torch.testing.assert_close(random_states(), before, rtol=0, atol=0)
+
+
+def miscompiled(*arguments):
+    z, scaled = up.up(*arguments)
+    scaled[-1] *= 2
+    return z, scaled
+
+
+def does_not_compile(*arguments):
+    raise RuntimeError("ptxas fatal")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reason"), [(miscompiled, "result 1 of up is off"), (does_not_compile, "ptxas fatal")]
+)
+def test_a_faulty_kernel_costs_one_warning(kernel, reason, monkeypatch):
+    for module in (checks, experts):
+        monkeypatch.setattr(module, "up", kernel)
+    used, layer, x = count_calls(monkeypatch, grouped_mm, "backward"), make_layer(), randn(9, 10)
+    with pytest.warns(UserWarning, match=f"grouped_mm.*{reason}.*moekit doctor") as caught:
+        results = [run(layer, x) for _ in range(2)]
+    assert sum("moekit" in str(each.message) for each in caught) == 1
+    assert len(used) == 2
+    assert_near(results[0], run(make_layer(moe_grouped_gemm=False), x))
+
+
+def test_a_graph_capture_puts_the_check_off(monkeypatch):
+    checked, layer, x = count_calls(monkeypatch, checks, "check"), make_layer(), randn(3, 10)
+    with monkeypatch.context() as capture, pytest.warns(UserWarning, match="capture"):  # noqa: PT031
+        capture.setattr(first_use, "_is_capturing", lambda device: True)
+        layer(x)
+    assert not checked
+    layer(x)
+    assert len(checked) == 3
+
+
+def test_triton_by_name_is_refused_where_it_cannot_run():
+    x = torch.empty(1, 1, device="meta")
+    with pytest.raises(ValueError, match=r"backend='triton' .* Use backend='auto'"):
+        backends.for_sorting("triton", x)
+    with pytest.raises(ValueError, match="backend='triton' has no float64"):
+        moekit.MoELayer(make_layer(backend="triton").config).double()(torch.ones(1, 10, dtype=torch.float64))

@@ -1,0 +1,120 @@
+"""Compile for a GPU that is not there: `python -m tests.unit_tests.kernels.triton.machine_code 90`.
+
+The real launch code runs on CPU tensors, so each kernel is specialised as it would be on the device, but a launch
+only compiles. This prints a line of JSON for each compilation.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from moekit.kernels.activations import Activation
+from moekit.kernels.operands import Call, ExpertWeights, Needs
+from moekit.kernels.routing import RoutedGradients, Rule
+from moekit.kernels.triton import experts, route, rows, sort, tiles
+
+
+class AbsentGPU:
+    def __init__(self, architecture):
+        self.target = GPUTarget("cuda", architecture, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device=None):
+        return 0
+
+    def get_current_target(self):
+        return self.target
+
+
+def run_experts(tokens, dtype, hidden=1536, width=256, activation=("silu", True), megatron=False, tf32=False):
+    """With `megatron`: a tensor per expert, biases, and gradients added to fp32 buffers."""
+    z_width, count, k = width * (1 + activation[1]), 4, 8
+    shapes = [(z_width, hidden), (hidden, width), (z_width,), (hidden,)][: 4 if megatron else 2]
+    stacks = [torch.empty(count, *shape, dtype=dtype) for shape in shapes]
+    into = [list(stack.float()) for stack in stacks[:2]] if megatron else []
+    order = sort.sort_slots(torch.zeros(tokens, k, dtype=torch.int64), count, tokens * k)
+    parameters = ExpertWeights(*(map(list, stacks) if megatron else stacks))
+    x = torch.empty(tokens, hidden, dtype=dtype)
+    call = Call(x, torch.empty(tokens, k), parameters, order, Activation(*activation))
+    with patch.object(tiles, "allows_tf32", lambda: tf32):
+        y, z = experts.forward(call, keep_z=True)
+        experts.backward(call, z, y, Needs(True, True, [True] * count, [True] * count, megatron, megatron, *into))
+        if dtype == torch.bfloat16:
+            experts.forward(call, keep_z=False)
+    rows.gather_rows(y, order.row_to_token())
+
+
+def run_routing(tokens, dtype, num_experts, rule, padded=False):
+    logits, padding = torch.empty(tokens, num_experts, dtype=dtype), torch.empty(tokens, dtype=torch.bool)
+    routed = route.route(logits, padding if padded else None, rule)
+    route.route_backward(logits, routed.ids, RoutedGradients(routed.weights, *routed[-2:]), rule)
+
+
+CONFIGURATIONS = {
+    "bf16": (run_experts, {"dtype": torch.bfloat16}),
+    "fp16, Megatron": (
+        run_experts,
+        {"dtype": torch.float16, "width": 272, "activation": ("gelu", True), "megatron": True},
+    ),
+    "bf16, no gate": (run_experts, {"dtype": torch.bfloat16, "activation": ("squared_relu", False)}),
+    "fp32": (run_experts, {"dtype": torch.float32, "megatron": True}),
+    "tf32": (run_experts, {"dtype": torch.float32, "activation": ("relu", False), "tf32": True}),
+    "unaligned fp16": (run_experts, {"dtype": torch.float16, "hidden": 1001, "width": 250, "megatron": True}),
+    "unaligned fp32": (run_experts, {"dtype": torch.float32, "hidden": 1001, "width": 250}),
+    "8 experts": (run_routing, {"dtype": torch.bfloat16, "num_experts": 8, "rule": Rule(2)}),
+    "groups": (
+        run_routing,
+        {"dtype": torch.float32, "num_experts": 160, "rule": Rule(6, True, 2.5, True, 8, 3, 2), "padded": True},
+    ),
+    "4096 experts": (run_routing, {"dtype": torch.float32, "num_experts": 4096, "rule": Rule(8)}),
+}
+TOKEN_COUNTS = (256, 1, 7, 1001)
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        code = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name], text=True)
+    return {
+        "kernel": kernel.name,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "shared": kernel.metadata.shared,
+        "tensor_cores": sorted(set(re.findall(r"\b(HMMA|HGMMA|UTCHMMA)\b", code))),
+        "pipelined_loads": bool(re.search(r"cp\.async\.c[ag]\.shared\.global", kernel.asm["ptx"])),
+        "atomics": bool(re.search(r"\b(atom|red)\.global", kernel.asm["ptx"])),
+    }
+
+
+def main(architecture, names):
+    triton.runtime.driver.set_active(AbsentGPU(architecture))
+    tiles.architecture = lambda device: architecture
+    run, compiled, context = triton.JITFunction.run, set(), {}
+
+    def compile_only(self, *args, grid, warmup, **options):
+        kernel = run(self, *args, grid=grid, warmup=True, **options)
+        if kernel.hash not in compiled:
+            compiled.add(kernel.hash)
+            print(json.dumps(context | describe(kernel)), flush=True)
+
+    triton.JITFunction.run = compile_only
+    for name in names:
+        function, options = CONFIGURATIONS[name]
+        for tokens in TOKEN_COUNTS:
+            context.update(configuration=name, tokens=tokens)
+            function(tokens, **options)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2:] or CONFIGURATIONS)

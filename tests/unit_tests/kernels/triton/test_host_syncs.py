@@ -1,0 +1,63 @@
+"""A whole layer on tensors that have shapes and no values, so that any wait for the device raises."""
+
+import pytest
+import torch
+import triton
+from torch._library.custom_ops import OPDEFS
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import moekit
+from moekit.kernels import backends
+
+META = torch.device("meta")
+
+
+class InsideOurOps(TorchDispatchMode):
+    """Runs the bodies of moekit's ops, which tracing would skip, and refuses blocking copies from the host."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if op.namespace == "moekit":
+            with self:
+                return OPDEFS[op.name()]._init_fn(*args, **kwargs)
+        result = op(*args, **kwargs)
+        devices = {each.device for each in tree_leaves((args, result)) if isinstance(each, torch.Tensor)}
+        assert len(devices) < 2 or kwargs.get("non_blocking"), f"{op} waits for a copy"
+        return result
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    names = set()
+    monkeypatch.setattr(backends, "triton_obstacle", lambda device: None)
+    monkeypatch.setattr(
+        triton.KernelInterface, "__getitem__", lambda kernel, _: lambda *_, **__: names.add(kernel.fn.__name__)
+    )
+    return names
+
+
+def train(backend):
+    limit = {"moe_router_num_groups": 2, "moe_router_group_topk": 1, "moe_aux_loss_coeff": 0.1, "moe_z_loss_coeff": 0.1}
+    config = moekit.MoEConfig(hidden_size=16, num_moe_experts=4, moe_ffn_hidden_size=8, backend=backend, **limit)
+    layer = moekit.MoELayer(config).to(META, torch.bfloat16)
+    layer.router._stats.move_to(META)  # as they would follow it to a GPU
+    layer.router._loss_scale = layer.router._loss_scale.to(META)
+    x = torch.empty(7, 16, dtype=torch.bfloat16, device=META, requires_grad=True)
+    with InsideOurOps():
+        y = layer(x, torch.empty(7, dtype=torch.bool, device=META))
+        ids, weights = layer.router.route(y)
+        per_expert = [list(each) for each in layer.experts.parameters()]
+        moekit.expert_mlp(y, ids, weights, *per_expert, activation="gelu", backend=backend).sum().backward()
+    return [x.grad, *(each.grad for each in layer.parameters())]
+
+
+@pytest.mark.parametrize(("backend", "kernels"), [("triton", 11), ("grouped_mm", 0)])
+def test_nothing_waits_for_the_device(backend, kernels, launched):
+    assert all(gradient.is_meta for gradient in train(backend))
+    assert len(launched) == kernels
+
+
+def test_a_back_end_that_reads_the_group_sizes_is_caught():
+    with pytest.raises(NotImplementedError, match="meta tensor"):
+        train("cpu")
