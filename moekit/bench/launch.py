@@ -4,6 +4,7 @@ A contender can take its process with it: killed for memory, stuck in a collecti
 context. So any crash ends the ranks, and new ones repeat the workload without that contender.
 """
 
+import math
 import os
 import pickle
 import signal
@@ -32,22 +33,25 @@ def run(
     contenders: Sequence[Contender] | None = None,
     device: str = "auto",
     seconds: float = 10.0,
+    deadline: float = math.inf,
 ) -> Iterator[Result]:
     """Yield each workload's result as it is ready. `seconds` is the time to spend on timing each.
 
-    Raises `RunError` at once if there are too few GPUs, or if a workload cannot fit in memory.
+    Raises `RunError` at once if there are too few GPUs, or if a workload cannot fit in memory, and later
+    if `time.monotonic()` passes `deadline`.
     """
     device = choose_device(device, max(workload.ep for workload in workloads))
     for workload in workloads:
         check_fits(workload, device)
-    return _run(list(workloads), choose_contenders() if contenders is None else list(contenders), device, seconds)
+    chosen = choose_contenders() if contenders is None else list(contenders)
+    return _run(list(workloads), chosen, device, seconds, deadline)
 
 
-def quick_bench(device: str = "auto", seconds: float = 2.0) -> Result:
+def quick_bench(device: str = "auto", seconds: float = 2.0, deadline: float = math.inf) -> Result:
     """moekit's back ends, transformers and the bound on one small workload. It does not import Megatron."""
     device = choose_device(device, 1)
     workload = from_preset("olmoe", device, tokens=256 if device == "cpu" else 4096)
-    (result,) = run([workload], choose_contenders(["moekit", "transformers", "bmm"]), device, seconds)
+    (result,) = run([workload], choose_contenders(["moekit", "transformers", "bmm"]), device, seconds, deadline)
     return result
 
 
@@ -56,13 +60,15 @@ class _Crash(Exception):
         self.contender, self.reason = contender, reason
 
 
-def _run(pending: list[Workload], contenders: list[Contender], device: str, seconds: float) -> Iterator[Result]:
+def _run(
+    pending: list[Workload], contenders: list[Contender], device: str, seconds: float, deadline: float
+) -> Iterator[Result]:
     crashes: dict[str, str] = {}  # in the first pending workload
     while pending:
         batch = list(takewhile(lambda workload: workload.ep == pending[0].ep, pending))
         threads = max(torch.get_num_threads() // batch[0].ep, 1)
         try:
-            for result in _run_ranks(Job(batch, contenders, frozenset(crashes), device, threads, seconds)):
+            for result in _run_ranks(Job(batch, contenders, frozenset(crashes), device, threads, seconds), deadline):
                 for place, each in enumerate(contenders):
                     if each.name in crashes:
                         result.rows.insert(place, Row(each.name, each.role, "failed", crashes.pop(each.name)))
@@ -74,7 +80,7 @@ def _run(pending: list[Workload], contenders: list[Contender], device: str, seco
             crashes[crash.contender] = crash.reason
 
 
-def _run_ranks(job: Job) -> Iterator[Result]:
+def _run_ranks(job: Job, deadline: float) -> Iterator[Result]:
     with ExitStack() as cleanup:
         mailbox = Mailbox(Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="moekit-"))))
         mailbox.job.write_bytes(pickle.dumps(job))
@@ -86,7 +92,7 @@ def _run_ranks(job: Job) -> Iterator[Result]:
             processes.append(cleanup.enter_context(process))
             cleanup.callback(process.kill)
         for number in range(len(job.workloads)):
-            yield _wait_for(number, processes, mailbox)
+            yield _wait_for(number, processes, mailbox, deadline)
 
 
 def _environment(job: Job) -> dict[str, str]:
@@ -103,13 +109,15 @@ def _environment(job: Job) -> dict[str, str]:
     }
 
 
-def _wait_for(number: int, processes: list[subprocess.Popen], mailbox: Mailbox) -> Result:
+def _wait_for(number: int, processes: list[subprocess.Popen], mailbox: Mailbox, deadline: float) -> Result:
     while True:
         ended = {rank: process.returncode for rank, process in enumerate(processes) if process.poll() is not None}
         if result := mailbox.result(number):
             return result
         if ended:
             raise _first_cause(ended, mailbox)
+        if time.monotonic() > deadline:
+            raise _Crash("", "time ran out")
         time.sleep(0.1)
 
 

@@ -41,7 +41,9 @@ def this_machine(device: str) -> Machine:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     if device == "cuda":
-        hardware = f"{torch.cuda.get_device_name(0)}, CUDA {torch.version.cuda}"
+        major, minor = torch.cuda.get_device_capability(0)
+        driver = _find("/proc/driver/nvidia/version", r" (\d{3}\.[\d.]+) ") or "unknown"
+        hardware = f"{torch.cuda.get_device_name(0)}, sm{major}{minor}, CUDA {torch.version.cuda}, driver {driver}"
     else:
         model = _find("/proc/cpuinfo", r"model name\s*: (.+)") or platform.machine()
         hardware = f"{model}, {torch.backends.cpu.get_cpu_capability()}"

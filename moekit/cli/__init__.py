@@ -7,6 +7,7 @@ import typer
 
 import moekit
 from moekit.cli.bench import bench
+from moekit.cli.doctor import doctor
 from moekit.cli.report import report
 from moekit.cli.train import train
 from moekit.messages import RunError, console, one_line
@@ -15,6 +16,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(train)
 app.command()(report)
 app.command()(bench)
+app.command()(doctor)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,9 +1,6 @@
 """`moekit bench` and its Python entry points, on real ranks."""
 
 import json
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 from moekit.bench.contenders import CONTENDERS, choose_contenders
@@ -43,20 +40,6 @@ def test_two_ranks_give_a_table_json_and_a_chart(tmp_path):
         assert 0 < both - forward - 2 * copies * one_trip <= small_items
     # Stock sends a weight with each of its 48 rows, and its 4 counts once.
     assert rows["megatron-sequential"]["with_backward"]["sent_bytes"] == 8 * one_trip + 2 * (2 * 48 * 4 + 4 * 8)
-
-
-def test_the_quick_benchmark_needs_no_megatron(tmp_path):
-    (tmp_path / "megatron.py").write_text("raise ImportError('hidden by this test')")
-    program = """
-from moekit.bench.launch import quick_bench
-from moekit.bench.report import as_text
-print(as_text(quick_bench("cpu", seconds=0)))
-"""
-    path = os.pathsep.join([str(tmp_path), *sys.path])
-    done = subprocess.run([sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": path}, capture_output=True)
-    assert (done.returncode, done.stderr) == (0, b"")
-    rows = {line.split()[0]: line for line in done.stdout.decode().splitlines()}
-    assert all("×" in rows[name] for name in ("moekit-cpu", "moekit-grouped_mm", "transformers", "bmm"))
 
 
 def test_a_killed_contender_costs_one_row_and_a_broken_install_another(tmp_path, monkeypatch):

@@ -1,0 +1,1 @@
+"""`moekit doctor`. checks.py says what is checked, and launch.py runs it."""
