@@ -20,20 +20,22 @@ Share = tuple[Tensor, Tensor] | None  # a block's tokens [n], and the rows to ad
 
 def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
     x, (weight1, weight2, bias1, bias2) = call.x, call.experts
-    dtype, z_width, all_blocks = gemm_dtype(x), weight1[0].shape[0], blocks.cut(call)
-    row_to_token, row_scale = call.permutation.row_to_token(), call.row_scale(dtype)
-    y, all_z = _zero_sums(x), memory.empty(x, row_to_token.shape[0] if keep_z else 0, z_width)
+    dtype, z_width = gemm_dtype(x), weight1[0].shape[0]
+    all_blocks, y = blocks.cut(call, dtype), _zero_sums(x)
+    all_z = memory.empty(x, len(call.permutation.row_to_slot) if keep_z else 0, z_width)
     if keep_z:
         all_z[all_blocks[-1].rows.stop if all_blocks else 0 :] = 0
 
     def work(block: Block) -> Share:
-        tokens, scale = row_to_token[block.rows], row_scale[block.rows]
+        tokens, scale = block.tokens, block.scale
         rows = x.index_select(0, tokens).to(dtype)
-        z = all_z[block.rows] if keep_z else x.new_empty(rows.shape[0], z_width)
+        z = x.new_empty(rows.shape[0], z_width)
         for expert, own_z, own_x in block.split(z, rows):
             multiply(own_z, own_x, weight1[expert].T)
             if bias1 is not None:
                 own_z.add_(bias1[expert])
+        if keep_z:
+            torch.index_select(z, 0, block.real, out=all_z[block.rows])
 
         scaled = call.activation(z, dtype).mul_(scale).to(dtype)
         for expert, out, own_scaled in block.split(rows, scaled):  # X is spent, so the output takes its place
@@ -50,8 +52,8 @@ def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
 
 def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
     x, (weight1, weight2, bias1, bias2) = call.x, call.experts
-    dtype, wide, all_blocks = gemm_dtype(x), working_dtype(x.dtype), blocks.cut(call)
-    row_to_token, row_scale = call.permutation.row_to_token(), call.row_scale(dtype)
+    dtype, wide = gemm_dtype(x), working_dtype(x.dtype)
+    all_blocks = blocks.cut(call, dtype)
     dx, ds = _zero_sums(x) if needs.x else None, x.new_zeros(z.shape[0] + 1, dtype=wide)
     new_stack = partial(_new_stack, busy={expert for block in all_blocks for expert in block.experts})
     dw1, dw2 = (
@@ -62,19 +64,19 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
     into1, into2 = needs.into1 or dw1, needs.into2 or dw2
 
     def work(block: Block) -> Share:
-        tokens, scale, own_ds = row_to_token[block.rows], row_scale[block.rows], ds[block.rows]
+        tokens, scale = block.tokens, block.scale
         rows = dy.index_select(0, tokens).to(dtype)
-        a, pullback = call.activation.with_pullback(z[block.rows], dtype)
+        a, pullback = call.activation.with_pullback(z.index_select(0, block.source), dtype)
         g = a.new_empty(a.shape)
         for expert, own_g, own_dy in block.split(g, rows) if needs.g else ():
             multiply(own_g, own_dy, weight2[expert])
-        if needs.weights:
-            torch.sum(g * a, 1, dtype=wide, out=own_ds)
+        own_ds = torch.sum(g * a, 1, dtype=wide) if needs.weights else a.new_zeros(len(a), dtype=wide)
         if bias2 is not None:
             for expert, own_dy, own_scale, from_bias in block.split(rows.to(wide), scale.to(wide), own_ds):
                 from_bias.addmv_(own_dy, bias2[expert].to(wide))
                 if db2 is not None:
                     db2[expert] = own_scale[:, 0] @ own_dy
+        torch.index_select(own_ds, 0, block.real, out=ds[block.rows])
         if into2 is not None:
             for expert, own_dy, scaled in block.split(rows, a.mul_(scale)):
                 if needs.weight2[expert]:

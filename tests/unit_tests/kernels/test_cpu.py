@@ -60,6 +60,11 @@ def test_blocks_side_by_side_with_one_that_is_too_large_for_that(dtype, block_ro
     assert_right(ids, inputs, dtype)
 
 
+def test_padding_leaves_few_row_counts_and_adds_little():
+    assert len(set(map(blocks.padded_size, range(1, 4097)))) <= 1024 // 6  # oneDNN's cache, over the six GEMMs
+    assert all(rows <= blocks.padded_size(rows) <= rows + max(7, rows // 16) for rows in range(10_000))
+
+
 def test_threads_give_the_same_bits_every_time_and_in_inference_mode(monkeypatch):
     monkeypatch.setattr(blocks, "_ELEMENTS", 1)
     ids, inputs = make_inputs(tokens=200, experts=40, k=8)
