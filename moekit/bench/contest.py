@@ -18,7 +18,7 @@ from moekit.bench.workloads import Workload
 from moekit.messages import one_line
 
 LEAST_ROUNDS = 3
-_LEAST_TURN = 0.02  # seconds. Shorter steps repeat, so that few of them run cold after another contender's
+_LEAST_TURN = 0.02  # seconds. Shorter steps repeat
 
 
 class Contest:
@@ -74,6 +74,7 @@ class Contest:
         while order and (rounds < LEAST_ROUNDS or all(self.rank.gather(time.monotonic() < deadline))):
             for name in order:
                 with self._turn(name, training) as entrant:
+                    self._time_step(entrant, training)  # in training a step follows its like, not another's
                     turn = [self._time_step(entrant, training)]
                     while sum(turn) < _LEAST_TURN:
                         turn.append(self._time_step(entrant, training))
