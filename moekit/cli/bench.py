@@ -63,6 +63,8 @@ def bench(
     if not presets and all((*sizes.values(), top_k)):
         changes.setdefault("dtype", default_dtype(chosen))
         workloads = [Workload("custom", **changes)]
+    elif not presets and sum(map(bool, (*sizes.values(), top_k))) == 4:
+        raise RunError("A shape of your own needs all of -T, -H, -F, -E and -k. To change a preset's, name it.")
     else:
         workloads = [from_preset(name, chosen, **changes) for name in dict.fromkeys(presets or PRESETS)]
     pending = launch.run(workloads if presets else _those_that_fit(workloads, chosen), contenders, chosen, seconds)

@@ -1,5 +1,6 @@
 """What `moekit doctor` asks of a device. A check passes by returning."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -9,9 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moekit.config import MoEConfig
+from moekit.kernels import backends
 from moekit.kernels.activations import Activation
 from moekit.kernels.cases import Case, ExpertsCase, RoutingCase, RowsCase, SortingCase
 from moekit.kernels.comparison import ROUNDING, compare
+from moekit.kernels.fused import expert_mlp
 from moekit.kernels.routing import Rule
 from moekit.moe.layer import MoELayer
 
@@ -40,6 +43,7 @@ def all_checks(device: torch.device) -> dict[str, Callable[[], None]]:
     for backend in ("triton", "grouped_mm", "cpu"):
         checks[f"{backend}: layer against float64"] = partial(_matches_float64, backend, device)
         checks[f"{backend}: same bits each time"] = partial(_repeats, backend, device)
+    checks["auto: passes its check on first use"] = partial(_chooses_quietly, device)
     checks["triton: no host sync"] = partial(_never_waits, device)
     checks["triton: CUDA graph replay"] = partial(_replays, device)
     return checks
@@ -49,7 +53,15 @@ def _both_ways(case: ExpertsCase) -> list[Case]:
     return [case, case._replace(backward=True)]
 
 
+def _require(backend: str, device: torch.device) -> None:
+    """A machine is not at fault for a back end that "auto" would never choose on it."""
+    obstacle = {"triton": backends.triton_obstacle, "grouped_mm": backends.too_old}.get(backend, lambda _: None)(device)
+    if obstacle:
+        raise NotRun(obstacle)
+
+
 def _kernels_match_twins(cases: list[Case], device: torch.device) -> None:
+    _require("triton", device)
     from moekit.kernels.triton.checks import check
 
     for case in cases:
@@ -72,6 +84,12 @@ def _repeats(backend: str, device: torch.device) -> None:
     first = _step(layer, x)
     for _ in range(20 if device.type == "cuda" else 1):  # a race need not show at once
         compare("the repeated step", _step(layer, x), first)
+
+
+def _chooses_quietly(device: torch.device) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", module="moekit")
+        _step(*_problem("auto", device))
 
 
 def _never_waits(device: torch.device) -> None:
@@ -108,6 +126,7 @@ def _warm_problem(device: torch.device) -> tuple[MoELayer, Tensor]:
 
 
 def _problem(backend: str, device: torch.device) -> tuple[MoELayer, Tensor]:
+    _require(backend, device)
     tokens, hidden, width, experts = (4096, 1024, 256, 32) if device.type == "cuda" else (64, 48, 32, 6)
     config = MoEConfig(
         hidden_size=hidden,
@@ -128,7 +147,12 @@ def _problem(backend: str, device: torch.device) -> tuple[MoELayer, Tensor]:
 
 
 def _step(layer: MoELayer, x: Tensor, padding: Tensor | None = None) -> list[Tensor]:
-    """The output, then the gradients of the input and of each parameter."""
+    """The output, then the gradients of the input and of each parameter.
+
+    It takes the experts' tensors both stacked and one by one, as Megatron has them.
+    """
     x = x.detach().requires_grad_()
-    y = layer(x, padding)
+    weight1, weight2 = list(layer.experts.weight1), list(layer.experts.weight2)
+    ids, weights = layer.router.route(x, padding)
+    y = layer(x, padding) + expert_mlp(x, ids, weights, weight1, weight2, backend=layer.config.backend)
     return [y.detach(), *torch.autograd.grad(y, [x, *layer.parameters()], x.detach().flip(0))]

@@ -30,7 +30,7 @@ def for_experts(backend: str, call: Call, keep_z: bool, needs: Needs | None = No
 
     if x.is_cuda and (count := len(call.experts.weight1)) > grouped_mm.MAX_CUDA_EXPERTS:
         obstacle = f"takes at most {grouped_mm.MAX_CUDA_EXPERTS} experts on a GPU, not {count}"
-    obstacle = obstacle or _too_old(x.device)
+    obstacle = obstacle or too_old(x.device)
     if backend == "grouped_mm" and obstacle:
         raise _refusal(backend, obstacle)
     return grouped_mm if backend == "grouped_mm" or (backend == "auto" and on_gpu(x) and not obstacle) else cpu
@@ -76,7 +76,7 @@ def triton_obstacle(device: torch.device) -> str | None:
         return None if device.type == "cpu" else "takes only CPU tensors while TRITON_INTERPRET=1 is set"
     if device.type != "cuda" or torch.version.hip:
         return "needs an NVIDIA GPU, or TRITON_INTERPRET=1 to run on CPU tensors"
-    return _too_old(device)
+    return too_old(device)
 
 
 def _use_triton(backend: str, tensor: Tensor, case: Callable[[], Case]) -> bool:
@@ -84,12 +84,12 @@ def _use_triton(backend: str, tensor: Tensor, case: Callable[[], Case]) -> bool:
         if obstacle := triton_obstacle(tensor.device):
             raise _refusal(backend, obstacle)
         return True
-    if backend != "auto" or not on_gpu(tensor) or _too_old(tensor.device) or torch.version.hip:
+    if backend != "auto" or not on_gpu(tensor) or too_old(tensor.device) or torch.version.hip:
         return False
     return first_use.passes(case(), tensor.device, triton_obstacle)
 
 
-def _too_old(device: torch.device) -> str | None:
+def too_old(device: torch.device) -> str | None:
     old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
     return "needs a GPU of compute capability 8.0 or more" if old else None
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moekit.kernels.activations import Activation
-from moekit.kernels.operands import Call, Needs
+from moekit.kernels.operands import Call, Needs, PerExpert
 from moekit.kernels.routing import Rule
 
 
@@ -22,6 +22,8 @@ class ExpertsCase(NamedTuple):
     biases: tuple[bool, bool] = (False, False)
     per_expert: bool = False
     transposed: tuple[bool, bool] = (False, False)  # whether weight1 and weight2 are stored column by column
+    aligned: bool = True
+    parameter_dtype: torch.dtype | None = None  # if autocast makes it differ
     keep_z: bool = True
     backward: bool = False
     needs_g: bool = True
@@ -42,6 +44,8 @@ class ExpertsCase(NamedTuple):
             biases=(bias1 is not None, bias2 is not None),
             per_expert=not isinstance(weight1, Tensor),
             transposed=(weight1[0].stride(1) != 1, weight2[0].stride(1) != 1),
+            aligned=is_aligned(weight1) and is_aligned(weight2),
+            parameter_dtype=None if weight1[0].dtype == call.x.dtype else weight1[0].dtype,
             keep_z=keep_z,
             backward=needs is not None,
             needs_g=needs is None or needs.g,
@@ -72,6 +76,14 @@ class RowsCase(NamedTuple):
 
 
 Case = ExpertsCase | RoutingCase | SortingCase | RowsCase
+
+
+def is_aligned(matrices: PerExpert) -> bool:
+    """Whether every row, or every column, starts at a multiple of 16 elements. Only then are loads wide."""
+    tensors = [matrices] if isinstance(matrices, Tensor) else matrices
+    starts = (tensor.storage_offset() for tensor in tensors)
+    *strides, least = sorted(tensors[0].stride(), reverse=True)
+    return least == 1 and not any(number % 16 for number in (*strides, *starts))
 
 
 def allows_tf32() -> bool:

@@ -1,8 +1,9 @@
 """A user's GPU may be the first that a kernel meets, so `backend="auto"` tries each one out before trusting it."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import torch
 
@@ -28,7 +29,7 @@ def passes(case: Case, device: torch.device, obstacle: Callable[[torch.device], 
         )
         return True
     # A new thread has none of the caller's autocast, autograd, dispatch modes or graph memory pool.
-    with ThreadPoolExecutor(1) as thread:
+    with _syncs_allowed(device), ThreadPoolExecutor(1) as thread:
         problem = problem or thread.submit(_find_problem, case, device).result()
     if problem:
         _failed.add(device)
@@ -52,6 +53,19 @@ def _find_problem(case: Case, device: torch.device) -> str | None:
     except Exception as error:  # Triton's compiler, ptxas and the driver have no common class
         return f"failed its check ({type(error).__name__}: {one_line(error)[-400:]})"
     return None
+
+
+@contextmanager
+def _syncs_allowed(device: torch.device) -> Iterator[None]:
+    """A user who has told torch to refuse host syncs means those of the layer, and not those of this check."""
+    mode = torch.cuda.get_sync_debug_mode() if device.type == "cuda" else 0
+    if mode:
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)
 
 
 def _is_capturing(device: torch.device) -> bool:

@@ -60,6 +60,8 @@ def fused_experts(
     Z then has that many rows instead of T·k, which matters after a dispatch, where most slots are unused.
     With `into_main_grad`, backward adds the weights' gradients straight to Megatron's buffers, if they have any.
     """
+    if torch.autograd.forward_ad._current_level >= 0:  # the op would answer with a tangent of zero
+        raise NotImplementedError("The fused experts have no forward-mode derivative. Use moe_grouped_gemm=False.")
     _check_routing(x, expert_ids, weights)
     x, autocast = autocast_input(x)
     gated = _check_experts(x, experts, autocast)
@@ -81,8 +83,9 @@ def fused_experts(
 
     num_rows = expert_ids.numel() if num_routes is None else num_routes
     options = key, gated, backend, num_rows, torch.is_grad_enabled(), into_main_grad
-    # A compiled backward pass cannot see `main_grad`, so that case leaves the graph.
-    op = torch.compiler.disable(forward_op) if into_main_grad and torch.compiler.is_compiling() else forward_op
+    op = forward_op
+    if into_main_grad and torch.compiler.is_compiling():
+        op = torch.compiler.disable(op, reason="gradient_accumulation_fusion writes to main_grad")
     return eager.call(op, forward, x, expert_ids, weights, *map(pack, experts), *options)[0]
 
 

@@ -132,6 +132,8 @@ def _backward(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Any, ...]:
 
     into = [main_grads(parameters) for parameters in ctx.owners]
     if any(into):  # this changes tensors that are no arguments of the op, so it goes round it
+        if torch.is_grad_enabled():
+            raise NotImplementedError("The fused experts have no second derivative. Use moe_grouped_gemm=False.")
         needs = Needs(wanted[0], wanted[1], wanted1, wanted2, wanted[4], wanted[5], *into)
         results = iter(compress(_gradients(dy, kept, lists, needs, *ctx.options), wanted))
     else:

@@ -120,5 +120,6 @@ class GroupedMLP(Experts):
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, num_routes: int | None = None) -> Tensor:
         """As `SequentialMLP.forward`. `num_routes`, if given, must be the number of ids that are not -1."""
         backend = self._backend or getattr(self.config, "backend", "auto")
-        activation, fusion = self.config.activation_func, self.config.gradient_accumulation_fusion
-        return fused_experts(x, expert_ids, weights, self._read_parameters(), activation, backend, num_routes, fusion)
+        activation, parameters = self.config.activation_func, self._read_parameters()
+        fusion = self.config.gradient_accumulation_fusion and hasattr(next(self.parameters()), "main_grad")
+        return fused_experts(x, expert_ids, weights, parameters, activation, backend, num_routes, fusion)

@@ -26,6 +26,7 @@ class Block(NamedTuple):
     rows: slice  # of Z
     source: Tensor  # [n], each padded row's row of Z
     real: Tensor  # which of the n rows are not padding
+    padding: Tensor  # and which are
     tokens: Tensor  # [n]
     scale: Tensor  # [n, 1]
 
@@ -49,17 +50,19 @@ def cut(call: Call, scale_dtype: torch.dtype) -> list[Block]:
     expert = torch.repeat_interleave(room, output_size=sum(padded))
     overshoot = torch.arange(1, len(expert) + 1, device=room.device) - (room.cumsum(0) - room + sizes)[expert]
     source = call.permutation.group_ends[expert] - 1 + overshoot.clamp(max=0)  # the last real row overshoots by 0
-    tokens, real = call.permutation.row_to_token()[source], (overshoot <= 0).nonzero()[:, 0]
+    tokens = call.permutation.row_to_token()[source]
+    real, padding = (overshoot <= 0).nonzero()[:, 0], (overshoot > 0).nonzero()[:, 0]
     scale = call.row_scale(scale_dtype)[source].masked_fill_(overshoot[:, None] > 0, 0)
 
-    # On a GPU a block is one expert, since adding two rows to one token at once would take atomics.
+    # On a GPU a block is one expert, so that rows race for a token only if it names an expert twice.
     most = _ELEMENTS // max(call.experts.weight1[0].shape) if call.x.is_cpu else 0
     blocks, rows, own = [], slice(0, 0), slice(0, 0)
     for experts in _runs(padded, most):
         own_sizes = [padded[each] for each in experts]
         rows = slice(rows.stop, rows.stop + sum(exact[each] for each in experts))
         own = slice(own.stop, own.stop + sum(own_sizes))
-        blocks.append(Block(experts, own_sizes, rows, source[own], real[rows] - own.start, tokens[own], scale[own]))
+        places = real[rows] - own.start, padding[own.start - rows.start : own.stop - rows.stop] - own.start
+        blocks.append(Block(experts, own_sizes, rows, source[own], *places, tokens[own], scale[own]))
     return blocks
 
 

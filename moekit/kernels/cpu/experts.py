@@ -12,16 +12,16 @@ from torch import Tensor
 from moekit.kernels.activations import working_dtype
 from moekit.kernels.cpu import blocks, memory
 from moekit.kernels.cpu.blocks import Block
-from moekit.kernels.cpu.gemm import gemm_dtype, multiply
+from moekit.kernels.cpu.gemm import elementwise_dtype, gemm_dtype, multiply
 from moekit.kernels.operands import Call, Gradients, Needs, PerExpert
 
-Share = tuple[Tensor, Tensor] | None  # a block's tokens [n], and the rows to add to them [n, H]
+Share = tuple[Block, Tensor] | None  # with the rows [n, H] to add to the block's tokens
 
 
 def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
     x, (weight1, weight2, bias1, bias2) = call.x, call.experts
     dtype, z_width = gemm_dtype(x), weight1[0].shape[0]
-    all_blocks, y = blocks.cut(call, dtype), _zero_sums(x)
+    all_blocks, y = blocks.cut(call, elementwise_dtype(dtype)), _zero_sums(x)
     all_z = memory.empty(x, len(call.permutation.row_to_slot) if keep_z else 0, z_width)
     if keep_z:
         all_z[all_blocks[-1].rows.stop if all_blocks else 0 :] = 0
@@ -37,14 +37,14 @@ def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
         if keep_z:
             torch.index_select(z, 0, block.real, out=all_z[block.rows])
 
-        scaled = call.activation(z, dtype).mul_(scale).to(dtype)
+        scaled = call.activation(z, scale.dtype).mul_(scale).to(dtype)
         for expert, out, own_scaled in block.split(rows, scaled):  # X is spent, so the output takes its place
             multiply(out, own_scaled, weight2[expert].T)
         rows = rows.to(y.dtype)
         if bias2 is not None:
             for expert, out, own_scale in block.split(rows, scale):
                 out.addcmul_(own_scale, bias2[expert])
-        return tokens, rows
+        return block, rows
 
     blocks.run(work, partial(_add_share, y), all_blocks, call)
     return memory.cast(y, x.dtype), all_z
@@ -53,7 +53,7 @@ def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
 def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
     x, (weight1, weight2, bias1, bias2) = call.x, call.experts
     dtype, wide = gemm_dtype(x), working_dtype(x.dtype)
-    all_blocks = blocks.cut(call, dtype)
+    all_blocks = blocks.cut(call, elementwise_dtype(dtype))
     dx, ds = _zero_sums(x) if needs.x else None, x.new_zeros(z.shape[0] + 1, dtype=wide)
     new_stack = partial(_new_stack, busy={expert for block in all_blocks for expert in block.experts})
     dw1, dw2 = (
@@ -66,7 +66,7 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
     def work(block: Block) -> Share:
         tokens, scale = block.tokens, block.scale
         rows = dy.index_select(0, tokens).to(dtype)
-        a, pullback = call.activation.with_pullback(z.index_select(0, block.source), dtype)
+        a, pullback = call.activation.with_pullback(z.index_select(0, block.source), scale.dtype)
         g = a.new_empty(a.shape)
         for expert, own_g, own_dy in block.split(g, rows) if needs.g else ():
             multiply(own_g, own_dy, weight2[expert])
@@ -78,7 +78,7 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
                     db2[expert] = own_scale[:, 0] @ own_dy
         torch.index_select(own_ds, 0, block.real, out=ds[block.rows])
         if into2 is not None:
-            for expert, own_dy, scaled in block.split(rows, a.mul_(scale)):
+            for expert, own_dy, scaled in block.split(rows, a.mul_(scale).to(dtype)):
                 if needs.weight2[expert]:
                     multiply(into2[expert], own_dy.T, scaled, accumulate=dw2 is None)
         if not needs.dz:
@@ -93,7 +93,7 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
                 multiply(into1[expert], own_dz.T, own_x, accumulate=dw1 is None)
             if needs.x:
                 multiply(own_x, own_dz, weight1[expert])  # X is spent, so dX takes its place
-        return (tokens, rows.to(wide)) if needs.x else None
+        return (block, rows.to(wide)) if needs.x else None
 
     blocks.run(work, partial(_add_share, dx), all_blocks, call)
     ds = ds[call.permutation.slot_to_row].to(call.weights.dtype)  # -1 reads the zero at the end
@@ -106,7 +106,8 @@ def _zero_sums(x: Tensor) -> Tensor:
 
 def _add_share(sums: Tensor | None, share: Share) -> None:
     if sums is not None and share is not None:
-        sums.index_add_(0, *share)
+        block, rows = share
+        sums.index_add_(0, block.tokens, rows.index_fill_(0, block.padding, 0))  # a weight of zero would not hide inf
 
 
 def _new_stack(like: PerExpert | None, wanted: bool, busy: set[int]) -> Tensor | None:

@@ -18,6 +18,11 @@ def gemm_dtype(x: Tensor) -> torch.dtype:
     return working_dtype(x.dtype) if x.is_cpu and not _has_native_gemm(x.dtype) else x.dtype
 
 
+def elementwise_dtype(gemm: torch.dtype) -> torch.dtype:
+    """bf16 has fp32's range, so it can save the casts. In fp16 a product could overflow before it is scaled."""
+    return gemm if gemm == torch.bfloat16 else working_dtype(gemm)
+
+
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, in the dtype of `left`."""
     if right.dtype != left.dtype:

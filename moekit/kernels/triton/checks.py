@@ -54,7 +54,7 @@ def pairs(case: Case, device: torch.device) -> Iterator[Pair]:
         yield from _rows(case, draw)
     else:
         call = _call(case, draw)
-        plan = plan_tiles_in_torch(call.permutation, choose_tiling(call.x, case.width))
+        plan = plan_tiles_in_torch(call.permutation, choose_tiling(call.x, case.width, case.aligned))
         yield Pair("plan", lambda: plan_tiles(*plan[:2]).table, lambda: plan.table)
         rounding = ROUNDING[torch.float16 if case.dtype == torch.float32 and allows_tf32() else case.dtype]
         for pair in (_backward if case.backward else _forward)(case, call, plan, draw):
@@ -111,8 +111,12 @@ def _call(case: ExpertsCase, draw: _Draw) -> Call:
 
     def parameter(*shape: int, transposed: bool = False) -> PerExpert:
         values = draw.normal(case.dtype, experts, *shape, scale=shape[-1] ** -0.5 if len(shape) == 2 else 1)
+        values = values.to(case.parameter_dtype or case.dtype)
         values = values.mT.contiguous().mT if transposed else values
-        return [each.clone() for each in values] if case.per_expert else values
+        if not case.aligned:  # each expert starts one element later than the last one ends
+            spaced = values.new_empty(experts, values[0].numel() + 1)
+            values = spaced.as_strided(values.shape, (spaced.stride(0), *values.stride()[1:])).copy_(values)
+        return list(values) if case.per_expert else values
 
     parameters = ExpertWeights(
         parameter(z_width, case.hidden, transposed=case.transposed[0]),
@@ -150,7 +154,7 @@ def _backward(case: ExpertsCase, call: Call, plan: Plan, draw: _Draw) -> Iterato
         ("dW1", weight1, Rows(z), Rows(call.x, row_to_slot)),
         ("dW2", weight2, dy, Rows(scaled)),
     ):
-        start = draw.normal(case.main_grad or case.dtype, len(weight), *weight[0].shape, scale=10)
+        start = draw.normal(case.main_grad or weight[0].dtype, len(weight), *weight[0].shape, scale=10)
         yield Pair(name, gradient(weight_gradient, start, *sides), gradient(weight_gradient_in_torch, start, *sides))
     if case.biases[0]:
         yield _pair("db1", bias_gradient, bias_gradient_in_torch, Rows(z), None, plan)

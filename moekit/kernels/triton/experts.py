@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from moekit.kernels.cases import is_aligned
 from moekit.kernels.operands import Call, Gradients, Needs, PerExpert
 from moekit.kernels.triton.down_backward import down_backward
 from moekit.kernels.triton.plan import Plan, plan_tiles
@@ -44,7 +45,9 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
 def _prepare(call: Call) -> tuple[Call, Plan]:
     """The kernels take the parameters with any strides, and everything else contiguous."""
     call = call._replace(x=call.x.contiguous(), weights=call.weights.float().contiguous())
-    return call, plan_tiles(call.permutation, choose_tiling(call.x, call.experts.weight2[0].shape[1]))
+    weight1, weight2, _, _ = call.experts
+    tiling = choose_tiling(call.x, weight2[0].shape[1], is_aligned(weight1) and is_aligned(weight2))
+    return call, plan_tiles(call.permutation, tiling)
 
 
 def _weight_gradient(weight: PerExpert, into: PerExpert | None, left: Rows, right: Rows, plan: Plan) -> Tensor | None:

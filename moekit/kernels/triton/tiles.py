@@ -10,6 +10,8 @@ from torch import Tensor
 
 from moekit.kernels.cases import allows_tf32
 
+ALL_REGISTERS = 255  # given no limit, ptxas sets a low one for a small kernel, and spills to keep it
+
 
 class Tile(NamedTuple):
     """One program computes `rows` × `columns` of a product, in steps of `inner`."""
@@ -22,8 +24,11 @@ class Tile(NamedTuple):
 
     def options(self, operand: Tensor) -> dict[str, object]:
         sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "INNER": self.inner}
-        # Given no limit, ptxas sets a low one for small tiles, and spills to keep it.
-        compiler = {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": 255 if self.rows < 128 else None}
+        compiler = {
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+            "maxnreg": ALL_REGISTERS if self.rows < 128 else None,
+        }
         return {**sizes, "PRECISION": precision(operand.dtype), **compiler}
 
 
@@ -48,9 +53,9 @@ _FP32 = Tiling(Tile(64, 64, 32, 4, 3), Tile(64, 64, 32, 4, 3), Tile(64, 32, 32, 
 _UNALIGNED = Tiling(Tile(64, 32, 16, 4, 2), Tile(64, 32, 16, 4, 2), Tile(64, 32, 16, 4, 2), Tile(64, 32, 16, 4, 2))
 
 
-def choose_tiling(x: Tensor, width: int) -> Tiling:
-    """For tokens `x` [T, H] and experts of width F."""
-    if x.shape[1] % 16 or width % 16:
+def choose_tiling(x: Tensor, width: int, aligned: bool = True) -> Tiling:
+    """For tokens `x` [T, H] and experts of width F, whose matrices may not be `aligned` in memory."""
+    if x.shape[1] % 16 or width % 16 or not aligned:
         return _UNALIGNED
     if x.dtype == torch.float32:
         return _FP32

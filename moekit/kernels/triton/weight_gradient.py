@@ -16,6 +16,7 @@ from moekit.kernels.triton.gemm import half
 from moekit.kernels.triton.plan import BAND, Plan, expert_span
 from moekit.kernels.triton.portable import dot, launch, rounded, steps
 from moekit.kernels.triton.stack import Stack, expert_rows, stack_of
+from moekit.kernels.triton.tiles import ALL_REGISTERS
 
 _BIAS_ROWS, _BIAS_COLUMNS = 32, 64
 
@@ -57,7 +58,19 @@ def bias_gradient(source: Rows, weights: Tensor | None, plan: Plan) -> Tensor:
     ends, width = plan.permutation.group_ends, source.tensor.shape[1]
     out = ends.new_empty(len(ends), width, dtype=torch.float32)
     programs, k = len(ends) * triton.cdiv(width, _BIAS_COLUMNS), plan.permutation.slot_to_row.shape[1]
-    launch(_bias_gradient, programs, ends, source, weights, out, width, K=k, ROWS=_BIAS_ROWS, COLUMNS=_BIAS_COLUMNS)
+    launch(
+        _bias_gradient,
+        programs,
+        ends,
+        source,
+        weights,
+        out,
+        width,
+        K=k,
+        ROWS=_BIAS_ROWS,
+        COLUMNS=_BIAS_COLUMNS,
+        maxnreg=ALL_REGISTERS,
+    )
     return out
 
 

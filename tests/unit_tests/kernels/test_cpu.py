@@ -7,7 +7,7 @@ import torch
 
 from moekit import expert_mlp
 from moekit.kernels.cpu import blocks, gemm, memory, threads
-from tests.tensors import assert_near, poisoned_memory, randn
+from tests.tensors import assert_near, poisoned_memory, randn, tensor
 from tests.unit_tests.kernels.definition import expected, make_inputs, results
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -44,6 +44,21 @@ def test_sizes_at_which_fp32_changes_its_gemm(onednn, tokens, monkeypatch):
     assert_right(ids.abs(), inputs, torch.float32)
 
 
+def test_fp16_products_do_not_overflow_before_they_are_scaled(monkeypatch):
+    monkeypatch.setattr(gemm, "_has_native_gemm", lambda dtype: True)
+    x, matrix = tensor([[300.0]]).half(), tensor([[[1.0], [1.0]]]).half()
+    weight = tensor([[1 / 64]], requires_grad=True)
+    y = expert_mlp(x, tensor([[0]]), weight, matrix, matrix[:, :1], backend="cpu")
+    y.backward(torch.full_like(y, 256))
+    assert (y.item(), weight.grad.item()) == (1406, 256 * 300 * 300)
+
+
+def test_padding_rows_do_not_turn_inf_into_nan():
+    x, one = tensor([[1.0]] * 32 + [[torch.inf]]), tensor([[[1.0]]])
+    y = expert_mlp(x, torch.zeros_like(x).long(), torch.ones_like(x), one, one, activation="relu", backend="cpu")
+    assert torch.equal(y, x)
+
+
 def test_a_tensor_on_huge_pages_is_an_ordinary_one():
     large = memory.empty(torch.empty(0), 3, 2**20).fill_(1)
     assert large.sum() == 3 * 2**20
@@ -67,8 +82,8 @@ def test_padding_leaves_few_row_counts_and_adds_little():
 
 def test_threads_give_the_same_bits_every_time_and_in_inference_mode(monkeypatch):
     monkeypatch.setattr(blocks, "_ELEMENTS", 1)
-    ids, inputs = make_inputs(tokens=200, experts=40, k=8)
-    dy = randn(200, 8)
+    _, inputs = make_inputs(tokens=200, experts=40, k=8)
+    ids, dy = randn(200, 40).topk(8).indices, randn(200, 8)
     first, *others = (results(expert_mlp(expert_ids=ids, **inputs, backend="cpu"), inputs, dy) for _ in range(5))
     torch.testing.assert_close(others, [first] * 4, rtol=0, atol=0)
     with torch.inference_mode():

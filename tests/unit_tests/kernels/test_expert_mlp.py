@@ -223,8 +223,8 @@ def test_only_x_and_z_are_kept(backend):
 
 @each_backend
 def test_the_same_input_gives_the_same_bits(backend):
-    ids, inputs = make_inputs(tokens=300, k=4)
-    dy = randn(300, 8)
+    _, inputs = make_inputs(tokens=300, k=4)
+    ids, dy = randn(300, 5).topk(4).indices - 1, randn(300, 8)
     first, second = (results(expert_mlp(expert_ids=ids, **inputs, backend=backend), inputs, dy) for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
@@ -253,6 +253,13 @@ def test_compiles_to_one_graph_whatever_the_routing():
         ids = tensor([[0]] * first + [[1]] * (8 - first))
         with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
             assert_near(results(compiled(expert_ids=ids, **inputs), inputs, dy), expected(ids, inputs, dy))
+
+
+def test_forward_mode_is_refused():
+    ids, inputs = make_inputs()
+    x = inputs.pop("x").detach()
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda x: expert_mlp(x, ids, **inputs), (x,), (x,))
 
 
 def test_a_temporary_activation_lives_until_backward():

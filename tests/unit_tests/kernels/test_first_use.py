@@ -5,7 +5,6 @@ import warnings
 import pytest
 import torch
 
-import moekit
 from moekit.kernels import backends, first_use, grouped_mm
 from moekit.kernels.triton import checks, experts, up
 from tests.tensors import assert_near, randn
@@ -81,4 +80,4 @@ def test_triton_by_name_is_refused_where_it_cannot_run():
     with pytest.raises(ValueError, match=r"backend='triton' .* Use backend='auto'"):
         backends.for_sorting("triton", x)
     with pytest.raises(ValueError, match="backend='triton' has no float64"):
-        moekit.MoELayer(make_layer(backend="triton").config).double()(torch.ones(1, 10, dtype=torch.float64))
+        make_layer(backend="triton").double()(randn(1, 10, dtype=torch.float64))

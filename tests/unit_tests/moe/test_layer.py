@@ -132,6 +132,14 @@ def test_compiles_to_one_graph_whatever_the_tokens(backend, padded):
     assert ours.aux_loss == pytest.approx(theirs.aux_loss)
 
 
+def test_with_the_default_compiler():
+    torch.compiler.reset()
+    layer, x = make_layer(gradient_accumulation_fusion=True), randn(9, 10)  # which finds no main_grad
+    expected = run(layer, x)
+    layer.compile(fullgraph=True)
+    assert_near(run(layer, x), expected)
+
+
 @each_kind
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_inference_gives_the_training_output_and_counts(kind, tokens):
@@ -157,6 +165,8 @@ def test_gradients_are_added_to_main_grad(backend, dtype):
         assert not weight.grad.any()
         actual[name] = (weight.main_grad - 1) / 2
     assert_near(actual, expected, dtype)
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        torch.autograd.grad(layer(x.requires_grad_()).sum(), x, create_graph=True)
 
 
 @pytest.mark.parametrize(

@@ -35,11 +35,17 @@ class AbsentGPU:
         return self.target
 
 
-def run_experts(tokens, dtype, hidden=1536, width=256, activation=("silu", True), megatron=False, tf32=False):
+def shifted(like, shift):
+    return like.new_empty(like.numel() + shift)[shift:].view(like.shape)
+
+
+def run_experts(tokens, dtype, hidden=1536, width=256, activation=("silu", True), megatron=False, tf32=False, shift=0):
     """With `megatron`: a tensor per expert, biases, and gradients added to fp32 buffers."""
     z_width, count, k = width * (1 + activation[1]), 4, 8
     shapes = [(z_width, hidden), (hidden, width), (z_width,), (hidden,)][: 4 if megatron else 2]
     stacks = [torch.empty(count, *shape, dtype=dtype) for shape in shapes]
+    if shift:
+        stacks = [[shifted(each, shift) for each in stack] for stack in stacks]
     into = [list(stack.float()) for stack in stacks[:2]] if megatron else []
     order = sort.sort_slots(torch.zeros(tokens, k, dtype=torch.int64), count, tokens * k)
     parameters = ExpertWeights(*(map(list, stacks) if megatron else stacks))
@@ -69,6 +75,7 @@ CONFIGURATIONS = {
     "fp32": (run_experts, {"dtype": torch.float32, "megatron": True}),
     "tf32": (run_experts, {"dtype": torch.float32, "activation": ("relu", False), "tf32": True}),
     "unaligned fp16": (run_experts, {"dtype": torch.float16, "hidden": 1001, "width": 250, "megatron": True}),
+    "unaligned in memory": (run_experts, {"dtype": torch.bfloat16, "shift": 8}),
     "unaligned fp32": (run_experts, {"dtype": torch.float32, "hidden": 1001, "width": 250}),
     "8 experts": (run_routing, {"dtype": torch.bfloat16, "num_experts": 8, "rule": Rule(2)}),
     "groups": (

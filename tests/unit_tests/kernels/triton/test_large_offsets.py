@@ -53,6 +53,7 @@ def run_last_row(stretch, first):
     return found | {"dz": dz[-1].clone(), "ds": ds[-1].clone(), "scaled again": scaled[-1].clone()}
 
 
+@pytest.mark.skipif(torch.cuda.is_available() and torch.cuda.mem_get_info()[1] < 30 * 2**30, reason="needs 30 GiB")
 def test_rows_and_tokens_past_the_limit():
     far = run_last_row(far_rows, FAR)
     near = run_last_row(lambda last: last, 0)

@@ -19,6 +19,8 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 SHAPES = [
     ExpertsCase(BF16, 144, 80),
     ExpertsCase(FP16, 48, 32, 3, Activation("gelu", True), (True, True), per_expert=True, main_grad=FP32),
+    ExpertsCase(BF16, 32, 16, aligned=False, per_expert=True),
+    ExpertsCase(FP16, 32, 16, parameter_dtype=FP32),
     ExpertsCase(FP32, 80, 48, 1, Activation("squared_relu", False), (True, False), transposed=(True, True)),
     ExpertsCase(BF16, 35, 17, 4, Activation("relu", False), (False, True), True, keep_z=False, needs_g=False),
 ]
