@@ -12,7 +12,14 @@ if TYPE_CHECKING:
     from moekit.kernels.fused import expert_mlp
     from moekit.moe.experts import GroupedMLP, SequentialMLP
     from moekit.moe.layer import MoELayer
-    from moekit.router.router import Router, Routing, collect_stats, set_aux_loss_scale
+    from moekit.router.controls import (
+        collect_stats,
+        record_routing,
+        replay_routing,
+        set_aux_loss_scale,
+        update_expert_bias,
+    )
+    from moekit.router.router import Router, Routing
     from moekit.router.statistics import LayerStats
 
 __version__ = "0.1.0"
@@ -27,7 +34,10 @@ __all__ = [
     "SequentialMLP",
     "collect_stats",
     "expert_mlp",
+    "record_routing",
+    "replay_routing",
     "set_aux_loss_scale",
+    "update_expert_bias",
 ]
 
 # Names load on first use, so that the command line can answer without waiting for torch.
@@ -39,9 +49,12 @@ _HOMES = {
     "Router": "router.router",
     "Routing": "router.router",
     "SequentialMLP": "moe.experts",
-    "collect_stats": "router.router",
+    "collect_stats": "router.controls",
     "expert_mlp": "kernels.fused",
-    "set_aux_loss_scale": "router.router",
+    "record_routing": "router.controls",
+    "replay_routing": "router.controls",
+    "set_aux_loss_scale": "router.controls",
+    "update_expert_bias": "router.controls",
 }
 
 

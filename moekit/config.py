@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from moekit.megatron_fields import REFUSED
 
 if TYPE_CHECKING:
     from megatron.core.transformer import TransformerConfig
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 Config: TypeAlias = "MoEConfig | TransformerConfig"
 
 BACKENDS = ("auto", "cpu", "grouped_mm", "triton")
+BALANCE_LOSSES = ("aux_loss", "seq_aux_loss", "global_aux_loss")
+SCORES = ("softmax", "sigmoid", "sqrtsoftplus")
 GROUP_SCORES = ("max", "top2_sum", "topk_sum")
 ROUTER_DTYPES = {None: None, "fp32": torch.float32, "fp64": torch.float64}
 
@@ -36,20 +40,40 @@ class MoEConfig:
     moe_ffn_hidden_size: int | None = None  # ffn_hidden_size if unset
     gated_linear_unit: bool = False
     activation_func: Callable[[Tensor], Tensor] = F.gelu
+    activation_func_clamp_value: float | None = None
+    glu_linear_offset: float = 0.0
     add_bias_linear: bool = True
+    moe_apply_probs_on_input: bool = False
     moe_grouped_gemm: bool = True
     gradient_accumulation_fusion: bool = False  # add weight gradients straight to `main_grad`, where there is one
 
+    # Shared expert
+    moe_shared_expert_intermediate_size: int | None = None
+    moe_shared_expert_gate: bool = False
+    moe_shared_expert_overlap: bool = False
+
     # Router
     moe_router_topk: int = 2
+    moe_router_score_function: str = "softmax"
     moe_router_pre_softmax: bool = False
     moe_router_topk_scaling_factor: float | None = None
     moe_router_topk_limited_devices: int | None = None
     moe_router_num_groups: int | None = None
     moe_router_group_topk: int | None = None
     moe_router_dtype: str | None = None
-    moe_router_load_balancing_type: str = "aux_loss"
-    moe_aux_loss_coeff: float = 0.0
+    moe_input_jitter_eps: float | None = None
+    moe_router_force_load_balancing: bool = False
+
+    # Capacity
+    moe_expert_capacity_factor: float | None = None
+    moe_token_drop_policy: str = "probs"
+    moe_pad_expert_input_to_capacity: bool = False
+
+    # Balancing
+    moe_router_enable_expert_bias: bool = False
+    moe_router_bias_update_rate: float = 1e-3
+    moe_router_load_balancing_type: str | list[str] = "aux_loss"
+    moe_aux_loss_coeff: float | list[float] = 0.0
     moe_z_loss_coeff: float | None = None
     calculate_per_token_loss: bool = False
 
@@ -66,6 +90,7 @@ class MoEConfig:
     router_bias: bool = False
     group_score: str | None = None  # "max" for a device limit and "topk_sum" for a group limit if unset
     backend: str = "auto"
+    max_rows_per_pass: int | None = None
 
     def __post_init__(self) -> None:
         if self.ffn_hidden_size is None:
@@ -76,6 +101,8 @@ class MoEConfig:
             raise ValueError("Set moe_router_topk_limited_devices or moe_router_group_topk, not both.")
         check_choice("group_score", self.group_score, (None, *GROUP_SCORES))
         check_choice("backend", self.backend, BACKENDS)
+        check_choice("moe_token_dispatcher_type", self.moe_token_dispatcher_type, ("alltoall", "allgather"))
+        check_count("max_rows_per_pass", self.max_rows_per_pass, optional=True)
         check_config(self, ep_size=1)
 
 
@@ -105,89 +132,75 @@ def group_limit(config: Config, ep_size: int) -> GroupLimit | None:
     return limit if limit.keep < limit.num_groups else None
 
 
-# Fields that change an MoE layer's numbers, parameters or protocol, with the values that moekit
-# implements. The first value is the one that a config without the field stands for.
-_IMPLEMENTED: dict[str, tuple[object, ...]] = {
-    "moe_router_score_function": ("softmax",),
-    "moe_router_load_balancing_type": ("aux_loss", "none"),
-    "moe_token_dispatcher_type": ("alltoall", "allgather"),
-    "tensor_model_parallel_size": (1,),
-    "expert_tensor_parallel_size": (1, None),
-    "context_parallel_size": (1,),
-    "gtp_weight_remat_size": (1,),
-    "expert_gtp_weight_remat_size": (1,),
-    "cuda_graph_impl": ("none",),
-    "transformer_impl": ("transformer_engine", "local"),
-    "mtp_num_layers": (None, 0),
-    "moe_num_hash_layers": (0,),
-    "glu_linear_offset": (0,),
-    **dict.fromkeys(
-        (
-            "activation_func_clamp_value",
-            "activation_func_tanh_clamp_scale",
-            "activation_func_tanh_clamp_scale_linear",
-            "fp4",
-            "fp8",
-            "moe_expert_capacity_factor",
-            "moe_expert_rank_capacity_factor",
-            "moe_input_jitter_eps",
-            "moe_latent_size",
-            "moe_megakernel_backend",
-            "moe_mlp_glu_interleave_size",
-            "moe_router_force_biased",
-            "moe_shared_expert_intermediate_size",
-            "quant_recipe",
-        ),
-        (None,),
-    ),
-    **dict.fromkeys(
-        (
-            "batch_invariant_mode",
-            "delay_wgrad_compute",
-            "dynamic_context_parallel",
-            "fine_grained_activation_offloading",
-            "init_model_with_meta_device",
-            "moe_apply_probs_on_input",
-            "moe_enable_deepep",
-            "moe_enable_routing_replay",
-            "moe_ep_invariant_combine",
-            "moe_extended_tp",
-            "moe_pad_expert_input_to_capacity",
-            "moe_paged_stash",
-            "moe_router_enable_expert_bias",
-            "moe_router_force_load_balancing",
-            "moe_shortcut_connection",
-            "moe_single_grouped_bias",
-            "moe_single_grouped_weight",
-            "moe_token_dropping",
-            "moe_training_matches_inference",
-            "moe_virtual_expert_load_balance",
-            "overlap_dispatch_backward_with_experts_wgrad",
-            "overlap_moe_expert_parallel_comm",
-            "use_kitchen",
-        ),
-        (False,),
-    ),
-}
+def balance_coefficients(config: Config) -> dict[str, float]:
+    """The balance losses that are switched on, by name."""
+    kinds, coefficients = config.moe_router_load_balancing_type, config.moe_aux_loss_coeff
+    pairs = zip(_as_list(kinds), _as_list(coefficients), strict=True)
+    return {kind: coefficient for kind, coefficient in pairs if kind in BALANCE_LOSSES and coefficient}
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def check_values(config: Config, allowed: Mapping[str, tuple[object, ...]], who: str = "moekit") -> None:
+    """A config that lacks a field counts as having the first of its `allowed` values."""
+    for name, values in allowed.items():
+        if (value := getattr(config, name, values[0])) not in values:
+            raise ValueError(f"{who} does not support {name}={value!r}. Set it to {_either(values)}.")
 
 
 def check_config(config: Config, ep_size: int) -> None:
     """Raise a `ValueError` that names the field if a layer over `ep_size` ranks cannot honour `config`.
 
-    The router repeats this at each call, since a config may change while it is in use.
+    The router repeats this whenever the config has changed.
     """
-    for name, implemented in _IMPLEMENTED.items():
-        value = getattr(config, name, implemented[0])
-        if value not in implemented:
-            raise ValueError(f"moekit does not support {name}={value!r}. Set it to {_either(implemented)}.")
+    check_values(config, REFUSED)
     for name in ("hidden_size", "num_moe_experts", "moe_ffn_hidden_size"):
-        _check_count(name, getattr(config, name))
+        check_count(name, getattr(config, name))
     if config.num_moe_experts % ep_size:
         raise ValueError(
             f"num_moe_experts={config.num_moe_experts} is not divisible by the {ep_size} expert-parallel ranks."
         )
     _check_activation(config)
+    check_count("moe_shared_expert_intermediate_size", config.moe_shared_expert_intermediate_size, optional=True)
     _check_routing(config, ep_size)
+    _check_balancing(config)
+
+
+_AMOUNTS = (
+    "activation_func_clamp_value",
+    "moe_aux_loss_coeff",
+    "moe_expert_capacity_factor",
+    "moe_input_jitter_eps",
+    "moe_router_bias_update_rate",
+    "moe_router_topk_scaling_factor",
+    "moe_z_loss_coeff",
+)
+# Sinkhorn is a way of routing of its own. Megatron would ignore most of these beside it.
+_WITH_SINKHORN: dict[str, tuple[object, ...]] = {
+    "moe_aux_loss_coeff": (0,),
+    "moe_router_score_function": ("softmax",),
+    "moe_router_topk_scaling_factor": (None, 1),
+    **dict.fromkeys(
+        ("moe_router_group_topk", "moe_router_topk_limited_devices", "moe_expert_capacity_factor"), (None,)
+    ),
+}
+
+
+def _check_balancing(config: Config) -> None:
+    kinds, coefficients = config.moe_router_load_balancing_type, config.moe_aux_loss_coeff
+    if kinds == "sinkhorn":
+        check_values(config, _WITH_SINKHORN, "Sinkhorn balancing")
+    elif any(kind not in (*BALANCE_LOSSES, "none") for kind in _as_list(kinds)):
+        raise ValueError(
+            f"moekit does not support moe_router_load_balancing_type={kinds!r}. "
+            f"Set it to 'sinkhorn', or to {_either((*BALANCE_LOSSES, 'none'))} or a list of those."
+        )
+    if len(set(_as_list(kinds))) != len(_as_list(coefficients)) or len(_as_list(kinds)) != len(_as_list(coefficients)):
+        raise ValueError(f"moe_aux_loss_coeff={coefficients!r} needs one number for each different name in {kinds!r}.")
+    if config.moe_router_enable_expert_bias and config.moe_router_score_function == "softmax":
+        raise ValueError("moe_router_enable_expert_bias needs moe_router_score_function='sigmoid' or 'sqrtsoftplus'.")
 
 
 def _check_activation(config: Config) -> None:
@@ -204,15 +217,22 @@ def _check_activation(config: Config) -> None:
 def _check_routing(config: Config, ep_size: int) -> None:
     experts, k = config.num_moe_experts, config.moe_router_topk
     groups, kept_groups = config.moe_router_num_groups, config.moe_router_group_topk
-    _check_count("moe_router_topk", k)
+    check_count("moe_router_topk", k)
     check_choice("moe_router_dtype", config.moe_router_dtype, tuple(ROUTER_DTYPES))
-    for name in ("moe_aux_loss_coeff", "moe_z_loss_coeff", "moe_router_topk_scaling_factor"):
-        value = getattr(config, name)
-        if value is not None and not (isinstance(value, int | float) and value >= 0):
-            raise ValueError(f"{name}={value!r} must be a number, zero or more.")
+    check_choice("moe_router_score_function", config.moe_router_score_function, SCORES)
+    check_choice("moe_token_drop_policy", config.moe_token_drop_policy, ("probs", "position"))
+    for name in _AMOUNTS:
+        for value in _as_list(getattr(config, name)):
+            if value is not None and not (isinstance(value, int | float) and value >= 0):
+                raise ValueError(f"{name}={value!r} must be a number, zero or more.")
+    if config.moe_apply_probs_on_input and k != 1:
+        raise ValueError(f"moe_apply_probs_on_input=True needs moe_router_topk=1, not {k}.")
+    if config.moe_pad_expert_input_to_capacity and config.moe_expert_capacity_factor is None:
+        raise ValueError("moe_pad_expert_input_to_capacity=True needs a moe_expert_capacity_factor.")
     if k > experts:
         raise ValueError(f"moe_router_topk={k} is more than num_moe_experts={experts}.")
-    if k == 1 and not config.moe_router_pre_softmax:
+    softmax = config.moe_router_score_function == "softmax" and config.moe_router_load_balancing_type != "sinkhorn"
+    if k == 1 and softmax and not config.moe_router_pre_softmax:
         raise ValueError(
             "moe_router_topk=1 needs moe_router_pre_softmax=True: "
             "a softmax over one logit is always 1, so the router would never learn."
@@ -221,9 +241,9 @@ def _check_routing(config: Config, ep_size: int) -> None:
     limit_field = "moe_router_group_topk"
     if config.moe_router_topk_limited_devices:
         limit_field = "moe_router_topk_limited_devices"
-        _check_count(limit_field, config.moe_router_topk_limited_devices)
+        check_count(limit_field, config.moe_router_topk_limited_devices)
     elif kept_groups:
-        _check_count(limit_field, kept_groups)
+        check_count(limit_field, kept_groups)
         if groups is None or groups < kept_groups or experts % groups:
             raise ValueError(
                 f"moe_router_num_groups={groups} must divide num_moe_experts={experts} "
@@ -242,8 +262,8 @@ def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
         raise ValueError(f"{name}={value!r} is not known. Use {_either(choices)}.")
 
 
-def _check_count(name: str, value: object) -> None:
-    if not isinstance(value, int) or value < 1:
+def check_count(name: str, value: object, optional: bool = False) -> None:
+    if not (optional and value is None) and (not isinstance(value, int) or value < 1):
         raise ValueError(f"{name}={value!r} must be a whole number, 1 or more.")
 
 

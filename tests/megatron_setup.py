@@ -11,6 +11,7 @@ from megatron.core.tensor_parallel import RowParallelLinear, model_parallel_cuda
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
+from megatron.core.transformer.moe.router_replay import RouterReplay
 from torch.distributed.distributed_c10d import _world
 
 from moekit.megatron import swap_moe
@@ -21,22 +22,36 @@ VOCAB, SEQUENCE = 32, 8
 _layout = None
 
 
-def start(ep=1, pp=1, seed=0):
+def start(ep=1, pp=1, seed=0, tp=1, etp=None, cp=1, vp=None):
     """Put Megatron's global state in order for a test."""
     global _layout
-    if _layout != (ep, pp):
+    sizes = layout_fields(ep, pp, tp, etp, cp, vp)
+    if _layout != sizes:
         parallel_state.destroy_model_parallel()
         for group in list(_world.pg_map)[1:]:  # all but the world: Megatron leaves them open, with their threads
             dist.destroy_process_group(group)
-        parallel_state.initialize_model_parallel(expert_model_parallel_size=ep, pipeline_model_parallel_size=pp)
-        _layout = (ep, pp)
+        parallel_state.initialize_model_parallel(**sizes)
+        _layout = sizes
     torch.manual_seed(seed)
     model_parallel_cuda_manual_seed(seed)
     MoEAuxLossAutoScaler.main_loss_backward_scale = None
     pop_logged_losses()
+    RouterReplay.clear_global_router_replay_instances()
+
+
+def layout_fields(ep=1, pp=1, tp=1, etp=None, cp=1, vp=None):
+    return {
+        "expert_model_parallel_size": ep,
+        "pipeline_model_parallel_size": pp,
+        "tensor_model_parallel_size": tp,
+        "expert_tensor_parallel_size": etp or tp,
+        "context_parallel_size": cp,
+        "virtual_pipeline_model_parallel_size": vp,
+    }
 
 
 def make_config(ep=1, **fields):
+    """The other sizes are those of the last `start`."""
     defaults = {
         "num_layers": 2,
         "hidden_size": 16,
@@ -51,7 +66,12 @@ def make_config(ep=1, **fields):
         "moe_token_dispatcher_type": "alltoall",
         "transformer_impl": "local",
     }
-    return TransformerConfig(expert_model_parallel_size=ep, **defaults | fields)
+    sizes = (_layout or layout_fields()) | {"expert_model_parallel_size": ep}
+    sizes |= {
+        "sequence_parallel": sizes["tensor_model_parallel_size"] > 1,
+        "pipeline_dtype": fields.get("params_dtype", torch.float32),
+    }
+    return TransformerConfig(**defaults | sizes | fields)
 
 
 def stock_spec(config):
@@ -73,24 +93,37 @@ def _with_own_outputs(model):
     return model
 
 
-def build_gpt(config, ours):
-    spec = gpt_layer_specs.get_gpt_decoder_block_spec(config, use_transformer_engine=False)
-    gpt = GPTModel(
-        config,
-        swap_moe(spec) if ours else spec,
-        VOCAB,
-        SEQUENCE,
-        pre_process=parallel_state.is_pipeline_first_stage(),
-        post_process=parallel_state.is_pipeline_last_stage(),
-    )
-    return _with_own_outputs(gpt.to(device()))
+def build_gpt(config, ours, **options):
+    """A model, or with virtual stages a list of this rank's parts of one."""
+
+    def part(vp_stage):
+        stage = {"ignore_virtual": vp_stage is None, "vp_stage": vp_stage}
+        spec = gpt_layer_specs.get_gpt_decoder_block_spec(config, use_transformer_engine=False, vp_stage=vp_stage)
+        spec = swap_moe(spec, **options) if ours else spec
+        gpt = GPTModel(
+            config,
+            spec,
+            VOCAB,
+            SEQUENCE,
+            pre_process=parallel_state.is_pipeline_first_stage(**stage),
+            post_process=parallel_state.is_pipeline_last_stage(**stage),
+            mtp_block_spec=gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, False)
+            if config.mtp_num_layers
+            else None,
+            vp_stage=vp_stage,
+        )
+        return _with_own_outputs(gpt.to(device()))
+
+    count = config.virtual_pipeline_model_parallel_size
+    return torch.nn.ModuleList(map(part, range(count))) if count else part(None)
 
 
 class Training:
     """A GPT under Megatron's DDP, optimizer and schedule."""
 
     def __init__(self, gpt, distributed_optimizer=False, overlap=False, optimizer="adam"):
-        self.gpt, config = gpt, gpt.config
+        parts = list(gpt) if isinstance(gpt, torch.nn.ModuleList) else [gpt]
+        self.gpt, config = gpt, parts[0].config
         ddp = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             use_distributed_optimizer=distributed_optimizer,
@@ -98,19 +131,23 @@ class Training:
             overlap_param_gather=overlap,
             bucket_size=100 if overlap else None,
         )
-        self.model = DistributedDataParallel(config, ddp, Float16Module(config, gpt) if config.bf16 else gpt)
+        modules = [Float16Module(config, part) if config.bf16 or config.fp16 else part for part in parts]
+        self.models = [DistributedDataParallel(config, ddp, module) for module in modules]
         options = OptimizerConfig(
             optimizer=optimizer,
             lr=0.01,
             adam_eps=1e-3,  # or Adam turns the rounding noise in a zero gradient into a full step
             weight_decay=0.1,
             bf16=config.bf16,
+            fp16=config.fp16,
+            initial_loss_scale=64,
             params_dtype=config.params_dtype,
             use_distributed_optimizer=distributed_optimizer,
         )
-        self.optimizer = get_megatron_optimizer(options, [self.model])
+        self.optimizer = get_megatron_optimizer(options, self.models)
         config.finalize_model_grads_func = finalize_model_grads
-        config.no_sync_func = self.model.no_sync
+        config.grad_scale_func = self.optimizer.scale_loss
+        config.no_sync_func = [model.no_sync for model in self.models] if len(parts) > 1 else self.models[0].no_sync
 
     def backward(self, step, micro_batches=2):
         """The same micro-batches for any layout with this many in all. Returns this rank's mean loss."""
@@ -118,20 +155,23 @@ class Training:
         shape = (dp_size, micro_batches, 2, SEQUENCE + 1)
         batches = torch.randint(VOCAB, shape, generator=torch.Generator().manual_seed(step))[dp_rank].to(device())
 
-        def forward_step(data, model):
+        def forward_step(data, model, return_schedule_plan=False):
             batch = next(data)
             positions = torch.arange(SEQUENCE, device=device()).expand(2, -1)
-            return model(batch[:, :-1], positions, None, labels=batch[:, 1:]), loss_function
+            inputs = {"labels": batch[:, 1:], "loss_mask": torch.ones_like(positions).float()}
+            call = model.build_schedule_plan if return_schedule_plan else model
+            return call(batch[:, :-1], positions, None, **inputs), loss_function
 
         def loss_function(losses):
             return losses.sum(), torch.tensor(losses.numel(), device=device()), {"loss": losses.mean().item()}
 
-        self.model.zero_grad_buffer()
+        for model in self.models:
+            model.zero_grad_buffer()
         self.optimizer.zero_grad()
         results = get_forward_backward_func()(
             forward_step_func=forward_step,
-            data_iterator=iter(batches),
-            model=[self.model],
+            data_iterator=[iter(batches) for _ in self.models],
+            model=self.models,
             num_microbatches=micro_batches,
             seq_length=SEQUENCE,
             micro_batch_size=2,

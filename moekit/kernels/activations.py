@@ -12,16 +12,24 @@ from torch import Tensor
 Elementwise = Callable[[Tensor], Tensor]
 Pullback = Callable[[Tensor], Tensor]  # the gradient of an output -> the gradient of its input
 
+_QUICK = 1.702
+
 
 def squared_relu(z: Tensor) -> Tensor:
     return F.relu(z).square()
+
+
+def quick_gelu(z: Tensor) -> Tensor:
+    return z * torch.sigmoid(_QUICK * z)
 
 
 # The names that `expert_mlp` takes: the function, and whether it gates a second half of the input.
 NAMED: dict[str, tuple[Elementwise, bool]] = {
     "swiglu": (F.silu, True),
     "geglu": (F.gelu, True),
+    "quick_geglu": (quick_gelu, True),
     "silu": (F.silu, False),
+    "quick_gelu": (quick_gelu, False),
     "gelu": (F.gelu, False),
     "relu": (F.relu, False),
     "squared_relu": (squared_relu, False),
@@ -31,11 +39,12 @@ NAMED: dict[str, tuple[Elementwise, bool]] = {
 _DERIVATIVES: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
     "silu": lambda grad, z, out: torch.ops.aten.silu_backward.grad_input(grad, z, grad_input=out),
     "gelu": lambda grad, z, out: torch.ops.aten.gelu_backward.grad_input(grad, z, grad_input=out),
+    "quick_gelu": lambda grad, z, out: torch.ops.aten.silu_backward.grad_input(grad, _QUICK * z, grad_input=out),
     "relu": lambda grad, z, out: torch.ops.aten.threshold_backward.grad_input(grad, z, 0, grad_input=out),
     "squared_relu": lambda grad, z, out: torch.mul(grad, F.relu(z), out=out).mul_(2),
 }
 
-_MEGATRONS_SQUARED_RELU = ("megatron.core.activations", "squared_relu")  # by name, so as not to import Megatron
+_MEGATRONS_MODULES = ("megatron.core.activations", "megatron.core.fusions.fused_bias_geglu")  # so as not to import them
 
 # A torch op cannot take a function, so it takes a key. Other functions stay here while someone holds them.
 _OTHERS: WeakValueDictionary[str, Elementwise] = WeakValueDictionary()
@@ -47,8 +56,8 @@ def key_of(function: Elementwise, like: Tensor) -> str:
     for key in _DERIVATIVES:
         if function is NAMED[key][0]:
             return key
-    if (getattr(function, "__module__", None), getattr(function, "__name__", None)) == _MEGATRONS_SQUARED_RELU:
-        return "squared_relu"
+    if getattr(function, "__module__", None) in _MEGATRONS_MODULES and function.__name__ in _DERIVATIVES:
+        return function.__name__
     with torch.enable_grad():
         if function(like.new_zeros(1, 1, dtype=working_dtype(like.dtype))).requires_grad:
             raise ValueError(
@@ -73,13 +82,15 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 class Activation(NamedTuple):
-    """`f(z)`, or `f(gate) * up` for `z = [gate, up]`.
+    """`f(z)`, or `f(min(gate, clamp)) * (clip(up, ±clamp) + offset)` for `z = [gate, up]`.
 
     Results are new tensors in the working dtype. A caller may ask for a named activation's in a narrower `dtype`.
     """
 
     key: str
     gated: bool
+    clamp: float | None = None
+    offset: float = 0.0
 
     @property
     def is_named(self) -> bool:
@@ -87,7 +98,7 @@ class Activation(NamedTuple):
 
     def __call__(self, z: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         z, function = self._cast(z, dtype), function_of(self.key)
-        gate, up = z.chunk(2, dim=-1) if self.gated else (z, None)
+        gate, up = self._halves(z) if self.gated else (z, None)
         # A user's function may work in place, or return a tensor that it keeps.
         opened = function(gate) if self.is_named else function(gate.clone()).clone()
         return opened if up is None else opened.mul_(up)
@@ -98,7 +109,7 @@ class Activation(NamedTuple):
         if not self.gated:
             opened, derivative = self._differentiate(z)
             return opened, lambda grad: derivative(grad, grad)
-        gate, up = z.chunk(2, dim=-1)
+        gate, up = self._halves(z)
         opened, derivative = self._differentiate(gate)
 
         def pullback(grad: Tensor) -> Tensor:
@@ -106,9 +117,19 @@ class Activation(NamedTuple):
             dgate, dup = dz.chunk(2, dim=-1)
             torch.mul(grad, opened, out=dup)
             derivative(grad.mul_(up), dgate)
+            if self.clamp is not None:
+                raw_gate, raw_up = z.chunk(2, dim=-1)
+                dgate.masked_fill_(raw_gate > self.clamp, 0)
+                dup.masked_fill_(raw_up.abs() > self.clamp, 0)
             return dz
 
         return opened * up, pullback
+
+    def _halves(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = z.chunk(2, dim=-1)
+        if self.clamp is not None:
+            gate, up = gate.clamp(max=self.clamp), up.clamp(-self.clamp, self.clamp)
+        return gate, up + self.offset if self.offset else up
 
     def _cast(self, z: Tensor, dtype: torch.dtype | None) -> Tensor:
         return z.to(dtype if dtype and self.is_named else working_dtype(z.dtype))

@@ -23,7 +23,7 @@ def for_experts(backend: str, call: Call, keep_z: bool, needs: Needs | None = No
     x = call.x
     obstacle = None if x.dtype in _TRITON_DTYPES else f"has no {str(x.dtype).removeprefix('torch.')}"
     if backend == "triton" and (obstacle or not call.activation.is_named):
-        raise _refusal(backend, obstacle or "has only the activations SiLU, GELU, ReLU and squared ReLU")
+        raise _refusal(backend, obstacle or "has only the activations SiLU, GELU, quick GELU, ReLU and squared ReLU")
     possible = not obstacle and call.activation.is_named
     if possible and _use_triton(backend, x, lambda: ExpertsCase.like(call, keep_z, needs)):
         return _triton("experts")
@@ -41,12 +41,12 @@ def can_decode(backend: str, x: Tensor) -> bool:
     return x.is_cpu and (backend == "cpu" or (backend == "auto" and not on_gpu(x)))
 
 
-def for_routing(backend: str, logits: Tensor, rule: routing.Rule, padded: bool) -> ModuleType:
+def for_routing(backend: str, logits: Tensor, rule: routing.Rule, padded: bool, biased: bool) -> ModuleType:
     """`route` and `route_backward`. The kernel holds a row of logits in registers, so torch takes longer ones."""
     groups, size = rule.lanes(logits.shape[1])
     possible = logits.dtype in _TRITON_DTYPES and groups * size <= routing.MOST_LANES
     wanted = possible and _use_triton(
-        backend, logits, lambda: RoutingCase(logits.dtype, logits.shape[1], rule._replace(scale=2.5), padded)
+        backend, logits, lambda: RoutingCase(logits.dtype, logits.shape[1], rule._replace(scale=2.5), padded, biased)
     )
     return _triton("route") if wanted else routing
 

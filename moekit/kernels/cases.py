@@ -59,6 +59,7 @@ class RoutingCase(NamedTuple):
     num_experts: int
     rule: Rule
     padded: bool = False
+    biased: bool = False
 
 
 class SortingCase(NamedTuple):

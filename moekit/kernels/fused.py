@@ -1,10 +1,12 @@
 """`expert_mlp`: check the arguments, and call the op."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from moekit.config import BACKENDS, check_choice
-from moekit.kernels import backends, eager
+from moekit.kernels import backends, delayed, eager
 from moekit.kernels.activations import NAMED, Activation, Elementwise, key_of
 from moekit.kernels.cpu import decode
 from moekit.kernels.op import forward, forward_op, pack
@@ -37,12 +39,21 @@ def expert_mlp(
         weight2: [E, H, F].
         bias1: [E, 2F] or [E, F].
         bias2: [E, H].
-        activation: "swiglu", "geglu", "silu", "gelu", "relu", "squared_relu", or any deterministic
-            elementwise function, which is gated if `weight1` has 2F rows.
+        activation: "swiglu", "geglu", "quick_geglu", "silu", "gelu", "quick_gelu", "relu", "squared_relu", or
+            any deterministic elementwise function, which is gated if `weight1` has 2F rows.
         backend: "triton", "cpu", "grouped_mm", or "auto" to choose by device.
     """
     experts = ExpertWeights(weight1, weight2, bias1, bias2)
-    return fused_experts(x, expert_ids, weights, experts, activation, backend)
+    return fused_experts(x, expert_ids, weights, experts, Options(activation, backend))
+
+
+class Options(NamedTuple):
+    activation: str | Elementwise
+    backend: str
+    clamp: float | None = None  # these two are those of an `Activation`
+    offset: float = 0.0
+    into_main_grad: bool = False  # add the weights' gradients straight to Megatron's buffers, if they have any
+    backlog: delayed.Backlog | None = None  # leave the weights' gradients here, to be finished after backward
 
 
 def fused_experts(
@@ -50,43 +61,46 @@ def fused_experts(
     expert_ids: Tensor,
     weights: Tensor,
     experts: ExpertWeights,
-    activation: str | Elementwise,
-    backend: str,
+    options: Options,
     num_routes: int | None = None,
-    into_main_grad: bool = False,
 ) -> Tensor:
-    """`expert_mlp` for a caller who may know `num_routes`, the number of ids that are not -1.
+    """`expert_mlp` for a caller who may know `num_routes`, a bound on the number of ids that are not -1.
 
     Z then has that many rows instead of T·k, which matters after a dispatch, where most slots are unused.
-    With `into_main_grad`, backward adds the weights' gradients straight to Megatron's buffers, if they have any.
     """
     if torch.autograd.forward_ad._current_level >= 0:  # the op would answer with a tangent of zero
         raise NotImplementedError("The fused experts have no forward-mode derivative. Use moe_grouped_gemm=False.")
     _check_routing(x, expert_ids, weights)
     x, autocast = autocast_input(x)
-    gated = _check_experts(x, experts, autocast)
-    if isinstance(activation, str):
-        check_choice("activation", activation, tuple(NAMED))
-        if NAMED[activation][1] != gated:
-            raise ValueError(
-                f"activation={activation!r} needs weight1 to have {'F' if gated else '2F'} rows per expert, "
-                f"but it has {len(experts.weight1[0])} and F is {experts.weight2[0].shape[1]}."
-            )
-        activation = NAMED[activation][0]
+    activation, backend = _activation(x, experts, _check_experts(x, experts, autocast), options), options.backend
     check_choice("backend", backend, BACKENDS)
-    key = key_of(activation, x)
     if eager.is_plain_inference(x) and x.shape[0] == 1 and backends.can_decode(backend, x):
         (ids,), num_experts = expert_ids.tolist(), len(experts.weight1)
         if all(0 <= expert < num_experts for expert in ids):
             with eager.without_autocast(x):
-                return decode.forward(x, ids, weights, experts, Activation(key, gated))
+                return decode.forward(x, ids, weights, experts, activation)
 
-    num_rows = expert_ids.numel() if num_routes is None else num_routes
-    options = key, gated, backend, num_rows, torch.is_grad_enabled(), into_main_grad
+    num_rows, lists = expert_ids.numel() if num_routes is None else num_routes, list(map(pack, experts))
+    settings = *activation, backend, num_rows, torch.is_grad_enabled(), options.into_main_grad
+    if options.backlog is not None and torch.is_grad_enabled():
+        return delayed.run(options.backlog, x, expert_ids, weights, lists, settings)
     op = forward_op
-    if into_main_grad and torch.compiler.is_compiling():
+    if options.into_main_grad and torch.compiler.is_compiling():
         op = torch.compiler.disable(op, reason="gradient_accumulation_fusion writes to main_grad")
-    return eager.call(op, forward, x, expert_ids, weights, *map(pack, experts), *options)[0]
+    return eager.call(op, forward, x, expert_ids, weights, *lists, *settings)[0]
+
+
+def _activation(x: Tensor, experts: ExpertWeights, gated: bool, options: Options) -> Activation:
+    function = options.activation
+    if isinstance(function, str):
+        check_choice("activation", function, tuple(NAMED))
+        if NAMED[function][1] != gated:
+            raise ValueError(
+                f"activation={function!r} needs weight1 to have {'F' if gated else '2F'} rows per expert, "
+                f"but it has {len(experts.weight1[0])} and F is {experts.weight2[0].shape[1]}."
+            )
+        function = NAMED[function][0]
+    return Activation(key_of(function, x), gated, options.clamp, options.offset)
 
 
 def autocast_input(x: Tensor) -> tuple[Tensor, bool]:
@@ -112,13 +126,17 @@ def _check_routing(x: Tensor, expert_ids: Tensor, weights: Tensor) -> None:
         raise ValueError(f"x, expert_ids and weights must be on one device, but are on {devices}.")
 
 
+def _shape_of_one(tensors: PerExpert) -> torch.Size:
+    return tensors.shape[1:] if isinstance(tensors, Tensor) else tensors[0].shape
+
+
 def _check_experts(x: Tensor, experts: ExpertWeights, autocast: bool) -> bool:
     """Check the experts' tensors against `x` and each other, and return whether they are gated."""
     for name, matrices in (("weight1", experts.weight1), ("weight2", experts.weight2)):
-        if not len(matrices) or matrices[0].ndim != 2:
+        if not len(matrices) or len(_shape_of_one(matrices)) != 2:
             raise ValueError(f"{name} must hold one matrix per expert: a 3-D tensor or a sequence of 2-D ones.")
-    num_experts, hidden, width = len(experts.weight1), x.shape[1], experts.weight2[0].shape[1]
-    gated = len(experts.weight1[0]) == 2 * width
+    num_experts, hidden, width = len(experts.weight1), x.shape[1], _shape_of_one(experts.weight2)[1]
+    gated = _shape_of_one(experts.weight1)[0] == 2 * width
     z_width = 2 * width if gated else width
     shapes = ((z_width, hidden), (hidden, width), (z_width,), (hidden,))
 

@@ -57,7 +57,7 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
     if needs.weights:
         ds = F.pad(ds_rows, (0, 1))[slot_to_row].to(call.weights.dtype)  # -1 reads the appended zero
     if any(needs.weight2):
-        dw2 = _deliver(_weight_gradient(dy_rows, g, permutation), weight2, needs.into2)
+        dw2 = needs.now_or_later("weight2", _deliver, dy_rows, g, permutation, weight2, needs.into2)
     if needs.bias2 and bias2 is not None:
         db2 = _weight_gradient(dy_rows, scale.to(x.dtype), permutation).squeeze(2).to(bias2[0].dtype)
     del dy_rows, g
@@ -65,7 +65,7 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
     if needs.x:
         dx = sum_rows(_times_weight(dz, _stack(weight1, x), permutation), slot_to_row)
     if any(needs.weight1):
-        dw1 = _deliver(_weight_gradient(dz, x[row_to_token], permutation), weight1, needs.into1)
+        dw1 = needs.now_or_later("weight1", _deliver, dz, x[row_to_token], permutation, weight1, needs.into1)
     if needs.bias1 and bias1 is not None:
         db1 = _weight_gradient(dz, dz.new_ones(len(dz), 1), permutation).squeeze(2).to(bias1[0].dtype)
     return Gradients(dx, ds, dw1, dw2, db1, db2)
@@ -114,7 +114,10 @@ def _stack(tensors: PerExpert, like: Tensor) -> Tensor:
     return (tensors if isinstance(tensors, Tensor) else torch.stack(list(tensors))).to(like.dtype)
 
 
-def _deliver(gradient: Tensor, weight: PerExpert, into: Sequence[Tensor] | None) -> Tensor | None:
+def _deliver(
+    left: Tensor, right: Tensor, permutation: Permutation, weight: PerExpert, into: Sequence[Tensor] | None
+) -> Tensor | None:
+    gradient = _weight_gradient(left, right, permutation)
     if into is None:
         return gradient.to(weight[0].dtype)
     torch._foreach_add_(list(into), gradient.unbind())

@@ -44,6 +44,8 @@ def forward(
     bias2: list[Tensor],
     activation: str,
     gated: bool,
+    clamp: float | None,
+    offset: float,
     backend: str,
     num_rows: int,
     keep_z: bool,
@@ -52,9 +54,9 @@ def forward(
     """Returns y, then what backward needs: Z and the permutation, which are the same from every back end."""
     experts = _unpack(weight1, weight2, bias1, bias2)
     num_experts = len(experts.weight1)
-    _check_ids(expert_ids, num_experts, num_rows)
+    check_ids(expert_ids, num_experts, num_rows)
     permutation = backends.for_sorting(backend, expert_ids).sort_slots(expert_ids, num_experts, num_rows)
-    call = Call(x, weights, experts, permutation, Activation(activation, gated))
+    call = Call(x, weights, experts, permutation, Activation(activation, gated, clamp, offset))
     with without_autocast(x):
         y, z = backends.for_experts(backend, call, keep_z).forward(call, keep_z)
     return y, z, *permutation
@@ -73,6 +75,8 @@ def backward_op(
     bias2: list[Tensor],
     activation: str,
     gated: bool,
+    clamp: float | None,
+    offset: float,
     backend: str,
     wanted: list[bool],
     wanted_weight1: list[bool],
@@ -83,15 +87,15 @@ def backward_op(
     `kept` is x, the routing weights, and the forward op's results after y.
     """
     needs = Needs(wanted[0], wanted[1], wanted_weight1, wanted_weight2, wanted[4], wanted[5])
-    gradients = _gradients(dy, kept, [weight1, weight2, bias1, bias2], needs, activation, gated, backend)
+    gradients = gradients_of(
+        dy, kept, [weight1, weight2, bias1, bias2], needs, activation, gated, clamp, offset, backend
+    )
     return [gradient for gradient, want in zip(gradients, wanted, strict=True) if want and gradient is not None]
 
 
-def _gradients(
-    dy: Tensor, kept: list[Tensor], lists: list[list[Tensor]], needs: Needs, activation: str, gated: bool, backend: str
-) -> Gradients:
-    x, weights, z, *permutation = kept
-    call = Call(x, weights, _unpack(*lists), Permutation(*permutation), Activation(activation, gated))
+def gradients_of(dy: Tensor, kept: list[Tensor], lists: list[list[Tensor]], needs: Needs, *options: Any) -> Gradients:
+    (x, weights, z, *permutation), (*activation, backend) = kept, options
+    call = Call(x, weights, _unpack(*lists), Permutation(*permutation), Activation(*activation))
     with without_autocast(x), torch.no_grad():
         return backends.for_experts(backend, call, True, needs).backward(call, z, dy, needs)
 
@@ -112,13 +116,13 @@ def _backward_shapes(dy: Tensor, kept: list[Tensor], *rest: Any) -> list[Tensor]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, _, weights, *lists, activation, gated, backend, _, _, into_main_grad = inputs
+    (x, _, weights), lists, options, into_main_grad = inputs[:3], inputs[3:7], inputs[7:12], inputs[-1]
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)  # or autograd would fill a tensor of Z's size with zeros
     ctx.save_for_backward(x, weights, *output[1:], *(tensor for tensors in lists for tensor in tensors))
     ctx.lengths = [6, *map(len, lists)]
-    ctx.options = (activation, gated, backend)
-    ctx.function = function_of(activation)  # keeps a user's function alive, and so its key valid
+    ctx.options = options  # the fields of an `Activation`, and the back end
+    ctx.function = function_of(options[0])  # keeps a user's function alive, and so its key valid
     ctx.owners = lists[:2] if into_main_grad else []  # saved tensors may come back without their attributes
 
 
@@ -134,19 +138,19 @@ def _backward(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Any, ...]:
     if any(into):  # this changes tensors that are no arguments of the op, so it goes round it
         if torch.is_grad_enabled():
             raise NotImplementedError("The fused experts have no second derivative. Use moe_grouped_gemm=False.")
-        needs = Needs(wanted[0], wanted[1], wanted1, wanted2, wanted[4], wanted[5], *into)
-        results = iter(compress(_gradients(dy, kept, lists, needs, *ctx.options), wanted))
+        needs = Needs(wanted[0], wanted[1], wanted1, wanted2, wanted[4], wanted[5], into[0], into[1])
+        results = iter(compress(gradients_of(dy, kept, lists, needs, *ctx.options), wanted))
     else:
         results = iter(backward_op(dy, kept, *lists, *ctx.options, wanted, wanted1, wanted2))
     dx, dweights, *stacks = [next(results) if want else None for want in wanted]
-    parts = list(map(_split_like, stacks, lists, flags))
+    parts = list(map(split_like, stacks, lists, flags))
     for index, buffers in enumerate(into):
         if buffers:
             parts[index] = list(mark_added(ctx.owners[index]))
-    return dx, None, dweights, *parts, *[None] * 6
+    return dx, None, dweights, *parts, *[None] * 8
 
 
-def _split_like(stack: Tensor | None, tensors: list[Tensor], flags: list[bool]) -> list[Tensor | None]:
+def split_like(stack: Tensor | None, tensors: list[Tensor], flags: list[bool]) -> list[Tensor | None]:
     """A stacked gradient in the form in which its parameter came."""
     if stack is None:
         return [None] * len(tensors)
@@ -157,7 +161,7 @@ def _split_like(stack: Tensor | None, tensors: list[Tensor], flags: list[bool]) 
 forward_op.register_autograd(_backward, setup_context=_save)
 
 
-def _check_ids(expert_ids: Tensor, num_experts: int, num_rows: int) -> None:
+def check_ids(expert_ids: Tensor, num_experts: int, num_rows: int) -> None:
     if not expert_ids.numel():
         return
     low, high = expert_ids.aminmax()

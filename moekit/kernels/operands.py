@@ -11,7 +11,8 @@ This is the lean backward of SonicMoE (arXiv 2512.14080): ds comes from G and no
 outputs, so only x and Z are kept, and no GEMM runs twice.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -57,6 +58,14 @@ class Needs(NamedTuple):
     # If given, a weight's gradient is added to these tensors and not returned.
     into1: Sequence[Tensor] | None = None
     into2: Sequence[Tensor] | None = None
+    # If given, a back end may put off a weight's gradient, by leaving a function for it here under the weight's name.
+    later: dict[str, Callable[[], Tensor | None]] | None = None
+
+    def now_or_later(self, name: str, function: Callable[..., Tensor | None], *arguments: object) -> Tensor | None:
+        if self.later is None:
+            return function(*arguments)
+        self.later[name] = partial(function, *arguments)
+        return None
 
     @property
     def dz(self) -> bool:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moekit.kernels.activations import working_dtype
@@ -10,6 +11,8 @@ from moekit.kernels.permutation import count_slots
 from moekit.kernels.selection import group_limited_top_k, top_k
 
 MOST_LANES = 4096  # that the Triton kernel takes
+EPSILON = 1e-20  # added to a sum of scores, as in Megatron
+TINY = 1e-37  # keeps a square root's slope finite
 
 
 class Rule(NamedTuple):
@@ -21,6 +24,12 @@ class Rule(NamedTuple):
     num_groups: int = 1
     keep: int = 1
     few: int = 1
+    score: str = "softmax"  # or "sigmoid" or "sqrtsoftplus"
+
+    @property
+    def normalises(self) -> bool:
+        """Whether a token's weights are made to add up to `scale`."""
+        return not self.pre_softmax if self.score == "softmax" else self.k > 1
 
     def lanes(self, num_experts: int) -> tuple[int, int]:
         """The number of groups, and of experts in each, padded to powers of two for the kernel."""
@@ -33,8 +42,8 @@ class Routed(NamedTuple):
     ids: Tensor  # [T, k] int64, best first
     weights: Tensor  # [T, k]
     counts: Tensor  # [E] int64
-    free_counts: Tensor  # [E] int64, of the choices made without the group limit, as Megatron's balance loss counts
-    prob_sums: Tensor  # [E], of the softmax over all experts
+    free_counts: Tensor  # [E] int64, of the choices made without bias or group limit, as Megatron's balance loss counts
+    prob_sums: Tensor  # [E], of `probabilities`
     square_sum: Tensor  # [], of each token's squared log-sum-exp
 
     @classmethod
@@ -48,44 +57,72 @@ class RoutedGradients(NamedTuple):
     square_sum: Tensor | None
 
 
-def route(logits: Tensor, padding: Tensor | None, rule: Rule) -> Routed:
-    """Route `logits` [T, E]. `padding` [T] is True for the tokens to leave out."""
+def route(logits: Tensor, padding: Tensor | None, bias: Tensor | None, rule: Rule) -> Routed:
+    """Route `logits` [T, E]. `padding` [T] is True for the tokens to leave out. `bias` [E] sways only the choice."""
     logits, num_experts = logits.to(working_dtype(logits.dtype)), logits.shape[1]
-    scores = logits.softmax(1) if rule.pre_softmax else logits
-    limited = rule.keep < rule.num_groups
+    scores, limited = scores_of(logits, rule), rule.keep < rule.num_groups
+    swayed = scores if bias is None else scores + bias
     ids = (
-        group_limited_top_k(scores, rule.k, rule.num_groups, rule.keep, rule.few) if limited else top_k(scores, rule.k)
+        group_limited_top_k(swayed, rule.k, rule.num_groups, rule.keep, rule.few) if limited else top_k(swayed, rule.k)
     )
-    weights = scores.gather(1, ids) if rule.pre_softmax else logits.gather(1, ids).softmax(1)
-    if rule.scale != 1:
-        weights *= rule.scale
-    ids, weights = fill_padding(ids, padding, -1), fill_padding(weights, padding)
+    ids, weights = fill_padding(ids, padding, -1), fill_padding(weights_of(scores, ids, rule), padding)
     counts = count_slots(ids, num_experts)
     if not rule.losses:
         return Routed.without_losses(ids, weights, counts)
 
-    free_counts = count_slots(fill_padding(top_k(scores, rule.k), padding, -1) if limited else ids, num_experts)
-    probs = scores if rule.pre_softmax else logits.softmax(1)
-    squares = logits.logsumexp(1, keepdim=True).square()
-    return Routed(
-        ids, weights, counts, free_counts, fill_padding(probs, padding).sum(0), fill_padding(squares, padding).sum()
-    )
+    free_ids = fill_padding(top_k(scores, rule.k), padding, -1) if limited or bias is not None else ids
+    probs, squares = probabilities(logits, rule), logits.logsumexp(1, keepdim=True).square()
+    sums = fill_padding(probs, padding).sum(0), fill_padding(squares, padding).sum()
+    return Routed(ids, weights, counts, count_slots(free_ids, num_experts), *sums)
+
+
+def scores_of(logits: Tensor, rule: Rule) -> Tensor:
+    """[T, E]: what experts are ranked by."""
+    if rule.score == "softmax":
+        return logits.softmax(1) if rule.pre_softmax else logits
+    return logits.sigmoid() if rule.score == "sigmoid" else F.softplus(logits).clamp(min=TINY).sqrt()
+
+
+def weights_of(scores: Tensor, ids: Tensor, rule: Rule) -> Tensor:
+    """[T, k]: the weights of the experts `ids`."""
+    weights = scores.gather(1, ids)
+    if rule.normalises:
+        weights = weights.softmax(1) if rule.score == "softmax" else _shares(weights)
+    return weights if rule.scale == 1 else weights * rule.scale
+
+
+def probabilities(logits: Tensor, rule: Rule) -> Tensor:
+    """[T, E]: what the balance losses take for each expert's probability."""
+    return logits.softmax(1) if rule.score == "softmax" else _shares(scores_of(logits, rule))
 
 
 def route_backward(logits: Tensor, ids: Tensor, gradients: RoutedGradients, rule: Rule) -> Tensor:
     """The logits' gradient, in their dtype."""
     wide, columns = logits.to(gradients.weights.dtype), ids.clamp(min=0)
-    probs, dweights = wide.softmax(1), gradients.weights * rule.scale
-    if not rule.pre_softmax:
-        dweights = _through_softmax(wide.gather(1, columns).softmax(1), dweights)
-    dlogits = wide.new_zeros(wide.shape).scatter_(1, columns, dweights)
-    if rule.pre_softmax:
-        dlogits = _through_softmax(probs, dlogits)
-    if gradients.prob_sums is not None:
-        dlogits += _through_softmax(probs, gradients.prob_sums)
+    scores, dweights, softmax = scores_of(wide, rule), gradients.weights * rule.scale, rule.score == "softmax"
+    if rule.normalises:
+        chosen = scores.gather(1, columns)
+        dweights = _through_softmax(chosen.softmax(1), dweights) if softmax else _through_shares(chosen, dweights)
+    dlogits = wide.new_zeros(wide.shape).scatter_(1, columns, dweights)  # so far, the scores' gradient
+    if softmax:
+        dlogits = _through_softmax(scores, dlogits) if rule.pre_softmax else dlogits
+        if gradients.prob_sums is not None:
+            dlogits += _through_softmax(wide.softmax(1), gradients.prob_sums)
+    else:
+        if gradients.prob_sums is not None:
+            dlogits += _through_shares(scores, gradients.prob_sums)
+        dlogits *= scores * (1 - scores) if rule.score == "sigmoid" else wide.sigmoid() / (2 * scores)
     if gradients.square_sum is not None:
-        dlogits += probs * (2 * gradients.square_sum * wide.logsumexp(1, keepdim=True))
+        dlogits += wide.softmax(1) * (2 * gradients.square_sum * wide.logsumexp(1, keepdim=True))
     return fill_padding(dlogits, ids[:, 0] < 0).to(logits.dtype)
+
+
+def _shares(scores: Tensor) -> Tensor:
+    return scores / (scores.sum(1, keepdim=True) + EPSILON)
+
+
+def _through_shares(scores: Tensor, dshares: Tensor) -> Tensor:
+    return (dshares - torch.sum(_shares(scores) * dshares, 1, keepdim=True)) / (scores.sum(1, keepdim=True) + EPSILON)
 
 
 def _through_softmax(probs: Tensor, dprobs: Tensor) -> Tensor:

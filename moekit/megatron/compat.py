@@ -1,12 +1,15 @@
 """Every difference between megatron-core 0.16.1 and 0.21 that moekit has to know about."""
 
 import inspect
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+from megatron.core import tensor_parallel
 from megatron.core.transformer.mlp import apply_swiglu_sharded_factory
-from megatron.core.transformer.moe import experts, moe_utils
-from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.moe import experts, moe_layer, moe_utils
+from megatron.core.transformer.moe.router_replay import RouterReplay
+from megatron.core.transformer.spec_utils import ModuleSpec, build_module
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
@@ -14,6 +17,10 @@ try:
     from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
 except ImportError:  # 0.16.1 keeps its log in a dictionary
     get_moe_metrics_tracker = None
+
+IS_NEW = get_moe_metrics_tracker is not None
+LAYERS_SEE_PACKED_SEQUENCES = IS_NEW
+FUSED_SWIGLU_CLAMPS = IS_NEW
 
 # Without Transformer Engine, 0.16.1's own router tests this name for None and never defines it.
 UNDEFINED_NAMES = [(moe_utils, name) for name in ("te_general_gemm",) if not hasattr(moe_utils, name)]
@@ -33,22 +40,58 @@ def is_legacy_grouped_mlp(module: object) -> bool:
     return module is getattr(experts, "GroupedMLP", NotImplemented)
 
 
-def log_loss(name: str, value: Tensor, layer_number: int | None, num_layers: int) -> None:
-    """Add to the per-layer sums that Megatron's training loop reports."""
-    record = get_moe_metrics_tracker().record if get_moe_metrics_tracker else moe_utils.save_to_aux_losses_tracker
-    record(name, value, layer_number, num_layers)
+def build(slot: Any, *args: Any, name: str | None, **options: Any) -> Any:
+    """The module in a slot of stock's `MoESubmodules`."""
+    return slot(*args, **options, name=name) if IS_NEW else build_module(slot, *args, **options)
+
+
+def checkpoint(function: Callable[[Tensor], Any], config: Any, tp_group: ProcessGroup, x: Tensor) -> Any:
+    """Megatron's recompute. It is reentrant, and gives the parameters no gradient unless its input has one."""
+    x = x if x.requires_grad else x.detach().requires_grad_()
+    if IS_NEW:
+        return moe_layer.precision_aware_checkpoint(function, config, tp_group, x)
+    if config.fp8 or config.fp4:
+        return moe_layer.te_checkpoint(function, False, tensor_parallel.get_cuda_rng_tracker, tp_group, x)
+    return tensor_parallel.checkpoint(function, False, x)
+
+
+def new_replay(is_mtp_layer: bool) -> RouterReplay:
+    return RouterReplay(is_mtp_layer=is_mtp_layer) if IS_NEW else RouterReplay()
+
+
+def log_loss(name: str, value: Tensor, layer_number: int | None, num_layers: int, groups: "LossGroups") -> None:
+    """Add to the per-layer sums that Megatron's training loop reports, and say over which ranks they are to go."""
+    if IS_NEW:
+        over = {"reduce_group": groups.summed, "avg_group": groups.averaged, "needs_dp_avg": not groups.has_replicas}
+        get_moe_metrics_tracker().record(name, value, layer_number, num_layers, **over)
+    else:
+        moe_utils.save_to_aux_losses_tracker(
+            name, value, layer_number, num_layers, groups.summed, None, groups.has_replicas
+        )
+
+
+class LossGroups(NamedTuple):
+    summed: ProcessGroup | None = None
+    averaged: ProcessGroup | None = None
+    has_replicas: bool = False  # whether `summed` takes in the data-parallel ranks
+
+
+def per_token_factor(name: str, own: Tensor, in_group: Tensor, splits: int, sequences: int) -> Tensor:
+    """What `calculate_per_token_loss` multiplies a loss by, given this rank's tokens and those of `splits` ranks.
+
+    0.16.1's factors depend on the layout. They are kept, since a job that swaps layers must see the same gradients.
+    """
+    if IS_NEW:
+        return own * splits if name == "z_loss" else in_group
+    return own // sequences if name == "seq_aux_loss" else own
 
 
 def pop_logged_losses() -> dict[str, Tensor]:
     """This rank's per-layer sums since the last call, by name."""
-    if get_moe_metrics_tracker:
-        sums = {name: entry.values for name, entry in get_moe_metrics_tracker().metrics.items()}
-    else:
-        sums = {name: entry["values"] for name, entry in moe_utils.get_moe_layer_wise_logging_tracker().items()}
-    copies = {name: values.clone() for name, values in sums.items()}
-    for values in sums.values():
-        values.zero_()
-    return copies
+    log = get_moe_metrics_tracker().metrics if IS_NEW else moe_utils.get_moe_layer_wise_logging_tracker()
+    sums = {name: entry.values if IS_NEW else entry["values"] for name, entry in log.items()}
+    log.clear()
+    return sums
 
 
 def split_gate_and_up(

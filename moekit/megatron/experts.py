@@ -5,8 +5,10 @@ put weight decay on the biases, and break every tool that maps weights by name.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import experts as stock
@@ -16,12 +18,13 @@ from megatron.core.transformer.utils import (
 )
 from torch import Tensor, nn
 
+from moekit.kernels.delayed import Backlog
 from moekit.kernels.operands import ExpertWeights
 from moekit.megatron.compat import split_gate_and_up
 from moekit.moe import experts
 
 _LINEARS = ("linear_fc1", "linear_fc2")
-# The dimension of each parameter that expert tensor parallelism would split. The second bias stays whole.
+# The dimension of each parameter that expert tensor parallelism splits. The second bias stays whole.
 _SPLIT_DIMS = {"linear_fc1": {"weight": 0, "bias": 0}, "linear_fc2": {"weight": 1}}
 
 
@@ -33,10 +36,11 @@ class Linears(nn.Module):
     """
 
     def __init__(
-        self, suffixes: list[str], shape: tuple[int, int], bias: bool, new: Callable[..., nn.Parameter]
+        self, suffixes: list[str], shape: tuple[int, int], bias: bool, new: Callable[..., nn.Parameter], split: int
     ) -> None:
         super().__init__()
         self.suffixes = suffixes
+        self.tensor_model_parallel, self.partition_dim = True, split  # Megatron-FSDP reads these from the module
         for suffix in suffixes:
             self.register_parameter(f"weight{suffix}", new(*shape))
             self.register_parameter(f"bias{suffix}", new(shape[0]) if bias else None)
@@ -74,11 +78,36 @@ class MegatronExperts(experts.Experts):
     config: TransformerConfig
 
     def __init__(self, config: TransformerConfig, groups: ProcessGroupCollection, **options: Any) -> None:
-        super().__init__(config, ep_rank=groups.ep.rank(), ep_size=groups.ep.size(), **options)
-        self.groups = groups
+        ep, tp = groups.ep, groups.expt_tp
+        super().__init__(config, ep_rank=ep.rank(), ep_size=ep.size(), tp_rank=tp.rank(), tp_size=tp.size(), **options)
+        self.groups, self._unfinished = groups, Backlog()
         for place in self._places():
             for kind, parameter in self._parameters_at(place).items():
                 vars(parameter).update(self._attributes(place.linear, kind))
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, num_routes: int | None = None) -> Any:
+        """As the core's experts, or as stock's: rows sorted by expert, a count per expert and a weight per row."""
+        compute = super().forward
+        if ids.ndim == 2:
+            return compute(x, ids, weights, num_routes)
+        ends = ids.to(x.device, non_blocking=True).cumsum(0)
+        experts_of_rows = torch.searchsorted(ends, torch.arange(len(x), device=x.device), right=True)
+        experts_of_rows.masked_fill_(experts_of_rows == len(ends), -1)  # a fixed-size buffer's spare rows
+        return compute(x, experts_of_rows[:, None], weights.reshape(-1, 1)), None
+
+    @contextmanager
+    def delaying(self) -> Iterator[None]:
+        """Calls made in this context leave their weights' gradients to `backward_dw`."""
+        self._backlog = self._unfinished
+        try:
+            yield
+        finally:
+            self._backlog = None
+
+    def backward_dw(self) -> None:
+        """Finish the oldest backward pass that left its weights' gradients."""
+        if self._unfinished:
+            self._unfinished.popleft()()
 
     def _create_parameters(
         self, shape1: tuple[int, int], shape2: tuple[int, int], new: Callable[..., nn.Parameter]
@@ -94,7 +123,10 @@ class MegatronExperts(experts.Experts):
 
     def _linears(self, suffixes: list[str], shapes: tuple, new: Callable[..., nn.Parameter]) -> dict[str, Linears]:
         bias = self.config.add_bias_linear
-        return {name: Linears(suffixes, shape, bias, new) for name, shape in zip(_LINEARS, shapes, strict=True)}
+        return {
+            name: Linears(suffixes, shape, bias, new, _SPLIT_DIMS[name]["weight"])
+            for name, shape in zip(_LINEARS, shapes, strict=True)
+        }
 
     def _read_parameters(self) -> ExpertWeights:
         owners = [module for module in self.modules() if isinstance(module, Linears)]  # first, second, first, ...
@@ -109,8 +141,11 @@ class MegatronExperts(experts.Experts):
 
     def _attributes(self, linear: str, kind: str) -> dict[str, object]:
         """What Megatron's DDP, optimizer and checkpoints read from a parameter."""
+        groups = self.groups
         # False puts the gradient in the buffer that is reduced only among ranks with the same experts.
-        attributes: dict[str, object] = {"allreduce": self.groups.ep.size() == 1}
+        attributes: dict[str, object] = {
+            "allreduce": groups.ep.size() == 1 and groups.expt_tp.size() == groups.tp.size()
+        }
         if kind not in _SPLIT_DIMS[linear]:
             return attributes | {"sequence_parallel": self.config.sequence_parallel}
         return attributes | {

@@ -14,9 +14,11 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.models.common.embeddings import rotary_pos_embedding
 from megatron.core.optimizer import distrib_optimizer
 from megatron.core.tensor_parallel import random as megatron_random
+from megatron.core.transformer import multi_token_prediction
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
 from moekit.megatron.compat import UNDEFINED_NAMES
@@ -46,11 +48,11 @@ def cpu_host() -> Iterator[None]:
 def torch_fallbacks() -> Iterator[None]:
     """Mend what Megatron falls back on, on any device, when Transformer Engine and Apex are missing.
 
-    Without this, a resumed distributed optimizer silently diverges, and torch's norms refuse sequence
-    parallelism.
+    Without this, a resumed distributed optimizer silently diverges, torch's norms refuse sequence
+    parallelism, and multi-token prediction does not build.
     """
     undefined = ((module, name, None) for module, name in UNDEFINED_NAMES)
-    with _applied(_norm(), _adam(), undefined):
+    with _applied(_norm(), _adam(), _mtp(), undefined):
         yield
 
 
@@ -98,6 +100,7 @@ def _streams() -> Patches:
     yield torch.cuda, "current_stream", lambda device=None: only
     yield torch.cuda, "default_stream", lambda device=None: only
     yield torch.cuda, "stream", nullcontext
+    yield torch.Tensor, "record_stream", _nothing
 
 
 def _random_numbers() -> Patches:
@@ -172,6 +175,12 @@ def _norm() -> Patches:
         return norm
 
     yield WrappedTorchNorm, "__new__", new
+
+
+def _mtp() -> Patches:
+    """0.21's multi-token prediction asks whether a module is of two classes that only Transformer Engine brings."""
+    if not HAVE_TE and hasattr(multi_token_prediction, "is_inference_column_parallel_linear"):
+        yield multi_token_prediction, "is_inference_column_parallel_linear", lambda module: False
 
 
 def _adam() -> Patches:

@@ -1,68 +1,44 @@
 """moekit's layer in the `mlp` slot of a Megatron transformer layer."""
 
-import warnings
-from dataclasses import dataclass
+import copy
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, Self
 
 import torch
-from megatron.core import tensor_parallel
+import torch.nn.functional as F
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import MegatronModule, TransformerConfig
-from megatron.core.transformer.moe import experts as stock_experts
+from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.moe import moe_layer as stock
 from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
-from megatron.core.transformer.moe.router import TopKRouter
+from megatron.core.transformer.moe.router_replay import RouterReplay
 from torch import Tensor
 
-from moekit.config import BACKENDS, GROUP_SCORES, check_choice
-from moekit.megatron.compat import is_legacy_grouped_mlp, open_slot
-from moekit.megatron.experts import GroupedMLP, MegatronExperts, SequentialMLP, TEGroupedMLP
+from moekit.megatron import compat
+from moekit.megatron.experts import MegatronExperts
 from moekit.megatron.router import Router
-from moekit.moe.layer import run_moe
+from moekit.megatron.stages import Stages, delayed_wgrad
+from moekit.megatron.stock_experts import run_stock_experts
+from moekit.megatron.submodules import MoESubmodules, as_ours
+from moekit.moe.layer import Parts, run_moe, without_padding
 from moekit.token_dispatcher import build_dispatcher
 
 
-@dataclass(frozen=True, kw_only=True)
-class MoESubmodules:
-    """What a spec decides about the layer. The config decides the rest."""
-
-    experts: type[MegatronExperts] = GroupedMLP
-    router_bias: bool | None = None  # None: as stock if `as_stock`, and otherwise no bias
-    group_score: str | None = None  # None: as stock if `as_stock`, and otherwise the core's default
-    backend: str = "auto"
-    as_stock: bool = False
-
-    def __post_init__(self) -> None:
-        check_choice("group_score", self.group_score, (None, *GROUP_SCORES))
-        check_choice("backend", self.backend, BACKENDS)
-
-
-def experts_like(submodules: stock.MoESubmodules) -> type[MegatronExperts]:
-    """The fused experts that have the parameters of those in a stock layer's `submodules`."""
-    (experts, parts), router = open_slot(submodules.experts), open_slot(submodules.router)[0]
-    for slot in ("linear_fc1", "linear_fc2") if parts else ():
-        linear = open_slot(getattr(parts, slot))[0]
-        if not linear.__module__.startswith("megatron.core."):
-            raise ValueError(f"moekit replaces only Megatron's own linears, and would ignore this spec's {linear}.")
-    if router is not TopKRouter:
-        raise ValueError(f"moekit replaces only Megatron's TopKRouter, and would ignore this spec's {router}.")
-    if experts is stock_experts.TEGroupedMLP:
-        return TEGroupedMLP
-    if is_legacy_grouped_mlp(experts):
-        warnings.warn(
-            "moekit gives the legacy GroupedMLP's experts the parameters of SequentialMLP. Weights load from "
-            "a distributed checkpoint, but do not load optimizer state that GroupedMLP saved.",
-            stacklevel=2,
-        )
-    elif experts is not stock_experts.SequentialMLP:
-        raise ValueError(f"moekit replaces only Megatron's own experts, and would ignore this spec's {experts}.")
-    return GroupedMLP
-
-
-class MoELayer(stock.MoELayer):
+class MoELayer(Stages, stock.MoELayer):
     """Megatron's `MoELayer` by its parameters, arguments and results, computed by moekit.
 
     It is a subclass because `TransformerLayer` recognises MoE layers by their class.
     """
+
+    def __new__(
+        cls, config: TransformerConfig | None = None, submodules: Any = None, *args: Any, **kwargs: Any
+    ) -> Self:
+        """A spec names this class before there is a config, which may call for Megatron's dispatcher."""
+        wants_stock = (
+            cls is MoELayer and config is not None and as_ours(submodules, config).keeps_stock_dispatcher(config)
+        )
+        return super().__new__(_OnStockDispatcher if wants_stock else cls)  # type: ignore[arg-type]
 
     def __init__(
         self,
@@ -74,36 +50,60 @@ class MoELayer(stock.MoELayer):
         hash_moe_layer_threshold: int | None = None,
         name: str | None = None,
     ) -> None:
-        MegatronModule.__init__(self, config)  # not stock's, which builds its own router and experts
-        if is_mtp_layer or hash_moe_layer_threshold:
-            raise ValueError("moekit does not support multi-token prediction or hash-routed layers.")
-        if submodules is None:
-            submodules = MoESubmodules(experts=GroupedMLP if config.moe_grouped_gemm else SequentialMLP)
-        elif not isinstance(submodules, MoESubmodules):
-            submodules = MoESubmodules(experts=experts_like(submodules), as_stock=True)
-        groups = pg_collection or get_default_pg_collection()
-        _check_groups(config, groups)
-
+        if hash_moe_layer_threshold:
+            raise ValueError("moekit does not support hash-routed layers.")
+        options, groups = as_ours(submodules, config), pg_collection or get_default_pg_collection()
+        _check_config(config, groups)
         device = torch.device("cpu" if config.use_cpu_initialization else torch.cuda.current_device())
-        self.router = Router(
+        router = Router(
             config,
-            ep_size=groups.ep.size(),
-            bias=_has_router_bias(config, submodules),
-            group_score=submodules.group_score or ("topk_sum" if submodules.as_stock else None),
-            backend=submodules.backend,
+            groups,
+            is_mtp_layer=is_mtp_layer,
+            per_document_loss=options.per_document_loss,
+            bias=options.has_router_bias(config),
+            group_score=options.group_score or ("topk_sum" if options.as_stock else None),
+            backend=options.backend,
             device=device,
         )
-        self.token_dispatcher = build_dispatcher(config.num_moe_experts, groups.ep, submodules.backend)
-        self.experts = submodules.experts(config, groups, backend=submodules.backend, device=device)
-        self.moe_layer_recompute = config.recompute_granularity == "selective" and "moe" in config.recompute_modules
+        if options.keeps_stock_experts(config):
+            count, slot = config.num_moe_experts // groups.ep.size(), options.stock_parts().experts
+            experts = compat.build(slot, count, config, pg_collection=groups, name=name and f"{name}.experts")
+        else:
+            experts = options.experts(config, groups, backend=options.backend, device=device)
+        self._assemble(config, options, groups, router, experts, name)
+        self.submodules, self.is_mtp_layer = options, is_mtp_layer
+        self.set_layer_number(layer_number)
+
+    def _assemble(
+        self,
+        config: TransformerConfig,
+        options: MoESubmodules,
+        groups: ProcessGroupCollection,
+        router: Router,
+        experts: torch.nn.Module,
+        name: str | None,
+    ) -> None:
+        MegatronModule.__init__(self, config)  # not stock's, which builds its own parts
+        self.router, self.experts, self.shared_experts = router, experts, None
+        in_passes = bool(options.max_rows_per_pass)
+        self.token_dispatcher = build_dispatcher(
+            config, groups.tp_ep, options.backend, groups.expt_tp.size(), in_passes
+        )
+        if config.moe_shared_expert_intermediate_size is not None:
+            whole = copy.copy(config)
+            whole.moe_shared_expert_overlap = False  # or it would leave its collectives to stock's dispatcher
+            settings = {"config": whole, "pg_collection": groups, "gate": config.moe_shared_expert_gate}
+            slot = options.stock_parts().shared_experts
+            self.shared_experts = compat.build(slot, **settings, name=name and f"{name}.shared_experts")
 
         # What other parts of Megatron read from an MoE layer.
-        self.submodules, self.is_mtp_layer = submodules, is_mtp_layer
-        self.ep_group, self.tp_group = groups.ep, groups.tp
-        self.num_local_experts = self.experts.num_local_experts
-        self.local_expert_indices = [self.experts.first_expert + i for i in range(self.num_local_experts)]
-        self.use_shared_expert, self.shared_experts = False, None
-        self.set_layer_number(layer_number)
+        recomputed = config.recompute_modules if config.recompute_granularity == "selective" else ()
+        self.moe_layer_recompute, self.shared_experts_recompute = "moe" in recomputed, "shared_experts" in recomputed
+        self.ep_group, self.tp_group, self.attn_tp_group = groups.ep, groups.tp, groups.tp
+        self.num_local_experts = count = config.num_moe_experts // groups.ep.size()
+        self.local_expert_indices = [groups.ep.rank() * count + index for index in range(count)]
+        self.use_shared_expert = self.shared_experts is not None
+        self.shared_expert_overlap = False  # which to a schedule means that the dispatcher runs the shared expert
 
     def forward(
         self,
@@ -112,37 +112,75 @@ class MoELayer(stock.MoELayer):
         padding_mask: Tensor | None = None,
         input_ids: Tensor | None = None,
         packed_seq_params: object = None,
+        replay_topk_idx: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
     ) -> tuple[Tensor, None]:
-        """[s, b, H] -> `(output, None)`: the bias is already added. `padding_mask` is [b, s], True = padding.
-
-        Megatron also passes `input_ids` and `packed_seq_params`, on which no supported option depends.
-        """
-        padding = None if padding_mask is None else padding_mask.T.bool()
+        """[s, b, H] -> `(output, None)`: the bias is already added. `padding_mask` is [b, s], True = padding."""
+        if self.training and self.tp_group.size() > 1 and not self.config.sequence_parallel:
+            raise ValueError("To train an MoE layer with tensor parallelism, set sequence_parallel=True.")
+        padding, replay = None if padding_mask is None else padding_mask.T.bool(), self.router.router_replay
 
         def compute(x: Tensor) -> Tensor:
-            return run_moe(self.router, self.token_dispatcher, self.experts, x, padding)
+            replays = replay is not None and replay_topk_idx is not None
+            with RouterReplay.replay_indices_for_call(replay, replay_topk_idx) if replays else nullcontext():
+                return run_moe(self._parts(), x, padding, packed_seq_params=packed_seq_params, cu_seqlens=cu_seqlens)
 
-        # Megatron's checkpoint is reentrant, and gives the parameters no gradient unless its input has one.
         if self.moe_layer_recompute and self.training:
-            tracked = hidden_states if hidden_states.requires_grad else hidden_states.detach().requires_grad_()
-            return tensor_parallel.checkpoint(compute, False, tracked), None
+            return compat.checkpoint(compute, self.config, self.tp_group, hidden_states), None
         return compute(hidden_states), None
 
+    def shared_experts_compute(self, hidden_states: Tensor) -> Tensor | None:
+        if self.shared_experts is None:
+            return None
+        if self.shared_experts_recompute and self.training:
+            return compat.checkpoint(self.shared_experts, self.config, self.tp_group, hidden_states)
+        return self.shared_experts(hidden_states)
 
-def _has_router_bias(config: TransformerConfig, submodules: MoESubmodules) -> bool:
-    if submodules.router_bias is not None:
-        return submodules.router_bias
-    if config.add_bias_linear and not submodules.as_stock:
-        warnings.warn(  # attributed to this line, so that Python shows it once and not for every layer
-            "With add_bias_linear, stock Megatron checkpoints hold a router bias, and this layer has none. "
-            "Pass router_bias=True to the spec function to load them, or router_bias=False to silence this.",
-            stacklevel=1,
+    def _parts(self) -> Parts:
+        options = self.submodules
+        compute: Any = self.experts
+        if not isinstance(compute, MegatronExperts):
+            compute = partial(run_stock_experts, self.experts, self.num_local_experts, options.backend)
+        shared: Any = self.shared_experts_compute if self.use_shared_expert else None
+        return Parts(self.router, self.token_dispatcher, self.experts, compute, shared, options.max_rows_per_pass)
+
+
+class _OnStockDispatcher(MoELayer):
+    """Stock's layer, with its dispatcher, shared expert and stages, around moekit's router and experts."""
+
+    route, preprocess, dispatch = stock.MoELayer.route, stock.MoELayer.preprocess, stock.MoELayer.dispatch
+    combine, postprocess = stock.MoELayer.combine, stock.MoELayer.postprocess
+    shared_experts_compute = stock.MoELayer.shared_experts_compute
+
+    def _assemble(
+        self,
+        config: TransformerConfig,
+        options: MoESubmodules,
+        groups: ProcessGroupCollection,
+        router: Router,
+        experts: torch.nn.Module,
+        name: str | None,
+    ) -> None:
+        shared = options.stock_parts().shared_experts
+        places = stock.MoESubmodules(router=IdentityOp, experts=IdentityOp, shared_experts=shared)
+        stock.MoELayer.__init__(self, config, places, pg_collection=groups, **({"name": name} if name else {}))
+        self.router, self.experts, router.maps_padding = router, experts, True
+
+    def forward(
+        self, hidden_states: Tensor, *, padding_mask: Tensor | None = None, **options: Any
+    ) -> tuple[Tensor, None]:  # type: ignore[override]
+        padding = None if padding_mask is None else padding_mask.T.bool()
+        y, _ = stock.MoELayer.forward(
+            self, without_padding(hidden_states, padding), padding_mask=padding_mask, **options
         )
-        return False
-    return config.add_bias_linear
+        return without_padding(y, padding), None
+
+    def routed_experts_compute(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, None]:
+        with delayed_wgrad(self.experts, self.config):  # in `forward` too, as stock's experts do
+            return stock.MoELayer.routed_experts_compute(self, hidden_states, probs)
 
 
-def _check_groups(config: TransformerConfig, groups: ProcessGroupCollection) -> None:
+def _check_config(config: TransformerConfig, groups: ProcessGroupCollection) -> None:
     """Megatron's DDP scales gradients by the groups' sizes, so a config that disagrees is an error."""
     for field, group in (
         ("expert_model_parallel_size", groups.ep),
@@ -155,3 +193,11 @@ def _check_groups(config: TransformerConfig, groups: ProcessGroupCollection) -> 
                 f"The config has {field}={getattr(config, field)}, but that process group has "
                 f"{group.size()} ranks. Give initialize_model_parallel the same size."
             )
+    if groups.tp_ep.rank() != groups.ep.rank() * groups.expt_tp.size() + groups.expt_tp.rank():
+        raise ValueError('moekit needs "tp" before "ep" in the order given to initialize_model_parallel.')
+    fused_swiglu = config.bias_activation_fusion and config.activation_func is F.silu
+    if fused_swiglu and config.activation_func_clamp_value is not None and not compat.FUSED_SWIGLU_CLAMPS:
+        raise ValueError(
+            "With bias_activation_fusion, this megatron-core ignores activation_func_clamp_value for SwiGLU, "
+            "and moekit would not. Unset one of them."
+        )

@@ -1,25 +1,50 @@
-"""moekit's router, tied to Megatron's loss scale and log."""
+"""moekit's router, with the arguments, random streams and replay switch of Megatron's."""
 
 from typing import Any
 
 import torch
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
+from megatron.core.transformer.moe import moe_utils
 from torch import Tensor
 
-from moekit.megatron.compat import log_loss
+from moekit.config import balance_coefficients, check_values
+from moekit.megatron.balancer import Balancer
+from moekit.megatron.compat import new_replay
 from moekit.router import router
-from moekit.router.statistics import backward_may_follow, is_recompute
+from moekit.router.statistics import backward_may_follow
 
 
 class Router(router.Router):
-    """`moekit.Router`, with its losses scaled by Megatron's schedules and shown in Megatron's log."""
+    """`moekit.Router` for [s, b, H], with its losses scaled by Megatron's schedules and shown in Megatron's log.
+
+    Without `pg_collection`, the losses are taken over this rank's tokens alone.
+    """
 
     config: TransformerConfig
+    _balancer: Balancer
+    _balancer_class = Balancer
+    _jitters_in_eval = True  # as stock
+    tensor_model_parallel = False  # tells Megatron-FSDP that each rank has the whole weight
 
-    def __init__(self, config: TransformerConfig, **options: Any) -> None:
+    def __init__(
+        self,
+        config: TransformerConfig,
+        pg_collection: ProcessGroupCollection | None = None,
+        *,
+        is_mtp_layer: bool = False,
+        per_document_loss: bool = False,
+        **options: Any,
+    ) -> None:
+        if groups := pg_collection:
+            options |= {"ep_size": groups.ep.size(), "sequence_group": groups.tp_cp, "batch_group": groups.tp_dp_cp}
         super().__init__(config, **options)
+        self.is_mtp_layer, self._per_document_loss = is_mtp_layer, per_document_loss
+        self._tp_rank = groups.tp.rank() if groups and config.sequence_parallel else 0
         self.layer_number: int | None = None
+        self.mtp_layer_number: int | None = None  # set by a hybrid stack
+        self.router_replay = new_replay(is_mtp_layer) if config.moe_enable_routing_replay else None
+        self.maps_padding = False  # Megatron's dropless dispatchers count on k routes for every token
         for parameter in self.parameters():
             vars(parameter)["sequence_parallel"] = config.sequence_parallel
             if getattr(config, "moe_router_skip_muon", False):
@@ -27,20 +52,69 @@ class Router(router.Router):
 
     def set_layer_number(self, layer_number: int) -> None:
         self.layer_number = layer_number
+        if self.router_replay is not None:
+            self.router_replay.layer_number = layer_number
 
-    def _attach_loss(self, carrier: Tensor, loss: Tensor) -> Tensor:
-        return MoEAuxLossAutoScaler.apply(carrier, loss)
+    def forward(  # type: ignore[override]
+        self,
+        x: Tensor,
+        padding_mask: Tensor | None = None,
+        input_ids: Tensor | None = None,
+        packed_seq_params: Any = None,
+        *,
+        cu_seqlens: Tensor | None = None,
+        **options: Any,
+    ) -> tuple[Tensor, Tensor]:
+        """`padding_mask` is [s, b]. Documents' boundaries are those of the whole sequence, before ranks split it."""
+        by_sequence = self.training and "seq_aux_loss" in balance_coefficients(self.config)
+        if cu_seqlens is None and packed_seq_params is not None and self._per_document_loss:
+            padded = packed_seq_params.cu_seqlens_q_padded
+            cu_seqlens = packed_seq_params.cu_seqlens_q if padded is None else padded
+        own_boundaries = self._own_boundaries(cu_seqlens, x) if by_sequence and cu_seqlens is not None else None
+        first, second = result = super().forward(x, padding_mask, cu_seqlens=own_boundaries, **options)
+        if self.maps_padding and padding_mask is not None and self.config.moe_expert_capacity_factor is None:
+            tokens, experts = (torch.arange(size, device=x.device) for size in second.shape)
+            spread = (experts + tokens[:, None]) % len(experts) < self.config.moe_router_topk
+            return first, second | (spread & padding_mask.reshape(-1, 1))  # with a weight of zero
+        return result
 
-    def _set_loss_scale(self, scale: float | Tensor) -> None:
-        # Megatron keeps the first tensor that it is given, and later copies a [1] tensor into it.
-        own = torch.as_tensor(scale, dtype=torch.float32, device=self.weight.device).reshape(1).clone()
-        MoEAuxLossAutoScaler.main_loss_backward_scale = own
+    def route(self, *args: Any, **kwargs: Any) -> router.Routing:
+        config, number, balancer = self.config, self.layer_number, self._balancer
+        if self.is_mtp_layer and number is not None:  # these follow the model's own layers in the log
+            number = config.num_layers + min(self.mtp_layer_number or number, config.mtp_num_layers or number)
+            balancer.repeats = config.mtp_num_layers if config.mtp_use_repeated_layer else 1
+        balancer.layer_number = number
+        return super().route(*args, **kwargs)
 
-    def _log_losses(self, aux: Tensor, z: Tensor) -> None:
-        # As stock, whose log is divided by the number of trained micro-batches.
-        if is_recompute() or not backward_may_follow():
-            return
-        if self._aux_coefficient():
-            log_loss("load_balancing_loss", aux, self.layer_number, self.config.num_layers)
-        if self.config.moe_z_loss_coeff:
-            log_loss("z_loss", z, self.layer_number, self.config.num_layers)
+    def _own_boundaries(self, cu_seqlens: Tensor, x: Tensor) -> Tensor:
+        """Context parallelism takes an equal part of each document, and sequence parallelism a run of the result."""
+        split = dict.fromkeys(("attention_cp_layout", "linear_cp_layout"), ("zigzag",))
+        needs = {"mlp_chunks_for_training": (1,), **(split if self.config.context_parallel_size > 1 else {})}
+        check_values(self.config, needs, "per_document_loss")
+        boundaries = cu_seqlens // self.config.context_parallel_size
+        if not (self.config.sequence_parallel and self.config.tensor_model_parallel_size > 1):
+            return boundaries
+        if x.shape[1] != 1:
+            raise ValueError(
+                f"With sequence parallelism, packed documents must come as [t, 1, H], not {list(x.shape)}."
+            )
+        return (boundaries - self._tp_rank * len(x)).clamp(0, len(x))
+
+    def _will_be_repeated(self) -> bool:
+        repeats = self.config.overlap_moe_expert_parallel_comm and self.config.recompute_granularity == "full"
+        return repeats and self.training and not backward_may_follow()
+
+    def _force_balance(self, logits: Tensor) -> Tensor:
+        if self.config.moe_router_force_load_balancing:
+            logits = moe_utils.apply_random_logits(logits)
+        if (spread := getattr(self.config, "moe_router_force_biased", None)) is not None:
+            logits = moe_utils.apply_biased_logits(logits, spread, self.layer_number)
+        return logits
+
+    def _replay(self, ids: Tensor, logits: Tensor) -> Tensor | None:
+        if (taped := super()._replay(ids, logits)) is not None or self.router_replay is None:
+            return taped
+        k = self.config.moe_router_topk
+        own = torch.where(ids < 0, torch.arange(k, device=ids.device), ids)  # stock cannot replay a -1
+        _, chosen = self.router_replay.get_replay_topk(logits.detach(), k, None, None, lambda *_, **__: (None, own))
+        return None if chosen is own else chosen

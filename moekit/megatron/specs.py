@@ -10,22 +10,47 @@ from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.transformer.moe import moe_layer as stock
 from megatron.core.transformer.spec_utils import ModuleSpec
 
-from moekit.megatron.compat import open_slot
+from moekit.megatron.compat import LAYERS_SEE_PACKED_SEQUENCES, open_slot
 from moekit.megatron.experts import GroupedMLP, MegatronExperts, SequentialMLP
-from moekit.megatron.layer import MoELayer, MoESubmodules, experts_like
+from moekit.megatron.layer import MoELayer
+from moekit.megatron.submodules import MoESubmodules, check_router, experts_like
 
 Spec = TypeVar("Spec")
 
 
 def swap_moe(
-    spec: Spec, *, router_bias: bool | None = None, group_score: str | None = None, backend: str = "auto"
+    spec: Spec,
+    *,
+    router_bias: bool | None = None,
+    group_score: str | None = None,
+    backend: str = "auto",
+    max_rows_per_pass: int | None = None,
+    per_document_loss: bool = False,
+    experts: str = "auto",
+    dispatcher: str = "auto",
 ) -> Spec:
-    """A copy of a layer or block spec, in which moekit's fused layer replaces each stock `MoELayer`.
+    """A copy of a layer, block or stack spec, in which moekit's layer replaces each stock `MoELayer`.
 
     The new layers have the parameters of the old, and by default route as the installed Megatron does.
+
+    Args:
+        per_document_loss: whether `seq_aux_loss` takes each document of a packed batch for a sequence.
+        experts: "moekit", "stock" to keep the spec's own, or "auto", which keeps them for FP8 and FP4.
+        dispatcher: "moekit", "stock" to keep Megatron's, or "auto", which keeps it for `flex`.
     """
-    options = MoESubmodules(router_bias=router_bias, group_score=group_score, backend=backend, as_stock=True)
-    return replace_moe(spec, options, experts_like)
+    if per_document_loss and not LAYERS_SEE_PACKED_SEQUENCES:
+        raise ValueError("per_document_loss needs megatron-core 0.21: this one tells its MoE layers of no documents.")
+    options = MoESubmodules(
+        router_bias=router_bias,
+        group_score=group_score,
+        backend=backend,
+        max_rows_per_pass=max_rows_per_pass,
+        per_document_loss=per_document_loss,
+        whose_experts=experts,
+        whose_dispatcher=dispatcher,
+        as_stock=True,
+    )
+    return replace_moe(spec, options, (lambda _: GroupedMLP) if experts == "stock" else experts_like)
 
 
 def get_gpt_layer_local_spec(
@@ -35,15 +60,24 @@ def get_gpt_layer_local_spec(
     router_bias: bool | None = None,
     group_score: str | None = None,
     backend: str = "auto",
+    max_rows_per_pass: int | None = None,
+    per_document_loss: bool = True,
     **stock_options: Any,
 ) -> ModuleSpec:
     """Megatron's spec of this name, which takes `stock_options`, with moekit as its MoE layer.
 
     `moe_grouped_gemm` chooses the fused experts or the reference loop, and outranks the config. Unlike
-    stock's, the router has no bias and scores a device by its best expert, unless told otherwise.
+    stock's, the router has no bias, scores a device by its best expert and balances packed documents,
+    unless told otherwise.
     """
     spec = gpt_layer_specs.get_gpt_layer_local_spec(num_experts, moe_grouped_gemm=False, **stock_options)
-    options = MoESubmodules(router_bias=router_bias, group_score=group_score, backend=backend)
+    options = MoESubmodules(
+        router_bias=router_bias,
+        group_score=group_score,
+        backend=backend,
+        max_rows_per_pass=max_rows_per_pass,
+        per_document_loss=per_document_loss,
+    )
     experts = GroupedMLP if moe_grouped_gemm else SequentialMLP
     return spec if num_experts is None else replace_moe(spec, options, lambda _: experts)
 
@@ -55,6 +89,8 @@ def get_gpt_layer_with_transformer_engine_spec(
     router_bias: bool | None = None,
     group_score: str | None = None,
     backend: str = "auto",
+    max_rows_per_pass: int | None = None,
+    per_document_loss: bool = True,
     **stock_options: Any,
 ) -> ModuleSpec:
     """As `get_gpt_layer_local_spec`, with Transformer Engine's attention and norms.
@@ -67,7 +103,13 @@ def get_gpt_layer_with_transformer_engine_spec(
             "or use get_gpt_layer_local_spec."
         )
     spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(num_experts, moe_grouped_gemm, **stock_options)
-    options = MoESubmodules(router_bias=router_bias, group_score=group_score, backend=backend)
+    options = MoESubmodules(
+        router_bias=router_bias,
+        group_score=group_score,
+        backend=backend,
+        max_rows_per_pass=max_rows_per_pass,
+        per_document_loss=per_document_loss,
+    )
     experts = experts_like if moe_grouped_gemm else lambda _: SequentialMLP
     return spec if num_experts is None else replace_moe(spec, options, experts)
 
@@ -84,7 +126,8 @@ def replace_moe(
         if isinstance(module, type) and issubclass(module, stock.MoELayer):
             found = True
             if module is stock.MoELayer:
-                ours = dataclasses.replace(options, experts=choose_experts(submodules))
+                check_router(submodules)
+                ours = dataclasses.replace(options, experts=choose_experts(submodules), replaced=submodules)
                 return ModuleSpec(module=MoELayer, submodules=ours, metainfo={"fuse_pre_mlp_layernorm": False})
             if not issubclass(module, MoELayer):
                 raise ValueError(f"moekit replaces only Megatron's own MoELayer, and not its subclass {module}.")

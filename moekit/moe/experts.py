@@ -8,13 +8,15 @@ from torch import Tensor, nn
 
 from moekit.config import BACKENDS, Config, check_choice, check_config, init_methods
 from moekit.kernels.activations import working_dtype
-from moekit.kernels.fused import autocast_input, fused_experts
+from moekit.kernels.delayed import Backlog
+from moekit.kernels.fused import Options, autocast_input, fused_experts
 from moekit.kernels.operands import ExpertWeights, PerExpert
 
 
 class Experts(nn.Module):
     """The parameters of the experts that rank `ep_rank` of `ep_size` holds, stacked over those experts.
 
+    Under expert tensor parallelism it holds slice `tp_rank` of `tp_size` of their width.
     `backend`, which only the fused experts use, defaults to the config's.
     """
 
@@ -24,6 +26,8 @@ class Experts(nn.Module):
         *,
         ep_rank: int = 0,
         ep_size: int = 1,
+        tp_rank: int = 0,
+        tp_size: int = 1,
         backend: str | None = None,
         device: torch.device | str | None = None,
     ) -> None:
@@ -31,11 +35,18 @@ class Experts(nn.Module):
         check_config(config, ep_size)
         check_choice("backend", backend, (None, *BACKENDS))
         self.config, self._backend = config, backend
+        self._backlog: Backlog | None = None  # while set, the fused experts leave their weights' gradients in it
         self.num_local_experts = config.num_moe_experts // ep_size
         self.first_expert = ep_rank * self.num_local_experts
 
         hidden, width = config.hidden_size, config.moe_ffn_hidden_size
         assert width is not None  # check_config saw to it
+        if width % tp_size or (tp_size > 1 and config.add_bias_linear):
+            raise ValueError(
+                f"expert_tensor_parallel_size={tp_size} must divide moe_ffn_hidden_size={width}, "
+                "and needs add_bias_linear=False."
+            )
+        self._slice, self._slices, width = tp_rank, tp_size, width // tp_size
         z_width = 2 * width if config.gated_linear_unit else width
         self._create_parameters(
             (z_width, hidden),
@@ -78,15 +89,40 @@ class Experts(nn.Module):
         try:
             for expert in range(self.num_local_experts):
                 generator.manual_seed(seed + expert)
-                for weight, init in zip((weight1, weight2), init_methods(self.config), strict=True):
-                    drawn = torch.empty(weight[expert].shape, dtype=torch.float32, device=device)
-                    init(drawn)
-                    weight[expert].copy_(drawn)
+                for weight, whole in zip((weight1, weight2), self._draw_expert(device), strict=True):
+                    weight[expert].copy_(whole)
                 for bias in biases:
                     if bias is not None:
                         bias[expert].zero_()
         finally:
             generator.set_state(state)
+
+    def _draw_expert(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Both weights are drawn whole, and then cut to this rank's slice."""
+        config, (first, second) = self.config, init_methods(self.config)
+        halves, hidden, width = 1 + config.gated_linear_unit, config.hidden_size, config.moe_ffn_hidden_size or 0
+        weight1 = torch.empty(halves * width, hidden, dtype=torch.float32, device=device)
+        weight2 = weight1.new_empty(hidden, width)
+        first(weight1)
+        second(weight2)
+        rows = weight1.view(halves, self._slices, -1, hidden)[:, self._slice].flatten(0, 1)
+        return rows, weight2.chunk(self._slices, dim=1)[self._slice]
+
+    def _weigh_input(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """With `moe_apply_probs_on_input`, a token's one weight scales the expert's input and not its output."""
+        if not self.config.moe_apply_probs_on_input:
+            return x, weights
+        return (x.masked_fill(expert_ids < 0, 0) * weights).to(x.dtype), torch.ones_like(weights)
+
+
+def activate(z: Tensor, config: Config) -> Tensor:
+    """The config's activation, for plain autograd."""
+    if not config.gated_linear_unit:
+        return config.activation_func(z)
+    gate, up = z.chunk(2, dim=-1)
+    if (limit := config.activation_func_clamp_value) is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return config.activation_func(gate.clone()) * (up + config.glu_linear_offset)  # the function may work in place
 
 
 class SequentialMLP(Experts):
@@ -94,19 +130,13 @@ class SequentialMLP(Experts):
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, num_routes: int | None = None) -> Tensor:
         """`x` [T, H], local `expert_ids` and `weights` [T, k] -> the weighted sum of the outputs [T, H]."""
-        x, _ = autocast_input(x)
+        x, weights = self._weigh_input(autocast_input(x)[0], expert_ids, weights)
         y = torch.zeros_like(x, dtype=working_dtype(x.dtype))
         each_expert = zip(*map(self._unstack, self._read_parameters()), strict=True)
         # An idle expert runs too, on no rows, so that its gradient is zero and not None.
         for expert, (weight1, weight2, bias1, bias2) in enumerate(each_expert):
             tokens, slots = torch.where(expert_ids == expert)
-            z = F.linear(x[tokens], weight1, bias1)
-            if self.config.gated_linear_unit:
-                gate, up = z.chunk(2, dim=-1)
-                hidden = self.config.activation_func(gate.clone()) * up  # the function may work in place
-            else:
-                hidden = self.config.activation_func(z)
-            output = F.linear(hidden, weight2, bias2)
+            output = F.linear(activate(F.linear(x[tokens], weight1, bias1), self.config), weight2, bias2)
             y.index_add_(0, tokens, (weights[tokens, slots, None] * output).to(y.dtype))
         return y.to(x.dtype)
 
@@ -118,8 +148,10 @@ class GroupedMLP(Experts):
     """`SequentialMLP`'s parameters and results, from one fused op that keeps little for backward."""
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, num_routes: int | None = None) -> Tensor:
-        """As `SequentialMLP.forward`. `num_routes`, if given, must be the number of ids that are not -1."""
-        backend = self._backend or getattr(self.config, "backend", "auto")
-        activation, parameters = self.config.activation_func, self._read_parameters()
-        fusion = self.config.gradient_accumulation_fusion and hasattr(next(self.parameters()), "main_grad")
-        return fused_experts(x, expert_ids, weights, parameters, activation, backend, num_routes, fusion)
+        """As `SequentialMLP.forward`. `num_routes`, if given, must be at least the number of ids that are not -1."""
+        config, (x, weights) = self.config, self._weigh_input(x, expert_ids, weights)
+        backend = self._backend or getattr(config, "backend", "auto")
+        limits = config.activation_func_clamp_value, float(config.glu_linear_offset)
+        fusion = config.gradient_accumulation_fusion and hasattr(next(self.parameters()), "main_grad")
+        options = Options(config.activation_func, backend, *limits, fusion, self._backlog)
+        return fused_experts(x, expert_ids, weights, self._read_parameters(), options, num_routes)

@@ -1,23 +1,64 @@
 """The router's losses, and how they join a backward pass without being added to the model's loss."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from moekit.kernels.permutation import count_slots
+from moekit.router.statistics import is_recompute
 
 
-def balance_loss(prob_sums: Tensor, counts: Tensor, num_tokens: Tensor, k: int) -> Tensor:
-    """The Switch Transformer's `E · Σ f·P`, which is 1 under an even load.
+def balance_slopes(counts: Tensor, k: int, dtype: torch.dtype, num_tokens: Tensor | None = None) -> Tensor:
+    """The Switch Transformer's loss `E · Σ f·P`, which is 1 under an even load, per unit of probability.
 
-    f is each expert's share of the routes, from `counts` [E], and P its mean probability, from `prob_sums` [E].
+    f is each expert's share of the routes, from `counts` [..., E], and P its mean probability. So the loss is the sum
+    of these slopes times the tokens' probabilities, and ranks that share the counts each have a part of that sum.
     """
-    tokens = num_tokens.clamp(min=1).to(prob_sums.dtype)
-    return (prob_sums * (counts * (len(counts) / k / tokens.square()))).sum()
+    tokens = (counts.sum(-1, keepdim=True) // k if num_tokens is None else num_tokens).clamp(min=1).to(dtype)
+    return counts * (counts.shape[-1] / k / tokens.square())
 
 
-def z_loss(square_sum: Tensor, num_tokens: Tensor) -> Tensor:
-    """ST-MoE's mean squared log-sum-exp, which keeps the logits small."""
-    return square_sum / num_tokens.clamp(min=1)
+def sequence_balance_loss(
+    probs: Tensor, ids: Tensor, sequences: Tensor, num_sequences: int, group: ProcessGroup | None
+) -> Tensor:
+    """The mean of each sequence's own balance loss, over those that are not all padding.
+
+    `probs` [T, E] are 0 and `ids` [T, k] are -1 for padding. `sequences` [T] says which one each token is in.
+    """
+    (_, num_experts), k = probs.shape, ids.shape[1]
+    cells = torch.where(ids < 0, -1, sequences[:, None] * num_experts + ids)
+    counts = summed(count_slots(cells, num_sequences * num_experts), group).view(num_sequences, num_experts)
+    slopes = balance_slopes(counts, k, probs.dtype) / counts.any(1).sum().clamp(min=1)
+    return (probs * slopes[sequences]).sum()
+
+
+def summed(counts: Tensor, group: ProcessGroup | None) -> Tensor:
+    if group is not None and group.size() > 1:
+        counts = counts.clone()
+        dist.all_reduce(counts, group=group)
+    return counts
+
+
+class RunningBalance(torch.autograd.Function):
+    """`Σ prob_sums · take_slopes()`, where `take_slopes` adds this micro-batch to a running count.
+
+    That has to happen once. A recomputed pass does it only if backward comes its way, which means that the first
+    pass had no graph and did not come here. Its value is then 0.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, prob_sums: Tensor, take_slopes: Callable[[], Tensor]) -> Tensor:
+        ctx.take_slopes = cache(take_slopes)
+        return prob_sums.new_zeros(()) if is_recompute() else (prob_sums * ctx.take_slopes()).sum()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad * ctx.take_slopes(), None
 
 
 class AttachLoss(torch.autograd.Function):

@@ -30,8 +30,19 @@ class RunningStats:
     def move_to(self, device: torch.device) -> None:
         self.counts, self.losses = self.counts.to(device), self.losses.to(device)
 
-    def add(self, counts: Tensor, num_tokens: Tensor, k: int, *aux_and_z: Tensor) -> None:
-        eager.call(_add_op, _add_unless_recomputing, self.counts, self.losses, counts, num_tokens, k, list(aux_and_z))
+    def add(self, counts: Tensor, num_tokens: Tensor, k: int, aux_and_z: list[Tensor], load: Tensor | None) -> None:
+        """`counts` are also added to `load`, if given."""
+        eager.call(
+            _add_op,
+            _add_unless_recomputing,
+            self.counts,
+            self.losses,
+            [] if load is None else [load],
+            counts,
+            num_tokens,
+            k,
+            aux_and_z,
+        )
 
     def pop(self, name: str) -> LayerStats:
         counts, (asked, calls) = self.counts[:-2].to("cpu", copy=True), self.counts[-2:].tolist()
@@ -43,11 +54,18 @@ class RunningStats:
 
 
 def _add_unless_recomputing(
-    count_totals: Tensor, loss_totals: Tensor, counts: Tensor, num_tokens: Tensor, k: int, losses: list[Tensor]
+    count_totals: Tensor,
+    loss_totals: Tensor,
+    loads: list[Tensor],
+    counts: Tensor,
+    num_tokens: Tensor,
+    k: int,
+    losses: list[Tensor],
 ) -> None:
     if is_recompute():
         return
-    count_totals[:-2].add_(counts)
+    for total in (count_totals[:-2], *loads):
+        total.add_(counts)
     count_totals[-2].add_(num_tokens, alpha=k)
     if losses:
         count_totals[-1].add_(num_tokens > 0)
@@ -56,7 +74,7 @@ def _add_unless_recomputing(
 
 # An op, so that the question is asked at each run and not once, when a graph is traced.
 _add_op = torch.library.custom_op(
-    "moekit::add_to_stats", _add_unless_recomputing, mutates_args=("count_totals", "loss_totals")
+    "moekit::add_to_stats", _add_unless_recomputing, mutates_args=("count_totals", "loss_totals", "loads")
 )
 
 
@@ -67,5 +85,7 @@ def is_recompute() -> bool:
 
 def backward_may_follow() -> bool:
     """False under a user's `no_grad`, but True in a reentrant checkpoint's first pass, which has no graph either."""
+    if torch.compiler.is_compiling():  # where the two cannot be told apart
+        return True
     inside_autograd_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
     return torch.is_grad_enabled() or inside_autograd_function

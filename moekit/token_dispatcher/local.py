@@ -1,16 +1,27 @@
-"""The dispatcher for a rank that holds every expert."""
+"""The dispatcher for a rank that holds every expert whole."""
+
+from collections.abc import Callable
 
 from torch import Tensor
 
 from moekit.router.router import Routing
-from moekit.token_dispatcher.delivery import Delivery
+from moekit.token_dispatcher.base import Delivery, Dispatcher, Parcel
 
 
-class LocalDispatcher:
-    """Moves nothing: the experts gather their own rows and sum their own outputs."""
+class LocalDispatcher(Dispatcher):
+    """Moves nothing: the experts gather their own rows and sum their own outputs. The handle is the ids."""
 
-    def dispatch(self, tokens: Tensor, routing: Routing, experts_train: bool = True) -> Delivery:
-        return Delivery(tokens, routing.expert_ids, routing.weights, num_routes=None, handle=None)
+    def pack(self, tokens: Tensor, routing: Routing, experts_train: bool, most_rows: int | None = None) -> Parcel:
+        return Parcel(tokens, routing.weights, routing.expert_ids)
 
-    def combine(self, rows: Tensor, handle: None) -> Tensor:
+    def send(self, parcel: Parcel) -> Callable[[], Parcel]:
+        return lambda: parcel
+
+    def open(self, parcel: Parcel) -> Delivery:
+        return Delivery(parcel.rows, parcel.handle, parcel.routes, None, parcel.handle)
+
+    def send_back(self, rows: Tensor, handle: Tensor) -> Tensor:
+        return rows
+
+    def unpack(self, rows: Tensor, handle: Tensor) -> Tensor:
         return rows

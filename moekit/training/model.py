@@ -10,7 +10,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
 from moekit.megatron.experts import GroupedMLP, SequentialMLP
-from moekit.megatron.layer import MoESubmodules
+from moekit.megatron.submodules import MoESubmodules
 from moekit.megatron.specs import replace_moe
 from moekit.training.job import Job
 

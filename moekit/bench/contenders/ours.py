@@ -15,7 +15,7 @@ from moekit.bench.reference import Gradients
 class MoekitLayer(Layer):
     module: moekit.MoELayer
 
-    def __init__(self, problem: Problem, backend: str) -> None:
+    def __init__(self, problem: Problem, backend: str, **changes: Any) -> None:
         super().__init__(problem)
         if backend == "triton" and problem.device.type == "cpu":
             raise Unavailable("needs a GPU: Triton's interpreter is never timed")
@@ -23,7 +23,7 @@ class MoekitLayer(Layer):
             _try_backend(problem, backend)
         except ValueError as error:
             raise Unavailable(error) from None
-        self.module = _build(problem, backend, problem.rank.group)
+        self.module = _build(problem, backend, problem.rank.group, **changes)
 
     def gradients(self) -> Gradients:
         router, experts = self.module.router, self.module.experts

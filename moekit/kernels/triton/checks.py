@@ -83,9 +83,12 @@ def _routing(case: RoutingCase, draw: _Draw) -> Iterator[Pair]:
     tokens, rule = 67, case.rule
     logits = (draw.normal(torch.float32, tokens, case.num_experts, scale=16).round() / 16).to(case.dtype)
     padding = draw.integers(4, tokens) == 0 if case.padded else None
-    yield _pair("route", route.route, routing.route, logits, padding, rule)._replace(rounding=ROUNDING[torch.float32])
+    bias = draw.normal(torch.float32, case.num_experts, scale=0.1) if case.biased else None
+    yield _pair("route", route.route, routing.route, logits, padding, bias, rule)._replace(
+        rounding=ROUNDING[torch.float32]
+    )
 
-    ids = routing.route(logits, padding, rule).ids
+    ids = routing.route(logits, padding, bias, rule).ids
     dweights, *dlosses = (draw.normal(torch.float32, *shape) for shape in (ids.shape, [case.num_experts], []))
     for used in ((1, 1), (1, 0), (0, 1), (0, 0)) if rule.losses else [(0, 0)]:
         gradients = routing.RoutedGradients(

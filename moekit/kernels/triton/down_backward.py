@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moekit.kernels.operands import Call
-from moekit.kernels.triton.activations import activate
+from moekit.kernels.triton.activations import activate, activate_gated, constants
 from moekit.kernels.triton.gemm import half, times_matrix
 from moekit.kernels.triton.plan import Plan, find_tile, tile_rows
 from moekit.kernels.triton.portable import launch, rounded, steps
@@ -38,9 +38,8 @@ def down_backward(call: Call, z: Tensor, dy: Tensor, plan: Plan, needs_g: bool) 
         hidden,
         width,
         K=call.weights.shape[1],
-        ACTIVATION=call.activation.key,
-        HALVES=2 if call.activation.gated else 1,
         EVEN=hidden % tile.inner == 0,
+        **constants(call.activation),
         **tile.options(dy),
     )
     return dz, ds_parts.sum(2), scaled
@@ -78,6 +77,8 @@ def _down_backward(
     K: tl.constexpr,
     ACTIVATION: tl.constexpr,
     HALVES: tl.constexpr,
+    CLAMP: tl.constexpr,
+    OFFSET: tl.constexpr,
     EVEN: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -99,18 +100,19 @@ def _down_backward(
     for part in tl.static_range(4):  # all of Z's tile would not fit in the registers beside the product
         units = block * COLUMNS + part * (COLUMNS // 4) + tl.arange(0, COLUMNS // 4)[None, :]
         real, in_z = real_rows[:, None] & (units < width), rows[:, None] * (HALVES * width) + units
-        opened, slope = activate(tl.load(z + in_z, real, other=0).to(tl.float32), ACTIVATION)
-        a = opened
+        first = tl.load(z + in_z, real, other=0).to(tl.float32)
         if HALVES == 2:
             up = tl.load(z + in_z + width, real, other=0).to(tl.float32)
-            a, slope = opened * up, slope * up
+            a, slope, by_up = activate_gated(first, up, ACTIVATION, CLAMP, OFFSET)
+        else:
+            a, slope = activate(first, ACTIVATION)
         tl.store(scaled_out + rows[:, None] * width + units, rounded(a * scale, z), real)
         if weight2.base is not None:
             g = half(half(product, part // 2), part % 2)
             ds += tl.sum(g * a, 1)
             tl.store(dz_out + in_z, rounded(g * scale * slope, z), real)
             if HALVES == 2:
-                tl.store(dz_out + in_z + width, rounded(g * scale * opened, z), real)
+                tl.store(dz_out + in_z + width, rounded(g * scale * by_up, z), real)
 
     if weight2.base is not None:
         if bias2.base is not None:

@@ -28,7 +28,9 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
 
     dz, ds, scaled = down_backward(call, z.contiguous(), dy, plan, needs.g)
     if any(needs.weight2):
-        dw2 = _weight_gradient(weight2, needs.into2, Rows(dy, row_to_slot), Rows(scaled), plan)
+        dw2 = needs.now_or_later(
+            "weight2", _weight_gradient, weight2, needs.into2, Rows(dy, row_to_slot), Rows(scaled), plan
+        )
     if needs.bias2 and bias2 is not None:
         db2 = bias_gradient(Rows(dy, row_to_slot), call.weights, plan).to(bias2[0].dtype)
     del scaled
@@ -36,7 +38,9 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
     if needs.x:
         dx = sum_rows(project(dz, weight1, True, None, call.weights, plan), slot_to_row)
     if any(needs.weight1):
-        dw1 = _weight_gradient(weight1, needs.into1, Rows(dz), Rows(call.x, row_to_slot), plan)
+        dw1 = needs.now_or_later(
+            "weight1", _weight_gradient, weight1, needs.into1, Rows(dz), Rows(call.x, row_to_slot), plan
+        )
     if needs.bias1 and bias1 is not None:
         db1 = bias_gradient(Rows(dz), None, plan).to(bias1[0].dtype)
     return Gradients(dx, ds.to(ds_dtype), dw1, dw2, db1, db2)

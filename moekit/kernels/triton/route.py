@@ -9,13 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moekit.kernels.routing import Routed, RoutedGradients, Rule
+from moekit.kernels.routing import EPSILON, TINY, Routed, RoutedGradients, Rule
 from moekit.kernels.triton.portable import launch, rounded
 
 _ELEMENTS = 1024  # per program, if a row is no longer than that
+_EPSILON, _TINY = tl.constexpr(EPSILON), tl.constexpr(TINY)
 
 
-def route(logits: Tensor, padding: Tensor | None, rule: Rule) -> Routed:
+def route(logits: Tensor, padding: Tensor | None, bias: Tensor | None, rule: Rule) -> Routed:
     (count, experts), (groups, group_lanes) = logits.shape, rule.lanes(logits.shape[1])
     block = _block(groups * group_lanes)
     programs = triton.cdiv(count, block["TOKENS"])
@@ -28,6 +29,7 @@ def route(logits: Tensor, padding: Tensor | None, rule: Rule) -> Routed:
         programs,
         logits.contiguous(),
         None if padding is None else padding.contiguous(),
+        None if bias is None else bias.contiguous(),
         ids,
         weights,
         counts,
@@ -38,7 +40,8 @@ def route(logits: Tensor, padding: Tensor | None, rule: Rule) -> Routed:
         rule.scale,
         E=experts,
         K=rule.k,
-        PRE_SOFTMAX=rule.pre_softmax,
+        SCORE=rule.score,
+        NORMALISE=rule.normalises,
         GROUPS=rule.num_groups,
         KEEP=rule.keep,
         FEW=rule.few,
@@ -67,7 +70,8 @@ def route_backward(logits: Tensor, ids: Tensor, gradients: RoutedGradients, rule
         rule.scale,
         E=experts,
         K=rule.k,
-        PRE_SOFTMAX=rule.pre_softmax,
+        SCORE=rule.score,
+        NORMALISE=rule.normalises,
         LANES=width,
         **block,
     )
@@ -85,6 +89,33 @@ def _softmax(logits: tl.tensor, among: tl.tensor) -> tuple[tl.tensor, tl.tensor]
     exponentials = tl.exp(tl.where(among, logits - largest, -float("inf")))
     total = tl.sum(exponentials, 1, keep_dims=True)
     return tl.where(among, exponentials / total, 0.0), largest + tl.log(total)
+
+
+@triton.jit
+def _score(logits: tl.tensor, SCORE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A score other than softmax, and its slope."""
+    sigmoid = 1 / (1 + tl.exp(-logits))
+    if SCORE == "sigmoid":
+        return sigmoid, sigmoid * (1 - sigmoid)
+    else:
+        u = tl.exp(-tl.abs(logits))
+        log1p = tl.where(u < 0.03, u * (1 - u * (1 / 2 - u * (1 / 3 - u / 4))), tl.log(1 + u))
+        softplus = tl.where(logits < 0, 0.0, logits) + log1p
+        root = tl.sqrt(tl.where(softplus < _TINY, _TINY, softplus))
+        return root, sigmoid / (2 * root)
+
+
+@triton.jit
+def _shares(scores: tl.tensor, among: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each score over the sum of the lanes `among`, with zeros in the others. Also that sum."""
+    total = tl.sum(tl.where(among, scores, 0.0), 1, keep_dims=True) + _EPSILON
+    return tl.where(among, scores / total, 0.0), total
+
+
+@triton.jit
+def _through_shares(scores: tl.tensor, among: tl.tensor, dshares: tl.tensor) -> tl.tensor:
+    shares, total = _shares(scores, among)
+    return tl.where(among, (dshares - tl.sum(shares * dshares, 1, keep_dims=True)) / total, 0.0)
 
 
 @triton.jit
@@ -129,6 +160,7 @@ def _in_best_groups(
 def _route(
     logits_in: tl.tensor,
     padding: "tl.tensor | None",
+    bias: "tl.tensor | None",
     ids_out: tl.tensor,
     weights_out: tl.tensor,
     counts_out: tl.tensor,
@@ -139,7 +171,8 @@ def _route(
     scale: tl.tensor,
     E: tl.constexpr,
     K: tl.constexpr,
-    PRE_SOFTMAX: tl.constexpr,
+    SCORE: tl.constexpr,
+    NORMALISE: tl.constexpr,
     GROUPS: tl.constexpr,
     KEEP: tl.constexpr,
     FEW: tl.constexpr,
@@ -158,21 +191,27 @@ def _route(
     logits = tl.load(logits_in + tokens * E + experts, real & is_expert, other=0).to(tl.float32)
 
     probs, log_sum = _softmax(logits, is_expert)
-    scores = probs if PRE_SOFTMAX else logits
-    allowed = is_expert
+    if SCORE == "softmax":
+        scores = logits if NORMALISE else probs
+    else:
+        scores = _score(logits, SCORE)[0]
+        probs = _shares(scores, is_expert)[0]
+    swayed, allowed = scores, is_expert
+    if bias is not None:
+        swayed += tl.load(bias + experts, is_expert, other=0)
     if KEEP < GROUPS:
-        allowed &= _in_best_groups(scores, is_expert, GROUPS, KEEP, FEW, GROUP_LANES)
-    ranks = _rank_best(scores, allowed, K)
-    chosen, weights = ranks >= 0, probs
-    if not PRE_SOFTMAX:
-        weights, _ = _softmax(logits, chosen)
+        allowed &= _in_best_groups(swayed, is_expert, GROUPS, KEEP, FEW, GROUP_LANES)
+    ranks = _rank_best(swayed, allowed, K)
+    chosen, weights = ranks >= 0, scores
+    if NORMALISE:
+        weights = _softmax(logits, chosen)[0] if SCORE == "softmax" else _shares(scores, chosen)[0]
     tl.store(ids_out + tokens * K + ranks, tl.where(real, experts, -1), chosen & (tokens < count))
     tl.store(weights_out + tokens * K + ranks, tl.where(real, weights * scale, 0.0), chosen & (tokens < count))
 
     cells = program * E + experts
     tl.store(counts_out + cells, tl.sum((chosen & real).to(tl.int32), 0, keep_dims=True), is_expert)
     if LOSSES:
-        if KEEP < GROUPS:
+        if KEEP < GROUPS or bias is not None:
             chosen = _rank_best(scores, is_expert, K) >= 0
         tl.store(free_counts_out + cells, tl.sum((chosen & real).to(tl.int32), 0, keep_dims=True), is_expert)
         tl.store(probs_out + cells, tl.sum(tl.where(real, probs, 0.0), 0, keep_dims=True), is_expert)
@@ -191,7 +230,8 @@ def _route_backward(
     scale: tl.tensor,
     E: tl.constexpr,
     K: tl.constexpr,
-    PRE_SOFTMAX: tl.constexpr,
+    SCORE: tl.constexpr,
+    NORMALISE: tl.constexpr,
     LANES: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
@@ -206,14 +246,20 @@ def _route_backward(
         here = experts == tl.load(ids + tokens * K + slot, real, other=0).to(tl.int32)
         chosen |= here
         spread = tl.where(here, scale * tl.load(dweights + tokens * K + slot, real, other=0), spread)
-    weights = probs
-    if not PRE_SOFTMAX:
-        weights, _ = _softmax(logits, chosen)
-    dlogits = weights * (spread - tl.sum(weights * spread, 1, keep_dims=True))
-
     if dprob_sums is not None:
         dprobs = tl.load(dprob_sums + experts, experts < E, other=0)
-        dlogits += probs * (dprobs - tl.sum(probs * dprobs, 1, keep_dims=True))
+
+    if SCORE == "softmax":
+        weights = _softmax(logits, chosen)[0] if NORMALISE else probs
+        dlogits = weights * (spread - tl.sum(weights * spread, 1, keep_dims=True))
+        if dprob_sums is not None:
+            dlogits += probs * (dprobs - tl.sum(probs * dprobs, 1, keep_dims=True))
+    else:
+        scores, slope = _score(logits, SCORE)
+        dlogits = _through_shares(scores, chosen, spread) if NORMALISE else spread
+        if dprob_sums is not None:
+            dlogits += _through_shares(scores, experts < E, dprobs)
+        dlogits *= slope
     if dsquare_sum is not None:
         dlogits += probs * (2 * tl.load(dsquare_sum) * log_sum)
     tl.store(out + tokens * E + experts, rounded(tl.where(real, dlogits, 0.0), out), (tokens < count) & (experts < E))

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moekit.kernels.operands import Call
-from moekit.kernels.triton.activations import activate
+from moekit.kernels.triton.activations import activate, activate_gated, constants
 from moekit.kernels.triton.gemm import half, times_matrix
 from moekit.kernels.triton.plan import Plan, find_tile, tile_rows
 from moekit.kernels.triton.portable import launch, rounded
@@ -34,9 +34,8 @@ def up(call: Call, plan: Plan, keep_z: bool) -> tuple[Tensor, Tensor]:
         hidden,
         width,
         K=call.weights.shape[1],
-        ACTIVATION=call.activation.key,
-        HALVES=halves,
         EVEN=hidden % tile.inner == 0,
+        **constants(call.activation),
         **tile.options(x),
     )
     return z, scaled
@@ -67,6 +66,8 @@ def _up(
     K: tl.constexpr,
     ACTIVATION: tl.constexpr,
     HALVES: tl.constexpr,
+    CLAMP: tl.constexpr,
+    OFFSET: tl.constexpr,
     EVEN: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -98,7 +99,8 @@ def _up(
         tl.store(z_out, z, real)
         if HALVES == 2:
             tl.store(z_out + width, up, real)
-    a, _ = activate(z.to(tl.float32), ACTIVATION)
     if HALVES == 2:
-        a *= up.to(tl.float32)
+        a = activate_gated(z.to(tl.float32), up.to(tl.float32), ACTIVATION, CLAMP, OFFSET)[0]
+    else:
+        a = activate(z.to(tl.float32), ACTIVATION)[0]
     tl.store(scaled_out + rows[:, None] * width + units, rounded(a * tl.load(weights + slots)[:, None], x), real)

@@ -24,6 +24,7 @@ each_backend = pytest.mark.parametrize("backend", ["cpu", "grouped_mm", "triton"
 ACTIVATIONS = [
     ("swiglu", F.silu, True),
     ("geglu", F.gelu, True),
+    ("quick_geglu", lambda z: z / (1 + torch.exp(-1.702 * z)), True),
     ("silu", F.silu, False),
     ("gelu", F.gelu, False),
     ("relu", F.relu, False),
@@ -234,14 +235,14 @@ def test_ops_are_registered_correctly(backend):
     ids, inputs = make_inputs(hidden=6, width=5)
     x, weights, weight1, weight2, bias1, _ = inputs.values()
     lists = [weight1], [each.detach().requires_grad_() for each in weight2], [bias1], []
-    arguments = (x, ids.abs(), weights, *lists, "silu", True, backend, ids.numel(), True, False)
+    arguments = (x, ids.abs(), weights, *lists, "silu", True, None, 0.0, backend, ids.numel(), True, False)
     assert set(torch.library.opcheck(torch.ops.moekit.expert_mlp, arguments).values()) == {"SUCCESS"}
 
     with torch.no_grad():
         y, *kept = forward_op(*arguments)
     lists = [[each.detach() for each in tensors] for tensors in lists]
     wanted = [True] * 5 + [False], [True] * 4, [True] * 4
-    arguments = (y, [x.detach(), weights.detach(), *kept], *lists, "silu", True, backend, *wanted)
+    arguments = (y, [x.detach(), weights.detach(), *kept], *lists, "silu", True, None, 0.0, backend, *wanted)
     assert set(torch.library.opcheck(backward_op, arguments).values()) == {"SUCCESS"}
 
 

@@ -4,12 +4,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from megatron.core import dist_checkpointing
+from megatron.core import dist_checkpointing, parallel_state
 
 from moekit.megatron import swap_moe
 from tests.megatron_setup import Training, build_gpt, build_layer, make_config, start, stock_spec
 from tests.ranks import run_on
-from tests.tensors import assert_near, randn
+from tests.tensors import assert_near, randn, tensor
+from tests.unit_tests.megatron.test_gpt import DEEPSEEK
 from tests.unit_tests.megatron.test_specs import te_grouped_spec
 
 GATED = {"gated_linear_unit": True, "activation_func": F.silu}
@@ -50,30 +51,79 @@ def test_weights_load_into_another_layout(tmp_path, source, target, singleton):
         assert_near(actual, expected)
 
 
-def _resume(folder, ours_saves):
-    def build(ours, seed):
-        start(2, seed=seed)
-        return Training(build_gpt(make_config(2, moe_aux_loss_coeff=0.1, **GATED), ours), distributed_optimizer=True)
+def _training(ours, seed, layout, distributed_optimizer=True):
+    start(**layout, seed=seed)
+    config = make_config(
+        layout["ep"], **GATED, **DEEPSEEK | {"moe_router_load_balancing_type": "none", "moe_aux_loss_coeff": 0}
+    )
+    return Training(build_gpt(config, ours), distributed_optimizer)
 
+
+def _later_losses(training):
+    """Over all ranks, for batches that do not depend on the layout."""
+    count = 4 // parallel_state.get_data_parallel_world_size()
+    losses = []
+    for step in range(2, 5):
+        loss = tensor(training.backward(step, count)) / dist.get_world_size()
+        training.optimizer.step()
+        dist.all_reduce(loss)
+        losses.append(loss.item())
+    return losses
+
+
+def _resume(folder, ours_saves, sharding, layouts):
     def state_of(training, **options):
-        model = training.gpt.sharded_state_dict()
-        metadata = {"distrib_optim_sharding_type": "dp_reshardable"}
+        model, metadata = training.gpt.sharded_state_dict(), {"distrib_optim_sharding_type": sharding}
         return {"model": model, "optimizer": training.optimizer.sharded_state_dict(model, metadata=metadata, **options)}
 
-    unbroken = build(ours_saves, seed=1)
+    unbroken = _training(ours_saves, 1, layouts[0])
     for step in range(2):
         unbroken.step(step)
     dist_checkpointing.save(state_of(unbroken), folder)
-    expected = [unbroken.step(step)["loss"] for step in range(2, 5)]
+    expected = _later_losses(unbroken)
 
-    resumed = build(not ours_saves, seed=2)
+    resumed = _training(not ours_saves, 2, layouts[-1])
     state = dist_checkpointing.load(state_of(resumed, is_loading=True), folder)
     resumed.gpt.load_state_dict(state["model"])
     resumed.optimizer.load_state_dict(state["optimizer"])
-    return [resumed.step(step)["loss"] for step in range(2, 5)], expected
+    assert_near(_later_losses(resumed), expected)
 
 
 @pytest.mark.parametrize("ours_saves", [True, False])
-def test_training_resumes_in_the_other_layer_with_optimizer_state(tmp_path, ours_saves):
-    for actual, expected in run_on(2, _resume, str(tmp_path), ours_saves):
-        assert_near(actual, expected)
+@pytest.mark.parametrize(
+    ("sharding", "layouts"),
+    [("dp_reshardable", [{"ep": 2, "tp": 2}]), ("fully_reshardable", [{"ep": 2, "tp": 2}, {"ep": 4}])],
+    ids=["same layout", "another layout"],
+)
+def test_training_resumes_in_the_other_layer_with_optimizer_state(tmp_path, ours_saves, sharding, layouts):
+    run_on(4, _resume, str(tmp_path), ours_saves, sharding, layouts)
+
+
+def _resume_from_torch_files(folder, ours_saves, distributed_optimizer):
+    """Megatron's `torch` format: a rank's state dictionaries, and the distributed optimizer's moments beside them."""
+    path = f"{folder}/{dist.get_rank()}"
+    unbroken = _training(ours_saves, 1, {"ep": 2}, distributed_optimizer)
+    for step in range(2):
+        unbroken.step(step)
+    torch.save(
+        {"model": unbroken.gpt.state_dict_for_save_checkpoint(), "optimizer": unbroken.optimizer.state_dict()}, path
+    )
+    if distributed_optimizer:
+        unbroken.optimizer.save_parameter_state(f"{path}-moments")
+    expected = _later_losses(unbroken)
+
+    resumed, state = (
+        _training(not ours_saves, 2, {"ep": 2}, distributed_optimizer),
+        torch.load(path, weights_only=False),
+    )
+    resumed.gpt.load_state_dict(state["model"])
+    resumed.optimizer.load_state_dict(state["optimizer"])
+    if distributed_optimizer:
+        resumed.optimizer.load_parameter_state(f"{path}-moments")
+    assert_near(_later_losses(resumed), expected)
+
+
+@pytest.mark.parametrize("ours_saves", [True, False])
+@pytest.mark.parametrize("distributed_optimizer", [True, False])
+def test_training_resumes_from_the_torch_format(tmp_path, ours_saves, distributed_optimizer):
+    run_on(2, _resume_from_torch_files, str(tmp_path), ours_saves, distributed_optimizer)

@@ -1,13 +1,16 @@
 """A whole `GPTModel`, under Megatron's DDP, optimizer and schedules."""
 
 import re
+from unittest.mock import patch
 
 import pytest
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state
+from megatron.core.tensor_parallel import RowParallelLinear
 
 import moekit
+from moekit.megatron.compat import IS_NEW
 from tests.megatron_setup import SEQUENCE, Training, build_gpt, make_config, start
 from tests.ranks import run_on
 from tests.tensors import assert_near
@@ -15,15 +18,18 @@ from tests.tensors import assert_near
 FIELDS = {"gated_linear_unit": True, "activation_func": F.silu, "moe_aux_loss_coeff": 0.1, "moe_z_loss_coeff": 0.01}
 
 
-def _three_steps(ep, pp, fields, options, fusion=False):
-    start(ep, pp)
-    layout = {"pipeline_model_parallel_size": pp, "pipeline_dtype": torch.float32}
-    stock, ours = (build_gpt(make_config(ep, **FIELDS | layout | fields), ours) for ours in (False, True))
+def _three_steps(ep, pp, fields, options, fusion=False, layout=None, **swap):
+    start(ep, pp, **layout or {})
+    stock, ours = (build_gpt(make_config(ep, **FIELDS | fields), ours, **swap) for ours in (False, True))
     ours.load_state_dict(stock.state_dict())
-    trainings = [Training(gpt, **options) for gpt in (ours, stock)]
-    ours.config.gradient_accumulation_fusion = fusion  # only now, since stock's linears would need Apex
+    trainings, dtype = [Training(gpt, **options) for gpt in (ours, stock)], fields.get("params_dtype", torch.float32)
+    if fusion:
+        ours.config.gradient_accumulation_fusion = True  # only now, since stock's linears would need Apex
     for step in range(3):
-        assert_near(trainings[0].step(step), trainings[1].step(step), what=f"step {step}")
+        assert_near(trainings[0].step(step), trainings[1].step(step), dtype, f"step {step}")
+    biases = [{name: each for name, each in gpt.named_buffers() if "expert_bias" in name} for gpt in (ours, stock)]
+    assert_near(*biases)
+    assert all(bias.any() for bias in biases[0].values())
     return [int(each.tokens_per_expert.sum()) for each in moekit.collect_stats(ours)]
 
 
@@ -42,6 +48,67 @@ def _three_steps(ep, pp, fields, options, fusion=False):
 def test_loss_norm_and_logs_match_stock(ranks, ep, pp, fields, options):
     counts = run_on(ranks, _three_steps, ep, pp, fields, options)
     assert {count for layers in counts for count in layers} == {3 * 2 * 2 * SEQUENCE * 2}  # each route once
+
+
+NO_BIAS = {"add_bias_linear": False}
+DEEPSEEK = NO_BIAS | {
+    "moe_router_score_function": "sigmoid",
+    "moe_router_enable_expert_bias": True,
+    "moe_router_bias_update_rate": 0.05,
+    "moe_router_load_balancing_type": ["seq_aux_loss", "global_aux_loss"],
+    "moe_aux_loss_coeff": [0.1, 0.2],
+    "moe_shared_expert_intermediate_size": 8,
+}
+BF16 = {"bf16": True, "params_dtype": torch.bfloat16, "moe_router_dtype": "fp32"}
+FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+SMALL_BUCKETS = {"distributed_optimizer": True, "overlap": True}
+LAYOUTS = {
+    "tp": (2, 1, 1, {"tp": 2}, NO_BIAS | {"calculate_per_token_loss": True}, {}),
+    "tp above expert tp": (4, 2, 1, {"tp": 2, "etp": 1}, {}, SMALL_BUCKETS),
+    "expert tp above tp": (4, 2, 1, {"etp": 2}, DEEPSEEK, SMALL_BUCKETS),
+    "virtual stages": (4, 2, 2, {"vp": 2}, {"num_layers": 4, "moe_layer_freq": [0, 1, 1, 1]}, {}),
+    "all together": (8, 2, 2, {"tp": 2, "etp": 1}, DEEPSEEK | FULL_RECOMPUTE, SMALL_BUCKETS),
+    "all with expert tp": (8, 2, 2, {"tp": 2}, DEEPSEEK | {"moe_shared_expert_overlap": True}, {}),
+    "bf16": (2, 2, 1, {}, BF16, {"distributed_optimizer": True}),
+    "fp16": (2, 2, 1, {}, {"fp16": True, "params_dtype": torch.float16, "moe_router_dtype": "fp32"}, {}),
+    "mtp": (2, 2, 1, {}, {"mtp_num_layers": 1}, {}),
+}
+
+
+@pytest.mark.parametrize(("ranks", "ep", "pp", "layout", "fields", "options"), LAYOUTS.values(), ids=LAYOUTS)
+def test_layouts_match_stock(ranks, ep, pp, layout, fields, options):
+    run_on(ranks, _three_steps, ep, pp, fields, options, layout=layout)
+
+
+@pytest.mark.parametrize("swap", [{"max_rows_per_pass": 5}, {"experts": "stock"}, {"dispatcher": "stock"}], ids=str)
+def test_passes_and_stocks_parts_in_small_buckets(swap):
+    run_on(4, _three_steps, 2, 1, DEEPSEEK, SMALL_BUCKETS, fusion="experts" not in swap, **swap)
+
+
+def _overlapped(delay, swap, **fields):
+    """The gradients of the plain schedule, and of the one that overlaps two micro-batches' stages."""
+    results = []
+    for overlaps in (False, True):
+        start(2)
+        gpt = build_gpt(
+            make_config(2, **FIELDS | DEEPSEEK | BF16 | fields, overlap_moe_expert_parallel_comm=overlaps), True, **swap
+        )
+        gpt.config.delay_wgrad_compute = overlaps and delay  # only now, since the check wants Transformer Engine
+        with patch.object(RowParallelLinear, "backward_dw", lambda self: None, create=True):  # which 0.16.1 lacks
+            Training(gpt).backward(0, micro_batches=3)
+        results.append({name: each.main_grad.cpu() for name, each in gpt.named_parameters()})
+        assert {int(each.tokens_per_expert.sum()) for each in moekit.collect_stats(gpt)} == {3 * 2 * SEQUENCE * 2}
+    assert_near(*results, torch.bfloat16)
+
+
+@pytest.mark.parametrize("swap", [{}, {"dispatcher": "stock"}], ids=str)
+@pytest.mark.parametrize("delay", [False, True])
+def test_megatrons_overlap_schedule(delay, swap):
+    run_on(2, _overlapped, delay, swap)
+
+
+def test_the_overlap_schedules_own_recompute_counts_once():
+    run_on(2, _overlapped, False, {}, **FULL_RECOMPUTE if IS_NEW else {})  # 0.16.1 has none
 
 
 def test_fused_accumulation_with_overlapped_reduction():

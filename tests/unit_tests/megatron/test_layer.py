@@ -69,18 +69,20 @@ def run(layer, x, dy, **options):
     return {"y": y, "dx": x.grad, **grads, **logged}
 
 
-def both_layers(ep, fields, kind="cpu", seed=0):
-    start(ep, seed=seed)
+def both_layers(ep, fields, kind="cpu", seed=0, layout=None, **options):
+    start(ep, seed=seed, **layout or {})
     config = make_config(ep, **fields | {"activation_func": ACTIVATIONS[fields.get("activation_func", "gelu")]})
     stock = build_layer(stock_spec(config), config)
     if kind == "loop":
         options = {"router_bias": config.add_bias_linear, "group_score": "topk_sum"}
         ours = build_layer(get_gpt_layer_local_spec(config.num_moe_experts, False, **options), config)
     else:
-        ours = build_layer(swap_moe(stock_spec(config), backend=kind), config)
+        ours = build_layer(swap_moe(stock_spec(config), backend=kind, **options), config)
     torch.manual_seed(seed + 1000 * dist.get_rank())
     for parameter in stock.experts.parameters():
         parameter.data.copy_(randn(*parameter.shape) * 0.3)
+    if stock.router.expert_bias is not None:
+        stock.router.expert_bias.copy_(torch.linspace(-0.2, 0.2, config.num_moe_experts))
     ours.load_state_dict(stock.state_dict())
     return ours, stock
 
@@ -150,7 +152,7 @@ def test_megatrons_log_counts_each_trained_pass_once(how, times):
     assert run_on(1, _logged, how) == [pytest.approx(times)]
 
 
-def _parameters(ep, fields):
+def _parameters(ep, fields, layout):
     def describe(layer):
         names = ("allreduce", "tensor_model_parallel", "partition_dim", "partition_stride", "sequence_parallel")
         parameters = [
@@ -159,15 +161,26 @@ def _parameters(ep, fields):
         ]
         return parameters, list(layer.state_dict())
 
-    ours, stock = both_layers(ep, fields)
+    ours, stock = both_layers(ep, fields, layout=layout)
     stock.load_state_dict(ours.state_dict())
     return describe(ours), describe(stock)
 
 
-@pytest.mark.parametrize("ep", [1, 2])
-@pytest.mark.parametrize("fields", [{}, {"gated_linear_unit": True, "add_bias_linear": False}], ids=["bias", "gated"])
-def test_parameters_are_stocks_by_name_order_and_attributes(ep, fields):
-    for ours, stock in run_on(ep, _parameters, ep, fields):
+EVERY_PARAMETER = {
+    "gated_linear_unit": True,
+    "add_bias_linear": False,
+    "moe_shared_expert_intermediate_size": 8,
+    "moe_shared_expert_gate": True,
+    "moe_router_score_function": "sigmoid",
+    "moe_router_enable_expert_bias": True,
+}
+
+
+@pytest.mark.parametrize(
+    ("ep", "fields", "layout"), [(1, {}, {}), (2, {}, {}), (2, EVERY_PARAMETER, {}), (1, EVERY_PARAMETER, {"tp": 2})]
+)
+def test_parameters_are_stocks_by_name_order_and_attributes(ep, fields, layout):
+    for ours, stock in run_on(2, _parameters, ep, fields, layout):
         assert ours == stock
 
 
@@ -197,17 +210,7 @@ def _refusal(ep, fields):
 
 @pytest.mark.parametrize(
     "fields",
-    [
-        {"moe_router_score_function": "sigmoid"},
-        {"moe_router_load_balancing_type": "seq_aux_loss"},
-        {"moe_shared_expert_intermediate_size": 8},
-        {"moe_expert_capacity_factor": 1.0},
-        {"moe_input_jitter_eps": 0.1},
-        {"moe_router_force_load_balancing": True},
-        {"glu_linear_offset": 1.0},
-        {"init_model_with_meta_device": True},
-        {"use_te_activation_func": True},
-    ],
+    [{"moe_latent_size": 8}, {"init_model_with_meta_device": True}, {"use_te_activation_func": True}],
     ids=lambda fields: next(iter(fields)),
 )
 def test_unsupported_options_are_refused_by_name(fields):

@@ -1,14 +1,18 @@
 import dataclasses
+import importlib.util
 import warnings
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 from megatron.core.extensions.transformer_engine import HAVE_TE
+from megatron.core.fp8_utils import get_fp8_context
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.moe import experts as stock_experts
 from megatron.core.transformer.moe import moe_layer as stock
-from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.spec_utils import ModuleSpec, import_module
 
 from moekit.megatron import (
     MoELayer,
@@ -17,10 +21,10 @@ from moekit.megatron import (
     get_gpt_layer_with_transformer_engine_spec,
     swap_moe,
 )
-from moekit.megatron.compat import open_slot
+from moekit.megatron.compat import IS_NEW, open_slot
 from tests.megatron_setup import build_gpt, build_layer, make_config, start, stock_spec
 from tests.ranks import device, run_on
-from tests.tensors import assert_near, randn
+from tests.tensors import assert_near, gradients, randn
 
 OTHER_LINEARS = ModuleSpec(stock_experts.SequentialMLP, submodules=MLPSubmodules(torch.nn.Linear, torch.nn.Linear))
 
@@ -75,6 +79,98 @@ def _mixed_block():
 
 def test_a_block_keeps_its_dense_layers():
     assert run_on(1, _mixed_block) == [[(True, True), (False, False)] * 2]
+
+
+def _hybrid_model():
+    """The stack's own spec, with its MoE layer's parts from torch so that it runs without Transformer Engine."""
+    package, model, name = (
+        ("hybrid", "HybridModel", "hybrid_stack_spec") if IS_NEW else ("mamba", "MambaModel", "mamba_stack_spec")
+    )
+    spec = import_module((f"megatron.core.models.{package}.{package}_layer_specs", name))
+    assert swap_moe(spec).submodules.moe_layer.submodules.mlp.module is MoELayer
+
+    start()
+    config, results = make_config(moe_aux_loss_coeff=0.1, add_bias_linear=False), []
+    local, layer = stock_spec(config).submodules, spec.submodules.moe_layer
+    parts = dataclasses.replace(layer.submodules, mlp=local.mlp, pre_mlp_layernorm=local.pre_mlp_layernorm)
+    stack = dataclasses.replace(spec.submodules, moe_layer=dataclasses.replace(layer, submodules=parts))
+    spec = dataclasses.replace(spec, submodules=stack, params={"post_layer_norm": False})
+    build = import_module((f"megatron.core.models.{package}.{package}_model", model))
+    pattern = {"hybrid_layer_pattern" if IS_NEW else "hybrid_override_pattern": "EE"}
+    ours, theirs = (build(config, each, 32, 8, **pattern).to(device()) for each in (swap_moe(spec), spec))
+    ours.load_state_dict(theirs.state_dict())
+    tokens = torch.randint(32, (2, 8)).to(device())
+    for each in (ours, theirs):
+        each(tokens, None, None, labels=tokens).sum().backward()
+        results.append(gradients(each))
+    assert_near(*results)
+    return [type(layer.mlp) for layer in ours.decoder.layers]
+
+
+def test_a_hybrid_models_spec():
+    assert run_on(1, _hybrid_model) == [[MoELayer] * 2]
+
+
+def test_a_spec_that_a_launcher_imports_by_name():
+    assert import_module(("moekit.megatron.ready", "gpt_layer_spec")).submodules.mlp.module is MoELayer
+
+
+@pytest.mark.parametrize(
+    ("fields", "kept", "refused"),
+    [
+        ({"fp8": "hybrid"}, (True, False), "experts"),
+        ({"moe_token_dispatcher_type": "flex"}, (False, True), "dispatcher"),
+    ],
+)
+def test_fp8_keeps_stocks_experts_and_flex_its_dispatcher(fields, kept, refused):
+    config = make_config()
+    vars(config).update(fields)
+
+    def choice(**options):
+        chosen = swap_moe(stock_spec(config), **options).submodules.mlp.submodules
+        return chosen.keeps_stock_experts(config), chosen.keeps_stock_dispatcher(config)
+
+    assert choice() == kept
+    with pytest.raises(ValueError, match=f"{refused}='moekit' does not support {next(iter(fields))}"):
+        choice(**{refused: "moekit"})
+
+
+def _with_a_packages_experts(package):
+    start()
+    sizes = {"hidden_size": 64, "moe_ffn_hidden_size": 64, "add_bias_linear": False, "use_cpu_initialization": False}
+    fields = sizes | {
+        "bf16": True,
+        "params_dtype": torch.bfloat16,
+        "moe_router_dtype": "fp32",
+        "moe_grouped_gemm": True,
+    }
+    if package == "grouped_gemm":
+        config, context = make_config(**fields), nullcontext
+        spec = gpt_layer_specs.get_gpt_layer_local_spec(8, moe_grouped_gemm=True, moe_use_legacy_grouped_gemm=True)
+    else:
+        config = make_config(**fields, fp8="hybrid", fp8_recipe="tensorwise", transformer_impl="transformer_engine")
+        spec, context = (
+            gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(8, True),
+            partial(get_fp8_context, config),
+        )
+    ours, theirs = build_layer(swap_moe(spec, experts="stock"), config), build_layer(spec, config)
+    ours.load_state_dict(theirs.state_dict())
+    x, results = randn(64, 2, 64, dtype=torch.bfloat16), []
+    for layer in (ours, theirs):
+        with context():
+            y, _ = layer(x)
+        y.backward(x)
+        results.append({"y": y, **gradients(layer)})
+    assert_near(*results, torch.bfloat16)
+
+
+@pytest.mark.parametrize("package", ["transformer_engine", "grouped_gemm"])
+def test_a_packages_experts_behind_our_dispatcher(package):
+    least = (8, 9) if package == "transformer_engine" else (8, 0)
+    usable = importlib.util.find_spec(package) and not (package == "grouped_gemm" and IS_NEW)
+    if not (usable and torch.cuda.is_available() and torch.cuda.get_device_capability() >= least):
+        pytest.skip(f"needs {package}, a megatron-core that uses it, and a GPU that it runs on")
+    run_on(1, _with_a_packages_experts, package)
 
 
 def _experts_class(in_spec):

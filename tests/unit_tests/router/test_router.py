@@ -183,7 +183,7 @@ def test_bias_sways_the_choice_and_learns():
 
 @pytest.mark.parametrize(
     ("field", "value"),
-    [("moe_router_pre_softmax", False), ("moe_router_load_balancing_type", "sinkhorn"), ("moe_input_jitter_eps", 0.1)],
+    [("moe_router_pre_softmax", False), ("moe_router_load_balancing_type", "fair"), ("moe_input_jitter_eps", -1)],
 )
 def test_a_live_change_is_checked_too(field, value):
     router = top_1()

@@ -1,6 +1,7 @@
 """The expert-parallel layer against worked values and against one process."""
 
 import dataclasses
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -93,7 +94,10 @@ def test_worked_router_gradient():
 def _against_one_process(config, token_counts, seed=0, frozen=(), reentrant=None):
     """`frozen` holds (rank, name) pairs, where the name is "x", "router" or "experts"."""
     rank, size = dist.get_rank(), dist.get_world_size()
-    layer, whole = make_layer(config, dist.group.WORLD), make_layer(dataclasses.replace(config, backend="cpu"), None)
+    layer, whole = (
+        make_layer(config, dist.group.WORLD),
+        make_layer(dataclasses.replace(config, backend="cpu", max_rows_per_pass=None), None),
+    )
     torch.manual_seed(seed)
     inputs = [(randn(count, 6, grad=True), randn(count) > 1) for count in token_counts]
 
@@ -121,7 +125,8 @@ def _against_one_process(config, token_counts, seed=0, frozen=(), reentrant=None
 @given(data=st.data())
 def test_any_token_counts_match_one_process(size, data):
     kind = data.draw(st.sampled_from([{"moe_grouped_gemm": False}, {"backend": "cpu"}, {"backend": "grouped_mm"}]))
-    config = dataclasses.replace(CONFIG, moe_router_topk=data.draw(st.integers(2, 8)), **kind)
+    way = data.draw(st.sampled_from([{}, {"moe_token_dispatcher_type": "allgather"}, {"max_rows_per_pass": 5}]))
+    config = dataclasses.replace(CONFIG, moe_router_topk=data.draw(st.integers(2, 8)), **kind, **way)
     counts = data.draw(st.lists(st.sampled_from([7, 0, 1, 20]), min_size=size, max_size=size))
     assert all(run_on(size, _against_one_process, config, counts, data.draw(st.integers(0, 99))))
 
@@ -131,11 +136,24 @@ def test_triton_kernels_route_pack_and_combine(counts):
     assert all(run_on(2, _against_one_process, dataclasses.replace(CONFIG, backend="triton"), counts))
 
 
+each_way = pytest.mark.parametrize(
+    "config",
+    [
+        CONFIG,
+        dataclasses.replace(CONFIG, moe_token_dispatcher_type="allgather"),
+        dataclasses.replace(CONFIG, max_rows_per_pass=3),
+    ],
+    ids=["all-to-all", "all-gather", "passes"],
+)
+
+
+@each_way
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_recompute(reentrant):
-    assert all(run_on(2, _against_one_process, CONFIG, [9, 0], reentrant=reentrant))
+def test_recompute(config, reentrant):
+    assert all(run_on(2, _against_one_process, config, [9, 0], reentrant=reentrant))
 
 
+@each_way
 @pytest.mark.parametrize("reentrant", [None, False])
 @pytest.mark.parametrize(
     "frozen",
@@ -147,8 +165,8 @@ def test_recompute(reentrant):
     ],
     ids=["one input", "router", "one whole rank", "all but one rank's experts"],
 )
-def test_ranks_that_need_different_gradients_do_not_hang(frozen, reentrant):
-    assert all(run_on(2, _against_one_process, CONFIG, [9, 5], frozen=frozen, reentrant=reentrant))
+def test_ranks_that_need_different_gradients_do_not_hang(config, frozen, reentrant):
+    assert all(run_on(2, _against_one_process, config, [9, 5], frozen=frozen, reentrant=reentrant))
 
 
 def _frozen_output_needs_grad():
@@ -211,14 +229,18 @@ def test_the_count_of_syncs_sees_each_kind(sync):
 
 def _count_traffic():
     layer, x, padding = make_layer(CONFIG, dist.group.WORLD), randn(9, 6), randn(9) > 1
-    real, exchanged = dist.all_to_all_single, []
-    dist.all_to_all_single = lambda out, sent, *args, **kwargs: (
-        exchanged.append(sent.dtype) or real(out, sent, *args, **kwargs)
-    )
-    try:
+    exchanged = []
+
+    def counted(name):
+        real = getattr(dist, name)
+        return patch.object(
+            dist,
+            name,
+            lambda out, sent, *rest, **named: exchanged.append(sent.dtype) or real(out, sent, *rest, **named),
+        )
+
+    with counted("all_to_all_single"), counted("all_gather_into_tensor"):
         syncs = count_syncs(lambda: layer(x, padding))
-    finally:
-        dist.all_to_all_single = real
     return syncs, exchanged
 
 

@@ -61,7 +61,7 @@ def run_experts(tokens, dtype, hidden=1536, width=256, activation=("silu", True)
 
 def run_routing(tokens, dtype, num_experts, rule, padded=False):
     logits, padding = torch.empty(tokens, num_experts, dtype=dtype), torch.empty(tokens, dtype=torch.bool)
-    routed = route.route(logits, padding if padded else None, rule)
+    routed = route.route(logits, padding if padded else None, torch.empty(num_experts) if padded else None, rule)
     route.route_backward(logits, routed.ids, RoutedGradients(routed.weights, *routed[-2:]), rule)
 
 
@@ -72,6 +72,7 @@ CONFIGURATIONS = {
         {"dtype": torch.float16, "width": 272, "activation": ("gelu", True), "megatron": True},
     ),
     "bf16, no gate": (run_experts, {"dtype": torch.bfloat16, "activation": ("squared_relu", False)}),
+    "bf16, clamped": (run_experts, {"dtype": torch.bfloat16, "activation": ("quick_gelu", True, 7.0, 1.0)}),
     "fp32": (run_experts, {"dtype": torch.float32, "megatron": True}),
     "tf32": (run_experts, {"dtype": torch.float32, "activation": ("relu", False), "tf32": True}),
     "unaligned fp16": (run_experts, {"dtype": torch.float16, "hidden": 1001, "width": 250, "megatron": True}),
@@ -82,6 +83,16 @@ CONFIGURATIONS = {
         run_routing,
         {"dtype": torch.float32, "num_experts": 160, "rule": Rule(6, True, 2.5, True, 8, 3, 2), "padded": True},
     ),
+    "sigmoid": (
+        run_routing,
+        {
+            "dtype": torch.float32,
+            "num_experts": 256,
+            "rule": Rule(8, False, 2.5, True, 8, 4, 2, "sigmoid"),
+            "padded": True,
+        },
+    ),
+    "sqrtsoftplus": (run_routing, {"dtype": torch.bfloat16, "num_experts": 64, "rule": Rule(6, score="sqrtsoftplus")}),
     "4096 experts": (run_routing, {"dtype": torch.float32, "num_experts": 4096, "rule": Rule(8)}),
 }
 TOKEN_COUNTS = (256, 1, 7, 1001)

@@ -42,7 +42,7 @@ def train(backend):
     config = moekit.MoEConfig(hidden_size=16, num_moe_experts=4, moe_ffn_hidden_size=8, backend=backend, **limit)
     layer = moekit.MoELayer(config).to(META, torch.bfloat16)
     layer.router._stats.move_to(META)  # as they would follow it to a GPU
-    layer.router._loss_scale = layer.router._loss_scale.to(META)
+    layer.router._balancer.scale = layer.router._balancer.scale.to(META)
     x = torch.empty(7, 16, dtype=torch.bfloat16, device=META, requires_grad=True)
     with InsideOurOps():
         y = layer(x, torch.empty(7, dtype=torch.bool, device=META))

@@ -19,6 +19,7 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 SHAPES = [
     ExpertsCase(BF16, 144, 80),
     ExpertsCase(FP16, 48, 32, 3, Activation("gelu", True), (True, True), per_expert=True, main_grad=FP32),
+    ExpertsCase(FP32, 32, 24, 2, Activation("quick_gelu", True, clamp=0.75, offset=1.0)),
     ExpertsCase(BF16, 32, 16, aligned=False, per_expert=True),
     ExpertsCase(FP16, 32, 16, parameter_dtype=FP32),
     ExpertsCase(FP32, 80, 48, 1, Activation("squared_relu", False), (True, False), transposed=(True, True)),
@@ -30,6 +31,9 @@ CASES = [
     RoutingCase(FP16, 5, Rule(5, losses=False), padded=True),
     RoutingCase(FP32, 60, Rule(6, True, 2.5, True, num_groups=5, keep=2, few=3), padded=True),
     RoutingCase(BF16, 1024, Rule(3, num_groups=8, keep=3)),
+    RoutingCase(FP32, 24, Rule(4, scale=2.5, num_groups=4, keep=2, few=2, score="sigmoid"), True, biased=True),
+    RoutingCase(BF16, 7, Rule(1, score="sigmoid")),
+    RoutingCase(FP32, 12, Rule(3, score="sqrtsoftplus"), biased=True),
     SortingCase(torch.int32),
     SortingCase(torch.int64),
     RowsCase(BF16, 600, 3),
@@ -75,6 +79,6 @@ def test_sort_and_plan(tokens, k, groups, seed):
 def test_ties_and_non_finite_logits_give_the_twins_ids(rule):
     inf, nan = torch.inf, torch.nan
     logits = tensor([[1, 1, 1, 1], [0, 2, 2, 2], [0, -inf, -inf, -inf], [-inf] * 4, [0, 1, nan, 2], [nan] * 4])
-    actual, expected = route.route(logits, None, rule), routing.route(logits, None, rule)
+    actual, expected = route.route(logits, None, None, rule), routing.route(logits, None, None, rule)
     assert actual.ids.tolist() == expected.ids.tolist()
     torch.testing.assert_close(actual.weights, expected.weights, equal_nan=True)

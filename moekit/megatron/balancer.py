@@ -1,0 +1,62 @@
+"""The router's losses with Megatron's token order, loss scale and log."""
+
+import torch
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
+from torch import Tensor
+
+from moekit.megatron.compat import LossGroups, log_loss, per_token_factor
+from moekit.router import balancer
+from moekit.router.statistics import backward_may_follow, is_recompute
+
+_LOGGED_AS = {
+    "aux_loss": "load_balancing_loss",
+    "seq_aux_loss": "seq_load_balancing_loss",
+    "global_aux_loss": "global_load_balancing_loss",
+    "z_loss": "z_loss",
+}
+
+
+class Balancer(balancer.Balancer):
+    """The input is [s, b, H]."""
+
+    config: TransformerConfig
+    layer_number: int | None = None  # in the log
+    repeats = 1  # how often one micro-batch goes through the layer
+
+    def positions(self, shape: torch.Size, device: torch.device) -> tuple[Tensor, int]:
+        places = torch.arange(shape.numel(), device=device)
+        return places.view(self.num_sequences(shape), shape[0]).T.flatten(), shape[0]
+
+    def num_sequences(self, shape: torch.Size) -> int:
+        return shape[1:].numel()
+
+    def z_divisor(self, batch: balancer.Batch, group_tokens: Tensor) -> Tensor:
+        """Stock takes the mean of the ranks' means."""
+        return batch.num_tokens * self.splits
+
+    def tokens_for(self, name: str, batch: balancer.Batch, group_tokens: Tensor) -> Tensor:
+        return per_token_factor(name, batch.num_tokens, group_tokens, self.splits, self.num_sequences(batch.shape))
+
+    def attach(self, carrier: Tensor, name: str, loss: Tensor) -> Tensor:
+        return MoEAuxLossAutoScaler.apply(carrier, loss if name == "z_loss" else loss / self.repeats)
+
+    def set_scale(self, scale: float | Tensor) -> None:
+        # Megatron keeps the first tensor that it is given, and later copies a [1] tensor into it.
+        own = torch.as_tensor(scale, dtype=torch.float32, device=self.scale.device).reshape(1).clone()
+        MoEAuxLossAutoScaler.main_loss_backward_scale = own
+
+    def log_first_pass(self, losses: dict[str, Tensor]) -> None:
+        # As stock, whose log is divided by the number of trained micro-batches.
+        if not is_recompute() and backward_may_follow():
+            for name, loss in losses.items():
+                self.log(name, loss)
+
+    def log(self, name: str, loss: Tensor) -> None:
+        groups = LossGroups(summed=self.sequence_group)
+        if name == "global_aux_loss":
+            groups = LossGroups(summed=self.batch_group, has_replicas=True)
+        elif name == "z_loss":
+            groups, loss = LossGroups(averaged=self.batch_group), loss * self.splits
+        num_layers = self.config.num_layers + (self.config.mtp_num_layers or 0)
+        log_loss(_LOGGED_AS[name], loss / self.repeats, self.layer_number, num_layers, groups)

@@ -1,0 +1,21 @@
+"""Megatron's own experts behind moekit's dispatcher. They want a row per route, sorted by expert."""
+
+from torch import Tensor, nn
+
+from moekit.config import ROUTER_DTYPES
+from moekit.kernels.permutation import Permutation
+from moekit.kernels.permutation_ops import permute, sort_slots, unpermute
+
+
+def run_stock_experts(
+    experts: nn.Module, count: int, backend: str, x: Tensor, ids: Tensor, weights: Tensor, num_routes: int | None = None
+) -> Tensor:
+    """As `GroupedMLP.forward`, for a module of `count` experts. It needs their loads on the host, which is a sync."""
+    permutation = Permutation(*sort_slots(ids, count, backend))
+    loads = permutation.group_sizes().long().cpu()
+    permutation = permutation._replace(row_to_slot=permutation.row_to_slot[: int(loads.sum())])
+    maps = permutation.row_to_token(), permutation.slot_to_row
+    probs = permute(weights.reshape(-1, 1), permutation.row_to_slot, permutation.slot_to_row.view(-1, 1), backend)
+    dtype = ROUTER_DTYPES[experts.config.moe_router_dtype] or x.dtype  # type: ignore[index, union-attr]
+    rows, _ = experts(permute(x, *maps, backend), loads, probs.flatten().to(dtype))
+    return unpermute(rows.to(x.dtype), *maps, backend)

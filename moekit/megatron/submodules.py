@@ -1,0 +1,114 @@
+"""What a spec decides about moekit's layer, and whether a stock spec's parts can be replaced."""
+
+import warnings
+from dataclasses import dataclass
+
+from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe import experts as stock_experts
+from megatron.core.transformer.moe import moe_layer as stock
+from megatron.core.transformer.moe.router import TopKRouter
+
+from moekit.config import BACKENDS, GROUP_SCORES, check_choice, check_count, check_values
+from moekit.megatron.compat import is_legacy_grouped_mlp, open_slot
+from moekit.megatron.experts import GroupedMLP, MegatronExperts, SequentialMLP, TEGroupedMLP
+
+_OWNERS = ("auto", "moekit", "stock")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoESubmodules:
+    """The config decides the rest. `swap_moe` describes the options."""
+
+    experts: type[MegatronExperts] = GroupedMLP
+    replaced: stock.MoESubmodules | None = None  # which has the shared expert, and stock's experts
+    router_bias: bool | None = None  # None: as stock if `as_stock`, and otherwise no bias
+    group_score: str | None = None  # None: as stock if `as_stock`, and otherwise the core's default
+    backend: str = "auto"
+    max_rows_per_pass: int | None = None
+    per_document_loss: bool = False
+    whose_experts: str = "auto"
+    whose_dispatcher: str = "auto"
+    as_stock: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("group_score", self.group_score, (None, *GROUP_SCORES))
+        check_choice("backend", self.backend, BACKENDS)
+        check_choice("experts", self.whose_experts, _OWNERS)
+        check_choice("dispatcher", self.whose_dispatcher, _OWNERS)
+        check_count("max_rows_per_pass", self.max_rows_per_pass, optional=True)
+
+    def stock_parts(self) -> stock.MoESubmodules:
+        return self.replaced or open_slot(get_moe_module_spec(False, 1, False))[1]
+
+    def keeps_stock_experts(self, config: TransformerConfig) -> bool:
+        reason = next((name for name in ("fp8", "fp4") if getattr(config, name)), None)
+        return _keeps_stock("experts", self.whose_experts, reason, config)
+
+    def keeps_stock_dispatcher(self, config: TransformerConfig) -> bool:
+        reason = "moe_token_dispatcher_type" if config.moe_token_dispatcher_type == "flex" else None
+        if config.moe_router_padding_for_quantization and self.keeps_stock_experts(config):
+            reason = "moe_router_padding_for_quantization"  # with which the experts leave the padding to it
+        keeps = _keeps_stock("dispatcher", self.whose_dispatcher, reason, config)
+        if self.max_rows_per_pass and (keeps or config.overlap_moe_expert_parallel_comm):
+            raise ValueError("max_rows_per_pass needs moekit's dispatcher, and overlap_moe_expert_parallel_comm=False.")
+        if self.max_rows_per_pass:  # its recompute would run outside Transformer Engine's autocast
+            check_values(config, {"fp8": (None,), "fp4": (None,)}, "max_rows_per_pass")
+        return keeps
+
+    def has_router_bias(self, config: TransformerConfig) -> bool:
+        if self.router_bias is not None:
+            return self.router_bias
+        if config.add_bias_linear and not self.as_stock:
+            warnings.warn(  # attributed to this line, so that Python shows it once and not for every layer
+                "With add_bias_linear, stock Megatron checkpoints hold a router bias, and this layer has none. "
+                "Pass router_bias=True to the spec function to load them, or router_bias=False to silence this.",
+                stacklevel=1,
+            )
+            return False
+        return config.add_bias_linear
+
+
+def _keeps_stock(part: str, owner: str, reason: str | None, config: TransformerConfig) -> bool:
+    """`reason` is the field, if any, that only stock's `part` implements."""
+    if reason and owner == "moekit":
+        raise ValueError(f"{part}='moekit' does not support {reason}={getattr(config, reason)!r}. Use {part}='auto'.")
+    return owner == "stock" or reason is not None
+
+
+def as_ours(submodules: MoESubmodules | stock.MoESubmodules | None, config: TransformerConfig) -> MoESubmodules:
+    if submodules is None:
+        return MoESubmodules(experts=GroupedMLP if config.moe_grouped_gemm else SequentialMLP, per_document_loss=True)
+    if isinstance(submodules, MoESubmodules):
+        return submodules
+    check_router(submodules)
+    return MoESubmodules(experts=experts_like(submodules), replaced=submodules, as_stock=True)
+
+
+def check_router(submodules: stock.MoESubmodules) -> None:
+    if (router := open_slot(submodules.router)[0]) is not TopKRouter:
+        raise ValueError(f"moekit replaces only Megatron's TopKRouter, and would ignore this spec's {router}.")
+
+
+def experts_like(submodules: stock.MoESubmodules) -> type[MegatronExperts]:
+    """The fused experts that have the parameters of those in a stock layer's `submodules`."""
+    (experts, parts), advice = open_slot(submodules.experts), "Pass experts='stock' to keep them."
+    for slot in ("linear_fc1", "linear_fc2") if parts else ():
+        linear = open_slot(getattr(parts, slot))[0]
+        if not linear.__module__.startswith("megatron.core."):
+            raise ValueError(
+                f"moekit replaces only Megatron's own linears, and would ignore this spec's {linear}. {advice}"
+            )
+    if experts is stock_experts.TEGroupedMLP:
+        return TEGroupedMLP
+    if is_legacy_grouped_mlp(experts):
+        warnings.warn(
+            "moekit gives the legacy GroupedMLP's experts the parameters of SequentialMLP. Weights load from "
+            f"a distributed checkpoint, but do not load optimizer state that GroupedMLP saved. {advice}",
+            stacklevel=2,
+        )
+    elif experts is not stock_experts.SequentialMLP:
+        raise ValueError(
+            f"moekit replaces only Megatron's own experts, and would ignore this spec's {experts}. {advice}"
+        )
+    return GroupedMLP

@@ -1,0 +1,77 @@
+"""What a training loop does to all the routers of a model."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from moekit.router.router import Router
+from moekit.router.statistics import LayerStats
+
+
+def set_aux_loss_scale(model: nn.Module, scale: float | Tensor) -> None:
+    """Scale the aux and z losses' gradients as the main loss is scaled: by `1 / accumulation_steps`, say.
+
+    Megatron's schedules do this themselves.
+    """
+    for router in _routers(model).values():
+        router._balancer.set_scale(scale.detach().reshape(()) if isinstance(scale, Tensor) else scale)
+
+
+def collect_stats(model: nn.Module) -> list[LayerStats]:
+    """One record per MoE layer, in the model's order, covering the calls since the last collection."""
+    return [router._stats.pop(name) for name, router in _routers(model).items()]
+
+
+@torch.no_grad()
+def update_expert_bias(model: nn.Module, group: dist.ProcessGroup | None = None) -> None:
+    """End an optimizer step: raise the bias of each expert that had less than the mean load, and lower the others'.
+
+    It also starts `global_aux_loss` anew. Loads are summed over `group`, which is by default all ranks, and which
+    must be those that hold these routers. Megatron's `finalize_model_grads` does all this itself.
+    """
+    for router in _routers(model).values():
+        router.reset_global_aux_loss_tracker()
+        bias, load = router.expert_bias, router.local_tokens_per_expert
+        if bias is not None and load is not None:
+            if dist.is_initialized():
+                dist.all_reduce(load, group=group)
+            if not router.frozen_expert_bias:
+                bias.add_((load.sum() - load * len(load)).sign(), alpha=router.config.moe_router_bias_update_rate)
+            load.zero_()
+
+
+@contextmanager
+def record_routing(model: nn.Module) -> Iterator[dict[str, Tensor]]:
+    """Gives a dictionary that one forward pass fills with each layer's expert ids [T, k], before any are dropped."""
+    routers, recording = _routers(model), dict[str, Tensor]()
+    for name, router in routers.items():
+        router._tape.name, router._tape.recording = name, recording
+    try:
+        yield recording
+    finally:
+        for router in routers.values():
+            router._tape.recording = None
+
+
+@contextmanager
+def replay_routing(model: nn.Module, recording: Mapping[str, Tensor]) -> Iterator[None]:
+    """Make each layer use its ids in `recording`. With activation checkpointing, run backward inside this too."""
+    routers = _routers(model)
+    if set(recording) != set(routers):
+        raise ValueError(f"The recording has the layers {list(recording)}, but the model has {list(routers)}.")
+    for name, router in routers.items():
+        router._tape.playing = recording[name]
+    try:
+        yield
+    finally:
+        for router in routers.values():
+            router._tape.playing = None
+
+
+def _routers(model: nn.Module) -> dict[str, Router]:
+    """By the name of their layer, or by their own if they are not a layer's `router`."""
+    found = ((name, module) for name, module in model.named_modules() if isinstance(module, Router))
+    return {f".{name}".removesuffix(".router")[1:]: router for name, router in found}

@@ -1,0 +1,142 @@
+"""Bounded passes, ranks that disagree, and a long run of awkward batches."""
+
+import dataclasses
+import gc
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import moekit
+from moekit.token_dispatcher.collectives import Exchange
+from tests.ranks import device, run_on
+from tests.tensors import assert_near, gradients, randn, tensor
+from tests.unit_tests.token_dispatcher.test_all_to_all import CONFIG, make_layer
+
+
+def _all_to_rank_0(most_rows, group, autocast=False):
+    layer = make_layer(dataclasses.replace(CONFIG, max_rows_per_pass=most_rows), dist.group.WORLD if group else None)
+    torch.manual_seed(dist.get_rank())
+    x, calls = randn(8, 6, grad=True), []
+    layer.experts.register_forward_pre_hook(lambda _, inputs: calls.append((len(inputs[0]), torch.is_grad_enabled())))
+    with torch.autocast(device().type, torch.bfloat16, autocast):
+        y = layer(x, expert_ids=tensor([[0, -1, -1]] * 8))
+    in_forward = list(calls)
+    y.square().sum().backward()
+    assert moekit.collect_stats(layer)[0].dropped == 16  # the two slots that name no expert
+    return {"y": y.detach(), "dx": x.grad, **gradients(layer)}, in_forward, len(calls)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(("group", "passes"), [(True, 4), (False, 2)])
+def test_skew_is_worked_off_in_passes_of_which_one_is_kept(group, passes, autocast):
+    bounded, whole = (run_on(2, _all_to_rank_0, most, group, autocast) for most in (4, None))
+    for (actual, *_), (expected, *_) in zip(bounded, whole, strict=True):
+        assert_near(actual, expected, torch.bfloat16 if autocast else torch.float32)
+    assert bounded[0][1:] == ([(4, False)] * (passes - 1) + [(4, True)], 2 * passes - 1)
+
+
+def test_passes_refuse_parameters_that_are_gone_by_backward():
+    layer = make_layer(dataclasses.replace(CONFIG, max_rows_per_pass=2), None)
+    others = {name: each.detach().requires_grad_() for name, each in layer.named_parameters()}
+    with pytest.raises(RuntimeError, match="parameters are swapped"):
+        torch.func.functional_call(layer, others, randn(5, 6)).sum().backward()
+
+
+def _order_of_events(fields):
+    layer, events, start = make_layer(dataclasses.replace(CONFIG, **fields), dist.group.WORLD), [], Exchange.start
+
+    def watched(exchange, rows):
+        if rows.shape[1] != 5:  # the routes, which travel beside the rows
+            return start(exchange, rows)
+        arrival = start(exchange, rows)
+        events.append("(")
+        return lambda: events.append(")") or arrival()
+
+    module = layer.shared_experts or layer.experts
+    module.register_forward_pre_hook(lambda *_: events.append("work"))
+    with patch.object(Exchange, "start", watched):
+        y = layer(randn(6, 5, grad=True), expert_ids=tensor([[0, 4, -1]] * 6))
+        if layer.shared_experts:
+            events.append("|")
+            module.linear_fc1.weight.register_hook(lambda _: events.append("work"))
+            y.sum().backward()
+    return "".join(events)
+
+
+def test_the_shared_expert_runs_while_the_tokens_and_their_gradients_travel():
+    fields = {"hidden_size": 5, "moe_shared_expert_intermediate_size": 4, "moe_shared_expert_overlap": True}
+    assert run_on(2, _order_of_events, fields) == ["(work)()|()(work)"] * 2
+
+
+def test_a_pass_runs_while_the_next_one_travels():
+    # The kept pass sets out first. Then: the first arrives, the second sets out, and the first is worked on.
+    assert run_on(2, _order_of_events, {"hidden_size": 5, "max_rows_per_pass": 4}) == ["(()(work())work())work()"] * 2
+
+
+def _disagreeing(fields, dtype):
+    odd = dist.get_rank() == 1
+    layer = make_layer(dataclasses.replace(CONFIG, **fields if odd else {}), dist.group.WORLD)
+    x = randn(3, layer.config.hidden_size, dtype=dtype if odd else torch.float32)
+    with pytest.raises(ValueError, match="disagree") as error:
+        layer.to(x.dtype)(x)
+    return str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("fields", "dtype", "message"),
+    [
+        ({"num_moe_experts": 4}, torch.float32, "num_moe_experts is 8 on rank 0 and 4 on rank 1"),
+        ({"hidden_size": 7}, torch.float32, "hidden_size is 6 on rank 0 and 7 on rank 1"),
+        ({"activation_func": torch.tanh}, torch.float32, "activation_func is 'silu' on rank 0 and 'tanh'"),
+        ({"moe_token_dispatcher_type": "allgather"}, torch.float32, "moe_token_dispatcher_type is 'alltoall'"),
+        ({"max_rows_per_pass": 2}, torch.float32, "max_rows_per_pass is None on rank 0 and 2"),
+        ({"moe_router_load_balancing_type": "global_aux_loss"}, torch.float32, "'aux_loss' on rank 0 and 'global"),
+        ({}, torch.bfloat16, "the input's dtype is torch.float32 on rank 0 and torch.bfloat16"),
+    ],
+)
+def test_ranks_that_disagree_all_say_so(fields, dtype, message):
+    assert all(message in each for each in run_on(2, _disagreeing, fields, dtype))
+
+
+def live_tensors():
+    gc.collect()
+    storages = {each.untyped_storage() for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)}
+    return len(storages), sum(each.nbytes() for each in storages)
+
+
+def _stress(fields):
+    fields |= {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
+    config = dataclasses.replace(
+        CONFIG, **fields, moe_shared_expert_intermediate_size=4, moe_shared_expert_overlap=True
+    )
+    layer, whole = (
+        make_layer(config, dist.group.WORLD),
+        make_layer(dataclasses.replace(config, max_rows_per_pass=None), None),
+    )
+    torch.manual_seed(dist.get_rank())
+
+    def step():
+        count = [0, 1, 9, 40][torch.randint(4, ())]
+        x, padding, spoilt = randn(count, 6) + 5 * randn(6) * (randn() > 0), randn(count) > 0.8, randn(count) > 2.5
+        x = x.masked_fill((padding | spoilt)[:, None], torch.nan).requires_grad_()
+        y = layer(x, padding)
+        y.nan_to_num().square().sum().backward()
+        assert torch.equal(y.isnan().any(1), spoilt & ~padding)
+        with torch.no_grad():
+            assert_near(y.nan_to_num(), whole(x, padding).nan_to_num())
+        moekit.update_expert_bias(layer)
+        whole.router.expert_bias.copy_(layer.router.expert_bias)
+        layer.zero_grad()
+
+    step()
+    before = live_tensors()
+    for _ in range(200):
+        step()
+    return before == live_tensors()
+
+
+@pytest.mark.parametrize("fields", [{"max_rows_per_pass": 30}, {"moe_token_dispatcher_type": "allgather"}], ids=str)
+def test_hundreds_of_awkward_steps_neither_hang_nor_leak(fields):
+    assert all(run_on(4, _stress, fields))
