@@ -12,6 +12,7 @@ from moekit.cli.report import report
 from moekit.messages import RunError, console, printable
 from moekit.training.corpus import MAX_VOCAB_SIZE
 from moekit.training.launch import Stopped, run
+from moekit.training.resume import resumed_settings
 from moekit.training.run_folder import METRICS_FILE
 from moekit.training.settings import Settings
 
@@ -21,6 +22,7 @@ def _in(panel: str, help: str, *names: str, **options: Any) -> Any:
 
 
 def train(
+    context: typer.Context,
     data: Annotated[
         Path | None,
         _in("Data", "Text, JSON Lines, or a Megatron .bin/.idx pair.", show_default="Python's docstrings"),
@@ -32,6 +34,10 @@ def train(
         int | None, _in("Data", "For .bin/.idx data without its tokenizer.", min=2, max=MAX_VOCAB_SIZE)
     ] = None,
     out: Annotated[Path | None, _in("Run", "A new or empty folder.", show_default="runs/DATE-TIME")] = None,
+    resume: Annotated[
+        bool, _in("Run", "Continue the run in --out from its last checkpoint, with its own flags.", "--resume")
+    ] = False,
+    save_every: Annotated[int, _in("Run", "Steps between checkpoints, and one at the end. 0: none.", min=0)] = 100,
     steps: Annotated[int, _in("Run", "Optimizer steps.", min=1)] = 300,
     batch_size: Annotated[int, _in("Run", "Sequences per step, over all ranks.", min=1)] = 16,
     micro_batch_size: Annotated[
@@ -67,23 +73,36 @@ def train(
         int | None,
         _in("Ranks", "Ranks that share a layer's experts.", min=1, show_default="2, or 1 on one GPU"),
     ] = None,
+    tp: Annotated[int, _in("Ranks", "Ranks that split each matrix, and the sequence between them.", min=1)] = 1,
+    pp: Annotated[int, _in("Ranks", "Pipeline stages.", min=1)] = 1,
     nproc: Annotated[
-        int | None, _in("Ranks", "Ranks to start: a multiple of --ep.", min=1, show_default="--ep")
+        int | None,
+        _in("Ranks", "Ranks to start: a multiple of --ep × --tp × --pp.", min=1, show_default="that product"),
     ] = None,
     device: Annotated[Literal["auto", "cpu", "cuda"], _in("Ranks", "auto uses GPUs if there are any.")] = "auto",
 ) -> None:
     """Train a small MoE GPT in Megatron-Core, on ranks that it starts itself or under torchrun."""
     flags = dict(locals())
+    del flags["context"]
+    if resume and out is None:
+        raise RunError("--resume needs --out, the folder of the run to continue.")
     if not math.isfinite(lr + aux_loss + z_loss):
         raise RunError("--lr, --aux-loss and --z-loss must be finite numbers.")
     folder = out or Path("runs") / time.strftime("%Y%m%d-%H%M%S")
     flags.update(out=folder, overrides=tuple(overrides or ()))
     settings = Settings(**flags)
+    if resume:
+        given = [name for name in flags if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"]
+        settings = resumed_settings(settings, given)
     try:
         if run(settings):
             report(folder)
     except (Stopped, KeyboardInterrupt) as stop:
         stop = stop if isinstance(stop, Stopped) else Stopped(signal.SIGINT)
-        kept = f" The steps so far are in {folder}." if (folder / METRICS_FILE).exists() else ""
+        kept = (
+            f" The steps so far are in {folder}, and --resume continues from its last checkpoint."
+            if (folder / METRICS_FILE).exists()
+            else ""
+        )
         console(stderr=True).print(printable(f"\n{stop}{kept}"))
         raise typer.Exit(128 + stop.number) from None

@@ -6,14 +6,16 @@ import torch
 import torch.nn.functional as F
 
 from moekit.messages import RunError
+from moekit.training.layout import Layout
 from moekit.training.overrides import DTYPES
 from moekit.training.settings import Settings
 
-# Fields that need a pipeline, Transformer Engine, Apex or a training loop other than this one.
+# Fields that need Transformer Engine, Apex or a training loop other than this one.
 _FIXED = {
     "transformer_impl": "local",
     "perform_initialization": True,
-    "pipeline_model_parallel_size": 1,
+    "context_parallel_size": 1,
+    **dict.fromkeys(("fp4", "fp8", "mtp_num_layers", "pipeline_model_parallel_layout"), None),
     "virtual_pipeline_model_parallel_size": None,
     "experimental_attention_variant": None,
     **dict.fromkeys(
@@ -24,6 +26,7 @@ _FIXED = {
             "gradient_accumulation_fusion",
             "layernorm_zero_centered_gamma",
             "multi_latent_attention",
+            "overlap_moe_expert_parallel_comm",
             "persist_layer_norm",
             "qk_clip",
         ),
@@ -40,7 +43,7 @@ _POSITIVE = (
 )
 
 
-def config_fields(settings: Settings, ep: int, overrides: dict[str, Any]) -> dict[str, Any]:
+def config_fields(settings: Settings, layout: Layout, overrides: dict[str, Any]) -> dict[str, Any]:
     """A small Llama-like model. `--set` outranks the flags."""
     dtype = _dtype(settings, overrides)
     fields = {
@@ -66,11 +69,14 @@ def config_fields(settings: Settings, ep: int, overrides: dict[str, Any]) -> dic
         "moe_z_loss_coeff": settings.z_loss or None,
         "moe_grouped_gemm": True,
         "moe_token_dispatcher_type": "alltoall",
-        "expert_model_parallel_size": ep,
+        "pipeline_dtype": dtype,
+        "sequence_parallel": layout.tp > 1,
+        **layout.sizes(),
     } | overrides
     _check_model(fields)
+    _check_splits(settings, layout, fields)
     if limit := fields["moe_router_topk_limited_devices"]:  # stock fails on a limit that does not bind
-        fields["moe_router_topk_limited_devices"] = min(limit, ep)
+        fields["moe_router_topk_limited_devices"] = min(limit, layout.ep)
     _check_stock(settings, fields)
     return fields
 
@@ -109,6 +115,21 @@ def _check_model(fields: dict[str, Any]) -> None:
             f"moe_layer_freq={pattern} must be 1 or more, or a 0 or 1 for each of the {layers} layers "
             "with at least one 1."
         )
+
+
+def _check_splits(settings: Settings, layout: Layout, fields: dict[str, Any]) -> None:
+    uneven_stages = any(fields.get(f"num_layers_in_{end}_pipeline_stage") for end in ("first", "last"))
+    for flag, parts, name, size in (
+        ("--tp", layout.tp, "--seq-length", settings.seq_length),
+        ("--tp", layout.tp, "--heads", fields["num_attention_heads"]),
+        ("--tp", layout.tp, "moe_shared_expert_intermediate_size", fields.get("moe_shared_expert_intermediate_size")),
+        ("--tp", layout.expert_tp, "--expert-size", fields["moe_ffn_hidden_size"]),
+        ("--pp", layout.pp, "--layers", None if uneven_stages else fields["num_layers"]),
+    ):
+        if size and size % parts:
+            raise RunError(f"{flag} {parts} does not divide {name} {size}.")
+    if fields["sequence_parallel"] != (layout.tp > 1):
+        raise RunError("sequence_parallel goes with --tp above 1, and cannot be set apart from it.")
 
 
 def _check_stock(settings: Settings, fields: dict[str, Any]) -> None:

@@ -11,13 +11,12 @@ from moekit.config import MoEConfig, check_config
 from moekit.messages import RunError, quietly
 from moekit.training.corpus import Corpus
 from moekit.training.fields import config_fields
+from moekit.training.layout import FIELDS, Layout, choose_layout
 from moekit.training.overrides import parse_overrides
 from moekit.training.settings import Settings
 
 if TYPE_CHECKING:
     from megatron.core.transformer import TransformerConfig
-
-_DEFAULT_EP = 2
 
 
 @dataclass(frozen=True)
@@ -26,12 +25,18 @@ class Job:
     corpus: Corpus
     fields: dict[str, Any]  # of the TransformerConfig
     device: str  # "cpu" or "cuda"
-    world_size: int
+    layout: Layout
     micro_batch_size: int
+    steps_done: int = 0  # by the checkpoint to start from
+    seconds_spent: float = 0.0  # on those
 
     @property
     def ep(self) -> int:
-        return self.fields["expert_model_parallel_size"]
+        return self.layout.ep
+
+    @property
+    def world_size(self) -> int:
+        return self.layout.ranks
 
     def transformer_config(self) -> "TransformerConfig":
         with quietly():
@@ -42,9 +47,17 @@ class Job:
     def describe(self) -> dict[str, Any]:
         """For the run folder: the flags as given, and what was made of those left open."""
         chosen = {"ep": self.ep, "device": self.device, "micro_batch_size": self.micro_batch_size}
-        flags = dataclasses.asdict(self.settings) | chosen | {"vocab_size": self.corpus.vocab_size}
-        flags = {name: str(value) if isinstance(value, Path) else value for name, value in flags.items()}
-        return {"settings": flags, "world_size": self.world_size, "tokens": self.corpus.size}
+        flags = {
+            name: str(each.absolute()) if isinstance(each, Path) else each for name, each in vars(self.settings).items()
+        }
+        return {
+            "flags": flags,
+            "settings": flags | chosen | {"vocab_size": self.corpus.vocab_size},
+            "layout": self.layout._asdict(),
+            "world_size": self.world_size,
+            "tokens": self.corpus.size,
+            "data": repr(self.corpus.fingerprint()),
+        }
 
     def must_agree(self) -> dict[str, Any]:
         """What all ranks of a run must have in common, by flag. Paths may differ between machines."""
@@ -64,10 +77,12 @@ def plan_job(settings: Settings, corpus: Corpus, world_size: int | None = None) 
     device = choose_device(settings)
     gpus = torch.cuda.device_count() if device == "cuda" else None
     overrides = parse_overrides(settings.overrides)
-    asked_ep = overrides.pop("expert_model_parallel_size", settings.ep)
-    ep, ranks = choose_ranks(asked_ep, settings.nproc, world_size, gpus)
-    fields = config_fields(settings, ep, overrides)
-    job = Job(settings, corpus, fields, device, ranks, _micro_batch_size(settings, ranks))
+    flags = dict(zip(FIELDS, (settings.ep, settings.tp, settings.pp, None), strict=True))
+    layout = choose_layout(
+        {name: overrides.pop(name, flags[name]) for name in FIELDS}, settings.nproc, world_size, gpus
+    )
+    fields, ep = config_fields(settings, layout, overrides), layout.ep
+    job = Job(settings, corpus, fields, device, layout, _micro_batch_size(settings, layout.dp))
 
     try:
         # moekit's checks go first: they are quicker, and some of Megatron's assertions say nothing.
@@ -77,24 +92,6 @@ def plan_job(settings: Settings, corpus: Corpus, world_size: int | None = None) 
     except Exception as error:  # TransformerConfig raises many kinds
         raise RunError(str(error) or f"Megatron refuses these options ({type(error).__name__}).") from None
     return job
-
-
-def choose_ranks(ep: int | None, nproc: int | None, world_size: int | None, gpus: int | None) -> tuple[int, int]:
-    """The expert-parallel size and the number of ranks. `gpus` is None for a run on CPUs."""
-    if world_size and nproc:
-        raise RunError("--nproc has no meaning under torchrun, which has already started the ranks.")
-    ranks = world_size or nproc
-    if ep is None:
-        fits = ranks % _DEFAULT_EP == 0 if ranks else gpus != 1
-        ep = _DEFAULT_EP if fits else 1
-    if ep < 1:
-        raise RunError(f"expert_model_parallel_size={ep} must be 1 or more.")
-    ranks = ranks or ep
-    if ranks % ep:
-        raise RunError(f"--ep {ep} does not divide the {ranks} ranks.")
-    if gpus is not None and not world_size and ranks > gpus:
-        raise RunError(f"{ranks} ranks need a GPU each, but there are {gpus}. Use fewer, or --device cpu.")
-    return ep, ranks
 
 
 def _micro_batch_size(settings: Settings, ranks: int) -> int:

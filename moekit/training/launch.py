@@ -1,5 +1,6 @@
 """Check a run's input, and start its ranks or join those of torchrun."""
 
+import dataclasses
 import logging
 import os
 import pickle
@@ -7,13 +8,15 @@ import signal
 import sys
 import tempfile
 import uuid
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moekit.messages import RunError, console, printable
 from moekit.training import worker
 from moekit.training.corpus import prepare_corpus
-from moekit.training.run_folder import check_unused, claim
+from moekit.training.resume import check_same_run
+from moekit.training.run_folder import RUN_FILE, check_unused, claim, rewind_metrics, saved_steps
 from moekit.training.settings import Settings
 
 if TYPE_CHECKING:
@@ -26,14 +29,13 @@ def run(settings: Settings) -> bool:
     """Train. Returns whether this process speaks for the run, which under torchrun only rank 0 does."""
     if settings.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    with tempfile.TemporaryDirectory(prefix="moekit-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="moekit-") as scratch, ExitStack() as held:
         if all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR")):
-            _join_ranks(settings, Path(scratch))
+            _join_ranks(settings, Path(scratch), held)
             return os.environ["RANK"] == "0"
-        check_unused(settings.out)
-        job = _prepare(settings, Path(scratch))
-        _open(job)
-        _start_ranks(job, Path(scratch))
+        if not settings.resume:
+            check_unused(settings.out)
+        _start_ranks(_open(_prepare(settings, Path(scratch)), held), Path(scratch))
         return True
 
 
@@ -49,20 +51,30 @@ def _prepare(settings: Settings, scratch: Path, world_size: int | None = None) -
     return job
 
 
-def _open(job: "Job") -> None:
-    claim(job.settings.out, job.describe())
-    fields = job.fields
+def _open(job: "Job", held: ExitStack) -> "Job":
+    """Claim the folder until `held` closes, and find the step to start from."""
+    settings, fields, layout, description = job.settings, job.fields, job.layout, job.describe()
+    if settings.resume:
+        check_same_run(settings.out, description)
+        if (done := max(saved_steps(settings.out), default=0)) > settings.steps:
+            raise RunError(f"{settings.out} is already at step {done}, past --steps {settings.steps}.")
+    held.enter_context(claim(settings.out, description, settings.resume))
+    done = max(saved_steps(settings.out), default=0)
+    job = dataclasses.replace(job, steps_done=done, seconds_spent=rewind_metrics(settings.out, done))
+    splits = "".join(f", {name}={size}" for name, size in (("TP", layout.tp), ("PP", layout.pp)) if size > 1)
+    start = f", from step {done}" if done else ", from the start: it has no checkpoint" if settings.resume else ""
     summary = (
         f"Data    {job.corpus.name}: {job.corpus.size:,} tokens, vocabulary of {job.corpus.vocab_size:,}\n"
         f"Model   {fields['num_layers']} layers of width {fields['hidden_size']}, top-{fields['moe_router_topk']} "
         f"of {fields['num_moe_experts']} experts, {job.settings.layer} layer\n"
-        f"Ranks   {job.world_size} on {job.device}, EP={job.ep}\n"
-        f"Output  {job.settings.out}\n"
+        f"Ranks   {job.world_size} on {job.device}, EP={job.ep}{splits}\n"
+        f"Output  {settings.out}{start}\n"
     )
     console().print(printable(summary))
+    return job
 
 
-def _join_ranks(settings: Settings, scratch: Path) -> None:
+def _join_ranks(settings: Settings, scratch: Path, held: ExitStack) -> None:
     """Each machine checks its own copy of the input, and then all go ahead or none does."""
     import torch.distributed as dist
 
@@ -87,10 +99,22 @@ def _join_ranks(settings: Settings, scratch: Path) -> None:
         check_agreement(from_all(job.must_agree()))
         try:
             if dist.get_rank() == 0:
-                _open(job)
+                job = _open(job, held)
         except RunError as error:
             problem = str(error)
         _raise_first(from_all(problem))
+        out, done = from_all((job.settings.out, job.steps_done))[0]
+        save_every = settings.save_every
+        if (save_every or done) and not all(from_all((out / RUN_FILE).exists())):
+            unshared = f"Checkpoints need {out} on a file system that all ranks share."
+            if done:
+                raise RunError(unshared)
+            save_every = 0
+            if dist.get_rank() == 0:
+                console(stderr=True).print(printable(f"warning: {unshared} This run will save none."), style="yellow")
+        job = dataclasses.replace(
+            job, settings=dataclasses.replace(settings, out=out, save_every=save_every), steps_done=done
+        )
         train(job)
 
 

@@ -3,6 +3,7 @@
 import copy
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
@@ -10,8 +11,8 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
 from moekit.megatron.experts import GroupedMLP, SequentialMLP
-from moekit.megatron.submodules import MoESubmodules
 from moekit.megatron.specs import replace_moe
+from moekit.megatron.submodules import MoESubmodules
 from moekit.training.job import Job
 
 
@@ -28,14 +29,18 @@ def build_model(job: Job, config: TransformerConfig) -> GPTModel:
     experts = GroupedMLP if config.moe_grouped_gemm else SequentialMLP
     spec = replace_moe(stock_spec, MoESubmodules(backend=settings.backend, as_stock=True), lambda _: experts)
 
+    stage, tp = parallel_state.get_pipeline_model_parallel_rank(), job.layout.tp
+
     def build(block_spec: object) -> GPTModel:
-        _seed(settings.seed)
+        seed_all(settings.seed + 100 * stage)  # or every stage would start with the same layers
         return GPTModel(
             config,
             block_spec,
-            vocab_size=job.corpus.vocab_size,
+            vocab_size=-(-job.corpus.vocab_size // tp) * tp,
             max_sequence_length=settings.seq_length,
             position_embedding_type="rope",
+            pre_process=stage == 0,
+            post_process=stage == job.layout.pp - 1,
         )
 
     model = build(spec)
@@ -43,10 +48,9 @@ def build_model(job: Job, config: TransformerConfig) -> GPTModel:
         weights = model.state_dict()
         model = build(stock_spec)
         model.load_state_dict(weights)
-    _seed(settings.seed + 1 + torch.distributed.get_rank())  # for dropout, which should differ by rank
     return model.cuda()
 
 
-def _seed(seed: int) -> None:
+def seed_all(seed: int) -> None:
     torch.manual_seed(seed)
     model_parallel_cuda_manual_seed(seed)

@@ -43,10 +43,10 @@ def train(job: Job) -> None:
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch")  # about how Megatron calls it
     with cpu_host() if job.device == "cpu" else torch_fallbacks():
         with quietly():
-            parallel_state.initialize_model_parallel(expert_model_parallel_size=job.ep)
+            parallel_state.initialize_model_parallel(**job.layout.sizes())
             trainer = Trainer(job)
-        steps = _steps(trainer, job.settings)
-        for _ in _recorded(steps, job.settings) if dist.get_rank() == 0 else steps:
+        steps = _steps(trainer, job)
+        for _ in _recorded(steps, job.settings, job.steps_done) if dist.get_rank() == 0 else steps:
             pass
         prompt, continuation = trainer.sample()
         parallel_state.destroy_model_parallel()
@@ -55,10 +55,10 @@ def train(job: Job) -> None:
         console().print(printable(_decode(job, prompt + continuation)) + "\n")
 
 
-def _steps(trainer: Trainer, settings: Settings) -> Iterator[dict[str, Any]]:
+def _steps(trainer: Trainer, job: Job) -> Iterator[dict[str, Any]]:
     """Train, and yield each step's metrics."""
-    start = time.monotonic()
-    for step in range(1, settings.steps + 1):
+    settings, start = job.settings, time.monotonic() - job.seconds_spent
+    for step in range(job.steps_done + 1, settings.steps + 1):
         metrics = trainer.step(step)
         if step % settings.eval_every == 0 or step == settings.steps:
             metrics["held_out_loss"] = trainer.held_out_loss()
@@ -66,14 +66,18 @@ def _steps(trainer: Trainer, settings: Settings) -> Iterator[dict[str, Any]]:
             if isinstance(value, float) and not math.isfinite(value):
                 raise RunError(f"Training diverged: {name} is {value} at step {step}. Try a lower --lr.")
         yield metrics | {"seconds": round(time.monotonic() - start, 3)}
+        # After the yield, so that a checkpoint's step is always in the metrics file.
+        if settings.save_every and (step % settings.save_every == 0 or step == settings.steps):
+            with quietly():
+                trainer.save(step)
 
 
-def _recorded(steps: Iterator[dict[str, Any]], settings: Settings) -> Iterator[dict[str, Any]]:
+def _recorded(steps: Iterator[dict[str, Any]], settings: Settings, done: int) -> Iterator[dict[str, Any]]:
     """The same steps, written to the run folder and shown on a progress bar as they pass."""
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
     terminal = console()  # a log file gets the held-out lines alone
     with Progress(*columns, console=terminal, refresh_per_second=2, disable=not terminal.is_terminal) as bar:
-        task = bar.add_task("", total=settings.steps)
+        task = bar.add_task("", total=settings.steps, completed=done)
         for metrics in steps:
             append_metrics(settings.out, metrics)
             loss = f"loss {metrics['loss']:.3f}"

@@ -1,7 +1,14 @@
-"""A run's folder: run.json says how it was started, and metrics.jsonl has a line for each step."""
+"""A run's folder: run.json says how it was started, metrics.jsonl has a line for each step, and
+checkpoints/ holds the last whole checkpoint.
+"""
 
+import fcntl
 import json
 import math
+import os
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +17,7 @@ from moekit.messages import RunError
 from moekit.training.text import parse_json, read_text
 
 FORMAT_VERSION = 1
-RUN_FILE, METRICS_FILE = "run.json", "metrics.jsonl"
+RUN_FILE, METRICS_FILE, CHECKPOINTS = "run.json", "metrics.jsonl", "checkpoints"
 _MAX_METRICS_BYTES = 2 * 2**30
 
 
@@ -22,22 +29,82 @@ def check_unused(folder: Path) -> None:
         raise RunError(f"Cannot use {folder} as the output folder: {error.strerror}.") from None
 
 
-def claim(folder: Path, description: dict[str, Any]) -> None:
-    """Make `folder` this run's. Of two runs that ask at once, one gets it."""
-    check_unused(folder)
+@contextmanager
+def claim(folder: Path, description: dict[str, Any], resume: bool = False) -> Iterator[None]:
+    """Make `folder` this run's, for as long as the context lasts. Of two runs that ask at once, one gets it."""
+    if not (resume and (folder / RUN_FILE).exists()):
+        check_unused(folder)
     header = {"format": "moekit-run", "format_version": FORMAT_VERSION, "moekit": moekit.__version__}
+    with ExitStack() as held:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / RUN_FILE).touch(exist_ok=resume)
+            lock = os.open(folder, os.O_RDONLY)
+            held.callback(os.close, lock)
+            _lock(lock)
+            write_whole(folder / RUN_FILE, json.dumps(header | description, indent=2) + "\n")
+        except FileExistsError:
+            raise _in_use(folder) from None
+        except BlockingIOError:
+            raise RunError(f"The run in {folder} is still going.") from None
+        except OSError as error:
+            raise RunError(f"Cannot write to the output folder {folder}: {error.strerror}.") from None
+        yield
+
+
+def _lock(descriptor: int) -> None:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / RUN_FILE).open("x", encoding="utf-8") as file:
-            file.write(json.dumps(header | description, indent=2) + "\n")
-    except FileExistsError:
-        raise _in_use(folder) from None
-    except OSError as error:
-        raise RunError(f"Cannot write to the output folder {folder}: {error.strerror}.") from None
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise
+    except OSError:  # some cluster file systems have no locks
+        pass
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A reader finds the old text or the new, whenever the writer dies."""
+    draft = path.with_name(f"{path.name}.new")
+    with draft.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def read_header(folder: Path) -> dict[str, Any] | None:
+    """run.json, or None if no run has got as far as writing it."""
+    path = folder / RUN_FILE
+    if not path.is_file() or not path.stat().st_size:
+        return None
+    header: Any = parse_json(read_text(path), path, 1)
+    version = header.get("format_version") if isinstance(header, dict) else None
+    if version != FORMAT_VERSION:
+        raise RunError(f"{folder} has format version {version}, and this moekit reads {FORMAT_VERSION}.")
+    return header
+
+
+def checkpoint_folder(folder: Path, step: int) -> Path:
+    return folder / CHECKPOINTS / f"iter_{step:07d}"
+
+
+def saved_steps(folder: Path) -> list[int]:
+    names = (each.name for each in (folder / CHECKPOINTS).glob("iter_*"))
+    return sorted(int(name[5:]) for name in names if re.fullmatch(r"iter_\d{7,}", name, re.ASCII))
+
+
+def rewind_metrics(folder: Path, step: int) -> float:
+    """Drop the steps after `step`, which are about to be made again. Returns the seconds spent on the others."""
+    path, kept = folder / METRICS_FILE, []
+    if step and path.exists() and path.stat().st_size:
+        kept = [each for each in read_metrics(folder) if each["step"] <= step]
+    if path.exists():
+        write_whole(path, "".join(json.dumps(each) + "\n" for each in kept))
+    return kept[-1].get("seconds", 0.0) if kept else 0.0
 
 
 def _in_use(folder: Path) -> RunError:
-    return RunError(f"The output folder {folder} is in use: it is not empty. Choose another with --out.")
+    other = ", or pass --resume" if os.path.exists(folder / RUN_FILE) else ""
+    return RunError(f"The output folder {folder} is in use: it is not empty. Choose another with --out{other}.")
 
 
 def append_metrics(folder: Path, metrics: dict[str, Any]) -> None:
@@ -50,11 +117,7 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     path = folder / METRICS_FILE
     if not path.is_file():
         raise RunError(f"{folder} is not the folder of a run that has made a step: it has no {METRICS_FILE}.")
-    if (folder / RUN_FILE).exists():
-        header = parse_json(read_text(folder / RUN_FILE), folder / RUN_FILE, 1)
-        version = header.get("format_version") if isinstance(header, dict) else None
-        if version != FORMAT_VERSION:
-            raise RunError(f"{folder} has format version {version}, and this moekit reads {FORMAT_VERSION}.")
+    read_header(folder)
 
     lines, steps = read_text(path, max_bytes=_MAX_METRICS_BYTES).split("\n"), []
     shapes = None

@@ -15,6 +15,8 @@ class Settings:
     encoding: str | None
     vocab_size: int | None
 
+    resume: bool = False
+    save_every: int = 0
     steps: int
     batch_size: int
     micro_batch_size: int | None
@@ -39,5 +41,7 @@ class Settings:
     overrides: tuple[str, ...]
 
     ep: int | None
+    tp: int = 1
+    pp: int = 1
     nproc: int | None
     device: str

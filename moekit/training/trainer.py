@@ -1,11 +1,12 @@
 """One rank's model, optimizer and steps, on Megatron's DDP, optimizer and schedule."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from megatron.core import parallel_state
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
@@ -17,9 +18,10 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.module import Float16Module
 from torch import Tensor, nn
 
+from moekit.training import checkpoints
 from moekit.training.job import Job
 from moekit.training.meter import RoutingMeter
-from moekit.training.model import build_model
+from moekit.training.model import build_model, seed_all
 
 _HELD_OUT_BATCHES = 4
 _WEIGHT_DECAY = 0.1
@@ -32,8 +34,8 @@ class Trainer:
     def __init__(self, job: Job) -> None:
         self.job, self.settings = job, job.settings
         config = job.transformer_config()
-        gpt = build_model(job, config)
-        self.meter = RoutingMeter(gpt)
+        self.gpt = gpt = build_model(job, config)
+        self.meter = RoutingMeter(gpt, self.settings.layer == "stock")
         self.device = next(gpt.parameters()).device
 
         module = Float16Module(config, gpt) if config.bf16 or config.fp16 else gpt
@@ -67,9 +69,18 @@ class Trainer:
         )
         config.finalize_model_grads_func = finalize_model_grads
         config.grad_scale_func = self.optimizer.scale_loss
+        if job.steps_done:
+            checkpoints.load(self.settings.out, job.steps_done, gpt, self.optimizer)
+            self.scheduler.step(job.steps_done)
+
+    def save(self, step: int) -> None:
+        checkpoints.save(self.settings.out, step, self.gpt, self.optimizer)
 
     def step(self, step: int) -> dict[str, Any]:
         """Train on one batch, and return its line of the metrics file."""
+        # Like its batch, a step's dropout depends on its number alone, so a checkpoint needs no random state.
+        place = parallel_state.get_data_parallel_rank(), parallel_state.get_pipeline_model_parallel_rank()
+        seed_all(int(np.random.SeedSequence([self.settings.seed, step, *place]).generate_state(1)[0]))
         self.model.train()
         self.model.zero_grad_buffer()
         self.optimizer.zero_grad()
@@ -101,27 +112,43 @@ class Trainer:
         prompt = self.job.corpus.held_out_batch(1)[0, : min(16, self.settings.seq_length)].tolist()
         ids, generator = list(prompt), torch.Generator().manual_seed(self.settings.seed)
         for _ in range(self.settings.sample_tokens):
-            context = torch.tensor([ids[-self.settings.seq_length :]], device=self.device)
-            logits = self.model(context, None, None)[0, -1].float().cpu()
+            logits = self._next_logits(ids[-self.settings.seq_length :])
             ids.append(int(torch.multinomial((logits / _TEMPERATURE).softmax(0), 1, generator=generator)))
         return prompt, ids[len(prompt) :]
 
+    def _next_logits(self, ids: list[int]) -> Tensor:
+        """The context is filled up at its end, since stages and sequence parallelism count on one length."""
+        context = torch.tensor([ids + [0] * (self.settings.seq_length - len(ids))], device=self.device)
+
+        def forward_step(_: object, model: nn.Module) -> tuple[Tensor, Callable]:
+            return model(context, None, None, runtime_gather_output=True), lambda logits, non_loss_data: logits
+
+        logits = torch.zeros(self.job.corpus.vocab_size, device=self.device)
+        for each in self._schedule(forward_step, [context], forward_only=True, collect_non_loss_data=True):
+            logits.copy_(each[0, len(ids) - 1, : len(logits)])
+        dist.broadcast(logits, dist.get_world_size() - 1)  # a rank of the last stage
+        return logits.cpu()
+
     def _run(self, batch: np.ndarray, forward_only: bool) -> tuple[float, int]:
         """Pass this rank's share of `batch` through Megatron's schedule. Returns the whole batch's mean loss."""
-        share = torch.from_numpy(batch).chunk(dist.get_world_size())[dist.get_rank()].to(self.device)
+        layout = self.job.layout
+        share = torch.from_numpy(batch).chunk(layout.dp)[parallel_state.get_data_parallel_rank()].to(self.device)
         micro_batches = share.split(self.job.micro_batch_size)
-        results = get_forward_backward_func()(
-            forward_step_func=_forward_step,
+        losses = [result["loss"] for result in self._schedule(_forward_step, micro_batches, forward_only=forward_only)]
+        loss = torch.stack(losses).mean() if losses else torch.zeros((), device=self.device)  # the last stage has them
+        dist.all_reduce(loss)
+        return float(loss) / (layout.dp * layout.tp), len(micro_batches)
+
+    def _schedule(self, forward_step: Callable, micro_batches: Sequence[Tensor], **options: bool) -> list[Any]:
+        return get_forward_backward_func()(
+            forward_step_func=forward_step,
             data_iterator=iter(micro_batches),
             model=[self.model],
             num_microbatches=len(micro_batches),
             seq_length=self.settings.seq_length,
-            micro_batch_size=self.job.micro_batch_size,
-            forward_only=forward_only,
+            micro_batch_size=len(micro_batches[0]),
+            **options,
         )
-        loss = torch.stack([result["loss"] for result in results]).mean()
-        dist.all_reduce(loss)
-        return float(loss) / dist.get_world_size(), len(micro_batches)
 
 
 def _forward_step(micro_batches: Iterator[Tensor], model: nn.Module) -> tuple[Tensor, Callable]:

@@ -40,6 +40,8 @@ def _die_with(launcher: int) -> None:
     """A launcher that is killed outright cannot end its ranks."""
     while os.getppid() == launcher:
         time.sleep(0.5)
+    if os.getpgrp() == os.getpid():  # a checkpoint's writers are this rank's children
+        os.killpg(0, signal.SIGKILL)
     os._exit(1)
 
 

@@ -3,6 +3,7 @@ import signal
 import socket
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -52,6 +53,60 @@ def test_stock_gives_the_same_curve(first_run, tmp_path):
     assert_same_curve(first_run[0], tmp_path)
 
 
+def test_tensor_and_pipeline_parallelism_give_stocks_curve(tmp_path):
+    flags = [
+        *SMALL,
+        "--steps=4",
+        "--tp=2",
+        "--pp=2",
+        "--ep=2",
+        "--micro-batch-size=4",
+        "--set=expert_tensor_parallel_size=1",
+    ]
+    flags.append(f"--device={'cuda' if torch.cuda.device_count() > 3 else 'cpu'}")
+    for layer in ("moekit", "stock"):
+        assert "EP=2, TP=2, PP=2" in succeed(*MOEKIT, "train", *flags, "--layer", layer, "--out", tmp_path / layer)
+    assert_same_curve(tmp_path / "moekit", tmp_path / "stock")
+    assert {layer: sum(load) for layer, load in metrics(tmp_path / "moekit")[0]["tokens_per_expert"].items()} == {
+        "0": 512,
+        "1": 512,
+    }
+
+
+def test_killed_in_the_middle_of_a_save_it_resumes_to_the_same_losses(tmp_path, text):
+    flags = [*TWO_RANKS, "--data", text, "--steps=12", "--save-every=3", "--set=hidden_dropout=0.1"]
+    flags += ["--set=moe_router_score_function=sigmoid", "--set=moe_router_enable_expert_bias=true"]
+    unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
+    succeed(*MOEKIT, "train", *flags, "--out", unbroken)
+
+    launcher = start(*MOEKIT, "train", *flags, "--out", broken, "--resume")  # which may also start a run
+    saved = broken / "checkpoints"
+    while not ((saved / "iter_0000003").exists() and (saved / "unfinished").exists()):
+        assert launcher.poll() is None, finish(launcher)
+        time.sleep(0.001)
+    everyone = psutil.Process(launcher.pid).children(recursive=True)
+    for process in (*everyone, launcher):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    finish(launcher)
+    assert_gone(everyone)
+    assert len(metrics(broken)) < 12
+
+    status, _, err = finish(start(*MOEKIT, "train", "--out", broken, "--resume", "--seed=5"))
+    assert (status, err) == (1, f"error: {broken} was started with --seed 1234, and cannot resume with 5.\n")
+    assert ", from step " in succeed(*MOEKIT, "train", "--out", broken, "--resume")
+    assert [each | {"seconds": 0} for each in metrics(broken)] == [each | {"seconds": 0} for each in metrics(unbroken)]
+    assert sorted(os.listdir(saved)) == ["iter_0000012", "latest_checkpointed_iteration.txt"]
+
+    for shard in saved.glob("*/*.distcp"):
+        shard.write_bytes(b"")
+    for damaged, message in ((None, "which may be damaged"), (broken / "run.json", "run.json is missing or empty")):
+        if damaged:
+            damaged.write_text("")
+        status, _, err = finish(start(*MOEKIT, "train", "--out", broken, "--resume"))
+        assert (status, err.count("\n"), message in err) == (1, 1, True), err
+
+
 def on_two_machines(tmp_path, *flags):
     """Two torchruns on loopback, each with a working folder of its own."""
     with socket.socket() as probe:
@@ -70,6 +125,7 @@ def on_two_machines(tmp_path, *flags):
 def test_under_torchrun_across_machines(first_run, tmp_path):
     results = on_two_machines(tmp_path, *STEPS)
     assert [status for status, _, _ in results] == [0, 0], results
+    assert "This run will save none" in results[0][2]
     assert (results[1][1], os.listdir(tmp_path / "1")) == ("", [])
     assert_same_curve(first_run[0], tmp_path / "0" / "run")
 

@@ -5,8 +5,9 @@ from megatron.core.transformer.enums import AttnBackend
 
 from moekit.messages import RunError
 from moekit.training.corpus import prepare_corpus
-from moekit.training.job import choose_ranks, plan_job
+from moekit.training.job import plan_job
 from moekit.training.launch import check_agreement
+from moekit.training.layout import choose_layout
 from moekit.training.overrides import parse_overrides
 
 
@@ -72,8 +73,10 @@ def test_ranks_must_have_the_same_flags_and_data(settings, tmp_path):
         ({"overrides": ("add_bias_linear=no",)}, "expected true or false"),
         ({"overrides": ("activation_func=swish",)}, "expected gelu or relu"),
         ({"overrides": ("moe_layer_freq=[0,0,0]",)}, "at least one 1"),
-        ({"overrides": ("moe_router_score_function=sigmoid",)}, "does not support moe_router_score_function"),
-        ({"overrides": ("pipeline_model_parallel_size=2",)}, "does not support pipeline_model_parallel_size"),
+        ({"overrides": ("moe_latent_size=8",)}, "does not support moe_latent_size"),
+        ({"overrides": ("pipeline_model_parallel_size=2",)}, "--pp 2 does not divide --layers 3"),
+        ({"tp": 3}, "--tp 3 does not divide --seq-length"),
+        ({"tp": 2, "ep": 2, "nproc": 2}, "--ep 2 with --tp 2 and --pp 1 makes 4, which does not divide the 2 ranks"),
         ({"overrides": ("num_query_groups=3",)}, "num_query_groups"),
         ({"overrides": ("recompute_granularity=full",)}, "recompute_method"),
         ({"overrides": ("hidden_dropout=2",)}, "hidden_dropout=2 must be"),
@@ -103,9 +106,10 @@ def test_bad_options_are_explained(settings, flags, message):
     ],
 )
 def test_choice_of_ranks(ep, nproc, world_size, gpus, chosen):
-    assert choose_ranks(ep, nproc, world_size, gpus) == chosen
+    layout = choose_layout({"expert_model_parallel_size": ep}, nproc, world_size, gpus)
+    assert (layout.ep, layout.ranks) == chosen
 
 
 def test_more_ranks_than_gpus():
     with pytest.raises(RunError, match="2 ranks need a GPU each, but there are 1"):
-        choose_ranks(2, None, None, gpus=1)
+        choose_layout({"expert_model_parallel_size": 2}, None, None, gpus=1)

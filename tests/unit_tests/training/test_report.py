@@ -11,7 +11,8 @@ EVEN, SKEWED = {"0": [5, 5, 5, 5], "3": [5, 5, 5, 5]}, {"0": [5, 5, 5, 5], "3": 
 
 
 def make_run(folder, loads):
-    claim(folder, {})
+    with claim(folder, {}):
+        pass
     for step, load in enumerate(loads, 1):
         append_metrics(folder, {"step": step, "loss": 10 / step, "aux_loss": 1.1, "tokens_per_expert": load})
     return folder
@@ -85,7 +86,8 @@ def test_bad_folders_are_explained(tmp_path, name, content, message):
 
 
 def test_a_folder_serves_one_run(tmp_path):
-    claim(tmp_path, {"first": True})
+    with claim(tmp_path, {"first": True}), pytest.raises(RunError, match="still going"):
+        claim(tmp_path, {"first": False}, resume=True).__enter__()
     with pytest.raises(RunError, match="is in use"):
-        claim(tmp_path, {"first": False})
+        claim(tmp_path, {"first": False}).__enter__()
     assert json.loads((tmp_path / "run.json").read_text())["first"]
