@@ -9,8 +9,10 @@ import os
 import tempfile
 import traceback
 import warnings
+from contextlib import suppress
 from multiprocessing.connection import wait
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -82,6 +84,9 @@ class _Group:
 
     def close(self):
         for process in self.processes:
+            with suppress(psutil.NoSuchProcess):  # after a save, megatron-core 0.16.1 leaves a process behind
+                for child in psutil.Process(process.pid).children():
+                    child.kill()
             process.kill()
             process.join()
         self.folder.cleanup()
