@@ -205,7 +205,7 @@ def test_a_signal_ends_the_whole_run(tmp_path, text, victim, number, status, mes
 def test_an_error_in_one_rank_is_shown_and_not_the_others_complaints(tmp_path, text):
     folder = tmp_path / "run"
     launcher = start(*MOEKIT, "train", *TWO_RANKS, "--data", text, "--out", folder)
-    while not (folder / "run.json").exists():
+    while not ((folder / "run.json").exists() and psutil.Process(launcher.pid).children()):
         assert launcher.poll() is None, finish(launcher)
         time.sleep(0.2)
     (folder / "metrics.jsonl").mkdir()  # which only rank 0 writes to

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from moekit.kernels.routing import EPSILON, TINY, Routed, RoutedGradients, Rule
 from moekit.kernels.triton.portable import launch, rounded
+from moekit.kernels.triton.tiles import ALL_REGISTERS
 
 _ELEMENTS = 1024  # per program, if a row is no longer than that
 _EPSILON, _TINY = tl.constexpr(EPSILON), tl.constexpr(TINY)
@@ -79,7 +80,8 @@ def route_backward(logits: Tensor, ids: Tensor, gradients: RoutedGradients, rule
 
 
 def _block(width: int) -> dict[str, int]:
-    return {"TOKENS": min(max(_ELEMENTS // width, 1), 64), "num_warps": 4 if width <= _ELEMENTS else 16}
+    warps, registers = (4, ALL_REGISTERS) if width <= _ELEMENTS else (16, 128)  # a block has 2¹⁶ registers in all
+    return {"TOKENS": min(max(_ELEMENTS // width, 1), 64), "num_warps": warps, "maxnreg": registers}
 
 
 @triton.jit
