@@ -9,11 +9,8 @@ import typer
 
 from moekit.bench.results import Result
 from moekit.bench.workloads import PRESETS, Workload, default_dtype, from_preset
+from moekit.cli.options import in_panel
 from moekit.messages import RunError, console, printable
-
-
-def _in(panel: str, help: str, *names: str, **options: Any) -> Any:
-    return typer.Option(*names, help=help, rich_help_panel=panel, **options)
 
 
 def bench(
@@ -21,26 +18,30 @@ def bench(
         list[str] | None,
         typer.Argument(metavar="[PRESET]...", help=f"Any of {', '.join(PRESETS)}.", show_default="all"),
     ] = None,
-    tokens: Annotated[int | None, _in("Shape", "T, on each rank.", "--tokens", "-T")] = None,
-    hidden_size: Annotated[int | None, _in("Shape", "H, the model's width.", "--hidden-size", "-H")] = None,
-    expert_size: Annotated[int | None, _in("Shape", "F, an expert's width.", "--expert-size", "-F")] = None,
-    experts: Annotated[int | None, _in("Shape", "E, over all ranks.", "--experts", "-E")] = None,
-    top_k: Annotated[int | None, _in("Shape", "k, experts per token.", "--top-k", "-k")] = None,
+    tokens: Annotated[int | None, in_panel("Shape", "T, on each rank.", "--tokens", "-T")] = None,
+    hidden_size: Annotated[int | None, in_panel("Shape", "H, the model's width.", "--hidden-size", "-H")] = None,
+    expert_size: Annotated[int | None, in_panel("Shape", "F, an expert's width.", "--expert-size", "-F")] = None,
+    experts: Annotated[int | None, in_panel("Shape", "E, over all ranks.", "--experts", "-E")] = None,
+    top_k: Annotated[int | None, in_panel("Shape", "k, experts per token.", "--top-k", "-k")] = None,
     dtype: Annotated[
         Literal["fp32", "bf16", "fp16"] | None,
-        _in("Shape", "Of the tokens and weights.", show_default="bf16, or fp32 on a CPU"),
+        in_panel("Shape", "Of the tokens and weights.", show_default="bf16, or fp32 on a CPU"),
     ] = None,
-    routing: Annotated[Literal["balanced", "skewed"], _in("Shape", "skewed favours a few experts.")] = "balanced",
-    ep: Annotated[int, _in("Ranks", "Local ranks that share the experts.")] = 1,
-    limit_devices: Annotated[int | None, _in("Ranks", "The most ranks that a token may use.")] = None,
-    device: Annotated[Literal["auto", "cpu", "cuda"], _in("Ranks", "auto uses GPUs if each rank gets one.")] = "auto",
+    routing: Annotated[Literal["balanced", "skewed"], in_panel("Shape", "skewed favours a few experts.")] = "balanced",
+    ep: Annotated[int, in_panel("Ranks", "Local ranks that share the experts.")] = 1,
+    limit_devices: Annotated[int | None, in_panel("Ranks", "The most ranks that a token may use.")] = None,
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], in_panel("Ranks", "auto uses GPUs if each rank gets one.")
+    ] = "auto",
     only: Annotated[
         list[str] | None,
-        _in("Run", "Contenders, such as moekit,transformers,bmm. Repeatable.", metavar="NAMES", show_default="all"),
+        in_panel(
+            "Run", "Contenders, such as moekit,transformers,bmm. Repeatable.", metavar="NAMES", show_default="all"
+        ),
     ] = None,
-    seconds: Annotated[float, _in("Run", "The time to spend on timing each preset.")] = 10,
-    json: Annotated[Path | None, _in("Run", "Write the results as JSON.", metavar="FILE")] = None,
-    chart: Annotated[Path | None, _in("Run", "Draw the results as a PNG.", metavar="FILE")] = None,
+    seconds: Annotated[float, in_panel("Run", "The time to spend on timing each preset.")] = 10,
+    json: Annotated[Path | None, in_panel("Run", "Write the results as JSON.", metavar="FILE")] = None,
+    chart: Annotated[Path | None, in_panel("Run", "Draw the results as a PNG.", metavar="FILE")] = None,
 ) -> None:
     """Check and measure whole MoE layers in turn: moekit's back ends, their peers, and the dense bound."""
     sizes = {"tokens": tokens, "hidden_size": hidden_size, "expert_size": expert_size, "experts": experts}

@@ -4,10 +4,11 @@ import math
 import signal
 import time
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
+from moekit.cli.options import in_panel
 from moekit.cli.report import report
 from moekit.messages import RunError, console, printable
 from moekit.training.corpus import MAX_VOCAB_SIZE
@@ -17,52 +18,50 @@ from moekit.training.run_folder import METRICS_FILE
 from moekit.training.settings import Settings
 
 
-def _in(panel: str, help: str, *names: str, **options: Any) -> Any:
-    return typer.Option(*names, help=help, rich_help_panel=panel, **options)
-
-
 def train(
     context: typer.Context,
     data: Annotated[
         Path | None,
-        _in("Data", "Text, JSON Lines, or a Megatron .bin/.idx pair.", show_default="Python's docstrings"),
+        in_panel("Data", "Text, JSON Lines, or a Megatron .bin/.idx pair.", show_default="Python's docstrings"),
     ] = None,
-    tokenizer: Annotated[str | None, _in("Data", "A Hugging Face name or folder.", show_default="bytes")] = None,
-    text_key: Annotated[str, _in("Data", "The key of the text in each JSON record.")] = "text",
-    encoding: Annotated[str | None, _in("Data", "Of the text, if it is not UTF-8, UTF-16 or UTF-32.")] = None,
+    tokenizer: Annotated[str | None, in_panel("Data", "A Hugging Face name or folder.", show_default="bytes")] = None,
+    text_key: Annotated[str, in_panel("Data", "The key of the text in each JSON record.")] = "text",
+    encoding: Annotated[str | None, in_panel("Data", "Of the text, if it is not UTF-8, UTF-16 or UTF-32.")] = None,
     vocab_size: Annotated[
-        int | None, _in("Data", "For .bin/.idx data without its tokenizer.", min=2, max=MAX_VOCAB_SIZE)
+        int | None, in_panel("Data", "For .bin/.idx data without its tokenizer.", min=2, max=MAX_VOCAB_SIZE)
     ] = None,
-    out: Annotated[Path | None, _in("Run", "A new or empty folder.", show_default="runs/DATE-TIME")] = None,
+    out: Annotated[Path | None, in_panel("Run", "A new or empty folder.", show_default="runs/DATE-TIME")] = None,
     resume: Annotated[
-        bool, _in("Run", "Continue the run in --out from its last checkpoint, with its own flags.", "--resume")
+        bool, in_panel("Run", "Continue the run in --out from its last checkpoint, with its own flags.", "--resume")
     ] = False,
-    save_every: Annotated[int, _in("Run", "Steps between checkpoints, and one at the end. 0: none.", min=0)] = 100,
-    steps: Annotated[int, _in("Run", "Optimizer steps.", min=1)] = 300,
-    batch_size: Annotated[int, _in("Run", "Sequences per step, over all ranks.", min=1)] = 16,
+    save_every: Annotated[int, in_panel("Run", "Steps between checkpoints, and one at the end. 0: none.", min=0)] = 100,
+    steps: Annotated[int, in_panel("Run", "Optimizer steps.", min=1)] = 300,
+    batch_size: Annotated[int, in_panel("Run", "Sequences per step, over all ranks.", min=1)] = 16,
     micro_batch_size: Annotated[
-        int | None, _in("Run", "Sequences per pass on a rank.", min=1, show_default="its whole share")
+        int | None, in_panel("Run", "Sequences per pass on a rank.", min=1, show_default="its whole share")
     ] = None,
-    seq_length: Annotated[int, _in("Run", "Tokens per sequence.", min=2)] = 64,
-    lr: Annotated[float, _in("Run", "The peak learning rate.", min=0)] = 3e-3,
-    seed: Annotated[int, _in("Run", "For the weights, batches and sample.", min=0, max=2**31)] = 1234,
-    eval_every: Annotated[int, _in("Run", "Steps between held-out losses.", min=1)] = 50,
-    sample_tokens: Annotated[int, _in("Run", "Tokens to generate at the end.", min=0)] = 160,
-    layers: Annotated[int, _in("Model", "Transformer layers.", min=1)] = 3,
-    hidden_size: Annotated[int, _in("Model", "The model's width.", min=1)] = 96,
-    heads: Annotated[int, _in("Model", "Attention heads.", min=1)] = 4,
-    experts: Annotated[int, _in("Model", "Experts per layer.", min=1)] = 8,
-    expert_size: Annotated[int, _in("Model", "An expert's width.", min=1)] = 128,
-    top_k: Annotated[int, _in("Model", "Experts per token.", min=1)] = 2,
-    limit_devices: Annotated[int | None, _in("Model", "The most ranks that a token may use.", min=1)] = None,
-    aux_loss: Annotated[float, _in("Model", "The balance loss's coefficient.", min=0)] = 0.01,
-    z_loss: Annotated[float, _in("Model", "The z-loss's coefficient.", min=0)] = 0.001,
-    dtype: Annotated[Literal["fp32", "bf16", "fp16"], _in("Model", "Of the parameters.")] = "fp32",
-    layer: Annotated[Literal["moekit", "stock"], _in("Model", "stock is Megatron's own MoE layer.")] = "moekit",
-    backend: Annotated[Literal["auto", "cpu", "grouped_mm", "triton"], _in("Model", "Of the fused experts.")] = "auto",
+    seq_length: Annotated[int, in_panel("Run", "Tokens per sequence.", min=2)] = 64,
+    lr: Annotated[float, in_panel("Run", "The peak learning rate.", min=0)] = 3e-3,
+    seed: Annotated[int, in_panel("Run", "For the weights, batches and sample.", min=0, max=2**31)] = 1234,
+    eval_every: Annotated[int, in_panel("Run", "Steps between held-out losses.", min=1)] = 50,
+    sample_tokens: Annotated[int, in_panel("Run", "Tokens to generate at the end.", min=0)] = 160,
+    layers: Annotated[int, in_panel("Model", "Transformer layers.", min=1)] = 3,
+    hidden_size: Annotated[int, in_panel("Model", "The model's width.", min=1)] = 96,
+    heads: Annotated[int, in_panel("Model", "Attention heads.", min=1)] = 4,
+    experts: Annotated[int, in_panel("Model", "Experts per layer.", min=1)] = 8,
+    expert_size: Annotated[int, in_panel("Model", "An expert's width.", min=1)] = 128,
+    top_k: Annotated[int, in_panel("Model", "Experts per token.", min=1)] = 2,
+    limit_devices: Annotated[int | None, in_panel("Model", "The most ranks that a token may use.", min=1)] = None,
+    aux_loss: Annotated[float, in_panel("Model", "The balance loss's coefficient.", min=0)] = 0.01,
+    z_loss: Annotated[float, in_panel("Model", "The z-loss's coefficient.", min=0)] = 0.001,
+    dtype: Annotated[Literal["fp32", "bf16", "fp16"], in_panel("Model", "Of the parameters.")] = "fp32",
+    layer: Annotated[Literal["moekit", "stock"], in_panel("Model", "stock is Megatron's own MoE layer.")] = "moekit",
+    backend: Annotated[
+        Literal["auto", "cpu", "grouped_mm", "triton"], in_panel("Model", "Of the fused experts.")
+    ] = "auto",
     overrides: Annotated[
         list[str] | None,
-        _in(
+        in_panel(
             "Model",
             "Any TransformerConfig field. Repeatable; outranks the flags.",
             "--set",
@@ -71,15 +70,15 @@ def train(
     ] = None,
     ep: Annotated[
         int | None,
-        _in("Ranks", "Ranks that share a layer's experts.", min=1, show_default="2, or 1 on one GPU"),
+        in_panel("Ranks", "Ranks that share a layer's experts.", min=1, show_default="2, or 1 on one GPU"),
     ] = None,
-    tp: Annotated[int, _in("Ranks", "Ranks that split each matrix, and the sequence between them.", min=1)] = 1,
-    pp: Annotated[int, _in("Ranks", "Pipeline stages.", min=1)] = 1,
+    tp: Annotated[int, in_panel("Ranks", "Ranks that split each matrix, and the sequence between them.", min=1)] = 1,
+    pp: Annotated[int, in_panel("Ranks", "Pipeline stages.", min=1)] = 1,
     nproc: Annotated[
         int | None,
-        _in("Ranks", "Ranks to start: a multiple of --ep × --tp × --pp.", min=1, show_default="that product"),
+        in_panel("Ranks", "Ranks to start: a multiple of --ep × --tp × --pp.", min=1, show_default="that product"),
     ] = None,
-    device: Annotated[Literal["auto", "cpu", "cuda"], _in("Ranks", "auto uses GPUs if there are any.")] = "auto",
+    device: Annotated[Literal["auto", "cpu", "cuda"], in_panel("Ranks", "auto uses GPUs if there are any.")] = "auto",
 ) -> None:
     """Train a small MoE GPT in Megatron-Core, on ranks that it starts itself or under torchrun."""
     flags = dict(locals())

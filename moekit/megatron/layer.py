@@ -18,7 +18,7 @@ from torch import Tensor
 from moekit.megatron import compat
 from moekit.megatron.experts import MegatronExperts
 from moekit.megatron.router import Router
-from moekit.megatron.stages import Stages, delayed_wgrad
+from moekit.megatron.stages import Stages, delayed_wgrad, sequence_first
 from moekit.megatron.stock_experts import run_stock_experts
 from moekit.megatron.submodules import MoESubmodules, as_ours
 from moekit.moe.layer import Parts, run_moe, without_padding
@@ -118,7 +118,7 @@ class MoELayer(Stages, stock.MoELayer):
         """[s, b, H] -> `(output, None)`: the bias is already added. `padding_mask` is [b, s], True = padding."""
         if self.training and self.tp_group.size() > 1 and not self.config.sequence_parallel:
             raise ValueError("To train an MoE layer with tensor parallelism, set sequence_parallel=True.")
-        padding, replay = None if padding_mask is None else padding_mask.T.bool(), self.router.router_replay
+        padding, replay = sequence_first(padding_mask), self.router.router_replay
 
         def compute(x: Tensor) -> Tensor:
             replays = replay is not None and replay_topk_idx is not None
@@ -169,7 +169,7 @@ class _OnStockDispatcher(MoELayer):
     def forward(
         self, hidden_states: Tensor, *, padding_mask: Tensor | None = None, **options: Any
     ) -> tuple[Tensor, None]:  # type: ignore[override]
-        padding = None if padding_mask is None else padding_mask.T.bool()
+        padding = sequence_first(padding_mask)
         y, _ = stock.MoELayer.forward(
             self, without_padding(hidden_states, padding), padding_mask=padding_mask, **options
         )

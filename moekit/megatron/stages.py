@@ -30,7 +30,7 @@ class Stages:
         self, hidden_states: Tensor, padding_mask: Tensor | None = None, input_ids: Tensor | None = None, **options: Any
     ) -> tuple[Tensor, Tensor]:
         """Returns the weights and ids [T, k], in place of stock's two [T, E] tensors."""
-        padding = None if padding_mask is None else padding_mask.T.bool()
+        padding = sequence_first(padding_mask)
         ids, weights = self._parts().router(hidden_states, padding, as_ids=True, **options)
         return weights, ids
 
@@ -43,7 +43,7 @@ class Stages:
         parcel = parts.dispatcher.pack(
             as_tokens(hidden_states), Routing(routing_map, probs), is_training(parts.experts)
         )
-        padding = None if padding_mask is None else padding_mask.T.bool()
+        padding = sequence_first(padding_mask)
         return parcel.rows, _with_note(parcel.routes, parcel.handle, hidden_states.shape, padding)
 
     def dispatch(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,6 +70,11 @@ class Stages:
                 each.record_stream(torch.cuda.current_stream())
         y = self._parts().dispatcher.unpack(output, handle).view(shape)
         return y if shared_expert_output is None else y + without_padding(shared_expert_output, padding)
+
+
+def sequence_first(padding_mask: Tensor | None) -> Tensor | None:
+    """Megatron gives the mask as [b, s], and the tokens as [s, b, H]."""
+    return None if padding_mask is None else padding_mask.T.bool()
 
 
 def delayed_wgrad(experts: object, config: TransformerConfig) -> Any:
