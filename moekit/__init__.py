@@ -4,12 +4,18 @@ Shapes throughout: T tokens, H hidden size, F expert width, E experts, k experts
 The Megatron-Core side is `moekit.megatron`, which this module does not import.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from moekit import hf as hf  # light, so that `moekit.hf.register()` needs only `import moekit`
+from moekit.lazy import lazy_names
 
 if TYPE_CHECKING:
     from moekit.config import MoEConfig
+    from moekit.conversion.mlps import DenseMLP, register_mlp
+    from moekit.conversion.moefy import moefy
+    from moekit.conversion.storage import load_moefied, save_moefied
     from moekit.kernels.fused import expert_mlp
+    from moekit.moe.block import MoEBlock
     from moekit.moe.experts import GroupedMLP, SequentialMLP
     from moekit.moe.layer import MoELayer
     from moekit.router.controls import (
@@ -25,8 +31,10 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "DenseMLP",
     "GroupedMLP",
     "LayerStats",
+    "MoEBlock",
     "MoEConfig",
     "MoELayer",
     "Router",
@@ -34,16 +42,22 @@ __all__ = [
     "SequentialMLP",
     "collect_stats",
     "expert_mlp",
+    "load_moefied",
+    "moefy",
     "record_routing",
+    "register_mlp",
     "replay_routing",
+    "save_moefied",
     "set_aux_loss_scale",
     "update_expert_bias",
 ]
 
 # Names load on first use, so that the command line can answer without waiting for torch.
 _HOMES = {
+    "DenseMLP": "conversion.mlps",
     "GroupedMLP": "moe.experts",
     "LayerStats": "router.statistics",
+    "MoEBlock": "moe.block",
     "MoEConfig": "config",
     "MoELayer": "moe.layer",
     "Router": "router.router",
@@ -51,19 +65,13 @@ _HOMES = {
     "SequentialMLP": "moe.experts",
     "collect_stats": "router.controls",
     "expert_mlp": "kernels.fused",
+    "load_moefied": "conversion.storage",
+    "moefy": "conversion.moefy",
     "record_routing": "router.controls",
+    "register_mlp": "conversion.mlps",
     "replay_routing": "router.controls",
+    "save_moefied": "conversion.storage",
     "set_aux_loss_scale": "router.controls",
     "update_expert_bias": "router.controls",
 }
-
-
-def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'moekit' has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f"moekit.{_HOMES[name]}"), name)
-    return globals()[name]
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+__getattr__, __dir__ = lazy_names(globals(), _HOMES)

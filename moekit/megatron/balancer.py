@@ -59,4 +59,4 @@ class Balancer(balancer.Balancer):
         elif name == "z_loss":
             groups, loss = LossGroups(averaged=self.batch_group), loss * self.splits
         num_layers = self.config.num_layers + (self.config.mtp_num_layers or 0)
-        log_loss(_LOGGED_AS[name], loss / self.repeats, self.layer_number, num_layers, groups)
+        log_loss(_LOGGED_AS.get(name, name), loss / self.repeats, self.layer_number, num_layers, groups)

@@ -23,6 +23,7 @@ class MoELayer(nn.Module):
     Every rank of the group holds the whole router, passes its own tokens, and must call the layer, and
     backward, as often as the others do. The router's losses are taken over the tokens of `sequence_group`, the
     ranks that split the same sequences, and `global_aux_loss` over those of `batch_group`, by default `ep_group`.
+    `router` is `Router`, or a subclass that takes its arguments.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class MoELayer(nn.Module):
         *,
         sequence_group: ProcessGroup | None = None,
         batch_group: ProcessGroup | None = None,
+        router: type[Router] = Router,
     ) -> None:
         super().__init__()
         check_values(config, ONLY_UNDER_MEGATRON, "Outside moekit.megatron, moekit")
@@ -39,7 +41,7 @@ class MoELayer(nn.Module):
         experts = GroupedMLP if config.moe_grouped_gemm else SequentialMLP
         self.config, self._most_rows = config, getattr(config, "max_rows_per_pass", None)
         batch_group = batch_group or ep_group or sequence_group
-        self.router = Router(config, ep_size=ep_size, sequence_group=sequence_group, batch_group=batch_group)
+        self.router = router(config, ep_size=ep_size, sequence_group=sequence_group, batch_group=batch_group)
         backend = getattr(config, "backend", "auto")
         self.token_dispatcher = build_dispatcher(config, ep_group, backend, in_passes=bool(self._most_rows))
         self.experts = experts(config, ep_rank=ep_rank, ep_size=ep_size)
@@ -77,6 +79,7 @@ def run_moe(parts: Parts, x: Tensor, padding_mask: Tensor | None, **routing_opti
     routing = router(x, padding_mask, as_ids=True, **routing_options)
     parcel = dispatcher.pack(as_tokens(x), routing, is_training(experts), most_rows)
 
+    padding_mask = None if router._serves_padding else padding_mask
     if router.config.moe_shared_expert_overlap:
         arrival, extra = dispatcher.send(parcel), _run_shared(shared, x, padding_mask)
     else:

@@ -12,6 +12,11 @@ from moekit.kernels.selection import top_k
 from moekit.router.losses import AttachLoss, RunningBalance, balance_slopes, sequence_balance_loss, summed
 
 
+class Noise(NamedTuple):
+    clean: Tensor  # [T, E], the logits before it
+    spread: Tensor  # [T, E], its standard deviation
+
+
 class Batch(NamedTuple):
     """What the router has made of this rank's tokens."""
 
@@ -22,6 +27,7 @@ class Batch(NamedTuple):
     num_tokens: Tensor  # that are not padding
     rule: Rule
     routed: Routed
+    noise: Noise | None
 
 
 class Balancer:
@@ -38,17 +44,23 @@ class Balancer:
         # For `global_aux_loss`: a count per expert since the step began, and then the number of micro-batches.
         self.step_counts = torch.zeros(config.num_moe_experts + 1, dtype=torch.int64, device="cpu")
 
-    def __call__(self, weights: Tensor, batch: Batch) -> tuple[Tensor, list[Tensor]]:
-        """`weights` with the losses attached, and for the statistics this rank's balance loss and z-loss."""
+    def __call__(self, weights: Tensor, batch: Batch, gate_losses: dict[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """`weights` with the losses attached, and for the statistics this rank's balance, z and `gate_losses`.
+
+        A gate's own losses train in the place of `aux_loss`, each with its coefficient.
+        """
         config, routed, k = self.config, batch.routed, batch.rule.k
         counts = summed(routed.free_counts, self.sequence_group)
         group_tokens = counts.sum() // k
         coefficients = balance_coefficients(config)
+        if gate_losses and (shared := coefficients.pop("aux_loss", 0)):
+            coefficients |= dict.fromkeys(gate_losses, shared)
         if config.moe_z_loss_coeff:
             coefficients["z_loss"] = config.moe_z_loss_coeff
 
         aux = (routed.prob_sums * balance_slopes(counts, k, routed.prob_sums.dtype)).sum()
         losses = {"aux_loss": aux, "z_loss": routed.square_sum / self.z_divisor(batch, group_tokens).clamp(min=1)}
+        losses |= gate_losses
         if "seq_aux_loss" in coefficients:
             losses["seq_aux_loss"] = self._by_sequence(batch)
         self.log_first_pass({name: losses[name].detach() for name in coefficients if name in losses})
@@ -62,10 +74,12 @@ class Balancer:
                 # Megatron's per-token loss is a sum, which it divides by the token count after backward.
                 times = self.tokens_for(name, batch, group_tokens) if config.calculate_per_token_loss else 1
                 weights = self.attach(weights, name, coefficient * times * losses[name])
-        return weights, [aux.detach() * self.splits, routed.square_sum.detach() / batch.num_tokens.clamp(min=1)]
+        z_loss = routed.square_sum.detach() / batch.num_tokens.clamp(min=1)
+        whole_aux, *whole_others = (part.detach() * self.splits for part in (aux, *gate_losses.values()))
+        return weights, [whole_aux, z_loss, *whole_others]
 
     def _by_sequence(self, batch: Batch) -> Tensor:
-        logits, (_, _, padding, cu_seqlens, _, rule, routed) = batch.logits.to(batch.routed.weights.dtype), batch
+        logits, (_, _, padding, cu_seqlens, _, rule, routed, _) = batch.logits.to(batch.routed.weights.dtype), batch
         free_ids = routed.ids
         if rule.keep < rule.num_groups or self.config.moe_router_enable_expert_bias:
             free_ids = fill_padding(top_k(scores_of(logits.detach(), rule), rule.k), padding, -1)

@@ -37,6 +37,13 @@ def sequence_balance_loss(
     return (probs * slopes[sequences]).sum()
 
 
+def squared_variation(amounts: Tensor, group: ProcessGroup | None) -> Tensor:
+    """This rank's part of variance / mean², over the experts' `amounts` [E] summed across the group."""
+    totals = summed(amounts.detach(), group) + (amounts - amounts.detach())
+    whole = totals.var(correction=0) / totals.mean().square().clamp(min=1e-10)
+    return whole if group is None else whole - whole.detach() * (1 - 1 / group.size())
+
+
 def summed(counts: Tensor, group: ProcessGroup | None) -> Tensor:
     if group is not None and group.size() > 1:
         counts = counts.clone()

@@ -20,7 +20,7 @@ from moekit.config import (
 from moekit.kernels.permutation import count_slots
 from moekit.kernels.routing import Rule
 from moekit.kernels.routing_ops import route
-from moekit.router.balancer import Balancer, Batch
+from moekit.router.balancer import Balancer, Batch, Noise
 from moekit.router.capacity import capacity_of, fill_to_capacity, over_capacity
 from moekit.router.gating import gate
 from moekit.router.replay import Tape, force
@@ -38,12 +38,14 @@ class Router(nn.Module):
 
     In training mode the aux and z losses ride on the weights' autograd graph, so the caller adds nothing
     to the loss. `bias`, `group_score` and `backend` default to the config's `router_bias` and namesakes.
-    `sequence_group` and `batch_group` are those of a `Balancer`.
+    `sequence_group` and `batch_group` are those of a `Balancer`. A gate of your own overrides `logits` or `route`.
     """
 
     expert_bias: Tensor | None
     _balancer_class = Balancer
     _jitters_in_eval = False
+    _gate_loss_names: tuple[str, ...] = ()
+    _serves_padding = False  # whether padding gets experts, as it got a dense MLP. It still counts nowhere
 
     def __init__(
         self,
@@ -66,7 +68,7 @@ class Router(nn.Module):
         self.frozen_expert_bias, self._tape, biased = False, Tape(), config.moe_router_enable_expert_bias
         with torch.inference_mode(False):  # these change in place, in any mode
             self._balancer = self._balancer_class(config, sequence_group, batch_group)
-            self._stats = RunningStats(config.num_moe_experts)
+            self._stats = RunningStats(config.num_moe_experts, self._gate_loss_names)
             zeros = torch.zeros(config.num_moe_experts, dtype=torch.int64, device="cpu")
             self.local_tokens_per_expert = zeros if biased else None  # since the bias was last updated
             self.register_buffer(
@@ -127,7 +129,8 @@ class Router(nn.Module):
         """
         config, rule = self.config, self._rule()
         tokens, padding = self._flatten(x, padding_mask)
-        logits = self._force_balance(gate(self._jitter(tokens), self.weight, self.bias, padding, self._gating_dtype(x)))
+        unread = None if self._serves_padding else padding
+        logits, noise = self._add_noise(self._force_balance(self.logits(tokens, unread)), tokens, unread)
         backend = self._backend or getattr(config, "backend", "auto")
         routed = route(logits, padding, self.expert_bias, backend, rule)
         ids, weights = routed.ids, routed.weights
@@ -138,20 +141,26 @@ class Router(nn.Module):
         replayed = self._replay(ids if expert_ids is None else expert_ids, logits)
         if (forced := expert_ids if replayed is None else replayed) is not None:
             ids, weights = force(logits, padding, forced, rule)
-        if config.moe_expert_capacity_factor is not None:
-            dropped = over_capacity(ids, weights, self._capacity(num_tokens), config.moe_token_drop_policy)
-            ids, weights = ids.masked_fill(dropped, -1), weights.masked_fill(dropped, 0)
+        ids, weights = self._drop(ids, weights, num_tokens)
 
         self._follow_weight()
         losses: list[Tensor] = []
         if self.training:
-            batch = Batch(x.shape[:-1], logits, padding, cu_seqlens, num_tokens, rule, routed)
-            weights, losses = self._balancer(weights, batch)
+            batch = Batch(x.shape[:-1], logits, padding, cu_seqlens, num_tokens, rule, routed, noise)
+            gate_losses = dict(zip(self._gate_loss_names, self._gate_losses(batch), strict=True))
+            weights, losses = self._balancer(weights, batch, gate_losses)
         counts = routed.counts if ids is routed.ids else count_slots(ids, len(self.weight))
         load = self.local_tokens_per_expert if self.training and backward_may_follow() else None
         if not self._will_be_repeated():
             self._stats.add(counts, num_tokens, rule.k, losses, load)
+        if padding is not None and self._serves_padding:
+            free = route(logits, None, self.expert_bias, backend, rule._replace(losses=False))
+            ids, weights = free.ids.where(padding[:, None], ids), free.weights.where(padding[:, None], weights)
         return Routing(ids, weights)
+
+    def logits(self, tokens: Tensor, padding: Tensor | None = None) -> Tensor:
+        """[T, H] -> [T, E]. The rows that `padding` [T] marks may hold anything, even NaN, and must not be read."""
+        return gate(self._jitter(tokens), self.weight, self.bias, padding, self._gating_dtype(tokens))
 
     def reset_global_aux_loss_tracker(self) -> None:
         self._balancer.step_counts.zero_()
@@ -185,6 +194,21 @@ class Router(nn.Module):
             return tokens
         low, high = (tokens.new_full((), 1 + sign * spread) for sign in (-1, 1))
         return tokens * (low + torch.rand_like(tokens) * (high - low))
+
+    # The gates of gates.py override these three.
+
+    def _add_noise(self, logits: Tensor, tokens: Tensor, padding: Tensor | None) -> tuple[Tensor, Noise | None]:
+        return logits, None
+
+    def _drop(self, ids: Tensor, weights: Tensor, num_tokens: Tensor) -> tuple[Tensor, Tensor]:
+        if self.config.moe_expert_capacity_factor is None:
+            return ids, weights
+        dropped = over_capacity(ids, weights, self._capacity(num_tokens), self.config.moe_token_drop_policy)
+        return ids.masked_fill(dropped, -1), weights.masked_fill(dropped, 0)
+
+    def _gate_losses(self, batch: Batch) -> list[Tensor]:
+        """This rank's parts of the losses that `_gate_loss_names` names."""
+        return []
 
     # Megatron has a recompute, random streams and a replay switch of its own, so its router overrides these three.
 

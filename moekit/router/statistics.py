@@ -1,6 +1,6 @@
 """What a router has seen. The totals stay on the device until somebody asks for them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -17,20 +17,22 @@ class LayerStats:
     dropped: int  # routes that real tokens asked for and did not get
     aux_loss: float | None  # the mean over calls in training mode, with no coefficient; None without any
     z_loss: float | None  # likewise
+    gate_losses: dict[str, float] = field(default_factory=dict)  # likewise, those of a noisy or GShard gate, by name
 
 
 class RunningStats:
     """Totals that change in place, so that a compiled layer or a replayed CUDA graph goes on counting."""
 
-    def __init__(self, num_experts: int) -> None:
+    def __init__(self, num_experts: int, gate_loss_names: tuple[str, ...] = ()) -> None:
+        self.gate_loss_names = gate_loss_names
         # A count per expert, then the routes asked for, then the calls that had losses.
         self.counts = torch.zeros(num_experts + 2, dtype=torch.int64, device="cpu")
-        self.losses = torch.zeros(2, dtype=torch.float64, device="cpu")
+        self.losses = torch.zeros(2 + len(gate_loss_names), dtype=torch.float64, device="cpu")
 
     def move_to(self, device: torch.device) -> None:
         self.counts, self.losses = self.counts.to(device), self.losses.to(device)
 
-    def add(self, counts: Tensor, num_tokens: Tensor, k: int, aux_and_z: list[Tensor], load: Tensor | None) -> None:
+    def add(self, counts: Tensor, num_tokens: Tensor, k: int, losses: list[Tensor], load: Tensor | None) -> None:
         """`counts` are also added to `load`, if given."""
         eager.call(
             _add_op,
@@ -41,16 +43,19 @@ class RunningStats:
             counts,
             num_tokens,
             k,
-            aux_and_z,
+            losses,
         )
 
     def pop(self, name: str) -> LayerStats:
         counts, (asked, calls) = self.counts[:-2].to("cpu", copy=True), self.counts[-2:].tolist()
-        aux_loss, z_loss = (self.losses / calls).tolist() if calls else (None, None)
+        aux_loss, z_loss, *others = (self.losses / calls).tolist() if calls else (None, None)
         self.counts.zero_()
         self.losses.zero_()
         dropped = asked - int(counts.sum())
-        return LayerStats(name=name, tokens_per_expert=counts, dropped=dropped, aux_loss=aux_loss, z_loss=z_loss)
+        by_name: dict = dict(zip(self.gate_loss_names, others, strict=False))
+        return LayerStats(
+            name=name, tokens_per_expert=counts, dropped=dropped, aux_loss=aux_loss, z_loss=z_loss, gate_losses=by_name
+        )
 
 
 def _add_unless_recomputing(

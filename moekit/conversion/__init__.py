@@ -1,0 +1,1 @@
+"""Turning a dense model's MLPs into MoE layers. Start at moefy.py."""

@@ -1,0 +1,13 @@
+"""moekit inside Hugging Face transformers, which is the `hf` extra."""
+
+from typing import TYPE_CHECKING
+
+from moekit.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from moekit.hf.callback import MoECallback
+    from moekit.hf.registration import register
+
+__all__ = ["MoECallback", "register"]
+
+__getattr__, __dir__ = lazy_names(globals(), {"MoECallback": "callback", "register": "registration"})
