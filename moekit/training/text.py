@@ -1,7 +1,6 @@
 """Documents from a text or JSON Lines file, however it was saved."""
 
 import ast
-import codecs
 import json
 import re
 import sysconfig
@@ -10,18 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from moekit.messages import RunError
-
-MAX_BYTES = 512 * 2**20  # a file is decoded in memory
+from moekit.text_files import NotText, TooLarge, parse_json, read_text, unix_lines
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_BYTE_ORDER_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-_NOT_IN_TEXT = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")  # control characters, but for a terminal's own
 
 
 def stdlib_documents() -> Iterator[str]:
@@ -48,7 +38,12 @@ def _definitions(node: ast.Module | ast.ClassDef) -> Iterator[ast.Module | ast.C
 
 def read_documents(path: Path, text_key: str = "text", encoding: str | None = None) -> list[str]:
     """One document per JSON record, or the whole file if it is plain text. None of them is blank."""
-    text = read_text(path, encoding)
+    try:
+        text = read_text(path, encoding)
+    except TooLarge as error:
+        raise RunError(f"{error} Training data may be of any size as a Megatron .bin/.idx pair.") from None
+    except NotText as error:
+        raise RunError(f"{error} Name another encoding with --encoding, such as cp1252 or utf-16-le.") from None
     if _holds_json(path, text):
         documents = [_record_text(record, text_key, f"{path}, {place}") for place, record in _records(path, text)]
     else:
@@ -57,50 +52,6 @@ def read_documents(path: Path, text_key: str = "text", encoding: str | None = No
     if not documents:
         raise RunError(f"{path} is empty: it holds no text.")
     return documents
-
-
-def read_text(path: Path, encoding: str | None = None, max_bytes: int = MAX_BYTES) -> str:
-    """A file's text, with no byte order mark and with every line ending as "\\n"."""
-    try:
-        too_large = path.stat().st_size > max_bytes
-        with path.open("rb") as file:
-            raw = b"" if too_large else file.read(max_bytes + 1)  # a pipe has no size to ask for
-    except OSError as error:
-        raise RunError(f"Cannot read {path}: {error.strerror}.") from None
-    if too_large or len(raw) > max_bytes:
-        raise RunError(
-            f"{path} is over the limit of {max_bytes // 2**20} MiB for a text file. "
-            "Training data may be of any size as a Megatron .bin/.idx pair."
-        )
-
-    encoding = encoding or _guess_encoding(raw)
-    try:
-        opening = raw[: 2**16].decode(encoding, "replace")
-        if len(_NOT_IN_TEXT.findall(opening)) > len(opening) / 100 + 1:
-            raise RunError(f"{path} is binary, not text. Unpack it if it is compressed, or name its --encoding.")
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = _unix_lines(raw[: error.start].decode(encoding, "replace")).count("\n") + 1
-        raise RunError(
-            f"{path}, line {line}: byte {raw[error.start]:#04x} is not valid {encoding}. The file is binary, "
-            "or in another encoding: name that with --encoding, such as cp1252 or utf-16-le."
-        ) from None
-    except (LookupError, UnicodeError):
-        raise RunError(f"--encoding {encoding} is not an encoding of text files that Python knows.") from None
-    # Marks also turn up at the start of a line, where files were joined. Some exports leave a stray NUL,
-    # and DOS ended a file with Ctrl-Z.
-    return _unix_lines(text.replace("\0", "")).lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
-
-
-def _guess_encoding(raw: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if raw.startswith(mark):
-            return encoding
-    # UTF-16 without a mark: spaces, digits and Latin letters put a zero in every other byte.
-    even, odd = raw[:4096:2].count(0), raw[1:4096:2].count(0)
-    if max(even, odd) > 8 * min(even, odd) + len(raw[:4096]) // 40 and len(raw) % 2 == 0:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
 
 
 def _holds_json(path: Path, text: str) -> bool:
@@ -126,16 +77,6 @@ def _records(path: Path, text: str) -> Iterator[tuple[str, object]]:
             yield f"line {number}", parse_json(line, path, number)
 
 
-def parse_json(text: str, path: Path, first_line: int) -> object:
-    try:
-        return json.loads(text, strict=False)
-    except json.JSONDecodeError as error:
-        line = first_line + error.lineno - 1
-        raise RunError(f"{path}, line {line}, column {error.colno}: not valid JSON ({error.msg}).") from None
-    except (ValueError, RecursionError) as error:
-        raise RunError(f"{path}, line {first_line}: cannot read this JSON ({error}).") from None
-
-
 def _record_text(record: object, key: str, where: str) -> str:
     text = record
     if isinstance(record, dict):
@@ -151,8 +92,4 @@ def _record_text(record: object, key: str, where: str) -> str:
 
 def _tidy(document: str) -> str:
     """Without the blank lines around it, which depend on the editor."""
-    return re.sub(r"\A\s*\n", "", _unix_lines(document)).rstrip()
-
-
-def _unix_lines(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return re.sub(r"\A\s*\n", "", unix_lines(document)).rstrip()

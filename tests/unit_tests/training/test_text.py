@@ -6,7 +6,8 @@ import random
 import pytest
 
 from moekit.messages import RunError, printable
-from moekit.training.text import MAX_BYTES, read_documents, stdlib_documents
+from moekit.text_files import MAX_BYTES
+from moekit.training.text import read_documents, stdlib_documents
 
 TEXT = "Première ligne, 一行目.\n\n  Indented, with \u2028 and 🙂.\nLast."
 DOCUMENTS = ["one\ntwo", "é \u2028 \x85 🙂", "three"]
