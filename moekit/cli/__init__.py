@@ -10,6 +10,7 @@ from moekit.cli.bench import bench
 from moekit.cli.doctor import doctor
 from moekit.cli.report import report
 from moekit.cli.train import train
+from moekit.cli.upcycle import upcycle
 from moekit.messages import RunError, console, one_line
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -17,6 +18,7 @@ app.command()(train)
 app.command()(report)
 app.command()(bench)
 app.command()(doctor)
+app.command()(upcycle)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,0 +1,88 @@
+"""The tensors of a Hugging Face safetensors folder, each read only when it is asked for."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePath
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from moekit.messages import RunError
+from moekit.text_files import read_json_object
+
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+
+_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    load: Callable[[], Tensor]  # the result may be a view of a mapped file
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def read_tensors(folder: Path) -> dict[str, LazyTensor]:
+    """Checks every file's header and length, and reads no weights. A single file outranks an index, as it does in
+    transformers."""
+    if (folder / SINGLE_FILE).exists():
+        return _read_header(folder / SINGLE_FILE)
+    if not (folder / INDEX_FILE).exists():
+        raise RunError(
+            f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. Pickles such as pytorch_model.bin are not read, "
+            "since they can run code: load those in transformers and call save_pretrained."
+        )
+    tensors = {}
+    for file, listed in read_index(folder).items():
+        if not (folder / file).is_file():
+            raise RunError(f"{folder / file} is missing, though {INDEX_FILE} lists it.")
+        found = _read_header(folder / file)
+        if absent := listed - found.keys():
+            raise RunError(f"{folder / file} lacks {min(absent)}, which {INDEX_FILE} places there.")
+        if unlisted := found.keys() - listed:
+            raise RunError(f"{folder / file} holds {min(unlisted)}, which {INDEX_FILE} does not place there.")
+        tensors |= found
+    return tensors
+
+
+def read_index(folder: Path) -> dict[str, set[str]]:
+    """Each shard's file name, with the names of its tensors."""
+    path, shards = folder / INDEX_FILE, dict[str, set[str]]()
+    weight_map = read_json_object(path).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
+        raise RunError(f"{path} needs a weight_map from tensor names to file names.")
+    for name, file in weight_map.items():
+        # By spelling alone: the files of the hub's cache are links out of their folder.
+        if PurePath(file).is_absolute() or ".." in PurePath(file).parts:
+            raise RunError(f"{path} points outside its folder, to {file}.")
+        shards.setdefault(file, set()).add(name)
+    return shards
+
+
+def _read_header(path: Path) -> dict[str, LazyTensor]:
+    path.open("rb").close()  # safetensors reports any failure to open as a missing file
+    try:
+        with safe_open(path, "pt") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118, it is no dictionary
+            layouts = {name: (tuple(each.get_shape()), each.get_dtype()) for name, each in slices.items()}
+    except SafetensorError as error:
+        raise RunError(f"{path} is truncated, or is no safetensors file ({error}). Fetch it again.") from None
+    for name, (_, dtype) in layouts.items():
+        if dtype not in _DTYPES:
+            raise RunError(f"{path}: {name} is {dtype}. Quantised weights are not read, only {', '.join(_DTYPES)}.")
+    return {
+        name: LazyTensor(shape, _DTYPES[dtype], partial(_load, path, name)) for name, (shape, dtype) in layouts.items()
+    }
+
+
+def _load(path: Path, name: str) -> Tensor:
+    """A file that stayed open would keep every page that was ever read in this process's memory."""
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(name)
