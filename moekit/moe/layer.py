@@ -10,6 +10,7 @@ from torch.distributed import ProcessGroup
 from moekit.config import Config, check_values
 from moekit.kernels.fused import autocast_input
 from moekit.megatron_fields import ONLY_UNDER_MEGATRON
+from moekit.moe.data_parallel import check_not_replicated
 from moekit.moe.experts import GroupedMLP, SequentialMLP
 from moekit.moe.shared import SharedExpert
 from moekit.router.router import Router
@@ -55,6 +56,7 @@ class MoELayer(nn.Module):
         expert_ids: Tensor | None = None,
     ) -> Tensor:
         """[..., H] -> [..., H]. Padding's output is zero. `Router.route` describes the other arguments."""
+        check_not_replicated(self.experts, self.token_dispatcher.group)
         parts = Parts(
             self.router, self.token_dispatcher, self.experts, self.experts, self.shared_experts, self._most_rows
         )

@@ -16,13 +16,13 @@ def set_aux_loss_scale(model: nn.Module, scale: float | Tensor) -> None:
 
     Megatron's schedules do this themselves.
     """
-    for router in _routers(model).values():
+    for router in routers_of(model).values():
         router._balancer.set_scale(scale.detach().reshape(()) if isinstance(scale, Tensor) else scale)
 
 
 def collect_stats(model: nn.Module) -> list[LayerStats]:
     """One record per MoE layer, in the model's order, covering the calls since the last collection."""
-    return [router._stats.pop(name) for name, router in _routers(model).items()]
+    return [router._stats.pop(name) for name, router in routers_of(model).items()]
 
 
 @torch.no_grad()
@@ -32,7 +32,7 @@ def update_expert_bias(model: nn.Module, group: dist.ProcessGroup | None = None)
     It also starts `global_aux_loss` anew. Loads are summed over `group`, which is by default all ranks, and which
     must be those that hold these routers. Megatron's `finalize_model_grads` does all this itself.
     """
-    for router in _routers(model).values():
+    for router in routers_of(model).values():
         router.reset_global_aux_loss_tracker()
         bias, load = router.expert_bias, router.local_tokens_per_expert
         if bias is not None and load is not None:
@@ -46,7 +46,7 @@ def update_expert_bias(model: nn.Module, group: dist.ProcessGroup | None = None)
 @contextmanager
 def record_routing(model: nn.Module) -> Iterator[dict[str, Tensor]]:
     """Gives a dictionary that one forward pass fills with each layer's expert ids [T, k], before any are dropped."""
-    routers, recording = _routers(model), dict[str, Tensor]()
+    routers, recording = routers_of(model), dict[str, Tensor]()
     for name, router in routers.items():
         router._tape.name, router._tape.recording = name, recording
     try:
@@ -59,7 +59,7 @@ def record_routing(model: nn.Module) -> Iterator[dict[str, Tensor]]:
 @contextmanager
 def replay_routing(model: nn.Module, recording: Mapping[str, Tensor]) -> Iterator[None]:
     """Make each layer use its ids in `recording`. With activation checkpointing, run backward inside this too."""
-    routers = _routers(model)
+    routers = routers_of(model)
     if set(recording) != set(routers):
         raise ValueError(f"The recording has the layers {list(recording)}, but the model has {list(routers)}.")
     for name, router in routers.items():
@@ -71,7 +71,7 @@ def replay_routing(model: nn.Module, recording: Mapping[str, Tensor]) -> Iterato
             router._tape.playing = None
 
 
-def _routers(model: nn.Module) -> dict[str, Router]:
+def routers_of(model: nn.Module) -> dict[str, Router]:
     """By the name of their layer, or by their own if they are not a layer's `router`."""
     found = ((name, module) for name, module in model.named_modules() if isinstance(module, Router))
     return {f".{name}".removesuffix(".router")[1:]: router for name, router in found}

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from moekit.router.router import Routing
 
@@ -29,6 +30,8 @@ class Delivery(NamedTuple):
 
 
 class Dispatcher(ABC):
+    group: ProcessGroup | None = None  # None for a rank that is alone
+
     def dispatch(self, tokens: Tensor, routing: Routing, experts_train: bool = True) -> Delivery:
         """Send `tokens` [T, H] to their experts' ranks, all in one pass."""
         return self.open(self.send(self.pack(tokens, routing, experts_train))())

@@ -14,7 +14,7 @@ from typing import Any
 
 import moekit
 from moekit.messages import RunError
-from moekit.training.text import parse_json, read_text
+from moekit.text_files import parse_json, read_text
 
 FORMAT_VERSION = 1
 RUN_FILE, METRICS_FILE, CHECKPOINTS = "run.json", "metrics.jsonl", "checkpoints"
@@ -34,7 +34,6 @@ def claim(folder: Path, description: dict[str, Any], resume: bool = False) -> It
     """Make `folder` this run's, for as long as the context lasts. Of two runs that ask at once, one gets it."""
     if not (resume and (folder / RUN_FILE).exists()):
         check_unused(folder)
-    header = {"format": "moekit-run", "format_version": FORMAT_VERSION, "moekit": moekit.__version__}
     with ExitStack() as held:
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -42,7 +41,7 @@ def claim(folder: Path, description: dict[str, Any], resume: bool = False) -> It
             lock = os.open(folder, os.O_RDONLY)
             held.callback(os.close, lock)
             _lock(lock)
-            write_whole(folder / RUN_FILE, json.dumps(header | description, indent=2) + "\n")
+            write_header(folder, description)
         except FileExistsError:
             raise _in_use(folder) from None
         except BlockingIOError:
@@ -69,6 +68,11 @@ def write_whole(path: Path, text: str) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)
+
+
+def write_header(folder: Path, description: dict[str, Any]) -> None:
+    header = {"format": "moekit-run", "format_version": FORMAT_VERSION, "moekit": moekit.__version__}
+    write_whole(folder / RUN_FILE, json.dumps(header | description, indent=2) + "\n")
 
 
 def read_header(folder: Path) -> dict[str, Any] | None:

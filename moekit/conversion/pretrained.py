@@ -1,0 +1,84 @@
+"""transformers' own `from_pretrained`, for everything in a converted model but its MoE layers."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from moekit.conversion.moefy import dense_sites
+from moekit.conversion.sites import Site
+
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
+
+
+def local_folder(source: str | os.PathLike, options: dict[str, Any]) -> Path:
+    """Downloads a hub model. Takes the options that say where to look out of `options`."""
+    hub, subfolder = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}, options.pop("subfolder", "")
+    if Path(source).is_dir():
+        return Path(source, subfolder)
+    if not (isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)):
+        raise ValueError(f"{source} is not a folder.")
+    try:
+        from huggingface_hub import snapshot_download
+
+        patterns = [os.path.join(subfolder, each) for each in ("*.json", "*.safetensors")]
+        return Path(snapshot_download(source, allow_patterns=patterns, **hub), subfolder)
+    except Exception as error:  # the hub's errors have no common base
+        raise ValueError(f"{source} is neither a folder nor a hub model that can be fetched ({error}).") from error
+
+
+def load_without_mlps(
+    folder: Path, config: dict[str, Any], model_class: Any, layers: list[int], options: dict[str, Any]
+) -> tuple[nn.Module, list[Site]]:
+    """The model with nothing at these layers' sites. Their dense MLPs are never given any memory."""
+    saved_as, sites = (config.get("architectures") or [None])[0], list[Site]()
+    model_class = model_class or _saved_class(saved_as, folder)
+    if not hasattr(model_class, "_from_config"):
+        raise ValueError(f"model={model_class!r} must be a dense model, or a class such as LlamaForCausalLM.")
+
+    def build(self: Any, *args: Any, **kwargs: Any) -> None:
+        model_class.__init__(self, *args, **kwargs)
+        sites[:] = dense_sites(self, layers)
+        for site in sites:
+            site.install(nn.Identity())
+        inside = (site.name.removeprefix(f"{self.base_model_prefix}.") for site in sites)
+        ignored = {rf"(^|\.){re.escape(name)}\." for name in inside}
+        self._keys_to_ignore_on_load_unexpected = {*(self._keys_to_ignore_on_load_unexpected or ()), *ignored}
+
+    # transformers finds a class's features by its name and module, so the stand-in has the same.
+    stand_in: Any = type(
+        model_class.__name__, (model_class,), {"__init__": build, "__module__": model_class.__module__}
+    )
+    model, report = stand_in.from_pretrained(folder, output_loading_info=True, **options)
+    model.__class__ = model_class
+    if model_class.__name__ == saved_as and (lost := {*report["missing_keys"], *report["unexpected_keys"]}):
+        raise ValueError(f"{folder} does not fit its own config.json: {min(lost)} is missing or has no place.")
+    for site in sites:
+        _place(site)
+    return model, sites
+
+
+def _saved_class(name: str | None, folder: Path) -> Any:
+    if name is None:
+        raise ValueError(f"{folder} does not hold a transformers model. Build the dense model, and pass it as model=.")
+    try:
+        import transformers
+    except ImportError as error:
+        raise ImportError(f"Loading a {name} needs transformers. Install moekit's hf extra.") from error
+    if not hasattr(transformers, name):
+        raise ValueError(f"{folder} holds a {name}, which transformers does not have. Pass that class as model=.")
+    return getattr(transformers, name)
+
+
+def _place(site: Site) -> None:
+    """Give the site the device and dtype that its dense MLP would have been loaded with."""
+    around = site.model.get_submodule(site.name.rpartition(".")[0])
+    site.device = next(around.parameters(), next(site.model.parameters())).device
+    if site.device.type == "meta":
+        raise ValueError(f"device_map offloads {site.name}, and an MoE layer has to be in memory.")
+    wide = getattr(site.model, "_keep_in_fp32_modules", None) or ()
+    if site.dense.down.weight.dtype == torch.float16 and site.down_paths[0].rpartition(".")[2] in wide:
+        site.dense.down.float()

@@ -1,0 +1,74 @@
+"""A converted model's MoE settings, as the value of "moekit" in its config.json.
+
+{"format_version": 1, "groups": [{"layers": [0, 2], "gate": "naive", "config": {"num_moe_experts": 8, ...}}]}
+"""
+
+import json
+from dataclasses import fields
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from moekit.config import MoEConfig
+from moekit.conversion.converted import ConvertedMLP
+from moekit.conversion.sites import find_mlps
+from moekit.router.gates import GATES
+from moekit.router.router import Router
+
+KEY, FORMAT_VERSION = "moekit", 1
+
+# These come from the dense model or the machine, or matter only before there are weights.
+_NOT_STORED = {
+    *("hidden_size", "ffn_hidden_size", "gated_linear_unit", "activation_func", "add_bias_linear", "params_dtype"),
+    *("backend", "init_method", "output_layer_init_method", "perform_initialization"),
+}
+_DEFAULTS = {each.name: each.default for each in fields(MoEConfig) if each.name not in _NOT_STORED}
+
+
+class LayerSettings(NamedTuple):
+    gate: str | type[Router]
+    config: dict[str, Any]
+
+
+def settings_of(model: nn.Module) -> dict[str, Any]:
+    groups: dict[str, list[int]] = {}
+    for index, paths in enumerate(find_mlps(model)):
+        if isinstance(layer := model.get_submodule(paths[0]), ConvertedMLP):
+            config = {name: value for name, value in vars(layer.config).items() if value != _DEFAULTS.get(name, value)}
+            gate = layer.gate if isinstance(layer.gate, str) else f"class {layer.gate.__name__}"
+            groups.setdefault(json.dumps({"gate": gate, "config": config}), []).append(index)
+    entries = [{"layers": layers, **json.loads(text)} for text, layers in groups.items()]
+    return {"format_version": FORMAT_VERSION, "groups": entries}
+
+
+def record_settings(model: nn.Module) -> None:
+    """Put them in a transformers model's config, so that `save_pretrained` and `Trainer` store them."""
+    config = getattr(model, "config", None)
+    if hasattr(config, "save_pretrained"):
+        setattr(config, KEY, settings_of(model))
+
+
+def parse_settings(settings: Any, source: object, own_gate: type[Router] | None) -> dict[int, LayerSettings]:
+    """By layer index. A file only names a gate of the user's own, and never says where to import it from."""
+    if not isinstance(settings, dict):
+        raise ValueError(f'{source} is not a converted model: its config.json has no "{KEY}" settings.')
+    if (version := settings.get("format_version")) != FORMAT_VERSION:
+        raise ValueError(f"{source} has format version {version}, and this moekit reads {FORMAT_VERSION}.")
+    groups, by_layer = settings.get("groups"), {}
+    if not (isinstance(groups, list) and groups and all(map(_is_group, groups))):
+        raise ValueError(f'The "{KEY}" settings of {source} need "groups", each with "layers", "gate" and "config".')
+    for group in groups:
+        if unknown := sorted(group["config"].keys() - _DEFAULTS.keys()):
+            raise ValueError(f"{source} has the setting {unknown[0]}, which this moekit does not know.")
+        if (gate := group["gate"] if group["gate"] in GATES else own_gate) is None:
+            raise ValueError(f"{source} has a gate of your own, {group['gate']}. Pass that class as gate=.")
+        by_layer |= dict.fromkeys(group["layers"], LayerSettings(gate, group["config"]))
+    if own_gate is not None and all(each.gate is not own_gate for each in by_layer.values()):
+        raise ValueError(f"gate= is for a model that was saved with a gate of your own, and {source} was not.")
+    return by_layer
+
+
+def _is_group(group: Any) -> bool:
+    kinds = {"layers": list, "gate": str, "config": dict}
+    well_formed = isinstance(group, dict) and all(isinstance(group.get(key), kind) for key, kind in kinds.items())
+    return well_formed and "num_moe_experts" in group["config"] and all(type(each) is int for each in group["layers"])

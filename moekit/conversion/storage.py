@@ -1,0 +1,162 @@
+"""A converted model on disk: safetensors with all the experts, and config.json with the MoE settings."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from moekit.checkpoint.reader import SINGLE_FILE, LazyTensor, read_tensors
+from moekit.conversion.converted import ConvertedMLP
+from moekit.conversion.moefy import config_for, dense_sites, install, seeded
+from moekit.conversion.pretrained import load_without_mlps, local_folder
+from moekit.conversion.settings import KEY, LayerSettings, parse_settings, record_settings, settings_of
+from moekit.conversion.sites import Site
+from moekit.messages import RunError
+from moekit.router.router import Router
+from moekit.text_files import read_json_object
+
+
+def save_moefied(model: nn.Module, folder: str | os.PathLike, **options: Any) -> None:
+    """Write a model that `moefy` converted. `options` go to a transformers model's `save_pretrained`.
+
+    Under torch.distributed, call it on every rank: rank 0 gathers its group's experts, and writes.
+    """
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, ConvertedMLP)}
+    groups = [layer.token_dispatcher.group for layer in layers.values()]
+    if not layers:
+        raise ValueError(f"This {type(model).__name__} has no layer that moefy made.")
+    if options and not hasattr(model, "save_pretrained"):
+        raise ValueError(f"{min(options)} is an option only for transformers' models.")
+    if Path(folder).is_file():
+        raise ValueError(f"{folder} is a file, and not a folder.")
+
+    whole: dict[Tensor, Tensor] = {}
+    for layer, group in zip(layers.values(), groups, strict=True):
+        if group is not None and 0 in dist.get_process_group_ranks(group):
+            whole |= {parameter: _gathered(parameter, group) for parameter in layer.experts.parameters()}
+    record_settings(model)
+    failure = None
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        try:
+            _write(model, Path(folder), whole, options)
+        except Exception as error:
+            failure = error
+    if any(groups):  # nobody goes on before the files are there, or believes that they are
+        told = [failure and f"Rank 0 could not write {folder}: {failure}"]
+        dist.broadcast_object_list(told, src=0)
+        failure = failure or (OSError(told[0]) if told[0] else None)
+    if failure:
+        raise failure
+
+
+def _gathered(experts: Tensor, group: ProcessGroup) -> Tensor:
+    parts = [torch.empty_like(experts) for _ in range(group.size())] if dist.get_rank() == 0 else None
+    dist.gather(experts.detach(), parts, dst=0, group=group)
+    return torch.cat([part.cpu() for part in parts]) if parts else experts
+
+
+def _write(model: nn.Module, folder: Path, whole: dict[Tensor, Tensor], options: dict[str, Any]) -> None:
+    state = model.state_dict(keep_vars=True)
+    if save_pretrained := getattr(type(model), "save_pretrained", None):
+        save_pretrained(model, folder, state_dict={k: whole.get(v, v).detach() for k, v in state.items()}, **options)
+        return
+    path = folder / "config.json"
+    config = (read_json_object(path) if path.exists() else {}) | {KEY: settings_of(model)}
+    names = {tensor: name for name, tensor in reversed(state.items())}  # a tied weight is stored under its first name
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file({name: whole.get(each, each).detach().contiguous() for each, name in names.items()}, folder / SINGLE_FILE)
+    path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def load_moefied(
+    source: str | os.PathLike,
+    model: nn.Module | type[nn.Module] | None = None,
+    *,
+    gate: type[Router] | None = None,
+    ep_group: ProcessGroup | None = None,
+    **options: Any,
+) -> Any:
+    """Read what `save_moefied`, `save_pretrained` or `Trainer` wrote. Each rank reads only its own experts.
+
+    Args:
+        source: a folder, or a transformers model's name on the hub.
+        model: a dense model to convert and fill. A transformers model needs none, or takes a class for another head.
+        gate: your own `Router` subclass, if the model has one.
+        options: for transformers' `from_pretrained`, such as `dtype`.
+    """
+    is_built = isinstance(model, nn.Module)
+    if is_built and options:
+        raise ValueError(f"{min(options)} is an option of from_pretrained, and this model is built already.")
+    try:
+        folder = local_folder(source, options)
+        config = read_json_object(folder / "config.json")
+        settings, stored = parse_settings(config.get(KEY), source, gate), read_tensors(folder)
+    except RunError as error:
+        raise ValueError(str(error)) from None
+
+    if isinstance(model, nn.Module):
+        sites = dense_sites(model, settings)
+    else:
+        model, sites = load_without_mlps(folder, config, model, list(settings), options)
+    layers = {site: _load_layer(site, settings[site.index], stored, ep_group) for site in sites}
+    if is_built:
+        _load_the_rest(model, sites, stored)
+    install(model, layers)
+    return model if is_built else model.eval()
+
+
+@torch.no_grad()
+def _load_layer(
+    site: Site, settings: LayerSettings, stored: dict[str, LazyTensor], ep_group: ProcessGroup | None
+) -> ConvertedMLP:
+    """Takes the layer's tensors out of `stored`."""
+    with seeded(0, site.device):
+        layer = ConvertedMLP(config_for(site, settings.config), settings.gate, site.dense.dropout, ep_group)
+    base = f"{getattr(site.model, 'base_model_prefix', '')}."  # which a transformers model has only under a head
+    prefixes = (f"{name}." for name in (site.name, site.name.removeprefix(base), base + site.name))
+    prefix = next((each for each in prefixes if f"{each}router.weight" in stored), f"{site.name}.")
+    first, count = layer.experts.first_expert, layer.config.num_moe_experts
+    for name, tensor in layer.state_dict().items():
+        is_expert = name.startswith("experts.")
+        value = _take(stored, prefix + name, (count, *tensor.shape[1:]) if is_expert else tensor.shape).load()
+        tensor.copy_(value[first : first + len(tensor)] if is_expert else value)
+    _check_none_left([name for name in stored if name.startswith(prefix)])
+    return layer
+
+
+@torch.no_grad()
+def _load_the_rest(model: nn.Module, sites: list[Site], stored: dict[str, LazyTensor]) -> None:
+    """Checks every name and shape before it changes anything."""
+    gone = tuple(f"{path}." for site in sites for path in (*site.paths, *site.down_paths))
+    names: dict[Tensor, list[str]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if not name.startswith(gone):
+            names.setdefault(tensor, []).append(name)
+    values = {}
+    for tensor, aliases in names.items():
+        if tensor.is_meta:
+            raise ValueError(f"{aliases[0]} is on the meta device, so nothing can be loaded into it.")
+        for name in [name for name in aliases if name in stored] or aliases[:1]:
+            values[tensor] = _take(stored, name, tensor.shape)
+    _check_none_left(list(stored))
+    for tensor, value in values.items():
+        tensor.copy_(value.load())
+
+
+def _take(stored: dict[str, LazyTensor], name: str, shape: tuple[int, ...]) -> LazyTensor:
+    if name not in stored:
+        raise ValueError(f"The saved model lacks {name}.")
+    if stored[name].shape != tuple(shape):
+        raise ValueError(f"The saved {name} is {list(stored[name].shape)}, but the model's is {list(shape)}.")
+    return stored.pop(name)
+
+
+def _check_none_left(names: list[str]) -> None:
+    if names:
+        raise ValueError(f"The model has no place for the saved {min(names)}.")

@@ -1,0 +1,131 @@
+"""What a training loop owes to MoE layers, done for transformers' `Trainer`."""
+
+import math
+import os
+from collections import defaultdict
+from itertools import count
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch.distributed as dist
+
+from moekit.router.controls import collect_stats, routers_of, set_aux_loss_scale, update_expert_bias
+from moekit.router.statistics import LayerStats
+from moekit.training import run_folder
+
+try:
+    from transformers import DefaultFlowCallback, Trainer, TrainerCallback
+except ImportError as error:
+    raise ImportError("MoECallback needs transformers. Install moekit's hf extra.") from error
+
+
+class MoECallback(TrainerCallback):
+    """`trainer.add_callback(MoECallback(trainer))`.
+
+    It scales the routers' losses as the trainer scales its own, updates the expert bias, adds the losses to the
+    trainer's log, and writes each log with the experts' load into `folder` (by default the trainer's output folder)
+    for `moekit report`. It takes the trainer because callbacks are not told how many batches a step really has.
+    """
+
+    def __init__(self, trainer: Trainer, folder: str | os.PathLike | None = None) -> None:
+        if not isinstance(trainer, Trainer):
+            raise ValueError("MoECallback takes the trainer: trainer.add_callback(MoECallback(trainer)).")
+        self.trainer, self.folder = trainer, Path(folder or trainer.args.output_dir)
+        self._steps: list[list[LayerStats]] = []  # since the last log
+        self._line: dict[str, Any] = {}  # waits for the step's evaluation
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        _check_supported(self.trainer)
+        self._steps, self._line = [], {}
+        # Right after the callback that decides when to log, and so before those that send the log somewhere.
+        handler = self.trainer.callback_handler
+        handler.callbacks = sorted(
+            handler.callbacks, key=lambda each: (not isinstance(each, DefaultFlowCallback), each is not self)
+        )
+        if state.is_world_process_zero:
+            _open_folder(self.folder, state.global_step)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        trainer, scaler = self.trainer, self.trainer.accelerator.scaler
+        loss_scale = 1.0 if scaler is None else scaler.get_scale()
+        set_aux_loss_scale(trainer.model, loss_scale / trainer.current_gradient_accumulation_steps)
+        collect_stats(trainer.model)  # evaluation is no part of the load
+        self._write_line()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        update_expert_bias(self.trainer.model)
+        self._steps.append(collect_stats(self.trainer.model))
+        control.should_log |= control.should_evaluate or control.should_training_stop
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_log |= control.should_evaluate or control.should_training_stop
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if "loss" in logs and self._steps:
+            losses, load = _summarise(self._steps)
+            logs.update(losses)
+            state.log_history[-1].update(losses)
+            self._steps = []
+            if state.is_world_process_zero and math.isfinite(logs["loss"]):
+                self._line = {"step": state.global_step, **_finite(logs), "tokens_per_expert": load}
+        elif "eval_loss" in logs and self._line.get("step") == state.global_step:
+            self._line |= _finite({"held_out_loss": logs["eval_loss"]})
+
+    def on_save(self, *_: Any, **__: Any) -> None:
+        self._write_line()
+
+    on_train_end = on_save
+
+    def _write_line(self) -> None:
+        if self._line:
+            run_folder.append_metrics(self.folder, self._line)
+        self._line = {}
+
+
+def _check_supported(trainer: Trainer) -> None:
+    routers = routers_of(trainer.model).values()
+    if not routers:
+        raise ValueError("MoECallback found none of moekit's routers in the model. Convert it with moekit.moefy first.")
+    if any(router.ep_size > 1 for router in routers):
+        raise ValueError("Trainer would treat different ranks' experts as copies. Convert the model without ep_group.")
+    if trainer.is_deepspeed_enabled:
+        raise ValueError("MoECallback does not support DeepSpeed, which scales losses in its own way.")
+    if trainer.args.n_gpu > 1:
+        raise ValueError("MoE layers do not run under DataParallel. Use torchrun, with a process for each GPU.")
+
+
+def _open_folder(folder: Path, step: int) -> None:
+    """Go on from `step`. An earlier run's metrics are moved aside, to metrics.1.jsonl and so on."""
+    folder.mkdir(parents=True, exist_ok=True)
+    metrics, header = folder / run_folder.METRICS_FILE, run_folder.read_header(folder)
+    if header is not None and "trainer" not in header:
+        raise ValueError(f"{folder} belongs to a run of `moekit train`. Give MoECallback another folder.")
+    if not step and metrics.exists():
+        names = (metrics.with_suffix(f".{number}.jsonl") for number in count(1))
+        metrics.rename(next(name for name in names if not name.exists()))
+    run_folder.rewind_metrics(folder, step)
+    run_folder.write_header(folder, {"trainer": "transformers"})
+
+
+def _summarise(steps: list[list[LayerStats]]) -> tuple[dict[str, float], dict[str, list[int]]]:
+    """The losses' means and each layer's load, over these steps on all ranks."""
+    own = [sum(layer.tokens_per_expert for layer in each).tolist() for each in zip(*steps, strict=True)]  # type: ignore[union-attr]
+    values = defaultdict(list)
+    for layer in (layer for step in steps for layer in step if layer.aux_loss is not None):
+        share = layer.dropped / max(layer.dropped + int(layer.tokens_per_expert.sum()), 1)
+        named = {"aux_loss": layer.aux_loss, "z_loss": layer.z_loss, **layer.gate_losses, "dropped_share": share}
+        for name, value in named.items():
+            values[name].append(value)
+    ranks: list[Any] = [(own, {name: fmean(each) for name, each in values.items()})]  # type: ignore[arg-type]
+    if dist.is_initialized():
+        mine, ranks = ranks[0], [None] * dist.get_world_size()
+        dist.all_gather_object(ranks, mine)
+    loads, means = zip(*ranks, strict=True)
+    losses = {name: fmean(each[name] for each in means if name in each) for name in means[0]}
+    by_layer = zip(steps[0], zip(*loads, strict=True), strict=True)
+    return losses, {layer.name: list(map(sum, zip(*counts, strict=True))) for layer, counts in by_layer}
+
+
+def _finite(logs: dict[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in logs.items() if isinstance(value, int | float) and math.isfinite(value)}

@@ -1,0 +1,116 @@
+"""`Trainer` with the callback, against a training loop written out by hand."""
+
+import copy
+import json
+
+import pytest
+import torch
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+import moekit
+from moekit.training.report import write_report
+from tests.ranks import device
+from tests.tensors import assert_near
+from tests.unit_tests.conversion.models import batch, dense, disturb
+
+BIASED = {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
+
+
+def examples():
+    """Five, each with some padding or none."""
+    return [{name: each[row].cpu() for name, each in batch(seed).items()} for seed in (0, 1) for row in range(3)][:5]
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(examples())
+
+
+class InOrder(Trainer):
+    def _get_train_sampler(self, *_):
+        return torch.utils.data.SequentialSampler(self.train_dataset)
+
+
+def trainer_for(model, folder, data=None, callbacks=None, **options):
+    settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 3, "max_steps": 2, "logging_steps": 1}
+    settings |= {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+    settings |= {"save_strategy": "no", "disable_tqdm": True, "use_cpu": device().type == "cpu"}
+    arguments = TrainingArguments(str(folder), dataloader_pin_memory=False, **settings | options)
+    trainer = InOrder(model, arguments, train_dataset=data or examples(), eval_dataset=examples(), callbacks=callbacks)
+    trainer.add_callback(moekit.hf.MoECallback(trainer))
+    return trainer
+
+
+def converted(**options):
+    return disturb(moekit.moefy(dense(), 4, layers=[1, 3], moe_aux_loss_coeff=0.5, **options))
+
+
+def by_hand(model, steps):
+    """Each step minimises the mean loss per token, plus the balance loss's mean over its batches."""
+    optimizer = torch.optim.SGD(model.train().parameters(), lr=0.1)
+    for step in steps:
+        tokens = sum(int((each["labels"][1:] >= 0).sum()) for each in step)
+        moekit.set_aux_loss_scale(model, 1 / len(step))
+        for each in step:
+            inputs = {name: value[None].to(device()) for name, value in each.items()}
+            model(**inputs, num_items_in_batch=tokens).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        moekit.update_expert_bias(model)
+    return model.state_dict()
+
+
+def lines(folder, name="metrics.jsonl"):
+    return [json.loads(line) for line in (folder / name).read_text().splitlines()]
+
+
+@pytest.mark.parametrize(("data", "loss_scale"), [(None, None), (Stream(), None), (None, 1024)])
+def test_accumulation_with_a_short_last_step_and_loss_scaling(data, loss_scale, tmp_path):
+    model = converted(**BIASED)
+    expected = by_hand(copy.deepcopy(model), [examples()[:3], examples()[3:]])
+    trainer = trainer_for(model, tmp_path, data)
+    if loss_scale:  # what fp16=True gives it on a GPU
+        trainer.accelerator.scaler = torch.amp.GradScaler(device().type, init_scale=loss_scale, growth_interval=1)
+    trainer.train()
+    assert_near(model.state_dict(), expected)
+    assert model.model.layers[1].mlp.router.expert_bias.any()
+
+
+class Reporter(TrainerCallback):
+    def on_log(self, *_, logs, **__):
+        self.seen = getattr(self, "seen", set()) | set(logs)
+
+
+def test_the_log_and_the_report(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"earlier": 1}\n')
+    options = {"logging_steps": 500, "max_steps": 3, "eval_strategy": "steps", "eval_steps": 2}
+    trainer = trainer_for(converted(gate="noisy"), tmp_path, callbacks=[reporter := Reporter()], **options)
+    trainer.train()
+
+    assert {"aux_loss", "z_loss", "importance_loss", "load_loss"} <= reporter.seen & set(trainer.state.log_history[0])
+    assert lines(tmp_path, "metrics.1.jsonl") == [{"earlier": 1}]
+    first, last = lines(tmp_path)
+    assert (first["step"], last["step"]) == (2, 3)
+    assert first["held_out_loss"] == trainer.state.log_history[1]["eval_loss"]
+    for line, tokens in ((first, 15 + 10), (last, 15)):  # without padding, and without the evaluation between them
+        routes = {name: sum(counts) for name, counts in line["tokens_per_expert"].items()}
+        assert routes == {"model.layers.1.mlp": 2 * tokens, "model.layers.3.mlp": 2 * tokens}
+    assert "at step 3" in write_report(tmp_path)[0]
+
+
+def test_a_run_resumes(tmp_path):
+    options = {"max_steps": 3, "save_strategy": "steps", "save_steps": 1}
+    whole = trainer_for(converted(**BIASED), tmp_path, **options)
+    whole.train()
+    losses = [line["loss"] for line in lines(tmp_path)]
+    resumed = trainer_for(moekit.load_moefied(tmp_path / "checkpoint-1"), tmp_path, **options)
+    resumed.train(str(tmp_path / "checkpoint-1"))
+    assert_near(resumed.model.state_dict(), whole.model.state_dict())
+    assert_near([line["loss"] for line in lines(tmp_path)], losses)
+
+
+def test_refusals(tmp_path):
+    with pytest.raises(ValueError, match="takes the trainer"):
+        moekit.hf.MoECallback(tmp_path)
+    with pytest.raises(ValueError, match="none of moekit's routers"):
+        trainer_for(dense(), tmp_path).train()
