@@ -39,7 +39,7 @@ def read_tensors(folder: Path) -> dict[str, LazyTensor]:
             f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. Pickles such as pytorch_model.bin are not read, "
             "since they can run code: load those in transformers and call save_pretrained."
         )
-    tensors = {}
+    tensors: dict[str, LazyTensor] = {}
     for file, listed in read_index(folder).items():
         if not (folder / file).is_file():
             raise RunError(f"{folder / file} is missing, though {INDEX_FILE} lists it.")

@@ -13,13 +13,12 @@ from moekit.messages import RunError
 
 
 def write_tensors(
-    folder: Path, tensors: Mapping[str, LazyTensor], max_shard_bytes: int, advance: Callable[[int], None]
+    folder: Path, tensors: Mapping[str, LazyTensor], max_shard_bytes: int, advance: Callable[[float], None]
 ) -> None:
-    """`advance` is told the bytes of each shard that has been written."""
+    """`advance` is told of progress in bytes: half of a tensor's when it is made, and half when it is written."""
     shards = plan_shards({name: tensor.nbytes for name, tensor in tensors.items()}, max_shard_bytes)
     for file, names in shards.items():
-        _write_shard(folder / file, {name: tensors[name] for name in names})
-        advance(sum(tensors[name].nbytes for name in names))
+        _write_shard(folder / file, {name: tensors[name] for name in names}, advance)
     if len(shards) > 1:
         index = {
             "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
@@ -43,9 +42,12 @@ def plan_shards(sizes: Mapping[str, int], max_shard_bytes: int) -> dict[str, lis
     return {f"model-{number:05}-of-{len(shards):05}.safetensors": names for number, names in enumerate(shards, 1)}
 
 
-def _write_shard(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
-    # Copies: safetensors refuses tensors that share memory, and a view would keep its source mapped.
-    loaded = {name: tensor.load().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+def _write_shard(path: Path, tensors: Mapping[str, LazyTensor], advance: Callable[[float], None]) -> None:
+    loaded = {}
+    for name, tensor in tensors.items():
+        # A copy: safetensors refuses tensors that share memory, and a view would keep its source mapped.
+        loaded[name] = tensor.load().clone(memory_format=torch.contiguous_format)
+        advance(tensor.nbytes / 2)
     path.touch()
     mode = path.stat().st_mode
     try:
@@ -53,3 +55,4 @@ def _write_shard(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
     except SafetensorError as error:
         raise RunError(f"Cannot write {path.name}: {error}") from None
     path.chmod(mode)  # safetensors makes its files private, whatever the umask
+    advance(sum(tensor.nbytes for tensor in tensors.values()) / 2)

@@ -19,7 +19,7 @@ _MAX_EXPERTS = 4096
 def upcycle(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on the Hugging Face hub.")],
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")],
-    experts: Annotated[int, in_panel("Experts", "Experts per layer.", max=_MAX_EXPERTS)] = 8,
+    experts: Annotated[int, in_panel("Experts", "Experts per layer.", min=1, max=_MAX_EXPERTS)] = 8,
     top_k: Annotated[int, in_panel("Experts", "Experts per token.")] = 2,
     granularity: Annotated[int, in_panel("Experts", "Cut each copy of the MLP into this many experts.")] = 1,
     layers: Annotated[

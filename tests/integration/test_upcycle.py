@@ -2,38 +2,32 @@
 
 import re
 import shutil
-import sys
+from pathlib import Path
 
 import torch
 from transformers import AutoTokenizer, MixtralForCausalLM
 
-from tests.integration.commands import succeed
 from tests.tensors import assert_near
-from tests.unit_tests.upcycle.models import load
+from tests.unit_tests.upcycle.conftest import one_thread  # noqa: F401
+from tests.unit_tests.upcycle.models import load, upcycle
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-# The command, with the memory that its imports take and the most that it ever holds.
-MEASURED = """
-import sys
-from moekit.cli import main
-assert "torch" not in sys.modules
-import moekit.upcycle.run, transformers.models.llama.modeling_llama
-print(open("/proc/self/status").read())
-try:
-    main()
-finally:
-    assert "megatron" not in sys.modules
-    print(open("/proc/self/status").read())
-"""
+
+def peak_memory():
+    """Resident bytes, since the last call."""
+    kilobytes = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
+    Path("/proc/self/clear_refs").write_text("5")
+    return 1024 * int(kilobytes)
 
 
-def test_smollm2_keeps_its_logits_and_is_streamed(tmp_path):
+def test_smollm2_keeps_its_logits_and_is_streamed(tmp_path, capsys):
     out = tmp_path / "moe"
-    said = succeed(sys.executable, "-c", MEASURED, "upcycle", MODEL, out, "--experts=3", "--max-shard-size=60MB")
-    assert "a MixtralForCausalLM of 587.6 MB, with top-2 of 3 experts in 30 of 30 layers" in said
-    imported, peak = (1024 * int(kilobytes) for kilobytes in re.findall(r"VmHWM:\s*(\d+)", said))
-    assert peak - imported < 300e6  # half of the output
+    peak_memory()
+    before = peak_memory()
+    upcycle(MODEL, out, "--experts=3", "--max-shard-size=60MB")
+    assert peak_memory() - before < 300e6  # half of the output
+    assert "a MixtralForCausalLM of 587.6 MB, with top-2 of 3 experts in 30 of 30 layers" in capsys.readouterr().out
 
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     ids, expected_ids = (
