@@ -1,6 +1,7 @@
 """The experts' activations, with the derivatives that the lean backward recomputes them for."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -21,6 +22,16 @@ def squared_relu(z: Tensor) -> Tensor:
 
 def quick_gelu(z: Tensor) -> Tensor:
     return z * torch.sigmoid(_QUICK * z)
+
+
+@dataclass(frozen=True)
+class RowFunction:
+    """An activation that takes whole rows, [n, 2F or F] -> [n, F], and so does any gating itself."""
+
+    function: Callable[[Tensor], Tensor]
+
+    def __call__(self, z: Tensor) -> Tensor:
+        return self.function(z).to(z.dtype)
 
 
 # The names that `expert_mlp` takes: the function, and whether it gates a second half of the input.
@@ -51,19 +62,33 @@ _OTHERS: WeakValueDictionary[str, Elementwise] = WeakValueDictionary()
 _FOR_GOOD: dict[str, Elementwise] = {}
 
 
-def key_of(function: Elementwise, like: Tensor) -> str:
-    """The key under which `function_of` finds `function`, which will run on tensors such as `like`."""
+def is_named(function: Elementwise) -> bool:
+    """Whether the kernels have `function` built in."""
+    return any(function is known for known, _ in NAMED.values())
+
+
+def key_of(function: Elementwise, like: Tensor, widths: tuple[int, int] = (1, 1)) -> str:
+    """The key under which `function_of` finds `function`, which will run on tensors such as `like`.
+
+    A `RowFunction` needs the `widths` of its input and its output.
+    """
     for key in _DERIVATIVES:
         if function is NAMED[key][0]:
             return key
     if getattr(function, "__module__", None) in _MEGATRONS_MODULES and function.__name__ in _DERIVATIVES:
         return function.__name__
     with torch.enable_grad():
-        if function(like.new_zeros(1, 1, dtype=working_dtype(like.dtype))).requires_grad:
-            raise ValueError(
-                f"The activation {function!r} has trainable parameters, which the fused experts cannot "
-                "train. Use a function without parameters."
-            )
+        sample = function(like.new_zeros(1, widths[0], dtype=working_dtype(like.dtype)))
+    if sample.requires_grad:
+        raise ValueError(
+            f"The activation {function!r} has trainable parameters, which the fused experts cannot "
+            "train. Use a function without parameters."
+        )
+    if sample.shape != (1, widths[1]):
+        raise ValueError(
+            f"The activation {function!r} must turn [1, {widths[0]}] into [1, {widths[1]}], "
+            f"but gives {list(sample.shape)}."
+        )
     key = f"function at {id(function):#x}"
     try:
         _OTHERS[key] = function
@@ -84,6 +109,7 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 class Activation(NamedTuple):
     """`f(z)`, or `f(min(gate, clamp)) * (clip(up, ±clamp) + offset)` for `z = [gate, up]`.
 
+    A `RowFunction` is the first kind, whatever it does inside.
     Results are new tensors in the working dtype. A caller may ask for a named activation's in a narrower `dtype`.
     """
 
@@ -106,6 +132,8 @@ class Activation(NamedTuple):
     def with_pullback(self, z: Tensor, dtype: torch.dtype | None = None) -> tuple[Tensor, Pullback]:
         """The activation of `z`, and the function that turns its gradient, which it overwrites, into that of `z`."""
         z = self._cast(z, dtype)
+        if isinstance(function := function_of(self.key), RowFunction):
+            return _through_autograd(function, z)
         if not self.gated:
             opened, derivative = self._differentiate(z)
             return opened, lambda grad: derivative(grad, grad)
@@ -139,9 +167,14 @@ class Activation(NamedTuple):
         function = function_of(self.key)
         if self.is_named:
             return function(z), lambda grad, out: _DERIVATIVES[self.key](grad, z, out)
-        # Inside a torch op, autograd is off at a level that `enable_grad` does not reach, and this does.
-        with torch.inference_mode(False), torch.enable_grad():
-            leaf = z.detach().requires_grad_()
-            output = function(leaf.clone())
-            (slope,) = torch.autograd.grad(output, leaf, torch.ones_like(output))
-        return output.detach().clone(), lambda grad, out: torch.mul(grad, slope, out=out)
+        output, pullback = _through_autograd(function, z)
+        slope = pullback(torch.ones_like(output))
+        return output, lambda grad, out: torch.mul(grad, slope, out=out)
+
+
+def _through_autograd(function: Callable[[Tensor], Tensor], z: Tensor) -> tuple[Tensor, Pullback]:
+    # Inside a torch op, autograd is off at a level that `enable_grad` does not reach, and this does.
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = z.detach().requires_grad_()
+        output = function(leaf.clone())
+    return output.detach().clone(), lambda grad: torch.autograd.grad(output, leaf, grad)[0]

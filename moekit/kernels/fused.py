@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moekit.config import BACKENDS, check_choice
 from moekit.kernels import backends, delayed, eager
-from moekit.kernels.activations import NAMED, Activation, Elementwise, key_of
+from moekit.kernels.activations import NAMED, Activation, Elementwise, RowFunction, key_of
 from moekit.kernels.cpu import decode
 from moekit.kernels.op import forward, forward_op, pack
 from moekit.kernels.operands import ExpertWeights, PerExpert
@@ -92,6 +92,8 @@ def fused_experts(
 
 def _activation(x: Tensor, experts: ExpertWeights, gated: bool, options: Options) -> Activation:
     function = options.activation
+    if isinstance(function, RowFunction):
+        return Activation(key_of(function, x, (len(experts.weight1[0]), experts.weight2[0].shape[1])), gated=False)
     if isinstance(function, str):
         check_choice("activation", function, tuple(NAMED))
         if NAMED[function][1] != gated:

@@ -82,7 +82,8 @@ def _times_weight(rows: Tensor, weight: Tensor, permutation: Permutation, transp
     width = weight.shape[1 if transpose else 2]
     if not len(rows):
         return rows.new_empty(0, width)
-    weight = _aligned(weight)
+    # The GEMM takes a matrix by rows or by columns, so neither kind is copied.
+    weight = _aligned(weight.mT).mT if weight.mT.is_contiguous() else _aligned(weight)
     product = F.grouped_mm(_aligned(rows), weight.mT if transpose else weight, offs=permutation.group_ends)
     return product[:, :width].contiguous()
 
