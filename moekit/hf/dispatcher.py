@@ -1,0 +1,59 @@
+"""The all-to-all dispatcher behind transformers' interface for expert parallelism."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from transformers.distributed.expert_parallel import EPImplementation
+
+from moekit.hf.experts import NAME
+from moekit.hf.routes import route_by_route
+from moekit.kernels.activations import working_dtype
+from moekit.kernels.op import check_ids
+from moekit.moe.layer import as_tokens, is_training
+from moekit.router.router import Routing
+from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
+from moekit.token_dispatcher.base import Delivery
+
+
+class ExpertParallel(EPImplementation):
+    """Sends a token once to each rank that holds any of its experts, where transformers' own sends it k times."""
+
+    def __init__(self, experts: Any, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> None:
+        super().__init__(experts, ep_mesh, tp_mesh)
+        self.experts, self.num_experts = experts, self.num_local_experts * ep_mesh.size()
+        self.dispatcher = AllToAllDispatcher(self.num_experts, ep_mesh.get_group())
+
+    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        check_ids(top_k_index, self.num_experts, top_k_index.numel())
+        weights = top_k_weights.to(working_dtype(top_k_weights.dtype))  # the ids travel in this dtype too
+        tokens, ids, weights = (_my_share(each, self.tp_mesh) for each in (hidden_states, top_k_index, weights))
+        work = self.dispatcher.dispatch(as_tokens(tokens), Routing(ids, weights), is_training(self.experts))
+        y = self.dispatcher.combine(self._compute(work).to(work.rows.dtype), work.handle)
+        return _all_shares(y, self.tp_mesh, hidden_states)
+
+    def _compute(self, work: Delivery) -> Tensor:
+        rows, ids, weights, num_routes, _ = work
+        if self.experts.config._experts_implementation == NAME:
+            return self.experts_forward(rows, ids, weights, num_routes=num_routes)
+        return route_by_route(self._run_other_experts, rows, ids, weights, self.num_local_experts, num_routes)
+
+    def _run_other_experts(self, rows: Tensor, ids: Tensor) -> Tensor:
+        """They get a spare row, since with none they leave the graph, and other ranks would wait in backward."""
+        rows, ids = F.pad(rows, (0, 0, 0, 1)), F.pad(ids, (0, 0, 0, 1))
+        return self.experts_forward(rows, ids, rows.new_ones(ids.shape))[:-1]
+
+
+def _my_share(whole: Tensor, mesh: DeviceMesh) -> Tensor:
+    """The ranks of a tensor-parallel `mesh` hold the same tokens, and each sends only its share of them."""
+    if mesh.size() == 1:
+        return whole
+    return DTensor.from_local(whole, mesh, [Replicate()]).redistribute(placements=[Shard(0)]).to_local()
+
+
+def _all_shares(share: Tensor, mesh: DeviceMesh, like: Tensor) -> Tensor:
+    if mesh.size() == 1:
+        return share
+    return DTensor.from_local(share, mesh, [Shard(0)], shape=like.shape, stride=(like.shape[1], 1)).full_tensor()
