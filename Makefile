@@ -10,7 +10,7 @@ READY := $(VENV)/.installed
 # uv does the same job several times faster, where it is installed.
 INSTALL := $(if $(shell uv --version 2>/dev/null),uv pip install --compile-bytecode --python $(BIN)/python,$(BIN)/python -m pip install)
 
-.PHONY: train test test-gpu lint bench bench-skew install
+.PHONY: train test test-gpu lint bench bench-hf bench-skew install
 
 train: $(READY)
 	$(BIN)/python -m moekit train $(ARGS)
@@ -25,6 +25,9 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+bench-hf: $(READY)
+	$(BIN)/python benchmarks/huggingface.py $(ARGS)
 
 bench-skew: $(READY)
 	$(BIN)/python benchmarks/skew.py $(ARGS)
