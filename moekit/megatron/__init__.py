@@ -1,5 +1,6 @@
 """moekit inside Megatron-Core: put `swap_moe` around a layer spec, or take a spec from here."""
 
+from moekit.megatron.conversion.provider import moefy_provider
 from moekit.megatron.host import cpu_host, torch_fallbacks
 from moekit.megatron.layer import MoELayer
 from moekit.megatron.router import Router
@@ -15,6 +16,7 @@ __all__ = [
     "cpu_host",
     "get_gpt_layer_local_spec",
     "get_gpt_layer_with_transformer_engine_spec",
+    "moefy_provider",
     "swap_moe",
     "torch_fallbacks",
 ]

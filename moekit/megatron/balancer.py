@@ -5,6 +5,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
 
+from moekit.config import balance_coefficients
 from moekit.megatron.compat import LossGroups, log_loss, per_token_factor
 from moekit.router import balancer
 from moekit.router.statistics import backward_may_follow, is_recompute
@@ -51,6 +52,15 @@ class Balancer(balancer.Balancer):
         if not is_recompute() and backward_may_follow():
             for name, loss in losses.items():
                 self.log(name, loss)
+                if name not in _LOGGED_AS:  # a gate's own: Megatron's training loop reports only the names it knows
+                    self.log("aux_loss", loss)
+
+    def log_zeros(self, gate_loss_names: tuple[str, ...]) -> None:
+        """Make the log's entries, as a router with these losses of its own would. This balancer serves no router."""
+        names, self.layer_number = list(balance_coefficients(self.config)), 1
+        names += gate_loss_names if "aux_loss" in names else ()
+        for name in names + ["z_loss"] * bool(self.config.moe_z_loss_coeff):
+            self.log(name, torch.zeros((), device=torch.cuda.current_device()))
 
     def log(self, name: str, loss: Tensor) -> None:
         groups = LossGroups(summed=self.sequence_group)

@@ -10,7 +10,7 @@ from megatron.core.transformer.mlp import apply_swiglu_sharded_factory
 from megatron.core.transformer.moe import experts, moe_layer, moe_utils
 from megatron.core.transformer.moe.router_replay import RouterReplay
 from megatron.core.transformer.spec_utils import ModuleSpec, build_module
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 try:
@@ -53,6 +53,15 @@ def checkpoint(function: Callable[[Tensor], Any], config: Any, tp_group: Process
     if config.fp8 or config.fp4:
         return moe_layer.te_checkpoint(function, False, tensor_parallel.get_cuda_rng_tracker, tp_group, x)
     return tensor_parallel.checkpoint(function, False, x)
+
+
+def set_pre_mlp_norm(layer: Any, norm: nn.Module) -> None:
+    """Give a transformer layer that was built without one a norm before its MLP, and note that as it would have."""
+    config, layer.pre_mlp_layernorm = layer.config, norm
+    recomputed = config.recompute_modules if config.recompute_granularity == "selective" else ()
+    layer.recompute_pre_mlp_layernorm = "layernorm" in recomputed
+    if IS_NEW:
+        layer.mhc_checkpoint_pre_mlp_layernorm = True
 
 
 def new_replay(is_mtp_layer: bool) -> RouterReplay:

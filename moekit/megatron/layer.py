@@ -55,7 +55,7 @@ class MoELayer(Stages, stock.MoELayer):
         options, groups = as_ours(submodules, config), pg_collection or get_default_pg_collection()
         _check_config(config, groups)
         device = torch.device("cpu" if config.use_cpu_initialization else torch.cuda.current_device())
-        router = Router(
+        router = options.router(
             config,
             groups,
             is_mtp_layer=is_mtp_layer,

@@ -1,5 +1,6 @@
 """moekit's router, with the arguments, random streams and replay switch of Megatron's."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -45,9 +46,12 @@ class Router(router.Router):
         self.mtp_layer_number: int | None = None  # set by a hybrid stack
         self.router_replay = new_replay(is_mtp_layer) if config.moe_enable_routing_replay else None
         self.maps_padding = False  # Megatron's dropless dispatchers count on k routes for every token
+        self._mark_parameters()
+
+    def _mark_parameters(self) -> None:
         for parameter in self.parameters():
-            vars(parameter)["sequence_parallel"] = config.sequence_parallel
-            if getattr(config, "moe_router_skip_muon", False):
+            vars(parameter)["sequence_parallel"] = self.config.sequence_parallel  # Megatron sums their gradients
+            if getattr(self.config, "moe_router_skip_muon", False):
                 vars(parameter)["use_muon"] = False
 
     def set_layer_number(self, layer_number: int) -> None:
@@ -118,3 +122,19 @@ class Router(router.Router):
         own = torch.where(ids < 0, torch.arange(k, device=ids.device), ids)  # stock cannot replay a -1
         _, chosen = self.router_replay.get_replay_topk(logits.detach(), k, None, None, lambda *_, **__: (None, own))
         return None if chosen is own else chosen
+
+
+class _Gate(Router):
+    """A gate's draws come from the current stream, which `TransformerBlock` forks by rank and a recompute restores."""
+
+    _jitters_in_eval = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._mark_parameters()  # again, for those that a subclass of Megatron's router has added since
+
+
+@cache
+def with_gate(gate: type[router.Router]) -> type[Router]:
+    """The router that routes as `gate` does, under Megatron."""
+    return type(gate.__name__, (_Gate, gate), {})

@@ -12,6 +12,7 @@ from megatron.core.transformer.moe.router import TopKRouter
 from moekit.config import BACKENDS, GROUP_SCORES, check_choice, check_count, check_values
 from moekit.megatron.compat import is_legacy_grouped_mlp, open_slot
 from moekit.megatron.experts import GroupedMLP, MegatronExperts, SequentialMLP, TEGroupedMLP
+from moekit.megatron.router import Router
 
 _OWNERS = ("auto", "moekit", "stock")
 
@@ -21,6 +22,7 @@ class MoESubmodules:
     """The config decides the rest. `swap_moe` describes the options."""
 
     experts: type[MegatronExperts] = GroupedMLP
+    router: type[Router] = Router
     replaced: stock.MoESubmodules | None = None  # which has the shared expert, and stock's experts
     router_bias: bool | None = None  # None: as stock if `as_stock`, and otherwise no bias
     group_score: str | None = None  # None: as stock if `as_stock`, and otherwise the core's default
