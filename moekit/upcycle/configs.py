@@ -7,6 +7,7 @@ config, in whichever spelling it has, and every field is then written out.
 import copy
 import dataclasses
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,9 @@ def dense_config(fields: dict[str, Any], path: Path) -> PreTrainedConfig:
         dense = CONFIG_MAPPING[kind].from_dict(copy.deepcopy(fields))
     except Exception as error:  # its checks raise several kinds
         raise RunError(f"transformers refuses {path}: {error}") from None
+    theta = dense.rope_parameters.get("rope_theta")
+    if not isinstance(theta, int | float) or not 0 < theta < math.inf:
+        raise RunError(f"{path} has rope_theta {json.dumps(theta)}, which must be a positive number.")
     for name in dense.architectures or ():
         if not name.endswith("ForCausalLM"):
             raise RunError(f"{path} describes a {name}, but only causal language models can be upcycled.")

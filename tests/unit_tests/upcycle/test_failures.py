@@ -47,6 +47,7 @@ def refused(source, message, *flags):
         ({"architectures": ["LlamaForSequenceClassification"]}, "describes a LlamaForSequenceClassification"),
         ({"model_type": "qwen3", "use_sliding_window": True, "max_window_layers": 1}, "Only some .* sliding window"),
         ({"hidden_size": "32"}, "transformers refuses .*hidden_size"),
+        ({"rope_theta": float("nan")}, "has rope_theta NaN"),
         ({"hidden_act": "mine"}, "cannot build .*mine"),
         ({"intermediate_size": 40}, r"gate_proj.weight has shape \[48, 32\], but config.json implies \[40, 32\]"),
         ({"num_hidden_layers": 2}, "holds model.layers.2.input_layernorm.weight and 8 more"),
