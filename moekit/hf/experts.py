@@ -58,8 +58,8 @@ def _parameters(module: Any) -> ExpertWeights:
 
 def _activation(module: Any) -> Elementwise:
     """A family's own gate runs as it is written. That also settles whether gate and up columns are interleaved."""
-    has_own_gate = getattr(module._apply_gate, "__name__", None) != "_default_apply_gate"
-    if module.has_gate and has_own_gate:
+    gate = vars(module).get("_apply_gate", type(module)._apply_gate)  # unbound, or dynamo may misread its name
+    if module.has_gate and getattr(gate, "__name__", None) != "_default_apply_gate":
         return RowFunction(module._apply_gate)
     return plain_activation(module.act_fn)
 

@@ -18,6 +18,10 @@ from tests.unit_tests.hf.families import EXPERTS, HIDDEN, K, some_text, tiny_mod
 OWN_BATCHES, ONE_BATCH = {"fsdp_size": 2}, {"tp_size": 2, "tp_plan": {}}
 
 
+def save(family, folder, **options):
+    tiny_model(family, **options).save_pretrained(folder, save_original_format=False)  # which loads faster
+
+
 def load(folder, experts="moekit", dispatcher="moekit", layout=ONE_BATCH, dtype=torch.float32):
     """The model at EP=2, and the same on this rank alone."""
     register()
@@ -58,7 +62,7 @@ def _train(folder, experts, dispatcher, layout):
     ],
 )
 def test_logits_and_gradients(family, experts, dispatcher, layout, tmp_path):
-    tiny_model(family).save_pretrained(tmp_path)
+    save(family, tmp_path)
     run_on(2, _train, tmp_path, experts, dispatcher, layout)
 
 
@@ -81,13 +85,13 @@ def _run_experts(folder, experts, ids, dtype=torch.float32):
 
 @pytest.mark.parametrize("experts", ["moekit", "grouped_mm"])
 def test_a_rank_that_sends_nothing_or_receives_nothing(experts, tmp_path):
-    tiny_model("qwen3_moe").save_pretrained(tmp_path)
+    save("qwen3_moe", tmp_path, num_hidden_layers=1)
     for ids in ([[0, 1, 3]], [[4, 5, 7]]):
         run_on(2, _run_experts, tmp_path, experts, torch.tensor(ids))
 
 
 def test_ids_that_bf16_cannot_hold(tmp_path):
-    tiny_model("qwen3_moe", num_experts=264, num_local_experts=264, num_hidden_layers=1).save_pretrained(tmp_path)
+    save("qwen3_moe", tmp_path, num_experts=264, num_local_experts=264, num_hidden_layers=1)
     run_on(2, _run_experts, tmp_path, "moekit", torch.tensor([[256, 3, 262], [260, 258, 1]]), torch.bfloat16)
 
 
@@ -103,5 +107,5 @@ def _count_bytes(folder):
 
 
 def test_a_token_crosses_once(tmp_path):
-    tiny_model("qwen3_moe").save_pretrained(tmp_path)
+    save("qwen3_moe", tmp_path, num_hidden_layers=1)
     run_on(2, _count_bytes, tmp_path)

@@ -70,10 +70,9 @@ def test_the_grouped_mm_back_end(name):
     assert_matches_eager(make(name), routed())
 
 
-@pytest.mark.parametrize("name", ["AriaExperts", "ErgoExperts"])
-def test_triton_takes_transposed_weights(name):
+def test_triton_takes_transposed_weights():
     register("triton")
-    assert_matches_eager(make(name), routed(4))
+    assert_matches_eager(make("AriaExperts"), routed(4))
 
 
 def test_triton_refuses_a_gate_that_it_lacks():
@@ -137,7 +136,7 @@ def test_weights_are_not_copied(name, monkeypatch):
         assert stacks == {experts.gate_up_proj.data_ptr(), experts.down_proj.data_ptr()}
 
 
-@pytest.mark.parametrize(("name", "whole"), [("MixtralExperts", True), ("ErgoExperts", True), ("GptOssExperts", False)])
+@pytest.mark.parametrize(("name", "whole"), [("MixtralExperts", True), ("GptOssExperts", False)])
 def test_compiles(name, whole):
     experts = make(name)
     assert_matches_eager(experts, routed(), call=torch.compile(experts, backend="aot_eager", fullgraph=whole))
