@@ -189,10 +189,20 @@ def _adam() -> Patches:
         return
     owner = distrib_optimizer.DistributedOptimizer
     real_save, real_load = owner.state_dict, owner.load_state_dict
-    real_set = owner._set_main_param_and_optimizer_states
+    real_set, real_step = owner._set_main_param_and_optimizer_states, owner.step_with_ready_grads
+
+    def step_with_ready_grads(self: Any) -> Any:
+        self._steps_taken = getattr(self, "_steps_taken", 0) + 1
+        return real_step(self)
 
     def state_dict(self: Any) -> Any:
-        """Loading starts by asking for the state, which torch's Adam lacks until its first step."""
+        """Loading starts by asking for the state, which torch's Adam lacks until its first step.
+
+        The experts' optimizer on a dense stage never has any, and yet rank 0's step count is saved for all ranks.
+        """
+        if not any(group["params"] for group in self.optimizer.param_groups):
+            with mock.patch.dict(self.optimizer.state, none={"step": torch.tensor(getattr(self, "_steps_taken", 0.0))}):
+                return real_save(self)
         if not self.optimizer.state:
             for group in self.optimizer.param_groups:
                 for parameter in group["params"]:
@@ -203,6 +213,7 @@ def _adam() -> Patches:
     def load_state_dict(self: Any, state_dict: Any) -> None:
         """Megatron gives all parameters one step tensor, which each of them would then advance."""
         real_load(self, state_dict)
+        self._steps_taken = state_dict["optimizer"]["param_groups"][0]["step"]
         for state in self.optimizer.state.values():
             state["step"] = state["step"].clone()
 
@@ -212,6 +223,7 @@ def _adam() -> Patches:
         step = self._get_main_param_and_optimizer_states(model_param).get("step")
         return real_set(self, model_param, tensors if step is None else tensors | {"step": step})
 
+    yield owner, "step_with_ready_grads", step_with_ready_grads
     yield owner, "state_dict", state_dict
     yield owner, "load_state_dict", load_state_dict
     yield owner, "_set_main_param_and_optimizer_states", set_states

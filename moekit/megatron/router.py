@@ -1,6 +1,5 @@
 """moekit's router, with the arguments, random streams and replay switch of Megatron's."""
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -134,7 +133,6 @@ class _Gate(Router):
         self._mark_parameters()  # again, for those that a subclass of Megatron's router has added since
 
 
-@cache
 def with_gate(gate: type[router.Router]) -> type[Router]:
     """The router that routes as `gate` does, under Megatron."""
     return type(gate.__name__, (_Gate, gate), {})

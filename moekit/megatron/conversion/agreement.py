@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as dist
-from megatron.core.process_groups_config import ProcessGroupCollection
 from torch.distributed import ProcessGroup
 
 
@@ -16,18 +15,13 @@ def from_group(value: object, group: ProcessGroup) -> list[Any]:
     return values
 
 
-def from_all_ranks(value: object, groups: ProcessGroupCollection) -> list[Any]:
-    """The values of all ranks that hold a part of the model, in one order."""
-    return [each for stage in from_group(from_group(value, groups.tp_dp_cp), groups.pp) for each in stage]
-
-
 @contextmanager
-def failing_together(groups: ProcessGroupCollection) -> Iterator[None]:
+def failing_together(group: ProcessGroup) -> Iterator[None]:
     """An error on one rank is raised on all, where they would have waited for it. The body may run no collective."""
     try:
         yield
     except Exception as error:
-        from_all_ranks(f"Rank {dist.get_rank()} failed with {type(error).__name__}: {error}", groups)
+        from_group(f"Rank {dist.get_rank()} failed with {type(error).__name__}: {error}", group)
         raise
-    if problem := next(filter(None, from_all_ranks(None, groups)), None):
+    if problem := next(filter(None, from_group(None, group)), None):
         raise ValueError(problem)

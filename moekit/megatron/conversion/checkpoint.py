@@ -4,45 +4,45 @@ Megatron's own loaders want all of a rank's virtual stages at once, and on 0.16.
 """
 
 import os
+from typing import TypeAlias
 
 import torch
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
-from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import nn
+from torch.distributed import ProcessGroup
 
-from moekit.megatron.conversion.agreement import failing_together, from_group
+from moekit.megatron.conversion.agreement import from_group
 from moekit.megatron.conversion.formats import Stored, open_checkpoint
 
 # The forms that keys take: layers stacked, a key for each layer, and also one for each half of a gated weight.
-_KEY_FORMS = ({}, {"non_homogeneous_layers": True}, {"singleton_local_shards": True})
+_KEY_FORMS: tuple[dict, ...] = ({}, {"non_homogeneous_layers": True}, {"singleton_local_shards": True})
 
-Entry = ShardedTensor | ShardedTensorFactory
+Entry: TypeAlias = ShardedTensor | ShardedTensorFactory
 
 
 class DenseCheckpoint:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = path
+        self._stored: set[str] = set()
         self._read: set[str] = set()  # by this rank's virtual stages so far
 
     @torch.no_grad()
-    def load(self, model: nn.Module, block: TransformerBlock) -> None:
-        """All ranks must call this. Each weight must be in the checkpoint, and each stored weight in some stage."""
-        groups = block.pg_collection
-        with failing_together(groups):
-            stored = open_checkpoint(self.path)
-            forms = [_entries(model, form | {"dp_cp_group": groups.dp_cp}) for form in _KEY_FORMS]
-            entries = min(forms, key=lambda entries: len(_keys(entries) - stored.keys))
-            if missing := _keys(entries) - stored.keys:
-                raise ValueError(f"The checkpoint {self.path} is not this dense model's: it lacks {_some(missing)}.")
-            for entry in entries:
-                _fill(entry, stored)
-            self._read |= _keys(entries)
+    def load(self, model: nn.Module, dp_group: ProcessGroup) -> None:
+        """Each of `model`'s weights must be in the checkpoint. This runs no collective."""
+        stored = open_checkpoint(self.path)
+        forms = [_entries(model, form | {"dp_cp_group": dp_group}) for form in _KEY_FORMS]
+        entries = max(forms, key=lambda entries: len(_keys(entries) & stored.keys))
+        if missing := _keys(entries) - stored.keys:
+            raise ValueError(f"The checkpoint {self.path} is not this dense model's: it lacks {_some(missing)}.")
+        for entry in entries:
+            _fill(entry, stored)
+        self._stored, self._read = stored.keys, self._read | _keys(entries)
 
-        if (block.vp_stage or 0) + 1 == (block.config.virtual_pipeline_model_parallel_size or 1):
-            read, self._read = set().union(*from_group(self._read, groups.pp)), set()
-            if homeless := stored.keys - read:
-                raise ValueError(f"The model has no place for {_some(homeless)} of the checkpoint {self.path}.")
+    def check_all_was_read(self, pp_group: ProcessGroup) -> None:
+        read, self._read = set().union(*from_group(self._read, pp_group)), set()
+        if homeless := self._stored - read:
+            raise ValueError(f"The model has no place for {_some(homeless)} of the checkpoint {self.path}.")
 
 
 def _entries(model: nn.Module, metadata: dict) -> list[Entry]:

@@ -64,23 +64,15 @@ def looking_dense(*configs: TransformerConfig) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def becoming_moe(
+def make_moe(
     config: TransformerConfig, groups: ProcessGroupCollection, recipe: Recipe, layers: list[int], options: dict
-) -> Iterator[None]:
-    """The change lasts, unless the body fails."""
+) -> None:
     check_values(config, dict.fromkeys(("fp8_param", "fp4_param"), (False,)), "moefy_provider")
-    before = dict(vars(config))
-    try:
-        vars(config).update(_moe_fields(config, groups, recipe, layers, options))
-        if config.add_bias_linear and config.expert_tensor_parallel_size > 1:
-            raise ValueError("Experts with biases need initialize_model_parallel(expert_tensor_parallel_size=1).")
-        check_config(config, groups.ep.size())
-        config.__post_init__()  # Megatron's checks, and the fields that it derives
-        yield
-    except BaseException:
-        vars(config).update(before)
-        raise
+    vars(config).update(_moe_fields(config, groups, recipe, layers, options))
+    if config.add_bias_linear and config.expert_tensor_parallel_size > 1:
+        raise ValueError("Experts with biases need initialize_model_parallel(expert_tensor_parallel_size=1).")
+    check_config(config, groups.ep.size())
+    config.__post_init__()  # Megatron's checks, and the fields that it derives
 
 
 def _moe_fields(

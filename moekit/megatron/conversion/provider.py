@@ -2,20 +2,22 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import nn
+from torch.distributed import ProcessGroup
 
 from moekit.conversion.recipe import Recipe, choose_layers
 from moekit.megatron.balancer import Balancer
-from moekit.megatron.conversion.agreement import failing_together, from_all_ranks
+from moekit.megatron.conversion.agreement import failing_together, from_group
 from moekit.megatron.conversion.checkpoint import DenseCheckpoint
-from moekit.megatron.conversion.config import becoming_moe, looking_dense, split_options
+from moekit.megatron.conversion.config import looking_dense, make_moe, split_options
 from moekit.megatron.conversion.layers import build_moe, dense_layers, install, transformer_block
 from moekit.router.gates import router_class
 from moekit.router.router import Router
@@ -39,8 +41,8 @@ def moefy_provider(
 ) -> Callable[Arguments, Model]:
     """A provider of `model_provider`'s models, with MoE layers in place of their dense MLPs.
 
-    All ranks must call it together. It changes the model's config in place, since Megatron's schedules and
-    log read that. `moekit.moefy` describes the other arguments.
+    All ranks must call it together, for each virtual stage in order. It changes the model's config in place,
+    since Megatron's schedules and log read that. `moekit.moefy` describes the other arguments.
 
     Args:
         layers: indices from 0 in the whole model, whichever stage holds them.
@@ -57,39 +59,82 @@ def moefy_provider(
         granularity=granularity,
         shared_expert_size=shared_expert_size,
     )
-    fields, spec_options = split_options(config_fields)
     indices = list(layers) if isinstance(layers, Iterable) and not isinstance(layers, str) else layers
     checkpoint = None if dense_checkpoint is None else DenseCheckpoint(dense_checkpoint)
-    converted: dict[int, TransformerConfig] = {}  # by id: the next virtual stage may be built from one of these
+    conversion = _Conversion(recipe, indices, checkpoint, *split_options(config_fields))
 
     @functools.wraps(model_provider)
     def provider(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Model:
-        configs = {id(each): each for each in (*args, *kwargs.values()) if isinstance(each, TransformerConfig)}
-        with looking_dense(*(converted | configs).values()):
+        passed = [each for each in (*args, *kwargs.values()) if isinstance(each, TransformerConfig)]
+        with looking_dense(*conversion.configs, *passed):
             model = model_provider(*args, **kwargs)
-        block = transformer_block(model)
-        config, groups = block.config, block.pg_collection
-        configs[id(config)] = config
-
-        with failing_together(groups):
-            chosen = choose_layers(indices, config.num_layers)
-            targets = dense_layers(model, block, chosen)
-        if checkpoint:
-            with looking_dense(config):
-                checkpoint.load(model, block)
-        seed = from_all_ranks(torch.initial_seed(), groups)[0]
-        with ExitStack() as undone_by_an_error, failing_together(groups):
-            for each in configs.values():
-                undone_by_an_error.enter_context(becoming_moe(each, groups, recipe, chosen, fields))
-            replacements = [build_moe(layer, block, recipe, spec_options, seed) for layer in targets]
-        converted.update(configs)
-
-        for layer, moe in zip(targets, replacements, strict=True):
-            install(moe, layer, recipe)
-        _join_the_log(block, router_class(gate)._gate_loss_names)
+        conversion.add(model, passed)
         return model
 
     return provider
+
+
+@dataclass
+class _Conversion:
+    """Converts a rank's virtual stages, one after another.
+
+    Ranks of different stages may talk only after the last one. Before that, a model with tied embeddings leaves its
+    first rank waiting in a constructor for the last rank's last virtual stage. So errors, too, wait until then.
+    """
+
+    recipe: Recipe
+    layers: Iterable[int] | None
+    checkpoint: DenseCheckpoint | None
+    fields: dict[str, Any]
+    spec_options: dict[str, Any]
+    configs: list[TransformerConfig] = field(default_factory=list)  # the provider may build from these again
+    undo: list[tuple[TransformerConfig, dict[str, Any]]] = field(default_factory=list)
+    error: Exception | None = None
+
+    def add(self, model: nn.Module, passed: list[TransformerConfig]) -> None:
+        block = transformer_block(model)
+        is_last = block.vp_stage in (None, (block.config.virtual_pipeline_model_parallel_size or 1) - 1)
+        try:
+            if self.error is None:
+                self._convert(model, block, [block.config, *passed])
+        except Exception as error:
+            self.error = error
+            if not is_last:
+                warnings.warn(f"moefy_provider will fail at the last virtual stage: {error}", stacklevel=3)
+        if is_last:
+            self._finish(block.pg_collection.pp)
+
+    def _convert(self, model: nn.Module, block: TransformerBlock, configs: list[TransformerConfig]) -> None:
+        groups = block.pg_collection
+        seed = from_group(torch.initial_seed(), groups.tp_dp_cp)[0]  # copies of a router must start equal
+        with failing_together(groups.tp_dp_cp):
+            chosen = choose_layers(self.layers, block.config.num_layers)
+            targets = dense_layers(model, block, chosen)
+            if self.checkpoint:
+                with looking_dense(block.config):
+                    self.checkpoint.load(model, groups.dp_cp)
+            for config in configs:
+                if not any(config is known for known in self.configs):
+                    self.configs.append(config)
+                self.undo.append((config, dict(vars(config))))
+                make_moe(config, groups, self.recipe, chosen, self.fields)
+            replacements = [build_moe(layer, block, self.recipe, self.spec_options, seed) for layer in targets]
+        for layer, moe in zip(targets, replacements, strict=True):
+            install(moe, layer, self.recipe)
+        _join_the_log(block, router_class(self.recipe.gate)._gate_loss_names)
+
+    def _finish(self, pp_group: ProcessGroup) -> None:
+        error, undo, self.error, self.undo = self.error, self.undo, None, []
+        try:
+            with failing_together(pp_group):
+                if error is not None:
+                    raise error
+            if self.checkpoint:
+                self.checkpoint.check_all_was_read(pp_group)
+        except Exception:
+            for config, fields in reversed(undo):
+                vars(config).update(fields)
+            raise
 
 
 def _join_the_log(block: TransformerBlock, gate_loss_names: tuple[str, ...]) -> None:
