@@ -13,6 +13,15 @@ class RunError(Exception):
     """A failure whose message says all that the user needs. It is shown as one line, with no traceback."""
 
 
+@contextmanager
+def as_value_error() -> Iterator[None]:
+    """For a library function that shares its checks with a command."""
+    try:
+        yield
+    except RunError as error:
+        raise ValueError(str(error)) from None
+
+
 def console(stderr: bool = False) -> Console:
     """Paths and samples are the user's text, so nothing that is printed is read as markup."""
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)

@@ -1,7 +1,6 @@
 """`moefy`: find the dense MLPs, build an MoE layer for each, and only then change the model."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import fields
 from typing import Any, TypeVar
 
@@ -16,6 +15,7 @@ from moekit.conversion.recipe import Recipe, choose_layers, refuse_options
 from moekit.conversion.seeding import expert_from, router_rows
 from moekit.conversion.settings import record_settings
 from moekit.conversion.sites import Site, find_mlps
+from moekit.random_streams import draw_seed, reseeded
 from moekit.router.router import Router
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -64,7 +64,7 @@ def moefy(
 
     seed, built = _common_seed(ep_group), []
     for site, config in zip(sites, configs, strict=True):
-        with seeded(seed + site.index, site.device):
+        with reseeded(seed + site.index, site.device), site.device:
             built.append(ConvertedMLP(config, gate, site.dense.dropout, ep_group))
             _start(built[-1], site, recipe)
     install(model, dict(zip(sites, built, strict=True)))
@@ -86,7 +86,7 @@ def dense_sites(model: nn.Module, layers: Iterable[int] | None) -> list[Site]:
 
 
 def config_for(site: Site, moe_fields: dict[str, Any]) -> MoEConfig:
-    values = site.config_fields() | moe_fields | {"perform_initialization": False}
+    values: dict[str, Any] = site.config_fields() | moe_fields | {"perform_initialization": False}
     if values["params_dtype"] == torch.float64 and values.get("moe_router_dtype") == "fp32":
         values["moe_router_dtype"] = "fp64"
     return MoEConfig(**values)
@@ -102,19 +102,9 @@ def install(model: nn.Module, layers: dict[Site, ConvertedMLP]) -> None:
         vars(model)["save_pretrained"] = _refuse_to_save
 
 
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """New tensors go to `device`, and are drawn from `seed`. The user's random streams stay where they were."""
-    gpus = [device.index] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus), device:
-        for generator in (torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)):
-            generator.manual_seed(seed)
-        yield
-
-
 def _common_seed(ep_group: ProcessGroup | None) -> int:
     """The first rank's, since all must get one router however each has seeded itself."""
-    seed = [int(torch.randint(2**31, (), device="cpu"))]
+    seed = [draw_seed()]
     if ep_group is not None:
         dist.broadcast_object_list(seed, group=ep_group, group_src=0)
     return seed[0]

@@ -54,7 +54,7 @@ def parse_settings(settings: Any, source: object, own_gate: type[Router] | None)
         raise ValueError(f'{source} is not a converted model: its config.json has no "{KEY}" settings.')
     if (version := settings.get("format_version")) != FORMAT_VERSION:
         raise ValueError(f"{source} has format version {version}, and this moekit reads {FORMAT_VERSION}.")
-    groups, by_layer = settings.get("groups"), {}
+    groups, by_layer = settings.get("groups"), dict[int, LayerSettings]()
     if not (isinstance(groups, list) and groups and all(map(_is_group, groups))):
         raise ValueError(f'The "{KEY}" settings of {source} need "groups", each with "layers", "gate" and "config".')
     for group in groups:

@@ -32,10 +32,10 @@ class Site:
             raise ValueError(
                 f"{paths[0]} has chunk_size_feed_forward, which would split the balance loss. Set it to 0."
             )
-        self._linears = [each for each in (dense.gate, dense.up, dense.down) if each is not None]
+        self._linears: list[Any] = [each for each in (dense.gate, dense.up, dense.down) if each is not None]
         for linear in self._linears:
             _check_linear(linear, self.name)
-        self.device, self.hidden, self.width = dense.up.weight.device, *_matrix(dense.down).shape
+        self.device, (self.hidden, self.width) = _matrix(dense.up).device, _matrix(dense.down).shape
 
     def config_fields(self) -> dict[str, Any]:
         """What an MoE layer takes over from this MLP. In fp16, T5 keeps `down` in fp32, so the widest dtype counts."""
@@ -84,7 +84,7 @@ class Site:
     def _compare_outputs(self) -> None:
         (weight1, weight2, bias1, bias2), module = self.weights(), self.replaced
         generator, modes = torch.Generator().manual_seed(0), {each: each.training for each in module.modules()}
-        x = torch.randn(1, 4, self.hidden, generator=generator, device="cpu").to(self.dense.up.weight)
+        x = torch.randn(1, 4, self.hidden, generator=generator, device="cpu").to(_matrix(self.dense.up))
         parameters = list(inspect.signature(module.forward).parameters)
         arguments = (x, torch.zeros_like(x)) if parameters[1:2] == ["residual"] else (x,)
         try:

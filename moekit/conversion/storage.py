@@ -13,13 +13,15 @@ from torch.distributed import ProcessGroup
 
 from moekit.checkpoint.reader import SINGLE_FILE, LazyTensor, read_tensors
 from moekit.conversion.converted import ConvertedMLP
-from moekit.conversion.moefy import config_for, dense_sites, install, seeded
+from moekit.conversion.moefy import config_for, dense_sites, install
 from moekit.conversion.pretrained import load_without_mlps, local_folder
 from moekit.conversion.settings import KEY, LayerSettings, parse_settings, record_settings, settings_of
 from moekit.conversion.sites import Site
-from moekit.messages import RunError
+from moekit.messages import as_value_error
+from moekit.random_streams import reseeded
+from moekit.ranks import on_first_rank
 from moekit.router.router import Router
-from moekit.text_files import read_json_object
+from moekit.text_files import read_json_object, write_whole
 
 
 def save_moefied(model: nn.Module, folder: str | os.PathLike, **options: Any) -> None:
@@ -27,32 +29,22 @@ def save_moefied(model: nn.Module, folder: str | os.PathLike, **options: Any) ->
 
     Under torch.distributed, call it on every rank: rank 0 gathers its group's experts, and writes.
     """
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, ConvertedMLP)}
-    groups = [layer.token_dispatcher.group for layer in layers.values()]
+    layers = [module for module in model.modules() if isinstance(module, ConvertedMLP)]
+    groups = [layer.token_dispatcher.group for layer in layers]
     if not layers:
         raise ValueError(f"This {type(model).__name__} has no layer that moefy made.")
-    if options and not hasattr(model, "save_pretrained"):
-        raise ValueError(f"{min(options)} is an option only for transformers' models.")
-    if Path(folder).is_file():
-        raise ValueError(f"{folder} is a file, and not a folder.")
 
     whole: dict[Tensor, Tensor] = {}
-    for layer, group in zip(layers.values(), groups, strict=True):
+    for layer, group in zip(layers, groups, strict=True):
         if group is not None and 0 in dist.get_process_group_ranks(group):
             whole |= {parameter: _gathered(parameter, group) for parameter in layer.experts.parameters()}
     record_settings(model)
-    failure = None
-    if not dist.is_initialized() or dist.get_rank() == 0:
-        try:
-            _write(model, Path(folder), whole, options)
-        except Exception as error:
-            failure = error
-    if any(groups):  # nobody goes on before the files are there, or believes that they are
-        told = [failure and f"Rank 0 could not write {folder}: {failure}"]
-        dist.broadcast_object_list(told, src=0)
-        failure = failure or (OSError(told[0]) if told[0] else None)
-    if failure:
-        raise failure
+    names = {tensor: name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
+    state = {name: whole.get(tensor, tensor).detach() for tensor, name in reversed(names.items())}
+    if any(groups):
+        on_first_rank(lambda: write_model(model, Path(folder), state, options))
+    elif not dist.is_initialized() or dist.get_rank() == 0:
+        write_model(model, Path(folder), state, options)
 
 
 def _gathered(experts: Tensor, group: ProcessGroup) -> Tensor:
@@ -61,17 +53,20 @@ def _gathered(experts: Tensor, group: ProcessGroup) -> Tensor:
     return torch.cat([part.cpu() for part in parts]) if parts else experts
 
 
-def _write(model: nn.Module, folder: Path, whole: dict[Tensor, Tensor], options: dict[str, Any]) -> None:
-    state = model.state_dict(keep_vars=True)
+def write_model(model: nn.Module, folder: Path, state: dict[str, Tensor], options: dict[str, Any]) -> None:
+    """`state` has every tensor whole, and a tied one only under its first name."""
+    if folder.is_file():
+        raise ValueError(f"{folder} is a file, and not a folder.")
     if save_pretrained := getattr(type(model), "save_pretrained", None):
-        save_pretrained(model, folder, state_dict={k: whole.get(v, v).detach() for k, v in state.items()}, **options)
+        save_pretrained(model, folder, state_dict=state, **options)
         return
+    if options:
+        raise ValueError(f"{min(options)} is an option only for transformers' models.")
     path = folder / "config.json"
     config = (read_json_object(path) if path.exists() else {}) | {KEY: settings_of(model)}
-    names = {tensor: name for name, tensor in reversed(state.items())}  # a tied weight is stored under its first name
     folder.mkdir(parents=True, exist_ok=True)
-    save_file({name: whole.get(each, each).detach().contiguous() for each, name in names.items()}, folder / SINGLE_FILE)
-    path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    save_file({name: tensor.contiguous() for name, tensor in state.items()}, folder / SINGLE_FILE)
+    write_whole(path, json.dumps(config, indent=2) + "\n")
 
 
 def load_moefied(
@@ -93,12 +88,10 @@ def load_moefied(
     is_built = isinstance(model, nn.Module)
     if is_built and options:
         raise ValueError(f"{min(options)} is an option of from_pretrained, and this model is built already.")
-    try:
+    with as_value_error():
         folder = local_folder(source, options)
         config = read_json_object(folder / "config.json")
         settings, stored = parse_settings(config.get(KEY), source, gate), read_tensors(folder)
-    except RunError as error:
-        raise ValueError(str(error)) from None
 
     if isinstance(model, nn.Module):
         sites = dense_sites(model, settings)
@@ -116,7 +109,7 @@ def _load_layer(
     site: Site, settings: LayerSettings, stored: dict[str, LazyTensor], ep_group: ProcessGroup | None
 ) -> ConvertedMLP:
     """Takes the layer's tensors out of `stored`."""
-    with seeded(0, site.device):
+    with reseeded(0, site.device), site.device:
         layer = ConvertedMLP(config_for(site, settings.config), settings.gate, site.dense.dropout, ep_group)
     base = f"{getattr(site.model, 'base_model_prefix', '')}."  # which a transformers model has only under a head
     prefixes = (f"{name}." for name in (site.name, site.name.removeprefix(base), base + site.name))

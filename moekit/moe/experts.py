@@ -11,6 +11,7 @@ from moekit.kernels.activations import working_dtype
 from moekit.kernels.delayed import Backlog
 from moekit.kernels.fused import Options, autocast_input, fused_experts
 from moekit.kernels.operands import ExpertWeights, PerExpert
+from moekit.random_streams import draw_seed, reseeded
 
 
 class Experts(nn.Module):
@@ -75,27 +76,19 @@ class Experts(nn.Module):
 
         Every rank takes one number from the CPU generator, and each expert is drawn from that plus its id.
         """
-        seed = int(torch.randint(2**31, (), device="cpu")) + self.first_expert
+        seed = draw_seed() + self.first_expert
         weight1, weight2, *biases = self._read_parameters()
         device = weight1[0].device
         if device.type == "meta":
             return
-        if device.type == "cuda":
-            generator = torch.cuda.default_generators[device.index]
-        else:
-            generator, device = torch.default_generator, torch.device("cpu")
-
-        state = generator.get_state()
-        try:
-            for expert in range(self.num_local_experts):
-                generator.manual_seed(seed + expert)
+        device = device if device.type == "cuda" else torch.device("cpu")
+        for expert in range(self.num_local_experts):
+            with reseeded(seed + expert, device):
                 for weight, whole in zip((weight1, weight2), self._draw_expert(device), strict=True):
                     weight[expert].copy_(whole)
-                for bias in biases:
-                    if bias is not None:
-                        bias[expert].zero_()
-        finally:
-            generator.set_state(state)
+            for bias in biases:
+                if bias is not None:
+                    bias[expert].zero_()
 
     def _draw_expert(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """Both weights are drawn whole, and then cut to this rank's slice."""

@@ -15,7 +15,8 @@ from megatron.core.models.gpt import GPTModel
 from torch.distributed.checkpoint import CheckpointException
 
 from moekit.messages import RunError, one_line
-from moekit.training.run_folder import CHECKPOINTS, checkpoint_folder, saved_steps, write_whole
+from moekit.text_files import write_whole
+from moekit.training.run_folder import CHECKPOINTS, checkpoint_folder, saved_steps
 
 _METADATA = {"distrib_optim_sharding_type": "dp_reshardable"}
 

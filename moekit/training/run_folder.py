@@ -14,7 +14,7 @@ from typing import Any
 
 import moekit
 from moekit.messages import RunError
-from moekit.text_files import parse_json, read_text
+from moekit.text_files import parse_json, read_text, write_whole
 
 FORMAT_VERSION = 1
 RUN_FILE, METRICS_FILE, CHECKPOINTS = "run.json", "metrics.jsonl", "checkpoints"
@@ -58,16 +58,6 @@ def _lock(descriptor: int) -> None:
         raise
     except OSError:  # some cluster file systems have no locks
         pass
-
-
-def write_whole(path: Path, text: str) -> None:
-    """A reader finds the old text or the new, whenever the writer dies."""
-    draft = path.with_name(f"{path.name}.new")
-    with draft.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
 
 
 def write_header(folder: Path, description: dict[str, Any]) -> None:

@@ -40,6 +40,8 @@ def match_config(stored: dict[str, LazyTensor], dense: PreTrainedConfig) -> dict
         raise RunError(f"The checkpoint lacks {_some(missing)}, which its config.json calls for.")
     tensors = {name: stored[name] for name in shapes if name in stored}
     for name, tensor in tensors.items():
+        if not tensor.dtype.is_floating_point:
+            raise RunError(f"{name} is {tensor.dtype}. Quantised weights cannot be cut into experts.")
         if tensor.shape != shapes[name]:
             raise RunError(f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shapes[name])}.")
     return tensors

@@ -95,7 +95,7 @@ def test_weights_that_are_not_read(source):
     weights = source / "model.safetensors"
     save_file(load_file(weights) | {NORM: torch.ones(32, dtype=torch.int8)}, source / "new")
     (source / "new").replace(weights)
-    refused(source, f"{NORM} is I8. Quantised")
+    refused(source, f"{NORM} is torch.int8. Quantised")
     weights.rename(source / "pytorch_model.bin")
     refused(source, "Pickles such as pytorch_model.bin")
 
