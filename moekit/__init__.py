@@ -10,6 +10,8 @@ from moekit import hf as hf  # light, so that `moekit.hf.register()` needs only 
 from moekit.lazy import lazy_names
 
 if TYPE_CHECKING:
+    from moekit import checkpoint as checkpoint
+    from moekit import sharding as sharding
     from moekit.config import MoEConfig
     from moekit.conversion.mlps import DenseMLP, register_mlp
     from moekit.conversion.moefy import moefy
@@ -74,4 +76,4 @@ _HOMES = {
     "set_aux_loss_scale": "router.controls",
     "update_expert_bias": "router.controls",
 }
-__getattr__, __dir__ = lazy_names(globals(), _HOMES)
+__getattr__, __dir__ = lazy_names(globals(), _HOMES, packages=("checkpoint", "sharding"))

@@ -11,15 +11,24 @@ def draw_seed() -> int:
     return int(torch.randint(2**31, (), device="cpu"))
 
 
+def reseed(seed: int, device: torch.device) -> None:
+    """For use inside `reseeded`, which puts the streams back."""
+    for generator in _generators(device):
+        generator.manual_seed(seed)
+
+
 @contextmanager
 def reseeded(seed: int, device: torch.device) -> Iterator[None]:
     """For the CPU's generator and that of `device`."""
-    gpus = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
-    states = [(generator, generator.get_state()) for generator in (torch.default_generator, *gpus)]
+    states = [(generator, generator.get_state()) for generator in _generators(device)]
     try:
-        for generator, _ in states:
-            generator.manual_seed(seed)
+        reseed(seed, device)
         yield
     finally:
         for generator, state in states:
             generator.set_state(state)
+
+
+def _generators(device: torch.device) -> list[torch.Generator]:
+    gpus = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+    return [torch.default_generator, *gpus]

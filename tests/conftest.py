@@ -23,6 +23,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Inherited by all ranks. Otherwise gloo's threads preempt the holder of a lock, and spin until their turn ends.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if config.getoption("--require-gpu", False) and not torch.cuda.is_available():
         raise pytest.UsageError("--require-gpu was given, but torch sees no GPU")
     if not torch.cuda.is_available():

@@ -58,7 +58,7 @@ class _Group:
     def __init__(self, size):
         # A fork is quick, but CUDA does not survive one.
         context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-        context.set_forkserver_preload(["tests.megatron_setup"])
+        context.set_forkserver_preload(["tests.megatron_setup", "tests.preloaded"])
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         on_gpus = torch.cuda.device_count() >= size

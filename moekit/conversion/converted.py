@@ -36,7 +36,7 @@ class ConvertedMLP(MoELayer):
     ) -> Tensor:
         if padding_mask is None and self._follows_attention:
             padding_mask = self._noted_padding(x)
-        y = super().forward(x.to(torch.promote_types(x.dtype, self.config.params_dtype)), padding_mask)
+        y = super().forward(x.to(torch.promote_types(x.dtype, self.router.weight.dtype)), padding_mask)
         y = F.dropout(y, self.dropout, self.training)
         return y if residual is None else y + residual
 

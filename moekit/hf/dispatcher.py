@@ -5,7 +5,6 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers.distributed.expert_parallel import EPImplementation
 
 from moekit.hf.experts import NAME
@@ -16,6 +15,7 @@ from moekit.moe.layer import as_tokens, is_training
 from moekit.router.router import Routing
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
 from moekit.token_dispatcher.base import Delivery
+from moekit.token_dispatcher.shares import SharingDispatcher
 
 
 class ExpertParallel(EPImplementation):
@@ -24,15 +24,15 @@ class ExpertParallel(EPImplementation):
     def __init__(self, experts: Any, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> None:
         super().__init__(experts, ep_mesh, tp_mesh)
         self.experts, self.num_experts = experts, self.num_local_experts * ep_mesh.size()
-        self.dispatcher = AllToAllDispatcher(self.num_experts, ep_mesh.get_group())
+        self.dispatcher = SharingDispatcher(AllToAllDispatcher(self.num_experts, ep_mesh.get_group()), tp_mesh)
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         check_ids(top_k_index, self.num_experts, top_k_index.numel())
         weights = top_k_weights.to(working_dtype(top_k_weights.dtype))  # the ids travel in this dtype too
-        tokens, ids, weights = (_my_share(each, self.tp_mesh) for each in (hidden_states, top_k_index, weights))
-        work = self.dispatcher.dispatch(as_tokens(tokens), Routing(ids, weights), is_training(self.experts))
-        y = self.dispatcher.combine(self._compute(work).to(work.rows.dtype), work.handle)
-        return _all_shares(y, self.tp_mesh, hidden_states)
+        work = self.dispatcher.dispatch(
+            as_tokens(hidden_states), Routing(top_k_index, weights), is_training(self.experts)
+        )
+        return self.dispatcher.combine(self._compute(work).to(work.rows.dtype), work.handle)
 
     def _compute(self, work: Delivery) -> Tensor:
         rows, ids, weights, num_routes, _ = work
@@ -44,16 +44,3 @@ class ExpertParallel(EPImplementation):
         """They get a spare row, since with none they leave the graph, and other ranks would wait in backward."""
         rows, ids = F.pad(rows, (0, 0, 0, 1)), F.pad(ids, (0, 0, 0, 1))
         return self.experts_forward(rows, ids, rows.new_ones(ids.shape))[:-1]
-
-
-def _my_share(whole: Tensor, mesh: DeviceMesh) -> Tensor:
-    """The ranks of a tensor-parallel `mesh` hold the same tokens, and each sends only its share of them."""
-    if mesh.size() == 1:
-        return whole
-    return DTensor.from_local(whole, mesh, [Replicate()]).redistribute(placements=[Shard(0)]).to_local()
-
-
-def _all_shares(share: Tensor, mesh: DeviceMesh, like: Tensor) -> Tensor:
-    if mesh.size() == 1:
-        return share
-    return DTensor.from_local(share, mesh, [Shard(0)], shape=like.shape, stride=(like.shape[1], 1)).full_tensor()

@@ -21,6 +21,7 @@ class Handle(NamedTuple):
     num_routes: int  # that this rank receives
     has_backward: bool  # on any rank
     earlier_passes: tuple[Exchange, ...] = ()  # whose rows come first in the parcel. `traffic` moves the rest
+    shared_tokens: int = 0  # how many there were, if this rank sends only its share of them (shares.py)
 
 
 class RemoteDispatcher(Dispatcher):

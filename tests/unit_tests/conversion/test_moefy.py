@@ -35,6 +35,12 @@ def test_generate_gives_the_dense_tokens(family, gate):
     assert torch.equal(moekit.moefy(model, 4, gate=gate).generate(**inputs, max_new_tokens=4), expected)
 
 
+def test_a_converted_model_can_be_cast():
+    model = moekit.moefy(dense("llama"), 4)
+    expected = model(**batch()).logits
+    assert_near(model.bfloat16()(**batch()).logits, expected, torch.bfloat16)
+
+
 def test_indices_run_through_the_encoder_and_the_decoder_and_survive_a_second_call():
     model = moekit.moefy(moekit.moefy(dense("t5"), 4, layers=[1]), 2, layers=range(2, 3))
     experts = {name: len(layer.router.weight) for name, layer in moe_layers(model).items()}

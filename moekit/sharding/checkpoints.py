@@ -1,0 +1,190 @@
+"""A checkpoint that any layout can load.
+
+    .metadata, *.distcp   torch.distributed.checkpoint, with the keys model/NAME and optimizer/NAME/KEY
+    values.pt             what is not a tensor: each parameter's optimizer settings, and the user's `extra`
+    moekit.json           {"format_version": 1, "seed": ..., "batches": ...}
+
+NAME is a tensor's name in the whole model, so stages never share a key, except for a tied weight.
+"""
+
+import io
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from moekit.checkpoint.staging import check_target
+from moekit.messages import as_value_error
+from moekit.ranks import on_every_rank, on_first_rank
+from moekit.sharding.weights import first_names
+from moekit.text_files import read_json_object
+
+FORMAT_VERSION, _MARKER, _VALUES = 1, "moekit.json", "values.pt"
+
+
+def save(path: Path, state: dict[str, Tensor], optimizer: Optimizer | None, random: dict, extra: Any) -> None:
+    """Written beside `path` and then renamed, so an earlier checkpoint there lasts until this one is whole."""
+    tensors, settings = {f"model/{name}": tensor.detach() for name, tensor in state.items()}, {}
+    with on_every_rank():
+        if optimizer is not None:
+            for name, (parameter, group) in _optimized(optimizer, state).items():
+                own = optimizer.state.get(parameter, {})
+                tensors |= {f"optimizer/{name}/{key}": each for key, each in own.items() if isinstance(each, Tensor)}
+                plain = {key: each for key, each in own.items() if not isinstance(each, Tensor)}
+                settings[name] = {"group": {key: group[key] for key in group.keys() - _MEMBERS}, "state": plain}
+        mine = _dumps({"optimizer": settings, "kind": type(optimizer).__name__, "extra": extra})
+    place = Path(os.path.realpath(path))
+    partial, replaced = (place.with_name(f".{place.name}.{ending}") for ending in ("partial", "replaced"))
+
+    def begin() -> None:
+        if not (place / _MARKER).is_file():
+            with as_value_error():
+                check_target(path)
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+
+    def end() -> None:
+        first, *others = map(_loads, everyones)
+        first["optimizer"] |= {name: each for other in others for name, each in other["optimizer"].items()}
+        torch.save(first, partial / _VALUES)
+        (partial / _MARKER).write_text(json.dumps({"format_version": FORMAT_VERSION, **random}) + "\n")
+        if (place / _MARKER).is_file():
+            for own in set(place.iterdir()) - set(_own_files(place)):  # a tokenizer, say
+                (shutil.copytree if own.is_dir() else shutil.copy2)(own, partial / own.name)
+            shutil.rmtree(replaced, ignore_errors=True)
+            place.rename(replaced)
+        partial.rename(place)
+        shutil.rmtree(replaced, ignore_errors=True)
+
+    everyones: list[Any] = [None] * dist.get_world_size()
+    dist.gather_object(mine, everyones if dist.get_rank() == 0 else None, dst=0)
+    on_first_rank(begin)
+    with on_every_rank():
+        if not partial.is_dir():
+            raise ValueError(f"{path} must be on a file system that all ranks share.")
+    dcp.save(tensors, checkpoint_id=partial)
+    on_first_rank(end)
+
+
+def load(path: Path, state: dict[str, Tensor], skeleton: nn.Module, optimizer: Optimizer | None) -> tuple[dict, Any]:
+    """Returns the state of the dropout, and `extra`. Everything is checked before anything is changed."""
+    with on_every_rank(), as_value_error():
+        random, reader = _read_marker(path), dcp.FileSystemReader(path)
+        metadata, values = reader.read_metadata(), torch.load(path / _VALUES, "cpu", weights_only=True)
+        _check_files(path, metadata)
+        stored: dict[str, Any] = metadata.state_dict_metadata
+        _check_model(path, stored, skeleton)
+        tensors = {f"model/{name}": tensor.detach() for name, tensor in state.items()}
+        if optimizer is not None:
+            packed, optimizer_tensors = _empty_optimizer_state(path, optimizer, state, stored, values)
+            tensors |= optimizer_tensors
+    dcp.load(tensors, storage_reader=reader)
+    if optimizer is not None:
+        optimizer.load_state_dict(packed)
+    return random, values["extra"]
+
+
+_MEMBERS = {"params", "param_names"}  # a group's keys that are not settings
+
+
+def _optimized(optimizer: Optimizer, state: dict[str, Tensor]) -> dict[str, tuple[Tensor, dict]]:
+    """Each of the optimizer's parameters and its group, by name, in the optimizer's order."""
+    names = {tensor: name for name, tensor in state.items()}
+    members = [(parameter, group) for group in optimizer.param_groups for parameter in group["params"]]
+    if any(parameter not in names for parameter, _ in members):
+        raise ValueError("The optimizer has parameters that are not this model's. Build it from sharded.parameters().")
+    return {names[parameter]: (parameter, group) for parameter, group in members}
+
+
+def _empty_optimizer_state(
+    path: Path, optimizer: Optimizer, state: dict[str, Tensor], stored: dict[str, Any], values: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """A state dictionary for the optimizer, and its tensors, which are still to be read, by their keys."""
+    if not values["optimizer"]:
+        raise ValueError(f"{path} was saved without an optimizer.")
+    if values["kind"] != type(optimizer).__name__:
+        raise ValueError(f"{path} holds the state of {values['kind']}, not of {type(optimizer).__name__}.")
+    keys: dict[str, list[str]] = {}
+    for key in stored:
+        keys.setdefault(key.rpartition("/")[0], []).append(key)
+    packed, tensors = optimizer.state_dict() | {"state": {}}, {}
+    groups = {index: group for group in packed["param_groups"] for index in group["params"]}
+    for index, (name, (parameter, _)) in enumerate(_optimized(optimizer, state).items()):
+        if name not in values["optimizer"]:
+            raise ValueError(f"The optimizer that was saved in {path} did not hold {name}.")
+        saved = values["optimizer"][name]
+        groups[index].update(saved["group"])
+        own = {key: _empty_like(stored[key], parameter, key) for key in keys.get(f"optimizer/{name}", ())}
+        tensors |= own
+        if own or saved["state"]:
+            packed["state"][index] = saved["state"] | {key.rpartition("/")[2]: each for key, each in own.items()}
+    return packed, tensors
+
+
+def _empty_like(stored: Any, parameter: Tensor, key: str) -> Tensor:
+    if stored.size == parameter.shape and isinstance(parameter, DTensor):
+        return torch.empty_like(parameter, dtype=stored.properties.dtype)
+    if stored.size.numel() != 1:
+        raise ValueError(f"{key} is neither a number nor shaped as its parameter, so it has no place in a layout.")
+    return torch.empty(stored.size, dtype=stored.properties.dtype)
+
+
+def _read_marker(path: Path) -> dict[str, int]:
+    if not (path / _MARKER).is_file():
+        raise ValueError(f"{path} has no {_MARKER}, so save did not write it. For safetensors, use load_pretrained.")
+    marker = read_json_object(path / _MARKER)
+    if (version := marker.get("format_version")) != FORMAT_VERSION:
+        raise ValueError(f"{path} has format version {version}, and this moekit reads {FORMAT_VERSION}.")
+    random = {key: marker.get(key) for key in ("seed", "batches")}
+    if not all(type(each) is int and each >= 0 for each in random.values()):
+        raise ValueError(f'{path / _MARKER} needs the whole numbers "seed" and "batches".')
+    for name in (".metadata", _VALUES):
+        if not (path / name).is_file():
+            raise ValueError(f"{path / name} is missing.")
+    return random  # type: ignore[return-value]
+
+
+def _check_files(path: Path, metadata: Any) -> None:
+    ends: dict[str, int] = {}
+    for piece in metadata.storage_data.values():
+        ends[piece.relative_path] = max(ends.get(piece.relative_path, 0), piece.offset + piece.length)
+    for file, end in ends.items():
+        if not (path / file).is_file() or (path / file).stat().st_size < end:
+            raise ValueError(f"{path / file} is missing or truncated.")
+
+
+def _check_model(path: Path, stored: dict[str, Any], skeleton: nn.Module) -> None:
+    names = first_names(skeleton)
+    ours = {name: list(each.shape) for name, each in skeleton.state_dict().items() if names[name] == name}
+    theirs = {key[len("model/") :]: list(each.size) for key, each in stored.items() if key.startswith("model/")}
+    for name in ours | theirs:
+        if ours.get(name) != theirs.get(name):
+            shapes = [each.get(name, "absent") for each in (theirs, ours)]
+            raise ValueError(f"{path} is of another model: {name} is {shapes[0]} there, and {shapes[1]} here.")
+
+
+def _own_files(folder: Path) -> list[Path]:
+    return [folder / ".metadata", folder / _MARKER, folder / _VALUES, *folder.glob("*.distcp")]
+
+
+def _dumps(value: Any) -> bytes:
+    """Refuses now what could not be loaded later."""
+    buffer = io.BytesIO()
+    try:
+        torch.save(value, buffer)
+        _loads(buffer.getvalue())
+    except Exception as error:  # pickling has no one kind of error
+        raise ValueError("extra and the optimizer's settings may hold only tensors and plain Python values.") from error
+    return buffer.getvalue()
+
+
+def _loads(data: bytes) -> Any:
+    return torch.load(io.BytesIO(data), "cpu", weights_only=True)

@@ -1,0 +1,98 @@
+"""Parameters are DTensors to optimizers, FSDP and checkpoints, and plain local tensors to the modules that use them."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+from moekit.sharding.layout import Layout
+from moekit.sharding.plan import Plan
+from moekit.sharding.wrapping import wrap
+
+Slot = tuple[nn.Module, str]  # where a parameter hangs
+
+
+def slots_of(module: nn.Module, recurse: bool = True) -> list[Slot]:
+    owners = module.modules() if recurse else [module]
+    return [(owner, name) for owner in owners for name, value in owner._parameters.items() if value is not None]
+
+
+def distribute(model: nn.Module, plan: Plan, layout: Layout, split_dims: dict[Slot, int]) -> None:
+    """Replace each parameter with a DTensor that has no memory yet. Tied ones stay one."""
+    experts = {slot for each in plan.sparse for slot in slots_of(each.experts)}
+    replacements: dict[Tensor | None, nn.Parameter] = {}
+    for slot in slots_of(model):
+        owner, name = slot
+        if (old := owner._parameters[name]) is not None and old not in replacements:
+            mesh, dim = (layout.experts, 0) if slot in experts else (layout.tp, split_dims.get(slot))
+            placement = Replicate() if dim is None or mesh.size() == 1 else Shard(dim)
+            new = distribute_tensor(torch.empty_like(old, device="meta"), mesh, [placement], src_data_rank=None)
+            replacements[old] = nn.Parameter(new, old.requires_grad)
+        owner._parameters[name] = replacements[old]
+
+
+def compute_locally(module: nn.Module, partial_gradients: Collection[Slot], whole: Collection[nn.Module]) -> None:
+    """While a module runs, its parameters are this rank's tensors. For those in `whole` so are their children's.
+
+    For the `partial_gradients` each `tp` rank sees only some tokens or heads, so backward sums over the ranks.
+    """
+    is_whole = module in whole or isinstance(module, nn.MultiheadAttention)  # which reads its child's weight
+    if slots := slots_of(module, is_whole):
+        wrap(module, partial(_with_local_tensors, {slot: slot in partial_gradients for slot in slots}))
+    for child in () if is_whole else module.children():
+        compute_locally(child, partial_gradients, whole)
+
+
+def _with_local_tensors(is_partial: dict[Slot, bool], forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    kept: dict[Slot, Any] = {(owner, name): owner._parameters[name] for owner, name in is_partial}
+    try:
+        for (owner, name), parameter in kept.items():
+            owner._parameters[name] = summing_gradients(parameter) if is_partial[owner, name] else local(parameter)
+        return forward(*args, **kwargs)
+    finally:
+        for (owner, name), parameter in kept.items():
+            owner._parameters[name] = parameter
+
+
+def summing_gradients(tensor: DTensor) -> Any:
+    """The whole tensor, for work of which each rank does a part."""
+    return tensor.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
+
+
+def local(tensor: Tensor) -> Any:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def shard_over_data(root: nn.Module, plan: Plan, layout: Layout) -> None:
+    """FSDP, for each layer's experts over the ranks that hold the same ones, and for the rest over `dp` and `ep`."""
+    held = set(root.modules())
+    experts = [each.experts for each in plan.sparse if each.experts in held]
+
+    def even_dim(parameter: nn.Parameter) -> Shard:
+        """FSDP would pad a rank's few experts to a multiple of its size."""
+        count, width, *_ = local(parameter).shape
+        return Shard(int(count % layout.expert_data.size() != 0 and width % layout.expert_data.size() == 0))
+
+    for module in experts if layout.expert_data.size() > 1 else ():
+        fully_shard(module, mesh=layout.expert_data, shard_placement_fn=even_dim)
+    apart = {parameter for module in experts for parameter in module.parameters()}
+    for module in [*filter(held.__contains__, plan.layers), root] if layout.data.size() > 1 else ():
+        fully_shard(module, mesh=layout.data, ignored_params=apart)
+
+
+def allocate(root: nn.Module, device: torch.device) -> None:
+    """Not `to_empty`, which would allocate a tied weight twice."""
+    root._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device))
+
+
+def my_box(tensor: Tensor) -> tuple[slice, ...]:
+    """Which part of the whole tensor this rank holds."""
+    if not isinstance(tensor, DTensor):
+        return tuple(slice(0, size) for size in tensor.shape)
+    shape, offsets = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
+    return tuple(slice(offset, offset + size) for offset, size in zip(offsets, shape, strict=True))

@@ -1,0 +1,57 @@
+"""transformers' balance loss, which pools the routing of all layers, when those lie on several stages and ranks.
+
+A tally [2, E], of each expert's summed probability and count, goes down the pipeline beside the hidden states, and
+its gradient comes back the same way.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moekit.router.losses import summed
+from moekit.router.statistics import is_recompute
+from moekit.sharding.layout import Layout
+from moekit.sharding.plan import Plan
+
+
+class PooledBalance:
+    def __init__(self, model: Any, plan: Plan, layout: Layout) -> None:
+        self.model, self.layout = model, layout
+        self.gates = [each.gate for each in plan.sparse if each.gate is not None]
+        self.routed: list[tuple[Tensor, Tensor]] | None = None  # logits and ids, while a micro-batch is counted
+        for gate in self.gates:
+            gate.register_forward_hook(self._note)
+
+    def applies(self, batch: Mapping[str, Any]) -> bool:
+        """As in transformers: to the models that have a coefficient, and only with `output_router_logits`."""
+        if not (self.gates and hasattr(self.model, "router_aux_loss_coef")):
+            return False
+        asked = batch.get("output_router_logits")
+        return bool(self.model.config.output_router_logits if asked is None else asked)
+
+    def new_tally(self) -> Tensor:
+        return torch.zeros(2, self.model.num_experts, dtype=torch.float64, device=self.layout.device)
+
+    def added_to(self, tally: Tensor, counted: Tensor) -> Tensor:
+        """With this stage's routing of the tokens that `counted` [T] marks."""
+        routed, self.routed = self.routed or [], None
+        for logits, ids in routed:
+            probabilities = logits.softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+            counts = torch.zeros_like(probabilities).scatter_(1, ids, 1)
+            tally = tally + torch.stack([probabilities, counts]).where(counted[:, None], 0).sum(1)
+        return tally
+
+    def loss(self, tally: Tensor) -> Tensor:
+        """This rank's part, with no coefficient."""
+        counts = summed(tally[1].detach(), self.layout.data.get_group())
+        rows = (counts.sum() / self.model.num_experts_per_tok).clamp(min=1)
+        return len(counts) * (counts * tally[0]).sum() / rows.square()
+
+    def _note(self, gate: nn.Module, args: tuple, output: tuple[Tensor, Tensor, Tensor]) -> None:
+        if self.routed is None or is_recompute():
+            return
+        if gate.training and not torch.is_grad_enabled():
+            raise RuntimeError("Reentrant checkpointing gives the balance loss no gradient. Use use_reentrant=False.")
+        self.routed.append((output[0], output[2]))

@@ -1,0 +1,182 @@
+"""What `shard` returns."""
+
+import os
+import weakref
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from moekit.random_streams import draw_seed
+from moekit.router.controls import routers_of, set_aux_loss_scale, update_expert_bias
+from moekit.sharding import batches, checkpoints, outputs, pretrained
+from moekit.sharding.batches import Batch
+from moekit.sharding.gradients import Gradients
+from moekit.sharding.losses import LossFunction, LossWeight, has_targets, loss_of_parts
+from moekit.sharding.plan import Plan
+from moekit.sharding.schedules import Schedules, summed_loss
+from moekit.sharding.stage import Microbatch, Stage
+from moekit.sharding.weights import fill_from_first_rank, first_names, named_tensors
+
+
+class ShardedModel:
+    """All ranks call each method together, with the same arguments. `model` is this rank's part of the model."""
+
+    def __init__(self, stage: Stage, plan: Plan, skeleton: nn.Module, values: dict[str, Tensor]) -> None:
+        self.model, self._stage, self._layout, self._schedules = stage.model, stage, stage.layout, Schedules(stage)
+        self._policy, self._skeleton, names = plan.policy, skeleton, first_names(skeleton)
+        held = {names[name]: tensor for name, tensor in named_tensors(self.model).items()}
+        self._parameters = {name: tensor for name, tensor in held.items() if isinstance(tensor, nn.Parameter)}
+        self._state = {name: held[name] for name in skeleton.state_dict() if name in held}
+        self._unfilled = fill_from_first_rank(held, values, self._layout.device)
+
+        self._vocabulary = None if plan.embedding is None else plan.embedding.num_embeddings
+        self._id_names = ("input_ids",) if plan.lm_head is None else ("input_ids", "labels", "shift_labels")
+        here = set(self.model.modules())
+        experts = [each for sparse in plan.sparse if sparse.experts in here for each in sparse.experts.parameters()]
+        tied = None
+        if self._layout.stages > 1 and plan.policy is not None:
+            head = f"{plan.policy.lm_head}.weight"
+            tied = self._parameters.get(names[head]) if names.get(head, head) != head else None
+        self._gradients = Gradients(list(self.parameters()), experts, tied, self._layout)
+
+        # Dropout depends on these two alone, which checkpoints keep.
+        seed = [draw_seed()]
+        dist.broadcast_object_list(seed, src=0)
+        self._random = {"seed": seed[0], "batches": 0}
+        self._has_trained = False  # since the last optimizer step
+        if routers_of(self.model):
+            hook = register_optimizer_step_post_hook(partial(_after_step, weakref.ref(self)))
+            weakref.finalize(self, hook.remove)
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """This stage's, as DTensors, under the names that they have in the whole model."""
+        return iter(self._parameters.items())
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        return iter(self._parameters.values())
+
+    def forward_backward(
+        self,
+        batch: Mapping[str, Any],
+        num_microbatches: int = 1,
+        loss_fn: LossFunction | None = None,
+        *,
+        loss_weight: LossWeight | None = None,
+    ) -> Tensor:
+        """In training mode, add the gradient of the whole batch's loss to the parameters, and return that loss.
+
+        Args:
+            batch: the model's keyword arguments, with the rows of all ranks.
+            loss_fn: `loss_fn(output, rows)` is the mean loss of some of those rows, in place of the model's own.
+            loss_weight: `loss_weight(rows)` is how many things that is a mean over. By default the rows.
+        """
+        whole, ranks = self._checked(batch), self._layout.data.size()
+        parts = batches.my_microbatches(whole, num_microbatches, self._layout)
+        loss_of, losses = loss_of_parts(self.model, whole, loss_fn, loss_weight), list[Tensor]()
+
+        def finish(rows: Batch, output: Any, balance: Tensor | None) -> Tensor:
+            loss = loss_of(output, rows).double() + self._weigh(balance) / num_microbatches
+            losses.append(loss.detach())
+            return loss[None] * ranks  # gradients.py says why
+
+        set_aux_loss_scale(self.model, ranks / num_microbatches)
+        with self._gradients.accumulating():
+            self._schedules.train([self._microbatch(rows, i, partial(finish, rows)) for i, rows in enumerate(parts)])
+        self._random["batches"] += 1
+        self._has_trained = True
+        return summed_loss(losses, self._stage)
+
+    def forward(self, batch: Mapping[str, Any]) -> Any:
+        """In evaluation mode, the model's output for the whole batch, with its loss if there are labels."""
+        whole, data = self._checked(batch), self._layout.data
+        loss_of = loss_of_parts(self.model, whole, None, None) if has_targets(whole) else None
+        total = batches.count_rows(whole)
+        size = -(-total // data.size())
+        start = size * data.get_local_rank()
+        count = max(min(size, total - start), 0)
+        rows = batches.take_rows(whole, start if count else 0, count or 1)  # a rank with no rows must still take part
+
+        def over_data(part: Tensor) -> Tensor:
+            total = part.double() if count else torch.zeros_like(part, dtype=torch.float64)
+            dist.all_reduce(total, group=data.get_group())
+            return total.float()
+
+        def finish(output: Any, balance: Tensor | None) -> Any:
+            totals = {} if balance is None else {"aux_loss": over_data(balance)}
+            if loss_of is not None:
+                totals["loss"] = over_data(loss_of(output, rows)) + self._weigh(totals.get("aux_loss"))
+            output = outputs.whole_over_data(outputs.whole_over_tp(output), data, count, total)
+            return type(output)(**dict(output) | totals) if totals else output
+
+        microbatch = self._microbatch(rows, 0, finish)
+        if microbatch.counted is not None and not count:
+            microbatch.counted.zero_()
+        return outputs.from_last_stage(self._schedules.evaluate(microbatch), self._layout.pp, self._layout.device)
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Clip by the norm of the whole model's gradient, and return that norm."""
+        return self._gradients.clip(max_norm, norm_type)
+
+    def save(self, path: str | os.PathLike, optimizer: Optimizer | None = None, extra: Any = None) -> None:
+        """Write a checkpoint for any layout. `extra` is rank 0's own data, such as a scheduler's `state_dict()`."""
+        self._check_filled()
+        checkpoints.save(Path(path), self._state, optimizer, self._random, extra)
+
+    def load(self, path: str | os.PathLike, optimizer: Optimizer | None = None) -> Any:
+        """Read what `save` wrote, and return its `extra`."""
+        self._random, extra = checkpoints.load(Path(path), self._state, self._skeleton, optimizer)
+        self._unfilled = set()
+        return extra
+
+    def save_pretrained(self, folder: str | os.PathLike, **options: Any) -> None:
+        """Export for `from_pretrained`, or a converted model for `moekit.load_moefied`. Rank 0 holds all the weights
+        in host memory for it. `options` go to transformers' `save_pretrained`."""
+        self._check_filled()
+        pretrained.save(Path(folder), self._state, self._skeleton, self._layout, options)
+
+    def load_pretrained(self, source: str | os.PathLike, **options: Any) -> None:
+        """Read each rank's share of a safetensors folder or hub model. `options` are such as `revision` and `token`."""
+        pretrained.load(source, self._state, self._skeleton, self._policy, options)
+        self._unfilled = set()
+
+    def _checked(self, batch: Mapping[str, Any]) -> Batch:
+        self._check_filled()
+        whole = batches.checked(batch, self._layout.device)
+        if self._vocabulary is not None:
+            batches.check_vocabulary(whole, self._vocabulary, self._id_names)
+        return whole
+
+    def _check_filled(self) -> None:
+        if self._unfilled:
+            raise RuntimeError(f"{min(self._unfilled)} was on the meta device. Call load_pretrained or load first.")
+
+    def _microbatch(self, rows: Batch, index: int, finish: Any) -> Microbatch:
+        """Its seed is the same on all `tp` ranks, and differs in every other way."""
+        place = index, self._layout.stage, self._layout.data.get_local_rank()
+        seed = np.random.SeedSequence([self._random["seed"], self._random["batches"], *place]).generate_state(1)[0]
+        counted = None
+        if self._stage.balance.applies(rows):
+            everything = torch.ones(batches.main_input(rows).shape[:2], device=self._layout.device)
+            counted = (rows.get("attention_mask", everything) != 0).flatten()
+        return Microbatch(rows, int(seed), counted, finish)
+
+    def _weigh(self, balance: Tensor | None) -> Any:
+        return 0 if balance is None else balance * self.model.router_aux_loss_coef
+
+
+def _after_step(reference: weakref.ref[ShardedModel], optimizer: Optimizer, *_: object) -> None:
+    """Any optimizer's step comes here. The first of this model's ends the step for its routers."""
+    sharded = reference()
+    if sharded is not None and sharded._has_trained:
+        ours = set(sharded.parameters())
+        if any(each in ours for group in optimizer.param_groups for each in group["params"]):
+            sharded._has_trained = False
+            update_expert_bias(sharded.model, sharded._layout.data.get_group())

@@ -1,0 +1,108 @@
+"""One pipeline stage, which still runs transformers' own forward method from the top.
+
+What other stages hold is replaced by stand-ins. So masks, positions and ALiBi are made as ever, every layer keeps its
+name and index, and only the hidden states cross between stages.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from moekit.random_streams import reseeded
+from moekit.sharding.batches import Batch, main_input
+from moekit.sharding.layout import Layout
+from moekit.sharding.plan import Plan
+from moekit.sharding.pooled_balance import PooledBalance
+from moekit.sharding.tensor_parallel import TensorParallel
+from moekit.sharding.wrapping import with_input
+
+
+class Microbatch(NamedTuple):
+    rows: Batch
+    seed: int
+    counted: Tensor | None  # [T]: the tokens that count in transformers' balance loss, if that applies
+    finish: Callable[[Any, Tensor | None], Any]  # makes the last stage's result from the output and that loss
+
+
+class Stage(nn.Module):
+    """Takes what the stage before it returned, and runs the next of the `pending` micro-batches."""
+
+    def __init__(self, model: nn.Module, plan: Plan, layout: Layout, tp: TensorParallel) -> None:
+        super().__init__()
+        self.model, self.layout, self.tp, self.balance = model, layout, tp, PooledBalance(model, plan, layout)
+        self.pending: Iterator[Microbatch] = iter(())
+        self._received: tuple[Tensor, ...] = ()
+        self._shape: tuple[int, ...] = ()
+        self._fixed = _fixed_arguments(model)
+        if plan.policy is not None:
+            self._hidden, self._dtype = plan.embedding.weight.shape[1], plan.embedding.weight.dtype
+            self._cut(plan)
+
+    def forward(self, *received: Tensor) -> Any:
+        rows, seed, counted, finish = next(self.pending)
+        self._received, self._shape = received, main_input(rows).shape[:2]
+        self.tp.length, self.balance.routed = self._shape[-1], None if counted is None else []
+        arguments = {name: value for name, value in rows.items() if name != "num_items_in_batch"} | self._fixed
+        with reseeded(seed, self.layout.device):
+            try:
+                output = self.model(**arguments)
+            except _LeftTheStage as left:
+                output = left.args[0].to(self._dtype)
+            tallies = []
+            if counted is not None:
+                tallies.append(self.balance.added_to(received[1] if received else self.balance.new_tally(), counted))
+            self._received = ()
+            if self.layout.is_last:
+                return finish(output, self.balance.loss(*tallies) if tallies else None)
+        # A schedule sends a gradient back for each, even to a stage that is frozen.
+        return tuple(each.contiguous().requires_grad_(torch.is_grad_enabled()) for each in (output, *tallies))
+
+    def traffic(self, microbatch: Microbatch, device: torch.device | str) -> tuple[Tensor, ...]:
+        """Empty tensors like those that pass between stages."""
+        count, length = main_input(microbatch.rows).shape[:2]
+        hidden = torch.empty(count, self.tp.run_length(length), self._hidden, dtype=self._dtype, device=device)
+        return (hidden,) if microbatch.counted is None else (hidden, self.balance.new_tally().to(device))
+
+    def _cut(self, plan: Plan) -> None:
+        for path, module in list(self.model.named_modules()):
+            if (stage := plan.stage_of.get(module, self.layout.stage)) != self.layout.stage:
+                self.model.set_submodule(path, Elsewhere(self._blank if stage < self.layout.stage else _leave))
+        first = next(layer for layer in plan.layers if plan.stage_of[layer] == self.layout.stage)
+        first.register_forward_pre_hook(lambda _, args, kwargs: with_input(self._start, args, kwargs), with_kwargs=True)
+
+    def _start(self, hidden: Tensor) -> Tensor:
+        return self._received[0] if self._received else self.tp.scatter(hidden)
+
+    def _blank(self, hidden: Tensor) -> Tensor:
+        """It takes no memory, and lends the model its shape, dtype and device."""
+        return torch.zeros((), dtype=self._dtype, device=self.layout.device).expand(*self._shape, self._hidden)
+
+
+class Elsewhere(nn.Module):
+    """Stands for a module of another stage."""
+
+    def __init__(self, act: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._act = act
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return self._act(hidden_states)
+
+
+class _LeftTheStage(Exception):
+    """Ends the model's forward method at the next stage's first layer, and carries that layer's input."""
+
+
+def _leave(hidden: Tensor) -> Tensor:
+    raise _LeftTheStage(hidden)
+
+
+def _fixed_arguments(model: nn.Module) -> dict[str, bool]:
+    """A transformers model must keep no cache and record nothing, whatever its config says."""
+    config = getattr(model, "config", None)
+    if not hasattr(config, "model_type"):
+        return {}
+    off = ("use_cache", "output_attentions", "output_hidden_states", "output_router_logits")
+    return {name: False for name in off if hasattr(config, name)} | {"return_dict": True}
