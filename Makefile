@@ -10,7 +10,7 @@ READY := $(VENV)/.installed
 # uv does the same job several times faster, where it is installed.
 INSTALL := $(if $(shell uv --version 2>/dev/null),uv pip install --compile-bytecode --python $(BIN)/python,$(BIN)/python -m pip install)
 
-.PHONY: train test test-gpu lint bench bench-hf bench-skew install
+.PHONY: train test test-gpu lint bench bench-hf bench-reshard bench-sharding bench-skew install
 
 train: $(READY)
 	$(BIN)/python -m moekit train $(ARGS)
@@ -28,6 +28,12 @@ lint: $(READY)
 
 bench-hf: $(READY)
 	$(BIN)/python benchmarks/huggingface.py $(ARGS)
+
+bench-reshard: $(READY)
+	$(BIN)/python benchmarks/reshard.py $(ARGS)
+
+bench-sharding: $(READY)
+	$(BIN)/python benchmarks/sharding.py
 
 bench-skew: $(READY)
 	$(BIN)/python benchmarks/skew.py $(ARGS)

@@ -115,7 +115,8 @@ def _empty_optimizer_state(
     keys: dict[str, list[str]] = {}
     for key in stored:
         keys.setdefault(key.rpartition("/")[0], []).append(key)
-    packed, tensors = optimizer.state_dict() | {"state": {}}, {}
+    packed: dict[str, Any] = optimizer.state_dict() | {"state": {}}
+    tensors: dict[str, Tensor] = {}
     groups = {index: group for group in packed["param_groups"] for index in group["params"]}
     for index, (name, (parameter, _)) in enumerate(_optimized(optimizer, state).items()):
         if name not in values["optimizer"]:

@@ -137,7 +137,8 @@ def _check_split(module: nn.Module, split: Split, config: object, tp: int) -> No
 
 
 def _check_plain(module: nn.Module, kind: type[nn.Module], path: str, tp: int) -> None:
-    if tp > 1 and not (isinstance(module, kind) and type(module.weight) is nn.Parameter):
+    is_plain = type(module) is nn.Linear if kind is nn.Linear else isinstance(module, kind)  # a scaled embedding is
+    if tp > 1 and not (is_plain and type(module.weight) is nn.Parameter):
         actual = f"{type(module).__module__}.{type(module).__name__}"
         raise ValueError(
             f"tp can split only a plain {kind.__name__}, with no adapter or quantisation: {path} is {actual}."

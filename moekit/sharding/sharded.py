@@ -169,7 +169,7 @@ class ShardedModel:
         return Microbatch(rows, int(seed), counted, finish)
 
     def _weigh(self, balance: Tensor | None) -> Any:
-        return 0 if balance is None else balance * self.model.router_aux_loss_coef
+        return 0 if balance is None else balance * self._stage.balance.model.router_aux_loss_coef
 
 
 def _after_step(reference: weakref.ref[ShardedModel], optimizer: Optimizer, *_: object) -> None:

@@ -81,8 +81,10 @@ def split_modules(plan: Plan, tp: TensorParallel) -> None:
         for name in split.divide:
             setattr(module, name, getattr(module, name) // tp.size)
         wrap(module, partial(_run_split, tp, split))
+        for column in map(module.get_submodule, split.columns):
+            column.forward = partial(_run_linear, lambda y: y, column)
     for row in _rows(plan):
-        row.forward = partial(_run_row, tp, row)
+        row.forward = partial(_run_linear, tp.leave, row)
 
     words, padding = my_box(plan.embedding.weight)[0], plan.embedding.padding_idx
     plan.embedding.padding_idx = padding - words.start if padding in range(words.start, words.stop) else None
@@ -103,9 +105,10 @@ def _run_split(tp: TensorParallel, split: Split, forward: Callable, /, *args: An
     return forward(*args, **kwargs | mine)
 
 
-def _run_row(tp: TensorParallel, row: Any, x: Tensor) -> Tensor:
-    y = tp.leave(F.linear(x, row.weight))
-    return y if row.bias is None else y + row.bias.to(y.dtype)
+def _run_linear(finish: Callable[[Tensor], Tensor], linear: Any, x: Tensor) -> Tensor:
+    """The bias comes last: a row's must be added once, and Inductor overlaps a collective only with a bare GEMM."""
+    y = finish(F.linear(x, linear.weight))
+    return y if linear.bias is None else y + linear.bias.to(y.dtype)
 
 
 def _run_embedding(mesh: DeviceMesh, words: slice, forward: Callable, ids: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Fused attention, compiled modules, and 16 bits."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -37,19 +38,33 @@ def test_fused_attention_with_padding_on_the_left_or_no_mask():
 
 
 def _compiled(mesh):
-    """Inductor's own passes run, so that the one for overlap can be watched as it rewrites the collectives."""
+    """The ops for overlap run only on GPUs, so Inductor's pass for it is applied to a copy of each graph."""
     from torch._dynamo.utils import counters
+    from torch._inductor.fx_passes.micro_pipeline_tp import micro_pipeline_tp_pass
+    from torch.distributed._symmetric_memory import _test_mode
+
+    rewritten = []
+
+    def rewrite(graph):
+        twin = torch.fx.GraphModule(graph.owning_module, copy.deepcopy(graph))
+        with _test_mode():
+            micro_pipeline_tp_pass(twin.graph)
+        ops = (str(node.target) for node in twin.graph.nodes)
+        rewritten.append([op.split(".")[1] for op in ops if re.search("all_gather|reduce_scatter", op)])
 
     torch._dynamo.reset()
     counters.clear()
-    with torch.compiler.set_stance("default"):
+    with torch.compiler.set_stance("default"), torch._inductor.config.patch(post_grad_custom_post_pass=rewrite):
         options = {"sequence_parallel": True, "fused_attention": True, "compile": True}
         compare(mesh, "BloomForCausalLM", model={"n_layer": 1}, batches=[{"length": 8}], **options)
-    return counters["stats"]["unique_graphs"], dict(counters["graph_break"])
+    return counters["stats"]["unique_graphs"], dict(counters["graph_break"]), rewritten
 
 
-def test_attention_mlp_and_norm_each_compile_to_one_graph():
-    assert on_mesh({"tp": 2}, _compiled) == [(3, {})] * 2
+def test_compiled_modules_match_and_their_collectives_can_overlap():
+    for graphs, breaks, collectives in on_mesh({"tp": 2}, _compiled):
+        assert (graphs, breaks) == (3, {})  # a norm, the attention and the MLP
+        both = ["fused_all_gather_matmul", "fused_matmul_reduce_scatter"]
+        assert list(filter(None, collectives)) == [both] * 4, collectives  # forward and backward
 
 
 def _half(mesh, name, fields, autocast):
