@@ -23,6 +23,11 @@ _NOT_STORED = {
     *("backend", "init_method", "output_layer_init_method", "perform_initialization"),
 }
 _DEFAULTS = {each.name: each.default for each in fields(MoEConfig) if each.name not in _NOT_STORED}
+# These give a layer's weights their meaning. Others, such as a loss's coefficient, may change during training.
+_ROUTING = (
+    *("gate", "moe_router_topk", "moe_router_pre_softmax", "moe_router_score_function", "group_score"),
+    *("moe_router_topk_scaling_factor", "moe_router_num_groups", "moe_router_group_topk", "moe_apply_probs_on_input"),
+)
 
 
 class LayerSettings(NamedTuple):
@@ -66,6 +71,32 @@ def parse_settings(settings: Any, source: object, own_gate: type[Router] | None)
     if own_gate is not None and all(each.gate is not own_gate for each in by_layer.values()):
         raise ValueError(f"gate= is for a model that was saved with a gate of your own, and {source} was not.")
     return by_layer
+
+
+def check_same_routing(stored: Any, model: nn.Module, source: object) -> None:
+    """Raise if weights that were saved with the settings `stored` would be routed otherwise in `model`."""
+    ours = _routing(settings_of(model), "The model")
+    if stored is None and ours:
+        raise ValueError(
+            f"{source} is dense, and this model is converted. Load it with from_pretrained and then call moefy: on "
+            "rank 0 alone, if the others convert a model on the meta device."
+        )
+    theirs = _routing(stored, source) if stored is not None else {}
+    for layer, name in sorted(ours.keys() | theirs.keys()):
+        if (there := theirs.get((layer, name))) != (here := ours.get((layer, name))):
+            raise ValueError(f"Layer {layer} has {name}={there!r} in {source}, and {here!r} in this model.")
+
+
+def _routing(settings: Any, source: object) -> dict[tuple[int, str], Any]:
+    groups = settings.get("groups") if isinstance(settings, dict) else None
+    if not (isinstance(groups, list) and all(map(_is_group, groups))):
+        raise ValueError(f'The "{KEY}" settings of {source} need "groups", each with "layers", "gate" and "config".')
+    return {
+        (layer, name): (_DEFAULTS | group["config"] | {"gate": group["gate"]})[name]
+        for group in groups
+        for layer in group["layers"]
+        for name in _ROUTING
+    }
 
 
 def _is_group(group: Any) -> bool:

@@ -37,7 +37,7 @@ def update_expert_bias(model: nn.Module, group: dist.ProcessGroup | None = None)
         bias, load = router.expert_bias, router.local_tokens_per_expert
         if bias is not None and load is not None:
             if dist.is_initialized():
-                dist.all_reduce(load, group=group)
+                dist.all_reduce(load, group=group or router._replicas)
             if not router.frozen_expert_bias:
                 bias.add_((load.sum() - load * len(load)).sign(), alpha=router.config.moe_router_bias_update_rate)
             load.zero_()

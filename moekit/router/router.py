@@ -46,6 +46,7 @@ class Router(nn.Module):
     _jitters_in_eval = False
     _gate_loss_names: tuple[str, ...] = ()
     _serves_padding = False  # whether padding gets experts, as it got a dense MLP. It still counts nowhere
+    _replicas: ProcessGroup | None = None  # the ranks whose loads move the expert bias, where `shard` knows them
 
     def __init__(
         self,

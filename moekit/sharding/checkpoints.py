@@ -2,7 +2,7 @@
 
     .metadata, *.distcp   torch.distributed.checkpoint, with the keys model/NAME and optimizer/NAME/KEY
     values.pt             what is not a tensor: each parameter's optimizer settings, and the user's `extra`
-    moekit.json           {"format_version": 1, "seed": ..., "batches": ...}
+    moekit.json           {"format_version": 1, "seed": ..., "batches": ..., "converted": the settings from `moefy`}
 
 NAME is a tensor's name in the whole model, so stages never share a key, except for a tied weight.
 """
@@ -22,6 +22,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from moekit.checkpoint.staging import check_target
+from moekit.conversion.settings import check_same_routing, settings_of
 from moekit.messages import as_value_error
 from moekit.ranks import on_every_rank, on_first_rank
 from moekit.sharding.weights import first_names
@@ -30,7 +31,9 @@ from moekit.text_files import read_json_object
 FORMAT_VERSION, _MARKER, _VALUES = 1, "moekit.json", "values.pt"
 
 
-def save(path: Path, state: dict[str, Tensor], optimizer: Optimizer | None, random: dict, extra: Any) -> None:
+def save(
+    path: Path, state: dict[str, Tensor], skeleton: nn.Module, optimizer: Optimizer | None, random: dict, extra: Any
+) -> None:
     """Written beside `path` and then renamed, so an earlier checkpoint there lasts until this one is whole."""
     tensors, settings = {f"model/{name}": tensor.detach() for name, tensor in state.items()}, {}
     with on_every_rank():
@@ -42,7 +45,7 @@ def save(path: Path, state: dict[str, Tensor], optimizer: Optimizer | None, rand
                 settings[name] = {"group": {key: group[key] for key in group.keys() - _MEMBERS}, "state": plain}
         mine = _dumps({"optimizer": settings, "kind": type(optimizer).__name__, "extra": extra})
     place = Path(os.path.realpath(path))
-    partial, replaced = (place.with_name(f".{place.name}.{ending}") for ending in ("partial", "replaced"))
+    partial, replaced = _beside(path, "partial"), _beside(path, "replaced")
 
     def begin() -> None:
         if not (place / _MARKER).is_file():
@@ -55,10 +58,12 @@ def save(path: Path, state: dict[str, Tensor], optimizer: Optimizer | None, rand
         first, *others = map(_loads, everyones)
         first["optimizer"] |= {name: each for other in others for name, each in other["optimizer"].items()}
         torch.save(first, partial / _VALUES)
-        (partial / _MARKER).write_text(json.dumps({"format_version": FORMAT_VERSION, **random}) + "\n")
+        marker = {"format_version": FORMAT_VERSION, **random, "converted": settings_of(skeleton)}
+        (partial / _MARKER).write_text(json.dumps(marker) + "\n")
         if (place / _MARKER).is_file():
             for own in set(place.iterdir()) - set(_own_files(place)):  # a tokenizer, say
                 (shutil.copytree if own.is_dir() else shutil.copy2)(own, partial / own.name)
+            os.sync()  # or a power cut could keep the new name and lose both checkpoints' data
             shutil.rmtree(replaced, ignore_errors=True)
             place.rename(replaced)
         partial.rename(place)
@@ -77,7 +82,7 @@ def save(path: Path, state: dict[str, Tensor], optimizer: Optimizer | None, rand
 def load(path: Path, state: dict[str, Tensor], skeleton: nn.Module, optimizer: Optimizer | None) -> tuple[dict, Any]:
     """Returns the state of the dropout, and `extra`. Everything is checked before anything is changed."""
     with on_every_rank(), as_value_error():
-        random, reader = _read_marker(path), dcp.FileSystemReader(path)
+        random, reader = _read_marker(path, skeleton), dcp.FileSystemReader(path)
         metadata, values = reader.read_metadata(), torch.load(path / _VALUES, "cpu", weights_only=True)
         _check_files(path, metadata)
         stored: dict[str, Any] = metadata.state_dict_metadata
@@ -117,11 +122,15 @@ def _empty_optimizer_state(
         keys.setdefault(key.rpartition("/")[0], []).append(key)
     packed: dict[str, Any] = optimizer.state_dict() | {"state": {}}
     tensors: dict[str, Tensor] = {}
+    firsts: dict[int, str] = {}  # each group's first parameter
     groups = {index: group for group in packed["param_groups"] for index in group["params"]}
     for index, (name, (parameter, _)) in enumerate(_optimized(optimizer, state).items()):
         if name not in values["optimizer"]:
             raise ValueError(f"The optimizer that was saved in {path} did not hold {name}.")
         saved = values["optimizer"][name]
+        first = firsts.setdefault(id(groups[index]), name)
+        if values["optimizer"][first]["group"] != saved["group"]:
+            raise ValueError(f"{first} and {name} were saved with different settings, but are in one group here.")
         groups[index].update(saved["group"])
         own = {key: _empty_like(stored[key], parameter, key) for key in keys.get(f"optimizer/{name}", ())}
         tensors |= own
@@ -138,8 +147,15 @@ def _empty_like(stored: Any, parameter: Tensor, key: str) -> Tensor:
     return torch.empty(stored.size, dtype=stored.properties.dtype)
 
 
-def _read_marker(path: Path) -> dict[str, int]:
+def _beside(path: Path, ending: str) -> Path:
+    place = Path(os.path.realpath(path))
+    return place.with_name(f".{place.name}.{ending}")
+
+
+def _read_marker(path: Path, skeleton: nn.Module) -> dict[str, int]:
     if not (path / _MARKER).is_file():
+        if (earlier := _beside(path, "replaced")).exists():
+            raise ValueError(f"A save to {path} was cut off in its last moment. The checkpoint before it is {earlier}.")
         raise ValueError(f"{path} has no {_MARKER}, so save did not write it. For safetensors, use load_pretrained.")
     marker = read_json_object(path / _MARKER)
     if (version := marker.get("format_version")) != FORMAT_VERSION:
@@ -147,6 +163,7 @@ def _read_marker(path: Path) -> dict[str, int]:
     random = {key: marker.get(key) for key in ("seed", "batches")}
     if not all(type(each) is int and each >= 0 for each in random.values()):
         raise ValueError(f'{path / _MARKER} needs the whole numbers "seed" and "batches".')
+    check_same_routing(marker.get("converted"), skeleton, path)
     for name in (".metadata", _VALUES):
         if not (path / name).is_file():
             raise ValueError(f"{path / name} is missing.")

@@ -58,9 +58,8 @@ def _apply(plan: Plan, model: nn.Module, mesh: DeviceMesh, sequence_parallel: bo
         tensor_parallel.split_modules(plan, tp)
     if fusions.compile:
         compile_layers(plan, overlap_options(layout.tp.get_group()) if fusions.overlap and tp.size > 1 else {})
-    for module, split in plan.splits.items() if tp.size > 1 else ():
-        if tp.by_sequence or (split.dropout and getattr(model.config, split.dropout)):
-            tensor_parallel.OwnDropout(module, split, tp, layout.device)
+    if tp.size > 1:
+        tensor_parallel.separate_dropout(plan, model.config, tp, layout.device)
     parameters.compute_locally(model, tensor_parallel.partial_gradients(plan, tp), whole=plan.splits)
 
     # Only now that its share is known does a parameter get memory.

@@ -24,14 +24,18 @@ from moekit.token_dispatcher.shares import SharingDispatcher
 
 
 def spread_experts(plan: Plan, layout: Layout) -> None:
-    group = layout.experts.get_group() if layout.experts.size() > 1 else None
     for block, experts, _ in plan.sparse:
         if isinstance(block, MoELayer):
             _spread_layer(block, layout)
-            continue
-        remote = AllToAllDispatcher(len(next(experts.parameters())), group)
-        dispatcher = SharingDispatcher(remote, layout.tp) if layout.tp.size() > 1 else remote if group else None
-        experts.forward = partial(_run_stock_experts, experts, dispatcher or LocalDispatcher())
+        else:
+            experts.forward = partial(_run_stock_experts, experts, _dispatcher_for(experts, layout))
+
+
+def _dispatcher_for(experts: nn.Module, layout: Layout) -> Dispatcher:
+    if layout.experts.size() == layout.tp.size() == 1:
+        return LocalDispatcher()
+    remote = AllToAllDispatcher(len(next(experts.parameters())), layout.experts.get_group())
+    return SharingDispatcher(remote, layout.tp)
 
 
 def _run_stock_experts(experts: nn.Module, dispatcher: Dispatcher, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -52,7 +56,7 @@ def _spread_layer(layer: MoELayer, layout: Layout) -> None:
     layer.experts.first_expert = mesh.get_local_rank() * layer.experts.num_local_experts
     layer.router.ep_size = mesh.size()
     data = layout.data.get_group()
-    layer.router._balancer = _AcrossData(config, data, data)
+    layer.router._balancer, layer.router._replicas = _AcrossData(config, data, data), data
 
 
 class _AcrossData(Balancer):

@@ -44,8 +44,9 @@ def compute_locally(module: nn.Module, partial_gradients: Collection[Slot], whol
     is_whole = module in whole or isinstance(module, nn.MultiheadAttention)  # which reads its child's weight
     if slots := slots_of(module, is_whole):
         wrap(module, partial(_with_local_tensors, {slot: slot in partial_gradients for slot in slots}))
-    for child in () if is_whole else module.children():
-        compute_locally(child, partial_gradients, whole)
+    if not is_whole:
+        for child in module.children():
+            compute_locally(child, partial_gradients, whole)
 
 
 def _with_local_tensors(is_partial: dict[Slot, bool], forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
@@ -78,11 +79,13 @@ def shard_over_data(root: nn.Module, plan: Plan, layout: Layout) -> None:
         count, width, *_ = local(parameter).shape
         return Shard(int(count % layout.expert_data.size() != 0 and width % layout.expert_data.size() == 0))
 
-    for module in experts if layout.expert_data.size() > 1 else ():
-        fully_shard(module, mesh=layout.expert_data, shard_placement_fn=even_dim)
-    apart = {parameter for module in experts for parameter in module.parameters()}
-    for module in [*filter(held.__contains__, plan.layers), root] if layout.data.size() > 1 else ():
-        fully_shard(module, mesh=layout.data, ignored_params=apart)
+    if layout.expert_data.size() > 1:
+        for module in experts:
+            fully_shard(module, mesh=layout.expert_data, shard_placement_fn=even_dim)
+    if layout.data.size() > 1:
+        apart = {parameter for module in experts for parameter in module.parameters()}
+        for module in [*(layer for layer in plan.layers if layer in held), root]:
+            fully_shard(module, mesh=layout.data, ignored_params=apart)
 
 
 def allocate(root: nn.Module, device: torch.device) -> None:

@@ -41,6 +41,10 @@ def make_plan(model: nn.Module, sizes: Sizes, stage_layers: Sequence[int] | None
         raise ValueError(f"The model must be a torch.nn.Module, but is a {type(model).__name__}.")
     if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
         raise ValueError(f"This {type(model).__name__} is sharded already.")
+    if hasattr(model, "get_base_model"):
+        raise ValueError(
+            "Pass the PEFT model's get_base_model(), which holds its LoRA layers. Prompts are not sharded."
+        )
     model_type = getattr(getattr(model, "config", None), "model_type", "")
     plan = Plan(POLICIES.get(model_type))
     plan.sparse = [Sparse(each, each.experts, None) for each in model.modules() if isinstance(each, MoELayer)]
@@ -128,8 +132,9 @@ def _check_split(module: nn.Module, split: Split, config: object, tp: int) -> No
     for path in (*split.columns, *split.rows):
         _check_plain(_find(module, path), nn.Linear, path, tp)
     counts = [(config, name) for name in split.heads] + [(module, name) for name in split.divide]
-    for owner, name in counts + [(config, split.dropout)] * (split.dropout is not None):
-        if not hasattr(owner, name or ""):
+    named = [*counts, (config, split.dropout)] if split.dropout else counts
+    for owner, name in named:
+        if not hasattr(owner, name):
             raise ValueError(f"The policy's rule for {name} matches nothing in {type(owner).__name__}.")
     for owner, name in counts:
         if getattr(owner, name) % tp:

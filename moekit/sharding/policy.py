@@ -39,6 +39,7 @@ class Policy:
     embedding: str  # on the first stage, and split by vocabulary
     first: tuple[str, ...] = ()  # what else only the first stage holds
     layers: str
+    layers_return_tuples: bool = False  # with the hidden states first
     last: tuple[str, ...]  # what only the last stage holds, in the order in which it runs
     splits: Mapping[str, Split]  # where a layer has an MoE block at such a path, that is spread instead
     moe: SparseMLP | None = None

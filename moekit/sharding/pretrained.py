@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from moekit.checkpoint.reader import LazyTensor, read_tensors
 from moekit.conversion.pretrained import local_folder
+from moekit.conversion.settings import KEY, check_same_routing
 from moekit.conversion.storage import write_model
 from moekit.messages import as_value_error
 from moekit.ranks import on_every_rank, on_first_rank
@@ -20,6 +21,7 @@ from moekit.sharding.outputs import whole_over_tp
 from moekit.sharding.parameters import local, my_box
 from moekit.sharding.policy import Policy
 from moekit.sharding.weights import first_names
+from moekit.text_files import read_json_object
 
 
 @torch.no_grad()
@@ -45,42 +47,49 @@ def save(folder: Path, state: dict[str, Tensor], skeleton: nn.Module, layout: La
 class _Piece(NamedTuple):
     """A stored tensor that is all of a parameter, or some rows of one of its experts."""
 
-    stored: LazyTensor
+    key: str  # within the base model
+    shape: tuple[int, ...]
     expert: int | None = None
     first_row: int = 0
 
 
 @torch.no_grad()
 def load(
-    source: str | os.PathLike, state: dict[str, Tensor], skeleton: nn.Module, policy: Policy | None, options: dict
+    source: str | os.PathLike, state: dict[str, Tensor], skeleton: Any, policy: Policy | None, options: dict
 ) -> None:
     """The files are mapped, so a rank reads only the pages that hold its share."""
     with on_every_rank(), as_value_error():
         folder = local_folder(source, options)
         if options:
             raise ValueError(f"{min(options)} is not an option of load_pretrained.")
-        sources = _match(read_tensors(folder), skeleton, policy, source)
+        config = read_json_object(folder / "config.json") if (folder / "config.json").exists() else {}
+        check_same_routing(config.get(KEY), skeleton, source)
+        stored, sources = _match(read_tensors(folder), skeleton, policy, source)
+        if getattr(skeleton, "generation_config", None) and (folder / "generation_config.json").exists():
+            settings = type(skeleton.generation_config).from_dict(read_json_object(folder / "generation_config.json"))
+            vars(skeleton.generation_config).update(vars(settings))
     for name, tensor in state.items():
         target, box = local(tensor), my_box(tensor)
-        for stored, expert, first_row in sources.get(name, ()):
+        for key, shape, expert, first_row in sources.get(name, ()):
             if expert is None:
-                target.copy_(stored.load()[box])
+                target.copy_(stored[key].load()[box])
             elif box[0].start <= expert < box[0].stop:
-                start, stop = max(box[1].start, first_row), min(box[1].stop, first_row + stored.shape[0])
+                start, stop = max(box[1].start, first_row), min(box[1].stop, first_row + shape[0])
                 if start < stop:
-                    rows = stored.load()[(slice(start - first_row, stop - first_row), *box[2:])]
+                    rows = stored[key].load()[(slice(start - first_row, stop - first_row), *box[2:])]
                     target[expert - box[0].start, start - box[1].start : stop - box[1].start] = rows
 
 
 def _match(
     stored: dict[str, LazyTensor], skeleton: Any, policy: Policy | None, source: object
-) -> dict[str, list[_Piece]]:
-    """For the whole model, on every rank. As in `from_pretrained`, the files may be those of another head."""
+) -> tuple[dict[str, LazyTensor], dict[str, list[_Piece]]]:
+    """The files' tensors by key, and the pieces of all the model's. The files may be those of another head."""
     base = f"{getattr(skeleton, 'base_model_prefix', '')}."
     has_head = getattr(skeleton, "base_model", skeleton) is not skeleton
     files_have_head = any(name.startswith(base) for name in stored)
     outside = {name for name in stored if files_have_head and not name.startswith(base)}
-    left = {name.removeprefix(base): tensor for name, tensor in stored.items()}
+    by_key = {name.removeprefix(base): tensor for name, tensor in stored.items()}
+    left = dict(by_key)
     sources, names, tensors = dict[str, list[_Piece]](), first_names(skeleton), skeleton.state_dict()
     for name, like in tensors.items():
         if pieces := _take(left, name.removeprefix(base), like.shape, policy):
@@ -94,27 +103,35 @@ def _match(
     computed = {name.rpartition(".")[2] for name in names.keys() - tensors.keys()}  # old files hold RoPE's buffers
     if unused := [name for name in left.keys() - outside if name.rpartition(".")[2] not in computed]:
         raise ValueError(f"The model has no place for {min(unused)} of {source}.")
-    return sources
+    return by_key, sources
 
 
 def _take(left: dict[str, LazyTensor], name: str, shape: torch.Size, policy: Policy | None) -> list[_Piece]:
-    """Takes a parameter's pieces out of `left`, where it is stored under its own name or as the policy says."""
-    stored_as = policy.moe.stored_as if policy is not None and policy.moe is not None else {}
-    parts = re.fullmatch(r"(.*?\.\d+\.)(.*)", name)
-    patterns = [parts[1] + each for each in stored_as.get(parts[2], ())] if parts and name not in left else []
-    wanted: dict[str, tuple] = {patterns[0] if patterns else name: (tuple(shape), None, 0)}
-    if patterns and "{}" in patterns[0]:
-        rows = shape[1] // len(patterns)
-        wanted = {
-            pattern.format(expert): ((rows, *shape[2:]), expert, index * rows)
-            for expert in range(shape[0])
-            for index, pattern in enumerate(patterns)
-        }
-    if absent := [key for key in wanted if key not in left]:
-        if len(absent) < len(wanted):
-            raise ValueError(f"The files lack {absent[0]}.")
+    """Takes all of a parameter's pieces out of `left`, or none if it has none."""
+    wanted = _pieces(name, shape, None if name in left else policy)
+    absent = [piece.key for piece in wanted if piece.key not in left]
+    if len(absent) == len(wanted):
         return []
-    for key, (expected, _, _) in wanted.items():
-        if left[key].shape != expected:
-            raise ValueError(f"The stored {key} is {list(left[key].shape)}, but the model's is {list(expected)}.")
-    return [_Piece(left.pop(key), expert, first_row) for key, (_, expert, first_row) in wanted.items()]
+    if absent:
+        raise ValueError(f"The files lack {absent[0]}.")
+    for key, expected, *_ in wanted:
+        if (actual := left.pop(key).shape) != expected:
+            raise ValueError(f"The stored {key} is {list(actual)}, but the model's is {list(expected)}.")
+    return wanted
+
+
+def _pieces(name: str, shape: torch.Size, policy: Policy | None) -> list[_Piece]:
+    """How the policy says that a parameter is stored, or else whole under its own name."""
+    stored_as = policy.moe.stored_as if policy is not None and policy.moe is not None else {}
+    parts = re.fullmatch(r"(?P<layer>.*?\.\d+\.)(?P<within>.*)", name)
+    if parts is None or parts["within"] not in stored_as:
+        return [_Piece(name, shape)]
+    keys = [parts["layer"] + each for each in stored_as[parts["within"]]]
+    if "{}" not in keys[0]:
+        return [_Piece(keys[0], shape)]
+    rows = shape[1] // len(keys)
+    return [
+        _Piece(key.format(expert), (rows, *shape[2:]), expert, index * rows)
+        for expert in range(shape[0])
+        for index, key in enumerate(keys)
+    ]

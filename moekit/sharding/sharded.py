@@ -1,5 +1,6 @@
 """What `shard` returns."""
 
+import inspect
 import os
 import weakref
 from collections.abc import Iterator, Mapping
@@ -19,7 +20,7 @@ from moekit.router.controls import routers_of, set_aux_loss_scale, update_expert
 from moekit.sharding import batches, checkpoints, outputs, pretrained
 from moekit.sharding.batches import Batch
 from moekit.sharding.gradients import Gradients
-from moekit.sharding.losses import LossFunction, LossWeight, has_targets, loss_of_parts
+from moekit.sharding.losses import LossFunction, LossWeight, Objective, has_targets
 from moekit.sharding.plan import Plan
 from moekit.sharding.schedules import Schedules, summed_loss
 from moekit.sharding.stage import Microbatch, Stage
@@ -80,14 +81,15 @@ class ShardedModel:
         """
         whole, ranks = self._checked(batch), self._layout.data.size()
         parts = batches.my_microbatches(whole, num_microbatches, self._layout)
-        loss_of, losses = loss_of_parts(self.model, whole, loss_fn, loss_weight), list[Tensor]()
+        loss_of, losses = Objective(self.model, whole, loss_fn, loss_weight), list[Tensor]()
+        balance_scale = loss_of.share_of_step / num_microbatches
 
         def finish(rows: Batch, output: Any, balance: Tensor | None) -> Tensor:
-            loss = loss_of(output, rows).double() + self._weigh(balance) / num_microbatches
+            loss = loss_of(output, rows).double() + self._weigh(balance) * balance_scale
             losses.append(loss.detach())
             return loss[None] * ranks  # gradients.py says why
 
-        set_aux_loss_scale(self.model, ranks / num_microbatches)
+        set_aux_loss_scale(self.model, ranks * balance_scale)
         with self._gradients.accumulating():
             self._schedules.train([self._microbatch(rows, i, partial(finish, rows)) for i, rows in enumerate(parts)])
         self._random["batches"] += 1
@@ -97,7 +99,8 @@ class ShardedModel:
     def forward(self, batch: Mapping[str, Any]) -> Any:
         """In evaluation mode, the model's output for the whole batch, with its loss if there are labels."""
         whole, data = self._checked(batch), self._layout.data
-        loss_of = loss_of_parts(self.model, whole, None, None) if has_targets(whole) else None
+        takes_targets = has_targets(dict(inspect.signature(self.model.forward).parameters))
+        loss_of = Objective(self.model, whole, None, None) if takes_targets and has_targets(whole) else None
         total = batches.count_rows(whole)
         size = -(-total // data.size())
         start = size * data.get_local_rank()
@@ -128,7 +131,7 @@ class ShardedModel:
     def save(self, path: str | os.PathLike, optimizer: Optimizer | None = None, extra: Any = None) -> None:
         """Write a checkpoint for any layout. `extra` is rank 0's own data, such as a scheduler's `state_dict()`."""
         self._check_filled()
-        checkpoints.save(Path(path), self._state, optimizer, self._random, extra)
+        checkpoints.save(Path(path), self._state, self._skeleton, optimizer, self._random, extra)
 
     def load(self, path: str | os.PathLike, optimizer: Optimizer | None = None) -> Any:
         """Read what `save` wrote, and return its `extra`."""
@@ -179,4 +182,4 @@ def _after_step(reference: weakref.ref[ShardedModel], optimizer: Optimizer, *_: 
         ours = set(sharded.parameters())
         if any(each in ours for group in optimizer.param_groups for each in group["params"]):
             sharded._has_trained = False
-            update_expert_bias(sharded.model, sharded._layout.data.get_group())
+            update_expert_bias(sharded.model)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from moekit.random_streams import reseeded
 from moekit.sharding.batches import Batch, main_input
 from moekit.sharding.layout import Layout
+from moekit.sharding.losses import STEP_COUNT
 from moekit.sharding.plan import Plan
 from moekit.sharding.pooled_balance import PooledBalance
 from moekit.sharding.tensor_parallel import TensorParallel
@@ -38,13 +39,14 @@ class Stage(nn.Module):
         self._fixed = _fixed_arguments(model)
         if plan.policy is not None:
             self._hidden, self._dtype = plan.embedding.weight.shape[1], plan.embedding.weight.dtype
+            self._in_tuples = plan.policy.layers_return_tuples
             self._cut(plan)
 
     def forward(self, *received: Tensor) -> Any:
         rows, seed, counted, finish = next(self.pending)
         self._received, self._shape = received, main_input(rows).shape[:2]
         self.tp.length, self.balance.routed = self._shape[-1], None if counted is None else []
-        arguments = {name: value for name, value in rows.items() if name != "num_items_in_batch"} | self._fixed
+        arguments = {name: value for name, value in rows.items() if name != STEP_COUNT} | self._fixed
         with reseeded(seed, self.layout.device):
             try:
                 output = self.model(**arguments)
@@ -67,13 +69,18 @@ class Stage(nn.Module):
 
     def _cut(self, plan: Plan) -> None:
         for path, module in list(self.model.named_modules()):
-            if (stage := plan.stage_of.get(module, self.layout.stage)) != self.layout.stage:
-                self.model.set_submodule(path, Elsewhere(self._blank if stage < self.layout.stage else _leave))
-        first = next(layer for layer in plan.layers if plan.stage_of[layer] == self.layout.stage)
-        first.register_forward_pre_hook(lambda _, args, kwargs: with_input(self._start, args, kwargs), with_kwargs=True)
+            stage = plan.stage_of.get(module, self.layout.stage)
+            if stage > self.layout.stage:
+                self.model.set_submodule(path, Elsewhere(_leave))
+            elif stage < self.layout.stage:
+                self.model.set_submodule(path, Elsewhere(self._hand_over if module in plan.layers else self._blank))
+        if self.layout.is_first and self.tp.by_sequence:
+            scatter = self.tp.scatter
+            plan.layers[0].register_forward_pre_hook(lambda _, *call: with_input(scatter, *call), with_kwargs=True)
 
-    def _start(self, hidden: Tensor) -> Tensor:
-        return self._received[0] if self._received else self.tp.scatter(hidden)
+    def _hand_over(self, hidden: Tensor) -> Any:
+        """Every earlier layer returns what the last of them really did."""
+        return self._received[:1] if self._in_tuples else self._received[0]
 
     def _blank(self, hidden: Tensor) -> Tensor:
         """It takes no memory, and lends the model its shape, dtype and device."""
@@ -83,11 +90,11 @@ class Stage(nn.Module):
 class Elsewhere(nn.Module):
     """Stands for a module of another stage."""
 
-    def __init__(self, act: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, act: Callable[[Tensor], Any]) -> None:
         super().__init__()
         self._act = act
 
-    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         return self._act(hidden_states)
 
 

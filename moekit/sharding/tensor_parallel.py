@@ -82,9 +82,9 @@ def split_modules(plan: Plan, tp: TensorParallel) -> None:
             setattr(module, name, getattr(module, name) // tp.size)
         wrap(module, partial(_run_split, tp, split))
         for column in map(module.get_submodule, split.columns):
-            column.forward = partial(_run_linear, lambda y: y, column)
+            column.forward = partial(_run_linear, None, column)
     for row in _rows(plan):
-        row.forward = partial(_run_linear, tp.leave, row)
+        row.forward = partial(_run_linear, tp, row)
 
     words, padding = my_box(plan.embedding.weight)[0], plan.embedding.padding_idx
     plan.embedding.padding_idx = padding - words.start if padding in range(words.start, words.stop) else None
@@ -105,9 +105,10 @@ def _run_split(tp: TensorParallel, split: Split, forward: Callable, /, *args: An
     return forward(*args, **kwargs | mine)
 
 
-def _run_linear(finish: Callable[[Tensor], Tensor], linear: Any, x: Tensor) -> Tensor:
+def _run_linear(summing: TensorParallel | None, linear: Any, x: Tensor) -> Tensor:
     """The bias comes last: a row's must be added once, and Inductor overlaps a collective only with a bare GEMM."""
-    y = finish(F.linear(x, linear.weight))
+    y = F.linear(x, linear.weight)
+    y = y if summing is None else summing.leave(y)
     return y if linear.bias is None else y + linear.bias.to(y.dtype)
 
 
@@ -129,15 +130,22 @@ def _run_on_whole_sequences(tp: TensorParallel, forward: Callable, x: Tensor, re
     return y if residual is None else y + residual
 
 
-class OwnDropout:
+def separate_dropout(plan: Plan, config: object, tp: TensorParallel, device: torch.device) -> None:
+    for module, split in plan.splits.items():
+        if tp.by_sequence or (split.dropout and getattr(config, split.dropout)):
+            _OwnStream(module, split, tp, device)
+
+
+class _OwnStream:
     """All `tp` ranks draw from one random stream, as they must for what they all hold. This gives each its own within
     a split module: up to the rows, or under sequence parallelism to the end."""
 
     def __init__(self, module: nn.Module, split: Split, tp: TensorParallel, device: torch.device) -> None:
         self.rank, self.device, self.common = tp.rank, device, 0
         wrap(module, self._run)
-        for path in () if tp.by_sequence else split.rows:
-            module.get_submodule(path).register_forward_pre_hook(torch.compiler.disable(self._rejoin))
+        if not tp.by_sequence:
+            for row in map(module.get_submodule, split.rows):
+                row.register_forward_pre_hook(torch.compiler.disable(self._rejoin))
 
     def _run(self, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         self.common = draw_seed()

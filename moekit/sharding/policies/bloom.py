@@ -30,6 +30,7 @@ BLOOM = Policy(
     embedding="word_embeddings",
     first=("word_embeddings_layernorm",),
     layers="h",
+    layers_return_tuples=True,
     last=("ln_f",),
     splits={
         "self_attention": Split(

@@ -97,6 +97,24 @@ def test_a_loss_of_the_whole_logits_and_a_token_count_of_the_users():
     on_mesh({"dp": 2, "tp": 2}, _own_loss_and_token_count)
 
 
+def _masked_mean(mesh):
+    reference, batch = build("BloomModel"), batch_for("ForCausalLM", rows=2)
+    sharded = moekit.sharding.shard(copy.deepcopy(reference), mesh)
+
+    def loss_fn(output, rows):
+        counted = rows["labels"] != -100
+        return (output.last_hidden_state[..., 0] * counted).sum() / counted.sum()
+
+    loss_fn(reference(**batch), batch).backward()
+    sharded.forward_backward(batch, loss_fn=loss_fn, loss_weight=lambda rows: (rows["labels"] != -100).sum())
+    assert_same_gradients(sharded, reference)
+    assert_near(sharded.forward(batch).last_hidden_state, reference(**batch).last_hidden_state)
+
+
+def test_a_rank_whose_own_loss_is_0_over_0():
+    on_mesh({"dp": 2}, _masked_mean)
+
+
 def _evaluate(mesh, name, **options):
     reference = build(name, attention_dropout=0.5).eval()
     sharded = moekit.sharding.shard(copy.deepcopy(reference), mesh, **options)

@@ -56,7 +56,7 @@ def _compiled(mesh):
     counters.clear()
     with torch.compiler.set_stance("default"), torch._inductor.config.patch(post_grad_custom_post_pass=rewrite):
         options = {"sequence_parallel": True, "fused_attention": True, "compile": True}
-        compare(mesh, "BloomForCausalLM", model={"n_layer": 1}, batches=[{"length": 8}], **options)
+        compare(mesh, "BloomForCausalLM", batches=[{"length": 8}], **options)
     return counters["stats"]["unique_graphs"], dict(counters["graph_break"]), rewritten
 
 

@@ -67,6 +67,24 @@ def test_a_stage_with_no_experts_and_a_head_with_no_balance_loss():
     assert_matches({"pp": 2, "ep": 2}, "MixtralForTokenClassification", 2, model={"classifier_dropout": 0.0})
 
 
+def _two_calls(mesh, name, fields, targets):
+    """Twice the same batch, as halves of one step, is that batch once."""
+    reference, batch = build(name, **fields), batch_for(name)
+    sharded = moekit.sharding.shard(copy.deepcopy(reference), mesh)
+    if "end_positions" in batch:
+        batch["end_positions"] = batch["start_positions"]
+    half = batch | {"num_items_in_batch": 2 * (targets or (batch["labels"][:, 1:] != -100).sum())}
+    assert_near(sharded.forward_backward(half) + sharded.forward_backward(half), one_process(reference, batch))
+    assert_same_gradients(sharded, reference)
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "targets"), [("MixtralForCausalLM", {}, None), ("BloomForQuestionAnswering", {"moefy": {}}, 7)]
+)
+def test_calls_that_make_one_step_share_the_balance_loss(name, fields, targets):
+    on_mesh({"ep": 2}, _two_calls, name, fields, targets)
+
+
 class Plain(nn.Sequential):
     def forward(self, x, target):
         return super().forward(x)
@@ -126,6 +144,7 @@ def _train_with_bias(mesh, **optimizer_options):
         moekit.update_expert_bias(
             reference, torch.distributed.new_group([mesh.get_rank()], use_local_synchronization=True)
         )
+        moekit.update_expert_bias(sharded.model)  # needless, and harmless
     biases = dict(sharded.model.named_buffers())
     assert any(bias.any() for bias in biases.values())
     assert all(torch.equal(bias, reference.get_buffer(name)) for name, bias in biases.items())

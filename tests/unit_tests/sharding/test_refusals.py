@@ -1,9 +1,11 @@
 """Bad arguments get an error on every rank, and leave the model as it was."""
 
+import copy
 import re
 from dataclasses import replace
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -13,7 +15,8 @@ from moekit.sharding import Split
 from moekit.sharding.plan import layer_stages
 from moekit.sharding.policies import POLICIES
 from tests.ranks import device
-from tests.unit_tests.sharding.models import batch_for, build, compare, on_mesh
+from tests.tensors import assert_near
+from tests.unit_tests.sharding.models import assert_same_gradients, batch_for, build, compare, on_mesh, one_process
 
 BLOOM = POLICIES["bloom"]
 BAD_MODELS = [
@@ -88,6 +91,19 @@ def _bad_states(mesh):
 
 def test_what_is_sharded_or_tied_already():
     on_mesh({"dp": 2}, _bad_states)
+
+
+def _lora(mesh):
+    wrapped = peft.get_peft_model(build("LlamaForCausalLM"), peft.LoraConfig(r=2, init_lora_weights=False))
+    assert_refused("Pass the PEFT model's get_base_model()", wrapped, mesh)
+    reference, batch = wrapped.get_base_model(), batch_for("ForCausalLM")
+    sharded = moekit.sharding.shard(copy.deepcopy(reference), mesh)
+    assert_near(sharded.forward_backward(batch, 2), one_process(reference, batch))
+    assert_same_gradients(sharded, reference)
+
+
+def test_lora_goes_without_its_wrapper():
+    on_mesh({"pp": 2}, _lora)
 
 
 def _bad_batches(mesh):

@@ -142,6 +142,24 @@ def test_files_that_do_not_fit_change_nothing(tmp_path):
     on_mesh({"pp": 2, "ep": 2}, _bad_folders, tmp_path)
 
 
+def _other_routing(mesh, folder):
+    sharded = moekit.sharding.shard(build("BloomForCausalLM", {"moe_aux_loss_coeff": 0.0}), mesh)
+    sharded.load_pretrained(folder / "same")
+    for name, message in {"top-3": "moe_router_topk=3 in .*, and 2 in this model", "dense": "is dense, and"}.items():
+        with pytest.raises(ValueError, match=message):
+            sharded.load_pretrained(folder / name)
+    sharded.save_pretrained(folder / "out")
+
+
+def test_a_converted_model_must_route_as_the_saved_one_and_takes_its_generation_settings(tmp_path):
+    for name, moefy in {"same": {}, "top-3": {"top_k": 3}, "dense": None}.items():
+        model = build("BloomForCausalLM", moefy)
+        model.generation_config.max_new_tokens = 17
+        model.save_pretrained(tmp_path / name)
+    on_mesh({"dp": 2, "ep": 2}, _other_routing, tmp_path)
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").max_new_tokens == 17
+
+
 def _save(mesh, path):
     sharded = moekit.sharding.shard(build("BloomForCausalLM"), mesh)
     sharded.save(path / "bare")
@@ -162,6 +180,10 @@ def _sgd(model):
     return torch.optim.SGD(model.parameters())
 
 
+def _one_group(model):
+    return torch.optim.AdamW(model.parameters())
+
+
 def _foreign(model):
     return adam(torch.nn.Linear(2, 2))
 
@@ -174,6 +196,10 @@ def test_checkpoints_that_do_not_fit(tmp_path):
     on_mesh(sizes, _refused, run, "h.2.input_layernorm.weight is [16] there, and absent here", {"n_layer": 2})
     on_mesh(sizes, _refused, run, "holds the state of AdamW, not of SGD", optimizer=_sgd)
     on_mesh(sizes, _refused, run, "Build it from sharded.parameters()", optimizer=_foreign)
+    on_mesh(sizes, _refused, run, "saved with different settings, but are in one group here", optimizer=_one_group)
+    on_mesh(sizes, _refused, run, "Layer 0 has gate=None in", {"moefy": {}})
+    (tmp_path / "bare").rename(tmp_path / ".bare.replaced")
+    on_mesh(sizes, _refused, tmp_path / "bare", "The checkpoint before it is")
     (run / "__1_0.distcp").write_bytes((run / "__1_0.distcp").read_bytes()[:-1])
     on_mesh(sizes, _refused, run, "__1_0.distcp is missing or truncated")
     (run / "moekit.json").write_text(json.dumps({"format_version": 2}), encoding="utf-8-sig")
