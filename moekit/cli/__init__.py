@@ -7,6 +7,7 @@ import typer
 
 import moekit
 from moekit.cli.bench import bench
+from moekit.cli.checkpoint import checkpoint
 from moekit.cli.doctor import doctor
 from moekit.cli.report import report
 from moekit.cli.train import train
@@ -19,6 +20,7 @@ app.command()(report)
 app.command()(bench)
 app.command()(doctor)
 app.command()(upcycle)
+app.add_typer(checkpoint, name="checkpoint")
 
 
 def _show_version(wanted: bool) -> None:

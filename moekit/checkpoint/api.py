@@ -1,0 +1,136 @@
+"""The four commands as functions, and `read`, which they all start from."""
+
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
+
+from moekit.checkpoint.assembly import check_complete
+from moekit.checkpoint.comparison import Comparison, compare
+from moekit.checkpoint.folders import UNFINISHED, locate
+from moekit.checkpoint.formats import huggingface, per_rank, torch_dist
+from moekit.checkpoint.names import some
+from moekit.checkpoint.plan import Plan, files_of_ranks, make_plan, write_files, write_ranks
+from moekit.checkpoint.progress import progress_bar
+from moekit.checkpoint.staging import check_target, leftovers
+from moekit.checkpoint.summary import summarize
+from moekit.checkpoint.transform import choose_layout, transform
+from moekit.checkpoint.view import Checkpoint, Format, Hints
+from moekit.messages import RunError
+
+Place = str | os.PathLike[str]
+
+
+def read(path: Place, hints: Hints | None = None, *, weights_only: bool = False) -> Checkpoint:
+    """A checkpoint of any format, its tensors whole and still on disk. `path` is its root or an iteration's folder."""
+    (folder, form, iteration), hints = locate(Path(path)), hints or Hints()
+    if form == "hf":
+        return huggingface.read(folder, hints)
+    checkpoint = (per_rank if form == "torch" else torch_dist).read(folder, iteration, hints, weights_only)
+    check_complete(checkpoint)
+    if (args := getattr(checkpoint.common.get("args"), "__dict__", None)) and (new := hints.args.keys() - args.keys()):
+        checkpoint = replace(checkpoint, notes=(*checkpoint.notes, f"--arg adds {some(new)} to the saved arguments."))
+    saved = checkpoint.common.get("iteration")
+    if iteration is None and folder.absolute().name != "release" and type(saved) is int:  # the folder was renamed
+        return replace(checkpoint, iteration=saved)
+    return checkpoint
+
+
+def inspect(path: Place, hints: Hints | None = None) -> str:
+    """The layout, sizes, dtypes, experts and optimizer state, as a table. `read` has the same as values."""
+    checkpoint = read(path, hints)
+    return "\n".join([summarize(checkpoint), *(f"note: {note}" for note in checkpoint.notes)])
+
+
+def convert(
+    source: Place,
+    target: Place,
+    to: Format | None,
+    *,
+    tp: int | None = None,
+    pp: int | None = None,
+    ep: int | None = None,
+    etp: int | None = None,
+    stage_layers: Sequence[int] | None = None,
+    virtual_stages: int | None = None,
+    drop_optimizer: bool = False,
+    stack_experts: bool = False,
+    max_shard_bytes: int = 2 * 10**9,
+    only_ranks: Collection[int] | None = None,
+    dry_run: bool = False,
+    hints: Hints | None = None,
+) -> Plan:
+    """Writes `source` to the new folder `target`, in the format `to` or in its own. Sizes that are None stay."""
+    if to not in (None, *get_args(Format)):
+        raise RunError(f"--to {to} should be one of {', '.join(get_args(Format))}.")
+    folder = Path(target)
+    if only_ranks is None or not (folder / UNFINISHED).exists():
+        check_target(folder)
+    old = read(source, hints)
+    if any(folder.resolve().is_relative_to(each.resolve()) for each in (Path(source), old.folder)):
+        raise RunError(f"{target} is inside the source, which is never written. Name a place outside it.")
+    sizes = (tp, pp, ep, etp, stage_layers, virtual_stages)
+    if (to or old.format) == "hf" and any(size is not None for size in sizes):
+        raise RunError("A Hugging Face folder has no parallel layout. Convert --to torch or torch_dist.")
+    if stack_experts and to != "hf":
+        raise RunError("--stack-experts is for --to hf.")
+    layout = choose_layout(old, *sizes)
+    plan = make_plan(old, transform(old, layout, to or old.format, drop_optimizer), stack_experts, max_shard_bytes)
+    stale = (
+        f"{each} is from a run that was killed, or is still going. If killed, delete it." for each in leftovers(folder)
+    )
+    plan = replace(plan, notes=(*plan.notes, *stale))
+    files = (
+        plan.files
+        if only_ranks is None
+        else [file for own in files_of_ranks(plan, only_ranks).values() for file in own]
+    )
+    if dry_run:
+        return plan
+    with progress_bar("Writing", sum(file.nbytes for file in files)) as advance:
+        if only_ranks is not None:
+            return write_ranks(plan, folder, only_ranks, advance)
+        write_files(folder, files, advance)
+    return plan
+
+
+def reshard(
+    source: Place,
+    target: Place,
+    *,
+    tp: int | None = None,
+    pp: int | None = None,
+    ep: int | None = None,
+    etp: int | None = None,
+    stage_layers: Sequence[int] | None = None,
+    virtual_stages: int | None = None,
+    drop_optimizer: bool = False,
+    only_ranks: Collection[int] | None = None,
+    dry_run: bool = False,
+    hints: Hints | None = None,
+) -> Plan:
+    """`convert`, to the source's own format."""
+    return convert(
+        source,
+        target,
+        None,
+        tp=tp,
+        pp=pp,
+        ep=ep,
+        etp=etp,
+        stage_layers=stage_layers,
+        virtual_stages=virtual_stages,
+        drop_optimizer=drop_optimizer,
+        only_ranks=only_ranks,
+        dry_run=dry_run,
+        hints=hints,
+    )
+
+
+def verify(
+    a: Place, b: Place, *, weights_only: bool = False, limit: int = 10, hints: Hints | None = None
+) -> Comparison:
+    """Compares weights, optimizer state and scheduler bit for bit, and stops after `limit` differences."""
+    first, second = (read(each, hints, weights_only=weights_only) for each in (a, b))
+    return compare(first, second, weights_only, limit)

@@ -1,0 +1,97 @@
+"""What the readers share: learning each tensor's traits, and making sure that none is missing."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from moekit.checkpoint import names
+from moekit.checkpoint.layout import Rank
+from moekit.checkpoint.placement import usual_home
+from moekit.checkpoint.splits import Split, Unknown, find_split, matches, parse_split
+from moekit.checkpoint.tiled import Shape, Tiled
+from moekit.checkpoint.view import Checkpoint, Hints, Traits
+from moekit.messages import RunError
+
+ExtraStates = dict[str, dict[Rank, Any]]
+HEAD_STATE = f"output_layer{names.EXTRA_STATE}"  # which only the per-rank format has
+
+
+def find_splits(spellings: Mapping[str, str], shapes: Mapping[str, Shape], hints: Hints) -> dict[str, Split | None]:
+    given = {pattern: parse_split(pattern, text) for pattern, text in hints.splits.items()}
+    for pattern in given:
+        if not any(matches(pattern, name) or matches(pattern, spellings[name]) for name in shapes):
+            raise RunError(f"--split {pattern} matches no tensor.")
+    return {name: find_split(name, spellings[name], shapes, given) for name in shapes}
+
+
+def gpt_traits(
+    weights: dict[str, Tiled], extra_states: ExtraStates, args: Mapping[str, Any], hints: Hints
+) -> tuple[dict[str, Tiled], dict[str, Traits], ExtraStates]:
+    """For whole tensors that come with no order or spelling of their own: those of a Megatron-Core GPTModel."""
+    if args.get("transformer_impl", "local") not in ("local", "transformer_engine", "inference_optimized"):
+        raise RunError(f"transformer_impl is {args['transformer_impl']}, and not local or transformer_engine.")
+    fused = args.get("transformer_impl", "local") != "local"
+    extra_states = (extra_states or empty_extra_states(weights, fused)) | {HEAD_STATE: {Rank(): None}}
+    spellings = {
+        name: names.spell(name, weights, fused, fused and bool(args.get("moe_grouped_gemm")))
+        for name in (*weights, *extra_states)
+    }
+    splits = find_splits(spellings, {name: each.shape for name, each in weights.items()}, hints)
+    order = sorted(weights, key=lambda name: names.place_in_gpt(spellings[name]) or (len(weights),))
+    traits = {
+        name: Traits(spellings[name], splits.get(name) or Unknown(), usual_home(name))
+        for name in (*order, *extra_states)
+    }
+    return {name: weights[name] for name in order}, traits, extra_states
+
+
+def empty_extra_states(weights: Mapping[str, Any], transformer_engine: bool) -> ExtraStates:
+    """Megatron cannot load without these, though only FP8 puts anything in them."""
+    found = []
+    for name in weights:
+        module = name.removesuffix(".weight")
+        is_lone_norm = re.search(r"norm$", module) and names.fuse_norm(name, weights, before_experts=False) == name
+        if re.search(r"\.linear_(qkv|proj|fc1|fc2)$|\.eh_proj$", module) or (transformer_engine and is_lone_norm):
+            found.append(module)
+        if transformer_engine and module.endswith(".linear_qkv"):
+            found.append(module.replace(".linear_qkv", ".core_attention"))
+    return {module + names.EXTRA_STATE: {Rank(): None} for module in found}
+
+
+def check_complete(checkpoint: Checkpoint) -> None:
+    """No layer or expert is missing, and none lacks a tensor that its like have."""
+    layers: dict[int, set[str]] = defaultdict(set)
+    blocks: dict[str, set[str]] = defaultdict(set)  # each layer's experts, with their ids masked
+    for name in checkpoint.weights:
+        if (layer := names.layer_of(name)) is not None:
+            layers[layer].add(name)
+        if names.expert_of(name) is not None:
+            block, _, rest = name.partition(".experts.")
+            blocks[block].add(rest.partition(".")[2])
+    count = checkpoint.args.get("num_layers") or len(layers)
+    if not layers or sorted(layers) != list(range(count)):
+        raise RunError(f"{checkpoint.folder} should have layers 0 to {count - 1}, but has {sorted(layers) or 'none'}.")
+
+    wanted = set()
+    for block, parts in blocks.items():
+        router = checkpoint.weights.get(f"{block}.router.weight")
+        experts = max(checkpoint.num_experts, router.shape[0] if router else checkpoint.args.get("num_experts") or 0)
+        wanted |= {f"{block}.experts.{expert}.{part}" for expert in range(experts) for part in parts}
+    kinds: dict[frozenset[str], list[int]] = defaultdict(list)
+    for layer, own in layers.items():
+        kinds[
+            frozenset(part for name in own for part in re.findall(r"\.(self_attention|mlp|experts)(?=\.)", name))
+        ].append(layer)
+    for alike in kinds.values():
+        known = {
+            names.renumber(name, -layer, 0)
+            for layer in alike
+            for name in layers[layer]
+            if isinstance(checkpoint.traits[name].split, Split)
+        }
+        wanted |= {names.renumber(name, layer, 0) for layer in alike for name in known}
+    if not checkpoint.is_tied and names.EMBEDDING in checkpoint.weights:
+        wanted.add(names.OUTPUT)
+    if missing := wanted - checkpoint.weights.keys():
+        raise RunError(f"{checkpoint.folder} lacks {names.some(missing)}.")

@@ -1,0 +1,1 @@
+"""Each format, read into a `Checkpoint` and written from one."""

@@ -1,0 +1,262 @@
+"""Megatron's `torch` format: a folder for each model-parallel rank, with that rank's state dict in it."""
+
+import re
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from moekit.checkpoint import arguments, names
+from moekit.checkpoint.archive import archive_output, read_archive
+from moekit.checkpoint.assembly import ExtraStates, find_splits
+from moekit.checkpoint.folders import side_files
+from moekit.checkpoint.layout import Layout, Rank
+from moekit.checkpoint.optimizer import per_rank as optimizer_state
+from moekit.checkpoint.optimizer.groups import with_optimizer
+from moekit.checkpoint.pickles import equal_trees
+from moekit.checkpoint.placement import Gathered, held_of, held_weights, usual_home
+from moekit.checkpoint.splits import Split, Unknown
+from moekit.checkpoint.tiled import Tiled, same, tensors_in
+from moekit.checkpoint.view import Checkpoint, Hints, Home, Output, Traits
+from moekit.messages import RunError
+
+MODEL_FILE, OPTIMIZER_FILE = "model_optim_rng.pt", "distrib_optim.pt"
+_MODEL_KEY = re.compile(r"model\d*")
+_OLD_RNG_KEYS = ("random_rng_state", "np_rng_state", "torch_rng_state", "cuda_rng_state", "rng_tracker_states")
+
+
+class _Entry(NamedTuple):
+    rank: Rank
+    chunk: int
+    spelling: str  # with global ids
+    value: Any
+
+
+def read(folder: Path, iteration: int | None, hints: Hints, weights_only: bool) -> Checkpoint:
+    present = sorted(path.name for path in folder.glob("mp_rank_*"))
+    load = cache(lambda name: _load(folder / name, hints))
+    first = load(present[0])
+    run_config = arguments.read_run_config(folder)
+    args = arguments.saved_args(first, run_config, hints)
+    grid, notes = _grid(folder, present, args, first)
+    files = {rank: load(grid.folder(rank)) for rank in grid.ranks() if grid.folder(rank) in present}
+    layout, entries = _entries(folder, grid, files)
+    is_tied, entries = _without_head(entries, args)
+
+    tensors = [entry for entry in entries if not _is_extra_state(entry.spelling)]
+    traits = _traits(entries, layout, first.get("checkpoint_version", 0), hints)
+    gathered, extra_states = Gathered(), ExtraStates()
+    for rank, _, spelling, value in entries:
+        name = names.name_of(spelling)
+        if _is_extra_state(spelling):
+            extra_states.setdefault(name, {})[rank._replace(pp=0)] = value
+        else:
+            gathered.add(name, layout.shard(name, rank, names.expert_of(name) is not None)[0], value)
+    others = side_files(folder, _is_own)
+    if left := [name for name in others if name.startswith("mp_rank_")]:
+        notes.append(f"Not copied, as they belong to ranks of the source: {names.some(left)}.")
+    checkpoint = Checkpoint(
+        *(folder, "torch", layout, args, gathered.join(traits, layout, compare_copies=False), traits, is_tied),
+        iteration=iteration,
+        extra_states=extra_states,
+        rng={rank: state for rank, file in files.items() if (state := _rng_state(file))},
+        common=_common(files),
+        run_config=run_config,
+        side_files={name: path for name, path in others.items() if name not in left},
+        notes=tuple(notes),
+    )
+    if not weights_only and any(file.get("optimizer") is not None for file in files.values()):
+        order: dict[Rank, list[str]] = defaultdict(list)
+        for entry in tensors:
+            order[entry.rank].append(names.name_of(entry.spelling))
+        saved = {rank: file.get("optimizer") for rank, file in files.items()}
+
+        def buffers(rank: Rank) -> Any:
+            return read_archive(folder / layout.folder(rank) / OPTIMIZER_FILE, hints.allow_classes)
+
+        checkpoint = with_optimizer(checkpoint, lambda: optimizer_state.read(checkpoint, saved, buffers, order, hints))
+    return replace(checkpoint, weights=gathered.join(traits, layout, compare_copies=not hints.ignore_copies))
+
+
+def outputs(checkpoint: Checkpoint) -> list[Output]:
+    layout, common = checkpoint.layout, arguments.common_entries(checkpoint)
+    _check_grid(layout)
+    write_optimizer = optimizer_state.writer(checkpoint) if checkpoint.optimizer else None
+    files = []
+    for rank in layout.ranks():
+        models = list(_models(checkpoint, rank))
+        keys = ["model"] if len(models) == 1 else [f"model{index}" for index in range(len(models))]
+        state = common | dict(zip(keys, models, strict=True)) | checkpoint.rng.get(rank, {})
+        trees = {MODEL_FILE: state}
+        if write_optimizer:
+            state["optimizer"], trees[OPTIMIZER_FILE] = write_optimizer(rank)
+        files += [
+            archive_output(f"{layout.folder(rank)}/{name}", tree) for name, tree in trees.items() if tree is not None
+        ]
+    return files
+
+
+def check_files(folder: Path) -> None:
+    """None is cut short."""
+    for path in folder.glob("mp_rank_*/*.pt"):
+        read_archive(path, allowed=None)
+
+
+def _models(checkpoint: Checkpoint, rank: Rank) -> Iterator[dict]:
+    layout = checkpoint.layout
+    for chunk, weights in zip(layout.chunks(rank.pp), held_weights(checkpoint, rank), strict=True):
+        flat: dict[str, Any] = {held.key: held.cut_from(checkpoint.weights, checkpoint) for held in weights}
+        for held in held_of(checkpoint, checkpoint.extra_states, rank, chunk):
+            values = checkpoint.extra_states[held.name]
+            flat.setdefault(held.key, values.get(rank._replace(pp=0), next(iter(values.values()))))
+        model: dict = OrderedDict()
+        for key, value in flat.items():
+            *levels, last = key.split("/")
+            place = model
+            for level in levels:
+                place = place.setdefault(level, OrderedDict())
+            place[last] = value
+        yield model
+
+
+def _load(rank_folder: Path, hints: Hints) -> dict:
+    state = read_archive(rank_folder / MODEL_FILE, hints.allow_classes)
+    if not isinstance(state, dict) or not _chunks(state):
+        raise RunError(f"{rank_folder / MODEL_FILE} has no model in it.")
+    return state
+
+
+def _chunks(state: dict) -> list[dict[str, Any]]:
+    """Each virtual stage's entries, flat."""
+
+    def flat(tree: dict, prefix: str) -> Iterator[tuple[str, Any]]:
+        for key, value in tree.items():
+            if isinstance(value, dict) and not _is_extra_state(str(key)):
+                yield from flat(value, f"{prefix}{key}/")
+            elif value is not None or _is_extra_state(str(key)):
+                yield f"{prefix}{key}", value
+
+    keys = [key for key, value in state.items() if _MODEL_KEY.fullmatch(str(key)) and isinstance(value, dict)]
+    return [dict(flat(state[key], "")) for key in sorted(keys, key=lambda key: (len(key), key))]
+
+
+def _grid(folder: Path, present: list[str], args: dict[str, Any], first: dict) -> tuple[Layout, list[str]]:
+    """The layout, but for its layers, and notes. All of its files must be there, and no others."""
+    if odd := [name for name in present if not re.fullmatch(r"mp_rank_\d{2,5}(_\d{3,5}){0,2}", name, re.ASCII)]:
+        raise RunError(f"{folder / odd[0]} is not named as a rank's folder is. Move it away.")
+    seen = [max(ids) + 1 for ids in zip(*(map(int, name.split("_")[2:]) for name in present), strict=False)]
+    held = [names.name_of(key) for key in _chunks(first)[-1]]
+    if len(seen) == 2:  # mp_rank_00_001 is a second stage, unless the first has the model's end
+        is_whole = args.get(arguments.PP, 1) == 1 and any(usual_home(name) is Home.LAST for name in held)
+        seen.insert(1 if is_whole or args.get(arguments.PP) == 1 or (args.get(arguments.EP) or 1) > 1 else 2, 1)
+    kinds = (arguments.TP, arguments.PP, arguments.EP)
+    tp, pp, ep = (args.get(kind) or size for kind, size in zip(kinds, [*seen, 1, 1], strict=False))
+    virtual = len(_chunks(first))
+    grid = Layout((0,) * pp * virtual, tp, ep, args.get(arguments.ETP) or tp, virtual)
+    _check_grid(grid)
+    described = f"TP {tp}, PP {pp} and EP {ep}"
+    needed = {rank for stage in range(pp) for experts in (False, True) for rank in grid.leaders(stage, experts)}
+    if missing := set(map(grid.folder, needed)) - set(present):
+        raise RunError(
+            f"{folder} lacks {names.some(missing)}, of {described}. If that is wrong, correct it with --arg."
+        )
+    if surplus := set(present) - set(map(grid.folder, grid.ranks())):
+        raise RunError(f"{folder} has {names.some(surplus)}, which {described} do not. Correct those with --arg.")
+    is_saved = args.get(arguments.TP) and args.get(arguments.PP)
+    return grid, [] if is_saved else [f"The saved arguments lack the layout, so the folders decide: {described}."]
+
+
+def _check_grid(layout: Layout) -> None:
+    if layout.tp % layout.etp:
+        raise RunError(
+            f"The torch format names its files by TP rank, so expert TP {layout.etp} must divide TP {layout.tp}. "
+            "torch_dist has no such limit."
+        )
+
+
+def _entries(folder: Path, grid: Layout, files: dict[Rank, dict]) -> tuple[Layout, list[_Entry]]:
+    """Each stage numbers its layers from 0, and each rank its experts."""
+    models = {rank: _chunks(file) for rank, file in files.items()}
+    if odd := [rank for rank, chunks in models.items() if len(chunks) != grid.virtual_stages]:
+        raise RunError(f"{folder / grid.folder(odd[0])} has not the {grid.virtual_stages} virtual stages of the first.")
+    experts = (names.expert_of(key) for chunks in models.values() for chunk in chunks for key in chunk)
+    per_rank = max((expert + 1 for expert in experts if expert is not None), default=0)
+    stages: list[int] = []
+    entries = []
+    for chunk in range(len(grid.stage_layers)):
+        own = {rank: chunks[chunk // grid.pp] for rank, chunks in models.items() if rank.pp == chunk % grid.pp}
+        keys = {key for model in own.values() for key in model if not _is_extra_state(key)}
+        for rank, model in own.items():
+            if missing := keys - model.keys():
+                raise RunError(f"{folder / grid.folder(rank)} lacks {names.some(missing)}, which other ranks have.")
+            if odd_keys := [key for key in keys if not isinstance(model[key], Tiled)]:
+                raise RunError(f"{folder / grid.folder(rank)} has {names.some(odd_keys)}, which is no tensor.")
+            shifts = sum(stages), rank.ep * per_rank
+            entries += [_Entry(rank, chunk, names.renumber(key, *shifts), value) for key, value in model.items()]
+        stages.append(max((layer + 1 for layer in map(names.layer_of, keys) if layer is not None), default=0))
+    if len({entry.spelling.partition("layers.")[0] for entry in entries if names.layer_of(entry.spelling) == 0}) > 1:
+        raise RunError(f"{folder} has an encoder and a decoder, but only models with one stack of layers are read.")
+    return replace(grid, stage_layers=tuple(stages)), entries
+
+
+def _without_head(entries: list[_Entry], args: dict[str, Any]) -> tuple[bool, list[_Entry]]:
+    """Whether the head is tied. If so, the last stage's copy counts as one of the embedding."""
+    embeddings = [entry for entry in entries if names.name_of(entry.spelling) == names.EMBEDDING]
+    heads = [entry for entry in entries if names.name_of(entry.spelling) == names.OUTPUT]
+    untied = args.get("untie_embeddings_and_output_weights")
+    if not embeddings or not heads:
+        return bool(embeddings) and not untied, entries
+    if untied is None and heads[0].spelling != names.NESTED_HEAD:
+        untied = heads[0].rank.pp == 0 or not same(embeddings[0].value, heads[0].value)
+    if untied:
+        return False, entries
+    head, spelling = heads[0].spelling, embeddings[0].spelling
+    return True, [entry._replace(spelling=spelling) if entry.spelling == head else entry for entry in entries]
+
+
+def _traits(entries: list[_Entry], layout: Layout, version: float, hints: Hints) -> dict[str, Traits]:
+    chunks: dict[str, set[int]] = defaultdict(set)
+    for entry in entries:
+        chunks[entry.spelling].add(entry.chunk)
+    spellings = {names.name_of(spelling): spelling for spelling in names.experts_in_order(chunks)}
+    if clashing := chunks.keys() - spellings.values():
+        raise RunError(f"The checkpoint has {names.some(clashing)} twice, under different keys.")
+    shapes = {names.name_of(each.spelling): each.value.shape for each in entries if not _is_extra_state(each.spelling)}
+    splits, last, traits = find_splits(spellings, shapes, hints), len(layout.stage_layers) - 1, {}
+    for name, spelling in spellings.items():
+        split = splits.get(name) or Unknown(layout.shard(name, Rank(), names.expert_of(name) is not None)[1])
+        if version == 0 and ".query_key_value." in spelling and split == Split(0):
+            split = Split(0, 3)  # each shard had all its queries, then its keys, then its values
+        home = usual_home(name)
+        if home is None and names.layer_of(name) is None and last:
+            seen = {Home.FIRST: {0}, Home.LAST: {last}, Home.EVERY: set(range(last + 1))}
+            if (home := next((each for each in seen if seen[each] == chunks[spelling]), None)) is None:
+                raise RunError(f"{name} is in no layer, and on other stages than the first, the last or all.")
+        traits[name] = Traits(spelling, split, home)
+    return traits
+
+
+def _common(files: dict[Rank, dict]) -> dict[str, Any]:
+    common: dict[str, Any] = {}
+    for file in files.values():
+        for key, value in file.items():
+            if key not in ("optimizer", "rng_state", *_OLD_RNG_KEYS) and not _MODEL_KEY.fullmatch(str(key)):
+                kept = common.setdefault(key, value)
+                must_agree = key in ("iteration", "opt_param_scheduler") or any(tensors_in(value))
+                if must_agree and kept is not value and not equal_trees(kept, value):
+                    raise RunError(f"The ranks' files differ in {key}. They may be from different saves.")
+    return common
+
+
+def _rng_state(file: dict) -> dict[str, Any]:
+    return {key: file[key] for key in ("rng_state", *_OLD_RNG_KEYS) if key in file}
+
+
+def _is_extra_state(key: str) -> bool:
+    return key.endswith("_extra_state")
+
+
+def _is_own(name: str) -> bool:
+    return name.startswith("mp_rank_") and name.partition("/")[2] in (MODEL_FILE, OPTIMIZER_FILE)

@@ -1,0 +1,186 @@
+"""Megatron's `torch_dist` format: whole tensors, in which a first axis may run over layers and a next over experts."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from moekit.checkpoint import arguments, names
+from moekit.checkpoint.archive import archive_output, read_archive
+from moekit.checkpoint.assembly import HEAD_STATE, ExtraStates, empty_extra_states, gpt_traits
+from moekit.checkpoint.folders import side_files
+from moekit.checkpoint.formats import dcp
+from moekit.checkpoint.layout import Rank
+from moekit.checkpoint.optimizer import torch_dist as optimizer_state
+from moekit.checkpoint.optimizer.groups import with_optimizer
+from moekit.checkpoint.splits import check_whole
+from moekit.checkpoint.tiled import Shape, Tiled, cat
+from moekit.checkpoint.view import Checkpoint, Hints, Output
+from moekit.messages import RunError
+
+COMMON_FILE, BACKEND_FILE = "common.pt", "metadata.json"
+_COMMON_KEY, _METADATA = "common_state/shard_0_1", "content_metadata"
+_AXES = (re.compile(r"^(?:de|en)coder\.layers\.(?!\d)"), re.compile(r"\.experts\.experts\.(?!\d)"))
+_OF_OPTIMIZER = re.compile(r"(chained_\d+\.)?optimizer\.")
+
+T = TypeVar("T")
+
+
+def read(folder: Path, iteration: int | None, hints: Hints, weights_only: bool) -> Checkpoint:
+    tensors, objects, notes = dcp.read(folder, hints.allow_classes)
+    common = (
+        objects.pop(_COMMON_KEY)()
+        if _COMMON_KEY in objects
+        else read_archive(folder / COMMON_FILE, hints.allow_classes)
+    )
+    if not isinstance(common, dict):
+        raise RunError(f"{folder} has no dictionary for its common state.")
+    run_config = arguments.read_run_config(folder)
+    args = arguments.saved_args(common, run_config, hints)
+    stored = {key: each for key, each in tensors.items() if not _OF_OPTIMIZER.match(key)}
+    weights, keys = unstacked(stored)
+
+    extra_states, rng = ExtraStates(), dict[Rank, Any]()
+    for key, load in objects.items():
+        stem, _, shard = key.partition("/shard_")
+        index = tuple(map(int, re.findall(r"\d+", shard.partition("_")[0])))
+        if stem.endswith(names.EXTRA_STATE):
+            name = name_at(stem, index)
+            extra_states[name], keys[name] = {Rank(): load()}, _key_of_all(stem)
+        elif stem == "rng_state" and len(index) >= 2:
+            rng |= {} if any(index[2:]) else {Rank(index[1], index[0]): {stem: load()}}
+        elif not _OF_OPTIMIZER.match(key) and not stem.startswith("rerun_state_machine"):
+            raise RunError(f"{folder} holds {key}, which belongs to one rank and is not understood.")
+    is_fused = any(".pre_mlp_layernorm." in key for key in stored) and any(".layer_norm_" in key for key in stored)
+    style = {"transformer_impl": "transformer_engine" if is_fused else "local"} | args
+    weights, traits, extra_states = gpt_traits(weights, extra_states, style, hints)
+    layers = {names.layer_of(name) for name in weights} - {None}
+    if not args.get(arguments.TP):
+        notes.append("The saved arguments lack the layout. Sizes that --arg does not give are taken to be 1.")
+    checkpoint = Checkpoint(
+        folder,
+        "torch_dist",
+        arguments.saved_layout(args, args.get("num_layers") or len(layers), any(map(names.of_experts, weights))),
+        args,
+        weights,
+        {name: each._replace(dist_name=keys.get(name)) for name, each in traits.items()},
+        is_tied=names.OUTPUT not in weights
+        and names.EMBEDDING in weights
+        and not args.get("untie_embeddings_and_output_weights"),
+        iteration=iteration,
+        extra_states=extra_states,
+        rng=rng,
+        common={key: value for key, value in common.items() if key != "optimizer"},
+        run_config=run_config,
+        side_files=side_files(
+            folder, lambda name: name.endswith(".distcp") or name in (dcp.INDEX, COMMON_FILE, BACKEND_FILE)
+        ),
+        notes=tuple(notes),
+    )
+    states = {key: each for key, each in tensors.items() if key not in stored}
+    if weights_only or (not states and common.get("optimizer") is None):
+        return checkpoint
+    saved = optimizer_state.Saved(common.get("optimizer"), states, objects, lambda each: unstacked(each)[0])
+    return with_optimizer(checkpoint, lambda: optimizer_state.read(checkpoint, saved, hints))
+
+
+def outputs(checkpoint: Checkpoint, max_shard_bytes: int) -> list[Output]:
+    for name in checkpoint.weights:
+        check_whole(name, checkpoint.traits[name].split)
+    fused = any(".layer_norm_" in each.spelling for each in checkpoint.traits.values())
+    extra_states = empty_extra_states(checkpoint.weights, fused) | {
+        name: values
+        for name, values in checkpoint.extra_states.items()
+        if name != HEAD_STATE and (names.expert_of(name) is not None or not names.of_experts(name))
+    }
+    by_layer = _is_by_layer(checkpoint)
+    keys = {name: _key(checkpoint, name, by_layer, fused) for name in (*checkpoint.weights, *extra_states)}
+
+    common = arguments.common_entries(checkpoint)
+    is_new = checkpoint.common.get(_METADATA) is None and not any(each.dist_name for each in checkpoint.traits.values())
+    metadata = {"chained_optim_avoid_prefix": True} if is_new else dict(common.get(_METADATA) or {})
+    metadata |= {"singleton_local_shards": False} | ({"non_homogeneous_layers": True} if by_layer else {})
+    tensors = _stacked(checkpoint.weights, keys)
+    if checkpoint.optimizer:
+        common["optimizer"], states, kind = optimizer_state.write(checkpoint, metadata)
+        metadata |= kind
+        for prefix, own in states.items():
+            tensors |= {prefix + key: each for key, each in _stacked(own, keys).items()}
+    objects = {}
+    for key, (counts, values) in _stacked(extra_states, keys).items():
+        for index, value in values.items():
+            shard = (".".join(map(str, each)) for each in ((index or (0,)), (counts or (1,))))
+            objects[f"{key}/shard_{'_'.join(shard)}"] = next(iter(value.values()))
+    return [
+        *dcp.outputs({key: dcp.Stacked(*each) for key, each in tensors.items()}, objects, max_shard_bytes),
+        archive_output(COMMON_FILE, common | {_METADATA: metadata}),  # 0.21 reads it from here too
+        Output.text(BACKEND_FILE, json.dumps({"sharded_backend": "torch_dist", "sharded_backend_version": 1})),
+    ]
+
+
+def unstacked(stored: Mapping[str, Tiled]) -> tuple[dict[str, Tiled], dict[str, str]]:
+    """Each layer's and expert's tensors by name, and the key under which each will be written."""
+
+    def parts(tensor: Tiled, axes: int) -> Iterator[tuple[Shape, Tiled]]:
+        if not axes:
+            yield (), tensor
+            return
+        for position, part in enumerate(tensor.unbind()):
+            yield from (((position, *index), each) for index, each in parts(part, axes - 1))
+
+    tensors, keys = {}, {}
+    for key, tensor in stored.items():
+        if key.endswith("_v") and f"{key[:-2]}_w" in stored:  # with singleton_local_shards, gate and up are apart
+            continue
+        if key.endswith("_w") and f"{key[:-2]}_v" in stored:
+            key, tensor = key[:-2], cat([tensor, stored[f"{key[:-2]}_v"]])
+        axes = sum(bool(axis.search(key)) for axis in _AXES)
+        if len(tensor.shape) < axes:
+            raise RunError(f"{key} is {list(tensor.shape)}, with no axis for its layers or experts.")
+        for index, part in parts(tensor, axes):
+            name = name_at(key, index)
+            tensors[name], keys[name] = part, _key_of_all(key)
+    return tensors, keys
+
+
+def _stacked(values: Mapping[str, T], keys: Mapping[str, str]) -> dict[str, tuple[Shape, dict[Shape, T]]]:
+    """The opposite of `unstacked`: for each key, the sizes of its leading axes and what lies along them."""
+    found: dict[str, dict[Shape, T]] = defaultdict(dict)
+    for name, value in values.items():
+        ids = zip(_AXES, (names.layer_of(name), names.expert_of(name)), strict=True)
+        found[keys[name]][tuple(each or 0 for axis, each in ids if axis.search(keys[name]))] = value
+    return {key: (tuple(max(ids) + 1 for ids in zip(*own, strict=True)), own) for key, own in found.items()}
+
+
+def name_at(key: str, index: Shape) -> str:
+    """The name of what lies at `index` along the key's axes for layers and experts."""
+    positions = iter(index)
+    for axis in _AXES:
+        key = axis.sub(lambda match: f"{match[0]}{next(positions, 0)}.", key, count=1)
+    return names.name_of(key.replace(".experts.experts.", ".experts."))
+
+
+def _key_of_all(key: str) -> str:
+    """The key that holds all of a layer's experts."""
+    return re.sub(r"\.experts\.(experts\.)?\d+\.", ".experts.experts.", key)
+
+
+def _key(checkpoint: Checkpoint, name: str, by_layer: bool, fused: bool) -> str:
+    if name in checkpoint.traits and (key := checkpoint.traits[name].dist_name):
+        return key
+    key = _key_of_all(names.fuse_norm(name, checkpoint.weights, before_experts=not fused))
+    return key if by_layer else re.sub(r"^((?:de|en)coder\.layers\.)\d+\.", r"\1", key)
+
+
+def _is_by_layer(checkpoint: Checkpoint) -> bool:
+    """Whether each layer has keys of its own, as Megatron decides it."""
+    if keys := [each.dist_name for each in checkpoint.traits.values() if each.dist_name]:
+        return any(names.layer_of(key) is not None for key in keys)
+    layers: dict[Any, set] = defaultdict(set)
+    for name, weight in checkpoint.weights.items():
+        if (layer := names.layer_of(name)) is not None:
+            layers[layer].add((names.renumber(name, -layer, 0), weight.shape, weight.dtype))
+    patterns = (checkpoint.args.get(name) not in (None, 1) for name in ("moe_layer_freq", "linear_attention_freq"))
+    return any(patterns) or any(layer != layers[0] for layer in layers.values())

@@ -1,0 +1,76 @@
+"""Parallel layouts, and the ranks that have a file in the per-rank format."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from moekit.checkpoint.names import of_experts
+from moekit.messages import RunError
+
+MAX_RANKS = 2**16
+
+
+class Rank(NamedTuple):
+    tp: int = 0
+    pp: int = 0
+    ep: int = 0
+
+
+@dataclass(frozen=True)
+class Layout:
+    stage_layers: tuple[int, ...]  # of each chunk, in the layers' order: chunk c is on stage c % pp
+    tp: int = 1
+    ep: int = 1
+    etp: int = 1
+    virtual_stages: int = 1
+
+    def __post_init__(self) -> None:
+        if self.pp * math.lcm(self.tp, self.etp * self.ep) > MAX_RANKS:
+            raise RunError(f"{self} is over the limit of {MAX_RANKS:,} model-parallel ranks.")
+
+    @property
+    def pp(self) -> int:
+        return len(self.stage_layers) // self.virtual_stages
+
+    def __str__(self) -> str:
+        virtual = f" × {self.virtual_stages} virtual" if self.virtual_stages > 1 else ""
+        expert_tp = f", expert TP {self.etp}" if self.etp != self.tp else ""
+        layers = ",".join(map(str, self.stage_layers))
+        return f"TP {self.tp}, PP {self.pp}{virtual} (layers {layers}), EP {self.ep}{expert_tp}"
+
+    def chunks(self, stage: int) -> range:
+        return range(stage, len(self.stage_layers), self.pp)
+
+    def layers(self, chunk: int) -> range:
+        return range(sum(self.stage_layers[:chunk]), sum(self.stage_layers[: chunk + 1]))
+
+    def ranks(self) -> list[Rank]:
+        """A file is named for a TP and an EP rank, but not every pair of those occurs."""
+        processes = range(math.lcm(self.tp, self.etp * self.ep))
+        return sorted({self.rank_of(process, stage) for process in processes for stage in range(self.pp)})
+
+    def rank_of(self, process: int, stage: int) -> Rank:
+        return Rank(process % self.tp, stage, process // self.etp % self.ep)
+
+    def leaders(self, stage: int, experts: bool) -> list[Rank]:
+        """The first rank of each data-parallel group, which saves that group's distributed optimizer."""
+        return [self.rank_of(process, stage) for process in range(self.etp * self.ep if experts else self.tp)]
+
+    def folder(self, rank: Rank) -> str:
+        stage, expert = f"_{rank.pp:03d}" * (self.pp > 1), f"_{rank.ep:03d}" * (self.ep > 1)
+        return f"mp_rank_{rank.tp:02d}{stage}{expert}"
+
+    def shard(self, name: str, rank: Rank, has_id: bool) -> tuple[int, int]:
+        """Which of a tensor's shards `rank` holds, and how many there are. `has_id` is false for one that holds
+        all of a rank's experts."""
+        if not of_experts(name):
+            return rank.tp, self.tp
+        return (
+            (rank.tp % self.etp, self.etp) if has_id else (rank.ep * self.etp + rank.tp % self.etp, self.ep * self.etp)
+        )
+
+
+def even_stages(layers: int, chunks: int) -> tuple[int, ...]:
+    if layers % chunks:
+        raise RunError(f"{layers} layers do not divide into {chunks} even stages. Give --stage-layers, such as 3,2,2.")
+    return (layers // chunks,) * chunks

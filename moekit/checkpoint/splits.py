@@ -1,0 +1,109 @@
+"""How tensor parallelism cuts each tensor, and the joining and cutting themselves."""
+
+import re
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from moekit.checkpoint.tiled import Shape, Tiled, first_of_copies, stack, unweave, weave
+from moekit.messages import RunError
+
+
+class Split(NamedTuple):
+    axis: int | None  # None if each rank has a copy
+    parts: int = 1  # along the axis, each cut by itself: the gate rows and the up rows are two
+
+
+class Unknown(NamedTuple):
+    """No rule knows the tensor. If it came in several shards, they are kept apart, along a new first axis."""
+
+    shards: int = 1
+
+
+_RULES = {
+    Split(0): r"word_embeddings\.weight|^output_layer\.(weight|bias)|\.eh_proj\.weight"
+    r"|\.self_attention\.linear_(qkv|q_proj|q_up_proj|kv_up_proj)\.(weight|bias)",
+    Split(1): r"\.(self_attention\.linear_proj|linear_fc2)\.weight",
+    Split(None): r"\.(self_attention\.linear_proj|linear_fc2)\.bias|(position|tokentype)_embeddings\.weight"
+    r"|\.((input|pre_mlp|final|q|k|kv)_layernorm|enorm|hnorm)\.(weight|bias)|\.inv_freq"
+    r"|\.router\.(weight|bias|expert_bias|local_tokens_per_expert)|\.shared_experts\.gate_weight",
+}
+_PATTERNS = {split: re.compile(f"(?:{rule})$") for split, rule in _RULES.items()}
+
+
+def parse_split(pattern: str, text: str | int | None) -> Split:
+    if not (match := re.fullmatch(r"none|(\d)(?::([1-9]\d{0,3}))?", str(text).strip().lower())):
+        raise RunError(
+            f"--split {pattern}={text} should end in an axis such as 0, an axis and its parts such as 0:2, or none."
+        )
+    return Split(int(match[1]), int(match[2] or 1)) if match[1] else Split(None)
+
+
+def matches(pattern: str, name: str) -> bool:
+    """A pattern is a name's end, and may have wildcards."""
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"*[./]{pattern}")
+
+
+def find_split(name: str, spelling: str, shapes: Mapping[str, Shape], given: Mapping[str, Split]) -> Split | None:
+    """`shapes` are of whole tensors or of one rank's shards."""
+    for pattern, split in given.items():
+        if matches(pattern, name) or matches(pattern, spelling):
+            if split.axis is not None and split.axis >= len(shapes[name]):
+                raise RunError(f"--split gives axis {split.axis} to {name}, whose shape is {list(shapes[name])}.")
+            return split
+    if match := re.fullmatch(r"(.*)\.linear_fc1\.(weight|bias)", name):  # gated if twice as wide as what follows it
+        width = shapes.get(f"{match[1]}.linear_fc2.weight", ())[1:]
+        return next((Split(0, parts) for parts in (1, 2) if width and shapes[name][:1] == (parts * width[0],)), None)
+    found = next((split for split, pattern in _PATTERNS.items() if pattern.search(name)), None)
+    return found if found is None or found.axis is None or found.axis < len(shapes[name]) else None
+
+
+def join(name: str, shards: Sequence[Sequence[Tiled]], split: Split | Unknown, compare_copies: bool) -> Tiled:
+    """`shards` has, for each shard, the copies that ranks hold of it."""
+    copies = [copy for shard in shards for copy in shard]
+    if len(kinds := {f"{list(copy.shape)} {copy.dtype}" for copy in copies}) > 1:
+        raise RunError(f"The shards of {name} do not fit together: they are {' and '.join(sorted(kinds))}.")
+    if isinstance(split, Split) and split.axis is None:
+        shards = [copies]
+    complaint = (
+        f"Ranks that should hold copies of {name} hold different values. If they are really shards, say so with "
+        "--split. To take the first rank's, pass --ignore-copies."
+    )
+    firsts = [first_of_copies(shard, complaint) if compare_copies else shard[0] for shard in shards]
+    if len(firsts) == 1:
+        return firsts[0]
+    if isinstance(split, Unknown):
+        return stack(firsts)
+    assert split.axis is not None
+    _check_divides(name, firsts[0], split.axis, split.parts)
+    return weave(firsts, split.parts, split.axis)
+
+
+def cut(name: str, whole: Tiled, split: Split | Unknown, index: int, count: int) -> Tiled:
+    """Shard `index` of `count`."""
+    if isinstance(split, Unknown):
+        if count != split.shards:
+            raise RunError(unknown_split(name))
+        return whole.unbind()[index] if count > 1 else whole
+    if split.axis is None or count == 1:
+        return whole
+    _check_divides(name, whole, split.axis, split.parts * count)
+    return unweave(whole, [whole.shape[split.axis] // count] * count, split.parts, split.axis)[index]
+
+
+def check_whole(name: str, split: Split | Unknown) -> None:
+    if isinstance(split, Unknown) and split.shards > 1:
+        raise RunError(unknown_split(name))
+
+
+def unknown_split(name: str) -> str:
+    end = re.sub(r".*\.\d+\.", "", name)
+    return (
+        f"It is not known how ranks share {name}. Give its axis, as in --split {end}=0, or --split {end}=none if "
+        "each rank has a copy."
+    )
+
+
+def _check_divides(name: str, tensor: Tiled, axis: int, pieces: int) -> None:
+    if tensor.shape[axis] % pieces:
+        raise RunError(f"{name} is {list(tensor.shape)}, so its axis {axis} cannot be cut into {pieces} equal pieces.")

@@ -1,0 +1,208 @@
+"""A checkpoint as it will be in another layout and format. Nothing here reads a tensor or writes a file."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from moekit.checkpoint import arguments, names
+from moekit.checkpoint.layout import MAX_RANKS, Layout, Rank, even_stages
+from moekit.checkpoint.splits import Split, check_whole
+from moekit.checkpoint.tiled import Tiled
+from moekit.checkpoint.view import Checkpoint, Format
+from moekit.checkpoint.vocabulary import repadded_size
+from moekit.messages import RunError
+
+Changes = dict[str, Any]  # to the saved arguments
+
+
+def choose_layout(
+    source: Checkpoint,
+    tp: int | None,
+    pp: int | None,
+    ep: int | None,
+    etp: int | None,
+    stage_layers: Sequence[int] | None,
+    virtual_stages: int | None,
+) -> Layout:
+    """A size that is not given stays. But expert TP that equalled TP follows it, and new stages are not virtual."""
+    sizes = {"--tp": tp, "--pp": pp, "--ep": ep, "--etp": etp, "--virtual-stages": virtual_stages}
+    for flag, size in sizes.items():
+        if size is not None and (type(size) is not int or not 0 < size <= MAX_RANKS):
+            raise RunError(f"{flag} {size} should be a whole number from 1 to {MAX_RANKS:,}.")
+    old, layers = source.layout, sum(source.layout.stage_layers)
+    stages, virtual = old.stage_layers, old.virtual_stages
+    if stage_layers is not None:
+        stages, virtual = tuple(stage_layers), virtual_stages or 1
+        flag = f"--stage-layers {','.join(map(str, stages))}"
+        if any(type(count) is not int or count < 0 for count in stages):
+            raise RunError(f"{flag} should be whole numbers from 0.")
+        if sum(stages) != layers:
+            raise RunError(f"{flag} places {sum(stages)} layers, but the model has {layers}.")
+        if len(stages) % virtual or pp not in (None, len(stages) // virtual):
+            raise RunError(f"{flag} needs a number for each of --pp times --virtual-stages.")
+    elif pp is not None or virtual_stages is not None:
+        virtual = virtual_stages or 1
+        stages = even_stages(layers, (pp or old.pp) * virtual)
+    if virtual > 1 and len(stages) == virtual:
+        raise RunError("--virtual-stages needs more than one pipeline stage.")
+    tp = tp or old.tp
+    if (
+        not source.num_experts
+        and not any(map(names.of_experts, source.weights))
+        and ((ep or 1) > 1 or etp not in (None, tp))
+    ):
+        raise RunError("--ep and --etp are for experts, and the model has none.")
+    return Layout(stages, tp, ep or old.ep, etp or (tp if old.etp == old.tp else old.etp), virtual)
+
+
+def transform(source: Checkpoint, layout: Layout, to: Format, drop_optimizer: bool) -> Checkpoint:
+    """The result's notes say what changed beyond the layout."""
+    _check_fits(source, layout, to)
+    if source.optimizer_problem and not drop_optimizer:
+        raise refusal_of_optimizer(source.optimizer_problem)
+    if source.optimizer and to == "hf" and not drop_optimizer:
+        raise refusal_of_optimizer("A Hugging Face folder has no place for it.")
+    target = replace(source, layout=layout, format=to, optimizer_problem=None)
+    if source.format == "hf":  # Megatron checks a checkpoint's arguments against its own
+        target = replace(target, common={"args": source.args, "checkpoint_version": 3.0})
+    if drop_optimizer and (source.optimizer or source.optimizer_problem):
+        common = {
+            key: value for key, value in target.common.items() if key not in ("opt_param_scheduler", "lr_scheduler")
+        }
+        note = "The optimizer's and the scheduler's state is dropped." + " Load with --no-load-optim." * (to == "torch")
+        target = _changed(replace(target, optimizer=None, common=common), {"no_save_optim": True}, note)
+    if to == "hf":
+        return _changed(target, {}, "RNG state is dropped." if source.rng else None)
+    changes = arguments.layout_args(source, layout) | {"ckpt_format": to}
+    changes |= {"use_dist_ckpt": to == "torch_dist"} if "use_dist_ckpt" in source.args else {}
+    if to == "torch_dist" and target.optimizer and target.optimizer.kind == "distributed":
+        changes["dist_ckpt_optim_fully_reshardable"] = True
+    note = f"Run Megatron with --pipeline-model-parallel-layout '{changes.get(arguments.LAYOUT)}'."
+    target = _changed(target, changes, note if changes.get(arguments.LAYOUT) else None)
+    for step in (_repad_vocabulary, _keep_routing, _move_rng, _reset_rank_state):
+        target = step(source, target)
+    return target
+
+
+def refusal_of_optimizer(reason: str) -> RunError:
+    return RunError(f"The optimizer's state cannot be carried over. {reason} To go on without, pass --drop-optimizer.")
+
+
+def _changed(checkpoint: Checkpoint, changes: Changes, note: str | None = None) -> Checkpoint:
+    run_config = arguments.changed_run_config(checkpoint.run_config, changes) if changes else checkpoint.run_config
+    notes = (*checkpoint.notes, note) if note else checkpoint.notes
+    return replace(checkpoint, args=checkpoint.args | changes, run_config=run_config, notes=notes)
+
+
+def _check_fits(source: Checkpoint, layout: Layout, to: Format) -> None:
+    old, args = source.layout, source.args
+    if source.num_experts % layout.ep:
+        raise RunError(f"--ep {layout.ep} does not divide the model's {source.num_experts} experts.")
+    heads = args.get("num_attention_heads")
+    groups = args.get("num_query_groups") if args.get("group_query_attention") else None
+    if layout.tp != old.tp and heads and heads % layout.tp:
+        raise RunError(f"--tp {layout.tp} does not divide the model's {heads} attention heads.")
+    if layout.tp != old.tp and groups and groups % layout.tp and (layout.tp % groups or source.is_nested):
+        raise RunError(f"--tp {layout.tp} does not divide the model's {groups} query groups.")
+    if layout.pp > 1 and source.is_tied and source.has_mtp:
+        raise RunError("On several stages, Megatron gives a tied model with MTP a head that it never uses. Use --pp 1.")
+    if to != "torch" and source.is_nested and (source.common.get("checkpoint_version") or 0) < 2:
+        raise RunError(
+            "Before checkpoint_version 2, QKV rows had another order. Such a checkpoint stays in its format."
+        )
+    for name in source.weights:
+        split = source.traits[name].split
+        if to == "hf":
+            check_whole(name, split)
+        if names.of_experts(name) and names.expert_of(name) is None and (layout.ep, layout.etp) != (old.ep, old.etp):
+            if name.endswith((".experts.weight1", ".experts.weight2")) or max(layout.etp, old.etp) > 1:
+                raise RunError(
+                    f"{name} holds all of a rank's experts, in an order that no axis gives. Keep EP and ETP."
+                )
+            if split == Split(None):
+                raise RunError(f"{name} belongs to the experts, so --split cannot make it a copy.")
+
+
+def _repad_vocabulary(source: Checkpoint, target: Checkpoint) -> Checkpoint:
+    if (embedding := source.weights.get(names.EMBEDDING)) is None:
+        return target
+    old, new = embedding.shape[0], repadded_size(embedding.shape[0], source.args, source.layout.tp, target.layout.tp)
+    if old == new:
+        return target
+
+    def repadded(tensors: dict[str, Tiled]) -> dict[str, Tiled]:
+        return {name: each.narrow(0, 0, new) if name in names.VOCABULARY else each for name, each in tensors.items()}
+
+    optimizer = target.optimizer and replace(
+        target.optimizer, tensors={state: repadded(each) for state, each in target.optimizer.tensors.items()}
+    )
+    note = (
+        f"At TP {target.layout.tp} Megatron pads the vocabulary to {new} rows, not {old}, so rows of padding are "
+        f"{'added, as zeros' if new > old else 'dropped'}. Its loss counts those rows, and will shift a little."
+    )
+    return _changed(
+        replace(target, weights=repadded(target.weights), optimizer=optimizer), {"padded_vocab_size": new}, note
+    )
+
+
+def _keep_routing(source: Checkpoint, target: Checkpoint) -> Checkpoint:
+    """A device limit's groups are the EP ranks, so it would mean another thing at another EP."""
+    limit, groups = source.args.get(arguments.LIMIT), source.layout.ep
+    if not limit or groups == target.layout.ep:
+        return target
+    changes = {arguments.LIMIT: None, "moe_router_num_groups": groups, "moe_router_group_topk": limit}
+    note = (
+        f"To route as before, {arguments.LIMIT}={limit} becomes moe_router_num_groups={groups} with "
+        f'moe_router_group_topk={limit}. Run with those, and give moekit\'s get_gpt_layer_*_spec group_score="max".'
+    )
+    if limit >= groups:
+        changes = dict.fromkeys(changes)
+        note = f"{arguments.LIMIT}={limit} limited nothing at EP {groups}. To route as before, run without it."
+    return _changed(target, changes, note)
+
+
+def _move_rng(source: Checkpoint, target: Checkpoint) -> Checkpoint:
+    """Each rank has a stream of its own, and two that shared one would drop the same activations."""
+    if not source.rng:
+        return target
+    old, ranks = source.layout, target.layout.ranks()
+
+    def donors(rank: Rank) -> Iterator[Rank]:
+        yield Rank(rank.tp % old.tp, rank.pp % old.pp, rank.ep % old.ep)
+        yield from (each for each in source.rng if each[:2] == (rank.tp % old.tp, rank.pp % old.pp))
+
+    chosen = {rank: next(filter(source.rng.__contains__, donors(rank)), None) for rank in ranks}
+    dropouts = [source.args.get(name) for name in ("hidden_dropout", "attention_dropout")]
+    draws_nothing = dropouts == [0, 0] and not source.args.get("moe_input_jitter_eps")
+    if (
+        target.format != "torch"
+        or None in chosen.values()
+        or not (draws_nothing or len(set(chosen.values())) == len(ranks))
+    ):
+        note = "RNG state belongs to the old ranks and is dropped, so dropout starts again from the seed."
+        note += " Load with --no-load-rng." * (target.format == "torch")
+        return _changed(replace(target, rng={}), {"no_save_rng": True}, note)
+    is_same = all(rank == donor for rank, donor in chosen.items()) and old == target.layout
+    note = "Each rank has an old rank's RNG state, so Megatron loads it. Dropout, if any, will draw other masks."
+    rng = {rank: source.rng[donor] for rank, donor in chosen.items() if donor is not None}
+    return _changed(replace(target, rng=rng), {}, "RNG state is kept." if is_same else note)
+
+
+def _reset_rank_state(source: Checkpoint, target: Checkpoint) -> Checkpoint:
+    """What else describes the old ranks, and is rebuilt by training."""
+    old, new = source.layout, target.layout
+    stale = ["rerun_state_machine"] if (old, source.format) != (new, target.format) or target.format != "torch" else []
+    stale += ["content_metadata"] if target.format == "torch" else []
+    target = replace(target, common={key: value for key, value in target.common.items() if key not in stale})
+    is_moved = "torch" in (source.format, target.format) and (source.format, old.tp, old.ep, old.etp) != (
+        target.format,
+        new.tp,
+        new.ep,
+        new.etp,
+    )
+    if source.args.get("fp8") and is_moved:
+        empty = {name: {Rank(): None} for name in target.extra_states}
+        return _changed(
+            replace(target, extra_states=empty), {}, "FP8's history of scales is dropped, and will rebuild."
+        )
+    return target

@@ -1,0 +1,33 @@
+import sys
+
+import pytest
+
+from moekit.cli import main
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs `moekit checkpoint` in this process, and returns (exit status, stdout, stderr)."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["moekit", "checkpoint", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def refusal(command, tmp_path):
+    """The one line with which a command fails, having left nothing behind."""
+
+    def run(*arguments):
+        before = sorted(tmp_path.rglob("*"))
+        status, out, err = command(*arguments)
+        assert (status, out, err.count("\n")) == (1, "", 1), out + err
+        assert sorted(tmp_path.rglob("*")) == before
+        return err
+
+    return run
