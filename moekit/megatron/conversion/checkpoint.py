@@ -9,14 +9,17 @@ from typing import TypeAlias
 import torch
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from moekit.checkpoint.api import read
+from moekit.checkpoint.formats.torch_dist import name_at
+from moekit.checkpoint.names import some
+from moekit.checkpoint.splits import Unknown
+from moekit.checkpoint.tiled import Tiled, weave
+from moekit.checkpoint.view import Checkpoint, Hints
 from moekit.megatron.conversion.agreement import from_group
-from moekit.megatron.conversion.formats import Stored, open_checkpoint
-
-# The forms that keys take: layers stacked, a key for each layer, and also one for each half of a gated weight.
-_KEY_FORMS: tuple[dict, ...] = ({}, {"non_homogeneous_layers": True}, {"singleton_local_shards": True})
+from moekit.messages import as_value_error
 
 Entry: TypeAlias = ShardedTensor | ShardedTensorFactory
 
@@ -28,41 +31,51 @@ class DenseCheckpoint:
         self._read: set[str] = set()  # by this rank's virtual stages so far
 
     @torch.no_grad()
+    @as_value_error()
     def load(self, model: nn.Module, dp_group: ProcessGroup) -> None:
         """Each of `model`'s weights must be in the checkpoint. This runs no collective."""
-        stored = open_checkpoint(self.path)
-        forms = [_entries(model, form | {"dp_cp_group": dp_group}) for form in _KEY_FORMS]
-        entries = max(forms, key=lambda entries: len(_keys(entries) & stored.keys))
-        if missing := _keys(entries) - stored.keys:
-            raise ValueError(f"The checkpoint {self.path} is not this dense model's: it lacks {_some(missing)}.")
+        stored = read(self.path, Hints(ignore_copies=True), weights_only=True)  # or each rank reads all ranks' copies
+        state = model.sharded_state_dict(metadata={"non_homogeneous_layers": True, "dp_cp_group": dp_group})  # type: ignore[operator]
+        entries = [each for each in nested_values(state) if isinstance(each, Entry) and "_extra_state" not in each.key]
+        names = {_name(shard) for entry in entries for shard in _parts(entry)}
+        if missing := names - stored.weights.keys():
+            raise ValueError(f"The checkpoint {self.path} is not this dense model's: it lacks {some(missing)}.")
         for entry in entries:
-            _fill(entry, stored)
-        self._stored, self._read = stored.keys, self._read | _keys(entries)
+            parts = _parts(entry)
+            values = [_values(stored, shard, len(parts)) for shard in parts]
+            entry.data.copy_(entry.merge_fn(values) if isinstance(entry, ShardedTensorFactory) else values[0])
+        self._stored, self._read = set(stored.weights), self._read | names
 
     def check_all_was_read(self, pp_group: ProcessGroup) -> None:
-        read, self._read = set().union(*from_group(self._read, pp_group)), set()
-        if homeless := self._stored - read:
-            raise ValueError(f"The model has no place for {_some(homeless)} of the checkpoint {self.path}.")
-
-
-def _entries(model: nn.Module, metadata: dict) -> list[Entry]:
-    state = model.sharded_state_dict(metadata=metadata)  # type: ignore[operator]
-    return [each for each in nested_values(state) if isinstance(each, Entry) and "_extra_state" not in each.key]
+        names, self._read = set().union(*from_group(self._read, pp_group)), set()
+        if homeless := self._stored - names:
+            raise ValueError(f"The model has no place for {some(homeless)} of the checkpoint {self.path}.")
 
 
 def _parts(entry: Entry) -> list[ShardedTensor]:
+    """A gated weight has two."""
     return entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]
 
 
-def _keys(entries: list[Entry]) -> set[str]:
-    return {shard.key for entry in entries for shard in _parts(entry)}
+def _name(shard: ShardedTensor) -> str:
+    return name_at(shard.key, shard.global_offset[: shard.prepend_axis_num])
 
 
-def _fill(entry: Entry, stored: Stored) -> None:
-    parts = _parts(entry)
-    values = [stored.read(shard, len(parts)) for shard in parts]
-    entry.data.copy_(entry.merge_fn(values) if isinstance(entry, ShardedTensorFactory) else values[0])
+def _values(stored: Checkpoint, shard: ShardedTensor, parts: int) -> Tensor:
+    """Rows that only this model pads its vocabulary with are zero."""
+    name, skip = _name(shard), shard.prepend_axis_num
+    whole, split, shape = stored.weights[name], stored.traits[name].split, tuple(shard.global_shape[skip:])
+    if isinstance(split, Unknown) and split.shards > 1:
+        whole = _joined(whole.unbind(), shape, parts)
+    free = int(shard.allow_shape_mismatch)  # vocabularies are padded by layout
+    if whole.shape[free:] != shape[free:]:
+        raise ValueError(f"{name} is {list(whole.shape)} in the checkpoint, but {list(shape)} in the model.")
+    for axis, (start, size) in enumerate(zip(shard.global_offset[skip:], shard.local_shape, strict=True)):
+        whole = whole.narrow(axis, start, size)
+    return whole.load().clone()  # a view would keep its file open
 
 
-def _some(keys: set[str]) -> str:
-    return ", ".join(sorted(keys)[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
+def _joined(shards: list[Tiled], shape: tuple[int, ...], parts: int) -> Tiled:
+    """No rule knows the tensor's split, but the model's shape for it shows the axis."""
+    axes = [axis for axis, size in enumerate(shards[0].shape) if (size,) != shape[axis : axis + 1]]
+    return weave(shards, parts, axes[0]) if axes else shards[0]
