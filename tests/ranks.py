@@ -92,12 +92,27 @@ class _Group:
         self.folder.cleanup()
 
 
+def _share_one_gloo_thread():
+    """Each gloo group would poll in a thread of its own, and Megatron makes dozens on every rank."""
+    gloo = dist.ProcessGroupGloo
+    shared = gloo.create_device(interface="lo")
+
+    class OnSharedDevice(gloo):
+        def __init__(self, store, rank, size, timeout, **_):
+            options = gloo._Options()
+            options._devices, options._timeout = [shared], timeout
+            super().__init__(store, rank, size, options)
+
+    dist.distributed_c10d.ProcessGroupGloo = OnSharedDevice
+
+
 def _serve(rank, size, on_gpus, folder, pipe):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     if on_gpus:
         torch.cuda.set_device(rank)
     else:
         os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+        _share_one_gloo_thread()
     from moekit.megatron import cpu_host, torch_fallbacks
 
     warnings.simplefilter("ignore")

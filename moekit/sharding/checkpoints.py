@@ -63,7 +63,9 @@ def save(
         if (place / _MARKER).is_file():
             for own in set(place.iterdir()) - set(_own_files(place)):  # a tokenizer, say
                 (shutil.copytree if own.is_dir() else shutil.copy2)(own, partial / own.name)
-            os.sync()  # or a power cut could keep the new name and lose both checkpoints' data
+            for name in (_VALUES, _MARKER):  # torch has synced its own. A power cut must not lose both checkpoints
+                with (partial / name).open("rb") as file:
+                    os.fsync(file.fileno())
             shutil.rmtree(replaced, ignore_errors=True)
             place.rename(replaced)
         partial.rename(place)
