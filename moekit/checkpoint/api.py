@@ -26,8 +26,9 @@ def read(path: Place, hints: Hints | None = None, *, weights_only: bool = False)
     """A checkpoint of any format, its tensors whole and still on disk. `path` is its root or an iteration's folder."""
     (folder, form, iteration), hints = locate(Path(path)), hints or Hints()
     if form == "hf":
-        return huggingface.read(folder, hints)
-    checkpoint = (per_rank if form == "torch" else torch_dist).read(folder, iteration, hints, weights_only)
+        checkpoint = huggingface.read(folder, hints)
+    else:
+        checkpoint = (per_rank if form == "torch" else torch_dist).read(folder, iteration, hints, weights_only)
     check_complete(checkpoint)
     if (args := getattr(checkpoint.common.get("args"), "__dict__", None)) and (new := hints.args.keys() - args.keys()):
         checkpoint = replace(checkpoint, notes=(*checkpoint.notes, f"--arg adds {some(new)} to the saved arguments."))

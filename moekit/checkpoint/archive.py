@@ -204,6 +204,11 @@ class _TensorPickler(Pickler):
             return foreign("torch._utils", "_rebuild_tensor_v2"), arguments
         return foreign("torch._utils", "_rebuild_tensor_v3"), (*arguments, obj.dtype)
 
+    def memoize(self, obj: Any) -> None:
+        """Each use of a tensor gets its own. Parameters that shared their step count would all advance it."""
+        if not isinstance(obj, Tiled):
+            super().memoize(obj)
+
     def persistent_id(self, obj: Any) -> Any:
         if not isinstance(obj, _StorageOf):
             return None

@@ -52,17 +52,22 @@ def saved_args(common: Mapping[str, Any], run_config: dict[str, Any] | None, hin
     args = dict(saved) if isinstance(saved, dict) else {}
     if "model_parallel_size" in args and args.get(TP) is None:
         args[TP] = args["model_parallel_size"]
-    for section in _sections((run_config or {}).get("model")):
+    model = (run_config or {}).get("model")
+    for section in (model, model.get("transformer") or {}) if isinstance(model, dict) else ():
         args |= {name: section[name] for name in (TP, PP, EP, ETP, VIRTUAL, LIMIT) if section.get(name) is not None}
     args |= hints.args
     for name in ("moe_extended_tp", "gtp_weight_remat_size", "expert_gtp_weight_remat_size"):
         if args.get(name) is True or args.get(name) not in (None, 0, 1):
             raise RunError(f"The checkpoint was saved with {name}={args[name]}, whose shards are not understood.")
+    check_counts(args)
+    return args
+
+
+def check_counts(args: Mapping[str, Any]) -> None:
     for name in ("num_layers", "num_experts", "num_attention_heads", "num_query_groups", TP, PP, EP, ETP, VIRTUAL):
         _check_count(args, name, MAX_RANKS)
     for name in ("vocab_size", "make_vocab_size_divisible_by", "ddp_bucket_size", "data_parallel_size"):
         _check_count(args, name, 2**40)
-    return args
 
 
 def saved_layout(args: Mapping[str, Any], layers: int, has_experts: bool) -> Layout:
@@ -86,26 +91,28 @@ def saved_layout(args: Mapping[str, Any], layers: int, has_experts: bool) -> Lay
     return Layout(tuple(stages), tp, ep, etp, len(stages) // pp)
 
 
-def layout_args(checkpoint: Checkpoint, layout: Layout) -> dict[str, Any]:
+def layout_args(checkpoint: Checkpoint, layout: Layout, is_nested: bool) -> dict[str, Any]:
     """What changes among `checkpoint`'s arguments."""
     stages, virtual = layout.stage_layers, layout.virtual_stages
     is_even = len(set(stages)) == 1
     always: dict[str, Any] = {TP: layout.tp, PP: layout.pp, VIRTUAL: virtual if virtual > 1 else None}
     if_saved: dict[str, Any] = {
         **{EP: layout.ep, ETP: layout.etp, "model_parallel_size": layout.tp, f"transformer_{PP}": layout.pp},
-        **{"tensor_parallel_num_weight_shards": layout.tp, "expert_tensor_parallel_num_weight_shards": layout.etp},
+        **{"expert_tensor_parallel_num_weight_shards": layout.etp},
+        **{f"tensor_parallel_num_{kind}_shards": layout.tp for kind in ("weight", "sequence")},
         **({"sequence_parallel": False} if layout.tp == 1 else {}),
     }
     if checkpoint.num_experts:
         always |= {EP: layout.ep, ETP: layout.etp}
-    if (stages, virtual) != (checkpoint.layout.stage_layers, checkpoint.layout.virtual_stages):
+    is_described = is_even or any(checkpoint.args.get(name) for name in (LAYOUT, *_ENDS, *_COUNTED_ENDS))
+    if (stages, virtual) != (checkpoint.layout.stage_layers, checkpoint.layout.virtual_stages) or not is_described:
         if_saved |= dict.fromkeys((*_ENDS, LAYOUT, "num_virtual_stages_per_pipeline_rank"))
         if_saved |= dict.fromkeys((*_COUNTED_ENDS, "standalone_embedding_stage"), False)
         if_saved["num_layers_per_virtual_pipeline_stage"] = stages[0] if virtual > 1 and is_even else None
-        if not is_even and not checkpoint.is_nested:
+        if not is_even and not is_nested:
             mtp = "m" * (checkpoint.args.get("mtp_num_layers") or checkpoint.has_mtp)
             always[LAYOUT] = "E" + "|".join("t" * count for count in stages) + mtp + "L"
-    if checkpoint.args.get(BLOCKS) is not None or (checkpoint.is_nested and not is_even):
+    if checkpoint.args.get(BLOCKS) is not None or (is_nested and not is_even):
         is_list = isinstance(checkpoint.args.get(BLOCKS), list)
         always[BLOCKS] = list(stages) if is_list else ",".join(map(str, stages))
         if not is_even:
@@ -118,6 +125,8 @@ def changed_run_config(config: dict[str, Any] | None, changes: Mapping[str, Any]
     fields |= {theirs: not changes[ours] for ours, theirs in _NEGATED_IN_RUN_CONFIG.items() if ours in changes}
     config = copy.deepcopy(config)
     for section in _sections(config):
+        if section.get("should_pad_vocab") is False and "padded_vocab_size" in changes:
+            section["vocab_size"] = changes["padded_vocab_size"]
         section.update({name: value for name, value in fields.items() if name in section})
     return config
 

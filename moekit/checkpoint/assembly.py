@@ -15,6 +15,7 @@ from moekit.messages import RunError
 
 ExtraStates = dict[str, dict[Rank, Any]]
 HEAD_STATE = f"output_layer{names.EXTRA_STATE}"  # which only the per-rank format has
+_MODULE = re.compile(r"\.(self_attention|mlp|experts)(?=\.)")
 
 
 def find_splits(spellings: Mapping[str, str], shapes: Mapping[str, Shape], hints: Hints) -> dict[str, Split | None]:
@@ -62,36 +63,47 @@ def empty_extra_states(weights: Mapping[str, Any], transformer_engine: bool) -> 
 def check_complete(checkpoint: Checkpoint) -> None:
     """No layer or expert is missing, and none lacks a tensor that its like have."""
     layers: dict[int, set[str]] = defaultdict(set)
-    blocks: dict[str, set[str]] = defaultdict(set)  # each layer's experts, with their ids masked
     for name in checkpoint.weights:
         if (layer := names.layer_of(name)) is not None:
             layers[layer].add(name)
-        if names.expert_of(name) is not None:
-            block, _, rest = name.partition(".experts.")
-            blocks[block].add(rest.partition(".")[2])
     count = checkpoint.args.get("num_layers") or len(layers)
     if not layers or sorted(layers) != list(range(count)):
         raise RunError(f"{checkpoint.folder} should have layers 0 to {count - 1}, but has {sorted(layers) or 'none'}.")
+    wanted = _of_all_experts(checkpoint) | _of_all_layers(checkpoint, layers)
+    if not checkpoint.is_tied and names.EMBEDDING in checkpoint.weights:
+        wanted.add(names.OUTPUT)
+    if missing := wanted - checkpoint.weights.keys():
+        raise RunError(f"{checkpoint.folder} lacks {names.some(missing)}.")
 
+
+def _of_all_experts(checkpoint: Checkpoint) -> set[str]:
+    """What one expert of a layer has, for each that the layer's router can choose."""
+    blocks: dict[str, set[str]] = defaultdict(set)
+    for name in checkpoint.weights:
+        if names.expert_of(name) is not None:
+            block, _, rest = name.partition(".experts.")
+            blocks[block].add(rest.partition(".")[2])
     wanted = set()
     for block, parts in blocks.items():
         router = checkpoint.weights.get(f"{block}.router.weight")
         experts = max(checkpoint.num_experts, router.shape[0] if router else checkpoint.args.get("num_experts") or 0)
         wanted |= {f"{block}.experts.{expert}.{part}" for expert in range(experts) for part in parts}
+    return wanted
+
+
+def _of_all_layers(checkpoint: Checkpoint, layers: Mapping[int, set[str]]) -> set[str]:
+    """What one layer has, for each with the same modules. A fork's own tensors may come and go."""
     kinds: dict[frozenset[str], list[int]] = defaultdict(list)
     for layer, own in layers.items():
-        kinds[
-            frozenset(part for name in own for part in re.findall(r"\.(self_attention|mlp|experts)(?=\.)", name))
-        ].append(layer)
+        kinds[frozenset(_MODULE.findall(" ".join(own)))].append(layer)
+    wanted = set()
     for alike in kinds.values():
-        known = {
-            names.renumber(name, -layer, 0)
+        known = [
+            (name, layer)
             for layer in alike
             for name in layers[layer]
             if isinstance(checkpoint.traits[name].split, Split)
-        }
-        wanted |= {names.renumber(name, layer, 0) for layer in alike for name in known}
-    if not checkpoint.is_tied and names.EMBEDDING in checkpoint.weights:
-        wanted.add(names.OUTPUT)
-    if missing := wanted - checkpoint.weights.keys():
-        raise RunError(f"{checkpoint.folder} lacks {names.some(missing)}.")
+        ]
+        in_first = {names.renumber(name, -layer, 0) for name, layer in known}
+        wanted |= {names.renumber(name, layer, 0) for layer in alike for name in in_first}
+    return wanted

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from moekit.checkpoint.names import of_experts
+from moekit.checkpoint.names import expert_of, of_experts
 from moekit.messages import RunError
 
 MAX_RANKS = 2**16
@@ -50,7 +50,8 @@ class Layout:
         return sorted({self.rank_of(process, stage) for process in processes for stage in range(self.pp)})
 
     def rank_of(self, process: int, stage: int) -> Rank:
-        return Rank(process % self.tp, stage, process // self.etp % self.ep)
+        """Its `tp` gives the expert TP rank too, so it passes the TP size where expert TP does not divide that."""
+        return Rank(process % math.lcm(self.tp, self.etp), stage, process // self.etp % self.ep)
 
     def leaders(self, stage: int, experts: bool) -> list[Rank]:
         """The first rank of each data-parallel group, which saves that group's distributed optimizer."""
@@ -60,14 +61,13 @@ class Layout:
         stage, expert = f"_{rank.pp:03d}" * (self.pp > 1), f"_{rank.ep:03d}" * (self.ep > 1)
         return f"mp_rank_{rank.tp:02d}{stage}{expert}"
 
-    def shard(self, name: str, rank: Rank, has_id: bool) -> tuple[int, int]:
-        """Which of a tensor's shards `rank` holds, and how many there are. `has_id` is false for one that holds
-        all of a rank's experts."""
+    def shard(self, name: str, rank: Rank) -> tuple[int, int]:
+        """Which of a tensor's shards `rank` holds, and how many there are."""
         if not of_experts(name):
-            return rank.tp, self.tp
-        return (
-            (rank.tp % self.etp, self.etp) if has_id else (rank.ep * self.etp + rank.tp % self.etp, self.ep * self.etp)
-        )
+            return rank.tp % self.tp, self.tp
+        if expert_of(name) is not None:
+            return rank.tp % self.etp, self.etp
+        return rank.ep * self.etp + rank.tp % self.etp, self.ep * self.etp
 
 
 def even_stages(layers: int, chunks: int) -> tuple[int, ...]:

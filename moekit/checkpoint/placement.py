@@ -41,7 +41,7 @@ def held_of(checkpoint: Checkpoint, names: Iterable[str], rank: Rank, chunk: int
         is_here = _is_home(checkpoint, name, chunk) if layer is None else layer in layers
         if is_here and (expert is None or expert in experts):
             key = renumber(checkpoint.traits[name].spelling, -layers.start, -experts.start)
-            held.append(Held(name, key, *layout.shard(name, rank, has_id=expert is not None)))
+            held.append(Held(name, key, *layout.shard(name, rank)))
     return held
 
 
@@ -72,7 +72,7 @@ class Gathered:
     def join(self, traits: Mapping[str, Traits], layout: Layout, compare_copies: bool) -> dict[str, Tiled]:
         whole = {}
         for name in filter(self.shards.__contains__, traits):
-            shards, (_, count) = self.shards[name], layout.shard(name, Rank(), expert_of(name) is not None)
+            shards, (_, count) = self.shards[name], layout.shard(name, Rank())
             if len(shards) != count:
                 raise RunError(f"Only {len(shards)} of the {count} shards of {name} are there.")
             whole[name] = join(name, [shards[index] for index in range(count)], traits[name].split, compare_copies)

@@ -124,10 +124,10 @@ def write_files(folder: Path, files: Sequence[Output], advance: Advance) -> None
 
 def _digest(plan: Plan) -> str:
     """Of what the plan makes, and of a sample of the source, wherever a machine has that mounted."""
-    digest = hashlib.sha256(f"{plan}{[each.split for each in plan.target.traits.values()]}".encode())
-    sample = min((each for each in plan.source.weights.values() if each.numel), key=lambda each: each.numel)
-    digest.update(str(sample.load().flatten()[:4096].tolist()).encode())
-    return digest.hexdigest()
+    args = {name: value for name, value in plan.target.args.items() if isinstance(value, int | float | str)}
+    splits = [each.split for each in plan.target.traits.values()]
+    sample = min(plan.source.weights.values(), key=lambda each: (len(each.shape) < 2 or not each.numel, each.numel))
+    return hashlib.sha256(f"{plan}{args}{splits}{sample.load().flatten()[:4096].tolist()}".encode()).hexdigest()
 
 
 def _span(ids: range) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from moekit.checkpoint.tiled import Shape, Tiled, first_of_copies, stack, unweave, weave
+from moekit.checkpoint.tiled import Shape, Tiled, cat, first_of_copies, stack, weave
 from moekit.messages import RunError
 
 
@@ -88,7 +88,10 @@ def cut(name: str, whole: Tiled, split: Split | Unknown, index: int, count: int)
     if split.axis is None or count == 1:
         return whole
     _check_divides(name, whole, split.axis, split.parts * count)
-    return unweave(whole, [whole.shape[split.axis] // count] * count, split.parts, split.axis)[index]
+    size = whole.shape[split.axis] // split.parts // count
+    return cat(
+        [part.narrow(split.axis, index * size, size) for part in whole.chunk(split.parts, split.axis)], split.axis
+    )
 
 
 def check_whole(name: str, split: Split | Unknown) -> None:

@@ -73,7 +73,7 @@ def transform(source: Checkpoint, layout: Layout, to: Format, drop_optimizer: bo
         target = _changed(replace(target, optimizer=None, common=common), {"no_save_optim": True}, note)
     if to == "hf":
         return _changed(target, {}, "RNG state is dropped." if source.rng else None)
-    changes = arguments.layout_args(source, layout) | {"ckpt_format": to}
+    changes = arguments.layout_args(source, layout, source.is_nested and to == "torch") | {"ckpt_format": to}
     changes |= {"use_dist_ckpt": to == "torch_dist"} if "use_dist_ckpt" in source.args else {}
     if to == "torch_dist" and target.optimizer and target.optimizer.kind == "distributed":
         changes["dist_ckpt_optim_fully_reshardable"] = True
@@ -104,6 +104,11 @@ def _check_fits(source: Checkpoint, layout: Layout, to: Format) -> None:
         raise RunError(f"--tp {layout.tp} does not divide the model's {heads} attention heads.")
     if layout.tp != old.tp and groups and groups % layout.tp and (layout.tp % groups or source.is_nested):
         raise RunError(f"--tp {layout.tp} does not divide the model's {groups} query groups.")
+    mtp_is_early = "m" in str(args.get(arguments.LAYOUT)).rpartition("|")[0]
+    if to == "torch" and mtp_is_early and layout.stage_layers == old.stage_layers:
+        raise RunError(
+            f"{arguments.LAYOUT} has MTP before the last stage, but files by rank are written with it there."
+        )
     if layout.pp > 1 and source.is_tied and source.has_mtp:
         raise RunError("On several stages, Megatron gives a tied model with MTP a head that it never uses. Use --pp 1.")
     if to != "torch" and source.is_nested and (source.common.get("checkpoint_version") or 0) < 2:

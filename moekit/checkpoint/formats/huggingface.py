@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from moekit.checkpoint.arguments import check_counts
 from moekit.checkpoint.assembly import gpt_traits
 from moekit.checkpoint.folders import side_files
 from moekit.checkpoint.formats.hf_config import family_of, to_args, to_config
@@ -23,7 +24,8 @@ from moekit.text_files import read_json_object
 
 CONFIG_FILE = "config.json"
 KEPT = "huggingface/"  # where a Megatron checkpoint keeps the config and the tokenizer, for the way back
-_WEIGHT_FILES = re.compile(r"\.(safetensors|bin|pt|pth|gguf|onnx|onnx_data|h5|msgpack|index\.json)$|(^|/)\.")
+_OWN_FILES = re.compile(r"^model(-\d+-of-\d+)?\.safetensors(\.index\.json)?$|(^|/)\.")
+_OTHER_WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|gguf|onnx|onnx_data|h5|msgpack|index\.json)$")
 _HEAD, _STACKED = "lm_head.weight", {"linear_fc1": "gate_up_proj", "linear_fc2": "down_proj"}
 
 
@@ -60,12 +62,16 @@ def read(folder: Path, hints: Hints) -> Checkpoint:
     dtype = weights[EMBEDDING].dtype
     args |= {"params_dtype": dtype, "bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16}
     args |= {"make_vocab_size_divisible_by": 1, "transformer_impl": "local", "hidden_dropout": 0.0, **hints.args}
+    check_counts(args)
     args |= {"norm_epsilon": args["layernorm_epsilon"], "padded_vocab_size": padded_size(args["vocab_size"], args, 1)}
+    if args["vocab_size"] != weights[EMBEDDING].shape[0]:
+        raise RunError(f"--arg vocab_size={args['vocab_size']} is not the model's {weights[EMBEDDING].shape[0]}.")
     weights |= {name: weights[name].narrow(0, 0, args["padded_vocab_size"]) for name in VOCABULARY if name in weights}
     weights, traits, extra_states = gpt_traits(weights, {}, args, hints)
-    kept = {
-        KEPT + name: path for name, path in side_files(folder, lambda name: bool(_WEIGHT_FILES.search(name))).items()
-    }
+    others = side_files(folder, lambda name: bool(_OWN_FILES.search(name)))
+    if left := [name for name in others if _OTHER_WEIGHTS.search(name)]:
+        notes.append(f"Not read or copied: {some(left)}.")
+    kept = {KEPT + name: path for name, path in others.items() if name not in left}
     layout = Layout((args["num_layers"],))
     return Checkpoint(
         *(folder, "hf", layout, args, weights, traits, is_tied),
@@ -81,6 +87,8 @@ def outputs(checkpoint: Checkpoint, stack_experts: bool, max_shard_bytes: int) -
     if not args.get("vocab_size") and EMBEDDING in weights:
         args["vocab_size"] = weights[EMBEDDING].shape[0]
         notes.append("The vocabulary keeps its padding, as its true size is not saved. --arg vocab_size=N cuts it.")
+    elif EMBEDDING in weights and (padding := weights[EMBEDDING].shape[0] - args["vocab_size"]) > 0:
+        notes.append(f"The {padding} rows past vocab_size={args['vocab_size']} are taken for padding, and dropped.")
     config = to_config(args | {"num_experts": checkpoint.num_experts}, weights)
     described = to_args(config, "The new config")
     tensors = _tensors(weights, described, config["model_type"], stack_experts)

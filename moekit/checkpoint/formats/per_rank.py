@@ -45,15 +45,16 @@ def read(folder: Path, iteration: int | None, hints: Hints, weights_only: bool) 
     layout, entries = _entries(folder, grid, files)
     is_tied, entries = _without_head(entries, args)
 
-    tensors = [entry for entry in entries if not _is_extra_state(entry.spelling)]
     traits = _traits(entries, layout, first.get("checkpoint_version", 0), hints)
     gathered, extra_states = Gathered(), ExtraStates()
+    order: dict[Rank, list[str]] = defaultdict(list)
     for rank, _, spelling, value in entries:
         name = names.name_of(spelling)
         if _is_extra_state(spelling):
             extra_states.setdefault(name, {})[rank._replace(pp=0)] = value
         else:
-            gathered.add(name, layout.shard(name, rank, names.expert_of(name) is not None)[0], value)
+            gathered.add(name, layout.shard(name, rank)[0], value)
+            order[rank].append(name)
     others = side_files(folder, _is_own)
     if left := [name for name in others if name.startswith("mp_rank_")]:
         notes.append(f"Not copied, as they belong to ranks of the source: {names.some(left)}.")
@@ -68,9 +69,6 @@ def read(folder: Path, iteration: int | None, hints: Hints, weights_only: bool) 
         notes=tuple(notes),
     )
     if not weights_only and any(file.get("optimizer") is not None for file in files.values()):
-        order: dict[Rank, list[str]] = defaultdict(list)
-        for entry in tensors:
-            order[entry.rank].append(names.name_of(entry.spelling))
         saved = {rank: file.get("optimizer") for rank, file in files.items()}
 
         def buffers(rank: Rank) -> Any:
@@ -147,10 +145,10 @@ def _grid(folder: Path, present: list[str], args: dict[str, Any], first: dict) -
     if odd := [name for name in present if not re.fullmatch(r"mp_rank_\d{2,5}(_\d{3,5}){0,2}", name, re.ASCII)]:
         raise RunError(f"{folder / odd[0]} is not named as a rank's folder is. Move it away.")
     seen = [max(ids) + 1 for ids in zip(*(map(int, name.split("_")[2:]) for name in present), strict=False)]
-    held = [names.name_of(key) for key in _chunks(first)[-1]]
-    if len(seen) == 2:  # mp_rank_00_001 is a second stage, unless the first has the model's end
-        is_whole = args.get(arguments.PP, 1) == 1 and any(usual_home(name) is Home.LAST for name in held)
-        seen.insert(1 if is_whole or args.get(arguments.PP) == 1 or (args.get(arguments.EP) or 1) > 1 else 2, 1)
+    if len(seen) == 2:  # mp_rank_00_001 is a second stage, unless the arguments say no or the first has the model's end
+        has_end = any(usual_home(names.name_of(key)) is Home.LAST for key in _chunks(first)[-1])
+        is_one_stage = args[arguments.PP] == 1 if args.get(arguments.PP) else has_end
+        seen.insert(1 if is_one_stage else 2, 1)
     kinds = (arguments.TP, arguments.PP, arguments.EP)
     tp, pp, ep = (args.get(kind) or size for kind, size in zip(kinds, [*seen, 1, 1], strict=False))
     virtual = len(_chunks(first))
@@ -225,15 +223,16 @@ def _traits(entries: list[_Entry], layout: Layout, version: float, hints: Hints)
         raise RunError(f"The checkpoint has {names.some(clashing)} twice, under different keys.")
     shapes = {names.name_of(each.spelling): each.value.shape for each in entries if not _is_extra_state(each.spelling)}
     splits, last, traits = find_splits(spellings, shapes, hints), len(layout.stage_layers) - 1, {}
+    homes = {Home.FIRST: {0}, Home.LAST: {last}, Home.EVERY: set(range(last + 1))}
     for name, spelling in spellings.items():
-        split = splits.get(name) or Unknown(layout.shard(name, Rank(), names.expert_of(name) is not None)[1])
+        split = splits.get(name) or Unknown(layout.shard(name, Rank())[1])
         if version == 0 and ".query_key_value." in spelling and split == Split(0):
             split = Split(0, 3)  # each shard had all its queries, then its keys, then its values
         home = usual_home(name)
-        if home is None and names.layer_of(name) is None and last:
-            seen = {Home.FIRST: {0}, Home.LAST: {last}, Home.EVERY: set(range(last + 1))}
-            if (home := next((each for each in seen if seen[each] == chunks[spelling]), None)) is None:
-                raise RunError(f"{name} is in no layer, and on other stages than the first, the last or all.")
+        if names.layer_of(name) is None and last:
+            home = home or next((each for each in homes if homes[each] == chunks[spelling]), None)
+            if home is None or not homes[home] <= chunks[spelling]:
+                raise RunError(f"{name} is on stage {min(chunks[spelling])}, where it is not expected.")
         traits[name] = Traits(spelling, split, home)
     return traits
 

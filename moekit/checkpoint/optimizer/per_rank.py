@@ -112,9 +112,7 @@ def _put_numbered(checkpoint: Checkpoint, optimizer: Optimizer, part: Part, grou
             own = {key: held.cut_from(each, checkpoint) for key, each in tensors if held.name in each}
             if MASTER in own:
                 masters[-1].append(own.pop(MASTER))
-            if own and optimizer.step is not None:  # a tensor each: parameters that shared one would all advance it
-                own["step"] = replace(optimizer.step) if isinstance(optimizer.step, Tiled) else optimizer.step
             if own:
-                state[number] = own
+                state[number] = own if optimizer.step is None else {"step": optimizer.step, **own}
     torchs = {"state": state, "param_groups": groups}
     return torchs if optimizer.kind == "plain" else {"optimizer": torchs, **optimizer.extras, MASTERS: masters}

@@ -66,9 +66,7 @@ def write(checkpoint: Checkpoint, metadata: Mapping[str, Any]) -> tuple[Any, dic
             "param_groups": [arrangement.settings(role, is_expert) for role in arrangement.all_roles(is_expert)]
         }
         if optimizer.step is not None:
-            entry["state"] = {
-                "common_step": replace(optimizer.step) if isinstance(optimizer.step, Tiled) else optimizer.step
-            }
+            entry["state"] = {"common_step": optimizer.step}
         if optimizer.kind != "plain":
             entry = {"optimizer": entry, **optimizer.extras} | ({_KIND: "fully_reshardable"} if is_distributed else {})
         chain.append(entry)

@@ -234,7 +234,7 @@ def _configure_training(given):
 def _configure_core(given):
     multiple = given["make_vocab_size_divisible_by"] * given[TP]
     args = Namespace(**given | {"padded_vocab_size": -(-given["vocab_size"] // multiple) * multiple})
-    dtype = torch.bfloat16 if args.bf16 else torch.float32
+    dtype = torch.bfloat16 if args.bf16 else torch.float16 if given.get("fp16") else torch.float32
     fields = {each.name: given[each.name] for each in dataclasses.fields(TransformerConfig) if each.name in given}
     fields |= {"num_moe_experts": args.num_experts, "params_dtype": dtype, "pipeline_dtype": dtype}
     if given.get(VIRTUAL):  # as Megatron's arguments demand: in one batch, two stages' messages get mixed up

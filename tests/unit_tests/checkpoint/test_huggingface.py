@@ -111,6 +111,8 @@ def test_what_transformers_cannot_hold_is_refused(tmp_path, command, refusal):
     _save(tmp_path / "hf", "mixtral")
     _edit_config(tmp_path / "hf")
     assert "has no parallel layout" in refusal("reshard", tmp_path / "hf", tmp_path / "out", "--tp", 2)
+    for wrong, message in {"num_layers=1": "but has [0, 1]", "vocab_size=30": "not the model's 31"}.items():
+        assert message in refusal("convert", tmp_path / "hf", tmp_path / "out", "--to", "torch", "--arg", wrong)
     assert command("convert", tmp_path / "hf", tmp_path / "megatron", "--to", "torch")[0] == 0
     back = ("convert", tmp_path / "megatron", tmp_path / "out", "--to", "hf")
     assert "moe_router_score_function=sigmoid" in refusal(*back, "--arg", "moe_router_score_function=sigmoid")

@@ -24,14 +24,23 @@ RUNS = {
         {PP: 2, VIRTUAL: 2},
         {"to": "torch", "pp": 1, "tp": 2},
     ),
-    "buckets, TP to EP": (DISTRIBUTED | BUCKETS | UNTIED, {TP: 2}, {"to": "torch", "tp": 1, "ep": 2}),
+    "buckets, one query group, TP to EP": (
+        DISTRIBUTED | BUCKETS | {"num_query_groups": 1},
+        {TP: 2},
+        {"to": "torch", "tp": 1, "ep": 2},
+    ),
     "dp_reshardable, EP to PP": (DISTRIBUTED | MTP, DIST | {EP: 2}, {"to": "torch_dist", "ep": 1, "pp": 2}),
+    "dp_reshardable, expert TP to files": (DISTRIBUTED, DIST | {ETP: 2}, {"to": "torch", "etp": 1}),
     "fully_reshardable to files": (
         DISTRIBUTED | QWEN | {"moe_layer_freq": [0, 1]},
         DIST | {TP: 2, "dist_ckpt_optim_fully_reshardable": True},
         {"to": "torch", "tp": 1, "ep": 2},
     ),
-    "mixed, files to torch_dist": (BF16 | UNTIED, {PP: 2}, {"to": "torch_dist", "pp": 1, "ep": 2}),
+    "fp16 with a loss scaler, files to torch_dist": (
+        {"fp16": True} | UNTIED,
+        {PP: 2},
+        {"to": "torch_dist", "pp": 1, "ep": 2},
+    ),
 }
 
 
@@ -44,6 +53,7 @@ def test_stock_continues_with_the_unbroken_runs_losses(tmp_path, model, layout, 
     args = checkpoint.convert(tmp_path / "a", tmp_path / "b", **options).target.args
     new = {name: args[name] for name in (TP, PP, EP, ETP, VIRTUAL, LAYOUT, "ckpt_format") if args.get(name)}
     found = run_on(2, resume, tmp_path / "b", model | new, tmp_path / "c")[0]
-    assert_near(torch.tensor(found), torch.tensor(expected), torch.bfloat16 if "bf16" in model else torch.float32)
+    dtype = torch.bfloat16 if "bf16" in model else torch.float16 if "fp16" in model else torch.float32
+    assert_near(torch.tensor(found), torch.tensor(expected), dtype)
     assert checkpoint.read(tmp_path / "c").optimizer.steps_taken == 2
     assert checkpoint.verify(tmp_path / "a", tmp_path / "c").differences == ()

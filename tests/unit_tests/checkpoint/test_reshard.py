@@ -209,6 +209,25 @@ def test_transformer_engines_names_and_order_are_kept(tmp_path):
     assert_same(found, ranks(2))
 
 
+def test_a_nested_model_gets_megatron_cores_names_in_torch_dist(tmp_path):
+    model = random_model(3, experts=0)
+    source = save(tmp_path / "a", states(model, [2, 1], tp=2, nested=True, optimizer=False))
+    checkpoint.convert(source, tmp_path / "b", "torch_dist")
+    checkpoint.convert(tmp_path / "b", tmp_path / "c", "torch")
+    assert_same(load(tmp_path / "c"), states(model, [2, 1], tp=2, optimizer=False))
+
+
+def test_a_tensor_outside_the_layers_stays_with_its_end_of_the_model(tmp_path, refusal):
+    ranks = states(random_model(3, experts=0), [2, 1], optimizer=False)
+    ranks["mp_rank_00_001"]["model"]["value_head.weight"] = torch.ones(2)
+    checkpoint.reshard(save(tmp_path / "a", ranks), tmp_path / "b", pp=3)
+    assert ["value_head.weight" in state["model"] for state in load(tmp_path / "b").values()] == [False, False, True]
+    checkpoint.reshard(tmp_path / "b", tmp_path / "c", pp=1)
+    assert "value_head.weight is in no layer" in refusal("reshard", tmp_path / "c", tmp_path / "d", "--pp", 3)
+    ranks["mp_rank_00_000"]["model"]["mtp.layers.0.enorm.weight"] = torch.ones(2)
+    assert "mtp.layers.0.enorm.weight is on stage 0" in refusal("inspect", save(tmp_path / "e", ranks))
+
+
 def test_version_0_has_queries_keys_and_values_apart_in_each_shard(tmp_path):
     qkv = torch.arange(6.0)[:, None].expand(3, 6, 1)
     ranks = states(Model([{"self_attention.linear_qkv.weight": qkv}]), nested=True, optimizer=False)
