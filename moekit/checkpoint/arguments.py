@@ -45,6 +45,10 @@ def read_run_config(folder: Path) -> dict[str, Any] | None:
     return config
 
 
+def run_config_text(config: dict[str, Any]) -> str:
+    return yaml.dump(config, Dumper=getattr(yaml, "CSafeDumper", yaml.SafeDumper), sort_keys=False, allow_unicode=True)
+
+
 def saved_args(common: Mapping[str, Any], run_config: dict[str, Any] | None, hints: Hints) -> dict[str, Any]:
     """As in Megatron, run_config.yaml outranks `args` on the parallel sizes."""
     saved = common.get("args")

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import yaml  # type: ignore[import-untyped]
 from rich.filesize import decimal
 
+from moekit.checkpoint.arguments import run_config_text
 from moekit.checkpoint.folders import RUN_CONFIG, TRACKER, UNFINISHED, iteration_folder
 from moekit.checkpoint.formats import huggingface, per_rank, torch_dist
 from moekit.checkpoint.staging import staged_folder
@@ -72,7 +72,7 @@ def make_plan(source: Checkpoint, target: Checkpoint, stack_experts: bool, max_s
         raise refusal_of_optimizer(str(error)) from None
     files += [Output.copy(name, path) for name, path in target.side_files.items()]
     if target.run_config is not None:
-        files.append(Output.text(RUN_CONFIG, yaml.safe_dump(target.run_config, sort_keys=False, allow_unicode=True)))
+        files.append(Output.text(RUN_CONFIG, run_config_text(target.run_config)))
     files = [file._replace(name=f"{iteration_folder(target.iteration)}/{file.name}") for file in files]
     if train_state := target.side_files.get("train_state.pt"):
         files.append(Output.copy("latest_train_state.pt", train_state))

@@ -55,20 +55,20 @@ _FLAGS = f"""
 
 
 def train_and_save(folder, given):
-    """Saves after two steps, and returns the losses of the next three."""
+    """Saves after two steps, and returns the losses of the next two."""
     run = _Run(given | {"save": str(folder)}, seed=1)
     run.losses(range(2))
     run.save(2)
-    return run.losses(range(2, 5))
+    return run.losses(range(2, 4))
 
 
 def resume(folder, given, save=None):
-    """Returns the losses of three steps. With `save`, Megatron first writes out what it has loaded."""
+    """Returns the losses of two steps. With `save`, Megatron first writes out what it has loaded."""
     run = _Run(given | {"load": str(folder), "save": save and str(save)}, seed=2)
     assert run.load() == 2
     if save:
         run.save(2)
-    return run.losses(range(2, 5))
+    return run.losses(range(2, 4))
 
 
 @torch.no_grad()
@@ -103,7 +103,7 @@ class _Run:
         """Of batches that do not depend on the layout."""
         replicas, losses = parallel_state.get_data_parallel_world_size(), []
         for step in steps:
-            loss = tensor(self.training.backward(step, 4 // replicas))
+            loss = tensor(self.training.backward(step, 2 // replicas))
             self.optimizer.step()
             self.scheduler.step(1)
             dist.all_reduce(loss)

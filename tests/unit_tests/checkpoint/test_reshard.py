@@ -83,6 +83,7 @@ def test_uneven_stages(tmp_path, command, refusal):
 def test_all_1024_repartitions_of_six_layers(tmp_path):
     """Of a fork's nested, tied model, whose layers hold a tensor that no rule knows."""
     ends = random_model(layers=0)
+    del ends.first["position_embeddings.weight"]
     model = Model([{"gate.conv.weight": torch.randn(3, 2, 2)} for _ in range(6)], ends.first, ends.last)
     cuts = [(0, *inner, 6) for count in range(6) for inner in itertools.combinations(range(1, 6), count)]
     partitions = [[end - start for start, end in itertools.pairwise(each)] for each in cuts]
