@@ -207,7 +207,7 @@ class _TensorPickler(Pickler):
     def memoize(self, obj: Any) -> None:
         """Each use of a tensor gets its own. Parameters that shared their step count would all advance it."""
         if not isinstance(obj, Tiled):
-            super().memoize(obj)
+            super().memoize(obj)  # type: ignore[misc]
 
     def persistent_id(self, obj: Any) -> Any:
         if not isinstance(obj, _StorageOf):

@@ -103,7 +103,7 @@ class _Run:
         """Of batches that do not depend on the layout."""
         replicas, losses = parallel_state.get_data_parallel_world_size(), []
         for step in steps:
-            loss = tensor(self.training.backward(step, 2 // replicas))
+            loss = tensor(self.training.backward(step, dist.get_world_size() // replicas))
             self.optimizer.step()
             self.scheduler.step(1)
             dist.all_reduce(loss)

@@ -11,7 +11,7 @@ from moekit import checkpoint
 from tests.ranks import run_on
 from tests.tensors import assert_near
 from tests.unit_tests.checkpoint.files import assert_same, random_model, save, states
-from tests.unit_tests.checkpoint.megatron_runs import logits
+from tests.unit_tests.checkpoint.megatron_runs import EP, MODEL, logits, train_and_save
 
 SIZES = {
     **{"hidden_size": 16, "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2},
@@ -80,6 +80,17 @@ def test_a_config_from_megatrons_arguments_alone(tmp_path, family, fields):
     model, report = AutoModelForCausalLM.from_pretrained(tmp_path / "back", output_loading_info=True)
     assert not any(report.values())
     assert_near(model(TOKENS).logits, expected)
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+@torch.no_grad()
+def test_a_model_that_megatron_trained_has_its_logits_in_transformers(tmp_path):
+    model = MODEL | {"num_layers": 2, "normalization": "RMSNorm", "position_embedding_type": "rope", EP: 2}
+    model |= {"vocab_size": 31, "layernorm_epsilon": 0.01, "moe_router_topk": 2, "moe_router_pre_softmax": True}
+    run_on(2, train_and_save, tmp_path / "megatron", model)
+    checkpoint.convert(tmp_path / "megatron", tmp_path / "hf", "hf", drop_optimizer=True)
+    expected = run_on(2, logits, tmp_path / "megatron", model, TOKENS, False)[0][..., :31]
+    assert_near(AutoModelForCausalLM.from_pretrained(tmp_path / "hf")(TOKENS).logits, expected)
 
 
 def _edit_config(folder, **fields):

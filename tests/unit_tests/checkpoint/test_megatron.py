@@ -30,7 +30,11 @@ RUNS = {
         {"to": "torch", "tp": 1, "ep": 2},
     ),
     "dp_reshardable, EP to PP": (DISTRIBUTED | MTP, DIST | {EP: 2}, {"to": "torch_dist", "ep": 1, "pp": 2}),
-    "dp_reshardable, expert TP to files": (DISTRIBUTED, DIST | {ETP: 2}, {"to": "torch", "etp": 1}),
+    "dp_reshardable, EP and expert TP to files": (
+        DISTRIBUTED,
+        DIST | {EP: 2, ETP: 2},
+        {"to": "torch", "tp": 2, "pp": 2, "ep": 1},
+    ),
     "fully_reshardable to files": (
         DISTRIBUTED | QWEN | {"moe_layer_freq": [0, 1]},
         DIST | {TP: 2, "dist_ckpt_optim_fully_reshardable": True},
@@ -49,10 +53,11 @@ def test_stock_continues_with_the_unbroken_runs_losses(tmp_path, model, layout, 
     """It runs with the layout that the new checkpoint's arguments give. What it then saves is the source, bit for
     bit, which proves what bf16's rounding hides in the losses."""
     model = MODEL | {"num_layers": 2} | model
-    expected = run_on(2, train_and_save, tmp_path / "a", model | layout)[0]
+    ranks = 4 if ETP in layout else 2
+    expected = run_on(ranks, train_and_save, tmp_path / "a", model | layout)[0]
     args = checkpoint.convert(tmp_path / "a", tmp_path / "b", **options).target.args
     new = {name: args[name] for name in (TP, PP, EP, ETP, VIRTUAL, LAYOUT, "ckpt_format") if args.get(name)}
-    found = run_on(2, resume, tmp_path / "b", model | new, tmp_path / "c")[0]
+    found = run_on(ranks, resume, tmp_path / "b", model | new, tmp_path / "c")[0]
     dtype = torch.bfloat16 if "bf16" in model else torch.float16 if "fp16" in model else torch.float32
     assert_near(torch.tensor(found), torch.tensor(expected), dtype)
     assert checkpoint.read(tmp_path / "c").optimizer.steps_taken == 2
