@@ -7,6 +7,7 @@ memory at once. Here the tensors are `Tiled`, so a shard may be larger than the 
 import collections
 import io
 import mmap
+import os
 import struct
 import types
 import zipfile
@@ -76,6 +77,8 @@ def write_archive(file: IO[bytes], tree: Any, advance: Callable[[int], None] = l
         for band in tensor.bands():
             yield bits(band).view(torch.uint8).numpy()
             advance(band.nbytes)
+            if band.nbytes >= 2**20 and hasattr(os, "posix_fadvise"):  # the disk starts now, not at the last fsync
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     with zipfile.ZipFile(cast(IO[bytes], stream), "w") as archive:
         add("data.pkl", [pickled.getvalue()])
