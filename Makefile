@@ -10,13 +10,16 @@ READY := $(VENV)/.installed
 # uv does the same job several times faster, where it is installed.
 INSTALL := $(if $(shell uv --version 2>/dev/null),uv pip install --compile-bytecode --python $(BIN)/python,$(BIN)/python -m pip install)
 
-.PHONY: train test test-gpu lint bench bench-hf bench-reshard bench-sharding bench-skew install
+.PHONY: train test test-slow test-gpu lint bench bench-hf bench-reshard bench-sharding bench-skew install
 
 train: $(READY)
 	$(BIN)/python -m moekit train $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m 'not slow' --numprocesses 2 --dist loadfile $(ARGS)
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest -m slow $(ARGS)
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest --require-gpu $(ARGS)

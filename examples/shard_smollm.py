@@ -6,6 +6,7 @@
     torchrun --nproc-per-node 2 examples/shard_smollm.py runs/smollm-mixtral --pp 2
 
 The second run continues the first, in another layout. SmolLM2 has 3 key-value heads, so --tp is 1 or 3.
+The runs write 6 GB, and on two cores take a few minutes each.
 """
 
 import argparse

@@ -2,28 +2,33 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+
+def from_group(value: object, group: ProcessGroup | None = None) -> list[Any]:
+    values = [value] * dist.get_world_size(group)
+    if len(values) > 1:
+        dist.all_gather_object(values, value, group)
+    return values
 
 
 @contextmanager
-def on_every_rank() -> Iterator[None]:
-    """For a block with no collectives in it."""
-    told: list[str | None] = [None] * dist.get_world_size()
-    failure = None
+def failing_together(group: ProcessGroup | None = None) -> Iterator[None]:
+    """The body may run no collective."""
     try:
         yield
     except Exception as error:
-        failure = f"Rank {dist.get_rank()} failed: {error}"
+        from_group(f"Rank {dist.get_rank()} failed with {type(error).__name__}: {error}", group)
         raise
-    finally:
-        dist.all_gather_object(told, failure)
-    if any(told):
-        raise RuntimeError(next(filter(None, told)))
+    if problem := next(filter(None, from_group(None, group)), None):
+        raise ValueError(problem)
 
 
 def on_first_rank(work: Callable[[], object]) -> None:
     """Rank 0 works, and the others wait."""
-    with on_every_rank():
+    with failing_together():
         if dist.get_rank() == 0:
             work()

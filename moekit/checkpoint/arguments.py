@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml  # type: ignore[import-untyped]
+import yaml
 
 from moekit.checkpoint.folders import RUN_CONFIG
 from moekit.checkpoint.layout import MAX_RANKS, Layout

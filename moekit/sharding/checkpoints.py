@@ -24,7 +24,7 @@ from torch.optim import Optimizer
 from moekit.checkpoint.staging import check_target
 from moekit.conversion.settings import check_same_routing, settings_of
 from moekit.messages import as_value_error
-from moekit.ranks import on_every_rank, on_first_rank
+from moekit.ranks import failing_together, on_first_rank
 from moekit.sharding.weights import first_names
 from moekit.text_files import read_json_object
 
@@ -36,7 +36,7 @@ def save(
 ) -> None:
     """Written beside `path` and then renamed, so an earlier checkpoint there lasts until this one is whole."""
     tensors, settings = {f"model/{name}": tensor.detach() for name, tensor in state.items()}, {}
-    with on_every_rank():
+    with failing_together():
         if optimizer is not None:
             for name, (parameter, group) in _optimized(optimizer, state).items():
                 own = optimizer.state.get(parameter, {})
@@ -74,7 +74,7 @@ def save(
     everyones: list[Any] = [None] * dist.get_world_size()
     dist.gather_object(mine, everyones if dist.get_rank() == 0 else None, dst=0)
     on_first_rank(begin)
-    with on_every_rank():
+    with failing_together():
         if not partial.is_dir():
             raise ValueError(f"{path} must be on a file system that all ranks share.")
     dcp.save(tensors, checkpoint_id=partial)
@@ -83,7 +83,7 @@ def save(
 
 def load(path: Path, state: dict[str, Tensor], skeleton: nn.Module, optimizer: Optimizer | None) -> tuple[dict, Any]:
     """Returns the state of the dropout, and `extra`. Everything is checked before anything is changed."""
-    with on_every_rank(), as_value_error():
+    with failing_together(), as_value_error():
         random, reader = _read_marker(path, skeleton), dcp.FileSystemReader(path)
         metadata, values = reader.read_metadata(), torch.load(path / _VALUES, "cpu", weights_only=True)
         _check_files(path, metadata)

@@ -42,7 +42,8 @@ def _run_stock_experts(experts: nn.Module, dispatcher: Dispatcher, x: Tensor, id
     routing = Routing(ids, weights.to(working_dtype(weights.dtype)))  # the ids travel in this dtype too
     work = dispatcher.dispatch(as_tokens(x), routing, is_training(experts))
     rows = experts_forward(experts, work.rows, work.expert_ids, work.weights, num_routes=work.num_routes)
-    return dispatcher.combine(rows, work.handle).to(x.dtype)
+    y = dispatcher.combine(rows, work.handle)
+    return y.to(x.dtype, copy=y._is_view())  # a view that the model changed in place would lose FSDP's backward hook
 
 
 def _spread_layer(layer: MoELayer, layout: Layout) -> None:

@@ -34,8 +34,10 @@ def compile_layers(plan: Plan, options: dict[str, Any]) -> None:
     """Each split module with its collectives, and each norm. An MoE block has its own kernels, and shapes that vary."""
     children = (child for layer in plan.layers for child in layer.children())
     modules = [*plan.splits, *(child for child in children if type(child).__name__.endswith("Norm"))]
+    # They may all share one budget, and each needs graphs for training and evaluation, and for even and odd lengths.
+    with_room = torch._dynamo.config.patch(recompile_limit=64)
     for module in modules:
-        module.forward = torch.compile(module.forward, options=options)
+        module.forward = with_room(torch.compile(module.forward, options=options))
 
 
 def overlap_options(group: torch.distributed.ProcessGroup) -> dict[str, Any]:

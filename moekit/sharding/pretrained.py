@@ -15,7 +15,7 @@ from moekit.conversion.pretrained import local_folder
 from moekit.conversion.settings import KEY, check_same_routing
 from moekit.conversion.storage import write_model
 from moekit.messages import as_value_error
-from moekit.ranks import on_every_rank, on_first_rank
+from moekit.ranks import failing_together, from_group, on_first_rank
 from moekit.sharding.layout import Layout
 from moekit.sharding.outputs import whole_over_tp
 from moekit.sharding.parameters import local, my_box
@@ -27,8 +27,8 @@ from moekit.text_files import read_json_object
 @torch.no_grad()
 def save(folder: Path, state: dict[str, Tensor], skeleton: nn.Module, layout: Layout, options: dict[str, Any]) -> None:
     """One tensor at a time is made whole on its stage, and goes to rank 0's host memory."""
-    group, held, gathered = layout.pp.get_group(), [list[str]()] * layout.stages, {}
-    dist.all_gather_object(held, list(state), group)
+    group, gathered = layout.pp.get_group(), {}
+    held = from_group(list(state), group)
     stage_of = {name: stage for stage, names in reversed(list(enumerate(held))) for name in names}
     leads = 0 in dist.get_process_group_ranks(group)
     for name, like in skeleton.state_dict().items():
@@ -58,7 +58,7 @@ def load(
     source: str | os.PathLike, state: dict[str, Tensor], skeleton: Any, policy: Policy | None, options: dict
 ) -> None:
     """The files are mapped, so a rank reads only the pages that hold its share."""
-    with on_every_rank(), as_value_error():
+    with failing_together(), as_value_error():
         folder = local_folder(source, options)
         if options:
             raise ValueError(f"{min(options)} is not an option of load_pretrained.")

@@ -71,7 +71,7 @@ def partial_gradients(plan: Plan, tp: TensorParallel) -> set[Slot]:
     return inside - split_dims(plan).keys() if tp.size > 1 else set()
 
 
-def _rows(plan: Plan) -> list[nn.Module]:
+def _rows(plan: Plan) -> list[Any]:
     return [module.get_submodule(path) for module, split in plan.splits.items() for path in split.rows]
 
 
@@ -81,10 +81,10 @@ def split_modules(plan: Plan, tp: TensorParallel) -> None:
         for name in split.divide:
             setattr(module, name, getattr(module, name) // tp.size)
         wrap(module, partial(_run_split, tp, split))
-        for column in map(module.get_submodule, split.columns):
-            column.forward = partial(_run_linear, None, column)
+        for linear in map(module.get_submodule, (*split.columns, *split.rows)):
+            linear.__class__ = SplitLinear
     for row in _rows(plan):
-        row.forward = partial(_run_linear, tp, row)
+        row.summing = tp
 
     words, padding = my_box(plan.embedding.weight)[0], plan.embedding.padding_idx
     plan.embedding.padding_idx = padding - words.start if padding in range(words.start, words.stop) else None
@@ -105,11 +105,16 @@ def _run_split(tp: TensorParallel, split: Split, forward: Callable, /, *args: An
     return forward(*args, **kwargs | mine)
 
 
-def _run_linear(summing: TensorParallel | None, linear: Any, x: Tensor) -> Tensor:
-    """The bias comes last: a row's must be added once, and Inductor overlaps a collective only with a bare GEMM."""
-    y = F.linear(x, linear.weight)
-    y = y if summing is None else summing.leave(y)
-    return y if linear.bias is None else y + linear.bias.to(y.dtype)
+class SplitLinear(nn.Linear):
+    """A class, since a compiled graph serves every layer only if none has a forward method of its own."""
+
+    summing: TensorParallel | None = None  # for a row
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The bias comes last: a row's must be added once, and Inductor overlaps a collective only with a bare GEMM."""
+        y = F.linear(x, self.weight)
+        y = y if self.summing is None else self.summing.leave(y)
+        return y if self.bias is None else y + self.bias.to(y.dtype)
 
 
 def _run_embedding(mesh: DeviceMesh, words: slice, forward: Callable, ids: Tensor) -> Tensor:

@@ -48,6 +48,7 @@ def test_from_a_wheel(source, tmp_path):
     assert losses[-1] < losses[0] - 0.2
 
 
+@pytest.mark.slow
 def test_from_a_git_url(source, tmp_path):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
     for command in (["init"], ["add", "."], ["commit", "-m", "Test"]):

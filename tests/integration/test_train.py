@@ -53,6 +53,7 @@ def test_stock_gives_the_same_curve(first_run, tmp_path):
     assert_same_curve(first_run[0], tmp_path)
 
 
+@pytest.mark.slow
 def test_tensor_and_pipeline_parallelism_give_stocks_curve(tmp_path):
     flags = [
         *SMALL,
@@ -73,6 +74,7 @@ def test_tensor_and_pipeline_parallelism_give_stocks_curve(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_killed_in_the_middle_of_a_save_it_resumes_to_the_same_losses(tmp_path, text):
     flags = [*TWO_RANKS, "--data", text, "--steps=12", "--save-every=3", "--set=hidden_dropout=0.1"]
     flags += ["--set=moe_router_score_function=sigmoid", "--set=moe_router_enable_expert_bias=true"]
@@ -185,6 +187,7 @@ def assert_gone(processes):
     ],
     ids=["a rank dies", "ctrl-c", "the launcher is killed"],
 )
+@pytest.mark.slow
 def test_a_signal_ends_the_whole_run(tmp_path, text, victim, number, status, message):
     folder = tmp_path / "run"
     launcher = start(*MOEKIT, "train", *TWO_RANKS, "--data", text, "--steps=100000", "--out", folder)

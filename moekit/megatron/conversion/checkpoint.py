@@ -18,8 +18,8 @@ from moekit.checkpoint.names import some
 from moekit.checkpoint.splits import Unknown
 from moekit.checkpoint.tiled import Tiled, weave
 from moekit.checkpoint.view import Checkpoint, Hints
-from moekit.megatron.conversion.agreement import from_group
 from moekit.messages import as_value_error
+from moekit.ranks import from_group
 
 Entry: TypeAlias = ShardedTensor | ShardedTensorFactory
 

@@ -15,10 +15,10 @@ from torch.distributed import ProcessGroup
 
 from moekit.conversion.recipe import Recipe, choose_layers
 from moekit.megatron.balancer import Balancer
-from moekit.megatron.conversion.agreement import failing_together, from_group
 from moekit.megatron.conversion.checkpoint import DenseCheckpoint
 from moekit.megatron.conversion.config import looking_dense, make_moe, split_options
 from moekit.megatron.conversion.layers import build_moe, dense_layers, install, transformer_block
+from moekit.ranks import failing_together, from_group
 from moekit.router.gates import router_class
 from moekit.router.router import Router
 

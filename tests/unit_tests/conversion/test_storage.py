@@ -133,7 +133,7 @@ def _spread_over_ranks(folder, options):
     moekit.moefy(model, 4, ep_group=group, **options)
     with pytest.raises(RuntimeError, match="only this rank's experts"):
         model.save_pretrained(folder)
-    with pytest.raises(RuntimeError if rank else OSError, match="Not a directory"):
+    with pytest.raises(ValueError if rank else OSError, match="Not a directory"):
         moekit.save_moefied(model, folder / "file" / "inside")
     moekit.save_moefied(model, folder / "spread")
 

@@ -60,6 +60,7 @@ def _compiled(mesh):
     return counters["stats"]["unique_graphs"], dict(counters["graph_break"]), rewritten
 
 
+@pytest.mark.slow
 def test_compiled_modules_match_and_their_collectives_can_overlap():
     for graphs, breaks, collectives in on_mesh({"tp": 2}, _compiled):
         assert (graphs, breaks) == (3, {})  # a norm, the attention and the MLP

@@ -165,7 +165,7 @@ def _save(mesh, path):
     sharded.save(path / "bare")
     with pytest.raises(ValueError, match="only tensors and plain Python values"):
         sharded.save(path / "bare", extra={"mesh": mesh_of})
-    with pytest.raises((ValueError, RuntimeError), match="already exists, and is not an empty folder"):
+    with pytest.raises(ValueError, match="already exists, and is not an empty folder"):
         sharded.save(path)
     sharded.save(path / "run", adam(sharded))
 

@@ -16,7 +16,7 @@ CARDS = {80: (163 * 1024, "HMMA"), 89: (99 * 1024, "HMMA"), 90: (227 * 1024, "HG
 GEMMS = {"_up", "_project", "_down_backward", "_weight_gradient"}
 OTHERS = {"_route", "_route_backward", "_count", "_place", "_plan_tiles", "_sum_rows", "_bias_gradient"}
 
-pytestmark = pytest.mark.parametrize("architecture", CARDS)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200), pytest.mark.parametrize("architecture", CARDS)]
 
 
 @pytest.fixture(scope="module")
