@@ -9,8 +9,8 @@ from pathlib import Path
 
 from huggingface_hub.utils import disable_progress_bars
 from rich.filesize import decimal
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
+from moekit.checkpoint.progress import progress_bar
 from moekit.checkpoint.reader import INDEX_FILE, SINGLE_FILE, LazyTensor, read_index, read_tensors
 from moekit.checkpoint.staging import check_target, leftovers, staged_folder
 from moekit.checkpoint.writer import write_tensors
@@ -74,10 +74,8 @@ def upcycle_checkpoint(
         (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
         copy_companions(companions, source, folder)
         _note(settle_tokenizer(folder, dense))
-        terminal, columns = console(stderr=True), ("Writing", BarColumn(), DownloadColumn(), TimeRemainingColumn())
-        with Progress(*columns, console=terminal, refresh_per_second=2, disable=not terminal.is_terminal) as bar:
-            task = bar.add_task("", total=nbytes)
-            write_tensors(folder, after, max_shard_bytes, lambda done: bar.advance(task, done))
+        with progress_bar("Writing", nbytes) as advance:
+            write_tensors(folder, after, max_shard_bytes, advance)
     return (
         f"Wrote {out}: a {config['architectures'][0]} of {decimal(nbytes)}, with top-{top_k} of {experts} experts in "
         f"{len(chosen)} of {dense.num_hidden_layers} layers. {_parameters(before):,} parameters became "
