@@ -1,7 +1,9 @@
 """transformers' own `from_pretrained`, for everything in a converted model but its MoE layers."""
 
+import json
 import os
 import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +54,9 @@ def load_without_mlps(
     stand_in: Any = type(
         model_class.__name__, (model_class,), {"__init__": build, "__module__": model_class.__module__}
     )
-    model, report = stand_in.from_pretrained(folder, output_loading_info=True, **options)
+    with tempfile.TemporaryDirectory() as clean:  # transformers reads only plain UTF-8
+        Path(clean, "config.json").write_text(json.dumps(config))
+        model, report = stand_in.from_pretrained(folder, output_loading_info=True, **{"config": clean} | options)
     model.__class__ = model_class
     if model_class.__name__ == saved_as and (lost := {*report["missing_keys"], *report["unexpected_keys"]}):
         raise ValueError(f"{folder} does not fit its own config.json: {min(lost)} is missing or has no place.")

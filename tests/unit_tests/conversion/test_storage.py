@@ -162,3 +162,13 @@ def test_two_ranks_hold_save_and_train_the_model_of_one_process(options, tmp_pat
     assert_near(
         {name: join[".experts." in name]([first[name].cpu(), second[name].cpu()]) for name in first}, gradients(whole)
     )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_that_an_editor_saved(encoding, tmp_path):
+    model = moekit.moefy(dense("llama"), 4).eval()
+    moekit.save_moefied(model, tmp_path)
+    (tmp_path / "config.json").write_text((tmp_path / "config.json").read_text(), encoding, newline="\r\n")
+    loaded = moekit.load_moefied(tmp_path).to(device())
+    assert loaded.config.name_or_path == str(tmp_path)
+    assert torch.equal(loaded(**batch()).logits, model(**batch()).logits)
