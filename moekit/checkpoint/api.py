@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
+from moekit.checkpoint.arguments import SIZES
 from moekit.checkpoint.assembly import check_complete
 from moekit.checkpoint.comparison import Comparison, compare
 from moekit.checkpoint.folders import UNFINISHED, locate
@@ -20,6 +22,7 @@ from moekit.checkpoint.view import Checkpoint, Format, Hints
 from moekit.messages import RunError
 
 Place = str | os.PathLike[str]
+_DIVISOR = "make_vocab_size_divisible_by"
 
 
 def read(path: Place, hints: Hints | None = None, *, weights_only: bool = False) -> Checkpoint:
@@ -32,6 +35,9 @@ def read(path: Place, hints: Hints | None = None, *, weights_only: bool = False)
     check_complete(checkpoint)
     if (args := getattr(checkpoint.common.get("args"), "__dict__", None)) and (new := hints.args.keys() - args.keys()):
         checkpoint = replace(checkpoint, notes=(*checkpoint.notes, f"--arg adds {some(new)} to the saved arguments."))
+    if form != "hf" and (idle := hints.args.keys() & {"transformer_impl", "moe_grouped_gemm", _DIVISOR}):
+        note = f"--arg {some(idle)} only describes a Megatron source: it renames and pads nothing."
+        checkpoint = replace(checkpoint, notes=(*checkpoint.notes, note))
     saved = checkpoint.common.get("iteration")
     if iteration is None and folder.absolute().name != "release" and type(saved) is int:  # the folder was renamed
         return replace(checkpoint, iteration=saved)
@@ -78,9 +84,8 @@ def convert(
         raise RunError("--stack-experts is for --to hf.")
     layout = choose_layout(old, *sizes)
     plan = make_plan(old, transform(old, layout, to or old.format, drop_optimizer), stack_experts, max_shard_bytes)
-    stale = (
-        f"{each} is from a run that was killed, or is still going. If killed, delete it." for each in leftovers(folder)
-    )
+    drafts = [each for place in (folder, *(folder / name for name in plan.rank_folders)) for each in leftovers(place)]
+    stale = (f"{each} is from a run that was killed, or is still going. If killed, delete it." for each in drafts)
     plan = replace(plan, notes=(*plan.notes, *stale))
     files = (
         plan.files
@@ -133,5 +138,10 @@ def verify(
     a: Place, b: Place, *, weights_only: bool = False, limit: int = 10, hints: Hints | None = None
 ) -> Comparison:
     """Compares weights, optimizer state and scheduler bit for bit, and stops after `limit` differences."""
-    first, second = (read(each, hints, weights_only=weights_only) for each in (a, b))
-    return compare(first, second, weights_only, limit)
+    first = read(a, hints, weights_only=weights_only)
+    if hints is not None and hints.args.keys() & SIZES:  # which are A's, and B's only if it cannot do without
+        unsized = replace(hints, args={name: value for name, value in hints.args.items() if name not in SIZES})
+        with suppress(RunError):
+            if not (second := read(b, unsized, weights_only=weights_only)).optimizer_problem:
+                return compare(first, second, weights_only, limit)
+    return compare(first, read(b, hints, weights_only=weights_only), weights_only, limit)

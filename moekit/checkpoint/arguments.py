@@ -20,6 +20,9 @@ TP, PP, EP = (f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "
 ETP, VIRTUAL = "expert_tensor_parallel_size", "virtual_pipeline_model_parallel_size"
 LAYOUT, BLOCKS = "pipeline_model_parallel_layout", "pipeline_model_parallel_blocks"
 LIMIT = "moe_router_topk_limited_devices"
+SIZES = (TP, PP, EP, ETP, VIRTUAL)
+# Where a checkpoint with no `args` keeps them, since Megatron would check those: {"version": 1, "args": {...}}.
+OWN_KEY, _OWN_VERSION = "moekit_args", 1
 _ENDS = ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers")
 _COUNTED_ENDS = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split")
 # What run_config.yaml calls an argument, where that is not the argument's own name.
@@ -52,14 +55,20 @@ def run_config_text(config: dict[str, Any]) -> str:
 def saved_args(common: Mapping[str, Any], run_config: dict[str, Any] | None, hints: Hints) -> dict[str, Any]:
     """As in Megatron, run_config.yaml outranks `args` on the parallel sizes."""
     saved = common.get("args")
+    if saved is None and isinstance(own := common.get(OWN_KEY), dict):
+        if own.get("version") != _OWN_VERSION:
+            raise RunError(f"{OWN_KEY} has version {own.get('version')}, and this moekit reads {_OWN_VERSION}.")
+        saved = own.get("args")
     saved = saved.state if isinstance(saved, Foreign) else getattr(saved, "__dict__", saved)
     args = dict(saved) if isinstance(saved, dict) else {}
     if "model_parallel_size" in args and args.get(TP) is None:
         args[TP] = args["model_parallel_size"]
     model = (run_config or {}).get("model")
     for section in (model, model.get("transformer") or {}) if isinstance(model, dict) else ():
-        args |= {name: section[name] for name in (TP, PP, EP, ETP, VIRTUAL, LIMIT) if section.get(name) is not None}
+        args |= {name: section[name] for name in (*SIZES, LIMIT) if section.get(name) is not None}
     args |= hints.args
+    if "layernorm_epsilon" in hints.args and "norm_epsilon" in args:  # two names for one thing
+        args["norm_epsilon"] = hints.args["layernorm_epsilon"]
     for name in ("moe_extended_tp", "gtp_weight_remat_size", "expert_gtp_weight_remat_size"):
         if args.get(name) is True or args.get(name) not in (None, 0, 1):
             raise RunError(f"The checkpoint was saved with {name}={args[name]}, whose shards are not understood.")
@@ -68,7 +77,7 @@ def saved_args(common: Mapping[str, Any], run_config: dict[str, Any] | None, hin
 
 
 def check_counts(args: Mapping[str, Any]) -> None:
-    for name in ("num_layers", "num_experts", "num_attention_heads", "num_query_groups", TP, PP, EP, ETP, VIRTUAL):
+    for name in ("num_layers", "num_experts", "num_attention_heads", "num_query_groups", *SIZES):
         _check_count(args, name, MAX_RANKS)
     for name in ("vocab_size", "make_vocab_size_divisible_by", "ddp_bucket_size", "data_parallel_size"):
         _check_count(args, name, 2**40)
@@ -136,9 +145,14 @@ def changed_run_config(config: dict[str, Any] | None, changes: Mapping[str, Any]
 
 
 def common_entries(checkpoint: Checkpoint) -> dict[str, Any]:
-    """What every rank saves. A checkpoint with no arguments gets none, since Megatron would check them."""
-    has_args = checkpoint.common.get("args") is not None
-    return checkpoint.common | ({"args": argparse.Namespace(**checkpoint.args)} if has_args else {})
+    """What every rank saves."""
+    if checkpoint.common.get("args") is None:
+        return checkpoint.common | own_entry(checkpoint.args)
+    return checkpoint.common | {"args": argparse.Namespace(**checkpoint.args)}
+
+
+def own_entry(args: Mapping[str, Any]) -> dict[str, Any]:
+    return {OWN_KEY: {"version": _OWN_VERSION, "args": dict(args)}}
 
 
 def _sections(tree: Any) -> list[dict]:

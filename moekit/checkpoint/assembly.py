@@ -15,7 +15,7 @@ from moekit.messages import RunError
 
 ExtraStates = dict[str, dict[Rank, Any]]
 HEAD_STATE = f"output_layer{names.EXTRA_STATE}"  # which only the per-rank format has
-_MODULE = re.compile(r"\.(self_attention|mlp|experts)(?=\.)")
+_MODULE = re.compile(r"\.(self_attention|in_proj|mlp|experts)(?=\.)")
 
 
 def find_splits(spellings: Mapping[str, str], shapes: Mapping[str, Shape], hints: Hints) -> dict[str, Split | None]:

@@ -12,6 +12,7 @@ from moekit.text_files import read_text
 
 TRACKER, RUN_CONFIG = "latest_checkpointed_iteration.txt", "run_config.yaml"
 UNFINISHED = "moekit-unfinished.json"  # in a target whose ranks are written by several runs
+_LEFTOVER = re.compile(r"\.mp_rank_\w+\.partial-")  # of such a run that was killed
 
 
 class Found(NamedTuple):
@@ -44,7 +45,8 @@ def side_files(folder: Path, is_own: Callable[[str], bool]) -> dict[str, Path]:
     """All but the format's own files, and those that describe the source's bytes or layout."""
     start = len(os.path.join(folder, ""))
     names = sorted(os.path.join(parent, file)[start:] for parent, _, files in os.walk(folder) for file in files)
-    return {name: folder / name for name in names if not is_own(name) and name not in (RUN_CONFIG, "integrity.json")}
+    names = [name for name in names if not (is_own(name) or _LEFTOVER.match(name))]
+    return {name: folder / name for name in names if name not in (RUN_CONFIG, "integrity.json")}
 
 
 def _read_tracker(path: Path) -> int | None:

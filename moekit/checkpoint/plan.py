@@ -109,7 +109,9 @@ def write_ranks(plan: Plan, folder: Path, ranks: Collection[int], advance: Advan
             write_files(folder / name, [file._replace(name=file.name.rpartition("/")[2]) for file in files], advance)
     left = tuple(rank for rank, name in enumerate(plan.rank_folders) if not (folder / name).exists())
     if not left:
-        per_rank.check_files(folder / iteration_folder(plan.target.iteration))  # some may have been copied here
+        if absent := [file.name for file in plan.files[:-1] if not (folder / file.name).is_file()]:  # lost in a copy
+            raise RunError(f"{folder / absent[0]} is missing. Copy it again, or delete its rank's folder and rerun.")
+        per_rank.check_files(folder / iteration_folder(plan.target.iteration))
         tracker.write(folder / tracker.name, advance)
         marker.unlink(missing_ok=True)
     return replace(plan, ranks_left=left)

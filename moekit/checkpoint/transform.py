@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from moekit.checkpoint import arguments, names
+from moekit.checkpoint.flags import launch_note
 from moekit.checkpoint.layout import MAX_RANKS, Layout, Rank, even_stages
 from moekit.checkpoint.splits import Split, check_whole
 from moekit.checkpoint.tiled import Tiled
@@ -81,7 +82,7 @@ def transform(source: Checkpoint, layout: Layout, to: Format, drop_optimizer: bo
     target = _changed(target, changes, note if changes.get(arguments.LAYOUT) else None)
     for step in (_repad_vocabulary, _keep_routing, _move_rng, _reset_rank_state):
         target = step(source, target)
-    return target
+    return _changed(target, {}, launch_note(target.args) if source.format == "hf" else None)
 
 
 def refusal_of_optimizer(reason: str) -> RunError:
@@ -145,6 +146,8 @@ def _repad_vocabulary(source: Checkpoint, target: Checkpoint) -> Checkpoint:
         f"At TP {target.layout.tp} Megatron pads the vocabulary to {new} rows, not {old}, so rows of padding are "
         f"{'added, as zeros' if new > old else 'dropped'}. Its loss counts those rows, and will shift a little."
     )
+    if new < old and (tokens := source.args.get("vocab_size")):
+        note += f" That trusts vocab_size={tokens}. If your tokenizer has more tokens, pass --arg vocab_size=N."
     return _changed(
         replace(target, weights=repadded(target.weights), optimizer=optimizer), {"padded_vocab_size": new}, note
     )

@@ -74,7 +74,7 @@ class Trainer:
             self.scheduler.step(job.steps_done)
 
     def save(self, step: int) -> None:
-        checkpoints.save(self.settings.out, step, self.gpt, self.optimizer)
+        checkpoints.save(self.settings.out, step, self.gpt, self.optimizer, self.job.corpus.vocab_size)
 
     def step(self, step: int) -> dict[str, Any]:
         """Train on one batch, and return its line of the metrics file."""

@@ -8,7 +8,9 @@ from contextlib import suppress
 import psutil
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
+from moekit import checkpoint
 from tests.integration.commands import MOEKIT, SMALL, finish, metrics, start, succeed
 
 # These tests need two ranks, which one GPU cannot serve.
@@ -46,6 +48,17 @@ def test_it_learns_and_shows_its_results_and_no_warnings(first_run):
     (folder / "report.png").unlink()
     assert out.endswith(succeed(*MOEKIT, "report", folder))
     assert (folder / "report.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_its_checkpoint_reshards_and_converts_with_no_further_flags(first_run, tmp_path):
+    saved = first_run[0] / "checkpoints"
+    assert checkpoint.convert(saved, tmp_path / "ranks", "torch", tp=2, pp=2, ep=1).target.optimizer.steps_taken == 16
+    assert checkpoint.verify(saved, tmp_path / "ranks")
+
+    checkpoint.convert(tmp_path / "ranks", tmp_path / "hf", "hf", drop_optimizer=True)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "hf", experts_implementation="eager")
+    text = torch.tensor([list(b"Return the value of the string.")])
+    assert model(text, labels=text).loss < metrics(first_run[0])[0]["loss"] - 0.5
 
 
 def test_stock_gives_the_same_curve(first_run, tmp_path):

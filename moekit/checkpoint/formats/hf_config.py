@@ -86,6 +86,8 @@ def to_config(args: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]
         if saved[name] != needed:
             raise RunError(f"The model has {name}={saved[name]}, but the transformers families here have {needed}.")
     heads, window = saved["num_attention_heads"], args.get("window_size")
+    if window and not (isinstance(window, list | tuple) and [type(each) for each in window] == [int, int]):
+        raise RunError(f"window_size is {window!r}, but should be the tokens before and after, such as [4095, 0].")
     family = _family(names)
     scaling = _LLAMA3 | {"factor": saved["rope_scaling_factor"]} if args.get("use_rope_scaling") else None
     config = {
@@ -176,8 +178,8 @@ def _rope_args(fields: "_Fields") -> dict[str, Any]:
     is_scaled = rope["rope_type"] != "default"
     if (is_scaled and not _LLAMA3.items() <= rope.items()) or (fields | rope).get("partial_rotary_factor", 1) != 1:
         raise RunError(
-            f"{fields.label} has rope parameters {json.dumps(given)}, but Megatron's GPTModel has only whole-head "
-            "rotation, plain or scaled as in Llama 3.1."
+            f"{fields.label} has rope parameters {json.dumps(given)}, but only whole-head rotation is converted, "
+            "plain or scaled as in Llama 3.1."
         )
     base = rope.number("rope_theta")
     args = {"rotary_base": int(base) if base == int(base) else base, "use_rope_scaling": is_scaled}

@@ -63,6 +63,8 @@ def read(folder: Path, hints: Hints) -> Checkpoint:
     args |= {"params_dtype": dtype, "bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16}
     args |= {"make_vocab_size_divisible_by": 1, "transformer_impl": "local", "hidden_dropout": 0.0, **hints.args}
     check_counts(args)
+    if "padded_vocab_size" in hints.args:
+        raise RunError("padded_vocab_size follows from TP and --arg make_vocab_size_divisible_by=N. Pass that instead.")
     args |= {"norm_epsilon": args["layernorm_epsilon"], "padded_vocab_size": padded_size(args["vocab_size"], args, 1)}
     if args["vocab_size"] != weights[EMBEDDING].shape[0]:
         raise RunError(f"--arg vocab_size={args['vocab_size']} is not the model's {weights[EMBEDDING].shape[0]}.")

@@ -1,0 +1,76 @@
+"""Checkpoints that say little about themselves, or that were put together by hand."""
+
+import argparse
+import shlex
+import shutil
+
+import pytest
+import torch
+
+from moekit import checkpoint
+from moekit.checkpoint.arguments import EP, ETP, TP
+from moekit.megatron.compat import IS_NEW
+from tests.unit_tests.checkpoint.files import random_model, save, states
+from tests.unit_tests.checkpoint.test_huggingface import MODELS, _save
+
+
+@pytest.mark.parametrize("to", ["torch", "torch_dist"])
+def test_what_was_given_with_arg_stays_with_the_target(tmp_path, to):
+    ranks = states(random_model(), tp=2, ep=2, etp=1, optimizer=False)
+    hints = checkpoint.Hints(args=[vars(state.pop("args")) for state in ranks.values()][0])  # noqa: RUF015
+    assert hints.args.keys() >= {TP, EP, ETP}
+    checkpoint.convert(save(tmp_path / "old", ranks), tmp_path / "new", to, tp=1, ep=4, hints=hints)
+    new = checkpoint.read(tmp_path / "new")
+    assert (new.layout.tp, new.layout.ep, "args" in new.common) == (1, 4, False)
+    assert checkpoint.verify(tmp_path / "old", tmp_path / "new", hints=hints)
+
+
+def test_a_rank_that_was_half_copied_gets_no_tracker_and_a_killed_one_is_not_carried_on(tmp_path):
+    old, new = save(tmp_path / "old", states(random_model())), tmp_path / "new"
+    checkpoint.reshard(old, new, pp=2, only_ranks=[0])
+    (new / "iter_0000007/mp_rank_00_001").mkdir()
+    with pytest.raises(checkpoint.RunError, match=r"mp_rank_00_001/model_optim_rng\.pt is missing"):
+        checkpoint.reshard(old, new, pp=2, only_ranks=[1])
+    assert not (new / "latest_checkpointed_iteration.txt").exists()
+
+    (new / "iter_0000007/mp_rank_00_001").rmdir()
+    shutil.copytree(new / "iter_0000007/mp_rank_00_000", new / "iter_0000007/.mp_rank_00_001.partial-1234")
+    assert any("was killed" in note for note in checkpoint.reshard(old, new, pp=2, only_ranks=[1]).notes)
+    assert checkpoint.read(new).side_files == {}
+
+
+def test_layers_may_have_different_kinds_of_attention(tmp_path):
+    model = random_model()
+    model.layers[0] = {key: each for key, each in model.layers[0].items() if "self_attention" not in key}
+    model.layers[0]["self_attention.in_proj.weight"] = torch.randn(3, 6, 4)
+    checkpoint.reshard(save(tmp_path / "old", states(model)), tmp_path / "new", pp=2)
+    assert checkpoint.verify(tmp_path / "old", tmp_path / "new")
+
+
+def test_arguments_are_honoured_or_refused(tmp_path):
+    def convert(source, target, to, **args):
+        return checkpoint.convert(tmp_path / source, tmp_path / target, to, hints=checkpoint.Hints(args=args))
+
+    _save(tmp_path / "hf", "mixtral")
+    with pytest.raises(checkpoint.RunError, match="padded_vocab_size follows from"):
+        convert("hf", "megatron", "torch", padded_vocab_size=64)
+    convert("hf", "megatron", "torch")
+    with pytest.raises(checkpoint.RunError, match="window_size is 4096, but"):
+        convert("megatron", "back", "hf", window_size=4096)
+    notes = convert("megatron", "back", "hf", layernorm_epsilon=0.5, transformer_impl="transformer_engine").notes
+    assert any("renames and pads nothing" in note for note in notes)
+    assert checkpoint.read(tmp_path / "back").args["layernorm_epsilon"] == 0.5
+
+
+@pytest.mark.skipif(not IS_NEW, reason="megatron-core 0.16.1 ships no argument parser")
+@pytest.mark.parametrize("family", MODELS)
+def test_megatron_parses_the_printed_flags_to_the_models_arguments(tmp_path, family):
+    from megatron.training.arguments import add_megatron_arguments
+
+    _save(tmp_path / "hf", family)
+    plan = checkpoint.convert(tmp_path / "hf", tmp_path / "megatron", "torch_dist", tp=2, dry_run=True)
+    flags = shlex.split(plan.notes[-1].partition("Run Megatron with ")[2])
+    parsed = vars(add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False)).parse_args(flags))
+    derived = {"padded_vocab_size", "params_dtype", "norm_epsilon"}
+    wanted = {name: value for name, value in plan.target.args.items() if name not in derived}
+    assert {name: parsed.get(name) for name in wanted} == wanted
