@@ -6,6 +6,7 @@ ARGS ?=
 WITH ?=
 
 BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 READY := $(VENV)/.installed
 # uv does the same job several times faster, where it is installed.
 INSTALL := $(if $(shell uv --version 2>/dev/null),uv pip install --compile-bytecode --python $(BIN)/python,$(BIN)/python -m pip install)
@@ -16,10 +17,10 @@ train: $(READY)
 	$(BIN)/python -m moekit train $(ARGS)
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m 'not slow' --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
 
 test-slow: $(READY)
-	$(BIN)/python -m pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest --require-gpu $(ARGS)

@@ -10,6 +10,7 @@ from moekit.messages import RunError
 from tests.integration import commands
 
 
+@pytest.mark.slow
 def test_a_healthy_machine_without_megatron(tmp_path, monkeypatch):
     (tmp_path / "megatron.py").write_text("raise ImportError('hidden by this test')")
     monkeypatch.setitem(commands.ENVIRONMENT, "PYTHONPATH", str(tmp_path))

@@ -61,6 +61,7 @@ def test_its_checkpoint_reshards_and_converts_with_no_further_flags(first_run, t
     assert model(text, labels=text).loss < metrics(first_run[0])[0]["loss"] - 0.5
 
 
+@pytest.mark.slow
 def test_stock_gives_the_same_curve(first_run, tmp_path):
     assert "stock layer" in succeed(*MOEKIT, "train", *TWO_RANKS, *STEPS, "--layer=stock", "--out", tmp_path)
     assert_same_curve(first_run[0], tmp_path)
@@ -137,6 +138,7 @@ def on_two_machines(tmp_path, *flags):
     return [finish(node) for node in nodes]
 
 
+@pytest.mark.slow
 def test_under_torchrun_across_machines(first_run, tmp_path):
     results = on_two_machines(tmp_path, *STEPS)
     assert [status for status, _, _ in results] == [0, 0], results
@@ -145,6 +147,7 @@ def test_under_torchrun_across_machines(first_run, tmp_path):
     assert_same_curve(first_run[0], tmp_path / "0" / "run")
 
 
+@pytest.mark.slow
 def test_bad_input_on_one_machine_stops_all(tmp_path, text):
     (tmp_path / "0").mkdir()
     text.rename(tmp_path / "0" / "a.txt")
@@ -218,6 +221,7 @@ def test_a_signal_ends_the_whole_run(tmp_path, text, victim, number, status, mes
     assert "Traceback" not in result[2]
 
 
+@pytest.mark.slow
 def test_an_error_in_one_rank_is_shown_and_not_the_others_complaints(tmp_path, text):
     folder = tmp_path / "run"
     launcher = start(*MOEKIT, "train", *TWO_RANKS, "--data", text, "--out", folder)

@@ -117,6 +117,7 @@ def test_trains_after_inference_mode_and_a_copy():
 
 @pytest.mark.parametrize("backend", ["auto", "triton"])
 @pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.slow
 def test_compiles_to_one_graph_whatever_the_tokens(backend, padded):
     torch.compiler.reset()
     layer, plain = make_layer(backend=backend), make_layer(moe_grouped_gemm=False)

@@ -88,6 +88,7 @@ def _half(mesh, name, fields, autocast):
     ("name", "fields"),
     [("BloomForCausalLM", {"moefy": {"top_k": 4}}), ("MixtralForCausalLM", {"num_experts_per_tok": 4})],
 )
+@pytest.mark.slow
 def test_bf16_and_the_fast_optimizers(name, fields, sizes, autocast):
     """Every token takes all experts, since rounding would change its choice."""
     on_mesh(sizes, _half, name, fields, autocast)

@@ -49,6 +49,7 @@ def test_kernels_match_their_twins(case):
 
 @pytest.mark.parametrize("architecture", [89, 90, 100])
 @pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.slow
 def test_the_other_architectures_tiles(architecture, backward, monkeypatch):
     if device().type == "cpu":  # a GPU has room only for its own
         monkeypatch.setattr(tiles, "architecture", lambda device: architecture)
