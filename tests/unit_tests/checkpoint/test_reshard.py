@@ -139,7 +139,10 @@ def test_without_arguments_the_files_show_the_layout(tmp_path, layout):
     model = random_model()
     without = {name: state | {"args": None} for name, state in states(model, **layout).items()}
     plan = checkpoint.reshard(save(tmp_path / "a", without), tmp_path / "b", pp=1, ep=1)
-    assert_same(load(tmp_path / "b")["mp_rank_00"], states(model)["mp_rank_00"] | {"args": None})
+    written = load(tmp_path / "b")["mp_rank_00"]
+    own = written.pop("moekit_args")
+    assert (own["version"], own["args"]["pipeline_model_parallel_size"]) == (1, 1)
+    assert_same(written, states(model)["mp_rank_00"] | {"args": None})
     assert "the folders decide" in plan.notes[0]
 
 
