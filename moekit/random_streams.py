@@ -4,11 +4,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+import torch.distributed as dist
 
 
 def draw_seed() -> int:
     """One number from the CPU generator, so ranks that were seeded alike get the same."""
     return int(torch.randint(2**31, (), device="cpu"))
+
+
+def common_seed(group: dist.ProcessGroup | None) -> int:
+    """The first rank's, however each has seeded itself. With no group, this rank's."""
+    seed = [draw_seed()]
+    if group is not None:
+        dist.broadcast_object_list(seed, group=group, group_src=0)
+    return seed[0]
 
 
 def reseed(seed: int, device: torch.device) -> None:

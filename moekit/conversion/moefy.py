@@ -5,7 +5,6 @@ from dataclasses import fields
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed import ProcessGroup
 
@@ -15,7 +14,7 @@ from moekit.conversion.recipe import Recipe, choose_layers, refuse_options
 from moekit.conversion.seeding import expert_from, router_rows
 from moekit.conversion.settings import record_settings
 from moekit.conversion.sites import Site, find_mlps
-from moekit.random_streams import draw_seed, reseeded
+from moekit.random_streams import common_seed, reseeded
 from moekit.router.router import Router
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -62,7 +61,7 @@ def moefy(
         refuse_options(config_fields, [*site.config_fields(), "perform_initialization"])
         configs.append(config_for(site, recipe.config_fields(site.width, config_fields)))
 
-    seed, built = _common_seed(ep_group), []
+    seed, built = common_seed(ep_group), []  # all ranks must get one router
     for site, config in zip(sites, configs, strict=True):
         with reseeded(seed + site.index, site.device), site.device:
             built.append(ConvertedMLP(config, gate, site.dense.dropout, ep_group))
@@ -100,14 +99,6 @@ def install(model: nn.Module, layers: dict[Site, ConvertedMLP]) -> None:
     record_settings(model)
     if hasattr(model, "save_pretrained") and any(layer.router.ep_size > 1 for layer in layers.values()):
         vars(model)["save_pretrained"] = _refuse_to_save
-
-
-def _common_seed(ep_group: ProcessGroup | None) -> int:
-    """The first rank's, since all must get one router however each has seeded itself."""
-    seed = [draw_seed()]
-    if ep_group is not None:
-        dist.broadcast_object_list(seed, group=ep_group, group_src=0)
-    return seed[0]
 
 
 @torch.no_grad()

@@ -59,10 +59,8 @@ def parse_settings(settings: Any, source: object, own_gate: type[Router] | None)
         raise ValueError(f'{source} is not a converted model: its config.json has no "{KEY}" settings.')
     if (version := settings.get("format_version")) != FORMAT_VERSION:
         raise ValueError(f"{source} has format version {version}, and this moekit reads {FORMAT_VERSION}.")
-    groups, by_layer = settings.get("groups"), dict[int, LayerSettings]()
-    if not (isinstance(groups, list) and groups and all(map(_is_group, groups))):
-        raise ValueError(f'The "{KEY}" settings of {source} need "groups", each with "layers", "gate" and "config".')
-    for group in groups:
+    by_layer: dict[int, LayerSettings] = {}
+    for group in _groups(settings, source, at_least=1):
         if unknown := sorted(group["config"].keys() - _DEFAULTS.keys()):
             raise ValueError(f"{source} has the setting {unknown[0]}, which this moekit does not know.")
         if (gate := group["gate"] if group["gate"] in GATES else own_gate) is None:
@@ -88,15 +86,19 @@ def check_same_routing(stored: Any, model: nn.Module, source: object) -> None:
 
 
 def _routing(settings: Any, source: object) -> dict[tuple[int, str], Any]:
-    groups = settings.get("groups") if isinstance(settings, dict) else None
-    if not (isinstance(groups, list) and all(map(_is_group, groups))):
-        raise ValueError(f'The "{KEY}" settings of {source} need "groups", each with "layers", "gate" and "config".')
     return {
         (layer, name): (_DEFAULTS | group["config"] | {"gate": group["gate"]})[name]
-        for group in groups
+        for group in _groups(settings, source, at_least=0)
         for layer in group["layers"]
         for name in _ROUTING
     }
+
+
+def _groups(settings: Any, source: object, at_least: int) -> list[dict[str, Any]]:
+    groups = settings.get("groups") if isinstance(settings, dict) else None
+    if not (isinstance(groups, list) and len(groups) >= at_least and all(map(_is_group, groups))):
+        raise ValueError(f'The "{KEY}" settings of {source} need "groups", each with "layers", "gate" and "config".')
+    return groups
 
 
 def _is_group(group: Any) -> bool:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from moekit.random_streams import draw_seed
+from moekit.random_streams import common_seed
 from moekit.router.controls import routers_of, set_aux_loss_scale, update_expert_bias
 from moekit.sharding import batches, checkpoints, outputs, pretrained
 from moekit.sharding.batches import Batch
@@ -49,9 +49,7 @@ class ShardedModel:
         self._gradients = Gradients(list(self.parameters()), experts, tied, self._layout)
 
         # Dropout depends on these two alone, which checkpoints keep.
-        seed = [draw_seed()]
-        dist.broadcast_object_list(seed, src=0)
-        self._random = {"seed": seed[0], "batches": 0}
+        self._random = {"seed": common_seed(dist.group.WORLD), "batches": 0}
         self._has_trained = False  # since the last optimizer step
         if routers_of(self.model):
             hook = register_optimizer_step_post_hook(partial(_after_step, weakref.ref(self)))

@@ -78,6 +78,7 @@ def _join_ranks(settings: Settings, scratch: Path, held: ExitStack) -> None:
     """Each machine checks its own copy of the input, and then all go ahead or none does."""
     import torch.distributed as dist
 
+    from moekit.ranks import from_group
     from moekit.training.job import choose_device
     from moekit.training.rank import process_group, train
 
@@ -90,9 +91,7 @@ def _join_ranks(settings: Settings, scratch: Path, held: ExitStack) -> None:
         on_cpu: Any = dist.new_group(backend="gloo")
 
         def from_all(value: object) -> list[Any]:
-            values: list[Any] = [None] * dist.get_world_size()
-            dist.all_gather_object(values, value, group=on_cpu)
-            return values
+            return from_group(value, on_cpu)
 
         _raise_first(from_all(problem))
         assert job is not None
