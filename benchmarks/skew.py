@@ -14,12 +14,12 @@ import torch
 import torch.distributed as dist
 
 import moekit
-from moekit.bench import meters, ranks
-from moekit.bench.contenders.ours import MoekitLayer
-from moekit.bench.contenders.stock import Sequential
-from moekit.bench.machine import choose_device, this_machine
-from moekit.bench.problem import Problem
-from moekit.bench.workloads import Workload
+from moekit.cli.bench import meters, ranks
+from moekit.cli.bench.contenders.ours import MoekitLayer
+from moekit.cli.bench.contenders.stock import Sequential
+from moekit.cli.bench.machine import choose_device, this_machine
+from moekit.cli.bench.problem import Problem
+from moekit.cli.bench.workloads import Workload
 from moekit.kernels.comparison import ROUNDING, compare
 
 EP, MOST = 8, 2

@@ -13,13 +13,14 @@ from typing import NamedTuple
 
 import torch
 
-from moekit.bench import report
-from moekit.bench.contenders import choose_contenders
-from moekit.bench.launch import run
-from moekit.bench.machine import this_machine
-from moekit.bench.results import Result, Row
-from moekit.bench.workloads import Workload
-from moekit.messages import RunError, console
+from moekit.cli.bench import report
+from moekit.cli.bench.contenders import choose_contenders
+from moekit.cli.bench.launch import run
+from moekit.cli.bench.machine import this_machine
+from moekit.cli.bench.results import Result, Row
+from moekit.cli.bench.workloads import Workload
+from moekit.io.console import console
+from moekit.io.messages import RunError
 
 DEFAULT = {"cpu": "moekit-cpu", "cuda": "moekit-triton"}
 STOCK = "megatron-sequential"

@@ -7,7 +7,7 @@ The Megatron-Core side is `moekit.megatron`, which this module does not import.
 from typing import TYPE_CHECKING
 
 from moekit import hf as hf  # light, so that `moekit.hf.register()` needs only `import moekit`
-from moekit.lazy import lazy_names
+from moekit.io.lazy_imports import lazy_names
 
 if TYPE_CHECKING:
     from moekit import checkpoint as checkpoint

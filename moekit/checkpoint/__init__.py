@@ -6,8 +6,8 @@ Every format is read into one lazy view of whole tensors (`view.py`), which `tra
 
 from typing import TYPE_CHECKING
 
-from moekit.lazy import lazy_names
-from moekit.messages import RunError
+from moekit.io.lazy_imports import lazy_names
+from moekit.io.messages import RunError
 
 if TYPE_CHECKING:
     from moekit.checkpoint.api import convert, inspect, read, reshard, verify

@@ -15,11 +15,11 @@ from moekit.checkpoint.formats import huggingface, per_rank, torch_dist
 from moekit.checkpoint.names import some
 from moekit.checkpoint.plan import Plan, files_of_ranks, make_plan, write_files, write_ranks
 from moekit.checkpoint.progress import progress_bar
-from moekit.checkpoint.staging import check_target, leftovers
 from moekit.checkpoint.summary import summarize
 from moekit.checkpoint.transform import choose_layout, transform
 from moekit.checkpoint.view import Checkpoint, Format, Hints
-from moekit.messages import RunError
+from moekit.io.messages import RunError
+from moekit.io.staging import check_target, leftovers
 
 Place = str | os.PathLike[str]
 _DIVISOR = "make_vocab_size_divisible_by"

@@ -22,7 +22,7 @@ from torch import Tensor
 from moekit.checkpoint.pickles import Pickler, Unpickler, foreign
 from moekit.checkpoint.tiled import Shape, Tiled, bits, tensors_in
 from moekit.checkpoint.view import Output
-from moekit.messages import RunError
+from moekit.io.messages import RunError
 
 MAX_PICKLE_BYTES = 2**30  # of what is not a tensor
 

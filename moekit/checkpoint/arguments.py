@@ -13,8 +13,8 @@ from moekit.checkpoint.folders import RUN_CONFIG
 from moekit.checkpoint.layout import MAX_RANKS, Layout
 from moekit.checkpoint.pickles import Foreign
 from moekit.checkpoint.view import Checkpoint, Hints
-from moekit.messages import RunError
-from moekit.text_files import read_text
+from moekit.io.messages import RunError
+from moekit.io.text_files import read_text
 
 TP, PP, EP = (f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert"))
 ETP, VIRTUAL = "expert_tensor_parallel_size", "virtual_pipeline_model_parallel_size"

@@ -11,7 +11,7 @@ from moekit.checkpoint.placement import usual_home
 from moekit.checkpoint.splits import Split, Unknown, find_split, matches, parse_split
 from moekit.checkpoint.tiled import Shape, Tiled
 from moekit.checkpoint.view import Checkpoint, Hints, Traits
-from moekit.messages import RunError
+from moekit.io.messages import RunError
 
 ExtraStates = dict[str, dict[Rank, Any]]
 HEAD_STATE = f"output_layer{names.EXTRA_STATE}"  # which only the per-rank format has

@@ -13,7 +13,7 @@ from moekit.checkpoint.progress import progress_bar
 from moekit.checkpoint.splits import check_whole
 from moekit.checkpoint.tiled import Tiled, bits
 from moekit.checkpoint.view import Checkpoint, Optimizer
-from moekit.messages import RunError
+from moekit.io.messages import RunError
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moekit.checkpoint.view import Format
-from moekit.messages import RunError
-from moekit.text_files import read_text
+from moekit.io.messages import RunError
+from moekit.io.text_files import read_text
 
 TRACKER, RUN_CONFIG = "latest_checkpointed_iteration.txt", "run_config.yaml"
 UNFINISHED = "moekit-unfinished.json"  # in a target whose ranks are written by several runs

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from moekit.checkpoint.names import expert_of, of_experts
-from moekit.messages import RunError
+from moekit.io.messages import RunError
 
 MAX_RANKS = 2**16
 

@@ -17,7 +17,7 @@ from typing import IO, Any
 import torch
 
 from moekit.checkpoint.tiled import Tiled, same
-from moekit.messages import RunError
+from moekit.io.messages import RunError
 
 _BUILT: dict[str, Any] = {
     "argparse.Namespace": argparse.Namespace,

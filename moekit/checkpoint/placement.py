@@ -9,7 +9,7 @@ from moekit.checkpoint.names import EMBEDDING, NESTED_HEAD, OUTPUT, expert_of, l
 from moekit.checkpoint.splits import cut, join
 from moekit.checkpoint.tiled import Tiled
 from moekit.checkpoint.view import Checkpoint, Home, Traits
-from moekit.messages import RunError
+from moekit.io.messages import RunError
 
 
 class Held(NamedTuple):

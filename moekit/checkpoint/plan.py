@@ -11,11 +11,11 @@ from rich.filesize import decimal
 from moekit.checkpoint.arguments import run_config_text
 from moekit.checkpoint.folders import RUN_CONFIG, TRACKER, UNFINISHED, iteration_folder
 from moekit.checkpoint.formats import huggingface, per_rank, torch_dist
-from moekit.checkpoint.staging import staged_folder
 from moekit.checkpoint.transform import refusal_of_optimizer
 from moekit.checkpoint.view import Checkpoint, Output
-from moekit.messages import RunError
-from moekit.text_files import read_json_object
+from moekit.io.messages import RunError
+from moekit.io.staging import staged_folder
+from moekit.io.text_files import read_json_object
 
 Advance = Callable[[float], None]
 _UNFINISHED_VERSION = 1

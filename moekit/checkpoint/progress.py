@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
-from moekit.messages import console
+from moekit.io.console import console
 
 
 @contextmanager

@@ -10,8 +10,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from moekit.messages import RunError
-from moekit.text_files import read_json_object
+from moekit.io.messages import RunError
+from moekit.io.text_files import read_json_object
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 

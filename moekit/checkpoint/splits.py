@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from moekit.checkpoint.tiled import Shape, Tiled, cat, first_of_copies, stack, weave
-from moekit.messages import RunError
+from moekit.io.messages import RunError
 
 
 class Split(NamedTuple):

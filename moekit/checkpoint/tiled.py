@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moekit.messages import RunError
+from moekit.io.messages import RunError
 
 Shape = tuple[int, ...]
 

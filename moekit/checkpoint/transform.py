@@ -11,7 +11,7 @@ from moekit.checkpoint.splits import Split, check_whole
 from moekit.checkpoint.tiled import Tiled
 from moekit.checkpoint.view import Checkpoint, Format
 from moekit.checkpoint.vocabulary import repadded_size
-from moekit.messages import RunError
+from moekit.io.messages import RunError
 
 Changes = dict[str, Any]  # to the saved arguments
 

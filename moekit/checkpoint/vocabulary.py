@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from moekit.messages import RunError
+from moekit.io.messages import RunError
 
 
 def padded_size(tokens: int, args: Mapping[str, Any], tp: int) -> int:

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from moekit.checkpoint.reader import INDEX_FILE, SINGLE_FILE, LazyTensor
-from moekit.messages import RunError
+from moekit.io.messages import RunError
 
 
 def write_tensors(

@@ -6,20 +6,21 @@ from typing import Annotated
 import typer
 
 import moekit
-from moekit.cli.bench import bench
+from moekit.cli.bench import command as bench_command
 from moekit.cli.checkpoint import checkpoint
-from moekit.cli.doctor import doctor
+from moekit.cli.doctor import command as doctor_command
 from moekit.cli.report import report
-from moekit.cli.train import train
-from moekit.cli.upcycle import upcycle
-from moekit.messages import RunError, console, one_line
+from moekit.cli.train import command as train_command
+from moekit.cli.upcycle import command as upcycle_command
+from moekit.io.console import console
+from moekit.io.messages import RunError, one_line
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(train)
+app.command()(train_command.train)
 app.command()(report)
-app.command()(bench)
-app.command()(doctor)
-app.command()(upcycle)
+app.command()(bench_command.bench)
+app.command()(doctor_command.doctor)
+app.command()(upcycle_command.upcycle)
 app.add_typer(checkpoint, name="checkpoint")
 
 

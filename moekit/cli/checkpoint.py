@@ -13,7 +13,8 @@ from rich.filesize import decimal
 from moekit import checkpoint as api
 from moekit.cli.options import in_panel, parse_indices, parse_size
 from moekit.cli.signals import unwinding_on_signals
-from moekit.messages import RunError, console, one_line, printable
+from moekit.io.console import console
+from moekit.io.messages import RunError, one_line, printable
 
 if TYPE_CHECKING:
     from moekit.checkpoint import Hints

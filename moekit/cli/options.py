@@ -5,7 +5,7 @@ from typing import Any
 
 import typer
 
-from moekit.messages import RunError
+from moekit.io.messages import RunError
 
 
 def in_panel(panel: str, help: str, *names: str, **options: Any) -> Any:

@@ -17,11 +17,11 @@ from moekit.conversion.moefy import config_for, dense_sites, install
 from moekit.conversion.pretrained import load_without_mlps, local_folder
 from moekit.conversion.settings import KEY, LayerSettings, parse_settings, record_settings, settings_of
 from moekit.conversion.sites import Site
-from moekit.messages import as_value_error
-from moekit.random_streams import reseeded
-from moekit.ranks import on_first_rank
+from moekit.distributed.agreement import on_first_rank
+from moekit.distributed.seeds import reseeded
+from moekit.io.messages import as_value_error
+from moekit.io.text_files import read_json_object, write_whole
 from moekit.router.router import Router
-from moekit.text_files import read_json_object, write_whole
 
 
 def save_moefied(model: nn.Module, folder: str | os.PathLike, **options: Any) -> None:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from moekit.lazy import lazy_names
+from moekit.io.lazy_imports import lazy_names
 
 if TYPE_CHECKING:
     from moekit.hf.callback import MoECallback

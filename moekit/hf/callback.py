@@ -10,9 +10,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from moekit.io import run_folder
 from moekit.router.controls import collect_stats, routers_of, set_aux_loss_scale, update_expert_bias
 from moekit.router.statistics import LayerStats
-from moekit.training import run_folder
 
 try:
     from transformers import DefaultFlowCallback, Trainer, TrainerCallback

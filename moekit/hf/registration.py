@@ -3,7 +3,7 @@
 import warnings
 from functools import partial
 
-from moekit.config import BACKENDS, check_choice
+from moekit.config.options import BACKENDS, check_choice
 from moekit.hf.experts import NAME, experts_forward
 
 

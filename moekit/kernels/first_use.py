@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import torch
 
+from moekit.io.messages import one_line
 from moekit.kernels.cases import Case
-from moekit.messages import one_line
 
 _passed: set[tuple[Case, torch.device]] = set()
 _failed: set[torch.device] = set()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moekit.config import BACKENDS, check_choice
+from moekit.config.options import BACKENDS, check_choice
 from moekit.kernels import backends, delayed, eager
 from moekit.kernels.activations import NAMED, Activation, Elementwise, RowFunction, key_of
 from moekit.kernels.cpu import decode

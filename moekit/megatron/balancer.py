@@ -5,7 +5,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
 
-from moekit.config import balance_coefficients
+from moekit.config.options import balance_coefficients
 from moekit.megatron.compat import LossGroups, log_loss, per_token_factor
 from moekit.router import balancer
 from moekit.router.statistics import backward_may_follow, is_recompute

@@ -8,7 +8,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 from torch import Tensor
 
-from moekit.config import balance_coefficients, check_values
+from moekit.config.options import balance_coefficients, check_values
 from moekit.megatron.balancer import Balancer
 from moekit.megatron.compat import new_replay
 from moekit.router import router

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from moekit.config import ROUTER_DTYPES
+from moekit.config.options import ROUTER_DTYPES
 from moekit.kernels.permutation import Permutation
 from moekit.kernels.permutation_ops import permute, sort_slots, unpermute
 

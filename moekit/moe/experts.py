@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moekit.config import BACKENDS, Config, check_choice, check_config, init_methods
+from moekit.config.options import BACKENDS, Config, check_choice, check_config, init_methods
+from moekit.distributed.seeds import draw_seed, reseeded
 from moekit.kernels.activations import working_dtype
 from moekit.kernels.delayed import Backlog
 from moekit.kernels.fused import Options, autocast_input, fused_experts
 from moekit.kernels.operands import ExpertWeights, PerExpert
-from moekit.random_streams import draw_seed, reseeded
 
 
 class Experts(nn.Module):

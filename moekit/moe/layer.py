@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from moekit.config import Config, check_values
+from moekit.config.megatron_fields import ONLY_UNDER_MEGATRON
+from moekit.config.options import Config, check_values
 from moekit.kernels.fused import autocast_input
-from moekit.megatron_fields import ONLY_UNDER_MEGATRON
 from moekit.moe.data_parallel import check_not_replicated
 from moekit.moe.experts import GroupedMLP, SequentialMLP
 from moekit.moe.shared import SharedExpert

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from moekit.config import Config, init_methods
+from moekit.config.options import Config, init_methods
 from moekit.moe.experts import activate
 
 

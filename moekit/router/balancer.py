@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from moekit.config import Config, balance_coefficients
+from moekit.config.options import Config, balance_coefficients
 from moekit.kernels.routing import Routed, Rule, fill_padding, probabilities, scores_of
 from moekit.kernels.selection import top_k
 from moekit.router.losses import AttachLoss, RunningBalance, balance_slopes, sequence_balance_loss, summed

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from moekit.config import (
+from moekit.config.options import (
     BACKENDS,
     GROUP_SCORES,
     ROUTER_DTYPES,

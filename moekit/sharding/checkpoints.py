@@ -21,12 +21,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from moekit.checkpoint.staging import check_target
 from moekit.conversion.settings import check_same_routing, settings_of
-from moekit.messages import as_value_error
-from moekit.ranks import failing_together, on_first_rank
+from moekit.distributed.agreement import failing_together, on_first_rank
+from moekit.io.messages import as_value_error
+from moekit.io.staging import check_target
+from moekit.io.text_files import read_json_object
 from moekit.sharding.weights import first_names
-from moekit.text_files import read_json_object
 
 FORMAT_VERSION, _MARKER, _VALUES = 1, "moekit.json", "values.pt"
 

@@ -14,14 +14,14 @@ from moekit.checkpoint.reader import LazyTensor, read_tensors
 from moekit.conversion.pretrained import local_folder
 from moekit.conversion.settings import KEY, check_same_routing
 from moekit.conversion.storage import write_model
-from moekit.messages import as_value_error
-from moekit.ranks import failing_together, from_group, on_first_rank
+from moekit.distributed.agreement import failing_together, from_group, on_first_rank
+from moekit.io.messages import as_value_error
+from moekit.io.text_files import read_json_object
 from moekit.sharding.layout import Layout
 from moekit.sharding.outputs import whole_over_tp
 from moekit.sharding.parameters import local, my_box
 from moekit.sharding.policy import Policy
 from moekit.sharding.weights import first_names
-from moekit.text_files import read_json_object
 
 
 @torch.no_grad()

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from moekit.random_streams import common_seed
+from moekit.distributed.seeds import common_seed
 from moekit.router.controls import routers_of, set_aux_loss_scale, update_expert_bias
 from moekit.sharding import batches, checkpoints, outputs, pretrained
 from moekit.sharding.batches import Batch

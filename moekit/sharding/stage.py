@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from moekit.random_streams import reseeded
+from moekit.distributed.seeds import reseeded
 from moekit.sharding.batches import Batch, main_input
 from moekit.sharding.layout import Layout
 from moekit.sharding.losses import STEP_COUNT

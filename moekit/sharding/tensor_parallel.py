@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from moekit.random_streams import draw_seed, reseed
+from moekit.distributed.seeds import draw_seed, reseed
 from moekit.sharding.parameters import Slot, my_box, slots_of, summing_gradients
 from moekit.sharding.plan import Plan
 from moekit.sharding.policy import Split

@@ -4,7 +4,7 @@ from dataclasses import fields
 
 from torch.distributed import ProcessGroup
 
-from moekit.config import Config, MoEConfig
+from moekit.config.options import Config, MoEConfig
 from moekit.token_dispatcher.all_gather import AllGatherDispatcher
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
 from moekit.token_dispatcher.base import Dispatcher

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from moekit.bench.contenders import CONTENDERS, choose_contenders
-from moekit.bench.launch import run
-from moekit.bench.workloads import Workload
+from moekit.cli.bench.contenders import CONTENDERS, choose_contenders
+from moekit.cli.bench.launch import run
+from moekit.cli.bench.workloads import Workload
 from tests.integration.commands import MOEKIT, finish, start
 from tests.unit_tests.bench import flawed
 

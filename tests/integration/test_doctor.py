@@ -5,8 +5,8 @@ import torch
 from typer.testing import CliRunner
 
 from moekit.cli import app
-from moekit.doctor import checks, launch
-from moekit.messages import RunError
+from moekit.cli.doctor import checks, launch
+from moekit.io.messages import RunError
 from tests.integration import commands
 
 
@@ -26,7 +26,7 @@ def test_a_healthy_machine_without_megatron(tmp_path, monkeypatch):
 
 FAULTY_WORKER = """
 import os, pathlib, sys, time, torch
-from moekit.doctor import checks, worker
+from moekit.cli.doctor import checks, worker
 from moekit.kernels import grouped_mm
 
 real, calls = grouped_mm.backward, []

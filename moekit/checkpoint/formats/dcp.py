@@ -16,7 +16,7 @@ from moekit.checkpoint.pickles import Unpickler
 from moekit.checkpoint.tiled import Shape, Tile, Tiled
 from moekit.checkpoint.view import Output
 from moekit.checkpoint.writer import plan_shards
-from moekit.messages import RunError
+from moekit.io.messages import RunError
 
 INDEX = ".metadata"
 _EXPECTED = ("torch.distributed.", "torch.serialization._get_layout", "pathlib.", "builtins.getattr", "megatron.")

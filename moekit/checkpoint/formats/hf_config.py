@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from moekit.checkpoint.names import layer_of
-from moekit.messages import RunError
+from moekit.io.messages import RunError
 
 _CLASSES = {"llama": "Llama", "mixtral": "Mixtral", "qwen2_moe": "Qwen2Moe", "qwen3_moe": "Qwen3Moe"}
 # What transformers takes for a field that the file leaves out. The sizes that tensors have must be given.

@@ -19,8 +19,8 @@ from moekit.checkpoint.tiled import Shape, Tiled, first_of_copies, stack, unweav
 from moekit.checkpoint.view import Checkpoint, Hints, Output
 from moekit.checkpoint.vocabulary import padded_size
 from moekit.checkpoint.writer import write_tensors
-from moekit.messages import RunError
-from moekit.text_files import read_json_object
+from moekit.io.messages import RunError
+from moekit.io.text_files import read_json_object
 
 CONFIG_FILE = "config.json"
 KEPT = "huggingface/"  # where a Megatron checkpoint keeps the config and the tokenizer, for the way back

@@ -20,7 +20,7 @@ from moekit.checkpoint.placement import Gathered, held_of, held_weights, usual_h
 from moekit.checkpoint.splits import Split, Unknown
 from moekit.checkpoint.tiled import Tiled, same, tensors_in
 from moekit.checkpoint.view import Checkpoint, Hints, Home, Output, Traits
-from moekit.messages import RunError
+from moekit.io.messages import RunError
 
 MODEL_FILE, OPTIMIZER_FILE = "model_optim_rng.pt", "distrib_optim.pt"
 _MODEL_KEY = re.compile(r"model\d*")

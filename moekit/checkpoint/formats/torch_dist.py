@@ -18,7 +18,7 @@ from moekit.checkpoint.optimizer.groups import with_optimizer
 from moekit.checkpoint.splits import check_whole
 from moekit.checkpoint.tiled import Shape, Tiled, cat
 from moekit.checkpoint.view import Checkpoint, Hints, Output
-from moekit.messages import RunError
+from moekit.io.messages import RunError
 
 COMMON_FILE, BACKEND_FILE = "common.pt", "metadata.json"
 _COMMON_KEY, _METADATA = "common_state/shard_0_1", "content_metadata"

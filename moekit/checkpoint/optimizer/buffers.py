@@ -13,7 +13,7 @@ from moekit.checkpoint.optimizer.pieces import Pieces
 from moekit.checkpoint.placement import Held
 from moekit.checkpoint.tiled import Tile, Tiled
 from moekit.checkpoint.view import MASTER, Checkpoint, Optimizer
-from moekit.messages import RunError
+from moekit.io.messages import RunError
 
 _ALIGNMENT = 64  # of a parameter within its bucket
 _BUCKET_SIZE = 40_000_000  # Megatron's default, up to 40 data-parallel ranks

@@ -14,7 +14,7 @@ from moekit.checkpoint.pickles import equal_trees
 from moekit.checkpoint.placement import Held, held_weights
 from moekit.checkpoint.splits import Unknown
 from moekit.checkpoint.view import Checkpoint, Optimizer, Role
-from moekit.messages import RunError
+from moekit.io.messages import RunError
 
 MASTERS = "fp32_from_fp16_params"
 _BUFFER = re.compile(r"\.(expert_bias|local_tokens_per_expert|inv_freq)$")

@@ -13,7 +13,7 @@ from moekit.checkpoint.optimizer.pieces import Pieces
 from moekit.checkpoint.placement import held_weights
 from moekit.checkpoint.tiled import Tiled
 from moekit.checkpoint.view import MASTER, Checkpoint, Hints, Optimizer
-from moekit.messages import RunError
+from moekit.io.messages import RunError
 
 
 def read(

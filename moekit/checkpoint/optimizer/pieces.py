@@ -7,7 +7,7 @@ from moekit.checkpoint.pickles import equal_trees
 from moekit.checkpoint.placement import Gathered, Held
 from moekit.checkpoint.tiled import Tiled
 from moekit.checkpoint.view import Checkpoint, Hints
-from moekit.messages import RunError
+from moekit.io.messages import RunError
 
 
 class Pieces:

@@ -12,7 +12,7 @@ from moekit.checkpoint.optimizer.groups import Arrangement, describe, inner, par
 from moekit.checkpoint.optimizer.pieces import Pieces
 from moekit.checkpoint.tiled import Tiled, cat
 from moekit.checkpoint.view import MASTER, Checkpoint, Hints, Optimizer
-from moekit.messages import RunError
+from moekit.io.messages import RunError
 
 _KIND = "param_state_sharding_type"
 _NAMED = re.compile(r"(?:chained_\d+\.)?optimizer\.state\.(\w+)\.(.*)")

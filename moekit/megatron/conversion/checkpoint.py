@@ -18,8 +18,8 @@ from moekit.checkpoint.names import some
 from moekit.checkpoint.splits import Unknown
 from moekit.checkpoint.tiled import Tiled, weave
 from moekit.checkpoint.view import Checkpoint, Hints
-from moekit.messages import as_value_error
-from moekit.ranks import from_group
+from moekit.distributed.agreement import from_group
+from moekit.io.messages import as_value_error
 
 Entry: TypeAlias = ShardedTensor | ShardedTensorFactory
 

@@ -6,8 +6,8 @@ from functools import partial
 
 import torch
 
-from moekit.bench.contenders.base import Contender
-from moekit.bench.contenders.ours import MoekitLayer
+from moekit.cli.bench.contenders.base import Contender
+from moekit.cli.bench.contenders.ours import MoekitLayer
 
 
 class Flawed(MoekitLayer):

@@ -5,17 +5,17 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from moekit.bench.contenders import CONTENDERS, choose_contenders
-from moekit.bench.contenders.base import Contender
-from moekit.bench.contenders.ours import MoekitLayer
-from moekit.bench.contest import Contest
-from moekit.bench.problem import Problem
-from moekit.bench.ranks import Rank
-from moekit.bench.routing import margins, route
-from moekit.bench.workloads import Workload
-from moekit.cli.bench import check_outcome
-from moekit.config import BACKENDS
-from moekit.messages import RunError
+from moekit.cli.bench.command import check_outcome
+from moekit.cli.bench.contenders import CONTENDERS, choose_contenders
+from moekit.cli.bench.contenders.base import Contender
+from moekit.cli.bench.contenders.ours import MoekitLayer
+from moekit.cli.bench.contest import Contest
+from moekit.cli.bench.problem import Problem
+from moekit.cli.bench.ranks import Rank
+from moekit.cli.bench.routing import margins, route
+from moekit.cli.bench.workloads import Workload
+from moekit.config.options import BACKENDS
+from moekit.io.messages import RunError
 from tests.unit_tests.bench import flawed
 
 ALONE = Rank(torch.device("cpu"))

@@ -1,9 +1,9 @@
 import pytest
 from typer.testing import CliRunner
 
-from moekit.bench.workloads import PRESETS, from_preset
 from moekit.cli import app
-from moekit.messages import RunError
+from moekit.cli.bench.workloads import PRESETS, from_preset
+from moekit.io.messages import RunError
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from moekit.bench.meters import held_bytes, peak_bytes
+from moekit.cli.bench.meters import held_bytes, peak_bytes
 from tests.ranks import device
 
 MIB = 2**20

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from benchmarks import targets
-from moekit.bench.report import as_text
-from moekit.bench.results import Figures, Result, Row, add_ratios
-from moekit.bench.workloads import Workload
-from moekit.messages import RunError
+from moekit.cli.bench.report import as_text
+from moekit.cli.bench.results import Figures, Result, Row, add_ratios
+from moekit.cli.bench.workloads import Workload
+from moekit.io.messages import RunError
 
 
 def result_with(moekit_seconds, *others):

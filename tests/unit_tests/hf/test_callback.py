@@ -8,7 +8,7 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import moekit
-from moekit.training.report import write_report
+from moekit.cli.train.report import write_report
 from tests.ranks import device
 from tests.tensors import assert_near
 from tests.unit_tests.conversion.models import batch, dense, disturb

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
-from moekit.bench.meters import sent_bytes
+from moekit.cli.bench.meters import sent_bytes
 from moekit.hf import register
 from tests.ranks import device, run_on
 from tests.tensors import assert_near, randn

@@ -14,8 +14,8 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.router_replay import RouterReplay, RouterReplayAction
 
 import moekit
-from moekit import megatron_fields
-from moekit.config import check_config
+from moekit.config import megatron_fields
+from moekit.config.options import check_config
 from moekit.megatron.compat import IS_NEW
 from tests.megatron_setup import make_config
 from tests.ranks import device, run_on

@@ -2,8 +2,8 @@ import inspect
 
 import pytest
 
-from moekit.cli.train import train
-from moekit.training.settings import Settings
+from moekit.cli.train.command import train
+from moekit.cli.train.settings import Settings
 
 
 @pytest.fixture

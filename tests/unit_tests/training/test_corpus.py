@@ -7,9 +7,9 @@ from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from moekit.messages import RunError
-from moekit.training import tokenizer
-from moekit.training.corpus import prepare_corpus
+from moekit.cli.train import tokenizer
+from moekit.cli.train.corpus import prepare_corpus
+from moekit.io.messages import RunError
 
 
 def all_tokens(corpus):

@@ -3,12 +3,12 @@ import torch
 import torch.nn.functional as F
 from megatron.core.transformer.enums import AttnBackend
 
-from moekit.messages import RunError
-from moekit.training.corpus import prepare_corpus
-from moekit.training.job import plan_job
-from moekit.training.launch import check_agreement
-from moekit.training.layout import choose_layout
-from moekit.training.overrides import parse_overrides
+from moekit.cli.train.corpus import prepare_corpus
+from moekit.cli.train.job import plan_job
+from moekit.cli.train.launch import check_agreement
+from moekit.cli.train.layout import choose_layout
+from moekit.cli.train.overrides import parse_overrides
+from moekit.io.messages import RunError
 
 
 @pytest.mark.parametrize(

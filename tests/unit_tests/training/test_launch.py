@@ -2,7 +2,7 @@ from signal import SIGKILL, SIGTERM
 
 import pytest
 
-from moekit.training.launch import name_cause
+from moekit.cli.train.launch import name_cause
 
 COMPLAINT = "Rank 0 failed: RuntimeError: Connection closed by peer"
 

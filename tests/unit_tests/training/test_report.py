@@ -3,9 +3,9 @@ import json
 import pytest
 from matplotlib.image import imread
 
-from moekit.messages import RunError
-from moekit.training.report import write_report
-from moekit.training.run_folder import append_metrics, claim, read_metrics
+from moekit.cli.train.report import write_report
+from moekit.io.messages import RunError
+from moekit.io.run_folder import append_metrics, claim, read_metrics
 
 EVEN, SKEWED = {"0": [5, 5, 5, 5], "3": [5, 5, 5, 5]}, {"0": [5, 5, 5, 5], "3": [0, 12, 4, 4]}
 

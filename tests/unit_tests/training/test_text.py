@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from moekit.messages import RunError, printable
-from moekit.text_files import MAX_BYTES
-from moekit.training.text import read_documents, stdlib_documents
+from moekit.cli.train.text import read_documents, stdlib_documents
+from moekit.io.messages import RunError, printable
+from moekit.io.text_files import MAX_BYTES
 
 TEXT = "Première ligne, 一行目.\n\n  Indented, with \u2028 and 🙂.\nLast."
 DOCUMENTS = ["one\ntwo", "é \u2028 \x85 🙂", "three"]

@@ -5,9 +5,9 @@ import math
 import pytest
 import torch.distributed as dist
 
-from moekit.training.corpus import prepare_corpus
-from moekit.training.job import plan_job
-from moekit.training.trainer import Trainer
+from moekit.cli.train.corpus import prepare_corpus
+from moekit.cli.train.job import plan_job
+from moekit.cli.train.trainer import Trainer
 from tests.megatron_setup import start
 from tests.ranks import run_on
 from tests.tensors import assert_near

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from moekit.checkpoint import writer
-from moekit.checkpoint.staging import staged_folder
-from moekit.messages import RunError
+from moekit.io.messages import RunError
+from moekit.io.staging import staged_folder
 from tests.unit_tests.upcycle.models import contents, edit_json, save_dense, upcycle
 
 INDEX, NORM = "model.safetensors.index.json", "model.norm.weight"

@@ -1,0 +1,133 @@
+"""`moekit bench`."""
+
+import math
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from moekit.cli.bench.results import Result
+from moekit.cli.bench.workloads import PRESETS, Workload, default_dtype, from_preset
+from moekit.cli.options import in_panel
+from moekit.io.console import console
+from moekit.io.messages import RunError, printable
+
+
+def bench(
+    presets: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[PRESET]...", help=f"Any of {', '.join(PRESETS)}.", show_default="all"),
+    ] = None,
+    tokens: Annotated[int | None, in_panel("Shape", "T, on each rank.", "--tokens", "-T")] = None,
+    hidden_size: Annotated[int | None, in_panel("Shape", "H, the model's width.", "--hidden-size", "-H")] = None,
+    expert_size: Annotated[int | None, in_panel("Shape", "F, an expert's width.", "--expert-size", "-F")] = None,
+    experts: Annotated[int | None, in_panel("Shape", "E, over all ranks.", "--experts", "-E")] = None,
+    top_k: Annotated[int | None, in_panel("Shape", "k, experts per token.", "--top-k", "-k")] = None,
+    dtype: Annotated[
+        Literal["fp32", "bf16", "fp16"] | None,
+        in_panel("Shape", "Of the tokens and weights.", show_default="bf16, or fp32 on a CPU"),
+    ] = None,
+    routing: Annotated[Literal["balanced", "skewed"], in_panel("Shape", "skewed favours a few experts.")] = "balanced",
+    ep: Annotated[int, in_panel("Ranks", "Local ranks that share the experts.")] = 1,
+    limit_devices: Annotated[int | None, in_panel("Ranks", "The most ranks that a token may use.")] = None,
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], in_panel("Ranks", "auto uses GPUs if each rank gets one.")
+    ] = "auto",
+    only: Annotated[
+        list[str] | None,
+        in_panel(
+            "Run", "Contenders, such as moekit,transformers,bmm. Repeatable.", metavar="NAMES", show_default="all"
+        ),
+    ] = None,
+    seconds: Annotated[float, in_panel("Run", "The time to spend on timing each preset.")] = 10,
+    json: Annotated[Path | None, in_panel("Run", "Write the results as JSON.", metavar="FILE")] = None,
+    chart: Annotated[Path | None, in_panel("Run", "Draw the results as a PNG.", metavar="FILE")] = None,
+) -> None:
+    """Check and measure whole MoE layers in turn: moekit's back ends, their peers, and the dense bound."""
+    sizes = {"tokens": tokens, "hidden_size": hidden_size, "expert_size": expert_size, "experts": experts}
+    changes: dict[str, Any] = {**sizes, "top_k": top_k, "ep": ep}
+    _check_numbers(changes | {"limit_devices": limit_devices}, seconds)
+    _check_outputs(json, chart)
+    if limit_devices is not None:
+        if limit_devices > ep:
+            raise RunError(f"--limit-devices {limit_devices} is more than --ep {ep}.")
+        changes |= {"groups": ep, "kept_groups": limit_devices}
+    changes = {name: value for name, value in changes.items() if value is not None} | {"routing": routing}
+    changes |= {"dtype": dtype} if dtype else {}
+
+    # These import torch, which takes seconds.
+    from moekit.cli.bench import launch, machine, report
+    from moekit.cli.bench.contenders import choose_contenders
+
+    chosen = machine.choose_device(device, ep)
+    contenders = choose_contenders([name.strip() for names in only or () for name in names.split(",")])
+    if not presets and all((*sizes.values(), top_k)):
+        changes.setdefault("dtype", default_dtype(chosen))
+        workloads = [Workload("custom", **changes)]
+    elif not presets and sum(map(bool, (*sizes.values(), top_k))) == 4:
+        raise RunError("A shape of your own needs all of -T, -H, -F, -E and -k. To change a preset's, name it.")
+    else:
+        workloads = [from_preset(name, chosen, **changes) for name in dict.fromkeys(presets or PRESETS)]
+    pending = launch.run(workloads if presets else _those_that_fit(workloads, chosen), contenders, chosen, seconds)
+
+    out, here, results = console(), machine.this_machine(chosen), []
+    out.print(printable(here.describe()))
+    for result in pending:
+        out.print()
+        report.show(result, out)
+        results.append(result)
+        if json:  # after each, so that an interrupted run keeps what it has
+            json.write_text(report.as_json(here, results), encoding="utf-8")
+    out.print(f"\n{report.LEGEND}", style="dim")
+    if chart:
+        from moekit.cli.bench.chart import write_chart
+
+        write_chart(chart, here.describe(), results)
+    check_outcome(results)
+
+
+def check_outcome(results: list[Result]) -> None:
+    rows = [row for result in results for row in result.rows]
+    if wrong := dict.fromkeys(row.name for row in rows if row.status == "wrong"):
+        raise RunError(f"Wrong results from {', '.join(wrong)}.")
+    if not any(row.status == "ok" for row in rows):
+        raise RunError("No contender could be measured.")
+
+
+def _check_numbers(counts: dict[str, int | None], seconds: float) -> None:
+    for name, count in counts.items():
+        if count is not None and count < 1:
+            raise RunError(f"--{name.replace('_', '-')} is {count}, and must be 1 or more.")
+    if not 0 <= seconds < math.inf:
+        raise RunError(f"--seconds is {seconds}, and must be a finite number, 0 or more.")
+
+
+def _check_outputs(json: Path | None, chart: Path | None) -> None:
+    if chart and chart.suffix.lower() != ".png":
+        raise RunError(f"--chart draws a PNG, so {chart} should end in .png.")
+    if json and chart and json.resolve() == chart.resolve():
+        raise RunError("--json and --chart name the same file.")
+    for path in filter(None, (json, chart)):
+        if not path.parent.is_dir():
+            raise RunError(f"Cannot write {path}: there is no folder {path.parent}.")
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise RunError(f"Cannot write {path}: it is a folder, or permission is lacking.")
+
+
+def _those_that_fit(workloads: list[Workload], device: str) -> list[Workload]:
+    """A preset that the user did not name should not stop the others."""
+    from moekit.cli.bench.machine import check_fits
+
+    fitting, refusals = [], []
+    for workload in workloads:
+        try:
+            check_fits(workload, device)
+            fitting.append(workload)
+        except RunError as refusal:
+            refusals.append(refusal)
+    if not fitting:
+        raise refusals[0]
+    for reason in refusals:
+        console(stderr=True).print(f"Skipped: {reason}", style="yellow")
+    return fitting

@@ -1,0 +1,35 @@
+"""Who is measured. A library is imported only when its contender is built."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from moekit.cli.bench.contenders import peers, stock
+from moekit.cli.bench.contenders.base import Contender
+from moekit.cli.bench.contenders.bound import DenseBound
+from moekit.cli.bench.contenders.ours import MoekitLayer
+from moekit.config.options import BACKENDS
+from moekit.io.messages import RunError
+
+CONTENDERS = (
+    *(Contender(f"moekit-{name}", "moekit", partial(MoekitLayer, backend=name)) for name in BACKENDS if name != "auto"),
+    Contender("megatron-sequential", "baseline", stock.Sequential),
+    Contender("megatron-te", "baseline", stock.TransformerEngine),
+    Contender("megatron-grouped_gemm", "baseline", stock.GroupedGemm),
+    Contender("transformers", "baseline", peers.Transformers),
+    Contender("liger", "peer", peers.Liger),
+    Contender("sonicmoe", "peer", peers.SonicMoE),
+    Contender("bmm", "bound", DenseBound),
+)
+
+
+def choose_contenders(names: Sequence[str] = ()) -> list[Contender]:
+    """Those with the given names, where "moekit" and "megatron" stand for all of theirs. No names means everyone."""
+
+    def matches(contender: Contender, name: str) -> bool:
+        return name in (contender.name, contender.name.partition("-")[0])
+
+    for name in names:
+        if not any(matches(each, name) for each in CONTENDERS):
+            known = ", ".join(each.name for each in CONTENDERS)
+            raise RunError(f"There is no contender {name!r}. Choose from moekit, megatron, {known}.")
+    return [each for each in CONTENDERS if not names or any(matches(each, name) for name in names)]

@@ -1,0 +1,118 @@
+"""What the contest asks of a contender."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moekit.cli.bench.problem import Problem
+from moekit.cli.bench.reference import Gradients
+from moekit.cli.bench.results import Role
+from moekit.io.messages import quietly
+
+
+class Unavailable(Exception):
+    """A contender cannot run here, for the reason in the message."""
+
+
+class Entrant(ABC):
+    """A contender that has been built for one problem."""
+
+    rows: int  # that go through its GEMMs
+
+    @abstractmethod
+    def turn(self, training: bool) -> AbstractContextManager[None]:
+        """Surrounds its steps. Entering and leaving are not timed."""
+
+    @abstractmethod
+    def step(self, training: bool) -> Tensor:
+        """Run forward, and in training backward too. Returns the output."""
+
+    @abstractmethod
+    def clear_gradients(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    role: Role
+    build: Callable[[Problem], Entrant]  # travels to the ranks by pickle, and may raise `Unavailable`
+
+
+class Layer(Entrant):
+    """A whole layer: router, sort and experts. Its parameters share the problem's memory where the layout allows."""
+
+    module: nn.Module
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.rows = problem, problem.workload.rows
+        self.x = problem.x.detach().requires_grad_()
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[T, H] -> [T, H]"""
+        return self.module(x)
+
+    @abstractmethod
+    def gradients(self) -> Gradients: ...
+
+    @contextmanager
+    def turn(self, training: bool) -> Iterator[None]:
+        self.module.train(training)
+        yield
+
+    def step(self, training: bool) -> Tensor:
+        y = self.forward(self.x)
+        if training:
+            y.backward(self.problem.dy)
+        return y
+
+    def clear_gradients(self) -> None:
+        self.x.grad = None
+        self.module.zero_grad(set_to_none=True)
+
+
+def gradient(parameter: Tensor) -> Tensor:
+    """An idle expert may have none, which means zero."""
+    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+
+
+def require(module: str, package: str) -> Any:
+    """Import `module`, which pip knows as `package`. A broken installation can raise anything."""
+    try:
+        with quietly():
+            return import_module(module)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == module.partition(".")[0]:
+            raise Unavailable(f"{package} is not installed") from None
+        raise Unavailable(f"{package} cannot be imported: {type(error).__name__}: {error}") from None
+
+
+def require_gpu(problem: Problem) -> None:
+    if problem.device.type != "cuda":
+        raise Unavailable("needs a GPU")
+
+
+def router_and_expert_fields(problem: Problem) -> dict[str, Any]:
+    """The options that `MoEConfig` and Megatron's `TransformerConfig` share."""
+    workload = problem.workload
+    limit = {"moe_router_num_groups": workload.groups, "moe_router_group_topk": workload.kept_groups}
+    return {
+        "hidden_size": workload.hidden_size,
+        "moe_ffn_hidden_size": workload.expert_size,
+        "num_moe_experts": workload.experts,
+        "moe_router_topk": workload.top_k,
+        "moe_router_pre_softmax": workload.pre_softmax,
+        "moe_router_dtype": "fp32",  # in bf16 some scores tie, and layers break ties differently
+        "moe_router_load_balancing_type": "none",
+        "gated_linear_unit": True,
+        "activation_func": torch.nn.functional.silu,
+        "add_bias_linear": False,
+        "params_dtype": problem.dtype,
+        "perform_initialization": False,
+        **(limit if workload.limited else {}),
+    }

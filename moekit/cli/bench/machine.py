@@ -1,0 +1,92 @@
+"""The machine: which device to use, whether a workload fits, and how to describe it."""
+
+import platform
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+import moekit
+from moekit.cli.bench.workloads import Workload
+from moekit.io.messages import RunError
+
+_PACKAGES = (
+    "triton",
+    "megatron-core",
+    "transformer-engine",
+    "nv-grouped-gemm",
+    "transformers",
+    "liger-kernel",
+    "sonic-moe",
+)
+_PROCESS_BYTES = 2**29  # what a rank takes before it holds a tensor
+
+
+@dataclass(frozen=True)
+class Machine:
+    hardware: str
+    system: str
+    versions: dict[str, str]  # of the installed packages that matter
+
+    def describe(self) -> str:
+        return f"{self.hardware}; " + ", ".join(f"{name} {version}" for name, version in self.versions.items())
+
+
+def this_machine(device: str) -> Machine:
+    versions = {"moekit": moekit.__version__, "torch": str(torch.__version__)}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    if device == "cuda":
+        major, minor = torch.cuda.get_device_capability(0)
+        driver = _find("/proc/driver/nvidia/version", r" (\d{3}\.[\d.]+) ") or "unknown"
+        hardware = f"{torch.cuda.get_device_name(0)}, sm{major}{minor}, CUDA {torch.version.cuda}, driver {driver}"
+    else:
+        model = _find("/proc/cpuinfo", r"model name\s*: (.+)") or platform.machine()
+        hardware = f"{model}, {torch.backends.cpu.get_cpu_capability()}"
+    return Machine(hardware, f"{platform.platform()}, Python {platform.python_version()}", versions)
+
+
+def choose_device(device: str, ranks: int) -> str:
+    """Resolve "auto", which means "cuda" if there is a GPU for each rank."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if device not in ("auto", "cpu", "cuda"):
+        raise RunError(f"The device is {device!r}, and must be auto, cpu or cuda.")
+    if device == "cuda" and gpus < ranks:
+        raise RunError(f"--device cuda needs a GPU for each of {ranks} rank(s), and torch sees {gpus}.")
+    return "cuda" if device != "cpu" and gpus >= ranks else "cpu"
+
+
+def check_fits(workload: Workload, device: str) -> None:
+    """Refuse what no contender could run. One that needs more than the least fails in its own row."""
+    needed = workload.least_bytes() + _PROCESS_BYTES
+    room: int | None
+    if device == "cuda":
+        room = min(torch.cuda.get_device_properties(index).total_memory for index in range(workload.ep))
+    else:
+        needed, room = needed * workload.ep, _host_room()
+    if room is not None and needed > room:
+        raise RunError(
+            f"{workload.name} needs at least {needed >> 20:,} MiB, and the {device} has {room >> 20:,} MiB. "
+            "Lower --tokens, --experts, --hidden-size or --expert-size."
+        )
+
+
+def _host_room() -> int | None:
+    """The memory that is available, or a container's limit if that is lower."""
+    sources = (
+        ("/proc/meminfo", r"MemAvailable:\s*(\d+) kB", 1024),
+        ("/sys/fs/cgroup/memory.max", r"(\d+)", 1),
+        ("/sys/fs/cgroup/memory/memory.limit_in_bytes", r"(\d+)", 1),
+    )
+    return min((unit * int(size) for path, pattern, unit in sources if (size := _find(path, pattern))), default=None)
+
+
+def _find(path: str, pattern: str) -> str | None:
+    with suppress(OSError):
+        if found := re.search(pattern, Path(path).read_text()):
+            return found[1]
+    return None

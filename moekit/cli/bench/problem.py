@@ -1,0 +1,64 @@
+"""The weights and tokens that all contenders share."""
+
+import torch
+from torch import Tensor
+
+from moekit.cli.bench.ranks import Rank
+from moekit.cli.bench.routing import margins
+from moekit.cli.bench.workloads import Workload
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_LEAST_MARGIN = 1e-4  # logits are about 1, and their fp32 rounding errors about 1e-6
+_SKEW = 0.5  # the n-th most popular expert's logit is lowered by this times log(n)
+
+
+class Problem:
+    """One rank's share of a workload. The tensors are seeded, and scaled so that activations are about 1."""
+
+    def __init__(self, workload: Workload, rank: Rank) -> None:
+        self.workload, self.rank = workload, rank
+        self.dtype, self.device = DTYPES[workload.dtype], rank.device
+        self._generator = torch.Generator(self.device)
+        count, hidden, width = workload.local_experts, workload.hidden_size, workload.expert_size
+        self.local = range(rank.index * count, (rank.index + 1) * count)
+
+        self.router = self._draw_router()  # [E, H]
+        self.weight1 = self.router.new_empty(count, 2 * width, hidden)  # gate rows, then up rows
+        self.weight2 = self.router.new_empty(count, hidden, width)
+        for place, expert in enumerate(self.local):
+            self.weight1[place], self.weight2[place] = self.draw_expert(expert)
+
+        self._generator.manual_seed(1 + workload.experts + rank.index)
+        self.x = self._draw_tokens()  # [T, H]
+        self.dy = self._normal(workload.tokens, hidden)
+
+    def draw_expert(self, expert: int) -> tuple[Tensor, Tensor]:
+        """An expert's two weights, which depend only on its global id, so that any rank can draw them."""
+        hidden, width = self.workload.hidden_size, self.workload.expert_size
+        self._generator.manual_seed(1 + expert)
+        return self._normal(2 * width, hidden, std=hidden**-0.5), self._normal(hidden, width, std=width**-0.5)
+
+    def _draw_router(self) -> Tensor:
+        """Every token's first feature is 1, so the first column is each expert's popularity."""
+        experts = self.workload.experts
+        self._generator.manual_seed(0)
+        router = torch.nn.functional.normalize(self._normal(experts, self.workload.hidden_size).float())
+        places = 1 + torch.randperm(experts, generator=self._generator, device=self.device)
+        router[:, 0] = -_SKEW * places.log() if self.workload.routing == "skewed" else 0
+        return router.to(self.dtype)
+
+    def _draw_tokens(self) -> Tensor:
+        """A token whose choice of experts could turn on rounding is drawn again, so all contenders route alike."""
+        x = self.router.new_empty(self.workload.tokens, self.workload.hidden_size)
+        unsettled = torch.arange(len(x), device=self.device)
+        for _ in range(100):
+            x[unsettled] = self._normal(len(unsettled), x.shape[1])
+            x[:, 0] = 1
+            logits = x[unsettled].float() @ self.router.float().T
+            unsettled = unsettled[margins(logits, self.workload) < _LEAST_MARGIN]
+            if not len(unsettled):
+                return x
+        raise ValueError(f"a hidden size of {x.shape[1]} is too small to tell {len(self.router)} experts apart")
+
+    def _normal(self, *shape: int, std: float = 1.0) -> Tensor:
+        return torch.empty(shape, device=self.device).normal_(0, std, generator=self._generator).to(self.dtype)

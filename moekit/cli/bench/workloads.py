@@ -1,0 +1,127 @@
+"""What is measured: a layer's shape, its routing and its ranks. This module does not import torch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from moekit.io.messages import RunError
+
+ITEM_SIZES = {"fp32": 4, "bf16": 2, "fp16": 2}
+ROUTINGS = ("balanced", "skewed")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A SwiGLU layer without biases or auxiliary losses, and the tokens that each of its `ep` ranks passes it."""
+
+    name: str
+    tokens: int
+    hidden_size: int
+    expert_size: int
+    experts: int
+    top_k: int
+    dtype: str = "fp32"
+    routing: str = "balanced"
+    ep: int = 1
+    groups: int = 1  # equal runs of consecutive experts
+    kept_groups: int = 1  # the most groups that a token may use
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, int) and value < 1:
+                raise RunError(f"{name} is {value}, and must be 1 or more.")
+        for name, choices in (("dtype", tuple(ITEM_SIZES)), ("routing", ROUTINGS)):
+            if getattr(self, name) not in choices:
+                raise RunError(f"{name} is {getattr(self, name)!r}, and must be one of {', '.join(choices)}.")
+        if problem := self._conflict():
+            raise RunError(f"{self.name}: {problem}")
+
+    def _conflict(self) -> str | None:
+        if self.top_k > self.experts:
+            return f"--top-k {self.top_k} is more than its {self.experts} experts."
+        if self.experts % self.ep:
+            return f"--ep {self.ep} does not divide its {self.experts} experts."
+        if self.experts % self.groups:
+            return f"--experts {self.experts} is not divisible by its {self.groups} groups."
+        most = self.kept_groups * self.experts // self.groups
+        if self.limited and not self.kept_groups <= self.top_k <= most:
+            return (
+                f"with a limit of {self.kept_groups} of {self.groups} groups or devices, "
+                f"--top-k must be from {self.kept_groups} to {most}, and is {self.top_k}."
+            )
+        return None
+
+    @property
+    def limited(self) -> bool:
+        return self.kept_groups < self.groups
+
+    @property
+    def pre_softmax(self) -> bool:
+        """A softmax over one chosen logit is always 1, so top-1 takes the softmax over all experts."""
+        return self.top_k == 1
+
+    @property
+    def local_experts(self) -> int:
+        return self.experts // self.ep
+
+    @property
+    def rows(self) -> int:
+        """The (token, expert) pairs that a rank computes, on average."""
+        return self.tokens * self.top_k
+
+    def least_bytes(self) -> int:
+        """What a rank needs with even the leanest contender."""
+        item, hidden, width = ITEM_SIZES[self.dtype], self.hidden_size, self.expert_size
+        weights_and_gradients = 2 * item * hidden * (3 * width * self.local_experts + self.experts)
+        activations = item * (4 * self.tokens * hidden + 2 * self.rows * width)
+        reference = 4 * (4 * self.tokens * (hidden + self.experts) + 6 * hidden * width)
+        return weights_and_gradients + activations + reference
+
+    def describe(self) -> str:
+        shape = f"T={self.tokens} H={self.hidden_size} F={self.expert_size} E={self.experts} k={self.top_k}"
+        limit = f", {self.kept_groups} of {self.groups} groups" if self.limited else ""
+        ranks = f", EP={self.ep}" if self.ep > 1 else ""
+        return f"{self.name}: {shape}{limit}{ranks}, {self.dtype}, {self.routing}"
+
+
+@dataclass(frozen=True)
+class Preset:
+    """A model's routed experts. On a CPU, T, H and F shrink, while E, k and the ratio of F to H stay."""
+
+    on_gpu: tuple[int, int, int]  # T, H, F
+    on_cpu: tuple[int, int, int]
+    experts: int
+    top_k: int
+    groups: int = 1
+    kept_groups: int = 1
+
+
+PRESETS = {
+    "mixtral": Preset((8192, 4096, 14336), (1024, 512, 1792), 8, 2),
+    "qwen3-30b-a3b": Preset((8192, 2048, 768), (2048, 512, 192), 128, 8),
+    "deepseek-v3": Preset((8192, 7168, 2048), (2048, 448, 128), 256, 8, groups=8, kept_groups=4),
+    "olmoe": Preset((8192, 2048, 1024), (1024, 512, 256), 64, 8),
+}
+
+
+def default_dtype(device: str) -> str:
+    """Many processors only emulate 16-bit GEMMs, tens of times more slowly."""
+    return "fp32" if device == "cpu" else "bf16"
+
+
+def from_preset(name: str, device: str, **changes: Any) -> Workload:
+    """The preset at the size and dtype that suit `device`, "cpu" or "cuda". `changes` are fields of `Workload`."""
+    if name not in PRESETS:
+        raise RunError(f"There is no preset {name!r}. Choose from {', '.join(PRESETS)}.")
+    preset = PRESETS[name]
+    tokens, hidden_size, expert_size = preset.on_cpu if device == "cpu" else preset.on_gpu
+    fields: dict[str, Any] = {
+        "tokens": tokens,
+        "hidden_size": hidden_size,
+        "expert_size": expert_size,
+        "experts": preset.experts,
+        "top_k": preset.top_k,
+        "groups": preset.groups,
+        "kept_groups": preset.kept_groups,
+        "dtype": default_dtype(device),
+    }
+    return Workload(name, **fields | changes)

@@ -1,0 +1,52 @@
+"""`moekit doctor`."""
+
+import time
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from moekit.io.console import console
+from moekit.io.messages import RunError, printable
+
+_SECONDS_FOR_CHECKS, _SECONDS_IN_ALL = 210, 280
+
+
+def doctor(
+    device: Annotated[Literal["auto", "cpu", "cuda"], typer.Option(help="auto uses the first GPU, if any.")] = "auto",
+    bench: Annotated[bool, typer.Option(help="End with a short benchmark.")] = True,
+) -> None:
+    """Check the kernels and back ends on this machine, and print a report to paste into a bug."""
+    deadline = time.monotonic() + _SECONDS_IN_ALL
+    # These import torch, which takes seconds.
+    from moekit.cli.bench import launch, machine, report
+    from moekit.cli.doctor.launch import examine
+
+    chosen = machine.choose_device(device, 1)
+    here, failed = machine.this_machine(chosen), []
+    _say(f"{here.describe()}\n{here.system}")
+    if chosen == "cpu":
+        _say("No GPU is in use, so Triton's kernels are interpreted. That says nothing about how they run on one.")
+    _say("")
+    for name, status, reason, seconds in examine(chosen, _SECONDS_FOR_CHECKS):
+        took = "" if seconds is None else f"{seconds:.1f} s"
+        _say(f"{status:8}{name:54}{took:>8}  {reason}".rstrip())
+        failed += [name] * (status == "FAILED")
+
+    if bench:
+        try:
+            result = launch.quick_bench(chosen, deadline=deadline)
+            _say(f"\n{report.as_text(result)}")
+            failed += [row.name for row in result.rows if row.role == "moekit" and row.status in ("wrong", "failed")]
+        except RunError as error:
+            _say(f"\nFAILED  benchmark: {error}")
+            failed.append("benchmark")
+    if failed:
+        raise RunError(f"{len(failed)} failed: {'; '.join(failed)}.")
+    _say("\nNothing failed.")
+
+
+def _say(text: str) -> None:
+    """The report may be made public, so paths in it do not name the user."""
+    home = str(Path.home())
+    console().print(printable(text.replace(f"{home}/", "~/") if home != "/" else text))

@@ -1,0 +1,83 @@
+"""A run's checkpoints: Megatron's `torch_dist`, in folders that are named as Megatron names them.
+
+A folder gets its name only once every rank has written its part, so one that has such a name is whole.
+"""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core import dist_checkpointing
+from megatron.core.models.gpt import GPTModel
+from torch.distributed.checkpoint import CheckpointException
+
+from moekit.checkpoint.arguments import own_entry
+from moekit.io.messages import RunError, one_line
+from moekit.io.run_folder import CHECKPOINTS, checkpoint_folder, saved_steps
+from moekit.io.text_files import write_whole
+
+_METADATA = {"distrib_optim_sharding_type": "dp_reshardable"}
+
+
+def save(out: Path, step: int, gpt: GPTModel, optimizer: Any, vocab_size: int) -> None:
+    """The earlier checkpoints go once this one is whole. All ranks must call this."""
+    draft = out / CHECKPOINTS / "unfinished"
+    if dist.get_rank() == 0:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+    dist.barrier()
+    with _explained(f"Cannot write a checkpoint to {draft}"):
+        about = {"iteration": step, "checkpoint_version": 3.0} | own_entry(_as_arguments(gpt, vocab_size))
+        dist_checkpointing.save(_state(gpt, optimizer) | about, str(draft), content_metadata=_METADATA)
+    dist.barrier()
+    if dist.get_rank() == 0:
+        draft.rename(checkpoint_folder(out, step))
+        write_whole(out / CHECKPOINTS / "latest_checkpointed_iteration.txt", f"{step}\n")
+        for earlier in saved_steps(out)[:-1]:
+            checkpoint_folder(out, earlier).rename(draft)  # so that a half-removed one has no step's name
+            shutil.rmtree(draft)
+
+
+def load(out: Path, step: int, gpt: GPTModel, optimizer: Any) -> None:
+    wanted, folder = _state(gpt, optimizer, is_loading=True), checkpoint_folder(out, step)
+    with _explained(f"Cannot read the checkpoint {folder}, which may be damaged"):
+        state = dist_checkpointing.load(wanted, str(folder))
+    gpt.load_state_dict(state["model"])
+    optimizer.load_state_dict(state["optimizer"])
+
+
+@contextmanager
+def _explained(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, CheckpointException) as error:  # torch's is no `Exception`, and holds each rank's own
+        cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
+        raise RunError(f"{problem} ({type(cause).__name__}: {one_line(cause):.300}).") from None
+
+
+def _as_arguments(gpt: GPTModel, vocab_size: int) -> dict[str, Any]:
+    """The model under the names of Megatron's arguments, for `moekit checkpoint`."""
+    config = gpt.config
+    plain = {name: each for name, each in vars(config).items() if type(each) in (bool, int, float, str, tuple)}
+    return plain | {
+        "moe_layer_freq": config.moe_layer_freq,
+        "moe_router_load_balancing_type": config.moe_router_load_balancing_type,
+        "num_experts": config.num_moe_experts,
+        "swiglu": config.gated_linear_unit and config.activation_func is F.silu,
+        "group_query_attention": config.num_query_groups != config.num_attention_heads,
+        "position_embedding_type": "rope",
+        "rotary_base": gpt.rotary_base,
+        "max_position_embeddings": gpt.max_sequence_length,
+        "untie_embeddings_and_output_weights": True,
+        "vocab_size": vocab_size,
+        "make_vocab_size_divisible_by": 1,
+    }
+
+
+def _state(gpt: GPTModel, optimizer: Any, **options: bool) -> dict[str, Any]:
+    model = gpt.sharded_state_dict()
+    return {"model": model, "optimizer": optimizer.sharded_state_dict(model, metadata=dict(_METADATA), **options)}

@@ -1,0 +1,102 @@
+"""From settings to a job that every rank can run, with all checks made on the way."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from moekit.cli.train.corpus import Corpus
+from moekit.cli.train.fields import config_fields
+from moekit.cli.train.layout import FIELDS, Layout, choose_layout
+from moekit.cli.train.overrides import parse_overrides
+from moekit.cli.train.settings import Settings
+from moekit.config.options import MoEConfig, check_config
+from moekit.io.messages import RunError, quietly
+
+if TYPE_CHECKING:
+    from megatron.core.transformer import TransformerConfig
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Settings
+    corpus: Corpus
+    fields: dict[str, Any]  # of the TransformerConfig
+    device: str  # "cpu" or "cuda"
+    layout: Layout
+    micro_batch_size: int
+    steps_done: int = 0  # by the checkpoint to start from
+    seconds_spent: float = 0.0  # on those
+
+    @property
+    def ep(self) -> int:
+        return self.layout.ep
+
+    @property
+    def world_size(self) -> int:
+        return self.layout.ranks
+
+    def transformer_config(self) -> "TransformerConfig":
+        with quietly():
+            from megatron.core.transformer import TransformerConfig
+
+            return TransformerConfig(**self.fields)
+
+    def describe(self) -> dict[str, Any]:
+        """For the run folder: the flags as given, and what was made of those left open."""
+        chosen = {"ep": self.ep, "device": self.device, "micro_batch_size": self.micro_batch_size}
+        flags = {
+            name: str(each.absolute()) if isinstance(each, Path) else each for name, each in vars(self.settings).items()
+        }
+        return {
+            "flags": flags,
+            "settings": flags | chosen | {"vocab_size": self.corpus.vocab_size},
+            "layout": self.layout._asdict(),
+            "world_size": self.world_size,
+            "tokens": self.corpus.size,
+            "data": repr(self.corpus.fingerprint()),
+        }
+
+    def must_agree(self) -> dict[str, Any]:
+        """What all ranks of a run must have in common, by flag. Paths may differ between machines."""
+        flags = {name: value for name, value in vars(self.settings).items() if name not in ("out", "tokenizer")}
+        flags |= {"data": self.corpus.fingerprint(), "set": flags.pop("overrides")}
+        return {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
+
+
+def choose_device(settings: Settings) -> str:
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        raise RunError("--device cuda was asked for, but torch sees no GPU.")
+    return "cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu"
+
+
+def plan_job(settings: Settings, corpus: Corpus, world_size: int | None = None) -> Job:
+    """`world_size` is given where the ranks are already running, as under torchrun."""
+    device = choose_device(settings)
+    gpus = torch.cuda.device_count() if device == "cuda" else None
+    overrides = parse_overrides(settings.overrides)
+    flags = dict(zip(FIELDS, (settings.ep, settings.tp, settings.pp, None), strict=True))
+    layout = choose_layout(
+        {name: overrides.pop(name, flags[name]) for name in FIELDS}, settings.nproc, world_size, gpus
+    )
+    fields, ep = config_fields(settings, layout, overrides), layout.ep
+    job = Job(settings, corpus, fields, device, layout, _micro_batch_size(settings, layout.dp))
+
+    try:
+        # moekit's checks go first: they are quicker, and some of Megatron's assertions say nothing.
+        ours = {field.name for field in dataclasses.fields(MoEConfig)}
+        check_config(MoEConfig(**{name: value for name, value in fields.items() if name in ours}), ep)
+        check_config(job.transformer_config(), ep)
+    except Exception as error:  # TransformerConfig raises many kinds
+        raise RunError(str(error) or f"Megatron refuses these options ({type(error).__name__}).") from None
+    return job
+
+
+def _micro_batch_size(settings: Settings, ranks: int) -> int:
+    size = settings.micro_batch_size or max(settings.batch_size // ranks, 1)
+    if settings.batch_size % (size * ranks):
+        each = f" with --micro-batch-size {size}" if settings.micro_batch_size else ""
+        raise RunError(f"--batch-size {settings.batch_size} cannot be split evenly over {ranks} ranks{each}.")
+    return size

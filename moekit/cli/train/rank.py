@@ -1,0 +1,96 @@
+"""What each rank does: join the others, then train. Rank 0 shows and records the progress."""
+
+import math
+import os
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from moekit.cli.train.job import Job
+from moekit.cli.train.settings import Settings
+from moekit.cli.train.tokenizer import ByteTokenizer, load_tokenizer
+from moekit.io.console import console
+from moekit.io.messages import RunError, printable, quietly
+from moekit.io.run_folder import append_metrics
+
+with quietly():
+    from megatron.core import parallel_state
+
+    from moekit.cli.train.trainer import Trainer
+    from moekit.megatron import cpu_host, torch_fallbacks
+
+
+@contextmanager
+def process_group(device: str) -> Iterator[None]:
+    """Join the ranks that torch's launcher has started."""
+    if device == "cuda":
+        local_rank, gpus = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+        if local_rank >= gpus:
+            raise RunError(f"Each rank needs a GPU, but this machine has {gpus}. Use fewer, or --device cpu.")
+        torch.cuda.set_device(local_rank)
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    yield
+    dist.destroy_process_group()  # not after an error, when it could wait for ranks that are gone
+
+
+def train(job: Job) -> None:
+    warnings.filterwarnings("ignore", module="megatron")
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torch")  # about how Megatron calls it
+    with cpu_host() if job.device == "cpu" else torch_fallbacks():
+        with quietly():
+            parallel_state.initialize_model_parallel(**job.layout.sizes())
+            trainer = Trainer(job)
+        steps = _steps(trainer, job)
+        for _ in _recorded(steps, job.settings, job.steps_done) if dist.get_rank() == 0 else steps:
+            pass
+        prompt, continuation = trainer.sample()
+        parallel_state.destroy_model_parallel()
+    if dist.get_rank() == 0 and continuation:
+        console().print(f"\nSample, continuing {len(prompt)} held-out tokens:", style="bold")
+        console().print(printable(_decode(job, prompt + continuation)) + "\n")
+
+
+def _steps(trainer: Trainer, job: Job) -> Iterator[dict[str, Any]]:
+    """Train, and yield each step's metrics."""
+    settings, start = job.settings, time.monotonic() - job.seconds_spent
+    for step in range(job.steps_done + 1, settings.steps + 1):
+        metrics = trainer.step(step)
+        if step % settings.eval_every == 0 or step == settings.steps:
+            metrics["held_out_loss"] = trainer.held_out_loss()
+        for name, value in metrics.items():
+            if isinstance(value, float) and not math.isfinite(value):
+                raise RunError(f"Training diverged: {name} is {value} at step {step}. Try a lower --lr.")
+        yield metrics | {"seconds": round(time.monotonic() - start, 3)}
+        # After the yield, so that a checkpoint's step is always in the metrics file.
+        if settings.save_every and (step % settings.save_every == 0 or step == settings.steps):
+            with quietly():
+                trainer.save(step)
+
+
+def _recorded(steps: Iterator[dict[str, Any]], settings: Settings, done: int) -> Iterator[dict[str, Any]]:
+    """The same steps, written to the run folder and shown on a progress bar as they pass."""
+    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
+    terminal = console()  # a log file gets the held-out lines alone
+    with Progress(*columns, console=terminal, refresh_per_second=2, disable=not terminal.is_terminal) as bar:
+        task = bar.add_task("", total=settings.steps, completed=done)
+        for metrics in steps:
+            append_metrics(settings.out, metrics)
+            loss = f"loss {metrics['loss']:.3f}"
+            bar.update(task, advance=1, description=loss)
+            if "held_out_loss" in metrics:
+                step = str(metrics["step"]).rjust(len(str(settings.steps)))
+                terminal.print(f"step {step}   {loss}   held-out loss {metrics['held_out_loss']:.3f}")
+            yield metrics
+
+
+def _decode(job: Job, ids: list[int]) -> str:
+    """Text, unless the data came as ids of a tokenizer that was not named."""
+    if not (job.corpus.from_text or job.settings.tokenizer) and job.corpus.vocab_size > ByteTokenizer.vocab_size:
+        return " ".join(map(str, ids))
+    return load_tokenizer(job.settings.tokenizer).decode(ids)

@@ -1,0 +1,122 @@
+"""Upcycling from end to end: check everything, plan every tensor, and only then write."""
+
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub.utils import disable_progress_bars
+from rich.filesize import decimal
+
+from moekit.checkpoint.progress import progress_bar
+from moekit.checkpoint.reader import INDEX_FILE, SINGLE_FILE, LazyTensor, read_index, read_tensors
+from moekit.checkpoint.writer import write_tensors
+from moekit.cli.upcycle.companions import copy_companions, find_companions, settle_tokenizer
+from moekit.cli.upcycle.configs import dense_config, moe_config
+from moekit.cli.upcycle.source import CONFIG_FILE, fetch_config, fetch_rest
+from moekit.cli.upcycle.tensors import Upcycler, is_recomputed, match_config
+from moekit.conversion.recipe import Recipe, choose_layers
+from moekit.io.console import console
+from moekit.io.messages import RunError, one_line
+from moekit.io.staging import check_target, leftovers, staged_folder
+from moekit.io.text_files import read_json_object
+
+_FLAGS = {
+    "num_experts": "--experts",
+    "top_k": "--top-k",
+    "granularity": "--granularity",
+    "shared_expert_size": "--shared-expert-size",
+}
+
+
+def upcycle_checkpoint(
+    model: str,
+    out: Path,
+    *,
+    experts: int,
+    top_k: int,
+    granularity: int,
+    layers: Iterable[int] | None,
+    shared_expert_size: int | None,
+    seed: int,
+    max_shard_bytes: int,
+) -> str:
+    """Returns a line that says what was written."""
+    with _naming_flags():
+        recipe = Recipe(
+            num_experts=experts, top_k=top_k, granularity=granularity, shared_expert_size=shared_expert_size
+        )
+    if top_k % granularity:
+        raise RunError(
+            f"--top-k {top_k} must be a multiple of --granularity {granularity}, or the logits would change."
+        )
+    check_target(out)
+    with disable_progress_bars():
+        source = fetch_config(model)
+    if out.resolve().is_relative_to(source.resolve()):
+        raise RunError(f"{out} is inside the model's folder, which is never written. Name a place outside it.")
+
+    fields = read_json_object(source / CONFIG_FILE)
+    dense = dense_config(fields, source / CONFIG_FILE)
+    with _naming_flags():
+        chosen = choose_layers(layers, dense.num_hidden_layers)
+        config = moe_config(fields, dense, recipe, chosen)
+    fetch_rest(model, source)
+    companions, stored = find_companions(source), read_tensors(source)
+    before = match_config(stored, dense)
+    after = Upcycler(dense, recipe, seed).tensors(before, chosen)
+    nbytes = sum(tensor.nbytes for tensor in after.values())
+
+    _note(_cautions(recipe, out))
+    _note(_left_behind(source, companions, stored))
+    with staged_folder(out, nbytes) as folder:
+        (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+        copy_companions(companions, source, folder)
+        _note(settle_tokenizer(folder, dense))
+        with progress_bar("Writing", nbytes) as advance:
+            write_tensors(folder, after, max_shard_bytes, advance)
+    return (
+        f"Wrote {out}: a {config['architectures'][0]} of {decimal(nbytes)}, with top-{top_k} of {experts} experts in "
+        f"{len(chosen)} of {dense.num_hidden_layers} layers. {_parameters(before):,} parameters became "
+        f"{_parameters(after):,}."
+    )
+
+
+@contextmanager
+def _naming_flags() -> Iterator[None]:
+    """The checks that `moefy` shares name its keyword arguments."""
+    try:
+        yield
+    except ValueError as error:
+        raise RunError(re.sub(rf"\b({'|'.join(_FLAGS)})=", lambda name: f"{_FLAGS[name[1]]} ", str(error))) from None
+
+
+def _cautions(recipe: Recipe, out: Path) -> Iterator[str]:
+    if recipe.k == 1:
+        yield "With --top-k 1 every routing weight is 1, so only the balance loss will train the routers."
+    if recipe.granularity > 1:
+        yield "With --granularity, load the result in fp32 to keep the logits: in 16 bits, router scores often tie."
+    if recipe.granularity.bit_count() > 1:
+        yield f"Down projections are multiplied by {recipe.granularity} and rounded. A power of two would be exact."
+    for folder in leftovers(out):
+        yield f"{folder} is from a run that was killed, or is still going. If it was killed, delete the folder."
+
+
+def _left_behind(source: Path, companions: list[Path], stored: dict[str, LazyTensor]) -> Iterator[str]:
+    if count := sum(map(is_recomputed, stored)):
+        yield f"Left out {count} rotary_emb.inv_freq tensors, which transformers works out from the config."
+    weights = [SINGLE_FILE] if (source / SINGLE_FILE).exists() else [INDEX_FILE, *read_index(source)]
+    used = {CONFIG_FILE, *weights, *(path.relative_to(source).parts[0] for path in companions)}
+    if names := sorted(path.name for path in source.iterdir() if path.name not in used and path.name[0] != "."):
+        yield f"Not copied: {', '.join(names)}."
+
+
+def _note(lines: Iterable[str]) -> None:
+    for line in lines:
+        console(stderr=True).print(f"note: {one_line(line)}", style="yellow")
+
+
+def _parameters(tensors: dict[str, LazyTensor]) -> int:
+    return sum(math.prod(tensor.shape) for tensor in tensors.values())

@@ -1,0 +1,105 @@
+"""The MoE's tensors, each as a way to make it from the dense ones. Nothing here reads a weight until it is asked to."""
+
+import zlib
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, PreTrainedConfig
+
+from moekit.checkpoint.reader import LazyTensor
+from moekit.cli.upcycle.families import FAMILIES, PROJECTIONS, QWEN2_MOE
+from moekit.conversion.recipe import Recipe
+from moekit.conversion.seeding import MLPWeights, expert_from, router_rows
+from moekit.io.messages import RunError
+
+Named = Iterator[tuple[str, LazyTensor]]
+
+_TIED = {"model.embed_tokens.weight", "lm_head.weight"}
+
+
+def is_recomputed(name: str) -> bool:
+    """Old checkpoints hold the rotary frequencies, which transformers ignores and works out from the config."""
+    return name.endswith("rotary_emb.inv_freq")
+
+
+def match_config(stored: dict[str, LazyTensor], dense: PreTrainedConfig) -> dict[str, LazyTensor]:
+    """The stored tensors in the model's order, once they are shown to be just those that the config describes."""
+    try:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(dense, trust_remote_code=False)
+    except Exception as error:  # such as a KeyError, for an unknown activation
+        raise RunError(f"transformers cannot build a model from config.json: {error!r}") from None
+    shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    optional = _TIED if dense.tie_word_embeddings and _TIED & stored.keys() else set()
+    if unknown := [name for name in stored if name not in shapes and not is_recomputed(name)]:
+        raise RunError(f"The checkpoint holds {_some(unknown)}, for which its config.json has no place.")
+    if missing := shapes.keys() - stored.keys() - optional:
+        raise RunError(f"The checkpoint lacks {_some(missing)}, which its config.json calls for.")
+    tensors = {name: stored[name] for name in shapes if name in stored}
+    for name, tensor in tensors.items():
+        if not tensor.dtype.is_floating_point:
+            raise RunError(f"{name} is {tensor.dtype}. Quantised weights cannot be cut into experts.")
+        if tensor.shape != shapes[name]:
+            raise RunError(f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shapes[name])}.")
+    return tensors
+
+
+def _some(names: Collection[str]) -> str:
+    return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
+@dataclass(frozen=True)
+class Upcycler:
+    dense: PreTrainedConfig
+    recipe: Recipe
+    seed: int
+
+    def tensors(self, source: dict[str, LazyTensor], layers: list[int]) -> dict[str, LazyTensor]:
+        """`source`, with an MoE in the place of each MLP of `layers`."""
+        mlps = {f"model.layers.{layer}.mlp": layer for layer in layers}
+        result = {}
+        for name, tensor in source.items():
+            mlp, _, projection = name.removesuffix(".weight").rpartition(".")
+            if mlp not in mlps:
+                result[name] = tensor
+            elif projection == PROJECTIONS[0]:
+                result.update(self._block(mlps[mlp], *(source[f"{mlp}.{each}.weight"] for each in PROJECTIONS)))
+        return result
+
+    def _block(self, layer: int, gate: LazyTensor, up: LazyTensor, down: LazyTensor) -> Named:
+        family, recipe, hidden = FAMILIES[self.dense.model_type], self.recipe, self.dense.hidden_size
+        block, width = f"model.layers.{layer}.{family.block}", recipe.width(self.dense.intermediate_size)
+
+        def cut(first: LazyTensor, expert: int, part: str) -> Tensor:
+            return getattr(expert_from(MLPWeights(first.load(), down.load()), expert, recipe.granularity), part)
+
+        name, drawn = self._drawn(f"{block}.gate.weight", (recipe.num_experts, hidden), gate.dtype)
+        yield name, LazyTensor(drawn.shape, drawn.dtype, lambda: router_rows(drawn.load(), recipe))
+        for expert in range(recipe.num_experts):
+            gate_name, up_name, down_name = (f"{block}.experts.{expert}.{each}.weight" for each in family.projections)
+            yield gate_name, LazyTensor((width, hidden), gate.dtype, partial(cut, gate, expert, "weight1"))
+            yield up_name, LazyTensor((width, hidden), up.dtype, partial(cut, up, expert, "weight1"))
+            yield down_name, LazyTensor((hidden, width), down.dtype, partial(cut, gate, expert, "weight2"))
+        if family is QWEN2_MOE:
+            yield from self._shared_expert(f"{block}.shared_expert", gate.dtype)
+
+    def _shared_expert(self, name: str, dtype: torch.dtype) -> Named:
+        """Its last matrix is zero, so it adds nothing until it is trained."""
+        width, hidden = self.recipe.shared_expert_size or 0, self.dense.hidden_size
+        yield self._drawn(f"{name}_gate.weight", (1, hidden), dtype)
+        yield self._drawn(f"{name}.gate_proj.weight", (width, hidden), dtype)
+        yield self._drawn(f"{name}.up_proj.weight", (width, hidden), dtype)
+        zeros = partial(torch.zeros, hidden, width, dtype=dtype)
+        yield f"{name}.down_proj.weight", LazyTensor((hidden, width), dtype, zeros)
+
+    def _drawn(self, name: str, shape: tuple[int, int], dtype: torch.dtype) -> tuple[str, LazyTensor]:
+        """Seeded by its name, so that it does not depend on what else is drawn, or when."""
+
+        def draw() -> Tensor:
+            generator = torch.Generator().manual_seed(zlib.crc32(f"{self.seed} {name}".encode()))
+            return (torch.randn(shape, generator=generator) * (self.dense.initializer_range or 0.02)).to(dtype)
+
+        return name, LazyTensor(shape, dtype, draw)

@@ -1,0 +1,1 @@
+"""What ranks share: where the experts are, collectives, agreement and seeds."""
