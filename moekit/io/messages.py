@@ -35,10 +35,10 @@ def one_line(text: object) -> str:
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
-    """Hide what Megatron says, as it is imported or builds a model, about packages that it can do without."""
+def quietly(level: int = logging.WARNING) -> Iterator[None]:
+    """Hide warnings, and logs up to `level`. Megatron, for one, names every package that it can do without."""
     previous = logging.root.manager.disable
-    logging.disable(logging.WARNING)
+    logging.disable(level)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

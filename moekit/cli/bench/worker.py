@@ -1,59 +1,47 @@
-"""The program of each rank that launch.py starts: `python -m moekit.cli.bench.worker FOLDER RANK`."""
+"""What each rank of a benchmark does."""
 
 import gc
-import os
-import pickle
-import sys
-import threading
-import traceback
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from moekit.cli.bench import ranks
+from moekit.cli.bench.contenders.base import Contender
 from moekit.cli.bench.contest import Contest
-from moekit.cli.bench.job import Job, Mailbox
-from moekit.io.messages import one_line
+from moekit.cli.bench.results import Result
+from moekit.cli.bench.workloads import Workload
+from moekit.cli.launcher import Worker
+from moekit.io.messages import RunError, one_line
 
 
-def work(job: Job, mailbox: Mailbox, index: int) -> None:
-    torch.set_num_threads(job.threads)
-    rank = ranks.join(index, job.ep, job.device, mailbox.store)
-    for number, workload in enumerate(job.workloads):
-        contenders = [each for each in job.contenders if number > 0 or each.name not in job.crashed]
-        result = Contest(workload, rank, mailbox.running(index).write_text).run(contenders, job.seconds)
-        if index == 0:
-            mailbox.post_result(number, result)
-        gc.collect()
-        rank.gather(None)  # no rank goes on to fail, or leaves, before this result is posted
+@dataclass(frozen=True)
+class Job:
+    workloads: list[Workload]  # all with the same number of ranks
+    contenders: list[Contender]
+    crashed: frozenset[str]  # the contenders to leave out of the first workload
+    device: str
+    seconds: float
 
 
-def explain(error: Exception) -> str:
+def measure(job: Job, worker: Worker) -> Iterator[Result]:
+    with suppress(OSError):  # if memory runs out, the kernel should end this process and not the user's others
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    try:
+        rank = ranks.join(worker.rank, worker.world_size, job.device, worker.store_path)
+        for number, workload in enumerate(job.workloads):
+            contenders = [each for each in job.contenders if number > 0 or each.name not in job.crashed]
+            yield Contest(workload, rank, worker.announce).run(contenders, job.seconds)
+            gc.collect()
+            rank.gather(None)  # no rank goes on to fail, or leaves, before this result is posted
+    except Exception as error:
+        raise RunError(_explain(error)) from None
+
+
+def _explain(error: Exception) -> str:
     text = one_line(error)
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in text:
         return "ran out of memory"
     return f"{type(error).__name__}: {text:.300}"
-
-
-def _end_with_launcher() -> None:
-    """The launcher holds the other end of stdin, which closes however it ends."""
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
-
-
-def main(mailbox: Mailbox, index: int) -> None:
-    threading.Thread(target=_end_with_launcher, daemon=True).start()
-    with suppress(OSError):  # if memory runs out, the kernel should end this process and not the user's others
-        Path("/proc/self/oom_score_adj").write_text("1000")
-    try:
-        work(pickle.loads(mailbox.job.read_bytes()), mailbox, index)
-    except Exception as error:
-        traceback.print_exc()
-        mailbox.failure(index).write_text(explain(error), encoding="utf-8")
-        os._exit(1)  # a normal exit could wait on a collective
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    main(Mailbox(Path(sys.argv[1])), int(sys.argv[2]))

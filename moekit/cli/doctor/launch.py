@@ -1,21 +1,17 @@
 """Run the checks in another process, so that a crash or a hang in a kernel becomes a line of the report."""
 
-import json
-import os
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from moekit.cli.doctor.checks import all_checks
+from moekit.cli.doctor.checks import NotRun, all_checks
+from moekit.cli.launcher import RankDied, RankRaised, Worker, launch
+from moekit.io.messages import one_line
 
-WORKER = "moekit.cli.doctor.worker"
+Checks = Callable[[torch.device], dict[str, Callable[[], None]]]
 
 
 class Finding(NamedTuple):
@@ -27,33 +23,44 @@ class Finding(NamedTuple):
 
 def examine(device: str, seconds: float) -> Iterator[Finding]:
     """A finding for every check, as each is ready. Those that are not done in time have failed."""
-    names, deadline, done = list(all_checks(torch.device(device))), time.monotonic() + seconds, 0
-    while done < len(names):
-        for fields in _run_worker(device, done, len(names) - done, deadline):
-            yield Finding(names[done], *fields)
-            done += 1
+    deadline = time.monotonic() + seconds
+    environment = {"TRITON_INTERPRET": str(int(device == "cpu"))}
+    pending = list(all_checks(torch.device(device)))
+    while pending:
+        work = partial(_run_checks, all_checks, tuple(pending), torch.device(device))
+        try:
+            for finding in launch(work, 1, environment=environment, deadline=deadline):
+                pending.remove(finding.name)
+                yield finding
+                if finding.status == "FAILED" or not pending:
+                    break  # the process may now be broken, so do not wait for it to leave
+        except RankDied as death:
+            reason = f"its process ended with status {death.exit_code} {death.last_words}".strip()
+            yield Finding(pending.pop(0), "FAILED", reason)
+        except RankRaised as error:
+            yield Finding(pending.pop(0), "FAILED", error.message)
+        except TimeoutError as error:
+            yield Finding(pending.pop(0), "FAILED", str(error))
 
 
-def _run_worker(device: str, first: int, count: int, deadline: float) -> Iterator[list]:
-    """The outcomes of `count` checks, or of those up to the first failure."""
-    environment = {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_INTERPRET": str(int(device == "cpu"))}
-    with ExitStack() as cleanup:
-        outcomes = cleanup.enter_context(tempfile.NamedTemporaryFile("r", encoding="utf-8"))
-        log = cleanup.enter_context(tempfile.NamedTemporaryFile())
-        command = [sys.executable, "-P", "-m", WORKER, device, str(first), outcomes.name]
-        worker = cleanup.enter_context(subprocess.Popen(command, env=os.environ | environment, stdout=log, stderr=log))
-        cleanup.callback(worker.kill)
-        while count:
-            code, line = worker.poll(), outcomes.readline()
-            if line:
-                outcome = json.loads(line)
-            elif code is not None:
-                last_words = Path(log.name).read_text(errors="replace").strip().rpartition("\n")[2]
-                outcome = ["FAILED", f"its process ended with status {code} {last_words:.300}".strip()]
-            elif time.monotonic() > deadline:
-                outcome = ["FAILED", "time ran out"]
-            else:
-                time.sleep(0.1)
-                continue
-            yield outcome
-            count = 0 if outcome[0] == "FAILED" else count - 1
+def _run_checks(make_checks: Checks, names: tuple[str, ...], device: torch.device, _: Worker) -> Iterator[Finding]:
+    """It stops after a failure, which may have broken its CUDA context."""
+    checks = make_checks(device)
+    for name in names:
+        start = time.monotonic()
+        status, reason = _outcome(checks[name], device)
+        yield Finding(name, status, reason, time.monotonic() - start)
+        if status == "FAILED":
+            return
+
+
+def _outcome(check: Callable[[], None], device: torch.device) -> tuple[str, str]:
+    try:
+        check()
+        if device.type == "cuda":
+            torch.cuda.synchronize()  # so that a fault is put down to this check
+    except NotRun as error:
+        return "not run", str(error)
+    except Exception as error:  # a compiler's message ends with its cause
+        return "FAILED", f"{type(error).__name__}: {one_line(error)[-600:]}"
+    return "ok", ""

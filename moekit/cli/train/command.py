@@ -10,8 +10,9 @@ import typer
 
 from moekit.cli.options import in_panel
 from moekit.cli.report import report
+from moekit.cli.signals import Stopped
 from moekit.cli.train.corpus import MAX_VOCAB_SIZE
-from moekit.cli.train.launch import Stopped, run
+from moekit.cli.train.launch import run
 from moekit.cli.train.resume import resumed_settings
 from moekit.cli.train.settings import Settings
 from moekit.io.console import console
@@ -98,11 +99,9 @@ def train(
         if run(settings):
             report(folder)
     except (Stopped, KeyboardInterrupt) as stop:
-        stop = stop if isinstance(stop, Stopped) else Stopped(signal.SIGINT)
-        kept = (
-            f" The steps so far are in {folder}, and --resume continues from its last checkpoint."
-            if (folder / METRICS_FILE).exists()
-            else ""
-        )
-        console(stderr=True).print(printable(f"\n{stop}{kept}"))
-        raise typer.Exit(128 + stop.number) from None
+        cause = stop.signal if isinstance(stop, Stopped) else signal.SIGINT
+        message = f"\nStopped by {cause.name}."
+        if (folder / METRICS_FILE).exists():
+            message += f" The steps so far are in {folder}, and --resume continues from its last checkpoint."
+        console(stderr=True).print(printable(message))
+        raise typer.Exit(128 + cause) from None

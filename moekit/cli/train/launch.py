@@ -1,18 +1,16 @@
 """Check a run's input, and start its ranks or join those of torchrun."""
 
 import dataclasses
-import logging
 import os
-import pickle
 import signal
 import sys
 import tempfile
-import uuid
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from moekit.cli.train import worker
+from moekit.cli.signals import unwinding_on_signals
 from moekit.cli.train.corpus import prepare_corpus
 from moekit.cli.train.resume import check_same_run
 from moekit.cli.train.settings import Settings
@@ -21,6 +19,7 @@ from moekit.io.messages import RunError, printable
 from moekit.io.run_folder import RUN_FILE, check_unused, claim, rewind_metrics, saved_steps
 
 if TYPE_CHECKING:
+    from moekit.cli.launcher import RankDied, RankRaised
     from moekit.cli.train.job import Job
 
 # torch and Megatron take seconds to import, so they are imported where they are first needed.
@@ -36,7 +35,7 @@ def run(settings: Settings) -> bool:
             return os.environ["RANK"] == "0"
         if not settings.resume:
             check_unused(settings.out)
-        _start_ranks(_open(_prepare(settings, Path(scratch)), held), Path(scratch))
+        _start_ranks(_open(_prepare(settings, Path(scratch)), held))
         return True
 
 
@@ -132,68 +131,48 @@ def _raise_first(problems: list[str | None]) -> None:
             raise RunError(problem if all(problems) else f"On rank {rank}: {problem}")
 
 
-def _start_ranks(job: "Job", scratch: Path) -> None:
-    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+def _start_ranks(job: "Job") -> None:
+    from moekit.cli.launcher import RankDied, RankRaised, launch
+    from moekit.cli.train.rank import join_and_train
 
-    (scratch / worker.JOB_FILE).write_bytes(pickle.dumps(job))
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(cores // job.world_size, 1)))
-    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # the ranks are all on this machine
-        os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
-    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # with -P, ranks import what this process does
-    config = LaunchConfig(
-        min_nodes=1,
-        max_nodes=1,
-        nproc_per_node=job.world_size,
-        run_id=uuid.uuid4().hex,
-        rdzv_backend="c10d",
-        rdzv_endpoint="127.0.0.1:0",
-        rdzv_configs={"is_host": True},
-        local_addr="127.0.0.1",
-        max_restarts=0,
-        logs_specs=DefaultLogsSpecs(log_dir=str(scratch)),
-    )
-    logging.disable(logging.ERROR)  # the launcher's account of a failure would bury the cause
+    # This process has imported Megatron for its checks, and forked ranks need not do so again.
+    fork = job.device == "cpu" and sys.platform == "linux"
+    work = partial(join_and_train, job)
     try:
-        elastic_launch(config, sys.executable)("-P", "-m", worker.__name__, str(scratch), str(os.getpid()))
-    except SignalException as error:
-        raise Stopped(error.sigval) from None
-    except ChildFailedError as error:
-        exit_codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
-        raise RunError(name_cause(exit_codes, scratch / worker.FAILURE_FILE, job.settings.out)) from None
+        with unwinding_on_signals():
+            list(launch(work, job.world_size, threads=_threads(job.world_size), show_output=True, fork=fork))
+    except RankDied as death:
+        raise RunError(_explain_death(death)) from None
+    except RankRaised as error:
+        raise RunError(_explain_error(error, job.settings.out / "error.log")) from None
     finally:
-        logging.disable(logging.NOTSET)
         console().show_cursor(True)  # a rank that was killed left its progress bar open
 
 
-class Stopped(Exception):
-    """The run was ended by a signal, and all its ranks have gone."""
+def _threads(world_size: int) -> int:
+    """For each rank. As under torchrun, OMP_NUM_THREADS is not shared out."""
+    import torch
 
-    def __init__(self, number: int) -> None:
-        super().__init__(f"Stopped by {signal.Signals(number).name}.")
-        self.number = number
+    if "OMP_NUM_THREADS" in os.environ:
+        return torch.get_num_threads()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(cores // world_size, 1)
 
 
-def name_cause(exit_codes: dict[int, int], failure_file: Path, out: Path) -> str:
-    """A rank that died without a word outranks the others' complaints that it has gone."""
-    report = failure_file.read_text(encoding="utf-8") if failure_file.exists() else ""
-    cause, _, traceback = report.partition("\n")
-    # The launcher ends the surviving ranks with SIGTERM, so that is the cause only if nothing else is.
-    rank, code = min(exit_codes.items(), key=lambda item: (item[1] == -signal.SIGTERM, item[1] > 0))
-    terminated = [each for each in exit_codes if exit_codes[each] == -signal.SIGTERM]
-    if code > 0 and terminated and " by peer" in cause:
-        rank, code = terminated[0], -signal.SIGTERM
-    if code < 0:
-        hint = " The machine may have run out of memory." if code == -signal.SIGKILL else ""
-        return f"Rank {rank} was killed by {signal.Signals(-code).name}.{hint}"
-    if not cause:
-        return f"Rank {rank} exited with status {code}."
-    if not traceback:
-        return cause
+def _explain_death(death: "RankDied") -> str:
+    if not death.killed_by:
+        return f"Rank {death.rank} exited with status {death.exit_code}."
+    hint = " The machine may have run out of memory." if death.killed_by == signal.SIGKILL else ""
+    return f"Rank {death.rank} was killed by {death.killed_by.name}.{hint}"
+
+
+def _explain_error(error: "RankRaised", log: Path) -> str:
+    """The traceback of an error that was not foreseen goes to `log`."""
+    if not error.traceback:
+        return error.message
+    cause = f"Rank {error.rank} failed: {error.message}"
     try:
-        (out / "error.log").write_text(traceback, encoding="utf-8")
+        log.write_text(error.traceback, encoding="utf-8")
     except OSError:  # which may be the very cause
         return cause
-    return f"{cause} (traceback in {out / 'error.log'})"
+    return f"{cause} (traceback in {log})"

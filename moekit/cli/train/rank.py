@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from moekit.cli.launcher import Worker
 from moekit.cli.train.job import Job
 from moekit.cli.train.settings import Settings
 from moekit.cli.train.tokenizer import ByteTokenizer, load_tokenizer
@@ -27,16 +28,24 @@ with quietly():
 
 
 @contextmanager
-def process_group(device: str) -> Iterator[None]:
-    """Join the ranks that torch's launcher has started."""
+def process_group(device: str, **rendezvous: Any) -> Iterator[None]:
+    """Join the other ranks. Without `rendezvous`, they are found through torchrun's environment."""
     if device == "cuda":
         local_rank, gpus = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
         if local_rank >= gpus:
             raise RunError(f"Each rank needs a GPU, but this machine has {gpus}. Use fewer, or --device cpu.")
         torch.cuda.set_device(local_rank)
-    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    dist.init_process_group("nccl" if device == "cuda" else "gloo", **rendezvous)
     yield
     dist.destroy_process_group()  # not after an error, when it could wait for ranks that are gone
+
+
+def join_and_train(job: Job, worker: Worker) -> tuple[()]:
+    """The work of a rank that `moekit train` has started itself. Its results are in the run folder."""
+    store = dist.FileStore(str(worker.store_path))
+    with process_group(job.device, store=store, rank=worker.rank, world_size=worker.world_size):
+        train(job)
+    return ()
 
 
 def train(job: Job) -> None:

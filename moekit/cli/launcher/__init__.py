@@ -1,0 +1,154 @@
+"""Start ranks on this machine, and watch them. `train`, `bench` and `doctor` all run their work through `launch`.
+
+torch's elastic agent starts and stops its workers with `start_processes`, and so does this. The agent's own loop
+blocks until the end, so it could neither pass results on nor keep a deadline.
+"""
+
+import logging
+import math
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch.distributed.elastic import multiprocessing as elastic
+from torch.distributed.elastic.multiprocessing.api import RunProcsResult
+
+from moekit.cli.launcher import worker
+from moekit.cli.launcher.failures import RankDied, RankRaised
+from moekit.cli.launcher.mailbox import Mailbox
+from moekit.cli.launcher.worker import Worker
+from moekit.cli.signals import STOP_SIGNALS, Stopped
+from moekit.io.messages import quietly
+
+__all__ = ["RankDied", "RankRaised", "Worker", "launch"]
+
+Result = TypeVar("Result")
+
+_POLL_SECONDS = 0.1
+
+
+def launch(
+    work: Callable[[Worker], Iterable[Result]],
+    world_size: int,
+    *,
+    threads: int | None = None,
+    environment: Mapping[str, str] | None = None,
+    deadline: float = math.inf,
+    show_output: bool = False,
+    fork: bool = False,
+) -> Generator[Result, None, None]:
+    """Call `work` on each of `world_size` ranks, and yield what it yields on rank 0, as each is ready.
+
+    `work` is pickled: a module's function, or a `partial` of one. `threads` is for each rank, and by default they
+    share this process's. No rank outlives the iterator, or this process.
+
+    With `fork` the ranks are copies of this process, which spares them seconds of imports. It must not have used
+    CUDA or torch's threads, and `environment` comes too late for what it has imported.
+
+    Raises `RankDied` or `RankRaised` for the first cause of a failure, and `TimeoutError` once `time.monotonic()`
+    passes `deadline`.
+    """
+    threads = threads or max(torch.get_num_threads() // world_size, 1)
+    shared = _environment(world_size, threads) | dict(environment or {})
+    environments = {rank: shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(world_size)}
+    with tempfile.TemporaryDirectory(prefix="moekit-") as folder:
+        mailbox = Mailbox(Path(folder))
+        mailbox.post_work(work)
+        _check_time(deadline)
+        with _running(mailbox, environments, show_output, fork) as processes:
+            yield from _watch(processes, mailbox, deadline)
+
+
+def _environment(world_size: int, threads: int) -> dict[str, str]:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return {
+        "WORLD_SIZE": str(world_size),
+        "LOCAL_WORLD_SIZE": str(world_size),
+        "OMP_NUM_THREADS": str(threads),
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "PYTHONPATH": os.pathsep.join(sys.path),  # with -P, ranks import what this process does
+    }
+
+
+@contextmanager
+def _running(
+    mailbox: Mailbox, environments: dict[int, dict[str, str]], show_output: bool, fork: bool
+) -> Iterator[elastic.PContext]:
+    folder = str(mailbox.folder)
+    arguments: tuple[str, ...] = (folder, str(os.getpid()))
+    if not fork:
+        arguments = ("-P", "-c", worker.PROGRAM, *arguments)
+    with _keeping_signal_handlers():
+        processes = elastic.start_processes(
+            name="moekit",
+            entrypoint=worker.main if fork else sys.executable,
+            args=dict.fromkeys(environments, arguments),
+            envs=environments,
+            logs_specs=elastic.DefaultLogsSpecs(folder, elastic.Std.NONE if show_output else elastic.Std.ALL),
+            start_method="fork",  # which is only for a function
+        )
+    try:
+        yield processes
+    finally:
+        for pid in processes.pids().values():
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(pid, signal.SIGKILL)  # with its children, such as a checkpoint's writers
+        with quietly(logging.ERROR):
+            processes.close(signal.SIGKILL)
+
+
+@contextmanager
+def _keeping_signal_handlers() -> Iterator[None]:
+    """torch installs its own for good, even for a signal that nohup ignores."""
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    try:
+        yield
+    except elastic.SignalException as error:
+        raise Stopped(error.sigval) from None
+    finally:
+        for number, handler in handlers.items():
+            if signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
+
+
+def _watch(processes: elastic.PContext, mailbox: Mailbox, deadline: float) -> Iterator:
+    while True:
+        raised = mailbox.first_error()
+        # An error may be only the complaint that a peer has gone, so a death gets time to show.
+        with quietly(logging.ERROR):  # torch's account of a failure would bury the cause
+            ended = processes.wait(5 * _POLL_SECONDS if raised else _POLL_SECONDS, _POLL_SECONDS)
+        yield from mailbox.take_results()
+        if ended:
+            _check_exits(ended, mailbox)
+            return
+        if raised:
+            raise raised
+        _check_time(deadline)
+
+
+def _check_exits(ended: RunProcsResult, mailbox: Mailbox) -> None:
+    """torch lists the rank that died before those that it then ended. A rank may also quit early with status 0."""
+    exit_codes = [(rank, failure.exitcode) for rank, failure in ended.failures.items()]
+    exit_codes += [(rank, 0) for rank in ended.stdouts if not mailbox.has_finished(rank)]
+    if exit_codes:
+        rank, exit_code = exit_codes[0]
+        last_words = _last_line(ended.stderrs[rank]) or _last_line(ended.stdouts[rank])
+        raise RankDied(rank, mailbox.activity(rank), exit_code, last_words)
+
+
+def _last_line(log: str) -> str:
+    text = Path(log).read_text(encoding="utf-8", errors="replace") if log else ""
+    return text.strip().rpartition("\n")[2][:300]
+
+
+def _check_time(deadline: float) -> None:
+    if time.monotonic() >= deadline:
+        raise TimeoutError("time ran out")
