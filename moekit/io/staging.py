@@ -6,16 +6,48 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-
-from rich.filesize import decimal
 
 from moekit.io.messages import RunError
 
 
+@dataclass(frozen=True)
+class StagedFolder:
+    """`begin`, write into `draft`, then `commit`. Whenever the writer dies, `place` is whole or absent.
+
+    Many ranks may write into the draft, but only one calls these methods.
+    """
+
+    place: Path
+    draft: Path  # on the same file system
+
+    def begin(self) -> None:
+        """Make an empty draft, in place of any that a killed writer left."""
+        shutil.rmtree(self.draft, ignore_errors=True)
+        self.draft.mkdir(parents=True)
+
+    def commit(self, replaced: Path | None = None) -> None:
+        """Give the draft its name. With `replaced`, a folder that has the name waits there until that is done."""
+        for path in filter(Path.is_file, self.draft.rglob("*")):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())  # or a power cut could keep the name and lose the data
+        if replaced and self.place.exists() and any(self.place.iterdir()):
+            shutil.rmtree(replaced, ignore_errors=True)
+            self.place.rename(replaced)
+        self.draft.rename(self.place)
+        if replaced:
+            shutil.rmtree(replaced, ignore_errors=True)
+
+    def remove(self) -> None:
+        """The reverse of `commit`: the folder loses its name before it loses a file."""
+        self.place.rename(self.draft)
+        shutil.rmtree(self.draft)
+
+
 def check_target(target: Path) -> None:
     """Refuse now what the rename would refuse after all the work."""
-    place = _place(target)
+    place = real_place(target)
     if os.path.lexists(place) and (not place.is_dir() or any(place.iterdir())):
         raise RunError(f"{target} already exists, and is not an empty folder. Name a new one.")
     if place.is_mount() or place == Path.cwd():
@@ -24,7 +56,7 @@ def check_target(target: Path) -> None:
 
 def leftovers(target: Path) -> list[Path]:
     """The unfinished folders of other runs for this target, which were killed or are still going."""
-    place = _place(target)
+    place = real_place(target)
     return sorted(place.parent.glob(f"{glob.escape(_prefix(place))}*"))
 
 
@@ -32,27 +64,31 @@ def leftovers(target: Path) -> list[Path]:
 def staged_folder(target: Path, nbytes: int) -> Iterator[Path]:
     """A folder with room for `nbytes`, which becomes `target`, or is removed if the block raises anything."""
     check_target(target)
-    place = _place(target)
-    free = shutil.disk_usage(next(parent for parent in place.parents if parent.exists())).free
-    if 0 < free < nbytes:  # some network file systems report no size
-        raise RunError(f"{target} needs {decimal(nbytes)}, but its disk has {decimal(free)} free.")
-    folder = place.with_name(_prefix(place) + secrets.token_hex(4))
+    place = real_place(target)
+    _check_room(target, nbytes)
+    staged = StagedFolder(place, place.with_name(_prefix(place) + secrets.token_hex(4)))  # two runs may race
     try:
-        folder.mkdir(parents=True)
-        yield folder
-        for path in filter(Path.is_file, folder.rglob("*")):
-            with path.open("rb") as file:
-                os.fsync(file.fileno())  # or a power cut could keep the name and lose the data
+        staged.begin()
+        yield staged.draft
         check_target(target)
-        folder.rename(place)
+        staged.commit()
     except OSError as error:
         raise RunError(f"Cannot make {target}: {error}") from None
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(staged.draft, ignore_errors=True)
 
 
-def _place(target: Path) -> Path:
+def real_place(target: Path) -> Path:
+    """Behind any links, since a rename would replace the link and not the folder."""
     return Path(os.path.realpath(target))
+
+
+def _check_room(target: Path, nbytes: int) -> None:
+    free = shutil.disk_usage(next(parent for parent in real_place(target).parents if parent.exists())).free
+    if 0 < free < nbytes:  # some network file systems report no size
+        from rich.filesize import decimal  # only here, since the library's own saves do without Rich
+
+        raise RunError(f"{target} needs {decimal(nbytes)}, but its disk has {decimal(free)} free.")
 
 
 def _prefix(place: Path) -> str:

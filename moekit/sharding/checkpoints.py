@@ -9,7 +9,6 @@ NAME is a tensor's name in the whole model, so stages never share a key, except 
 
 import io
 import json
-import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -24,11 +23,13 @@ from torch.optim import Optimizer
 from moekit.conversion.settings import check_same_routing, settings_of
 from moekit.distributed.agreement import failing_together, on_first_rank
 from moekit.io.messages import as_value_error
-from moekit.io.staging import check_target
+from moekit.io.staging import StagedFolder, check_target, real_place
 from moekit.io.text_files import read_json_object
 from moekit.sharding.weights import first_names
 
-FORMAT_VERSION, _MARKER, _VALUES = 1, "moekit.json", "values.pt"
+FORMAT_VERSION = 1
+_MARKER = "moekit.json"
+_VALUES = "values.pt"
 
 
 def save(
@@ -44,40 +45,29 @@ def save(
                 plain = {key: each for key, each in own.items() if not isinstance(each, Tensor)}
                 settings[name] = {"group": {key: group[key] for key in group.keys() - _MEMBERS}, "state": plain}
         mine = _dumps({"optimizer": settings, "kind": type(optimizer).__name__, "extra": extra})
-    place = Path(os.path.realpath(path))
-    partial, replaced = _beside(path, "partial"), _beside(path, "replaced")
+    staged = StagedFolder(real_place(path), _beside(path, "partial"))
 
     def begin() -> None:
-        if not (place / _MARKER).is_file():
-            with as_value_error():
-                check_target(path)
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
+        _check_replaceable(path)
+        staged.begin()
 
     def end() -> None:
         first, *others = map(_loads, everyones)
         first["optimizer"] |= {name: each for other in others for name, each in other["optimizer"].items()}
-        torch.save(first, partial / _VALUES)
+        torch.save(first, staged.draft / _VALUES)
         marker = {"format_version": FORMAT_VERSION, **random, "converted": settings_of(skeleton)}
-        (partial / _MARKER).write_text(json.dumps(marker) + "\n")
-        if (place / _MARKER).is_file():
-            for own in set(place.iterdir()) - set(_own_files(place)):  # a tokenizer, say
-                (shutil.copytree if own.is_dir() else shutil.copy2)(own, partial / own.name)
-            for name in (_VALUES, _MARKER):  # torch has synced its own. A power cut must not lose both checkpoints
-                with (partial / name).open("rb") as file:
-                    os.fsync(file.fileno())
-            shutil.rmtree(replaced, ignore_errors=True)
-            place.rename(replaced)
-        partial.rename(place)
-        shutil.rmtree(replaced, ignore_errors=True)
+        (staged.draft / _MARKER).write_text(json.dumps(marker) + "\n")
+        _check_replaceable(path)
+        _copy_other_files(staged.place, staged.draft)
+        staged.commit(replaced=_beside(path, "replaced"))
 
     everyones: list[Any] = [None] * dist.get_world_size()
     dist.gather_object(mine, everyones if dist.get_rank() == 0 else None, dst=0)
     on_first_rank(begin)
     with failing_together():
-        if not partial.is_dir():
+        if not staged.draft.is_dir():
             raise ValueError(f"{path} must be on a file system that all ranks share.")
-    dcp.save(tensors, checkpoint_id=partial)
+    dcp.save(tensors, checkpoint_id=staged.draft)
     on_first_rank(end)
 
 
@@ -150,7 +140,7 @@ def _empty_like(stored: Any, parameter: Tensor, key: str) -> Tensor:
 
 
 def _beside(path: Path, ending: str) -> Path:
-    place = Path(os.path.realpath(path))
+    place = real_place(path)
     return place.with_name(f".{place.name}.{ending}")
 
 
@@ -191,8 +181,18 @@ def _check_model(path: Path, stored: dict[str, Any], skeleton: nn.Module) -> Non
             raise ValueError(f"{path} is of another model: {name} is {shapes[0]} there, and {shapes[1]} here.")
 
 
-def _own_files(folder: Path) -> list[Path]:
-    return [folder / ".metadata", folder / _MARKER, folder / _VALUES, *folder.glob("*.distcp")]
+def _check_replaceable(path: Path) -> None:
+    """A save may take the place of a checkpoint or of an empty folder, and of nothing else."""
+    if not (path / _MARKER).is_file():
+        with as_value_error():
+            check_target(path)
+
+
+def _copy_other_files(earlier: Path, draft: Path) -> None:
+    """What the user keeps with a checkpoint, such as a tokenizer, stays."""
+    for path in earlier.glob("*"):
+        if path.name not in (".metadata", _MARKER, _VALUES) and path.suffix != ".distcp":
+            (shutil.copytree if path.is_dir() else shutil.copy2)(path, draft / path.name)
 
 
 def _dumps(value: Any) -> bytes:

@@ -3,7 +3,6 @@
 A folder gets its name only once every rank has written its part, so one that has such a name is whole.
 """
 
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +17,7 @@ from torch.distributed.checkpoint import CheckpointException
 from moekit.checkpoint.arguments import own_entry
 from moekit.io.messages import RunError, one_line
 from moekit.io.run_folder import CHECKPOINTS, checkpoint_folder, saved_steps
+from moekit.io.staging import StagedFolder
 from moekit.io.text_files import write_whole
 
 _METADATA = {"distrib_optim_sharding_type": "dp_reshardable"}
@@ -26,20 +26,19 @@ _METADATA = {"distrib_optim_sharding_type": "dp_reshardable"}
 def save(out: Path, step: int, gpt: GPTModel, optimizer: Any, vocab_size: int) -> None:
     """The earlier checkpoints go once this one is whole. All ranks must call this."""
     draft = out / CHECKPOINTS / "unfinished"
+    staged = StagedFolder(checkpoint_folder(out, step), draft)
     if dist.get_rank() == 0:
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
+        staged.begin()
     dist.barrier()
     with _explained(f"Cannot write a checkpoint to {draft}"):
         about = {"iteration": step, "checkpoint_version": 3.0} | own_entry(_as_arguments(gpt, vocab_size))
         dist_checkpointing.save(_state(gpt, optimizer) | about, str(draft), content_metadata=_METADATA)
     dist.barrier()
     if dist.get_rank() == 0:
-        draft.rename(checkpoint_folder(out, step))
+        staged.commit()
         write_whole(out / CHECKPOINTS / "latest_checkpointed_iteration.txt", f"{step}\n")
         for earlier in saved_steps(out)[:-1]:
-            checkpoint_folder(out, earlier).rename(draft)  # so that a half-removed one has no step's name
-            shutil.rmtree(draft)
+            StagedFolder(checkpoint_folder(out, earlier), draft).remove()
 
 
 def load(out: Path, step: int, gpt: GPTModel, optimizer: Any) -> None:
