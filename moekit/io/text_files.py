@@ -1,6 +1,5 @@
 """Text and JSON from a file, however it was saved."""
 
-import codecs
 import json
 import os
 import re
@@ -11,13 +10,6 @@ from moekit.io.messages import RunError
 
 MAX_BYTES = 512 * 2**20  # a file is decoded in memory
 
-_BYTE_ORDER_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
 _NOT_IN_TEXT = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")  # control characters, but for a terminal's own
 
 
@@ -26,7 +18,7 @@ class TooLarge(RunError):
 
 
 class NotText(RunError):
-    """The file is binary, or in another encoding than was named or guessed."""
+    """The file is binary, or in another encoding than it was read in."""
 
 
 def read_text(path: Path, encoding: str | None = None, max_bytes: int = MAX_BYTES) -> str:
@@ -40,34 +32,23 @@ def read_text(path: Path, encoding: str | None = None, max_bytes: int = MAX_BYTE
     if too_large or len(raw) > max_bytes:
         raise TooLarge(f"{path} is over the limit of {max_bytes // 2**20} MiB for a text file.")
 
-    encoding = encoding or _guess_encoding(raw)
+    encoding = encoding or json.detect_encoding(raw)
     try:
         opening = raw[: 2**16].decode(encoding, "replace")
         if len(_NOT_IN_TEXT.findall(opening)) > len(opening) / 100 + 1:
             raise NotText(f"{path} is binary, not text. Unpack it if it is compressed.")
         text = raw.decode(encoding)
     except UnicodeDecodeError as error:
-        line = unix_lines(raw[: error.start].decode(encoding, "replace")).count("\n") + 1
+        line = unix_lines(error.object[: error.start].decode(encoding, "replace")).count("\n") + 1
         raise NotText(
-            f"{path}, line {line}: byte {raw[error.start]:#04x} is not valid {encoding}. The file is binary, "
-            "or in another encoding."
+            f"{path}, line {line}: byte {error.object[error.start]:#04x} is not valid {encoding.removesuffix('-sig')}. "
+            "The file is binary, or in another encoding."
         ) from None
     except (LookupError, UnicodeError):
         raise RunError(f"--encoding {encoding} is not an encoding of text files that Python knows.") from None
     # Marks also turn up at the start of a line, where files were joined. Some exports leave a stray NUL,
     # and DOS ended a file with Ctrl-Z.
     return unix_lines(text.replace("\0", "")).lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
-
-
-def _guess_encoding(raw: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if raw.startswith(mark):
-            return encoding
-    # UTF-16 without a mark: spaces, digits and Latin letters put a zero in every other byte.
-    even, odd = raw[:4096:2].count(0), raw[1:4096:2].count(0)
-    if max(even, odd) > 8 * min(even, odd) + len(raw[:4096]) // 40 and len(raw) % 2 == 0:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
