@@ -17,7 +17,9 @@ from moekit.io.messages import RunError
 from moekit.io.text_files import parse_json, read_text, write_whole
 
 FORMAT_VERSION = 1
-RUN_FILE, METRICS_FILE, CHECKPOINTS = "run.json", "metrics.jsonl", "checkpoints"
+RUN_FILE = "run.json"
+METRICS_FILE = "metrics.jsonl"
+CHECKPOINTS = "checkpoints"
 _MAX_METRICS_BYTES = 2 * 2**30
 
 
@@ -88,7 +90,8 @@ def saved_steps(folder: Path) -> list[int]:
 
 def rewind_metrics(folder: Path, step: int) -> float:
     """Drop the steps after `step`, which are about to be made again. Returns the seconds spent on the others."""
-    path, kept = folder / METRICS_FILE, []
+    path = folder / METRICS_FILE
+    kept = []
     if step and path.exists() and path.stat().st_size:
         kept = [each for each in read_metrics(folder) if each["step"] <= step]
     if path.exists():
@@ -113,7 +116,8 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
         raise RunError(f"{folder} is not the folder of a run that has made a step: it has no {METRICS_FILE}.")
     read_header(folder)
 
-    lines, steps = read_text(path, max_bytes=_MAX_METRICS_BYTES).split("\n"), []
+    lines = read_text(path, max_bytes=_MAX_METRICS_BYTES).split("\n")
+    steps = []
     shapes = None
     for number, line in enumerate(lines, 1):
         if not line.strip():

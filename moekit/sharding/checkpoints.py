@@ -36,7 +36,8 @@ def save(
     path: Path, state: dict[str, Tensor], skeleton: nn.Module, optimizer: Optimizer | None, random: dict, extra: Any
 ) -> None:
     """Written beside `path` and then renamed, so an earlier checkpoint there lasts until this one is whole."""
-    tensors, settings = {f"model/{name}": tensor.detach() for name, tensor in state.items()}, {}
+    tensors = {f"model/{name}": tensor.detach() for name, tensor in state.items()}
+    settings = {}
     with failing_together():
         if optimizer is not None:
             for name, (parameter, group) in _optimized(optimizer, state).items():
@@ -74,8 +75,10 @@ def save(
 def load(path: Path, state: dict[str, Tensor], skeleton: nn.Module, optimizer: Optimizer | None) -> tuple[dict, Any]:
     """Returns the state of the dropout, and `extra`. Everything is checked before anything is changed."""
     with failing_together(), as_value_error():
-        random, reader = _read_marker(path, skeleton), dcp.FileSystemReader(path)
-        metadata, values = reader.read_metadata(), torch.load(path / _VALUES, "cpu", weights_only=True)
+        random = _read_marker(path, skeleton)
+        reader = dcp.FileSystemReader(path)
+        metadata = reader.read_metadata()
+        values = torch.load(path / _VALUES, "cpu", weights_only=True)
         _check_files(path, metadata)
         stored: dict[str, Any] = metadata.state_dict_metadata
         _check_model(path, stored, skeleton)

@@ -71,7 +71,9 @@ def bench(
         workloads = [from_preset(name, chosen, **changes) for name in dict.fromkeys(presets or PRESETS)]
     pending = launch.run(workloads if presets else _those_that_fit(workloads, chosen), contenders, chosen, seconds)
 
-    out, here, results = console(), machine.this_machine(chosen), []
+    out = console()
+    here = machine.this_machine(chosen)
+    results = []
     out.print(printable(here.describe()))
     for result in pending:
         out.print()
@@ -119,7 +121,8 @@ def _those_that_fit(workloads: list[Workload], device: str) -> list[Workload]:
     """A preset that the user did not name should not stop the others."""
     from moekit.cli.bench.machine import check_fits
 
-    fitting, refusals = [], []
+    fitting = []
+    refusals = []
     for workload in workloads:
         try:
             check_fits(workload, device)

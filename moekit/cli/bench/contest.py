@@ -25,7 +25,9 @@ class Contest:
     """`announce` is told whose code is about to run, so that a crash can be put down to it, and "" afterwards."""
 
     def __init__(self, workload: Workload, rank: Rank, announce: Callable[[str], object] = lambda name: None) -> None:
-        self.workload, self.rank, self._announce = workload, rank, announce
+        self.workload = workload
+        self.rank = rank
+        self._announce = announce
         self._problem = Problem(workload, rank)
         self._reference = Reference(self._problem)
         self._entrants: dict[str, Entrant] = {}
@@ -41,18 +43,21 @@ class Contest:
                 row.forward = self._figures(row.name, forward[row.name], training=False)
                 row.with_backward = self._figures(row.name, with_backward[row.name], training=True)
         add_ratios(rows)
-        device, threads = self.rank.device.type, torch.get_num_threads()
+        device = self.rank.device.type
+        threads = torch.get_num_threads()
         return Result(self.workload, device, threads, self._reference.busiest_expert, rows)
 
     def _admit(self, contender: Contender) -> Row:
         """Build a contender and check its results, which also warms it up."""
-        name, role = contender.name, contender.role
+        name = contender.name
+        role = contender.role
         self._announce(name)
         try:
-            entrant = self._entrants[name] = contender.build(self._problem)
+            entrant = contender.build(self._problem)
         except Unavailable as error:
             self._announce("")
             return Row(name, role, "missing", one_line(error))
+        self._entrants[name] = entrant
 
         faults = []
         for training in (True, False):
@@ -70,7 +75,9 @@ class Contest:
     def _time(self, training: bool, seconds: float) -> dict[str, list[float]]:
         """Each round gives everyone a turn, so a machine's changing speed affects all alike."""
         times: dict[str, list[float]] = {name: [] for name in self._entrants}
-        order, rounds, deadline = list(times), 0, time.monotonic() + seconds
+        order = list(times)
+        rounds = 0
+        deadline = time.monotonic() + seconds
         while order and (rounds < LEAST_ROUNDS or all(self.rank.gather(time.monotonic() < deadline))):
             for name in order:
                 with self._turn(name, training) as entrant:
@@ -79,7 +86,8 @@ class Contest:
                     while sum(turn) < _LEAST_TURN:
                         turn.append(self._time_step(entrant, training))
                 times[name] += turn
-            order, rounds = order[1:] + order[:1], rounds + 1
+            order = order[1:] + order[:1]
+            rounds += 1
         return times
 
     def _time_step(self, entrant: Entrant, training: bool) -> float:
@@ -99,7 +107,8 @@ class Contest:
             return max(self.rank.gather(meters.held_bytes(layer.forward, layer.x, layer.module.parameters())))
 
     def _figures(self, name: str, times: list[float], training: bool) -> Figures:
-        entrant, seconds = self._entrants[name], statistics.median(times)
+        entrant = self._entrants[name]
+        seconds = statistics.median(times)
         flops = (18 if training else 6) * entrant.rows * self.workload.hidden_size * self.workload.expert_size
         figures = Figures(seconds, min(times), len(times), flops / seconds / 1e12)
         if isinstance(entrant, Layer):

@@ -67,7 +67,8 @@ def check_fits(workload: Workload, device: str) -> None:
     if device == "cuda":
         room = min(torch.cuda.get_device_properties(index).total_memory for index in range(workload.ep))
     else:
-        needed, room = needed * workload.ep, _host_room()
+        needed *= workload.ep
+        room = _host_room()
     if room is not None and needed > room:
         raise RunError(
             f"{workload.name} needs at least {needed >> 20:,} MiB, and the {device} has {room >> 20:,} MiB. "

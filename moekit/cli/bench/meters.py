@@ -91,8 +91,9 @@ class _Wire(TorchDispatchMode):
             name = op.overloadpacket.__name__
             group = next(dist.ProcessGroup.unbox(each) for each in args if isinstance(each, torch.ScriptObject))
             if name == "alltoall_base_":
-                rows, sizes = args[1], args[4]
-                kept = sizes[group.rank()] if sizes else len(rows) // group.size()
+                rows = args[1]
+                send_counts = args[4]
+                kept = send_counts[group.rank()] if send_counts else len(rows) // group.size()
                 self.sent += rows[kept:].nbytes
             elif name == "_allgather_base_":
                 self.sent += args[1].nbytes * (group.size() - 1)

@@ -16,10 +16,14 @@ class Problem:
     """One rank's share of a workload. The tensors are seeded, and scaled so that activations are about 1."""
 
     def __init__(self, workload: Workload, rank: Rank) -> None:
-        self.workload, self.rank = workload, rank
-        self.dtype, self.device = DTYPES[workload.dtype], rank.device
+        self.workload = workload
+        self.rank = rank
+        self.dtype = DTYPES[workload.dtype]
+        self.device = rank.device
         self._generator = torch.Generator(self.device)
-        count, hidden, width = workload.local_experts, workload.hidden_size, workload.expert_size
+        count = workload.local_experts
+        hidden = workload.hidden_size
+        width = workload.expert_size
         self.local = range(rank.index * count, (rank.index + 1) * count)
 
         self.router = self._draw_router()  # [E, H]
@@ -34,7 +38,8 @@ class Problem:
 
     def draw_expert(self, expert: int) -> tuple[Tensor, Tensor]:
         """An expert's two weights, which depend only on its global id, so that any rank can draw them."""
-        hidden, width = self.workload.hidden_size, self.workload.expert_size
+        hidden = self.workload.hidden_size
+        width = self.workload.expert_size
         self._generator.manual_seed(1 + expert)
         return self._normal(2 * width, hidden, std=hidden**-0.5), self._normal(hidden, width, std=width**-0.5)
 

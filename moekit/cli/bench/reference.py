@@ -31,16 +31,22 @@ class Reference:
     """
 
     def __init__(self, problem: Problem) -> None:
-        workload, device = problem.workload, problem.device
+        workload = problem.workload
+        device = problem.device
         self._tolerance = TOLERANCES[workload.dtype]
-        hidden, width = workload.hidden_size, workload.expert_size
+        hidden = workload.hidden_size
+        width = workload.expert_size
         generator = torch.Generator().manual_seed(0)
         self._columns = torch.randn(max(hidden, width), _SKETCH_WIDTH, generator=generator).to(device)
 
-        x, router = (tensor.detach().float().requires_grad_() for tensor in (problem.x, problem.router))
+        x = problem.x.detach().float().requires_grad_()
+        router = problem.router.detach().float().requires_grad_()
         ids, weights = route(x @ router.T, workload)
-        y, dx, dweights = torch.zeros_like(x), torch.zeros_like(x), torch.zeros_like(weights)
-        sketch1, sketch2 = (x.new_zeros(workload.experts, rows, _SKETCH_WIDTH) for rows in (2 * width, hidden))
+        y = torch.zeros_like(x)
+        dx = torch.zeros_like(x)
+        dweights = torch.zeros_like(weights)
+        sketch1 = x.new_zeros(workload.experts, 2 * width, _SKETCH_WIDTH)
+        sketch2 = x.new_zeros(workload.experts, hidden, _SKETCH_WIDTH)
         for expert in ids.unique().tolist():
             tokens, slots = torch.where(ids == expert)
             inputs = (x[tokens], weights[tokens, slots], *problem.draw_expert(expert))
@@ -50,13 +56,15 @@ class Reference:
             dweights[tokens, slots] = grads[1]
             sketch1[expert], sketch2[expert] = self._sketch(grads[2:])
         dx_by_router, self._drouter = torch.autograd.grad(weights, (x, router), dweights)
-        self._y, self._dx = y, dx + dx_by_router
+        self._y = y
+        self._dx = dx + dx_by_router
 
         load = ids.flatten().bincount(minlength=workload.experts)
         if problem.rank.group is not None:  # an expert serves the tokens of all ranks
             for total in (load, sketch1, sketch2):
                 dist.all_reduce(total, group=problem.rank.group)
-        self._sketch1, self._sketch2 = (each[problem.local.start : problem.local.stop] for each in (sketch1, sketch2))
+        self._sketch1 = sketch1[problem.local.start : problem.local.stop]
+        self._sketch2 = sketch2[problem.local.start : problem.local.stop]
         self.busiest_expert = float(load.max() / load.float().mean())
         # With few tokens the terms of the router's gradient can cancel, but their rounding errors do not.
         self._router_floor = 0.25 * float(y.norm()) * (hidden / min(workload.experts, workload.rows)) ** 0.5
@@ -92,7 +100,8 @@ class Reference:
 
 def _run_expert(inputs: Iterable[Tensor], dy: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
     """The weighted output, and the gradients of the four inputs."""
-    rows, scale, weight1, weight2 = leaves = [tensor.detach().float().requires_grad_() for tensor in inputs]
+    leaves = [tensor.detach().float().requires_grad_() for tensor in inputs]
+    rows, scale, weight1, weight2 = leaves
     gate, up = (rows @ weight1.T).chunk(2, dim=1)
     output = scale[:, None] * ((F.silu(gate) * up) @ weight2.T)
     return output.detach(), torch.autograd.grad(output, leaves, dy)

@@ -52,10 +52,8 @@ def add_ratios(rows: list[Row]) -> None:
     """Compare each row with the fastest baseline and with the bound, where those were measured."""
     for kind in ("forward", "with_backward"):
         timed = [(row.role, getattr(row, kind)) for row in rows if row.status == "ok"]
-        baseline, bound = (
-            min((figures.seconds for role, figures in timed if role == wanted), default=None)
-            for wanted in ("baseline", "bound")
-        )
+        baseline = min((figures.seconds for role, figures in timed if role == "baseline"), default=None)
+        bound = min((figures.seconds for role, figures in timed if role == "bound"), default=None)
         for _, figures in timed:
             figures.speedup = baseline and baseline / figures.seconds
             figures.share_of_bound = bound and bound / figures.seconds

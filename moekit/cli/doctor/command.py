@@ -9,7 +9,8 @@ import typer
 from moekit.io.console import console
 from moekit.io.messages import RunError, printable
 
-_SECONDS_FOR_CHECKS, _SECONDS_IN_ALL = 210, 280
+_SECONDS_FOR_CHECKS = 210
+_SECONDS_IN_ALL = 280
 
 
 def doctor(
@@ -23,7 +24,8 @@ def doctor(
     from moekit.cli.doctor.launch import examine
 
     chosen = machine.choose_device(device, 1)
-    here, failed = machine.this_machine(chosen), []
+    here = machine.this_machine(chosen)
+    failed = []
     _say(f"{here.describe()}\n{here.system}")
     if chosen == "cpu":
         _say("No GPU is in use, so Triton's kernels are interpreted. That says nothing about how they run on one.")

@@ -42,7 +42,8 @@ def save(out: Path, step: int, gpt: GPTModel, optimizer: Any, vocab_size: int) -
 
 
 def load(out: Path, step: int, gpt: GPTModel, optimizer: Any) -> None:
-    wanted, folder = _state(gpt, optimizer, is_loading=True), checkpoint_folder(out, step)
+    wanted = _state(gpt, optimizer, is_loading=True)
+    folder = checkpoint_folder(out, step)
     with _explained(f"Cannot read the checkpoint {folder}, which may be damaged"):
         state = dist_checkpointing.load(wanted, str(folder))
     gpt.load_state_dict(state["model"])

@@ -68,12 +68,11 @@ def prepare_corpus(settings: Settings, scratch: Path) -> Corpus:
 
 def _tokenize(settings: Settings, path: Path) -> Corpus:
     if settings.data is None:
-        name, documents = "Python's documentation strings", list(stdlib_documents())
+        name = "Python's documentation strings"
+        documents = list(stdlib_documents())
     else:
-        name, documents = (
-            str(settings.data),
-            read_documents(settings.data, settings.text_key, settings.encoding),
-        )
+        name = str(settings.data)
+        documents = read_documents(settings.data, settings.text_key, settings.encoding)
     tokenizer = load_tokenizer(settings.tokenizer)
     vocab_size = settings.vocab_size or tokenizer.vocab_size
     if vocab_size < tokenizer.vocab_size:
@@ -94,7 +93,8 @@ def _indexed_prefix(data: Path) -> str | None:
 
 
 def _open_indexed(prefix: str, settings: Settings) -> Corpus:
-    tokens_path, index_path = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
+    tokens_path = Path(f"{prefix}.bin")
+    index_path = Path(f"{prefix}.idx")
     for path in (tokens_path, index_path):
         if not path.is_file():
             raise RunError(f"{path} is missing. Binary data must be a Megatron .bin/.idx pair.")
@@ -109,7 +109,8 @@ def _open_indexed(prefix: str, settings: Settings) -> Corpus:
 
     try:
         dataset = Dataset(prefix, mmap=False)
-        dtype, size = np.dtype(dataset.index.dtype), int(dataset.sequence_lengths.sum(dtype=np.int64))
+        dtype = np.dtype(dataset.index.dtype)
+        size = int(dataset.sequence_lengths.sum(dtype=np.int64))
     except Exception as error:  # Megatron reports a bad index by whatever it first trips on
         raise RunError(f"{index_path} is not a whole Megatron index ({error}).") from None
     if dtype.kind not in "iu":

@@ -101,7 +101,9 @@ def _check_model(fields: dict[str, Any]) -> None:
         if not 0 <= fields[name] < 1:
             raise RunError(f"{name}={fields[name]} must be at least 0 and less than 1.")
 
-    layers, hidden, heads = fields["num_layers"], fields["hidden_size"], fields["num_attention_heads"]
+    layers = fields["num_layers"]
+    hidden = fields["hidden_size"]
+    heads = fields["num_attention_heads"]
     if (fields.get("kv_channels") or hidden / heads) % 2:
         raise RunError(
             f"hidden_size={hidden} over {heads} attention heads must give an even head size, "

@@ -53,7 +53,10 @@ def _prepare(settings: Settings, scratch: Path, world_size: int | None = None) -
 
 def _open(job: "Job", held: ExitStack) -> "Job":
     """Claim the folder until `held` closes, and find the step to start from."""
-    settings, fields, layout, description = job.settings, job.fields, job.layout, job.describe()
+    settings = job.settings
+    fields = job.fields
+    layout = job.layout
+    description = job.describe()
     if settings.resume:
         check_same_run(settings.out, description)
         if (done := max(saved_steps(settings.out), default=0)) > settings.steps:
@@ -82,7 +85,8 @@ def _join_ranks(settings: Settings, scratch: Path, held: ExitStack) -> None:
     from moekit.cli.train.rank import process_group, train
     from moekit.distributed.agreement import from_group
 
-    job, problem = None, None
+    job = None
+    problem = None
     try:
         job = _prepare(settings, scratch, int(os.environ["WORLD_SIZE"]))
     except RunError as error:

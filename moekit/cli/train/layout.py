@@ -41,7 +41,9 @@ def choose_layout(asked: dict[str, Any], nproc: int | None, world_size: int | No
         if size is not None and size < 1:
             raise RunError(f"{name}={size} must be 1 or more.")
     ep, tp, pp, expert_tp = map(asked.get, FIELDS)
-    tp, pp, ranks = tp or 1, pp or 1, world_size or nproc
+    tp = tp or 1
+    pp = pp or 1
+    ranks = world_size or nproc
     expert_tp = expert_tp or tp
 
     def least(ep: int) -> int:

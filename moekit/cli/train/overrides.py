@@ -77,7 +77,8 @@ def _options(hint: Any) -> tuple[Any, ...]:
 def _fits(value: Any, hint: Any) -> bool:
     if len(options := _options(hint)) > 1:
         return any(_fits(value, option) for option in options)
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    origin = typing.get_origin(hint)
+    arguments = typing.get_args(hint)
     if origin is typing.Literal:
         return value in arguments
     if origin is tuple and ... not in arguments and isinstance(value, list | tuple) and len(value) != len(arguments):

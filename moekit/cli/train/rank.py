@@ -31,7 +31,8 @@ with quietly():
 def process_group(device: str, **rendezvous: Any) -> Iterator[None]:
     """Join the other ranks. Without `rendezvous`, they are found through torchrun's environment."""
     if device == "cuda":
-        local_rank, gpus = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+        local_rank = int(os.environ["LOCAL_RANK"])
+        gpus = torch.cuda.device_count()
         if local_rank >= gpus:
             raise RunError(f"Each rank needs a GPU, but this machine has {gpus}. Use fewer, or --device cpu.")
         torch.cuda.set_device(local_rank)
@@ -67,7 +68,8 @@ def train(job: Job) -> None:
 
 def _steps(trainer: Trainer, job: Job) -> Iterator[dict[str, Any]]:
     """Train, and yield each step's metrics."""
-    settings, start = job.settings, time.monotonic() - job.seconds_spent
+    settings = job.settings
+    start = time.monotonic() - job.seconds_spent
     for step in range(job.steps_done + 1, settings.steps + 1):
         metrics = trainer.step(step)
         if step % settings.eval_every == 0 or step == settings.steps:

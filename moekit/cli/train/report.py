@@ -14,7 +14,8 @@ from moekit.io.messages import RunError, printable
 from moekit.io.run_folder import read_metrics
 
 # A load is an expert's share of its layer's routes, as a multiple of an even share.
-DEAD, OVERLOADED = 0.05, 2.0
+DEAD = 0.05
+OVERLOADED = 2.0
 RECENT_SHARE = 0.1  # of the steps: the load is judged on the last ones
 _MOST_NAMED = 12
 
@@ -43,7 +44,8 @@ def write_report(folder: Path) -> list[str]:
     except OSError as error:
         raise RunError(f"Cannot write {picture}: {error.strerror}.") from None
 
-    first, last = steps[0], steps[-1]
+    first = steps[0]
+    last = steps[-1]
     summary = f"Loss {first['loss']:.3f} at step {first['step']} and {last['loss']:.3f} at step {last['step']}"
     if held_out := _series(steps, "held_out_loss")[1]:
         summary += f"; last held-out loss {held_out[-1]:.3f}"
@@ -70,7 +72,8 @@ def find_trouble(loads: dict[str, np.ndarray]) -> list[str]:
         names = [f"layer {layer} expert {expert} ({load:.2f}×)" for load, layer, expert in found[:_MOST_NAMED]]
         more = f", and {len(found) - _MOST_NAMED} more" if len(found) > _MOST_NAMED else ""
         lines += [f"{kind}: {', '.join(names)}{more}."] if found else []
-    lowest, highest = min(experts)[0], max(experts)[0]
+    lowest = min(experts)[0]
+    highest = max(experts)[0]
     return lines or [f"No dead or overloaded experts: loads are {lowest:.2f}× to {highest:.2f}× an even load."]
 
 

@@ -93,7 +93,8 @@ def _window_fields(dense: PreTrainedConfig) -> dict[str, Any]:
 
 
 def _expert_fields(dense: PreTrainedConfig, recipe: Recipe, layers: list[int]) -> dict[str, Any]:
-    family, width = FAMILIES[dense.model_type], recipe.width(dense.intermediate_size)
+    family = FAMILIES[dense.model_type]
+    width = recipe.width(dense.intermediate_size)
     dense_layers = sorted(set(range(dense.num_hidden_layers)) - set(layers))
     if recipe.shared_expert_size and family is not QWEN2_MOE:
         raise RunError(f"--shared-expert-size is for Qwen2 models: {family.name} has no shared expert.")

@@ -11,7 +11,8 @@ from moekit.checkpoint.reader import INDEX_FILE, SINGLE_FILE, read_index
 from moekit.cli.upcycle.companions import COMPANIONS
 from moekit.io.messages import RunError
 
-CONFIG_FILE, _ADAPTER_FILE = "config.json", "adapter_config.json"
+CONFIG_FILE = "config.json"
+_ADAPTER_FILE = "adapter_config.json"
 
 
 def fetch_config(model: str) -> Path:

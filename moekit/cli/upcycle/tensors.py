@@ -70,8 +70,11 @@ class Upcycler:
         return result
 
     def _block(self, layer: int, gate: LazyTensor, up: LazyTensor, down: LazyTensor) -> Named:
-        family, recipe, hidden = FAMILIES[self.dense.model_type], self.recipe, self.dense.hidden_size
-        block, width = f"model.layers.{layer}.{family.block}", recipe.width(self.dense.intermediate_size)
+        family = FAMILIES[self.dense.model_type]
+        recipe = self.recipe
+        hidden = self.dense.hidden_size
+        block = f"model.layers.{layer}.{family.block}"
+        width = recipe.width(self.dense.intermediate_size)
 
         def cut(first: LazyTensor, expert: int, part: str) -> Tensor:
             return getattr(expert_from(MLPWeights(first.load(), down.load()), expert, recipe.granularity), part)
@@ -88,7 +91,8 @@ class Upcycler:
 
     def _shared_expert(self, name: str, dtype: torch.dtype) -> Named:
         """Its last matrix is zero, so it adds nothing until it is trained."""
-        width, hidden = self.recipe.shared_expert_size or 0, self.dense.hidden_size
+        width = self.recipe.shared_expert_size or 0
+        hidden = self.dense.hidden_size
         yield self._drawn(f"{name}_gate.weight", (1, hidden), dtype)
         yield self._drawn(f"{name}.gate_proj.weight", (width, hidden), dtype)
         yield self._drawn(f"{name}.up_proj.weight", (width, hidden), dtype)
