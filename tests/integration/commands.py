@@ -4,6 +4,10 @@ import json
 import os
 import subprocess
 import sys
+import time
+
+import psutil
+import pytest
 
 MOEKIT = [sys.executable, "-m", "moekit"]
 SMALL = ["--layers=2", "--hidden-size=32", "--expert-size=32", "--seq-length=32", "--batch-size=8", "--sample-tokens=8"]
@@ -32,3 +36,18 @@ def succeed(*command, **options):
 
 def metrics(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def assert_gone(processes):
+    deadline = time.monotonic() + 10
+    while time.monotonic() < deadline:
+        try:
+            processes = [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+        except psutil.NoSuchProcess:
+            continue
+        if not processes:
+            return
+        time.sleep(0.1)
+    for each in processes:
+        each.kill()
+    pytest.fail(f"left running: {processes}")

@@ -9,7 +9,7 @@ from moekit.cli.bench.contenders import CONTENDERS, choose_contenders
 from moekit.cli.bench.launch import run
 from moekit.cli.bench.workloads import Workload
 from tests.integration.commands import MOEKIT, finish, start
-from tests.unit_tests.bench import flawed
+from tests.unit_tests.cli.bench import flawed
 
 SMALL = Workload("small", tokens=24, hidden_size=32, expert_size=16, experts=4, top_k=4)
 

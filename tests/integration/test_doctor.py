@@ -1,5 +1,8 @@
 """`moekit doctor`, on the GPU if there is one."""
 
+import os
+import sys
+
 import pytest
 import torch
 from typer.testing import CliRunner
@@ -7,13 +10,13 @@ from typer.testing import CliRunner
 from moekit.cli import app
 from moekit.cli.doctor import checks, launch
 from moekit.io.messages import RunError
-from tests.integration import commands
+from tests.integration import commands, flawed_checks
 
 
 @pytest.mark.slow
 def test_a_healthy_machine_without_megatron(tmp_path, monkeypatch):
     (tmp_path / "megatron.py").write_text("raise ImportError('hidden by this test')")
-    monkeypatch.setitem(commands.ENVIRONMENT, "PYTHONPATH", str(tmp_path))
+    monkeypatch.setitem(commands.ENVIRONMENT, "PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
     lines = commands.succeed(*commands.MOEKIT, "doctor").splitlines()
     for name in checks.all_checks(torch.device("cpu")):
         (line,) = (each for each in lines if name in each)
@@ -24,29 +27,8 @@ def test_a_healthy_machine_without_megatron(tmp_path, monkeypatch):
     assert lines[-1] == "Nothing failed."
 
 
-FAULTY_WORKER = """
-import os, pathlib, sys, time, torch
-from moekit.cli.doctor import checks, worker
-from moekit.kernels import grouped_mm
-
-real, calls = grouped_mm.backward, []
-def drifting(*arguments):
-    calls.append(1)
-    gradients = real(*arguments)
-    return gradients._replace(weight2=gradients.weight2 * (1 + len(calls) / 10))
-grouped_mm.backward = drifting
-
-chosen = [each for name, each in checks.all_checks(torch.device("cpu")).items() if name.startswith("grouped_mm")]
-worker.all_checks = lambda device: dict(enumerate([*chosen, lambda: os._exit(9), lambda: None]))
-worker.main(torch.device("cpu"), int(sys.argv[2]), pathlib.Path(sys.argv[3]))
-"""
-
-
-def test_a_wrong_gradient_a_drift_and_a_crash_each_cost_one_line(tmp_path, monkeypatch):
-    (tmp_path / "faulty.py").write_text(FAULTY_WORKER)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(launch, "WORKER", "faulty")
-    monkeypatch.setattr(launch, "all_checks", lambda device: ["values", "bits", "crash", "last"])
+def test_a_wrong_gradient_a_drift_and_a_crash_each_cost_one_line(monkeypatch):
+    monkeypatch.setattr(launch, "all_checks", flawed_checks.all_checks)
     result = CliRunner().invoke(app, ["doctor", "--device", "cpu", "--no-bench"])
     values, bits, crash, last = result.output.splitlines()[-4:]
     assert "result 4 of the layer is off" in values

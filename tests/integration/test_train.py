@@ -11,7 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from moekit import checkpoint
-from tests.integration.commands import MOEKIT, SMALL, finish, metrics, start, succeed
+from tests.integration.commands import MOEKIT, SMALL, assert_gone, finish, metrics, start
+from tests.integration.forked import output_of, run_moekit, start_moekit
 
 # These tests need two ranks, which one GPU cannot serve.
 TWO_RANKS = [*SMALL, "--ep=2", f"--device={'cuda' if torch.cuda.device_count() > 1 else 'cpu'}"]
@@ -20,6 +21,7 @@ STEPS = ["--steps=16", "--eval-every=8"]  # sooner or later, rounding flips a ne
 
 @pytest.fixture(scope="module")
 def first_run(tmp_path_factory):
+    """In a new interpreter, as a user starts it. Most other runs are forks, which are far cheaper."""
     folder = tmp_path_factory.mktemp("train") / "my [red] run"
     return folder, finish(start(*MOEKIT, "train", *TWO_RANKS, *STEPS, "--out", folder))
 
@@ -46,7 +48,7 @@ def test_it_learns_and_shows_its_results_and_no_warnings(first_run):
     for part in ("EP=2", f"held-out loss {steps[-1]['held_out_loss']:.3f}", "Sample", str(folder / "report.png")):
         assert part in out
     (folder / "report.png").unlink()
-    assert out.endswith(succeed(*MOEKIT, "report", folder))
+    assert out.endswith(output_of("report", folder))
     assert (folder / "report.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -63,7 +65,7 @@ def test_its_checkpoint_reshards_and_converts_with_no_further_flags(first_run, t
 
 @pytest.mark.slow
 def test_stock_gives_the_same_curve(first_run, tmp_path):
-    assert "stock layer" in succeed(*MOEKIT, "train", *TWO_RANKS, *STEPS, "--layer=stock", "--out", tmp_path)
+    assert "stock layer" in output_of("train", *TWO_RANKS, *STEPS, "--layer=stock", "--out", tmp_path)
     assert_same_curve(first_run[0], tmp_path)
 
 
@@ -80,7 +82,7 @@ def test_tensor_and_pipeline_parallelism_give_stocks_curve(tmp_path):
     ]
     flags.append(f"--device={'cuda' if torch.cuda.device_count() > 3 else 'cpu'}")
     for layer in ("moekit", "stock"):
-        assert "EP=2, TP=2, PP=2" in succeed(*MOEKIT, "train", *flags, "--layer", layer, "--out", tmp_path / layer)
+        assert "EP=2, TP=2, PP=2" in output_of("train", *flags, "--layer", layer, "--out", tmp_path / layer)
     assert_same_curve(tmp_path / "moekit", tmp_path / "stock")
     assert {layer: sum(load) for layer, load in metrics(tmp_path / "moekit")[0]["tokens_per_expert"].items()} == {
         "0": 512,
@@ -92,10 +94,11 @@ def test_tensor_and_pipeline_parallelism_give_stocks_curve(tmp_path):
 def test_killed_in_the_middle_of_a_save_it_resumes_to_the_same_losses(tmp_path, text):
     flags = [*TWO_RANKS, "--data", text, "--steps=12", "--save-every=3", "--set=hidden_dropout=0.1"]
     flags += ["--set=moe_router_score_function=sigmoid", "--set=moe_router_enable_expert_bias=true"]
-    unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
-    succeed(*MOEKIT, "train", *flags, "--out", unbroken)
+    unbroken = tmp_path / "unbroken"
+    broken = tmp_path / "broken"
+    output_of("train", *flags, "--out", unbroken)
 
-    launcher = start(*MOEKIT, "train", *flags, "--out", broken, "--resume")  # which may also start a run
+    launcher = start_moekit("train", *flags, "--out", broken, "--resume")  # which may also start a run
     saved = broken / "checkpoints"
     while not ((saved / "iter_0000003").exists() and (saved / "unfinished").exists()):
         assert launcher.poll() is None, finish(launcher)
@@ -108,9 +111,9 @@ def test_killed_in_the_middle_of_a_save_it_resumes_to_the_same_losses(tmp_path, 
     assert_gone(everyone)
     assert len(metrics(broken)) < 12
 
-    status, _, err = finish(start(*MOEKIT, "train", "--out", broken, "--resume", "--seed=5"))
+    status, _, err = run_moekit("train", "--out", broken, "--resume", "--seed=5")
     assert (status, err) == (1, f"error: {broken} was started with --seed 1234, and cannot resume with 5.\n")
-    assert ", from step " in succeed(*MOEKIT, "train", "--out", broken, "--resume")
+    assert ", from step " in output_of("train", "--out", broken, "--resume")
     assert [each | {"seconds": 0} for each in metrics(broken)] == [each | {"seconds": 0} for each in metrics(unbroken)]
     assert sorted(os.listdir(saved)) == ["iter_0000012", "latest_checkpointed_iteration.txt"]
 
@@ -119,42 +122,54 @@ def test_killed_in_the_middle_of_a_save_it_resumes_to_the_same_losses(tmp_path, 
     for damaged, message in ((None, "which may be damaged"), (broken / "run.json", "run.json is missing or empty")):
         if damaged:
             damaged.write_text("")
-        status, _, err = finish(start(*MOEKIT, "train", "--out", broken, "--resume"))
+        status, _, err = run_moekit("train", "--out", broken, "--resume")
         assert (status, err.count("\n"), message in err) == (1, 1, True), err
 
 
-def on_two_machines(tmp_path, *flags):
-    """Two torchruns on loopback, each with a working folder of its own."""
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
-    nodes = []
-    for node in range(2):
-        (tmp_path / str(node)).mkdir(exist_ok=True)
-        place = [f"--master-port={port}", f"--node-rank={node}"]
-        train = ["-m", "moekit", "train", *SMALL, "--device=cpu", "--out=run", *flags]
-        nodes.append(start(*torchrun, *place, *train, cwd=tmp_path / str(node)))
-    return [finish(node) for node in nodes]
+        return probe.getsockname()[1]
+
+
+@pytest.fixture
+def machines(tmp_path):
+    """The working folders of two machines that share no file system."""
+    folders = [tmp_path / "0", tmp_path / "1"]
+    for folder in folders:
+        folder.mkdir()
+    return folders
+
+
+ON_EACH_MACHINE = ["train", *SMALL, "--device=cpu", "--out=run"]
 
 
 @pytest.mark.slow
-def test_under_torchrun_across_machines(first_run, tmp_path):
-    results = on_two_machines(tmp_path, *STEPS)
+def test_under_torchrun_across_machines(first_run, machines):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    nodes = [
+        start(*torchrun, f"--node-rank={node}", "-m", "moekit", *ON_EACH_MACHINE, *STEPS, cwd=folder)
+        for node, folder in enumerate(machines)
+    ]
+    results = list(map(finish, nodes))
     assert [status for status, _, _ in results] == [0, 0], results
     assert "This run will save none" in results[0][2]
-    assert (results[1][1], os.listdir(tmp_path / "1")) == ("", [])
-    assert_same_curve(first_run[0], tmp_path / "0" / "run")
+    assert (results[1][1], os.listdir(machines[1])) == ("", [])
+    assert_same_curve(first_run[0], machines[0] / "run")
 
 
-@pytest.mark.slow
-def test_bad_input_on_one_machine_stops_all(tmp_path, text):
-    (tmp_path / "0").mkdir()
-    text.rename(tmp_path / "0" / "a.txt")
-    for status, _, err in on_two_machines(tmp_path, "--data=a.txt"):
-        assert status != 0
+def test_bad_input_on_one_machine_stops_all(machines, text):
+    text.rename(machines[0] / "a.txt")
+    as_torchrun = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
+    ranks = [
+        start_moekit(*ON_EACH_MACHINE, "--data=a.txt", cwd=folder, environment=as_torchrun | {"RANK": str(rank)})
+        for rank, folder in enumerate(machines)
+    ]
+    for status, _, err in map(finish, ranks):
+        assert status == 1
         assert "error: On rank 1: Cannot read a.txt" in err
-    assert not (tmp_path / "0" / "run").exists()
+    assert not (machines[0] / "run").exists()
 
 
 @pytest.mark.parametrize(
@@ -162,7 +177,7 @@ def test_bad_input_on_one_machine_stops_all(tmp_path, text):
     [
         (["--data=missing.txt"], "Cannot read missing.txt"),
         (["--data=empty.txt"], "empty.txt is empty"),
-        (["--data=binary.dat"], "binary.dat is binary"),
+        (["--data=binary.dat"], "The file is binary"),
         (["--out=."], "is in use"),
         (["--out=a.txt"], "Cannot use a.txt as the output folder"),
         (["--data=a.txt", "--experts=7", "--ep=2", "--device=cpu"], "not divisible"),
@@ -173,46 +188,43 @@ def test_bad_input_on_one_machine_stops_all(tmp_path, text):
 def test_bad_input_gets_one_line_and_leaves_nothing(tmp_path, text, flags, message):
     (tmp_path / "empty.txt").touch()
     (tmp_path / "binary.dat").write_bytes(bytes(range(256)))
-    status, out, err = finish(start(*MOEKIT, "train", *flags, cwd=tmp_path))
+    status, out, err = run_moekit("train", *flags, cwd=tmp_path)
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert message in err
     assert sorted(os.listdir(tmp_path)) == ["a.txt", "binary.dat", "empty.txt"]
 
 
-def assert_gone(processes):
-    deadline = time.monotonic() + 10
-    while time.monotonic() < deadline:
-        try:
-            processes = [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
-        except psutil.NoSuchProcess:
-            continue
-        if not processes:
-            return
-        time.sleep(0.1)
-    for each in processes:
-        each.kill()
-    pytest.fail(f"left running: {processes}")
+@pytest.fixture
+def endless_run(tmp_path, text):
+    """Its launcher and its folder, once it has made a step."""
+    folder = tmp_path / "run"
+    launcher = start_moekit("train", *TWO_RANKS, "--data", text, "--steps=100000", "--save-every=0", "--out", folder)
+    try:
+        while not (folder / "metrics.jsonl").exists():
+            assert launcher.poll() is None, finish(launcher)
+            time.sleep(0.05)
+        yield launcher, folder
+    finally:
+        launcher.kill()
 
 
 @pytest.mark.parametrize(
     ("victim", "number", "status", "message"),
     [
-        ("rank", signal.SIGKILL, 1, "error: Rank 1 was killed by SIGKILL"),
+        ("rank", signal.SIGKILL, 1, "error: Rank 1 was killed by SIGKILL. The machine may have run out of memory."),
+        ("rank", signal.SIGTERM, 1, "error: Rank 1 was killed by SIGTERM."),
         ("launcher", signal.SIGINT, 130, "Stopped by SIGINT. The steps so far are in"),
+        ("launcher", signal.SIGTERM, 143, "Stopped by SIGTERM. The steps so far are in"),
         ("launcher", signal.SIGKILL, -signal.SIGKILL, ""),
     ],
-    ids=["a rank dies", "ctrl-c", "the launcher is killed"],
+    ids=["a rank is killed", "a rank is ended", "ctrl-c", "the launcher is ended", "the launcher is killed"],
 )
 @pytest.mark.slow
-def test_a_signal_ends_the_whole_run(tmp_path, text, victim, number, status, message):
-    folder = tmp_path / "run"
-    launcher = start(*MOEKIT, "train", *TWO_RANKS, "--data", text, "--steps=100000", "--out", folder)
-    while not (folder / "metrics.jsonl").exists():
-        assert launcher.poll() is None, finish(launcher)
-        time.sleep(0.2)
-    ranks = {child.environ()["RANK"]: child for child in psutil.Process(launcher.pid).children()}
+def test_a_signal_ends_the_whole_run(endless_run, victim, number, status, message):
+    launcher, _ = endless_run
+    ranks = sorted(psutil.Process(launcher.pid).children(), key=lambda rank: (rank.create_time(), rank.pid))
     everyone = psutil.Process(launcher.pid).children(recursive=True)
-    (ranks["1"] if victim == "rank" else launcher).send_signal(number)
+    (ranks[1] if victim == "rank" else launcher).send_signal(number)
 
     result = finish(launcher)
     assert_gone(everyone)
@@ -222,14 +234,18 @@ def test_a_signal_ends_the_whole_run(tmp_path, text, victim, number, status, mes
 
 
 @pytest.mark.slow
-def test_an_error_in_one_rank_is_shown_and_not_the_others_complaints(tmp_path, text):
-    folder = tmp_path / "run"
-    launcher = start(*MOEKIT, "train", *TWO_RANKS, "--data", text, "--out", folder)
-    while not ((folder / "run.json").exists() and psutil.Process(launcher.pid).children()):
-        assert launcher.poll() is None, finish(launcher)
-        time.sleep(0.2)
-    (folder / "metrics.jsonl").mkdir()  # which only rank 0 writes to
+def test_an_error_in_one_rank_is_shown_and_not_the_others_complaints(endless_run, tmp_path):
+    launcher, folder = endless_run
+    (tmp_path / "link").symlink_to(tmp_path)
+    (tmp_path / "link").replace(folder / "metrics.jsonl")  # which only rank 0 writes to
     status, _, err = finish(launcher)
     assert (status, err.count("\n")) == (1, 1)
     assert err.startswith("error: Rank 0 failed: IsADirectoryError")
     assert "append_metrics" in (folder / "error.log").read_text()
+
+
+def test_a_run_that_diverges_ends_with_one_line_and_no_traceback(tmp_path, text):
+    status, _, err = run_moekit("train", *TWO_RANKS, "--data", text, "--lr=1e30", "--out", tmp_path / "run")
+    assert (status, err.count("\n")) == (1, 1)
+    assert err.startswith("error: Training diverged")
+    assert not (tmp_path / "run" / "error.log").exists()

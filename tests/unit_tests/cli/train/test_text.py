@@ -27,6 +27,7 @@ WAYS_TO_SAVE = {
     "utf-16-le, no mark": lambda text: text.encode("utf-16-le"),
     "utf-16-be, no mark": lambda text: text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
+    "utf-32-le, no mark": lambda text: text.encode("utf-32-le"),
 }
 
 
@@ -60,6 +61,10 @@ def test_text_that_only_looks_like_json_is_text(tmp_path):
 
 def test_a_named_encoding(tmp_path):
     assert read(tmp_path, "data.txt", "café".encode("cp1252"), encoding="cp1252") == ["café"]
+    unmarked = "Łódź is a city.".encode("utf-16-le")  # whose first bytes do not show its encoding
+    assert read(tmp_path, "data.txt", unmarked, encoding="utf-16-le") == ["Łódź is a city."]
+    with pytest.raises(RunError, match="--encoding, such as cp1252 or utf-16-le"):
+        read(tmp_path, "data.txt", unmarked)
     with pytest.raises(RunError, match="--encoding zip is not"):
         read(tmp_path, "data.txt", b"abc", encoding="zip")
 
@@ -75,6 +80,7 @@ def test_a_named_encoding(tmp_path):
         ("a.txt.gz", gzip.compress(TEXT.encode(), mtime=0), "is binary"),
         ("a.txt", b"".join(token.to_bytes(2, "little") for token in range(256)), "is binary"),
         ("a.txt", "fine\r\ncafé au lait".encode("cp1252"), "line 2: byte 0xe9 .* --encoding"),
+        ("a.txt", codecs.BOM_UTF8 + b"fine\n\xe9 au lait", "line 2: byte 0xe9 is not valid utf-8. "),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3, column 10: not valid JSON"),
         ("a.jsonl", b'{"content": "a"}', r"line 1: the record has no 'text'.*\('content'\) with --text-key"),
         ("a.jsonl", b'{"text": "a"}\n{"text": 5}', "line 2: expected a string under 'text', but found 5"),

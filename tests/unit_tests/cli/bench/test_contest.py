@@ -16,7 +16,7 @@ from moekit.cli.bench.routing import margins, route
 from moekit.cli.bench.workloads import Workload
 from moekit.config.options import BACKENDS
 from moekit.io.messages import RunError
-from tests.unit_tests.bench import flawed
+from tests.unit_tests.cli.bench import flawed
 
 ALONE = Rank(torch.device("cpu"))
 SMALL = Workload("small", tokens=48, hidden_size=32, expert_size=16, experts=8, top_k=2)

@@ -1,0 +1,77 @@
+"""The `moekit` command in a fork of the tests' process: a real process, without ten seconds of imports."""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+
+import torch
+
+import moekit.cli.train.rank
+import moekit.cli.train.report
+from tests.integration.commands import ENVIRONMENT, MOEKIT, finish
+
+
+def start_moekit(*arguments, cwd=None, environment=None):
+    """A process for `finish`. CUDA does not survive a fork, so with a GPU it is a new one."""
+    arguments = list(map(str, arguments))
+    environment = ENVIRONMENT | (environment or {})
+    if torch.cuda.is_available():
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen([*MOEKIT, *arguments], text=True, cwd=cwd, env=environment, **pipes)
+    return _Fork(arguments, cwd, environment)
+
+
+def run_moekit(*arguments, **options):
+    """(exit status, stdout, stderr)"""
+    return finish(start_moekit(*arguments, **options))
+
+
+def output_of(*arguments):
+    status, out, err = run_moekit(*arguments)
+    assert status == 0, out + err
+    return out
+
+
+class _Fork:
+    """As much of `subprocess.Popen` as the tests use."""
+
+    def __init__(self, arguments, cwd, environment):
+        self._folder = tempfile.TemporaryDirectory()
+        self._logs = [os.path.join(self._folder.name, name) for name in ("stdout", "stderr")]
+        context = multiprocessing.get_context("fork")
+        self._process = context.Process(target=_main, args=(arguments, cwd, environment, self._logs))
+        self._process.start()
+        self.pid = self._process.pid
+        self.kill = self._process.kill
+
+    @property
+    def returncode(self):
+        return self._process.exitcode
+
+    def poll(self):
+        return self.returncode
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
+    def communicate(self, timeout):
+        self._process.join(timeout)
+        assert self.returncode is not None, "the command hung"
+        with self._folder, open(self._logs[0]) as out, open(self._logs[1]) as err:
+            return out.read(), err.read()
+
+
+def _main(arguments, cwd, environment, logs):
+    os.environ.update(environment, OMP_NUM_THREADS="1")
+    torch.set_num_threads(1)  # the threads of the tests' process are not in its fork
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # which a background job ignores
+    os.chdir(cwd or ".")
+    sys.argv = ["moekit", *arguments]
+    for descriptor, log in enumerate(logs, 1):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    sys.stdout = sys.__stdout__  # in place of pytest's
+    sys.stderr = sys.__stderr__
+    moekit.cli.main()
