@@ -9,6 +9,7 @@ from moekit.checkpoint.names import EMBEDDING, NESTED_HEAD, OUTPUT, expert_of, l
 from moekit.checkpoint.splits import cut, join
 from moekit.checkpoint.tiled import Tiled
 from moekit.checkpoint.view import Checkpoint, Home, Traits
+from moekit.distributed.placement import ExpertPlacement
 from moekit.io.messages import RunError
 
 
@@ -34,8 +35,8 @@ def held_weights(checkpoint: Checkpoint, rank: Rank) -> list[list[Held]]:
 
 def held_of(checkpoint: Checkpoint, names: Iterable[str], rank: Rank, chunk: int) -> list[Held]:
     layout, held = checkpoint.layout, []
-    layers, per_rank = layout.layers(chunk), checkpoint.num_experts // layout.ep
-    experts = range(rank.ep * per_rank, (rank.ep + 1) * per_rank)
+    layers = layout.layers(chunk)
+    experts = ExpertPlacement(checkpoint.num_experts, rank.ep, layout.ep).local_experts
     for name in names:
         layer, expert = layer_of(name), expert_of(name)
         is_here = _is_home(checkpoint, name, chunk) if layer is None else layer in layers

@@ -13,6 +13,7 @@ from moekit.checkpoint.folders import RUN_CONFIG, TRACKER, UNFINISHED, iteration
 from moekit.checkpoint.formats import huggingface, per_rank, torch_dist
 from moekit.checkpoint.transform import refusal_of_optimizer
 from moekit.checkpoint.view import Checkpoint, Output
+from moekit.distributed.placement import ExpertPlacement
 from moekit.io.messages import RunError
 from moekit.io.staging import staged_folder
 from moekit.io.text_files import read_json_object
@@ -49,9 +50,9 @@ class Plan:
             lines.append(f"{decimal(file.nbytes) if file.nbytes else '':>10}  {file.name}")
             if found := ranks.pop(file.name.rpartition("/")[0], None):
                 index, rank = found
-                count = self.target.num_experts // layout.ep
+                own = ExpertPlacement(self.target.num_experts, rank.ep, layout.ep).local_experts
                 layers = " and ".join(_span(layout.layers(chunk)) for chunk in layout.chunks(rank.pp))
-                experts = f", experts {_span(range(rank.ep * count, (rank.ep + 1) * count))}" if count else ""
+                experts = f", experts {_span(own)}" if own else ""
                 lines[-1] += f"  (rank {index}: layers {layers}{experts})"
         return "\n".join(lines)
 

@@ -13,8 +13,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from moekit.config import MoEConfig
 from moekit.moe.layer import MoELayer
 from moekit.router.gates import router_class
+from moekit.router.padding import ServePadding
+from moekit.router.recompute import is_recompute
 from moekit.router.router import Router
-from moekit.router.statistics import is_recompute
 
 # By the storage of a layer's input, its padding: for a recompute of the layer without its block.
 _PADDING_OF_INPUT = WeakIdKeyDictionary()
@@ -27,7 +28,9 @@ class ConvertedMLP(MoELayer):
         self, config: MoEConfig, gate: str | type[Router], dropout: float, ep_group: ProcessGroup | None
     ) -> None:
         super().__init__(config, ep_group, router=router_class(gate))
-        self.gate, self.dropout, self.router._serves_padding = gate, dropout, True
+        self.router.compose(padding=ServePadding())
+        self.gate = gate
+        self.dropout = dropout
         self._follows_attention = False
         self._noted: tuple = ()  # the attention's mask, from its call until this layer's
 

@@ -113,8 +113,8 @@ def _start(layer: ConvertedMLP, site: Site, recipe: Recipe) -> None:
         experts.reset_parameters()
         return
     dense = site.weights()
-    for local in range(experts.num_local_experts):
-        for name, value in expert_from(dense, experts.first_expert + local, recipe.granularity)._asdict().items():
+    for local, global_id in enumerate(experts.placement.local_experts):
+        for name, value in expert_from(dense, global_id, recipe.granularity)._asdict().items():
             if value is not None:
                 getattr(experts, name)[local] = value
 

@@ -71,7 +71,7 @@ def _saved_class(name: str | None, folder: Path) -> Any:
     try:
         import transformers
     except ImportError as error:
-        raise ImportError(f"Loading a {name} needs transformers. Install moekit's hf extra.") from error
+        raise ImportError(f"Loading a {name} needs transformers. In moekit's folder: pip install '.[hf]'") from error
     if not hasattr(transformers, name):
         raise ValueError(f"{folder} holds a {name}, which transformers does not have. Pass that class as model=.")
     return getattr(transformers, name)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from moekit.config.options import check_choice, check_count
+from moekit.config import check_choice, check_count
 from moekit.router.gates import GATES, router_class
 from moekit.router.router import Router
 

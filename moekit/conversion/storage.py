@@ -114,11 +114,12 @@ def _load_layer(
     base = f"{getattr(site.model, 'base_model_prefix', '')}."  # which a transformers model has only under a head
     prefixes = (f"{name}." for name in (site.name, site.name.removeprefix(base), base + site.name))
     prefix = next((each for each in prefixes if f"{each}router.weight" in stored), f"{site.name}.")
-    first, count = layer.experts.first_expert, layer.config.num_moe_experts
+    count = layer.spec.num_experts
+    own = layer.experts.placement.local_experts
     for name, tensor in layer.state_dict().items():
         is_expert = name.startswith("experts.")
         value = _take(stored, prefix + name, (count, *tensor.shape[1:]) if is_expert else tensor.shape).load()
-        tensor.copy_(value[first : first + len(tensor)] if is_expert else value)
+        tensor.copy_(value[own.start : own.stop] if is_expert else value)
     _check_none_left([name for name in stored if name.startswith(prefix)])
     return layer
 

@@ -17,7 +17,7 @@ from moekit.router.statistics import LayerStats
 try:
     from transformers import DefaultFlowCallback, Trainer, TrainerCallback
 except ImportError as error:
-    raise ImportError("MoECallback needs transformers. Install moekit's hf extra.") from error
+    raise ImportError("MoECallback needs transformers. In moekit's folder: pip install '.[hf]'") from error
 
 
 class MoECallback(TrainerCallback):

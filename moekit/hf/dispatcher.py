@@ -7,14 +7,13 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from transformers.distributed.expert_parallel import EPImplementation
 
+from moekit.distributed.placement import ExpertPlacement
 from moekit.hf.experts import NAME
-from moekit.hf.routes import route_by_route
-from moekit.kernels.activations import working_dtype
-from moekit.kernels.op import check_ids
-from moekit.moe.layer import as_tokens, is_training
-from moekit.router.router import Routing
+from moekit.hf.routes import as_routing, route_by_route
+from moekit.kernels.permutation import check_ids
+from moekit.moe.layer import run_routed_experts
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
-from moekit.token_dispatcher.base import Delivery
+from moekit.token_dispatcher.base import LocalExperts
 from moekit.token_dispatcher.shares import SharingDispatcher
 
 
@@ -23,22 +22,23 @@ class ExpertParallel(EPImplementation):
 
     def __init__(self, experts: Any, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> None:
         super().__init__(experts, ep_mesh, tp_mesh)
-        self.experts, self.num_experts = experts, self.num_local_experts * ep_mesh.size()
-        self.dispatcher = SharingDispatcher(AllToAllDispatcher(self.num_experts, ep_mesh.get_group()), tp_mesh)
+        group = ep_mesh.get_group()
+        self.experts = experts
+        self.placement = ExpertPlacement.over(self.num_local_experts * group.size(), group)
+        self.dispatcher = SharingDispatcher(AllToAllDispatcher(self.placement, group), tp_mesh)
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        check_ids(top_k_index, self.num_experts, top_k_index.numel())
-        weights = top_k_weights.to(working_dtype(top_k_weights.dtype))  # the ids travel in this dtype too
-        work = self.dispatcher.dispatch(
-            as_tokens(hidden_states), Routing(top_k_index, weights), is_training(self.experts)
-        )
-        return self.dispatcher.combine(self._compute(work).to(work.rows.dtype), work.handle)
+        """[T, H], [T, k] and [T, k] -> [T, H]."""
+        check_ids(top_k_index, self.placement.num_experts)
+        routing = as_routing(top_k_index, top_k_weights)
+        return run_routed_experts(hidden_states, routing, self.dispatcher, LocalExperts(self.experts, self._compute))
 
-    def _compute(self, work: Delivery) -> Tensor:
-        rows, ids, weights, num_routes, _ = work
+    def _compute(self, rows: Tensor, ids: Tensor, weights: Tensor, num_routes: int | None) -> Tensor:
         if self.experts.config._experts_implementation == NAME:
-            return self.experts_forward(rows, ids, weights, num_routes=num_routes)
-        return route_by_route(self._run_other_experts, rows, ids, weights, self.num_local_experts, num_routes)
+            outputs = self.experts_forward(rows, ids, weights, num_routes=num_routes)
+        else:
+            outputs = route_by_route(self._run_other_experts, rows, ids, weights, self.num_local_experts, num_routes)
+        return outputs.to(rows.dtype)
 
     def _run_other_experts(self, rows: Tensor, ids: Tensor) -> Tensor:
         """They get a spare row, since with none they leave the graph, and other ranks would wait in backward."""

@@ -3,7 +3,7 @@
 import warnings
 from functools import partial
 
-from moekit.config.options import BACKENDS, check_choice
+from moekit.config import BACKENDS, check_choice
 from moekit.hf.experts import NAME, experts_forward
 
 
@@ -16,7 +16,7 @@ def register(backend: str = "auto") -> None:
     try:
         import transformers
     except ModuleNotFoundError as error:
-        raise ImportError("moekit.hf.register() needs transformers: pip install 'moekit[hf]'") from error
+        raise ImportError("moekit.hf.register() needs transformers. In moekit's folder: pip install '.[hf]'") from error
     version = f"transformers {transformers.__version__}"
     if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 7):
         raise ImportError(f"{version} takes no other library's experts: pip install 'transformers>=5.7'")

@@ -1,4 +1,4 @@
-"""A row for each route, for experts that cannot apply the routing weights and sum their outputs themselves."""
+"""transformers' routes in moekit's form, and a row for each route where experts cannot weigh and sum their own."""
 
 from collections.abc import Callable
 
@@ -6,8 +6,14 @@ import torch
 from torch import Tensor
 
 from moekit.kernels.activations import working_dtype
-from moekit.kernels.op import check_ids
+from moekit.kernels.permutation import check_ids
 from moekit.kernels.permutation_ops import permute, sort_slots, unpermute
+from moekit.router.batch import Routing
+
+
+def as_routing(top_k_index: Tensor, top_k_weights: Tensor) -> Routing:
+    """A transformers router's choice [T, k]. The ids travel in the weights' dtype, so that must hold them."""
+    return Routing(top_k_index.long(), top_k_weights.to(working_dtype(top_k_weights.dtype)))
 
 
 def route_by_route(
@@ -23,7 +29,7 @@ def route_by_route(
     R is `num_routes`, or else T·k. Rows beyond the routes in use have the id -1, and must come out finite.
     """
     if not torch.compiler.is_compiling():  # the sort trusts them
-        check_ids(ids, num_experts, ids.numel())
+        check_ids(ids, num_experts)
     row_to_slot, slot_to_row, _ = sort_slots(ids, num_experts, "auto")
     slots = row_to_slot[:num_routes]
     maps = slots // ids.shape[1], slot_to_row, "auto"

@@ -4,36 +4,63 @@ The ops ask as they run, so a compiled graph holds no choice, and Triton is impo
 """
 
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from moekit.kernels import first_use, grouped_mm, permutation, routing
 from moekit.kernels.cases import Case, ExpertsCase, RoutingCase, RowsCase, SortingCase
-from moekit.kernels.cpu import experts as cpu
 from moekit.kernels.operands import Call, Needs
 
-_TRITON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_GPU_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class ExpertsBackend(NamedTuple):
+    module: str  # with `forward` and `backward`, as operands.py defines them
+    obstacle: Callable[[Call], str | None]  # why it cannot run a call, or None if it can
+    suits_auto: Callable[[Call, bool, Needs | None], bool]  # takes the arguments of `for_experts`
+
+
+def _obstacle_to_triton(call: Call) -> str | None:
+    if call.x.dtype not in _GPU_DTYPES:
+        return _lacks(call.x.dtype)
+    if not call.activation.is_named:
+        return "has only the activations SiLU, GELU, quick GELU, ReLU and squared ReLU"
+    return None
+
+
+def _obstacle_to_grouped_mm(call: Call) -> str | None:
+    count = len(call.experts.weight1)
+    if call.x.is_cuda and count > grouped_mm.MAX_CUDA_EXPERTS:
+        return f"takes at most {grouped_mm.MAX_CUDA_EXPERTS} experts on a GPU, not {count}"
+    return too_old(call.x.device) if call.x.dtype in _GPU_DTYPES else _lacks(call.x.dtype)
+
+
+def _triton_suits(call: Call, keep_z: bool, needs: Needs | None) -> bool:
+    return _use_triton("auto", call.x, lambda: ExpertsCase.like(call, keep_z, needs))
+
+
+# "auto" takes the first that suits a call and can run it.
+EXPERTS_BACKENDS = {
+    "triton": ExpertsBackend("triton.experts", _obstacle_to_triton, _triton_suits),
+    "grouped_mm": ExpertsBackend("grouped_mm", _obstacle_to_grouped_mm, lambda call, *_: on_gpu(call.x)),
+    "cpu": ExpertsBackend("cpu.experts", lambda call: None, lambda *_: True),
+}
 
 
 def for_experts(backend: str, call: Call, keep_z: bool, needs: Needs | None = None) -> ModuleType:
-    """A back end, as operands.py defines one, for forward or, given `needs`, for backward."""
-    x = call.x
-    obstacle = None if x.dtype in _TRITON_DTYPES else f"has no {str(x.dtype).removeprefix('torch.')}"
-    if backend == "triton" and (obstacle or not call.activation.is_named):
-        raise _refusal(backend, obstacle or "has only the activations SiLU, GELU, quick GELU, ReLU and squared ReLU")
-    possible = not obstacle and call.activation.is_named
-    if possible and _use_triton(backend, x, lambda: ExpertsCase.like(call, keep_z, needs)):
-        return _triton("experts")
-
-    if x.is_cuda and (count := len(call.experts.weight1)) > grouped_mm.MAX_CUDA_EXPERTS:
-        obstacle = f"takes at most {grouped_mm.MAX_CUDA_EXPERTS} experts on a GPU, not {count}"
-    obstacle = obstacle or too_old(x.device)
-    if backend == "grouped_mm" and obstacle:
+    """The back end for forward or, given `needs`, for backward."""
+    if backend == "auto":
+        able = (each for each in EXPERTS_BACKENDS.values() if not each.obstacle(call))
+        return _load(next(each for each in able if each.suits_auto(call, keep_z, needs)).module)
+    chosen = EXPERTS_BACKENDS[backend]
+    if obstacle := chosen.obstacle(call) or (backend == "triton" and triton_obstacle(call.x.device)):
         raise _refusal(backend, obstacle)
-    return grouped_mm if backend == "grouped_mm" or (backend == "auto" and on_gpu(x) and not obstacle) else cpu
+    return _load(chosen.module)
 
 
 def can_decode(backend: str, x: Tensor) -> bool:
@@ -41,25 +68,25 @@ def can_decode(backend: str, x: Tensor) -> bool:
     return x.is_cpu and (backend == "cpu" or (backend == "auto" and not on_gpu(x)))
 
 
-def for_routing(backend: str, logits: Tensor, rule: routing.Rule, padded: bool, biased: bool) -> ModuleType:
+def for_routing(backend: str, logits: Tensor, rule: routing.TopKRule, padded: bool, biased: bool) -> ModuleType:
     """`route` and `route_backward`. The kernel holds a row of logits in registers, so torch takes longer ones."""
     groups, size = rule.lanes(logits.shape[1])
-    possible = logits.dtype in _TRITON_DTYPES and groups * size <= routing.MOST_LANES
+    possible = logits.dtype in _GPU_DTYPES and groups * size <= routing.MOST_LANES
     wanted = possible and _use_triton(
         backend, logits, lambda: RoutingCase(logits.dtype, logits.shape[1], rule._replace(scale=2.5), padded, biased)
     )
-    return _triton("route") if wanted else routing
+    return _load("triton.route") if wanted else routing
 
 
 def for_sorting(backend: str, groups: Tensor) -> ModuleType:
     """`sort_slots`."""
-    return _triton("sort") if _use_triton(backend, groups, lambda: SortingCase(groups.dtype)) else permutation
+    return _load("triton.sort") if _use_triton(backend, groups, lambda: SortingCase(groups.dtype)) else permutation
 
 
 def for_rows(backend: str, rows: Tensor, slot_to_row: Tensor) -> ModuleType:
     """`gather_rows` and `sum_rows`."""
-    wanted = rows.dtype in _TRITON_DTYPES and _use_triton(backend, rows, lambda: RowsCase.like(rows, slot_to_row))
-    return _triton("rows") if wanted else permutation
+    wanted = rows.dtype in _GPU_DTYPES and _use_triton(backend, rows, lambda: RowsCase.like(rows, slot_to_row))
+    return _load("triton.rows") if wanted else permutation
 
 
 def on_gpu(tensor: Tensor) -> bool:
@@ -69,7 +96,7 @@ def on_gpu(tensor: Tensor) -> bool:
 def triton_obstacle(device: torch.device) -> str | None:
     """Why the kernels cannot run on `device`, or None if they can."""
     try:
-        interpreted = _triton("portable").INTERPRETED.value
+        interpreted = _load("triton.portable").INTERPRETED.value
     except ImportError as error:
         return f"needs Triton, which does not load ({error})"
     if interpreted:  # it copies only its arguments to the host, and per-expert weights are not among them
@@ -94,8 +121,13 @@ def too_old(device: torch.device) -> str | None:
     return "needs a GPU of compute capability 8.0 or more" if old else None
 
 
-def _triton(name: str) -> ModuleType:
-    return import_module(f"moekit.kernels.triton.{name}")
+@cache
+def _load(name: str) -> ModuleType:
+    return import_module(f"moekit.kernels.{name}")
+
+
+def _lacks(dtype: torch.dtype) -> str:
+    return f"has no {str(dtype).removeprefix('torch.')}"
 
 
 def _refusal(backend: str, obstacle: str) -> ValueError:

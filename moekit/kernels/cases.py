@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moekit.kernels.activations import Activation
 from moekit.kernels.operands import Call, Needs, PerExpert
-from moekit.kernels.routing import Rule
+from moekit.kernels.routing import TopKRule
 
 
 class ExpertsCase(NamedTuple):
@@ -57,7 +57,7 @@ class ExpertsCase(NamedTuple):
 class RoutingCase(NamedTuple):
     dtype: torch.dtype
     num_experts: int
-    rule: Rule
+    rule: TopKRule
     padded: bool = False
     biased: bool = False
 

@@ -1,4 +1,7 @@
-"""Going round torch's dispatcher when nothing needs it. Its overhead is a large part of decoding one token."""
+"""Going round torch's registry of ops when nothing traces the call.
+
+A registered op is what a compiler needs to see. In eager mode it costs more host time than a small layer's work.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -8,25 +11,57 @@ import torch
 from torch import Tensor
 
 
-def is_plain_inference(tensor: Tensor) -> bool:
-    """Whether `tensor` is real, and neither autograd nor any kind of tracing has to see what is done with it."""
+def is_plain(tensor: Tensor) -> bool:
+    """Whether `tensor` is real, and no kind of tracing has to see what is done with it."""
     return not (
         torch.compiler.is_compiling()
-        or torch.is_grad_enabled()
         or type(tensor) is not Tensor
         or tensor.is_meta
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
-        or torch.jit.is_tracing()
+        or torch._C._is_tracing()
     )
 
 
-def call(op: Any, function: Callable[..., Any], first: Tensor, *rest: Any) -> Any:
-    """Call `op`, or if that makes no difference the `function` that it was made from."""
-    return (function if is_plain_inference(first) else op)(first, *rest)
+def is_plain_inference(tensor: Tensor) -> bool:
+    """Whether autograd need not see it either."""
+    return not torch.is_grad_enabled() and is_plain(tensor)
+
+
+class DifferentiableOp:
+    """A function that is registered as the op `name`, and that plain calls reach without the registry.
+
+    `save(ctx, inputs, output)` and `backward(ctx, *grads)` serve both ways, so both keep the same tensors.
+    """
+
+    def __init__(
+        self, name: str, forward: Callable, *, fake: Callable, save: Callable, backward: Callable, schema: str
+    ) -> None:
+        self._forward = forward
+        self._registered = torch.library.custom_op(name, forward, mutates_args=(), schema=schema)
+        self._registered.register_fake(fake)
+        self._registered.register_autograd(backward, setup_context=save)
+
+        def forward_and_save(ctx: Any, *inputs: Any) -> Any:
+            output = forward(*inputs)
+            save(ctx, inputs, output)
+            return output
+
+        methods = {"forward": staticmethod(forward_and_save), "backward": staticmethod(backward)}
+        self._function: Any = type(name.replace("::", "_"), (torch.autograd.Function,), methods)
+
+    def __call__(self, first: Tensor, *rest: Any) -> Any:
+        """Only `first` can have a gradient."""
+        if not is_plain(first):
+            return self._registered(first, *rest)
+        if first.requires_grad and torch.is_grad_enabled():
+            return self._function.apply(first, *rest)
+        return self._forward(first, *rest)
+
+
+def autocast_is_on(tensor: Tensor) -> bool:
+    return not tensor.is_meta and torch.is_autocast_enabled("cpu" if tensor.is_cpu else tensor.device.type)
 
 
 def without_autocast(tensor: Tensor) -> AbstractContextManager:
-    device = tensor.device.type
-    enabled = device != "meta" and torch.is_autocast_enabled(device)
-    return torch.autocast(device, enabled=False) if enabled else nullcontext()
+    return torch.autocast(tensor.device.type, enabled=False) if autocast_is_on(tensor) else nullcontext()

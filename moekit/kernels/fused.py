@@ -5,11 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moekit.config.options import BACKENDS, check_choice
-from moekit.kernels import backends, delayed, eager
+from moekit.config import BACKENDS, check_choice
+from moekit.kernels import autograd, backends, eager, op
 from moekit.kernels.activations import NAMED, Activation, Elementwise, RowFunction, key_of
 from moekit.kernels.cpu import decode
-from moekit.kernels.op import forward, forward_op, pack
 from moekit.kernels.operands import ExpertWeights, PerExpert
 
 _MAX_ROUTES = 2**31 - 1  # the groups' ends are int32, as torch's grouped GEMM takes them
@@ -52,8 +51,8 @@ class Options(NamedTuple):
     backend: str
     clamp: float | None = None  # these two are those of an `Activation`
     offset: float = 0.0
-    into_main_grad: bool = False  # add the weights' gradients straight to Megatron's buffers, if they have any
-    backlog: delayed.Backlog | None = None  # leave the weights' gradients here, to be finished after backward
+    into_main_grad: bool = False  # and these two those of the op's `Settings`
+    backlog: op.Backlog | None = None
 
 
 def fused_experts(
@@ -72,22 +71,24 @@ def fused_experts(
         raise NotImplementedError("The fused experts have no forward-mode derivative. Use moe_grouped_gemm=False.")
     _check_routing(x, expert_ids, weights)
     x, autocast = autocast_input(x)
-    activation, backend = _activation(x, experts, _check_experts(x, experts, autocast), options), options.backend
-    check_choice("backend", backend, BACKENDS)
-    if eager.is_plain_inference(x) and x.shape[0] == 1 and backends.can_decode(backend, x):
-        (ids,), num_experts = expert_ids.tolist(), len(experts.weight1)
-        if all(0 <= expert < num_experts for expert in ids):
+    gated = _check_experts(x, experts, autocast)
+    activation = _activation(x, experts, gated, options)
+    check_choice("backend", options.backend, BACKENDS)
+    if eager.is_plain_inference(x) and x.shape[0] == 1 and backends.can_decode(options.backend, x):
+        (ids,) = expert_ids.tolist()
+        if min(ids) >= 0 and max(ids) < len(experts.weight1):
             with eager.without_autocast(x):
                 return decode.forward(x, ids, weights, experts, activation)
 
-    num_rows, lists = expert_ids.numel() if num_routes is None else num_routes, list(map(pack, experts))
-    settings = *activation, backend, num_rows, torch.is_grad_enabled(), options.into_main_grad
-    if options.backlog is not None and torch.is_grad_enabled():
-        return delayed.run(options.backlog, x, expert_ids, weights, lists, settings)
-    op = forward_op
-    if options.into_main_grad and torch.compiler.is_compiling():
-        op = torch.compiler.disable(op, reason="gradient_accumulation_fusion writes to main_grad")
-    return eager.call(op, forward, x, expert_ids, weights, *lists, *settings)[0]
+    settings = op.Settings(
+        activation,
+        options.backend,
+        num_rows=expert_ids.numel() if num_routes is None else num_routes,
+        keep_z=torch.is_grad_enabled(),
+        into_main_grad=options.into_main_grad,
+        backlog=options.backlog if torch.is_grad_enabled() else None,
+    )
+    return autograd.run(x, expert_ids, weights, experts, settings)
 
 
 def _activation(x: Tensor, experts: ExpertWeights, gated: bool, options: Options) -> Activation:
@@ -107,9 +108,8 @@ def _activation(x: Tensor, experts: ExpertWeights, gated: bool, options: Options
 
 def autocast_input(x: Tensor) -> tuple[Tensor, bool]:
     """`x` in the dtype in which a GEMM would take it, and whether autocast chose that dtype."""
-    device = x.device.type
-    if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
-        return x.to(torch.get_autocast_dtype(device)), True
+    if eager.autocast_is_on(x) and x.dtype != torch.float64:
+        return x.to(torch.get_autocast_dtype(x.device.type)), True
     return x, False
 
 

@@ -13,7 +13,7 @@ outputs, so only x and Z are kept, and no GEMM runs twice.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +29,18 @@ class ExpertWeights(NamedTuple):
     weight2: PerExpert  # [E, H, F]
     bias1: PerExpert | None = None  # [E, 2F] or [E, F]
     bias2: PerExpert | None = None  # [E, H]
+
+    def as_lists(self) -> list[list[Tensor]]:
+        """Each field as a list: empty for no bias, of one stacked tensor, or of one tensor per expert."""
+        return [[] if each is None else [each] if isinstance(each, Tensor) else list(each) for each in self]
+
+    @classmethod
+    def from_lists(cls, *lists: list[Tensor]) -> "ExpertWeights":
+        fields: list[Any] = [
+            None if not tensors else tensors[0] if tensors[0].ndim == stacked_ndim else tensors
+            for tensors, stacked_ndim in zip(lists, (3, 3, 2, 2), strict=True)
+        ]
+        return cls(*fields)
 
 
 class Call(NamedTuple):

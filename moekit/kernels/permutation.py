@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moekit.kernels.eager import is_plain_inference
+from moekit.kernels.eager import is_plain
 
 
 class Permutation(NamedTuple):
@@ -49,10 +49,24 @@ def sort_slots(groups: Tensor, num_groups: int, num_rows: int) -> Permutation:
     return Permutation(slots[:num_rows].int(), slot_to_row.view(groups.shape), group_ends)
 
 
+def check_ids(expert_ids: Tensor, num_experts: int, num_rows: int | None = None) -> None:
+    """What `sort_slots` trusts: that every id is in range, and that those in use fit in `num_rows`."""
+    if not expert_ids.numel():
+        return
+    low, high = expert_ids.aminmax()
+    rule = f"expert_ids must be -1 or between 0 and {num_experts - 1}"
+    if not expert_ids.is_cpu:
+        torch._assert_async((low >= -1) & (high < num_experts), rule)  # reading the answer would wait for the device
+    elif int(low) < -1 or int(high) >= num_experts:
+        raise ValueError(f"{rule}, but one is {int(low if low < -1 else high)}.")
+    if num_rows is not None and num_rows < expert_ids.numel():
+        torch._assert_async((expert_ids >= 0).sum() <= num_rows, "num_routes is less than the number of ids in use")
+
+
 def count_slots(groups: Tensor, num_groups: int) -> Tensor:
     """[num_groups] int64: how many slots name each group. (`bincount` would make a GPU wait.)"""
     flat = groups.flatten()
-    if flat.is_cpu and is_plain_inference(flat):
+    if flat.is_cpu and is_plain(flat):
         return (flat + 1).bincount(minlength=num_groups + 1)[1:].clone()  # inductor wants an op's results aligned
     return flat.new_zeros(num_groups).scatter_add_(0, flat.clamp(min=0), (flat >= 0).long())
 

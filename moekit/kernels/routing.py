@@ -15,16 +15,20 @@ EPSILON = 1e-20  # added to a sum of scores, as in Megatron
 TINY = 1e-37  # keeps a square root's slope finite
 
 
-class Rule(NamedTuple):
+class TopKRule(NamedTuple):
     k: int
     pre_softmax: bool = False  # softmax over all experts, instead of over the chosen ones
     scale: float = 1.0
     losses: bool = True  # whether to compute their sums
-    # A token may use only `keep` of `num_groups` equal runs of experts: those whose `few` best add up to most.
+    # A token may use only some of `num_groups` equal runs of experts: those whose best experts add up to most.
     num_groups: int = 1
-    keep: int = 1
-    few: int = 1
+    kept_groups: int = 1
+    experts_per_group_score: int = 1
     score: str = "softmax"  # or "sigmoid" or "sqrtsoftplus"
+
+    @property
+    def limits_groups(self) -> bool:
+        return self.kept_groups < self.num_groups
 
     @property
     def normalises(self) -> bool:
@@ -36,7 +40,7 @@ class Rule(NamedTuple):
         return 1 << (self.num_groups - 1).bit_length(), 1 << (num_experts // self.num_groups - 1).bit_length()
 
 
-class Routed(NamedTuple):
+class TopK(NamedTuple):
     """Floats are in at least fp32. Padding has id -1 and weight 0, and is in no sum."""
 
     ids: Tensor  # [T, k] int64, best first
@@ -47,43 +51,49 @@ class Routed(NamedTuple):
     square_sum: Tensor  # [], of each token's squared log-sum-exp
 
     @classmethod
-    def without_losses(cls, ids: Tensor, weights: Tensor, counts: Tensor) -> "Routed":
+    def without_losses(cls, ids: Tensor, weights: Tensor, counts: Tensor) -> "TopK":
         return cls(ids, weights, counts, counts.new_empty(0), weights.new_empty(0), weights.new_empty(0))
 
 
-class RoutedGradients(NamedTuple):
+class TopKGradients(NamedTuple):
     weights: Tensor
     prob_sums: Tensor | None
     square_sum: Tensor | None
 
 
-def route(logits: Tensor, padding: Tensor | None, bias: Tensor | None, rule: Rule) -> Routed:
+def route(logits: Tensor, padding: Tensor | None, bias: Tensor | None, rule: TopKRule) -> TopK:
     """Route `logits` [T, E]. `padding` [T] is True for the tokens to leave out. `bias` [E] sways only the choice."""
-    logits, num_experts = logits.to(working_dtype(logits.dtype)), logits.shape[1]
-    scores, limited = scores_of(logits, rule), rule.keep < rule.num_groups
-    swayed = scores if bias is None else scores + bias
-    ids = (
-        group_limited_top_k(swayed, rule.k, rule.num_groups, rule.keep, rule.few) if limited else top_k(swayed, rule.k)
-    )
-    ids, weights = fill_padding(ids, padding, -1), fill_padding(weights_of(scores, ids, rule), padding)
+    logits = logits.to(working_dtype(logits.dtype))
+    num_experts = logits.shape[1]
+    scores = scores_of(logits, rule)
+    biased = scores if bias is None else scores + bias
+    if rule.limits_groups:
+        ids = group_limited_top_k(biased, rule.k, rule.num_groups, rule.kept_groups, rule.experts_per_group_score)
+    else:
+        ids = top_k(biased, rule.k)
+    weights = fill_padding(weights_of(scores, ids, rule), padding)
+    ids = fill_padding(ids, padding, -1)
     counts = count_slots(ids, num_experts)
     if not rule.losses:
-        return Routed.without_losses(ids, weights, counts)
+        return TopK.without_losses(ids, weights, counts)
 
-    free_ids = fill_padding(top_k(scores, rule.k), padding, -1) if limited or bias is not None else ids
-    probs, squares = probabilities(logits, rule), logits.logsumexp(1, keepdim=True).square()
-    sums = fill_padding(probs, padding).sum(0), fill_padding(squares, padding).sum()
-    return Routed(ids, weights, counts, count_slots(free_ids, num_experts), *sums)
+    if rule.limits_groups or bias is not None:
+        free_counts = count_slots(fill_padding(top_k(scores, rule.k), padding, -1), num_experts)
+    else:
+        free_counts = counts.clone()  # an op's results may not share memory
+    prob_sums = fill_padding(probabilities(logits, rule), padding).sum(0)
+    square_sum = fill_padding(logits.logsumexp(1, keepdim=True).square(), padding).sum()
+    return TopK(ids, weights, counts, free_counts, prob_sums, square_sum)
 
 
-def scores_of(logits: Tensor, rule: Rule) -> Tensor:
+def scores_of(logits: Tensor, rule: TopKRule) -> Tensor:
     """[T, E]: what experts are ranked by."""
     if rule.score == "softmax":
         return logits.softmax(1) if rule.pre_softmax else logits
     return logits.sigmoid() if rule.score == "sigmoid" else F.softplus(logits).clamp(min=TINY).sqrt()
 
 
-def weights_of(scores: Tensor, ids: Tensor, rule: Rule) -> Tensor:
+def weights_of(scores: Tensor, ids: Tensor, rule: TopKRule) -> Tensor:
     """[T, k]: the weights of the experts `ids`."""
     weights = scores.gather(1, ids)
     if rule.normalises:
@@ -91,12 +101,12 @@ def weights_of(scores: Tensor, ids: Tensor, rule: Rule) -> Tensor:
     return weights if rule.scale == 1 else weights * rule.scale
 
 
-def probabilities(logits: Tensor, rule: Rule) -> Tensor:
+def probabilities(logits: Tensor, rule: TopKRule) -> Tensor:
     """[T, E]: what the balance losses take for each expert's probability."""
     return logits.softmax(1) if rule.score == "softmax" else _shares(scores_of(logits, rule))
 
 
-def route_backward(logits: Tensor, ids: Tensor, gradients: RoutedGradients, rule: Rule) -> Tensor:
+def route_backward(logits: Tensor, ids: Tensor, gradients: TopKGradients, rule: TopKRule) -> Tensor:
     """The logits' gradient, in their dtype."""
     wide, columns = logits.to(gradients.weights.dtype), ids.clamp(min=0)
     scores, dweights, softmax = scores_of(wide, rule), gradients.weights * rule.scale, rule.score == "softmax"

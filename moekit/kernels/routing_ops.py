@@ -1,4 +1,4 @@
-"""The torch ops `moekit::route` and `moekit::route_backward`. An op's schema has no tuples, so a `Rule` is spread."""
+"""The torch ops `moekit::route` and `moekit::route_backward`. A schema has no tuples, so a `TopKRule` is spread."""
 
 from typing import Any
 
@@ -7,81 +7,81 @@ from torch import Tensor
 
 from moekit.kernels import backends, eager
 from moekit.kernels.activations import working_dtype
-from moekit.kernels.routing import Routed, RoutedGradients, Rule
+from moekit.kernels.routing import TopK, TopKGradients, TopKRule
 
-_ROUTED = ", ".join(["Tensor"] * len(Routed._fields))
-_OPTIONS = (
+_RESULTS = ", ".join(["Tensor"] * len(TopK._fields))
+_SETTINGS = (
     "str backend, int k, bool pre_softmax, float scale, bool losses, int num_groups, int keep, int few, str score"
 )
 
 
-def route(logits: Tensor, padding: Tensor | None, bias: Tensor | None, backend: str, rule: Rule) -> Routed:
-    return Routed(*eager.call(route_op, _route, logits, padding, bias, backend, *rule))
+def choose_top_k(logits: Tensor, padding: Tensor | None, bias: Tensor | None, backend: str, rule: TopKRule) -> TopK:
+    """`routing.route`, on a back end and with its gradient: `logits` [T, E], `padding` [T] and `bias` [E]."""
+    return TopK(*_route_op(logits, padding, bias, backend, *rule))
 
 
 def _route(
     logits: Tensor, padding: Tensor | None, bias: Tensor | None, backend: str, *fields: Any
 ) -> tuple[Tensor, ...]:
-    """Returns the fields of a `Routed`."""
-    rule = Rule(*fields)
+    rule = TopKRule(*fields)
     with eager.without_autocast(logits):
-        return tuple(
-            backends.for_routing(backend, logits, rule, padding is not None, bias is not None).route(
-                logits, padding, bias, rule
-            )
-        )
+        kernels = backends.for_routing(backend, logits, rule, padding is not None, bias is not None)
+        return tuple(kernels.route(logits, padding, bias, rule))
 
 
-route_op = torch.library.custom_op(
-    "moekit::route",
-    _route,
-    mutates_args=(),
-    schema=f"(Tensor logits, Tensor? padding, Tensor? bias, {_OPTIONS}) -> ({_ROUTED})",
-)
-
-
-@torch.library.custom_op(
-    "moekit::route_backward",
-    mutates_args=(),
-    schema=f"(Tensor logits, Tensor ids, Tensor?[] gradients, bool padded, bool biased, {_OPTIONS}) -> Tensor",
-)
-def route_backward_op(
+def _route_backward(
     logits: Tensor, ids: Tensor, gradients: list[Any], padded: bool, biased: bool, backend: str, *fields: Any
 ) -> Tensor:
-    rule = Rule(*fields)
+    rule = TopKRule(*fields)
     with eager.without_autocast(logits):
         kernels = backends.for_routing(backend, logits, rule, padded, biased)
-        return kernels.route_backward(logits, ids, RoutedGradients(*gradients), rule)
+        return kernels.route_backward(logits, ids, TopKGradients(*gradients), rule)
 
 
-@route_op.register_fake
 def _route_shapes(
     logits: Tensor, padding: Tensor | None, bias: Tensor | None, backend: str, *fields: Any
 ) -> tuple[Tensor, ...]:
-    rule, (count, experts) = Rule(*fields), logits.shape
+    rule = TopKRule(*fields)
+    count, experts = logits.shape
     ids = logits.new_empty(count, rule.k, dtype=torch.int64)
-    weights, counts = ids.new_empty(ids.shape, dtype=working_dtype(logits.dtype)), ids.new_empty(experts)
+    weights = ids.new_empty(ids.shape, dtype=working_dtype(logits.dtype))
+    counts = ids.new_empty(experts)
     if not rule.losses:
-        return tuple(Routed.without_losses(ids, weights, counts))
+        return tuple(TopK.without_losses(ids, weights, counts))
     return ids, weights, counts, ids.new_empty(experts), weights.new_empty(experts), weights.new_empty(())
 
 
-route_backward_op.register_fake(lambda logits, *_: logits.new_empty(logits.shape))
-
-
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    logits, padding, bias, *options = inputs
+    logits, padding, bias, ctx.backend, *fields = inputs
     ctx.set_materialize_grads(False)  # a loss that is switched off then costs nothing
-    ctx.save_for_backward(logits, output[0])
-    ctx.options = (padding is not None, bias is not None, *options)
+    ctx.save_for_backward(logits, TopK(*output).ids)
+    ctx.padded = padding is not None
+    ctx.biased = bias is not None
+    ctx.rule = TopKRule(*fields)
 
 
 def _backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-    (logits, ids), wanted = ctx.saved_tensors, Routed(*grads)
-    dweights = ids.new_zeros(ids.shape, dtype=working_dtype(logits.dtype)) if wanted.weights is None else wanted.weights
-    has_losses = Rule(*ctx.options[3:]).losses
-    gradients = [dweights, wanted.prob_sums, wanted.square_sum] if has_losses else [dweights, None, None]
-    return route_backward_op(logits, ids, gradients, *ctx.options), *[None] * len(ctx.options)
+    logits, ids = ctx.saved_tensors
+    given = TopK(*grads)
+    dweights = ids.new_zeros(ids.shape, dtype=working_dtype(logits.dtype)) if given.weights is None else given.weights
+    gradients = [dweights, given.prob_sums, given.square_sum] if ctx.rule.losses else [dweights, None, None]
+    backward = _route_backward if eager.is_plain_inference(logits) else _route_backward_op
+    dlogits = backward(logits, ids, gradients, ctx.padded, ctx.biased, ctx.backend, *ctx.rule)
+    return dlogits, *(None for _ in ctx.needs_input_grad[1:])
 
 
-route_op.register_autograd(_backward, setup_context=_save)
+_route_op = eager.DifferentiableOp(
+    "moekit::route",
+    _route,
+    fake=_route_shapes,
+    save=_save,
+    backward=_backward,
+    schema=f"(Tensor logits, Tensor? padding, Tensor? bias, {_SETTINGS}) -> ({_RESULTS})",
+)
+_route_backward_op = torch.library.custom_op(
+    "moekit::route_backward",
+    _route_backward,
+    mutates_args=(),
+    schema=f"(Tensor logits, Tensor ids, Tensor?[] gradients, bool padded, bool biased, {_SETTINGS}) -> Tensor",
+)
+_route_backward_op.register_fake(lambda logits, *_: logits.new_empty(logits.shape))

@@ -20,11 +20,13 @@ def _by_stable_sort(scores: Tensor, k: int) -> Tensor:
     return scores.sort(dim=1, descending=True, stable=True).indices[:, :k].contiguous()
 
 
-def group_limited_top_k(scores: Tensor, k: int, num_groups: int, keep: int, few: int) -> Tensor:
-    """`top_k` among the experts of each token's `keep` best groups. A group scores the sum of its `few` best."""
+def group_limited_top_k(
+    scores: Tensor, k: int, num_groups: int, kept_groups: int, experts_per_group_score: int
+) -> Tensor:
+    """`top_k` among the experts of each token's best groups. A group scores the sum of its best experts."""
     size = scores.shape[1] // num_groups
-    group_scores = scores.unflatten(1, (num_groups, size)).topk(few, dim=2).values.sum(2)
-    groups = top_k(group_scores, keep).sort(dim=1).values
+    group_scores = scores.unflatten(1, (num_groups, size)).topk(experts_per_group_score, dim=2).values.sum(2)
+    groups = top_k(group_scores, kept_groups).sort(dim=1).values
 
     # The other experts are left out instead of masked, so that no score, not even -inf, can escape.
     candidates = (groups[:, :, None] * size + torch.arange(size, device=scores.device)).flatten(1)

@@ -4,11 +4,13 @@ import torch
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from moekit.config.options import balance_coefficients
+from moekit.config import balance_coefficients
 from moekit.megatron.compat import LossGroups, log_loss, per_token_factor
 from moekit.router import balancer
-from moekit.router.statistics import backward_may_follow, is_recompute
+from moekit.router.batch import Batch, Count
+from moekit.router.recompute import backward_may_follow, is_recompute
 
 _LOGGED_AS = {
     "aux_loss": "load_balancing_loss",
@@ -21,9 +23,13 @@ _LOGGED_AS = {
 class Balancer(balancer.Balancer):
     """The input is [s, b, H]."""
 
-    config: TransformerConfig
-    layer_number: int | None = None  # in the log
-    repeats = 1  # how often one micro-batch goes through the layer
+    def __init__(
+        self, config: TransformerConfig, sequence_group: ProcessGroup | None, batch_group: ProcessGroup | None
+    ) -> None:
+        super().__init__(config, sequence_group, batch_group)
+        self.config = config
+        self.layer_number: int | None = None  # in the log
+        self.repeats = 1  # how often one micro-batch goes through the layer
 
     def positions(self, shape: torch.Size, device: torch.device) -> tuple[Tensor, int]:
         places = torch.arange(shape.numel(), device=device)
@@ -32,15 +38,20 @@ class Balancer(balancer.Balancer):
     def num_sequences(self, shape: torch.Size) -> int:
         return shape[1:].numel()
 
-    def z_divisor(self, batch: balancer.Batch, group_tokens: Tensor) -> Tensor:
+    def z_divisor(self, batch: Batch, group_tokens: Count) -> Count:
         """Stock takes the mean of the ranks' means."""
         return batch.num_tokens * self.splits
 
-    def tokens_for(self, name: str, batch: balancer.Batch, group_tokens: Tensor) -> Tensor:
-        return per_token_factor(name, batch.num_tokens, group_tokens, self.splits, self.num_sequences(batch.shape))
+    def factor(self, name: str, batch: Batch, group_tokens: Count) -> Tensor | float:
+        tokens: Count = 1
+        if batch.options.per_token_loss:
+            tokens = per_token_factor(
+                name, batch.num_tokens, group_tokens, self.splits, self.num_sequences(batch.shape)
+            )
+        return tokens if name == "z_loss" or self.repeats == 1 else tokens / self.repeats
 
-    def attach(self, carrier: Tensor, name: str, loss: Tensor) -> Tensor:
-        return MoEAuxLossAutoScaler.apply(carrier, loss if name == "z_loss" else loss / self.repeats)
+    def attach(self, carrier: Tensor, loss: Tensor) -> Tensor:
+        return MoEAuxLossAutoScaler.apply(carrier, loss)
 
     def set_scale(self, scale: float | Tensor) -> None:
         # Megatron keeps the first tensor that it is given, and later copies a [1] tensor into it.
@@ -51,9 +62,9 @@ class Balancer(balancer.Balancer):
         # As stock, whose log is divided by the number of trained micro-batches.
         if not is_recompute() and backward_may_follow():
             for name, loss in losses.items():
-                self.log(name, loss)
+                self.log(name, loss.detach())
                 if name not in _LOGGED_AS:  # a gate's own: Megatron's training loop reports only the names it knows
-                    self.log("aux_loss", loss)
+                    self.log("aux_loss", loss.detach())
 
     def log_zeros(self, gate_loss_names: tuple[str, ...]) -> None:
         """Make the log's entries, as a router with these losses of its own would. This balancer serves no router."""
@@ -64,9 +75,12 @@ class Balancer(balancer.Balancer):
 
     def log(self, name: str, loss: Tensor) -> None:
         groups = LossGroups(summed=self.sequence_group)
+        factor = 1 / self.repeats
         if name == "global_aux_loss":
             groups = LossGroups(summed=self.batch_group, has_replicas=True)
         elif name == "z_loss":
-            groups, loss = LossGroups(averaged=self.batch_group), loss * self.splits
+            groups = LossGroups(averaged=self.batch_group)
+            factor *= self.splits
         num_layers = self.config.num_layers + (self.config.mtp_num_layers or 0)
-        log_loss(_LOGGED_AS.get(name, name), loss / self.repeats, self.layer_number, num_layers, groups)
+        value = loss if factor == 1 else loss * factor
+        log_loss(_LOGGED_AS.get(name, name), value, self.layer_number, num_layers, groups)

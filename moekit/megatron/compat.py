@@ -85,7 +85,7 @@ class LossGroups(NamedTuple):
     has_replicas: bool = False  # whether `summed` takes in the data-parallel ranks
 
 
-def per_token_factor(name: str, own: Tensor, in_group: Tensor, splits: int, sequences: int) -> Tensor:
+def per_token_factor(name: str, own: Tensor | int, in_group: Tensor | int, splits: int, sequences: int) -> Tensor | int:
     """What `calculate_per_token_loss` multiplies a loss by, given this rank's tokens and those of `splits` ranks.
 
     0.16.1's factors depend on the layout. They are kept, since a job that swaps layers must see the same gradients.

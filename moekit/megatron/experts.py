@@ -4,7 +4,7 @@ Stacked parameters would load Megatron's default optimizer checkpoints scrambled
 put weight decay on the biases, and break every tool that maps weights by name.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from megatron.core.transformer.utils import (
 )
 from torch import Tensor, nn
 
-from moekit.kernels.delayed import Backlog
+from moekit.kernels.op import Backlog
 from moekit.kernels.operands import ExpertWeights
 from moekit.megatron.compat import split_gate_and_up
 from moekit.moe import experts
@@ -116,6 +116,10 @@ class MegatronExperts(experts.Experts):
             nn.ModuleDict(self._linears([""], (shape1, shape2), new)) for _ in range(self.num_local_experts)
         )
 
+    def _owners(self) -> Iterable[Any]:
+        """Mappings from each name in `_LINEARS` to its module, in the experts' order."""
+        return self.local_experts
+
     def _places(self) -> Iterator[Place]:
         for expert in range(self.num_local_experts):
             for linear in _LINEARS:
@@ -129,9 +133,13 @@ class MegatronExperts(experts.Experts):
         }
 
     def _read_parameters(self) -> ExpertWeights:
-        owners = [module for module in self.modules() if isinstance(module, Linears)]  # first, second, first, ...
-        weight1, bias1 = zip(*(pair for owner in owners[0::2] for pair in owner()), strict=True)
-        weight2, bias2 = zip(*(pair for owner in owners[1::2] for pair in owner()), strict=True)
+        first: list[tuple] = []  # a weight and a bias for each expert
+        second: list[tuple] = []
+        for owners in self._owners():
+            first += owners["linear_fc1"]()
+            second += owners["linear_fc2"]()
+        weight1, bias1 = zip(*first, strict=True)
+        weight2, bias2 = zip(*second, strict=True)
         return ExpertWeights(weight1, weight2) if bias1[0] is None else ExpertWeights(weight1, weight2, bias1, bias2)
 
     def _parameters_at(self, place: Place) -> dict[str, Tensor]:
@@ -163,7 +171,7 @@ class MegatronExperts(experts.Experts):
         tp_group, dp_group = self.groups.expt_tp, settings["dp_cp_group"]
         state = {}
         for place in self._places():
-            expert = self.first_expert + place.expert
+            expert = self.placement.local_experts[place.expert]
             if singleton:
                 stored, offsets = f"{prefix}experts.{expert}.{place.linear}.", sharded_offsets
             else:
@@ -205,6 +213,9 @@ class TEGroupedMLP(MegatronExperts, experts.GroupedMLP, stock.TEGroupedMLP):
         suffixes = [str(expert) for expert in range(self.num_local_experts)]
         for name, linears in self._linears(suffixes, (shape1, shape2), new).items():
             self.add_module(name, linears)
+
+    def _owners(self) -> Iterable[Any]:
+        return [self._modules]
 
     def _places(self) -> Iterator[Place]:
         for linear in _LINEARS:

@@ -1,6 +1,7 @@
 """moekit's layer in the `mlp` slot of a Megatron transformer layer."""
 
 import copy
+import dataclasses
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, Self
@@ -15,14 +16,18 @@ from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
 from megatron.core.transformer.moe.router_replay import RouterReplay
 from torch import Tensor
 
+from moekit.config import MoESpec
+from moekit.distributed.placement import ExpertPlacement
 from moekit.megatron import compat
 from moekit.megatron.experts import MegatronExperts
 from moekit.megatron.router import Router
 from moekit.megatron.stages import Stages, delayed_wgrad, sequence_first
 from moekit.megatron.stock_experts import run_stock_experts
 from moekit.megatron.submodules import MoESubmodules, as_ours
-from moekit.moe.layer import Parts, run_moe, without_padding
-from moekit.token_dispatcher import build_dispatcher
+from moekit.moe.layer import run_moe
+from moekit.router.padding import without_padding
+from moekit.token_dispatcher.base import LocalExperts
+from moekit.token_dispatcher.build import build_dispatcher
 
 
 class MoELayer(Stages, stock.MoELayer):
@@ -66,7 +71,7 @@ class MoELayer(Stages, stock.MoELayer):
             device=device,
         )
         if options.keeps_stock_experts(config):
-            count, slot = config.num_moe_experts // groups.ep.size(), options.stock_parts().experts
+            count, slot = _placement(config, groups).experts_per_rank, options.stock_parts().experts
             experts = compat.build(slot, count, config, pg_collection=groups, name=name and f"{name}.experts")
         else:
             experts = options.experts(config, groups, backend=options.backend, device=device)
@@ -85,10 +90,12 @@ class MoELayer(Stages, stock.MoELayer):
     ) -> None:
         MegatronModule.__init__(self, config)  # not stock's, which builds its own parts
         self.router, self.experts, self.shared_experts = router, experts, None
-        in_passes = bool(options.max_rows_per_pass)
-        self.token_dispatcher = build_dispatcher(
-            config, groups.tp_ep, options.backend, groups.expt_tp.size(), in_passes
+        placement = _placement(config, groups)
+        spec = MoESpec.resolve(config, placement.ep_size)
+        spec = dataclasses.replace(
+            spec, dispatcher_backend=options.backend, max_rows_per_pass=options.max_rows_per_pass
         )
+        self.token_dispatcher = build_dispatcher(config, spec, placement, groups.tp_ep)
         if config.moe_shared_expert_intermediate_size is not None:
             whole = copy.copy(config)
             whole.moe_shared_expert_overlap = False  # or it would leave its collectives to stock's dispatcher
@@ -100,8 +107,8 @@ class MoELayer(Stages, stock.MoELayer):
         recomputed = config.recompute_modules if config.recompute_granularity == "selective" else ()
         self.moe_layer_recompute, self.shared_experts_recompute = "moe" in recomputed, "shared_experts" in recomputed
         self.ep_group, self.tp_group, self.attn_tp_group = groups.ep, groups.tp, groups.tp
-        self.num_local_experts = count = config.num_moe_experts // groups.ep.size()
-        self.local_expert_indices = [groups.ep.rank() * count + index for index in range(count)]
+        self.num_local_experts = placement.experts_per_rank
+        self.local_expert_indices = list(placement.local_experts)
         self.use_shared_expert = self.shared_experts is not None
         self.shared_expert_overlap = False  # which to a schedule means that the dispatcher runs the shared expert
 
@@ -123,7 +130,16 @@ class MoELayer(Stages, stock.MoELayer):
         def compute(x: Tensor) -> Tensor:
             replays = replay is not None and replay_topk_idx is not None
             with RouterReplay.replay_indices_for_call(replay, replay_topk_idx) if replays else nullcontext():
-                return run_moe(self._parts(), x, padding, packed_seq_params=packed_seq_params, cu_seqlens=cu_seqlens)
+                return run_moe(
+                    x,
+                    padding,
+                    self.router,
+                    self.token_dispatcher,
+                    self._local_experts(),
+                    self.shared_experts_compute if self.use_shared_expert else None,  # type: ignore[arg-type]
+                    packed_seq_params=packed_seq_params,
+                    cu_seqlens=cu_seqlens,
+                )
 
         if self.moe_layer_recompute and self.training:
             return compat.checkpoint(compute, self.config, self.tp_group, hidden_states), None
@@ -136,13 +152,12 @@ class MoELayer(Stages, stock.MoELayer):
             return compat.checkpoint(self.shared_experts, self.config, self.tp_group, hidden_states)
         return self.shared_experts(hidden_states)
 
-    def _parts(self) -> Parts:
-        options = self.submodules
-        compute: Any = self.experts
-        if not isinstance(compute, MegatronExperts):
-            compute = partial(run_stock_experts, self.experts, self.num_local_experts, options.backend)
-        shared: Any = self.shared_experts_compute if self.use_shared_expert else None
-        return Parts(self.router, self.token_dispatcher, self.experts, compute, shared, options.max_rows_per_pass)
+    def _local_experts(self) -> LocalExperts:
+        experts = self.experts
+        if isinstance(experts, MegatronExperts):
+            return LocalExperts(module=experts, compute=experts)
+        compute = partial(run_stock_experts, experts, self.num_local_experts, self.submodules.backend)
+        return LocalExperts(module=experts, compute=compute)
 
 
 class _OnStockDispatcher(MoELayer):
@@ -164,7 +179,9 @@ class _OnStockDispatcher(MoELayer):
         shared = options.stock_parts().shared_experts
         places = stock.MoESubmodules(router=IdentityOp, experts=IdentityOp, shared_experts=shared)
         stock.MoELayer.__init__(self, config, places, pg_collection=groups, **({"name": name} if name else {}))
-        self.router, self.experts, router.maps_padding = router, experts, True
+        self.router = router
+        self.experts = experts
+        router.register_forward_hook(_map_padding, with_kwargs=True)
 
     def forward(
         self, hidden_states: Tensor, *, padding_mask: Tensor | None = None, **options: Any
@@ -180,6 +197,21 @@ class _OnStockDispatcher(MoELayer):
             return stock.MoELayer.routed_experts_compute(self, hidden_states, probs)
 
 
+def _map_padding(router: Router, args: tuple, kwargs: dict[str, Any], maps: tuple[Tensor, Tensor]) -> tuple | None:
+    """Megatron's dropless dispatchers count on k routes for every token. Padding's have a weight of zero."""
+    padding_mask = args[1] if len(args) > 1 else kwargs.get("padding_mask")
+    if padding_mask is None or kwargs.get("as_ids") or router.config.moe_expert_capacity_factor is not None:
+        return None
+    probs, routing_map = maps
+    tokens, experts = (torch.arange(size, device=probs.device) for size in routing_map.shape)
+    spread = (experts + tokens[:, None]) % len(experts) < router.config.moe_router_topk
+    return probs, routing_map | (spread & padding_mask.reshape(-1, 1))
+
+
+def _placement(config: TransformerConfig, groups: ProcessGroupCollection) -> ExpertPlacement:
+    return ExpertPlacement.over(config.num_moe_experts, groups.ep, groups.expt_tp)
+
+
 def _check_config(config: TransformerConfig, groups: ProcessGroupCollection) -> None:
     """Megatron's DDP scales gradients by the groups' sizes, so a config that disagrees is an error."""
     for field, group in (
@@ -193,7 +225,7 @@ def _check_config(config: TransformerConfig, groups: ProcessGroupCollection) -> 
                 f"The config has {field}={getattr(config, field)}, but that process group has "
                 f"{group.size()} ranks. Give initialize_model_parallel the same size."
             )
-    if groups.tp_ep.rank() != groups.ep.rank() * groups.expt_tp.size() + groups.expt_tp.rank():
+    if groups.tp_ep.rank() != _placement(config, groups).rank:
         raise ValueError('moekit needs "tp" before "ep" in the order given to initialize_model_parallel.')
     fused_swiglu = config.bias_activation_fusion and config.activation_func is F.silu
     if fused_swiglu and config.activation_func_clamp_value is not None and not compat.FUSED_SWIGLU_CLAMPS:

@@ -2,17 +2,15 @@
 
 from typing import Any
 
-import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.moe import moe_utils
 from torch import Tensor
 
-from moekit.config.options import balance_coefficients, check_values
+from moekit.config import check_values
+from moekit.megatron import router_parts
 from moekit.megatron.balancer import Balancer
 from moekit.megatron.compat import new_replay
 from moekit.router import router
-from moekit.router.statistics import backward_may_follow
 
 
 class Router(router.Router):
@@ -22,9 +20,6 @@ class Router(router.Router):
     """
 
     config: TransformerConfig
-    _balancer: Balancer
-    _balancer_class = Balancer
-    _jitters_in_eval = True  # as stock
     tensor_model_parallel = False  # tells Megatron-FSDP that each rank has the whole weight
 
     def __init__(
@@ -39,12 +34,18 @@ class Router(router.Router):
         if groups := pg_collection:
             options |= {"ep_size": groups.ep.size(), "sequence_group": groups.tp_cp, "batch_group": groups.tp_dp_cp}
         super().__init__(config, **options)
+        self._balancer = Balancer(config, options.get("sequence_group"), options.get("batch_group"))
+        self.compose(
+            gate=router_parts.Gate(jitters_in_eval=True),  # as stock
+            selector=router_parts.Selector(),
+            balancer=self._balancer,
+            statistics=router_parts.RunningStats(config, self.router_parts.gate_losses.names),
+        )
         self.is_mtp_layer, self._per_document_loss = is_mtp_layer, per_document_loss
         self._tp_rank = groups.tp.rank() if groups and config.sequence_parallel else 0
         self.layer_number: int | None = None
         self.mtp_layer_number: int | None = None  # set by a hybrid stack
         self.router_replay = new_replay(is_mtp_layer) if config.moe_enable_routing_replay else None
-        self.maps_padding = False  # Megatron's dropless dispatchers count on k routes for every token
         self._mark_parameters()
 
     def _mark_parameters(self) -> None:
@@ -69,17 +70,13 @@ class Router(router.Router):
         **options: Any,
     ) -> tuple[Tensor, Tensor]:
         """`padding_mask` is [s, b]. Documents' boundaries are those of the whole sequence, before ranks split it."""
-        by_sequence = self.training and "seq_aux_loss" in balance_coefficients(self.config)
         if cu_seqlens is None and packed_seq_params is not None and self._per_document_loss:
             padded = packed_seq_params.cu_seqlens_q_padded
             cu_seqlens = packed_seq_params.cu_seqlens_q if padded is None else padded
-        own_boundaries = self._own_boundaries(cu_seqlens, x) if by_sequence and cu_seqlens is not None else None
-        first, second = result = super().forward(x, padding_mask, cu_seqlens=own_boundaries, **options)
-        if self.maps_padding and padding_mask is not None and self.config.moe_expert_capacity_factor is None:
-            tokens, experts = (torch.arange(size, device=x.device) for size in second.shape)
-            spread = (experts + tokens[:, None]) % len(experts) < self.config.moe_router_topk
-            return first, second | (spread & padding_mask.reshape(-1, 1))  # with a weight of zero
-        return result
+        own_boundaries = None
+        if cu_seqlens is not None and self.training and "seq_aux_loss" in self._read_options().loss_coefficients:
+            own_boundaries = self._own_boundaries(cu_seqlens, x)
+        return super().forward(x, padding_mask, cu_seqlens=own_boundaries, **options)
 
     def route(self, *args: Any, **kwargs: Any) -> router.Routing:
         config, number, balancer = self.config, self.layer_number, self._balancer
@@ -103,33 +100,13 @@ class Router(router.Router):
             )
         return (boundaries - self._tp_rank * len(x)).clamp(0, len(x))
 
-    def _will_be_repeated(self) -> bool:
-        repeats = self.config.overlap_moe_expert_parallel_comm and self.config.recompute_granularity == "full"
-        return repeats and self.training and not backward_may_follow()
-
-    def _force_balance(self, logits: Tensor) -> Tensor:
-        if self.config.moe_router_force_load_balancing:
-            logits = moe_utils.apply_random_logits(logits)
-        if (spread := getattr(self.config, "moe_router_force_biased", None)) is not None:
-            logits = moe_utils.apply_biased_logits(logits, spread, self.layer_number)
-        return logits
-
-    def _replay(self, ids: Tensor, logits: Tensor) -> Tensor | None:
-        if (taped := super()._replay(ids, logits)) is not None or self.router_replay is None:
-            return taped
-        k = self.config.moe_router_topk
-        own = torch.where(ids < 0, torch.arange(k, device=ids.device), ids)  # stock cannot replay a -1
-        _, chosen = self.router_replay.get_replay_topk(logits.detach(), k, None, None, lambda *_, **__: (None, own))
-        return None if chosen is own else chosen
-
 
 class _Gate(Router):
     """A gate's draws come from the current stream, which `TransformerBlock` forks by rank and a recompute restores."""
 
-    _jitters_in_eval = False
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.compose(gate=router_parts.Gate(jitters_in_eval=False))
         self._mark_parameters()  # again, for those that a subclass of Megatron's router has added since
 
 

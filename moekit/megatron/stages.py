@@ -1,75 +1,139 @@
-"""The layer's forward pass as the stages that Megatron's overlap schedule calls one by one."""
+"""The layer's forward pass as the stages that Megatron's schedules call one by one.
 
-from contextlib import nullcontext
-from typing import Any
+`route` and `preprocess` have fixed shapes and no host sync, and all that they find out is in the tensors that they
+return, so that a CUDA graph can stand in for them. Each later stage is one step of `run_routed_experts`.
+"""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from moekit.megatron.experts import MegatronExperts
-from moekit.moe.layer import Parts, as_tokens, is_training, without_padding
-from moekit.router.router import Routing
-from moekit.token_dispatcher.base import Parcel
-
-# Only tensors pass between the stages, and the schedule detaches them. So what a micro-batch's later stages need is
-# filed under the storage of one of them, and goes when that does.
-_notes = WeakIdKeyDictionary()
+from moekit.megatron.router import Router
+from moekit.moe.layer import as_tokens
+from moekit.router.batch import Routing
+from moekit.router.padding import without_padding
+from moekit.token_dispatcher.base import Dispatcher, LocalExperts
 
 
 class Stages:
-    """Micro-batches may interleave. A stage takes the last one's tensors, which may be detached but not copied."""
+    """Micro-batches may interleave. From `dispatch` on, a stage's tensors may be detached, but not copied."""
 
     config: TransformerConfig
+    router: Router
+    token_dispatcher: Dispatcher
 
-    def _parts(self) -> Parts:
+    def _local_experts(self) -> LocalExperts:
         raise NotImplementedError
 
     def route(
         self, hidden_states: Tensor, padding_mask: Tensor | None = None, input_ids: Tensor | None = None, **options: Any
     ) -> tuple[Tensor, Tensor]:
-        """Returns the weights and ids [T, k], in place of stock's two [T, E] tensors."""
-        padding = sequence_first(padding_mask)
-        ids, weights = self._parts().router(hidden_states, padding, as_ids=True, **options)
+        """[s, b, H] -> the weights and ids [T, k], in place of stock's two [T, E] tensors."""
+        ids, weights = self.router(hidden_states, sequence_first(padding_mask), as_ids=True, **options)
         return weights, ids
 
     def preprocess(
         self, hidden_states: Tensor, probs: Tensor, routing_map: Tensor, padding_mask: Tensor | None = None, **_: Any
     ) -> tuple[Tensor, Tensor]:
-        parts = self._parts()
-        if parts.max_rows_per_pass:
-            raise ValueError("max_rows_per_pass needs the layer's own forward, and cannot run in stages.")
-        parcel = parts.dispatcher.pack(
-            as_tokens(hidden_states), Routing(routing_map, probs), is_training(parts.experts)
-        )
+        """Starts the counting. Returns the tokens [s, b, H], and a `_Preprocessed` as one tensor."""
+        tokens = as_tokens(hidden_states)
+        routing = Routing(routing_map, probs)
+        counts = self.token_dispatcher.count(tokens, routing, self._local_experts())
         padding = sequence_first(padding_mask)
-        return parcel.rows, _with_note(parcel.routes, parcel.handle, hidden_states.shape, padding)
+        if padding is None:
+            padding = tokens.new_zeros(len(tokens), dtype=torch.bool)
+        return self._expendable(tokens).view(hidden_states.shape), _Preprocessed(routing, padding, counts).as_tensor()
 
     def dispatch(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
-        note = _note_of(probs)
-        rows, routes, _ = self._parts().dispatcher.send(Parcel(hidden_states, probs, note[0]))()
-        return rows, _with_note(routes, *note)
+        """Waits for the counts. Returns the rows [R, H] that this rank receives, and their weights [R, k]."""
+        dispatcher = self.token_dispatcher
+        tokens = hidden_states.flatten(0, -2)
+        routing, padding, counts = _Preprocessed.from_tensor(probs, len(tokens), dispatcher.counts_length)
+        arrival, handle = dispatcher.dispatch(tokens, routing, self._local_experts(), counts)
+        received = arrival()
+        note = _Note(handle, received.expert_ids, received.num_routes, padding.view(hidden_states.shape[:-1]))
+        return received.rows, _with_note(received.weights, note)
 
     def routed_experts_compute(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, None]:
-        parts, note = self._parts(), _note_of(probs)
-        if self.config.overlap_moe_expert_parallel_comm:
-            hidden_states = hidden_states.clone()  # the schedule frees this stage's input, and the experts keep theirs
-        with delayed_wgrad(parts.experts, self.config):
-            rows = parts.compute(*parts.dispatcher.open(Parcel(hidden_states, probs, note[0]))[:4])
-        return _with_note(rows, *note), None
+        note = _note_of(probs)
+        if note.expert_ids.is_cuda:  # the schedule runs this stage on another stream than the others
+            note.expert_ids.record_stream(torch.cuda.current_stream())
+        experts = self._local_experts()
+        with delayed_wgrad(experts.module, self.config):
+            rows = experts.compute(self._expendable(hidden_states), note.expert_ids, probs, note.num_routes)
+        return _with_note(rows, note), None
 
     def combine(self, output: Tensor) -> Tensor:
+        """[R, H] -> [s, b, H]."""
         note = _note_of(output)
-        return _with_note(self._parts().dispatcher.send_back(output, note[0]), *note)
+        y = self.token_dispatcher.combine(output, note.handle)
+        return _with_note(y.view(*note.padding.shape, y.shape[1]), note)
 
     def postprocess(self, output: Tensor, shared_expert_output: Tensor | None) -> Tensor:
-        handle, shape, padding = _note_of(output)
-        for each in (*(handle if isinstance(handle, tuple) else ()), padding):
-            if isinstance(each, Tensor) and each.is_cuda:  # the schedule runs this stage on another stream
-                each.record_stream(torch.cuda.current_stream())
-        y = self._parts().dispatcher.unpack(output, handle).view(shape)
-        return y if shared_expert_output is None else y + without_padding(shared_expert_output, padding)
+        if shared_expert_output is None:
+            return output
+        return output + without_padding(shared_expert_output, _note_of(output).padding)
+
+    def _expendable(self, tokens: Tensor) -> Tensor:
+        """The overlap schedule frees a stage's input, which must then not be a tensor that is kept for backward."""
+        return tokens.clone() if self.config.overlap_moe_expert_parallel_comm else tokens
+
+
+class _Preprocessed(NamedTuple):
+    """What `dispatch` needs beside the tokens. Megatron passes on one tensor, in the place of stock's `probs`."""
+
+    routing: Routing  # [T, k]
+    padding: Tensor  # [T] bool
+    counts: Tensor  # the dispatcher's, int64
+
+    def as_tensor(self) -> Tensor:
+        """A row for each token, with its weights, ids and padding flag. The counts fill the rows below."""
+        ids, weights = self.routing
+        per_token = torch.cat([weights, ids.to(weights.dtype), self.padding.reshape(-1, 1).to(weights.dtype)], dim=1)
+        width = per_token.shape[1]
+        pieces = self.counts.view(torch.int16).to(weights.dtype)  # which a float holds exactly
+        return torch.cat([per_token, F.pad(pieces, (0, -len(pieces) % width)).view(-1, width)])
+
+    @classmethod
+    def from_tensor(cls, tensor: Tensor, num_tokens: int, counts_length: int) -> "_Preprocessed":
+        k = tensor.shape[1] // 2
+        weights = tensor[:num_tokens, :k].clone()
+        _, ids, padding = tensor.detach()[:num_tokens].split([k, k, 1], dim=1)
+        counts = tensor.new_empty(counts_length, dtype=torch.int64)
+        pieces = counts.view(torch.int16)
+        pieces.copy_(tensor.detach()[num_tokens:].flatten()[: len(pieces)])
+        return cls(Routing(ids.long(), weights), padding.bool().flatten(), counts)
+
+
+class _Note(NamedTuple):
+    """What the stages after `dispatch` need to know of a micro-batch."""
+
+    handle: Any  # the dispatcher's
+    expert_ids: Tensor  # [R, k]
+    num_routes: int | None
+    padding: Tensor  # [s, b]
+
+
+# Only tensors pass between the stages, and the schedule detaches them. So a note is filed under the storage of one
+# of them, and goes when that does.
+_notes = WeakIdKeyDictionary()
+
+
+def _with_note(tensor: Tensor, note: _Note) -> Tensor:
+    _notes[tensor.untyped_storage()] = note
+    return tensor
+
+
+def _note_of(tensor: Tensor) -> _Note:
+    if (note := _notes.get(tensor.untyped_storage())) is None:
+        raise ValueError("A stage of moekit's layer needs the tensors that the stage before it returned, not copies.")
+    return note
 
 
 def sequence_first(padding_mask: Tensor | None) -> Tensor | None:
@@ -77,17 +141,6 @@ def sequence_first(padding_mask: Tensor | None) -> Tensor | None:
     return None if padding_mask is None else padding_mask.T.bool()
 
 
-def delayed_wgrad(experts: object, config: TransformerConfig) -> Any:
+def delayed_wgrad(experts: object, config: TransformerConfig) -> AbstractContextManager:
     """Stock's own experts read the config for themselves."""
     return experts.delaying() if config.delay_wgrad_compute and isinstance(experts, MegatronExperts) else nullcontext()
-
-
-def _with_note(tensor: Tensor, *note: Any) -> Tensor:
-    _notes[tensor.untyped_storage()] = note
-    return tensor
-
-
-def _note_of(tensor: Tensor) -> tuple[Any, ...]:
-    if (note := _notes.get(tensor.untyped_storage())) is None:
-        raise ValueError("A stage of moekit's layer needs the tensors that the stage before it returned, not copies.")
-    return note

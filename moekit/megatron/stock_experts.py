@@ -2,8 +2,7 @@
 
 from torch import Tensor, nn
 
-from moekit.config.options import ROUTER_DTYPES
-from moekit.kernels.permutation import Permutation
+from moekit.config import ROUTER_DTYPES
 from moekit.kernels.permutation_ops import permute, sort_slots, unpermute
 
 
@@ -11,7 +10,7 @@ def run_stock_experts(
     experts: nn.Module, count: int, backend: str, x: Tensor, ids: Tensor, weights: Tensor, num_routes: int | None = None
 ) -> Tensor:
     """As `GroupedMLP.forward`, for a module of `count` experts. It needs their loads on the host, which is a sync."""
-    permutation = Permutation(*sort_slots(ids, count, backend))
+    permutation = sort_slots(ids, count, backend)
     loads = permutation.group_sizes().long().cpu()
     permutation = permutation._replace(row_to_slot=permutation.row_to_slot[: int(loads.sum())])
     maps = permutation.row_to_token(), permutation.slot_to_row

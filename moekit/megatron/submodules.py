@@ -9,7 +9,7 @@ from megatron.core.transformer.moe import experts as stock_experts
 from megatron.core.transformer.moe import moe_layer as stock
 from megatron.core.transformer.moe.router import TopKRouter
 
-from moekit.config.options import BACKENDS, GROUP_SCORES, check_choice, check_count, check_values
+from moekit.config import BACKENDS, GROUP_SCORES, check_choice, check_count, check_values
 from moekit.megatron.compat import is_legacy_grouped_mlp, open_slot
 from moekit.megatron.experts import GroupedMLP, MegatronExperts, SequentialMLP, TEGroupedMLP
 from moekit.megatron.router import Router

@@ -6,7 +6,9 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from moekit.config import Config
-from moekit.moe.layer import MoELayer, without_padding
+from moekit.moe.layer import MoELayer
+from moekit.router.batch import check_input
+from moekit.router.padding import without_padding
 
 
 class MoEBlock(nn.Module):
@@ -35,7 +37,7 @@ class MoEBlock(nn.Module):
 
     def forward(self, x: Tensor, padding_mask: Tensor | None = None, cu_seqlens: Tensor | None = None) -> Tensor:
         """[..., H] -> [..., H], with the arguments of `MoELayer`. Padding's output is zero."""
-        self.moe.router._flatten(x, padding_mask)  # for its errors, which are clearer than the norm's
+        check_input(x, padding_mask, self.moe.router.weight)  # whose errors are clearer than the norm's
         x = without_padding(x, padding_mask)  # a NaN there would reach the norm's gradient
         y = x + self.dropout(self.moe(self.norm(x) if self.pre_norm else x, padding_mask, cu_seqlens))
         return y if self.pre_norm else without_padding(self.norm(y), padding_mask)

@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moekit.config.options import BACKENDS, Config, check_choice, check_config, init_methods
+from moekit.config import BACKENDS, Config, MoESpec, check_choice, init_methods
+from moekit.distributed.placement import ExpertPlacement
 from moekit.distributed.seeds import draw_seed, reseeded
 from moekit.kernels.activations import working_dtype
-from moekit.kernels.delayed import Backlog
 from moekit.kernels.fused import Options, autocast_input, fused_experts
+from moekit.kernels.op import Backlog
 from moekit.kernels.operands import ExpertWeights, PerExpert
 
 
@@ -33,22 +34,20 @@ class Experts(nn.Module):
         device: torch.device | str | None = None,
     ) -> None:
         nn.Module.__init__(self)  # not super(): a subclass may also descend from Megatron's experts
-        check_config(config, ep_size)
         check_choice("backend", backend, (None, *BACKENDS))
-        self.config, self._backend = config, backend
+        self.config = config
+        self.spec = spec = MoESpec.resolve(config, ep_size)
+        self.placement = ExpertPlacement(spec.num_experts, ep_rank, ep_size, tp_rank, tp_size)
+        self._backend = backend
         self._backlog: Backlog | None = None  # while set, the fused experts leave their weights' gradients in it
-        self.num_local_experts = config.num_moe_experts // ep_size
-        self.first_expert = ep_rank * self.num_local_experts
-
-        hidden, width = config.hidden_size, config.moe_ffn_hidden_size
-        assert width is not None  # check_config saw to it
-        if width % tp_size or (tp_size > 1 and config.add_bias_linear):
+        if spec.expert_width % tp_size or (tp_size > 1 and spec.has_linear_bias):
             raise ValueError(
-                f"expert_tensor_parallel_size={tp_size} must divide moe_ffn_hidden_size={width}, "
+                f"expert_tensor_parallel_size={tp_size} must divide moe_ffn_hidden_size={spec.expert_width}, "
                 "and needs add_bias_linear=False."
             )
-        self._slice, self._slices, width = tp_rank, tp_size, width // tp_size
-        z_width = 2 * width if config.gated_linear_unit else width
+        hidden = spec.hidden_size
+        width = spec.expert_width // tp_size
+        z_width = 2 * width if spec.gated else width
         self._create_parameters(
             (z_width, hidden),
             (hidden, width),
@@ -57,12 +56,20 @@ class Experts(nn.Module):
         if config.perform_initialization:
             self.reset_parameters()
 
+    @property
+    def num_local_experts(self) -> int:
+        return self.placement.experts_per_rank
+
+    @property
+    def first_expert(self) -> int:
+        return self.placement.local_experts.start
+
     # Megatron keeps a tensor per expert, so its experts override these two.
 
     def _create_parameters(
         self, shape1: tuple[int, int], shape2: tuple[int, int], new: Callable[..., nn.Parameter]
     ) -> None:
-        count, has_bias = self.num_local_experts, self.config.add_bias_linear
+        count, has_bias = self.num_local_experts, self.spec.has_linear_bias
         self.weight1, self.weight2 = new(count, *shape1), new(count, *shape2)
         self.bias1 = new(count, shape1[0]) if has_bias else None
         self.bias2 = new(count, shape2[0]) if has_bias else None
@@ -76,14 +83,14 @@ class Experts(nn.Module):
 
         Every rank takes one number from the CPU generator, and each expert is drawn from that plus its id.
         """
-        seed = draw_seed() + self.first_expert
+        seed = draw_seed()
         weight1, weight2, *biases = self._read_parameters()
         device = weight1[0].device
         if device.type == "meta":
             return
         device = device if device.type == "cuda" else torch.device("cpu")
-        for expert in range(self.num_local_experts):
-            with reseeded(seed + expert, device):
+        for expert, global_id in enumerate(self.placement.local_experts):
+            with reseeded(seed + global_id, device):
                 for weight, whole in zip((weight1, weight2), self._draw_expert(device), strict=True):
                     weight[expert].copy_(whole)
             for bias in biases:
@@ -92,14 +99,16 @@ class Experts(nn.Module):
 
     def _draw_expert(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """Both weights are drawn whole, and then cut to this rank's slice."""
-        config, (first, second) = self.config, init_methods(self.config)
-        halves, hidden, width = 1 + config.gated_linear_unit, config.hidden_size, config.moe_ffn_hidden_size or 0
-        weight1 = torch.empty(halves * width, hidden, dtype=torch.float32, device=device)
-        weight2 = weight1.new_empty(hidden, width)
-        first(weight1)
-        second(weight2)
-        rows = weight1.view(halves, self._slices, -1, hidden)[:, self._slice].flatten(0, 1)
-        return rows, weight2.chunk(self._slices, dim=1)[self._slice]
+        spec = self.spec
+        halves = 2 if spec.gated else 1
+        weight1 = torch.empty(halves * spec.expert_width, spec.hidden_size, dtype=torch.float32, device=device)
+        weight2 = weight1.new_empty(spec.hidden_size, spec.expert_width)
+        for initialise, weight in zip(init_methods(self.config), (weight1, weight2), strict=True):
+            initialise(weight)
+        slices = self.placement.tp_size
+        own = self.placement.tp_rank
+        rows = weight1.view(halves, slices, -1, spec.hidden_size)[:, own].flatten(0, 1)
+        return rows, weight2.chunk(slices, dim=1)[own]
 
     def _weigh_input(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """With `moe_apply_probs_on_input`, a token's one weight scales the expert's input and not its output."""
@@ -142,9 +151,14 @@ class GroupedMLP(Experts):
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, num_routes: int | None = None) -> Tensor:
         """As `SequentialMLP.forward`. `num_routes`, if given, must be at least the number of ids that are not -1."""
-        config, (x, weights) = self.config, self._weigh_input(x, expert_ids, weights)
-        backend = self._backend or getattr(config, "backend", "auto")
-        limits = config.activation_func_clamp_value, float(config.glu_linear_offset)
-        fusion = config.gradient_accumulation_fusion and hasattr(next(self.parameters()), "main_grad")
-        options = Options(config.activation_func, backend, *limits, fusion, self._backlog)
+        config = self.config
+        x, weights = self._weigh_input(x, expert_ids, weights)
+        options = Options(
+            activation=config.activation_func,
+            backend=self._backend or getattr(config, "backend", "auto"),
+            clamp=config.activation_func_clamp_value,
+            offset=float(config.glu_linear_offset),
+            into_main_grad=config.gradient_accumulation_fusion and hasattr(next(self.parameters()), "main_grad"),
+            backlog=self._backlog,
+        )
         return fused_experts(x, expert_ids, weights, self._read_parameters(), options, num_routes)

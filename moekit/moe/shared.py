@@ -1,10 +1,13 @@
 """The shared expert: a dense MLP that every token goes through, on its own rank."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
-from moekit.config.options import Config, init_methods
+from moekit.config import Config, init_methods
 from moekit.moe.experts import activate
+from moekit.router.padding import without_padding
 
 
 class SharedExpert(nn.Module):
@@ -36,3 +39,8 @@ class SharedExpert(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         y = self.linear_fc2(activate(self.linear_fc1(x), self.config))
         return y if self.gate_weight is None else y * nn.functional.linear(x, self.gate_weight).sigmoid()
+
+
+def run_shared_expert(expert: Callable[[Tensor], Tensor], x: Tensor, padding_mask: Tensor | None) -> Tensor:
+    """[..., H] -> [..., H]. Padding is not read, and its output is zero."""
+    return without_padding(expert(without_padding(x, padding_mask)), padding_mask)

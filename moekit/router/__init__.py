@@ -1,1 +1,1 @@
-"""Which experts each token goes to, and with what weights. Start at router.py."""
+"""Choosing each token's experts. Start at router.py, which composes the parts in the other files."""

@@ -1,100 +1,99 @@
 """Which of the router's losses apply, over which ranks' tokens, and how heavily. losses.py has the formulas."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from moekit.config.options import Config, balance_coefficients
-from moekit.kernels.routing import Routed, Rule, fill_padding, probabilities, scores_of
+from moekit.config import Config, balance_coefficients
+from moekit.distributed.collectives import summed
+from moekit.kernels.routing import fill_padding, probabilities, scores_of
 from moekit.kernels.selection import top_k
-from moekit.router.losses import AttachLoss, RunningBalance, balance_slopes, sequence_balance_loss, summed
-
-
-class Noise(NamedTuple):
-    clean: Tensor  # [T, E], the logits before it
-    spread: Tensor  # [T, E], its standard deviation
-
-
-class Batch(NamedTuple):
-    """What the router has made of this rank's tokens."""
-
-    shape: torch.Size  # of the input, without H
-    logits: Tensor  # [T, E]
-    padding: Tensor | None  # [T]
-    cu_seqlens: Tensor | None
-    num_tokens: Tensor  # that are not padding
-    rule: Rule
-    routed: Routed
-    noise: Noise | None
+from moekit.router.batch import Batch, Count, Routing, at_least_one
+from moekit.router.losses import AttachLoss, GateLosses, RunningBalance, balance_slopes, sequence_balance_loss
 
 
 class Balancer:
     """`sequence_group` holds the ranks that split the same sequences, and `batch_group` all that share a batch.
 
-    A loss over a group's tokens is the sum of its ranks' parts. Megatron overrides the methods without an underscore.
+    A loss over a group's tokens is the sum of its ranks' parts.
     """
 
     def __init__(self, config: Config, sequence_group: ProcessGroup | None, batch_group: ProcessGroup | None) -> None:
-        self.config, self.sequence_group, self.batch_group = config, sequence_group, batch_group
+        self.sequence_group = sequence_group
+        self.batch_group = batch_group
         self.splits = 1 if sequence_group is None else sequence_group.size()
         self.has_collectives = self.splits > 1 or "global_aux_loss" in balance_coefficients(config)
-        self.scale = torch.ones((), dtype=torch.float64, device="cpu")
-        # For `global_aux_loss`: a count per expert since the step began, and then the number of micro-batches.
-        self.step_counts = torch.zeros(config.num_moe_experts + 1, dtype=torch.int64, device="cpu")
+        self.has_expert_bias = config.moe_router_enable_expert_bias
+        with torch.inference_mode(False):  # these change in place, in any mode
+            self.scale = torch.ones((), dtype=torch.float64, device="cpu")
+            # For `global_aux_loss`: a count per expert since the step began, and then the number of micro-batches.
+            self.step_counts = torch.zeros(config.num_moe_experts + 1, dtype=torch.int64, device="cpu")
 
-    def __call__(self, weights: Tensor, batch: Batch, gate_losses: dict[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """`weights` with the losses attached, and for the statistics this rank's balance, z and `gate_losses`.
+    def move_to(self, device: torch.device) -> None:
+        self.scale = self.scale.to(device)
+        self.step_counts = self.step_counts.to(device)
 
-        A gate's own losses train in the place of `aux_loss`, each with its coefficient.
-        """
-        config, routed, k = self.config, batch.routed, batch.rule.k
-        counts = summed(routed.free_counts, self.sequence_group)
-        group_tokens = counts.sum() // k
-        coefficients = balance_coefficients(config)
-        if gate_losses and (shared := coefficients.pop("aux_loss", 0)):
-            coefficients |= dict.fromkeys(gate_losses, shared)
-        if config.moe_z_loss_coeff:
-            coefficients["z_loss"] = config.moe_z_loss_coeff
+    def __call__(self, routing: Routing, batch: Batch, gate_losses: GateLosses) -> tuple[Routing, list[Tensor]]:
+        """`routing` with the losses attached, and for the statistics this rank's balance, z and gate losses."""
+        sums = batch.top_k
+        k = batch.rule.k
+        counts = summed(sums.free_counts, self.sequence_group)
+        group_tokens = batch.num_tokens if self.splits == 1 else counts.sum() // k
+        losses = {
+            "aux_loss": (sums.prob_sums * balance_slopes(counts, k, sums.prob_sums.dtype, group_tokens)).sum(),
+            "z_loss": sums.square_sum / at_least_one(self.z_divisor(batch, group_tokens)),
+            **gate_losses(batch, self.sequence_group),
+        }
+        for_statistics = self._as_if_alone(losses, batch)
 
-        aux = (routed.prob_sums * balance_slopes(counts, k, routed.prob_sums.dtype)).sum()
-        losses = {"aux_loss": aux, "z_loss": routed.square_sum / self.z_divisor(batch, group_tokens).clamp(min=1)}
-        losses |= gate_losses
+        coefficients = dict(batch.options.loss_coefficients)
+        if gate_losses.names and "aux_loss" in coefficients:  # they train in its place
+            coefficients |= dict.fromkeys(gate_losses.names, coefficients.pop("aux_loss"))
         if "seq_aux_loss" in coefficients:
             losses["seq_aux_loss"] = self._by_sequence(batch)
-        self.log_first_pass({name: losses[name].detach() for name in coefficients if name in losses})
+        self.log_first_pass({name: losses[name] for name in coefficients if name in losses})
         if "global_aux_loss" in coefficients:
-            all_counts = summed(routed.free_counts, self.batch_group)  # in any grad mode, which ranks may differ in
+            all_counts = summed(sums.free_counts, self.batch_group)  # in any grad mode, which ranks may differ in
             if torch.is_grad_enabled():
                 losses["global_aux_loss"] = self._over_the_step(batch, all_counts)
 
-        for name, coefficient in coefficients.items():
-            if name in losses and losses[name].requires_grad:
-                # Megatron's per-token loss is a sum, which it divides by the token count after backward.
-                times = self.tokens_for(name, batch, group_tokens) if config.calculate_per_token_loss else 1
-                weights = self.attach(weights, name, coefficient * times * losses[name])
-        z_loss = routed.square_sum.detach() / batch.num_tokens.clamp(min=1)
-        whole_aux, *whole_others = (part.detach() * self.splits for part in (aux, *gate_losses.values()))
-        return weights, [whole_aux, z_loss, *whole_others]
+        terms = [
+            losses[name] * (coefficient * self.factor(name, batch, group_tokens))
+            for name, coefficient in coefficients.items()
+            if name in losses and losses[name].requires_grad
+        ]
+        if terms:
+            routing = Routing(routing.expert_ids, self.attach(routing.weights, sum(terms[1:], terms[0])))
+        return routing, for_statistics
+
+    def _as_if_alone(self, losses: dict[str, Tensor], batch: Batch) -> list[Tensor]:
+        """Values whose mean over the ranks, and not whose sum, is the loss."""
+        if self.splits == 1:
+            return [loss.detach() for loss in losses.values()]
+        z_loss = batch.top_k.square_sum.detach() / at_least_one(batch.num_tokens)
+        return [z_loss if name == "z_loss" else loss.detach() * self.splits for name, loss in losses.items()]
 
     def _by_sequence(self, batch: Batch) -> Tensor:
-        logits, (_, _, padding, cu_seqlens, _, rule, routed, _) = batch.logits.to(batch.routed.weights.dtype), batch
-        free_ids = routed.ids
-        if rule.keep < rule.num_groups or self.config.moe_router_enable_expert_bias:
-            free_ids = fill_padding(top_k(scores_of(logits.detach(), rule), rule.k), padding, -1)
+        logits = batch.logits.to(batch.top_k.weights.dtype)
+        rule = batch.rule
+        free_ids = batch.top_k.ids
+        if rule.limits_groups or self.has_expert_bias:
+            free_ids = fill_padding(top_k(scores_of(logits.detach(), rule), rule.k), batch.padding, -1)
         positions, length = self.positions(batch.shape, logits.device)
-        if cu_seqlens is None:
-            sequences, count = positions // max(length, 1), self.num_sequences(batch.shape)
-        else:  # tokens past the last boundary make one more sequence
-            _check_boundaries(cu_seqlens, len(logits))
-            sequences, count = torch.searchsorted(cu_seqlens.to(positions), positions, right=True) - 1, len(cu_seqlens)
-        probs = fill_padding(probabilities(logits, rule), padding)
+        if batch.cu_seqlens is None:
+            sequences = positions // max(length, 1)
+            count = self.num_sequences(batch.shape)
+        else:
+            _check_boundaries(batch.cu_seqlens, len(logits))
+            sequences = torch.searchsorted(batch.cu_seqlens.to(positions), positions, right=True) - 1
+            count = len(batch.cu_seqlens)  # tokens past the last boundary make one more sequence
+        probs = fill_padding(probabilities(logits, rule), batch.padding)
         return sequence_balance_loss(probs, free_ids, sequences, count, self.sequence_group)
 
     def _over_the_step(self, batch: Batch, counts: Tensor) -> Tensor:
         """The balance loss with each expert's mean count over the step so far, on all ranks."""
-        prob_sums, k = batch.routed.prob_sums.detach(), batch.rule.k
+        prob_sums = batch.top_k.prob_sums.detach()
+        k = batch.rule.k
 
         def take_slopes() -> Tensor:
             self.step_counts[:-1] += counts
@@ -103,7 +102,9 @@ class Balancer:
             self.log("global_aux_loss", (prob_sums * slopes).sum())
             return slopes
 
-        return RunningBalance.apply(batch.routed.prob_sums, take_slopes)
+        return RunningBalance.apply(batch.top_k.prob_sums, take_slopes)
+
+    # The conventions of plain PyTorch. Megatron's balancer and `shard`'s have others.
 
     def positions(self, shape: torch.Size, device: torch.device) -> tuple[Tensor, int]:
         """Each token's place [T] if the sequences are laid end to end, and their length. The input is [..., S, H]."""
@@ -112,14 +113,14 @@ class Balancer:
     def num_sequences(self, shape: torch.Size) -> int:
         return shape[:-1].numel()
 
-    def z_divisor(self, batch: Batch, group_tokens: Tensor) -> Tensor:
+    def z_divisor(self, batch: Batch, group_tokens: Count) -> Count:
         return group_tokens
 
-    def tokens_for(self, name: str, batch: Batch, group_tokens: Tensor) -> Tensor:
-        """What turns the loss `name` from a mean into a sum."""
-        return group_tokens
+    def factor(self, name: str, batch: Batch, group_tokens: Count) -> Tensor | float:
+        """What multiplies the loss `name`, beside its coefficient. A per-token loss is a sum, and not a mean."""
+        return group_tokens if batch.options.per_token_loss else 1
 
-    def attach(self, carrier: Tensor, name: str, loss: Tensor) -> Tensor:
+    def attach(self, carrier: Tensor, loss: Tensor) -> Tensor:
         return AttachLoss.apply(carrier, loss, self.scale)
 
     def set_scale(self, scale: float | Tensor) -> None:

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from moekit.router.replay import Tape
 from moekit.router.router import Router
 from moekit.router.statistics import LayerStats
 
@@ -17,12 +18,12 @@ def set_aux_loss_scale(model: nn.Module, scale: float | Tensor) -> None:
     Megatron's schedules do this themselves.
     """
     for router in routers_of(model).values():
-        router._balancer.set_scale(scale.detach().reshape(()) if isinstance(scale, Tensor) else scale)
+        router.router_parts.balancer.set_scale(scale.detach().reshape(()) if isinstance(scale, Tensor) else scale)
 
 
 def collect_stats(model: nn.Module) -> list[LayerStats]:
     """One record per MoE layer, in the model's order, covering the calls since the last collection."""
-    return [router._stats.pop(name) for name, router in routers_of(model).items()]
+    return [router.router_parts.statistics.pop(name) for name, router in routers_of(model).items()]
 
 
 @torch.no_grad()
@@ -34,41 +35,43 @@ def update_expert_bias(model: nn.Module, group: dist.ProcessGroup | None = None)
     """
     for router in routers_of(model).values():
         router.reset_global_aux_loss_tracker()
-        bias, load = router.expert_bias, router.local_tokens_per_expert
-        if bias is not None and load is not None:
-            if dist.is_initialized():
-                dist.all_reduce(load, group=group or router._replicas)
-            if not router.frozen_expert_bias:
-                bias.add_((load.sum() - load * len(load)).sign(), alpha=router.config.moe_router_bias_update_rate)
-            load.zero_()
+        if router.expert_bias is not None and router.local_tokens_per_expert is not None:
+            rate = 0 if router.frozen_expert_bias else router.config.moe_router_bias_update_rate
+            router.router_parts.bias_rule.update(router.expert_bias, router.local_tokens_per_expert, rate, group)
 
 
 @contextmanager
 def record_routing(model: nn.Module) -> Iterator[dict[str, Tensor]]:
     """Gives a dictionary that one forward pass fills with each layer's expert ids [T, k], before any are dropped."""
-    routers, recording = routers_of(model), dict[str, Tensor]()
-    for name, router in routers.items():
-        router._tape.name, router._tape.recording = name, recording
+    tapes = _tapes_of(model)
+    recording: dict[str, Tensor] = {}
+    for name, tape in tapes.items():
+        tape.name = name
+        tape.recording = recording
     try:
         yield recording
     finally:
-        for router in routers.values():
-            router._tape.recording = None
+        for tape in tapes.values():
+            tape.recording = None
 
 
 @contextmanager
 def replay_routing(model: nn.Module, recording: Mapping[str, Tensor]) -> Iterator[None]:
     """Make each layer use its ids in `recording`. With activation checkpointing, run backward inside this too."""
-    routers = routers_of(model)
-    if set(recording) != set(routers):
-        raise ValueError(f"The recording has the layers {list(recording)}, but the model has {list(routers)}.")
-    for name, router in routers.items():
-        router._tape.playing = recording[name]
+    tapes = _tapes_of(model)
+    if set(recording) != set(tapes):
+        raise ValueError(f"The recording has the layers {list(recording)}, but the model has {list(tapes)}.")
+    for name, tape in tapes.items():
+        tape.playing = recording[name]
     try:
         yield
     finally:
-        for router in routers.values():
-            router._tape.playing = None
+        for tape in tapes.values():
+            tape.playing = None
+
+
+def _tapes_of(model: nn.Module) -> dict[str, Tape]:
+    return {name: router.router_parts.selector.tape for name, router in routers_of(model).items()}
 
 
 def routers_of(model: nn.Module) -> dict[str, Router]:

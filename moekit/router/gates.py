@@ -5,15 +5,18 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
+from moekit.distributed.collectives import summed
 from moekit.kernels.activations import working_dtype
 from moekit.kernels.permutation import count_slots
 from moekit.kernels.routing import fill_padding
-from moekit.router.balancer import Batch, Noise
-from moekit.router.capacity import over_capacity
-from moekit.router.gating import gate
-from moekit.router.losses import balance_slopes, squared_variation, summed
+from moekit.router.batch import Batch, Noise, Routing
+from moekit.router.capacity import Capacity, drop, over_capacity
+from moekit.router.gating import NoNoise, linear
+from moekit.router.losses import GateLosses, balance_slopes, squared_variation
 from moekit.router.router import Router
+from moekit.router.statistics import RunningStats
 
 _LEAST_NOISE = 0.01  # the load loss divides by the noise's spread
 
@@ -21,12 +24,15 @@ _LEAST_NOISE = 0.01  # the load loss divides by the noise's spread
 class NoisyRouter(Router):
     """Shazeer et al. (arXiv 1701.06538): top-k of logits with learned Gaussian noise, from weights that start at 0."""
 
-    _gate_loss_names = ("importance_loss", "load_loss")
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.noise_weight = nn.Parameter(torch.zeros_like(self.weight))
         vars(self.noise_weight).update(vars(self.weight))  # Megatron's marks: it is reduced as the weight is
+        self.compose(
+            noise=LearnedNoise(),
+            gate_losses=ImportanceAndLoad(),
+            statistics=RunningStats(len(self.weight), ImportanceAndLoad.names),
+        )
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -34,62 +40,88 @@ class NoisyRouter(Router):
         for parameter in self.parameters():
             parameter.zero_()
 
-    def _add_noise(self, logits: Tensor, tokens: Tensor, padding: Tensor | None) -> tuple[Tensor, Noise | None]:
-        if not self.training:
+
+class LearnedNoise(NoNoise):
+    def __call__(
+        self, router: Any, logits: Tensor, tokens: Tensor, padding: Tensor | None
+    ) -> tuple[Tensor, Noise | None]:
+        if not router.training:
             return logits, None
         wide = working_dtype(logits.dtype)
-        spread = F.softplus(gate(tokens, self.noise_weight, None, padding, logits.dtype).to(wide)) + _LEAST_NOISE
+        spread = F.softplus(linear(tokens, router.noise_weight, None, padding, logits.dtype).to(wide)) + _LEAST_NOISE
         return logits + torch.randn_like(spread) * spread, Noise(logits.to(wide), spread)
 
-    def _gate_losses(self, batch: Batch) -> list[Tensor]:
+
+class ImportanceAndLoad(GateLosses):
+    names = ("importance_loss", "load_loss")
+
+    def __call__(self, batch: Batch, sequence_group: ProcessGroup | None) -> dict[str, Tensor]:
         assert batch.noise is not None
-        (clean, spread), (ids, weights, *_), k = batch.noise, batch.routed, batch.rule.k
-        gates = torch.zeros_like(clean).scatter_add(1, ids.clamp(min=0), weights)
+        clean, spread = batch.noise
+        k = batch.rule.k
+        gates = torch.zeros_like(clean).scatter_add(1, batch.top_k.ids.clamp(min=0), batch.top_k.weights)
         # An expert's chance of being chosen if its own noise were drawn again: it must beat the k-th of the others.
         best = F.pad(batch.logits, (0, 1), value=-1e9).topk(k + 1).values  # with k = E there is nobody to beat
         rival = torch.where(batch.logits > best[:, k:], best[:, k:], best[:, k - 1 : k])
         chances = fill_padding(torch.special.ndtr((clean - rival) / spread), batch.padding)
-        return [squared_variation(each.sum(0), self._balancer.sequence_group) for each in (gates, chances)]
+        return {
+            "importance_loss": squared_variation(gates.sum(0), sequence_group),
+            "load_loss": squared_variation(chances.sum(0), sequence_group),
+        }
 
 
 class SwitchRouter(Router):
     """Fedus et al. (arXiv 2101.03961). Its maths are all options of the config, which `GATES` sets."""
 
-    def _drop(self, ids: Tensor, weights: Tensor, num_tokens: Tensor) -> tuple[Tensor, Tensor]:
-        return super()._drop(ids, weights, num_tokens) if self.training else (ids, weights)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.compose(capacity=Capacity(applies_in_eval=False))
 
 
 class GShardRouter(Router):
     """Lepikhin et al. (arXiv 2006.16668): top-2, in which a light second expert is likely to be skipped."""
 
-    _gate_loss_names = ("first_choice_loss",)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.compose(
+            capacity=RandomSecondExpert(),
+            gate_losses=FirstChoiceLoss(),
+            statistics=RunningStats(len(self.weight), FirstChoiceLoss.names),
+        )
 
-    def _drop(self, ids: Tensor, weights: Tensor, num_tokens: Tensor) -> tuple[Tensor, Tensor]:
-        if not self.training:
-            return ids, weights
-        first, second = weights.detach().unbind(1)
+
+class RandomSecondExpert(Capacity):
+    def __call__(self, routing: Routing, batch: Batch) -> Routing:
+        if not batch.training:
+            return routing
+        first, second = routing.weights.detach().unbind(1)
         skipped = torch.rand_like(second) * (first + second) >= 2 * second
         dropped = F.pad(skipped[:, None], (1, 0))
-        if self.config.moe_expert_capacity_factor is not None:  # transposed, so that all first choices queue first
-            queue, policy = ids.masked_fill(dropped, -1).T, self.config.moe_token_drop_policy
-            dropped = dropped | over_capacity(queue, weights.T, self._capacity(num_tokens), policy).T
-        return ids.masked_fill(dropped, -1), weights.masked_fill(dropped, 0)
-
-    def _gate_losses(self, batch: Batch) -> list[Tensor]:
-        routed = batch.routed
-        counts = summed(count_slots(routed.ids[:, :1], len(self.weight)), self._balancer.sequence_group)
-        return [(routed.prob_sums * balance_slopes(counts, 1, routed.prob_sums.dtype)).sum()]
+        if batch.options.capacity_factor is not None:
+            queue = routing.expert_ids.masked_fill(dropped, -1).T  # transposed, so that all first choices queue first
+            dropped = dropped | over_capacity(queue, routing.weights.T, batch).T
+        return drop(routing, dropped)
 
 
-class Gate(NamedTuple):
+class FirstChoiceLoss(GateLosses):
+    names = ("first_choice_loss",)
+
+    def __call__(self, batch: Batch, sequence_group: ProcessGroup | None) -> dict[str, Tensor]:
+        prob_sums = batch.top_k.prob_sums
+        counts = summed(count_slots(batch.top_k.ids[:, :1], len(prob_sums)), sequence_group)
+        return {"first_choice_loss": (prob_sums * balance_slopes(counts, 1, prob_sums.dtype)).sum()}
+
+
+class NamedGate(NamedTuple):
     router: type[Router]
     fields: dict[str, Any]  # of the config
+    loss_names: tuple[str, ...] = ()
 
 
 GATES = {
-    "naive": Gate(Router, {}),
-    "noisy": Gate(NoisyRouter, {}),
-    "switch": Gate(
+    "naive": NamedGate(Router, {}),
+    "noisy": NamedGate(NoisyRouter, {}, ImportanceAndLoad.names),
+    "switch": NamedGate(
         SwitchRouter,
         {
             "moe_router_topk": 1,
@@ -99,10 +131,17 @@ GATES = {
             "moe_token_drop_policy": "position",
         },
     ),
-    "gshard": Gate(
-        GShardRouter, {"moe_router_topk": 2, "moe_expert_capacity_factor": 1.0, "moe_token_drop_policy": "position"}
+    "gshard": NamedGate(
+        GShardRouter,
+        {"moe_router_topk": 2, "moe_expert_capacity_factor": 1.0, "moe_token_drop_policy": "position"},
+        FirstChoiceLoss.names,
     ),
 }
+
+
+def gate_loss_names(router: type[Router]) -> tuple[str, ...]:
+    """For a pipeline stage that has no such router to ask."""
+    return tuple(name for gate in GATES.values() if issubclass(router, gate.router) for name in gate.loss_names)
 
 
 def router_class(gate: object) -> type[Router]:

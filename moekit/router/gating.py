@@ -1,27 +1,57 @@
-"""The gating GEMM: tokens to logits."""
+"""The gate: from tokens to logits."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from moekit.kernels import eager
 from moekit.kernels.cpu.gemm import matmul
 from moekit.kernels.routing import fill_padding
+from moekit.router.batch import Noise
+from moekit.router.options import RouterOptions
 
 
-def gate(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """`x·Wᵀ + b` in `dtype`, whatever autocast says, with padding tokens read as zeros."""
-    return eager.call(_Gating.apply, _logits, x, weight, bias, padding, dtype)
+@dataclass(frozen=True)
+class Gate:
+    """What the options do to the gating GEMM's input and output."""
+
+    jitters_in_eval: bool = False
+
+    def jitter(self, tokens: Tensor, options: RouterOptions, training: bool) -> Tensor:
+        if options.jitter is None or not (training or self.jitters_in_eval):
+            return tokens
+        low = tokens.new_full((), 1 - options.jitter)
+        high = tokens.new_full((), 1 + options.jitter)
+        return tokens * (low + torch.rand_like(tokens) * (high - low))
+
+    def force_balance(self, router: nn.Module, logits: Tensor, options: RouterOptions) -> Tensor:
+        """For benchmarks: random logits, through which the gradient passes as if they were the real ones."""
+        return torch.randn_like(logits) + (logits - logits.detach()) if options.forces_balance else logits
 
 
-def _logits(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Tensor | None, dtype: torch.dtype) -> Tensor:
+class NoNoise:
+    def __call__(
+        self, router: nn.Module, logits: Tensor, tokens: Tensor, padding: Tensor | None
+    ) -> tuple[Tensor, Noise | None]:
+        """The `logits` [T, E] of `tokens` [T, H] with noise, and what the gate's losses need to know of it."""
+        return logits, None
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """`x` [T, H] · `weight`ᵀ + `bias` in `dtype`, whatever autocast says, with `padding` [T] read as zeros."""
+    function = _linear if eager.is_plain_inference(x) else _Linear.apply
+    return function(x, weight, bias, padding, dtype)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Tensor | None, dtype: torch.dtype) -> Tensor:
     with eager.without_autocast(x):
         return F.linear(fill_padding(x, padding).to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
 
 
-class _Gating(torch.autograd.Function):
+class _Linear(torch.autograd.Function):
     """Plain autograd would keep the cast or masked copy of x. This keeps x itself, as the experts do."""
 
     @staticmethod
@@ -29,7 +59,7 @@ class _Gating(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, padding: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         ctx.save_for_backward(x, weight, padding)
-        return _logits(x, weight, bias, padding, dtype)
+        return _linear(x, weight, bias, padding, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -5,22 +5,36 @@ from functools import cache
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from moekit.distributed.collectives import summed
+from moekit.kernels import eager
 from moekit.kernels.permutation import count_slots
-from moekit.router.statistics import is_recompute
+from moekit.router.batch import Batch, Count
+from moekit.router.recompute import is_recompute
 
 
-def balance_slopes(counts: Tensor, k: int, dtype: torch.dtype, num_tokens: Tensor | None = None) -> Tensor:
+class GateLosses:
+    """A gate's own losses, which train in the place of `aux_loss`. The plain gate has none."""
+
+    names: tuple[str, ...] = ()
+
+    def __call__(self, batch: Batch, sequence_group: ProcessGroup | None) -> dict[str, Tensor]:
+        """This rank's part of each, in the order of `names`."""
+        return {}
+
+
+def balance_slopes(counts: Tensor, k: int, dtype: torch.dtype, num_tokens: Count | None = None) -> Tensor:
     """The Switch Transformer's loss `E · Σ f·P`, which is 1 under an even load, per unit of probability.
 
     f is each expert's share of the routes, from `counts` [..., E], and P its mean probability. So the loss is the sum
     of these slopes times the tokens' probabilities, and ranks that share the counts each have a part of that sum.
     """
-    tokens = (counts.sum(-1, keepdim=True) // k if num_tokens is None else num_tokens).clamp(min=1).to(dtype)
-    return counts * (counts.shape[-1] / k / tokens.square())
+    if num_tokens is None:
+        num_tokens = counts.sum(-1, keepdim=True) // k
+    tokens = num_tokens.clamp(min=1).to(dtype) if isinstance(num_tokens, Tensor) else max(num_tokens, 1)
+    return counts.to(dtype) * (counts.shape[-1] / k / tokens**2)
 
 
 def sequence_balance_loss(
@@ -30,7 +44,8 @@ def sequence_balance_loss(
 
     `probs` [T, E] are 0 and `ids` [T, k] are -1 for padding. `sequences` [T] says which one each token is in.
     """
-    (_, num_experts), k = probs.shape, ids.shape[1]
+    num_experts = probs.shape[1]
+    k = ids.shape[1]
     cells = torch.where(ids < 0, -1, sequences[:, None] * num_experts + ids)
     counts = summed(count_slots(cells, num_sequences * num_experts), group).view(num_sequences, num_experts)
     slopes = balance_slopes(counts, k, probs.dtype) / counts.any(1).sum().clamp(min=1)
@@ -42,13 +57,6 @@ def squared_variation(amounts: Tensor, group: ProcessGroup | None) -> Tensor:
     totals = summed(amounts.detach(), group) + (amounts - amounts.detach())
     whole = totals.var(correction=0) / totals.mean().square().clamp(min=1e-10)
     return whole if group is None else whole - whole.detach() * (1 - 1 / group.size())
-
-
-def summed(counts: Tensor, group: ProcessGroup | None) -> Tensor:
-    if group is not None and group.size() > 1:
-        counts = counts.clone()
-        dist.all_reduce(counts, group=group)
-    return counts
 
 
 class RunningBalance(torch.autograd.Function):
@@ -78,13 +86,14 @@ class AttachLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        return grad, _read_late(ctx.scale, grad), None
+        read = _read_late if eager.is_plain(grad) else _read_late_op
+        return grad, read(ctx.scale, grad), None
 
 
-@torch.library.custom_op("moekit::read_late", mutates_args=())
 def _read_late(scale: Tensor, grad: Tensor) -> Tensor:
     """`scale` in `grad`'s dtype. An op that takes a gradient is one that no compiler moves into the forward pass."""
     return scale.to(grad.dtype, copy=True)
 
 
-_read_late.register_fake(lambda scale, grad: grad.new_empty(()))
+_read_late_op = torch.library.custom_op("moekit::read_late", _read_late, mutates_args=())
+_read_late_op.register_fake(lambda scale, grad: grad.new_empty(()))

@@ -1,27 +1,8 @@
-"""Routing with ids that were chosen earlier. The weights still come from today's logits, so the router learns."""
+"""Recording a router's choices, and playing them back."""
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from moekit.kernels.activations import working_dtype
-from moekit.kernels.op import check_ids
-from moekit.kernels.routing import Rule, fill_padding, scores_of, weights_of
-from moekit.router.statistics import is_recompute
-
-
-def force(logits: Tensor, padding: Tensor | None, ids: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
-    """The ids and weights [T, k] for `ids` [..., k], in which -1 is no expert."""
-    (count, num_experts), k = logits.shape, rule.k
-    if ids.dtype not in (torch.int64, torch.int32, torch.int16) or ids.shape[-1:] != (k,) or ids.numel() != count * k:
-        raise ValueError(f"expert_ids must be integers [{count}, {k}], but are {ids.dtype} {list(ids.shape)}.")
-    ids = fill_padding(ids.reshape(count, k).to(logits.device, torch.int64), padding, -1)
-    if not torch.compiler.is_compiling():
-        check_ids(ids, num_experts, ids.numel())
-    scores = scores_of(logits.to(working_dtype(logits.dtype)), rule)
-    nothing = torch.finfo(scores.dtype).min if rule.score == "softmax" and rule.normalises else 0
-    weights = weights_of(F.pad(scores, (1, 0), value=nothing), ids + 1, rule)
-    return ids, weights.masked_fill(ids < 0, 0)
+from moekit.router.recompute import is_recompute
 
 
 class Tape:

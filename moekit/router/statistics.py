@@ -6,6 +6,12 @@ import torch
 from torch import Tensor
 
 from moekit.kernels import eager
+from moekit.kernels.permutation import count_slots
+from moekit.router.batch import Batch, Count, Routing
+from moekit.router.recompute import backward_may_follow, is_recompute
+
+_ROUTES_ASKED_FOR = -2  # places in the totals, after a count per expert
+_CALLS_WITH_LOSSES = -1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,37 +30,40 @@ class RunningStats:
     """Totals that change in place, so that a compiled layer or a replayed CUDA graph goes on counting."""
 
     def __init__(self, num_experts: int, gate_loss_names: tuple[str, ...] = ()) -> None:
+        self.num_experts = num_experts
         self.gate_loss_names = gate_loss_names
-        # A count per expert, then the routes asked for, then the calls that had losses.
-        self.counts = torch.zeros(num_experts + 2, dtype=torch.int64, device="cpu")
-        self.losses = torch.zeros(2 + len(gate_loss_names), dtype=torch.float64, device="cpu")
+        with torch.inference_mode(False):  # they change in any mode
+            self.counts = torch.zeros(num_experts + 2, dtype=torch.int64, device="cpu")
+            self.losses = torch.zeros(2 + len(gate_loss_names), dtype=torch.float64, device="cpu")
 
     def move_to(self, device: torch.device) -> None:
-        self.counts, self.losses = self.counts.to(device), self.losses.to(device)
+        self.counts = self.counts.to(device)
+        self.losses = self.losses.to(device)
 
-    def add(self, counts: Tensor, num_tokens: Tensor, k: int, losses: list[Tensor], load: Tensor | None) -> None:
-        """`counts` are also added to `load`, if given."""
-        eager.call(
-            _add_op,
-            _add_unless_recomputing,
-            self.counts,
-            self.losses,
-            [] if load is None else [load],
-            counts,
-            num_tokens,
-            k,
-            losses,
-        )
+    def add(self, routing: Routing, batch: Batch, losses: list[Tensor], load: Tensor | None) -> None:
+        """A call that trains is also added to `load` [E], which the expert bias follows."""
+        counts = batch.top_k.counts
+        if routing.expert_ids is not batch.top_k.ids:
+            counts = count_slots(routing.expert_ids, self.num_experts)
+        loads = [load] if load is not None and batch.training and backward_may_follow() else []
+        add = _add_unless_recomputing if eager.is_plain(batch.logits) else _add_op
+        add(self.counts, self.losses, loads, counts, batch.num_tokens, batch.rule.k, losses)
 
     def pop(self, name: str) -> LayerStats:
-        counts, (asked, calls) = self.counts[:-2].to("cpu", copy=True), self.counts[-2:].tolist()
-        aux_loss, z_loss, *others = (self.losses / calls).tolist() if calls else (None, None)
+        counts = self.counts.to("cpu", copy=True)
+        totals = counts.tolist()
+        calls = totals[_CALLS_WITH_LOSSES]
+        means = [total / calls for total in self.losses.tolist()] if calls else []
+        aux_loss, z_loss = means[:2] or (None, None)
         self.counts.zero_()
         self.losses.zero_()
-        dropped = asked - int(counts.sum())
-        by_name: dict = dict(zip(self.gate_loss_names, others, strict=False))
         return LayerStats(
-            name=name, tokens_per_expert=counts, dropped=dropped, aux_loss=aux_loss, z_loss=z_loss, gate_losses=by_name
+            name=name,
+            tokens_per_expert=counts[: self.num_experts],
+            dropped=totals[_ROUTES_ASKED_FOR] - sum(totals[: self.num_experts]),
+            aux_loss=aux_loss,
+            z_loss=z_loss,
+            gate_losses=dict(zip(self.gate_loss_names, means[2:], strict=False)),
         )
 
 
@@ -63,34 +72,25 @@ def _add_unless_recomputing(
     loss_totals: Tensor,
     loads: list[Tensor],
     counts: Tensor,
-    num_tokens: Tensor,
+    num_tokens: Count,
     k: int,
     losses: list[Tensor],
 ) -> None:
     if is_recompute():
         return
-    for total in (count_totals[:-2], *loads):
+    for total in (count_totals[:_ROUTES_ASKED_FOR], *loads):
         total.add_(counts)
-    count_totals[-2].add_(num_tokens, alpha=k)
+    count_totals[_ROUTES_ASKED_FOR].add_(num_tokens, alpha=k)
     if losses:
-        count_totals[-1].add_(num_tokens > 0)
+        count_totals[_CALLS_WITH_LOSSES].add_(num_tokens > 0)
         loss_totals.add_(torch.stack(losses))
 
 
 # An op, so that the question is asked at each run and not once, when a graph is traced.
 _add_op = torch.library.custom_op(
-    "moekit::add_to_stats", _add_unless_recomputing, mutates_args=("count_totals", "loss_totals", "loads")
+    "moekit::add_to_stats",
+    _add_unless_recomputing,
+    mutates_args=("count_totals", "loss_totals", "loads"),
+    schema="(Tensor(a0!) count_totals, Tensor(a1!) loss_totals, Tensor(a2!)[] loads, Tensor counts, "
+    "Tensor num_tokens, SymInt k, Tensor[] losses) -> ()",
 )
-
-
-def is_recompute() -> bool:
-    """Whether this forward pass repeats an earlier one. Checkpointing, of any kind, does that in backward."""
-    return torch._C._current_graph_task_id() != -1
-
-
-def backward_may_follow() -> bool:
-    """False under a user's `no_grad`, but True in a reentrant checkpoint's first pass, which has no graph either."""
-    if torch.compiler.is_compiling():  # where the two cannot be told apart
-        return True
-    inside_autograd_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-    return torch.is_grad_enabled() or inside_autograd_function

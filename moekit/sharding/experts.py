@@ -4,21 +4,21 @@ All `tp` ranks route all of their tokens, and each then sends its share of them 
 """
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from moekit.distributed.placement import ExpertPlacement
 from moekit.hf.experts import experts_forward
-from moekit.kernels.activations import working_dtype
-from moekit.moe.layer import MoELayer, as_tokens, is_training
+from moekit.hf.routes import as_routing
+from moekit.moe.layer import MoELayer, run_routed_experts
 from moekit.router.balancer import Balancer
-from moekit.router.router import Routing
+from moekit.router.expert_bias import BiasRule
 from moekit.sharding.layout import Layout
 from moekit.sharding.plan import Plan
-from moekit.token_dispatcher import build_dispatcher
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
-from moekit.token_dispatcher.base import Dispatcher
+from moekit.token_dispatcher.base import Dispatcher, LocalExperts
+from moekit.token_dispatcher.build import build_dispatcher
 from moekit.token_dispatcher.local import LocalDispatcher
 from moekit.token_dispatcher.shares import SharingDispatcher
 
@@ -28,36 +28,36 @@ def spread_experts(plan: Plan, layout: Layout) -> None:
         if isinstance(block, MoELayer):
             _spread_layer(block, layout)
         else:
-            experts.forward = partial(_run_stock_experts, experts, _dispatcher_for(experts, layout))
-
-
-def _dispatcher_for(experts: nn.Module, layout: Layout) -> Dispatcher:
-    if layout.experts.size() == layout.tp.size() == 1:
-        return LocalDispatcher()
-    remote = AllToAllDispatcher(len(next(experts.parameters())), layout.experts.get_group())
-    return SharingDispatcher(remote, layout.tp)
-
-
-def _run_stock_experts(experts: nn.Module, dispatcher: Dispatcher, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    routing = Routing(ids, weights.to(working_dtype(weights.dtype)))  # the ids travel in this dtype too
-    work = dispatcher.dispatch(as_tokens(x), routing, is_training(experts))
-    rows = experts_forward(experts, work.rows, work.expert_ids, work.weights, num_routes=work.num_routes)
-    y = dispatcher.combine(rows, work.handle)
-    return y.to(x.dtype, copy=y._is_view())  # a view that the model changed in place would lose FSDP's backward hook
+            _spread_stock_experts(experts, layout)
 
 
 def _spread_layer(layer: MoELayer, layout: Layout) -> None:
-    config, mesh, shares = layer.config, layout.experts, layout.tp.size() > 1
-    in_passes = bool(layer._most_rows) or (shares and mesh.size() == 1)  # which gives a lone rank a remote dispatcher
-    dispatcher: Any = build_dispatcher(
-        config, mesh.get_group(), getattr(config, "backend", "auto"), in_passes=in_passes
-    )
-    layer.token_dispatcher = SharingDispatcher(dispatcher, layout.tp) if shares else dispatcher
-    layer.experts.num_local_experts = config.num_moe_experts // mesh.size()
-    layer.experts.first_expert = mesh.get_local_rank() * layer.experts.num_local_experts
-    layer.router.ep_size = mesh.size()
+    group = layout.experts.get_group()
+    placement = ExpertPlacement.over(layer.spec.num_experts, group)
+    layer.token_dispatcher = _with_shares(build_dispatcher(layer.config, layer.spec, placement, group), layout)
+    layer.experts.placement = placement
+    layer.router.ep_size = placement.ep_size
     data = layout.data.get_group()
-    layer.router._balancer, layer.router._replicas = _AcrossData(config, data, data), data
+    layer.router.compose(balancer=_AcrossData(layer.config, data, data), bias_rule=BiasRule(data))
+
+
+def _spread_stock_experts(experts: nn.Module, layout: Layout) -> None:
+    group = layout.experts.get_group()
+    placement = ExpertPlacement.over(len(next(experts.parameters())), group)
+    dispatcher = LocalDispatcher() if placement.num_ranks == 1 else AllToAllDispatcher(placement, group)
+    experts.forward = partial(_run_stock_experts, experts, _with_shares(dispatcher, layout))
+
+
+def _with_shares(dispatcher: Dispatcher, layout: Layout) -> Dispatcher:
+    return SharingDispatcher(dispatcher, layout.tp) if layout.tp.size() > 1 else dispatcher
+
+
+def _run_stock_experts(experts: nn.Module, dispatcher: Dispatcher, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def compute(rows: Tensor, local_ids: Tensor, row_weights: Tensor, num_routes: int | None) -> Tensor:
+        return experts_forward(experts, rows, local_ids, row_weights, num_routes=num_routes)
+
+    y = run_routed_experts(x, as_routing(ids, weights), dispatcher, LocalExperts(experts, compute))
+    return y.to(x.dtype, copy=y._is_view())  # a view that the model changed in place would lose FSDP's backward hook
 
 
 class _AcrossData(Balancer):

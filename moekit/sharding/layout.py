@@ -29,8 +29,10 @@ def sizes_of(mesh: DeviceMesh) -> Sizes:
 
 
 class Layout:
-    """To dense weights `ep` is more data parallelism. To experts `tp` is more expert parallelism, if they are many
-    enough to be `spread_over_tp`, and otherwise more data parallelism."""
+    """Dense weights are sharded over `ep` as they are over `dp`.
+
+    With `spread_over_tp` the experts are spread over `ep` × `tp`. Otherwise they are sharded over `tp` as over `dp`.
+    """
 
     def __init__(self, mesh: DeviceMesh, spread_over_tp: bool) -> None:
         self.pp, self.data, self.tp = _regroup(mesh, dist.group.WORLD, pp="pp", data="dp ep", tp="tp")

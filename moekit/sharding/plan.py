@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from moekit.config.options import check_config
+from moekit.config import check_config
 from moekit.moe.layer import MoELayer
 from moekit.sharding.layout import Sizes
 from moekit.sharding.policies import POLICIES

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moekit.router.losses import summed
-from moekit.router.statistics import is_recompute
+from moekit.distributed.collectives import summed
+from moekit.router.recompute import is_recompute
 from moekit.sharding.layout import Layout
 from moekit.sharding.plan import Plan
 

@@ -3,25 +3,33 @@
 import torch
 from torch import Tensor
 
+from moekit.distributed.collectives import AllGather
 from moekit.kernels.permutation_ops import permute, unpermute
-from moekit.router.router import Routing
-from moekit.token_dispatcher.base import Parcel
-from moekit.token_dispatcher.collectives import Gather
-from moekit.token_dispatcher.remote import Handle, RemoteDispatcher
+from moekit.router.batch import Routing
+from moekit.token_dispatcher.all_to_all import AllToAllDispatcher, DispatchHandle
+from moekit.token_dispatcher.counts import CallForm
 
 
-class AllGatherDispatcher(RemoteDispatcher):
-    """A rank with fewer tokens than the others fills up with rows of zeros, which name no expert."""
+class AllGatherDispatcher(AllToAllDispatcher):
+    """A rank with fewer tokens than the others fills up with rows of zeros, which name no expert.
 
-    def pack(self, tokens: Tensor, routing: Routing, experts_train: bool, most_rows: int | None = None) -> Parcel:
+    Only `unpermute` makes such rows. So the handle's two maps, and the two ops, have swapped roles.
+    """
+
+    def rows_for_each_rank(self, routes: Tensor) -> Tensor:
+        return routes.new_full((self.placement.num_ranks,), len(routes))
+
+    def plan(self, tokens: Tensor, routing: Routing, counts: Tensor) -> DispatchHandle:
         assert self.group is not None
-        count = routing.expert_ids.new_full((self.size,), len(tokens))
-        census, outgoing = self._announce(count, tokens, routing, experts_train, most_rows)
-        places = torch.arange(int(census.rows.max()), dtype=torch.int32, device=tokens.device)
-        maps = places[: len(tokens)], places.masked_fill(places >= len(tokens), -1)[:, None]
-        rows, routes = (unpermute(each, *maps, self.backend) for each in outgoing)
-        return Parcel(rows, routes, self._handle(census, Gather(self.group), *maps))
+        token_counts = self.count_exchange.read(counts, CallForm.of(tokens, routing))
+        rows = torch.arange(int(token_counts.rows.max()), dtype=torch.int32, device=tokens.device)
+        token_to_row = rows[: len(tokens)]
+        row_to_token = rows.masked_fill(rows >= len(tokens), -1)[:, None]
+        return DispatchHandle(token_counts, AllGather(self.group), token_to_row, row_to_token)
 
-    def unpack(self, rows: Tensor, handle: Handle) -> Tensor:
+    def gather_rows(self, per_token: Tensor, handle: DispatchHandle) -> Tensor:
+        return unpermute(per_token, handle.row_to_token, handle.slot_to_row, self.backend)
+
+    def sum_by_token(self, rows: Tensor, handle: DispatchHandle) -> Tensor:
         # A slice would save nothing for backward, and a checkpoint's recompute would then stop before the collective.
         return permute(rows, handle.row_to_token, handle.slot_to_row, self.backend)

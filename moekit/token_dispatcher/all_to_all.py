@@ -1,42 +1,128 @@
 """The expert-parallel dispatcher: a token crosses the network once per destination rank.
 
 The receiver runs all of its experts that the token chose, sums their weighted outputs and returns one row.
+S is the number of rows that a rank sends, and R the number that it receives.
 """
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from moekit.kernels.permutation import Permutation
+from moekit.distributed.collectives import AllToAll, Collective, join_backward, start_transfer, transfer
+from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels.permutation_ops import permute, sort_slots, unpermute
-from moekit.router.router import Routing
-from moekit.token_dispatcher.base import Parcel
-from moekit.token_dispatcher.passes import order_by_pass, plan_passes
-from moekit.token_dispatcher.remote import Handle, RemoteDispatcher
+from moekit.router.batch import Routing
+from moekit.token_dispatcher.base import Arrival, Dispatcher, LocalExperts, Received
+from moekit.token_dispatcher.counts import CallForm, CountExchange, NeedsGrad, TokenCounts
 
 
-class AllToAllDispatcher(RemoteDispatcher):
-    def pack(self, tokens: Tensor, routing: Routing, experts_train: bool, most_rows: int | None = None) -> Parcel:
-        permutation = Permutation(*sort_slots(self._destinations(routing.expert_ids), self.size, self.backend))
-        census, outgoing = self._announce(permutation.group_sizes(), tokens, routing, experts_train, most_rows)
-        permutation = permutation._replace(row_to_slot=permutation.row_to_slot[: census.rows[self.rank].sum()])
+class DispatchHandle(NamedTuple):
+    counts: TokenCounts
+    collective: Collective  # that takes the rows out. Reversed, it brings the results back
+    row_to_token: Tensor  # [S]
+    slot_to_row: Tensor  # [T, n]: each token's rows, padded with -1
 
-        *earlier, last = plan_passes(census, self.group, self.rank, most_rows)
-        if earlier:
-            permutation = order_by_pass(permutation, census, self.rank, len(earlier) + 1)
-        maps = permutation.row_to_token(), permutation.slot_to_row
-        rows, routes = (permute(each, *maps, self.backend) for each in outgoing)
-        return Parcel(rows, routes, self._handle(census, last, *maps)._replace(earlier_passes=tuple(earlier)))
 
-    def unpack(self, rows: Tensor, handle: Handle) -> Tensor:
+class AllToAllDispatcher(Dispatcher[DispatchHandle]):
+    """The ranks of `group` may hold any number of tokens. If they differ in `must_agree`, all raise."""
+
+    def __init__(
+        self,
+        placement: ExpertPlacement,
+        group: ProcessGroup | None,
+        backend: str = "auto",
+        must_agree: dict[str, Any] | None = None,
+    ) -> None:
+        self.placement = placement
+        self.group = group if placement.num_ranks > 1 else None
+        self.backend = backend
+        own_terms = {"num_moe_experts": placement.num_experts, "the dispatcher": type(self).__name__}
+        self.count_exchange = CountExchange(self.group, own_terms | (must_agree or {}))
+        self.counts_length = self.count_exchange.length
+
+    def dispatch(
+        self, tokens: Tensor, routing: Routing, experts: LocalExperts, counts: Tensor | None = None
+    ) -> tuple[Arrival, DispatchHandle]:
+        if counts is None:
+            counts = self.count(tokens, routing, experts)
+        handle = self.plan(tokens, routing, counts)
+        rows, routes = self.pack(tokens, routing, handle)
+        wait = start_transfer(handle.collective, rows, routes)
+        return lambda: self.unpack(handle, *wait()), handle
+
+    def combine(self, rows: Tensor, handle: DispatchHandle) -> Tensor:
+        return self.sum_by_token(self.return_rows(rows, handle), handle)
+
+    # The steps of those two, in order.
+
+    def count(self, tokens: Tensor, routing: Routing, experts: LocalExperts) -> Tensor:
+        """Tell every rank how many rows and routes this one has for each."""
+        columns = self.placement.expert_to_owner(routing.expert_ids) + 1  # column 0 takes the ids that are -1
+        routes = columns.new_zeros(len(tokens), 1 + self.placement.ep_size)
+        routes = self.placement.for_each_rank(routes.scatter_add_(1, columns, torch.ones_like(columns))[:, 1:])
+        needs_grad = 0
+        if torch.is_grad_enabled():
+            needs_grad += NeedsGrad.TOKENS * tokens.requires_grad
+            needs_grad += NeedsGrad.WEIGHTS * routing.weights.requires_grad
+            needs_grad += NeedsGrad.EXPERTS * experts.need_grad()
+        form = CallForm.of(tokens, routing)
+        return self.count_exchange.start(self.rows_for_each_rank(routes), routes.sum(0), needs_grad, form)
+
+    def rows_for_each_rank(self, routes: Tensor) -> Tensor:
+        """`routes` [T, ranks] counts a token's experts on each rank. One row serves them all."""
+        return routes.count_nonzero(0)
+
+    def plan(self, tokens: Tensor, routing: Routing, counts: Tensor) -> DispatchHandle:
+        """Sort the tokens by destination, and only then wait for the `counts`."""
+        destinations = self._destinations(routing.expert_ids)
+        permutation = sort_slots(destinations, self.placement.num_ranks, self.backend)
+        token_counts = self.count_exchange.read(counts, CallForm.of(tokens, routing))
+        send_counts = token_counts.rows[self.placement.rank].tolist()
+        receive_counts = token_counts.rows[:, self.placement.rank].tolist()
+        return DispatchHandle(
+            token_counts,
+            AllToAll(self.group, send_counts, receive_counts),
+            permutation.row_to_token()[: sum(send_counts)],
+            permutation.slot_to_row,
+        )
+
+    def _destinations(self, expert_ids: Tensor) -> Tensor:
+        """Each token's ranks, with -1 for a repeat. With two experts a rank: [[4, 0, 5]] -> [[2, -1, 0]]."""
+        owners = self.placement.expert_to_owner(expert_ids).sort(dim=1, descending=True).values
+        owners[:, 1:].masked_fill_(owners[:, 1:] == owners[:, :-1], -1)
+        if owners.shape[1] > self.placement.ep_size:  # then some columns can go
+            owners = owners.sort(dim=1, descending=True).values[:, : self.placement.ep_size]
+        return self.placement.owner_to_ranks(owners)
+
+    def pack(self, tokens: Tensor, routing: Routing, handle: DispatchHandle) -> tuple[Tensor, Tensor]:
+        """What travels: rows [S, H], and their routes [S, 2k], which are the weights and then the ids."""
+        # The ids ride beside the weights to save a collective. They count from 1, so that zeros name no expert.
+        # In fp32 they are exact up to 2²⁴.
+        routes = torch.cat([routing.weights, (routing.expert_ids + 1).to(routing.weights.dtype)], dim=1)
+        tokens = join_backward(tokens, NeedsGrad.TOKENS in handle.counts.needs_grad)
+        routes = join_backward(routes, NeedsGrad.WEIGHTS in handle.counts.needs_grad)
+        return self.gather_rows(tokens, handle), self.gather_rows(routes, handle)
+
+    def gather_rows(self, per_token: Tensor, handle: DispatchHandle) -> Tensor:
+        """[T, n] -> [S, n]."""
+        return permute(per_token, handle.row_to_token, handle.slot_to_row, self.backend)
+
+    def unpack(self, handle: DispatchHandle, rows: Tensor, routes: Tensor) -> Received:
+        """On the receiver: `rows` [R, H] and `routes` [R, 2k]."""
+        k = routes.shape[1] // 2
+        expert_ids = self.placement.expert_to_local(routes.detach()[:, k:].long() - 1)
+        num_routes = int(handle.counts.routes[:, self.placement.rank].sum())
+        return Received(rows, expert_ids, routes[:, :k], min(num_routes, expert_ids.numel()))
+
+    def return_rows(self, rows: Tensor, handle: DispatchHandle) -> Tensor:
+        """The experts' outputs [R, H] go back the way that the rows came -> [S, H]."""
+        return transfer(handle.collective.reversed(), join_backward(rows, bool(handle.counts.needs_grad)))
+
+    def sum_by_token(self, rows: Tensor, handle: DispatchHandle) -> Tensor:
+        """[S, H] -> [T, H]."""
         return unpermute(rows, handle.row_to_token, handle.slot_to_row, self.backend)
 
-    def _destinations(self, ids: Tensor) -> Tensor:
-        """Each token's ranks without repeats, padded with -1. With two experts a rank: [[4, 0, 5]] -> [[2, 0, -1]]."""
-        ordered = (ids // self.experts_per_rank).sort(dim=1, descending=True).values  # -1 stays -1
-        ordered[:, 1:].masked_fill_(ordered[:, 1:] == ordered[:, :-1], -1)
-        owners = ordered.sort(dim=1, descending=True).values[:, : self.size // self.slices]
-        if self.slices == 1:
-            return owners
-        return (
-            (owners[:, :, None] * self.slices + torch.arange(self.slices, device=ids.device)).clamp(min=-1).flatten(1)
-        )
+    def check_agreement(self, device: torch.device) -> None:
+        self.count_exchange.check_agreement(device)

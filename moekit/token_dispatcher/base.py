@@ -1,61 +1,62 @@
-"""What every dispatcher does, in five steps that a schedule may spread out."""
+"""What every dispatcher does. R is the number of rows that a rank receives."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from moekit.router.router import Routing
+from moekit.router.batch import Routing
+
+Handle = TypeVar("Handle")
 
 
-class Parcel(NamedTuple):
-    """Tokens on their way. Dispatchers keep nothing themselves, so calls may interleave."""
-
-    rows: Tensor  # [R, H]
-    routes: Tensor  # each row's routing, in the dispatcher's own form. It carries the weights' gradient
-    handle: Any  # immutable; the later steps need it
-
-
-class Delivery(NamedTuple):
+class Received(NamedTuple):
     """The work for this rank's experts."""
 
     rows: Tensor  # [R, H]
     expert_ids: Tensor  # [R, k], numbered within this rank; -1 for padding and for experts elsewhere
     weights: Tensor  # [R, k]
     num_routes: int | None  # at least as many as there are ids that are not -1, if the host knows
-    handle: Any
 
 
-class Dispatcher(ABC):
+Arrival = Callable[[], Received]  # waits for the rows that are on their way
+
+
+class LocalExperts(NamedTuple):
+    """This rank's experts."""
+
+    module: nn.Module  # has their parameters
+    compute: Callable[[Tensor, Tensor, Tensor, int | None], Tensor]  # the fields of `Received` -> [R, H]
+
+    def need_grad(self) -> bool:
+        return any(parameter.requires_grad for parameter in self.module.parameters())
+
+
+class Dispatcher(ABC, Generic[Handle]):
+    """All that `combine` needs is in the handle, and none of it in the dispatcher. So micro-batches may interleave."""
+
     group: ProcessGroup | None = None  # None for a rank that is alone
+    counts_length = 0  # of what `count` returns
 
-    def dispatch(self, tokens: Tensor, routing: Routing, experts_train: bool = True) -> Delivery:
-        """Send `tokens` [T, H] to their experts' ranks, all in one pass."""
-        return self.open(self.send(self.pack(tokens, routing, experts_train))())
+    @abstractmethod
+    def dispatch(
+        self, tokens: Tensor, routing: Routing, experts: LocalExperts, counts: Tensor | None = None
+    ) -> tuple[Arrival, Handle]:
+        """Start sending `tokens` [T, H] to their experts' ranks. `counts` are from `count`, if the caller used that."""
 
-    def combine(self, rows: Tensor, handle: Any) -> Tensor:
+    @abstractmethod
+    def combine(self, rows: Tensor, handle: Handle) -> Tensor:
         """Return the experts' `rows` [R, H] to the ranks they came from, and sum them by token [T, H]."""
-        return self.unpack(self.send_back(rows, handle), handle)
 
-    def check_agreement(self, device: torch.device) -> None:  # noqa: B027 (a lone rank has nobody to differ from)
-        """Raise if the ranks' configs differ. `pack` does so too, which is too late for a router with collectives."""
+    def count(self, tokens: Tensor, routing: Routing, experts: LocalExperts) -> Tensor:
+        """The first step of `dispatch`, for a schedule that takes it early: [counts_length] int64, on the device.
 
-    @abstractmethod
-    def pack(self, tokens: Tensor, routing: Routing, experts_train: bool, most_rows: int | None = None) -> Parcel:
-        """`experts_train`: whether this rank's need gradients. With `most_rows`, see passes.py."""
+        It has no host sync and its shapes are fixed, so a CUDA graph can capture it.
+        """
+        return tokens.new_empty(0, dtype=torch.int64)
 
-    @abstractmethod
-    def send(self, parcel: Parcel) -> Callable[[], Parcel]:
-        """Start sending, and return the function that waits for what this rank receives."""
-
-    @abstractmethod
-    def open(self, parcel: Parcel) -> Delivery: ...
-
-    @abstractmethod
-    def send_back(self, rows: Tensor, handle: Any) -> Tensor: ...
-
-    @abstractmethod
-    def unpack(self, rows: Tensor, handle: Any) -> Tensor: ...
+    def check_agreement(self, device: torch.device) -> None:
+        """Raise if the ranks' configs differ. `dispatch` does too, which is too late for a router with collectives."""

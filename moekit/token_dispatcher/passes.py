@@ -1,92 +1,151 @@
 """Dropless routing in bounded memory: the rows travel in several passes, and only one pass is kept for backward.
 
 The rows bound for a rank are dealt to the passes in turn, like cards, so each pass has its share of every sender's.
-The pass that is kept runs last, as any layer's single pass does, so that backward frees it first. This file runs
-the earlier ones, each while the next one travels, and runs them again in backward.
+The pass that is kept runs last, as any layer's single pass does, so that backward frees it first. `dispatch` runs
+the earlier ones, each while the next one travels, and they run again in backward.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from moekit.kernels.permutation import Permutation
-from moekit.token_dispatcher.base import Dispatcher, Parcel
-from moekit.token_dispatcher.census import Census
-from moekit.token_dispatcher.collectives import Arrival, Exchange
+from moekit.distributed.collectives import AllToAll, Wait, start_transfer
+from moekit.router.batch import Routing
+from moekit.token_dispatcher.all_to_all import AllToAllDispatcher, DispatchHandle
+from moekit.token_dispatcher.base import Arrival, Dispatcher, LocalExperts
+from moekit.token_dispatcher.counts import TokenCounts
 
 
-def plan_passes(census: Census, group: dist.ProcessGroup | None, rank: int, most_rows: int | None) -> list[Exchange]:
-    """This rank's traffic in each pass. Every rank finds the same number of passes."""
-    count = max(-(-int(census.rows.sum(0).max()) // most_rows), 1) if most_rows else 1
-    if count == 1:
-        return [Exchange(group, tuple(census.rows[rank].tolist()), tuple(census.rows[:, rank].tolist()))]
+class PassesHandle(NamedTuple):
+    last_pass: DispatchHandle  # whose maps cover the rows of all passes
+    earlier_results: Tensor | None  # the rows that have come back already
+
+
+class BoundedPasses(Dispatcher[PassesHandle]):
+    """`inner`, with no rank receiving more than `max_rows` rows at once."""
+
+    def __init__(self, inner: AllToAllDispatcher, max_rows: int) -> None:
+        self.inner = inner
+        self.max_rows = max_rows
+        self.group = inner.group
+
+    def dispatch(
+        self, tokens: Tensor, routing: Routing, experts: LocalExperts, counts: Tensor | None = None
+    ) -> tuple[Arrival, PassesHandle]:
+        inner = self.inner
+        handle = inner.plan(tokens, routing, inner.count(tokens, routing, experts))
+        num_passes = count_passes(handle.counts, self.max_rows)
+        earlier: list[AllToAll] = []
+        if num_passes > 1:
+            *earlier, last = self._deal(handle.counts, num_passes)
+            handle = self._order_by_pass(handle, num_passes)._replace(collective=last)
+        rows, routes = inner.pack(tokens, routing, handle)
+
+        start = sum(sum(each.send_counts) for each in earlier)
+        kept = (rows[start:], routes[start:]) if start else (rows, routes)
+        # A gradient that is still on its way would hold one more pass's rows while the others are recomputed.
+        wait = start_transfer(handle.collective, *kept, overlap_backward=not earlier)
+        results = self._run_earlier(earlier, rows, routes, experts, handle) if earlier else None
+        return lambda: inner.unpack(handle, *wait()), PassesHandle(handle, results)
+
+    def combine(self, rows: Tensor, handle: PassesHandle) -> Tensor:
+        results = self.inner.return_rows(rows, handle.last_pass)
+        if handle.earlier_results is not None:
+            results = torch.cat([handle.earlier_results, results])
+        return self.inner.sum_by_token(results, handle.last_pass)
+
+    def count(self, tokens: Tensor, routing: Routing, experts: LocalExperts) -> Tensor:
+        raise ValueError("max_rows_per_pass needs the layer's own forward, and cannot run in stages.")
+
+    def check_agreement(self, device: torch.device) -> None:
+        self.inner.check_agreement(device)
+
+    def _deal(self, counts: TokenCounts, num_passes: int) -> list[AllToAll]:
+        """This rank's traffic in each pass."""
+        rank = self.inner.placement.rank
+        ends = counts.rows.cumsum(0)  # of each source's run, among all the rows for a destination
+        passes = np.arange(num_passes)[:, None]
+
+        def in_each_pass(ends: np.ndarray, sizes: np.ndarray) -> list[list[int]]:
+            """How many of the places from `ends - sizes` up to `ends` have each pass's remainder."""
+            return ((passes - ends + sizes) // num_passes - (passes - ends) // num_passes).tolist()
+
+        sent = in_each_pass(ends[rank], counts.rows[rank])
+        received = in_each_pass(ends[:, rank], counts.rows[:, rank])
+        return [AllToAll(self.group, *each) for each in zip(sent, received, strict=True)]
+
+    def _order_by_pass(self, handle: DispatchHandle, num_passes: int) -> DispatchHandle:
+        """From rows by destination to rows by pass and then by destination."""
+        placement = self.inner.placement
+        sent_so_far = handle.counts.table[: placement.rank + 1, : placement.num_ranks]
+        ends = sent_so_far[-1].cumsum(0)
+        rows = torch.arange(len(handle.row_to_token), dtype=torch.int32, device=ends.device)
+        shift = sent_so_far.sum(0) - ends  # from a row here to its place among all the rows for its destination
+        pass_of_row = (rows + shift[torch.searchsorted(ends, rows, right=True)]) % num_passes
+        new_to_old = pass_of_row.argsort(stable=True)
+        old_to_new = F.pad(torch.empty_like(rows).scatter_(0, new_to_old, rows), (0, 1), value=-1)
+        return handle._replace(row_to_token=handle.row_to_token[new_to_old], slot_to_row=old_to_new[handle.slot_to_row])
+
+    def _run_earlier(
+        self, passes: list[AllToAll], rows: Tensor, routes: Tensor, experts: LocalExperts, handle: DispatchHandle
+    ) -> Tensor:
+        """The results that come back for the first `rows` [S, H] and `routes` [S, 2k], which `passes` move."""
+
+        def compute(rows: Tensor, routes: Tensor) -> Tensor:
+            return experts.compute(*self.inner.unpack(handle, rows, routes))
+
+        anchor = rows.new_empty(0).requires_grad_(bool(handle.counts.needs_grad))  # every rank has to join in backward
+        parameters = [each for each in experts.module.parameters() if each.requires_grad]
+        return _RecomputedPasses.apply(rows, routes, passes, compute, anchor, *parameters)
+
+
+def count_passes(counts: TokenCounts, max_rows: int) -> int:
+    """Every rank finds the same number."""
+    for_rows = -(-int(counts.rows.sum(0).max()) // max_rows)
+    if for_rows <= 1:
+        return 1
     # A popular rank's rows also have more routes each, and Z has a row for each route.
-    routes = census.routes.sum(0)
-    count = max(count, int(np.ceil(routes.max() / max(routes.mean(), most_rows or 1))))
-    ends, turns = census.rows.cumsum(0), np.arange(count)[:, None]
-
-    def dealt(ends: np.ndarray, sizes: np.ndarray) -> list[list[int]]:
-        return ((ends - turns + count - 1) // count - (ends - sizes - turns + count - 1) // count).tolist()
-
-    pairs = zip(dealt(ends[rank], census.rows[rank]), dealt(ends[:, rank], census.rows[:, rank]), strict=True)
-    return [Exchange(group, tuple(sent), tuple(received)) for sent, received in pairs]
+    routes = counts.routes.sum(0)
+    return max(for_rows, int(np.ceil(routes.max() / max(routes.mean(), max_rows))))
 
 
-def order_by_pass(permutation: Permutation, census: Census, rank: int, count: int) -> Permutation:
-    """From rows by destination to rows by pass and then by destination. The groups' ends no longer hold."""
-    row_to_slot, slot_to_row, ends = permutation
-    rows = torch.arange(len(row_to_slot), dtype=torch.int32, device=ends.device)
-    shift = census.rows_on_device[: rank + 1].sum(0) - ends  # from a row here to its place among all for that rank
-    order = ((rows + shift[torch.searchsorted(ends, rows, right=True)]) % count).argsort(stable=True)
-    moved = F.pad(torch.empty_like(rows).scatter_(0, order, rows), (0, 1), value=-1)
-    return Permutation(row_to_slot[order], moved[slot_to_row], ends)
-
-
-def run_earlier_passes(dispatcher: Dispatcher, parcel: Parcel, experts: Callable, owner: nn.Module) -> Tensor | None:
-    """The results that come back in all passes but the last, or None if there is only one.
-
-    `owner` has the parameters that `experts` uses.
-    """
-    handle = parcel.handle
-    if not getattr(handle, "earlier_passes", ()):
-        return None
-
-    def compute(rows: Tensor, routes: Tensor) -> Tensor:
-        return experts(*dispatcher.open(Parcel(rows, routes, handle))[:4])
-
-    anchor = parcel.rows.new_empty(0).requires_grad_(handle.has_backward)  # every rank has to join in backward
-    parameters = [each for each in owner.parameters() if each.requires_grad]
-    return _Passes.apply(handle.earlier_passes, compute, anchor, parcel.rows, parcel.routes, *parameters)
-
-
-class _Passes(torch.autograd.Function):
+class _RecomputedPasses(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, passes: Sequence[Exchange], compute: Callable, _: Tensor, *tensors: Tensor) -> Tensor:
-        rows, routes, *ctx.parameters = tensors
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        routes: Tensor,
+        passes: Sequence[AllToAll],
+        compute: Callable[[Tensor, Tensor], Tensor],
+        anchor: Tensor,
+        *parameters: Tensor,
+    ) -> Tensor:
         ctx.save_for_backward(rows, routes)
+        ctx.passes = passes
+        ctx.compute = compute
+        ctx.parameters = parameters
         device = rows.device.type
-        ctx.passes, ctx.compute = passes, compute
         ctx.autocast = torch.autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
         return _round_trips(passes, lambda *received: [compute(*received)], rows, routes)[0]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, routes), needs = ctx.saved_tensors, ctx.needs_input_grad[3:5]
+        rows, routes = ctx.saved_tensors
+        needs = ctx.needs_input_grad[:2]  # of those two
         totals: list[Tensor | None] = [None] * len(ctx.parameters)
 
-        def recompute(*received: Tensor) -> Sequence[Tensor]:
-            leaves = [each.requires_grad_() for each, need in zip(received, needs, strict=False) if need]
+        def recompute(rows: Tensor, routes: Tensor, grad: Tensor) -> Sequence[Tensor]:
+            leaves = [each.requires_grad_() for each, need in zip((rows, routes), needs, strict=True) if need]
             if not (leaves or ctx.parameters):
                 return []
             with torch.enable_grad(), ctx.autocast:
-                edge = torch.autograd.graph.get_gradient_edge(ctx.compute(*received[:2]))  # the output can go
-            grads = torch.autograd.grad([edge], [*leaves, *ctx.parameters], received[2], allow_unused=True)
+                edge = torch.autograd.graph.get_gradient_edge(ctx.compute(rows, routes))  # the output can go
+            grads = torch.autograd.grad([edge], [*leaves, *ctx.parameters], grad, allow_unused=True)
             if any(each is None for each in grads):  # even an idle expert has a gradient
                 raise RuntimeError(
                     "max_rows_per_pass cannot recompute experts whose parameters are swapped around their call, as "
@@ -98,26 +157,29 @@ class _Passes(torch.autograd.Function):
             return grads[: len(leaves)]
 
         results = iter(_round_trips(ctx.passes, recompute, rows, routes, grad))
-        inputs = (F.pad(next(results), (0, 0, 0, len(rows) - len(grad))) if need else None for need in needs)
-        return None, None, None, *inputs, *totals
+        in_last_pass = len(rows) - len(grad)
+        drows, droutes = (F.pad(next(results), (0, 0, 0, in_last_pass)) if need else None for need in needs)
+        return drows, droutes, None, None, None, *totals
 
 
-def _round_trips(passes: Sequence[Exchange], work: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> list[Tensor]:
+def _round_trips(passes: Sequence[AllToAll], work: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> list[Tensor]:
     """Send each pass's rows of `tensors`, apply `work` to what arrives, and return its results to the senders."""
-    departures = _departures(passes, tensors)
-    coming, results = next(departures), []
-    for exchange in passes:
-        received, coming = [arrival() for arrival in coming], next(departures, [])
+    starts = _start_each(passes, tensors)
+    coming = next(starts)
+    results = []
+    for all_to_all in passes:
+        received = [wait() for wait in coming]
+        coming = next(starts, [])
         # The way back does not overlap the next pass, which would then run beside one more pass's rows.
-        going = [exchange.reversed().start(output) for output in work(*received)]
+        going = [all_to_all.reversed().start(output) for output in work(*received)]
         del received
-        results.append([arrival() for arrival in going])
+        results.append([wait() for wait in going])
     return [torch.cat(parts) for parts in zip(*results, strict=True)]
 
 
-def _departures(passes: Sequence[Exchange], tensors: Sequence[Tensor]) -> Iterator[list[Arrival]]:
+def _start_each(passes: Sequence[AllToAll], tensors: Sequence[Tensor]) -> Iterator[list[Wait]]:
     start = 0
-    for exchange in passes:
-        end = start + sum(exchange.sent)
-        yield [exchange.start(tensor[start:end]) for tensor in tensors]
+    for all_to_all in passes:
+        end = start + sum(all_to_all.send_counts)
+        yield [all_to_all.start(tensor[start:end]) for tensor in tensors]
         start = end

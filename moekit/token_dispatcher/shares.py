@@ -1,15 +1,14 @@
 """Tokens that all ranks of a tensor-parallel mesh hold, as a share for each."""
 
-from collections.abc import Callable
+from typing import Generic, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from moekit.router.router import Routing
-from moekit.token_dispatcher.base import Delivery, Dispatcher, Parcel
-from moekit.token_dispatcher.remote import Handle, RemoteDispatcher
+from moekit.router.batch import Routing
+from moekit.token_dispatcher.base import Arrival, Dispatcher, Handle, LocalExperts
 
 
 def my_share(whole: Tensor, mesh: DeviceMesh, dim: int = 0) -> Tensor:
@@ -30,28 +29,34 @@ def sharded(share: Tensor, mesh: DeviceMesh, length: int, dim: int) -> DTensor:
     return DTensor.from_local(share.contiguous(), mesh, [Shard(dim)], shape=shape, stride=stride)
 
 
-class SharingDispatcher(Dispatcher):
+class SharingHandle(NamedTuple, Generic[Handle]):
+    inner: Handle
+    num_tokens: int  # in all the shares
+
+
+class SharingDispatcher(Dispatcher[SharingHandle[Handle]]):
     """Each rank of `mesh` sends only its share of the tokens through `inner`, and all get all the results."""
 
-    def __init__(self, inner: RemoteDispatcher, mesh: DeviceMesh) -> None:
-        self.inner, self.mesh, self.group = inner, mesh, inner.group
+    def __init__(self, inner: Dispatcher[Handle], mesh: DeviceMesh) -> None:
+        self.inner = inner
+        self.mesh = mesh
+        self.group = inner.group
+        self.counts_length = inner.counts_length
+
+    def dispatch(
+        self, tokens: Tensor, routing: Routing, experts: LocalExperts, counts: Tensor | None = None
+    ) -> tuple[Arrival, SharingHandle[Handle]]:
+        arrival, handle = self.inner.dispatch(*self._share(tokens, routing), experts, counts)
+        return arrival, SharingHandle(handle, len(tokens))
+
+    def combine(self, rows: Tensor, handle: SharingHandle[Handle]) -> Tensor:
+        return all_shares(self.inner.combine(rows, handle.inner), self.mesh, handle.num_tokens)
+
+    def count(self, tokens: Tensor, routing: Routing, experts: LocalExperts) -> Tensor:
+        return self.inner.count(*self._share(tokens, routing), experts)
 
     def check_agreement(self, device: torch.device) -> None:
         self.inner.check_agreement(device)
 
-    def pack(self, tokens: Tensor, routing: Routing, experts_train: bool, most_rows: int | None = None) -> Parcel:
-        mine, *routes = (my_share(each, self.mesh) for each in (tokens, *routing))
-        parcel = self.inner.pack(mine, Routing(*routes), experts_train, most_rows)
-        return parcel._replace(handle=parcel.handle._replace(shared_tokens=len(tokens)))
-
-    def send(self, parcel: Parcel) -> Callable[[], Parcel]:
-        return self.inner.send(parcel)
-
-    def open(self, parcel: Parcel) -> Delivery:
-        return self.inner.open(parcel)
-
-    def send_back(self, rows: Tensor, handle: Handle) -> Tensor:
-        return self.inner.send_back(rows, handle)
-
-    def unpack(self, rows: Tensor, handle: Handle) -> Tensor:
-        return all_shares(self.inner.unpack(rows, handle), self.mesh, handle.shared_tokens)
+    def _share(self, tokens: Tensor, routing: Routing) -> tuple[Tensor, Routing]:
+        return my_share(tokens, self.mesh), Routing(*(my_share(each, self.mesh) for each in routing))

@@ -20,6 +20,7 @@ from moekit.checkpoint.placement import Gathered, held_of, held_weights, usual_h
 from moekit.checkpoint.splits import Split, Unknown
 from moekit.checkpoint.tiled import Tiled, same, tensors_in
 from moekit.checkpoint.view import Checkpoint, Hints, Home, Output, Traits
+from moekit.distributed.placement import ExpertPlacement
 from moekit.io.messages import RunError
 
 MODEL_FILE, OPTIMIZER_FILE = "model_optim_rng.pt", "distrib_optim.pt"
@@ -191,7 +192,8 @@ def _entries(folder: Path, grid: Layout, files: dict[Rank, dict]) -> tuple[Layou
                 raise RunError(f"{folder / grid.folder(rank)} lacks {names.some(missing)}, which other ranks have.")
             if odd_keys := [key for key in keys if not isinstance(model[key], Tiled)]:
                 raise RunError(f"{folder / grid.folder(rank)} has {names.some(odd_keys)}, which is no tensor.")
-            shifts = sum(stages), rank.ep * per_rank
+            own_experts = ExpertPlacement(per_rank * grid.ep, rank.ep, grid.ep).local_experts
+            shifts = sum(stages), own_experts.start
             entries += [_Entry(rank, chunk, names.renumber(key, *shifts), value) for key, value in model.items()]
         stages.append(max((layer + 1 for layer in map(names.layer_of, keys) if layer is not None), default=0))
     if len({entry.spelling.partition("layers.")[0] for entry in entries if names.layer_of(entry.spelling) == 0}) > 1:

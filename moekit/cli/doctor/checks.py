@@ -15,7 +15,7 @@ from moekit.kernels.activations import Activation
 from moekit.kernels.cases import Case, ExpertsCase, RoutingCase, RowsCase, SortingCase
 from moekit.kernels.comparison import ROUNDING, compare
 from moekit.kernels.fused import expert_mlp
-from moekit.kernels.routing import Rule
+from moekit.kernels.routing import TopKRule
 from moekit.moe.layer import MoELayer
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -30,7 +30,10 @@ def all_checks(device: torch.device) -> dict[str, Callable[[], None]]:
     hidden, width = (512, 384) if device.type == "cuda" else (48, 32)
     as_megatron = ExpertsCase(FP16, hidden, width + 16, 3, Activation("gelu", True), (True, True), True, main_grad=FP32)
     kernels: dict[str, list[Case]] = {
-        "routing": [RoutingCase(BF16, 64, Rule(8)), RoutingCase(FP32, 160, Rule(6, True, 2.5, True, 8, 3, 2), True)],
+        "routing": [
+            RoutingCase(BF16, 64, TopKRule(8)),
+            RoutingCase(FP32, 160, TopKRule(6, True, 2.5, True, 8, 3, 2), True),
+        ],
         "sort, pack and combine": [SortingCase(torch.int64), RowsCase(BF16, hidden, 4)],
         "bf16 experts": _both_ways(ExpertsCase(BF16, hidden, width, k=4)),
         "fp16 per-expert tensors, biases, main_grad": _both_ways(as_megatron),

@@ -12,7 +12,7 @@ from moekit.cli.train.fields import config_fields
 from moekit.cli.train.layout import FIELDS, Layout, choose_layout
 from moekit.cli.train.overrides import parse_overrides
 from moekit.cli.train.settings import Settings
-from moekit.config.options import MoEConfig, check_config
+from moekit.config import MoEConfig, check_config
 from moekit.io.messages import RunError, quietly
 
 if TYPE_CHECKING:

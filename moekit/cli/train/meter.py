@@ -9,9 +9,9 @@ from megatron.core.models.gpt import GPTModel
 from torch import Tensor, nn
 
 import moekit
-from moekit.config.options import balance_coefficients
+from moekit.config import balance_coefficients
 from moekit.megatron.compat import pop_logged_losses
-from moekit.router.statistics import is_recompute
+from moekit.router.recompute import is_recompute
 
 
 class RoutingMeter:

@@ -33,7 +33,7 @@ class HuggingFaceTokenizer:
             try:
                 from transformers import AutoTokenizer
             except ImportError:
-                raise RunError("--tokenizer needs transformers. Install it: pip install transformers") from None
+                raise RunError("--tokenizer needs transformers. In moekit's folder: pip install '.[hf]'") from None
             try:
                 self._inner = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             except Exception as error:  # the hub, the file formats and the converters each have their own

@@ -60,4 +60,7 @@ def _require_transformers() -> None:
         found = None
     if found is None or int(found.partition(".")[0]) < 5:
         state = f"{found} is" if found else "none is"
-        raise RunError(f"moekit upcycle needs transformers 5 or later, and {state} installed: pip install 'moekit[hf]'")
+        raise RunError(
+            f"moekit upcycle needs transformers 5 or later, and {state} installed. "
+            "In moekit's folder: pip install '.[hf]'"
+        )

@@ -1,16 +1,19 @@
 """Cutting the sorted rows into blocks that stay in a core's cache, and sharing them among the cores.
 
 oneDNN compiles a GEMM for each new number of rows, and remembers about a thousand. Routing changes at every step,
-so each expert's rows are padded to one of a few numbers, by repeating its last row with a weight of zero.
+so where oneDNN is used, each expert's rows are padded to one of a few numbers, by repeating its last row with a
+weight of zero.
 """
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from moekit.kernels.cpu import threads
+from moekit.kernels.cpu import gemm, threads
 from moekit.kernels.operands import Call
 
 Result = TypeVar("Result")
@@ -18,21 +21,37 @@ Result = TypeVar("Result")
 _ELEMENTS = 2**19  # in a block's widest tensor, unless one expert alone has more
 
 
+class Padding(NamedTuple):
+    source: Tensor  # [n], the real row that each row of a block is, or repeats
+    real: Tensor  # which of the n rows are not padding
+    filler: Tensor  # and which are
+
+
 class Block(NamedTuple):
     """Consecutive experts that have rows. Each has its own GEMMs, and they share every other op."""
 
     experts: list[int]
-    sizes: list[int]  # with padding; they add up to n
+    sizes: list[int]  # with any padding; they add up to n
     rows: slice  # of Z
-    source: Tensor  # [n], each padded row's row of Z
-    real: Tensor  # which of the n rows are not padding
-    padding: Tensor  # and which are
+    padding: Padding | None
     tokens: Tensor  # [n]
     scale: Tensor  # [n, 1]
 
     def split(self, *tensors: Tensor) -> Iterator[tuple]:
         """Each expert's number, with its part of each tensor of n rows."""
         return zip(self.experts, *(tensor.split_with_sizes(self.sizes) for tensor in tensors), strict=True)
+
+    def read(self, whole: Tensor) -> Tensor:
+        """This block's n rows of a tensor that has Z's rows. It may be a view."""
+        own = whole[self.rows]
+        return own if self.padding is None else own.index_select(0, self.padding.source)
+
+    def write(self, whole: Tensor, own: Tensor) -> None:
+        """The opposite of `read`."""
+        if self.padding is None:
+            whole[self.rows] = own
+        else:
+            torch.index_select(own, 0, self.padding.real, out=whole[self.rows])
 
 
 def padded_size(rows: int) -> int:
@@ -42,36 +61,41 @@ def padded_size(rows: int) -> int:
 
 
 def cut(call: Call, scale_dtype: torch.dtype) -> list[Block]:
-    sizes = call.permutation.group_sizes()
-    exact = sizes.tolist()
-    padded = list(map(padded_size, exact))
-
-    room = sizes.new_tensor(padded)
-    expert = torch.repeat_interleave(room, output_size=sum(padded))
-    overshoot = torch.arange(1, len(expert) + 1, device=room.device) - (room.cumsum(0) - room + sizes)[expert]
-    source = call.permutation.group_ends[expert] - 1 + overshoot.clamp(max=0)  # the last real row overshoots by 0
-    tokens = call.permutation.row_to_token()[source]
-    real, padding = (overshoot <= 0).nonzero()[:, 0], (overshoot > 0).nonzero()[:, 0]
-    scale = call.row_scale(scale_dtype)[source].masked_fill_(overshoot[:, None] > 0, 0)
+    bounds = [0, *call.permutation.group_ends.tolist()]
+    sizes = [end - start for start, end in pairwise(bounds)]
+    matrix = call.experts.weight1[0]
+    pads = gemm.goes_to_onednn(call.x, max(sizes), matrix)
+    all_tokens = call.permutation.row_to_token().long()
+    all_scales = call.row_scale(scale_dtype)
 
     # On a GPU a block is one expert, so that rows race for a token only if it names an expert twice.
-    most = _ELEMENTS // max(call.experts.weight1[0].shape) if call.x.is_cpu else 0
-    blocks, rows, own = [], slice(0, 0), slice(0, 0)
-    for experts in _runs(padded, most):
-        own_sizes = [padded[each] for each in experts]
-        rows = slice(rows.stop, rows.stop + sum(exact[each] for each in experts))
-        own = slice(own.stop, own.stop + sum(own_sizes))
-        places = real[rows] - own.start, padding[own.start - rows.start : own.stop - rows.stop] - own.start
-        blocks.append(Block(experts, own_sizes, rows, source[own], *places, tokens[own], scale[own]))
+    max_rows = _ELEMENTS // max(matrix.shape) if call.x.is_cpu else 0
+    blocks = []
+    for experts in _runs(sizes, max_rows):
+        rows = slice(bounds[experts[0]], bounds[experts[-1] + 1])
+        block = Block(experts, [sizes[each] for each in experts], rows, None, all_tokens[rows], all_scales[rows])
+        blocks.append(_padded(block) if pads else block)
     return blocks
 
 
-def _runs(sizes: list[int], most: int) -> list[list[int]]:
-    """The experts that have rows, in runs of at most `most` rows or of one expert."""
+def _padded(block: Block) -> Block:
+    sizes = list(map(padded_size, block.sizes))
+    if sizes == block.sizes:
+        return block
+    # With 2 real rows padded to 3, and then 1 to 2: is_real [1, 1, 0, 1, 0] and source [0, 1, 1, 2, 2].
+    runs = [length for real, size in zip(block.sizes, sizes, strict=True) for length in (real, size - real)]
+    is_real = np.repeat([True, False] * len(sizes), runs)
+    padding = Padding(*map(torch.from_numpy, (is_real.cumsum() - 1, is_real.nonzero()[0], (~is_real).nonzero()[0])))
+    scale = block.scale.index_select(0, padding.source).index_fill_(0, padding.filler, 0)
+    return Block(block.experts, sizes, block.rows, padding, block.tokens.index_select(0, padding.source), scale)
+
+
+def _runs(sizes: list[int], max_rows: int) -> list[list[int]]:
+    """The experts that have rows, in runs of at most `max_rows` rows or of one expert."""
     runs: list[list[int]] = []
     total = 0
     for expert, size in enumerate(sizes):
-        if size and runs and total + size <= most:
+        if size and runs and total + size <= max_rows:
             runs[-1].append(expert)
             total += size
         elif size:
@@ -83,13 +107,13 @@ def _runs(sizes: list[int], most: int) -> list[list[int]]:
 def run(work: Callable[[Block], Result], finish: Callable[[Result], object], blocks: list[Block], call: Call) -> None:
     """`finish(work(block))` for each block, with the calls of `finish` in an order that timing cannot change."""
     # A user's own activation is not known to be safe in threads.
-    count = threads.available() if call.x.is_cpu and call.activation.is_named else 1
+    cores = threads.available() if call.x.is_cpu and call.activation.is_named else 1
     # A block that would leave the other cores idle for long gets all of them instead.
-    most = sum(sum(block.sizes) for block in blocks) // (2 * count)
-    if count == 1 or sum(sum(block.sizes) <= most for block in blocks) < count:
-        most = 0
+    max_rows = sum(sum(block.sizes) for block in blocks) // (2 * cores)
+    if cores == 1 or sum(sum(block.sizes) <= max_rows for block in blocks) < cores:
+        max_rows = 0
     for block in blocks:
-        if sum(block.sizes) > most:
+        if sum(block.sizes) > max_rows:
             finish(work(block))
-    if most:
-        threads.side_by_side(work, finish, [block for block in blocks if sum(block.sizes) <= most])
+    if max_rows:
+        threads.side_by_side(work, finish, [block for block in blocks if sum(block.sizes) <= max_rows])

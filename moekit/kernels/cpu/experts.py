@@ -29,13 +29,14 @@ def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
     def work(block: Block) -> Share:
         tokens, scale = block.tokens, block.scale
         rows = x.index_select(0, tokens).to(dtype)
-        z = x.new_empty(rows.shape[0], z_width)
+        in_place = keep_z and block.padding is None
+        z = all_z[block.rows] if in_place else x.new_empty(rows.shape[0], z_width)
         for expert, own_z, own_x in block.split(z, rows):
             multiply(own_z, own_x, weight1[expert].T)
             if bias1 is not None:
                 own_z.add_(bias1[expert])
-        if keep_z:
-            torch.index_select(z, 0, block.real, out=all_z[block.rows])
+        if keep_z and not in_place:
+            block.write(all_z, z)
 
         scaled = call.activation(z, scale.dtype).mul_(scale).to(dtype)
         for expert, out, own_scaled in block.split(rows, scaled):  # X is spent, so the output takes its place
@@ -66,7 +67,7 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
     def work(block: Block) -> Share:
         tokens, scale = block.tokens, block.scale
         rows = dy.index_select(0, tokens).to(dtype)
-        a, pullback = call.activation.with_pullback(z.index_select(0, block.source), scale.dtype)
+        a, pullback = call.activation.with_pullback(block.read(z), scale.dtype)
         g = a.new_empty(a.shape)
         for expert, own_g, own_dy in block.split(g, rows) if needs.g else ():
             multiply(own_g, own_dy, weight2[expert])
@@ -76,7 +77,7 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
                 from_bias.addmv_(own_dy, bias2[expert].to(wide))
                 if db2 is not None:
                     db2[expert] = own_scale[:, 0] @ own_dy
-        torch.index_select(own_ds, 0, block.real, out=ds[block.rows])
+        block.write(ds, own_ds)
         if into2 is not None:
             for expert, own_dy, scaled in block.split(rows, a.mul_(scale).to(dtype)):
                 if needs.weight2[expert]:
@@ -107,7 +108,9 @@ def _zero_sums(x: Tensor) -> Tensor:
 def _add_share(sums: Tensor | None, share: Share) -> None:
     if sums is not None and share is not None:
         block, rows = share
-        sums.index_add_(0, block.tokens, rows.index_fill_(0, block.padding, 0))  # a weight of zero would not hide inf
+        if block.padding is not None:
+            rows.index_fill_(0, block.padding.filler, 0)  # a weight of zero would not hide inf
+        sums.index_add_(0, block.tokens, rows)
 
 
 def _new_stack(like: PerExpert | None, wanted: bool, busy: set[int]) -> Tensor | None:

@@ -43,19 +43,28 @@ def multiply(out: Tensor, left: Tensor, right: Tensor, accumulate: bool = False)
         out.copy_(matmul(left, right))
 
 
+def goes_to_onednn(x: Tensor, rows: int, matrix: Tensor) -> bool:
+    """Whether oneDNN would multiply this many rows of `x` by `matrix`. torch gives it all 16-bit GEMMs."""
+    return x.is_cpu and (gemm_dtype(x).itemsize == 2 or (_onednn_beats_mkl() and _is_large(rows, matrix)))
+
+
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
-    if left.dtype != torch.float32 or not left.is_cpu or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not _onednn_beats_mkl() or left.dtype != torch.float32 or not left.is_cpu:
         return False
     rows, inner = left.shape
-    large = inner >= _ONEDNN_LEAST_INNER and max(rows, _FEW_ROWS) * right.numel() >= _ONEDNN_LEAST_PRODUCTS
-    return large and _onednn_beats_mkl() and bool(torch.backends.mkldnn.enabled)
+    return inner >= _ONEDNN_LEAST_INNER and _is_large(rows, right) and bool(torch.backends.mkldnn.enabled)
+
+
+def _is_large(rows: int, matrix: Tensor) -> bool:
+    return max(rows, _FEW_ROWS) * matrix.numel() >= _ONEDNN_LEAST_PRODUCTS
 
 
 @cache
 def _onednn_beats_mkl() -> bool:
-    """torch gives fp32 to MKL, which on AMD's processors runs at as little as half of oneDNN's speed."""
+    """torch gives fp32 to MKL, which does not use AVX-512 on AMD's processors. With only AVX2, MKL is the faster."""
     info = Path("/proc/cpuinfo")
-    return torch.backends.mkldnn.is_available() and info.exists() and "AuthenticAMD" in info.read_text()
+    has_avx512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_avx512 and info.exists() and "AuthenticAMD" in info.read_text()
 
 
 @cache

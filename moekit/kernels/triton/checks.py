@@ -91,9 +91,7 @@ def _routing(case: RoutingCase, draw: _Draw) -> Iterator[Pair]:
     ids = routing.route(logits, padding, bias, rule).ids
     dweights, *dlosses = (draw.normal(torch.float32, *shape) for shape in (ids.shape, [case.num_experts], []))
     for used in ((1, 1), (1, 0), (0, 1), (0, 0)) if rule.losses else [(0, 0)]:
-        gradients = routing.RoutedGradients(
-            dweights, *(d if use else None for d, use in zip(dlosses, used, strict=True))
-        )
+        gradients = routing.TopKGradients(dweights, *(d if use else None for d, use in zip(dlosses, used, strict=True)))
         pair = _pair("route backward", route.route_backward, routing.route_backward, logits, ids, gradients, rule)
         yield pair._replace(rounding=ROUNDING[case.dtype])
 

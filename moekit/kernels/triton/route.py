@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moekit.kernels.routing import EPSILON, TINY, Routed, RoutedGradients, Rule
+from moekit.kernels.routing import EPSILON, TINY, TopK, TopKGradients, TopKRule
 from moekit.kernels.triton.portable import launch, rounded
 from moekit.kernels.triton.tiles import ALL_REGISTERS
 
@@ -17,7 +17,7 @@ _ELEMENTS = 1024  # per program, if a row is no longer than that
 _EPSILON, _TINY = tl.constexpr(EPSILON), tl.constexpr(TINY)
 
 
-def route(logits: Tensor, padding: Tensor | None, bias: Tensor | None, rule: Rule) -> Routed:
+def route(logits: Tensor, padding: Tensor | None, bias: Tensor | None, rule: TopKRule) -> TopK:
     (count, experts), (groups, group_lanes) = logits.shape, rule.lanes(logits.shape[1])
     block = _block(groups * group_lanes)
     programs = triton.cdiv(count, block["TOKENS"])
@@ -44,19 +44,19 @@ def route(logits: Tensor, padding: Tensor | None, bias: Tensor | None, rule: Rul
         SCORE=rule.score,
         NORMALISE=rule.normalises,
         GROUPS=rule.num_groups,
-        KEEP=rule.keep,
-        FEW=rule.few,
+        KEPT_GROUPS=rule.kept_groups,
+        EXPERTS_PER_GROUP_SCORE=rule.experts_per_group_score,
         LOSSES=rule.losses,
         GROUP_LANES=groups,
         EXPERT_LANES=group_lanes,
         **block,
     )
     if not rule.losses:
-        return Routed.without_losses(ids, weights, counts.sum(0))
-    return Routed(ids, weights, counts.sum(0), free_counts.sum(0), probs.sum(0), squares.sum())
+        return TopK.without_losses(ids, weights, counts.sum(0))
+    return TopK(ids, weights, counts.sum(0), free_counts.sum(0), probs.sum(0), squares.sum())
 
 
-def route_backward(logits: Tensor, ids: Tensor, gradients: RoutedGradients, rule: Rule) -> Tensor:
+def route_backward(logits: Tensor, ids: Tensor, gradients: TopKGradients, rule: TopKRule) -> Tensor:
     count, experts = logits.shape
     out, width = logits.new_empty(logits.shape), triton.next_power_of_2(experts)
     block = _block(width)
@@ -142,19 +142,21 @@ def _in_best_groups(
     scores: tl.tensor,
     is_expert: tl.tensor,
     GROUPS: tl.constexpr,
-    KEEP: tl.constexpr,
-    FEW: tl.constexpr,
+    KEPT_GROUPS: tl.constexpr,
+    EXPERTS_PER_GROUP_SCORE: tl.constexpr,
     LANES: tl.constexpr,
 ) -> tl.tensor:
-    """Which lanes are in the KEEP groups whose FEW best scores have the largest sum. LANES: groups, padded."""
+    """Which lanes are in the groups whose best scores have the largest sums. LANES: groups, padded."""
     TOKENS: tl.constexpr = scores.shape[0]
     SIZE: tl.constexpr = scores.shape[1] // LANES
     by_group = scores.reshape(TOKENS * LANES, SIZE)
-    ranks = _rank_best(by_group, tl.broadcast_to(is_expert, scores.shape).reshape(TOKENS * LANES, SIZE), FEW)
+    ranks = _rank_best(
+        by_group, tl.broadcast_to(is_expert, scores.shape).reshape(TOKENS * LANES, SIZE), EXPERTS_PER_GROUP_SCORE
+    )
     sums = tl.zeros([TOKENS * LANES], tl.float32)
-    for rank in range(FEW):  # best first, so that groups with the same scores tie exactly
+    for rank in range(EXPERTS_PER_GROUP_SCORE):  # best first, so that groups with the same scores tie exactly
         sums += tl.sum(tl.where(ranks == rank, by_group, 0.0), 1)
-    kept = _rank_best(sums.reshape(TOKENS, LANES), tl.arange(0, LANES)[None, :] < GROUPS, KEEP) >= 0
+    kept = _rank_best(sums.reshape(TOKENS, LANES), tl.arange(0, LANES)[None, :] < GROUPS, KEPT_GROUPS) >= 0
     return tl.broadcast_to(kept[:, :, None], TOKENS, LANES, SIZE).reshape(TOKENS, LANES * SIZE)
 
 
@@ -176,8 +178,8 @@ def _route(
     SCORE: tl.constexpr,
     NORMALISE: tl.constexpr,
     GROUPS: tl.constexpr,
-    KEEP: tl.constexpr,
-    FEW: tl.constexpr,
+    KEPT_GROUPS: tl.constexpr,
+    EXPERTS_PER_GROUP_SCORE: tl.constexpr,
     LOSSES: tl.constexpr,
     GROUP_LANES: tl.constexpr,
     EXPERT_LANES: tl.constexpr,
@@ -198,12 +200,12 @@ def _route(
     else:
         scores = _score(logits, SCORE)[0]
         probs = _shares(scores, is_expert)[0]
-    swayed, allowed = scores, is_expert
+    biased, allowed = scores, is_expert
     if bias is not None:
-        swayed += tl.load(bias + experts, is_expert, other=0)
-    if KEEP < GROUPS:
-        allowed &= _in_best_groups(swayed, is_expert, GROUPS, KEEP, FEW, GROUP_LANES)
-    ranks = _rank_best(swayed, allowed, K)
+        biased += tl.load(bias + experts, is_expert, other=0)
+    if KEPT_GROUPS < GROUPS:
+        allowed &= _in_best_groups(biased, is_expert, GROUPS, KEPT_GROUPS, EXPERTS_PER_GROUP_SCORE, GROUP_LANES)
+    ranks = _rank_best(biased, allowed, K)
     chosen, weights = ranks >= 0, scores
     if NORMALISE:
         weights = _softmax(logits, chosen)[0] if SCORE == "softmax" else _shares(scores, chosen)[0]
@@ -213,7 +215,7 @@ def _route(
     cells = program * E + experts
     tl.store(counts_out + cells, tl.sum((chosen & real).to(tl.int32), 0, keep_dims=True), is_expert)
     if LOSSES:
-        if KEEP < GROUPS or bias is not None:
+        if KEPT_GROUPS < GROUPS or bias is not None:
             chosen = _rank_best(scores, is_expert, K) >= 0
         tl.store(free_counts_out + cells, tl.sum((chosen & real).to(tl.int32), 0, keep_dims=True), is_expert)
         tl.store(probs_out + cells, tl.sum(tl.where(real, probs, 0.0), 0, keep_dims=True), is_expert)

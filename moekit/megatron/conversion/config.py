@@ -13,7 +13,7 @@ from typing import Any
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 
-from moekit.config.options import check_config, check_values
+from moekit.config import check_config, check_values
 from moekit.conversion.recipe import Recipe, refuse_options
 from moekit.megatron.specs import swap_moe
 

@@ -19,7 +19,7 @@ from moekit.megatron.balancer import Balancer
 from moekit.megatron.conversion.checkpoint import DenseCheckpoint
 from moekit.megatron.conversion.config import looking_dense, make_moe, split_options
 from moekit.megatron.conversion.layers import build_moe, dense_layers, install, transformer_block
-from moekit.router.gates import router_class
+from moekit.router.gates import gate_loss_names, router_class
 from moekit.router.router import Router
 
 Arguments = ParamSpec("Arguments")
@@ -121,7 +121,7 @@ class _Conversion:
             replacements = [build_moe(layer, block, self.recipe, self.spec_options, seed) for layer in targets]
         for layer, moe in zip(targets, replacements, strict=True):
             install(moe, layer, self.recipe)
-        _join_the_log(block, router_class(self.recipe.gate)._gate_loss_names)
+        _join_the_log(block, gate_loss_names(router_class(self.recipe.gate)))
 
     def _finish(self, pp_group: ProcessGroup) -> None:
         error, undo, self.error, self.undo = self.error, self.undo, None, []
@@ -137,9 +137,9 @@ class _Conversion:
             raise
 
 
-def _join_the_log(block: TransformerBlock, gate_loss_names: tuple[str, ...]) -> None:
+def _join_the_log(block: TransformerBlock, loss_names: tuple[str, ...]) -> None:
     """Every stage logs each loss, if only a zero. Megatron reduces the log entry by entry, over all stages."""
     groups = block.pg_collection
     balancer = Balancer(block.config, groups.tp_cp, groups.tp_dp_cp)
-    balancer.log_zeros(gate_loss_names)
-    block.register_forward_pre_hook(lambda block, _: balancer.log_zeros(gate_loss_names) if block.training else None)
+    balancer.log_zeros(loss_names)
+    block.register_forward_pre_hook(lambda block, _: balancer.log_zeros(loss_names) if block.training else None)

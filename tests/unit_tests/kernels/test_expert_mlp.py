@@ -11,9 +11,9 @@ from moekit import expert_mlp
 from moekit.kernels import grouped_mm
 from moekit.kernels.activations import Activation
 from moekit.kernels.cpu import experts as cpu
-from moekit.kernels.op import backward_op, forward_op
 from moekit.kernels.operands import Call, ExpertWeights, Needs
 from moekit.kernels.permutation import sort_slots
+from moekit.kernels.registered_op import backward_op, forward_op
 from tests.ranks import device
 from tests.tensors import assert_near, poisoned_memory, randn, tensor
 from tests.unit_tests.kernels.definition import expected, make_inputs, results

@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from tests.ranks import run_on
 from tests.tensors import assert_near, gradients, randn
 from tests.unit_tests.megatron.test_layer import both_layers
 from tests.unit_tests.megatron.test_options import BASE, SHARED
+from tests.unit_tests.token_dispatcher.test_all_to_all import count_syncs
 
 
 def stages(layer, x):
@@ -65,13 +67,60 @@ def test_two_interleaved_micro_batches_give_forwards_gradients(ep, kind, fields,
     run_on(ep, _interleaved, ep, kind, fields, delay)
 
 
+def _as_if_replayed(ep, fields):
+    """A CUDA graph's replay runs no Python: it fills other tensors, for a layer that has since seen another batch."""
+    layer, _ = both_layers(ep, BASE | SHARED | fields)
+    x = randn(5 + dist.get_rank(), 2, 16, grad=True)
+    padding = randn(2, len(x)) > 0.5
+
+    def results(y):
+        layer.zero_grad()
+        x.grad = None
+        y.square().sum().backward()
+        return {"y": y, "dx": x.grad, **gradients(layer)}
+
+    def captured(x, padding):
+        return layer.preprocess(x, *layer.route(x, padding), padding)
+
+    outputs = []
+    syncs_before_dispatch = count_syncs(lambda: outputs.extend(captured(x, padding)))
+    others = captured(randn(*x.shape), None)
+    assert [each.shape for each in others] == [each.shape for each in outputs]  # whatever the routing
+
+    received = []
+    syncs_in_dispatch = count_syncs(lambda: received.extend(layer.dispatch(*(each.clone() for each in outputs))))
+    y = layer.combine(layer.routed_experts_compute(*received)[0])
+    y = layer.postprocess(y, layer.shared_experts_compute(x))
+    assert_near(results(y), results(layer(x, padding_mask=padding)[0]))
+    return syncs_before_dispatch, syncs_in_dispatch
+
+
+@pytest.mark.parametrize(
+    ("ep", "fields"), [(1, {}), (2, {}), (2, {"moe_token_dispatcher_type": "allgather", "moe_router_dtype": "fp64"})]
+)
+def test_dispatch_has_the_only_sync_and_needs_only_the_tensors_from_preprocess(ep, fields):
+    assert run_on(ep, _as_if_replayed, ep, fields) == [(0, int(ep > 1))] * ep
+
+
 def _with_a_copy():
-    layer, x = both_layers(1, BASE)[0], randn(5, 2, 16)
-    tokens, probs = layer.preprocess(x, *layer.route(x))
-    layer.dispatch(tokens.detach(), probs.detach())
+    layer, _ = both_layers(1, BASE)
+    x = randn(5, 2, 16)
+    rows, probs = layer.dispatch(*layer.preprocess(x, *layer.route(x)))
+    layer.routed_experts_compute(rows.detach(), probs.detach())
     with pytest.raises(ValueError, match="not copies"):
-        layer.dispatch(tokens, probs.clone())
+        layer.routed_experts_compute(rows, probs.clone())
 
 
-def test_a_stage_takes_detached_tensors_and_refuses_copies():
+def test_a_stage_after_dispatch_takes_detached_tensors_and_refuses_copies():
     run_on(1, _with_a_copy)
+
+
+def _with_passes():
+    layer, _ = both_layers(1, BASE, max_rows_per_pass=4)
+    x = randn(5, 2, 16)
+    with pytest.raises(ValueError, match="max_rows_per_pass needs the layer's own forward"):
+        layer.preprocess(x, *layer.route(x))
+
+
+def test_bounded_passes_are_refused_in_stages():
+    run_on(1, _with_passes)

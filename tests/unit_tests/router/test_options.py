@@ -18,11 +18,13 @@ SIGMOID_BIAS = {"moe_router_score_function": "sigmoid", "moe_router_enable_exper
 
 def loss_and_gradient(router, x, **options):
     """The loss that the router attaches, and its gradient."""
-    attached, attach = [], router._balancer.attach
-    router._balancer.attach = lambda carrier, name, loss: attached.append(loss.item()) or attach(carrier, name, loss)
+    balancer = router.router_parts.balancer
+    attached = []
+    attach = balancer.attach
+    balancer.attach = lambda carrier, loss: attached.append(loss.item()) or attach(carrier, loss)
     x = x.requires_grad_()
     router.route(x, **options).weights.sum().mul(0).backward()
-    del router._balancer.attach
+    del balancer.attach
     return sum(attached), x.grad
 
 
@@ -131,7 +133,7 @@ def _split_sequence(fields):
     [
         *(
             ({"moe_router_load_balancing_type": kind, "moe_aux_loss_coeff": 1}, 1.125, 0.046875)
-            for kind in moekit.config.options.BALANCE_LOSSES
+            for kind in moekit.config.choices.BALANCE_LOSSES
         ),
         ({"moe_z_loss_coeff": 1}, 1.921812, 2 * math.log(4) * 0.75 / 4),
     ],

@@ -14,7 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import moekit
+from moekit.distributed.placement import ExpertPlacement
+from moekit.moe.layer import run_routed_experts
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
+from moekit.token_dispatcher.base import LocalExperts
 from tests.ranks import device, run_on
 from tests.tensors import assert_near, gradients, randn, tensor
 
@@ -35,12 +38,19 @@ def make_layer(config, group):
     return moekit.MoELayer(config, group).to(device())
 
 
+def over_the_world(num_experts):
+    return AllToAllDispatcher(ExpertPlacement.over(num_experts, dist.group.WORLD), dist.group.WORLD)
+
+
 def _worked_dispatch():
-    rank, dispatcher = dist.get_rank(), AllToAllDispatcher(4, dist.group.WORLD)
+    rank = dist.get_rank()
+    dispatcher = over_the_world(4)
     ids = tensor([[[0, 1], [3, 0], [-1, -1]], [[2, 3], [1, 0], [1, 2]]][rank])
     tokens = tensor([[1.0], [2.0], [3.0]]) + 10 * rank
-    work = dispatcher.dispatch(tokens, moekit.Routing(ids, torch.ones_like(ids).float()))
-    combined = dispatcher.combine(work.rows, work.handle)
+    routing = moekit.Routing(ids, torch.ones_like(ids).float())
+    arrival, handle = dispatcher.dispatch(tokens, routing, LocalExperts(torch.nn.Identity(), None))
+    work = arrival()
+    combined = dispatcher.combine(work.rows, handle)
     return work.rows.flatten().tolist(), work.expert_ids.tolist(), work.num_routes, combined.flatten().tolist()
 
 
@@ -54,10 +64,14 @@ def test_a_token_travels_once_per_rank():
 def _scalar_experts(inputs, ids):
     """Each rank's expert is y = w·x with w = 1, and the loss is the mean of all ranks' outputs."""
     x, ids = tensor(inputs[dist.get_rank()]).view(-1, 1), tensor(ids[dist.get_rank()]).long().view(-1, 1)
-    w, dispatcher = tensor([[[1.0]]], requires_grad=True), AllToAllDispatcher(2, dist.group.WORLD)
-    work = dispatcher.dispatch(x, moekit.Routing(ids, torch.ones_like(x)))
-    rows = moekit.expert_mlp(*work[:3], w, torch.ones_like(w), activation="relu")
-    (dispatcher.combine(rows, work.handle).sum() / sum(map(len, inputs))).backward()
+    w = torch.nn.Parameter(tensor([[[1.0]]]))
+
+    def compute(rows, ids, weights, num_routes):
+        return moekit.expert_mlp(rows, ids, weights, w, torch.ones_like(w), activation="relu")
+
+    experts = LocalExperts(torch.nn.ParameterList([w]), compute)
+    y = run_routed_experts(x, moekit.Routing(ids, torch.ones_like(x)), over_the_world(2), experts)
+    (y.sum() / sum(map(len, inputs))).backward()
     return w.grad.item()
 
 
@@ -181,8 +195,9 @@ def _interleaved():
     layer = make_layer(CONFIG, dist.group.WORLD)
     torch.manual_seed(dist.get_rank())
     batches = [randn(4, 6), randn(9, 6)]
-    deliveries = [layer.token_dispatcher.dispatch(x, layer.router.route(x)) for x in batches]
-    outputs = [layer.token_dispatcher.combine(layer.experts(*work[:4]), work.handle) for work in deliveries]
+    experts = LocalExperts(layer.experts, layer.experts)
+    started = [layer.token_dispatcher.dispatch(x, layer.router.route(x), experts) for x in batches]
+    outputs = [layer.token_dispatcher.combine(layer.experts(*arrival()), handle) for arrival, handle in started]
     return all(torch.equal(y, layer(x)) for x, y in zip(batches, outputs, strict=True))
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import moekit
-from moekit.token_dispatcher.collectives import Exchange
+from moekit.distributed.collectives import AllToAll
 from tests.ranks import device, run_on
 from tests.tensors import assert_near, gradients, randn, tensor
 from tests.unit_tests.token_dispatcher.test_all_to_all import CONFIG, make_layer
@@ -45,7 +45,7 @@ def test_passes_refuse_parameters_that_are_gone_by_backward():
 
 
 def _order_of_events(fields):
-    layer, events, start = make_layer(dataclasses.replace(CONFIG, **fields), dist.group.WORLD), [], Exchange.start
+    layer, events, start = make_layer(dataclasses.replace(CONFIG, **fields), dist.group.WORLD), [], AllToAll.start
 
     def watched(exchange, rows):
         if rows.shape[1] != 5:  # the routes, which travel beside the rows
@@ -56,7 +56,7 @@ def _order_of_events(fields):
 
     module = layer.shared_experts or layer.experts
     module.register_forward_pre_hook(lambda *_: events.append("work"))
-    with patch.object(Exchange, "start", watched):
+    with patch.object(AllToAll, "start", watched):
         y = layer(randn(6, 5, grad=True), expert_ids=tensor([[0, 4, -1]] * 6))
         if layer.shared_experts:
             events.append("|")

@@ -180,4 +180,4 @@ def test_of_two_runs_the_first_to_finish_keeps_the_folder(source, tmp_path, caps
 def test_without_the_hf_extra(source, monkeypatch):
     version = metadata.version
     monkeypatch.setattr(metadata, "version", lambda name: version(f"absent-{name}"))
-    refused(source, r"none is installed: pip install 'moekit\[hf\]'")
+    refused(source, r"none is installed. In moekit's folder: pip install '\.\[hf\]'")

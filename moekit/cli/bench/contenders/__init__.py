@@ -7,7 +7,7 @@ from moekit.cli.bench.contenders import peers, stock
 from moekit.cli.bench.contenders.base import Contender
 from moekit.cli.bench.contenders.bound import DenseBound
 from moekit.cli.bench.contenders.ours import MoekitLayer
-from moekit.config.options import BACKENDS
+from moekit.config import BACKENDS
 from moekit.io.messages import RunError
 
 CONTENDERS = (
@@ -20,6 +20,8 @@ CONTENDERS = (
     Contender("sonicmoe", "peer", peers.SonicMoE),
     Contender("bmm", "bound", DenseBound),
 )
+# Not among those, since "moekit" must stand for contenders that need no Megatron.
+AS_MEGATRONS_LAYER = Contender("moekit-in-megatron", "moekit", stock.Swapped)
 
 
 def choose_contenders(names: Sequence[str] = ()) -> list[Contender]:

@@ -36,9 +36,12 @@ class _Stock(Layer):
                 core.tensor_parallel.model_parallel_cuda_manual_seed(0)
             config = core.transformer.TransformerConfig(**_fields(problem, use_te), moe_grouped_gemm=grouped)
             spec = specs.get_moe_module_spec(use_te, problem.workload.experts, grouped)
-            self.module = spec(config=config).to(problem.device)
+            self.module = self._adapt(spec)(config=config).to(problem.device)
         self.module.router.weight.data = problem.router
         self._load_experts()
+
+    def _adapt(self, spec: Any) -> Any:
+        return spec
 
     def forward(self, x: Tensor) -> Tensor:
         return self.module(x.unsqueeze(1))[0].squeeze(1)
@@ -95,6 +98,13 @@ class Sequential(_TensorPerExpert):
 
     def _weights(self, linear: str) -> list[Tensor]:
         return [getattr(expert, linear).weight for expert in self.module.experts.local_experts]
+
+
+class Swapped(Sequential):
+    """The same spec after `swap_moe`: moekit as Megatron's layer, with a tensor per expert."""
+
+    def _adapt(self, spec: Any) -> Any:
+        return require("moekit.megatron", "megatron-core").swap_moe(spec)
 
 
 class TransformerEngine(_TensorPerExpert):

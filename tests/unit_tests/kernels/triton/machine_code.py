@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from moekit.kernels.activations import Activation
 from moekit.kernels.operands import Call, ExpertWeights, Needs
-from moekit.kernels.routing import RoutedGradients, Rule
+from moekit.kernels.routing import TopKGradients, TopKRule
 from moekit.kernels.triton import experts, route, rows, sort, tiles
 
 
@@ -62,7 +62,7 @@ def run_experts(tokens, dtype, hidden=1536, width=256, activation=("silu", True)
 def run_routing(tokens, dtype, num_experts, rule, padded=False):
     logits, padding = torch.empty(tokens, num_experts, dtype=dtype), torch.empty(tokens, dtype=torch.bool)
     routed = route.route(logits, padding if padded else None, torch.empty(num_experts) if padded else None, rule)
-    route.route_backward(logits, routed.ids, RoutedGradients(routed.weights, *routed[-2:]), rule)
+    route.route_backward(logits, routed.ids, TopKGradients(routed.weights, *routed[-2:]), rule)
 
 
 CONFIGURATIONS = {
@@ -78,22 +78,25 @@ CONFIGURATIONS = {
     "unaligned fp16": (run_experts, {"dtype": torch.float16, "hidden": 1001, "width": 250, "megatron": True}),
     "unaligned in memory": (run_experts, {"dtype": torch.bfloat16, "shift": 8}),
     "unaligned fp32": (run_experts, {"dtype": torch.float32, "hidden": 1001, "width": 250}),
-    "8 experts": (run_routing, {"dtype": torch.bfloat16, "num_experts": 8, "rule": Rule(2)}),
+    "8 experts": (run_routing, {"dtype": torch.bfloat16, "num_experts": 8, "rule": TopKRule(2)}),
     "groups": (
         run_routing,
-        {"dtype": torch.float32, "num_experts": 160, "rule": Rule(6, True, 2.5, True, 8, 3, 2), "padded": True},
+        {"dtype": torch.float32, "num_experts": 160, "rule": TopKRule(6, True, 2.5, True, 8, 3, 2), "padded": True},
     ),
     "sigmoid": (
         run_routing,
         {
             "dtype": torch.float32,
             "num_experts": 256,
-            "rule": Rule(8, False, 2.5, True, 8, 4, 2, "sigmoid"),
+            "rule": TopKRule(8, False, 2.5, True, 8, 4, 2, "sigmoid"),
             "padded": True,
         },
     ),
-    "sqrtsoftplus": (run_routing, {"dtype": torch.bfloat16, "num_experts": 64, "rule": Rule(6, score="sqrtsoftplus")}),
-    "4096 experts": (run_routing, {"dtype": torch.float32, "num_experts": 4096, "rule": Rule(8)}),
+    "sqrtsoftplus": (
+        run_routing,
+        {"dtype": torch.bfloat16, "num_experts": 64, "rule": TopKRule(6, score="sqrtsoftplus")},
+    ),
+    "4096 experts": (run_routing, {"dtype": torch.float32, "num_experts": 4096, "rule": TopKRule(8)}),
 }
 TOKEN_COUNTS = (256, 1, 7, 1001)
 

@@ -41,8 +41,8 @@ def train(backend):
     limit = {"moe_router_num_groups": 2, "moe_router_group_topk": 1, "moe_aux_loss_coeff": 0.1, "moe_z_loss_coeff": 0.1}
     config = moekit.MoEConfig(hidden_size=16, num_moe_experts=4, moe_ffn_hidden_size=8, backend=backend, **limit)
     layer = moekit.MoELayer(config).to(META, torch.bfloat16)
-    layer.router._stats.move_to(META)  # as they would follow it to a GPU
-    layer.router._balancer.scale = layer.router._balancer.scale.to(META)
+    layer.router.router_parts.statistics.move_to(META)  # as they would follow it to a GPU
+    layer.router.router_parts.balancer.move_to(META)
     x = torch.empty(7, 16, dtype=torch.bfloat16, device=META, requires_grad=True)
     with InsideOurOps():
         y = layer(x, torch.empty(7, dtype=torch.bool, device=META))

@@ -9,7 +9,7 @@ from moekit.kernels import permutation, routing
 from moekit.kernels.activations import Activation
 from moekit.kernels.cases import ExpertsCase, RoutingCase, RowsCase, SortingCase
 from moekit.kernels.comparison import Mismatch, compare
-from moekit.kernels.routing import Rule
+from moekit.kernels.routing import TopKRule
 from moekit.kernels.triton import plan, route, sort, tiles
 from moekit.kernels.triton.checks import check
 from tests.ranks import device
@@ -27,13 +27,21 @@ SHAPES = [
 ]
 CASES = [
     *(shape._replace(backward=backward) for shape in SHAPES for backward in (False, True)),
-    RoutingCase(BF16, 8, Rule(2)),
-    RoutingCase(FP16, 5, Rule(5, losses=False), padded=True),
-    RoutingCase(FP32, 60, Rule(6, True, 2.5, True, num_groups=5, keep=2, few=3), padded=True),
-    RoutingCase(BF16, 1024, Rule(3, num_groups=8, keep=3)),
-    RoutingCase(FP32, 24, Rule(4, scale=2.5, num_groups=4, keep=2, few=2, score="sigmoid"), True, biased=True),
-    RoutingCase(BF16, 7, Rule(1, score="sigmoid")),
-    RoutingCase(FP32, 12, Rule(3, score="sqrtsoftplus"), biased=True),
+    RoutingCase(BF16, 8, TopKRule(2)),
+    RoutingCase(FP16, 5, TopKRule(5, losses=False), padded=True),
+    RoutingCase(
+        FP32, 60, TopKRule(6, True, 2.5, True, num_groups=5, kept_groups=2, experts_per_group_score=3), padded=True
+    ),
+    RoutingCase(BF16, 1024, TopKRule(3, num_groups=8, kept_groups=3)),
+    RoutingCase(
+        FP32,
+        24,
+        TopKRule(4, scale=2.5, num_groups=4, kept_groups=2, experts_per_group_score=2, score="sigmoid"),
+        True,
+        biased=True,
+    ),
+    RoutingCase(BF16, 7, TopKRule(1, score="sigmoid")),
+    RoutingCase(FP32, 12, TopKRule(3, score="sqrtsoftplus"), biased=True),
     SortingCase(torch.int32),
     SortingCase(torch.int64),
     RowsCase(BF16, 600, 3),
@@ -76,7 +84,11 @@ def test_sort_and_plan(tokens, k, groups, seed):
     compare("plan", plan.plan_tiles(order, tiling).table, plan.plan_tiles_in_torch(order, tiling).table)
 
 
-@pytest.mark.parametrize("rule", [Rule(2), Rule(2, pre_softmax=True), Rule(2, num_groups=2, keep=1, few=2)], ids=str)
+@pytest.mark.parametrize(
+    "rule",
+    [TopKRule(2), TopKRule(2, pre_softmax=True), TopKRule(2, num_groups=2, kept_groups=1, experts_per_group_score=2)],
+    ids=str,
+)
 def test_ties_and_non_finite_logits_give_the_twins_ids(rule):
     inf, nan = torch.inf, torch.nan
     logits = tensor([[1, 1, 1, 1], [0, 2, 2, 2], [0, -inf, -inf, -inf], [-inf] * 4, [0, 1, nan, 2], [nan] * 4])

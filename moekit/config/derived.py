@@ -1,0 +1,52 @@
+"""What several fields of a config mean together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moekit.config.choices import BALANCE_LOSSES
+
+if TYPE_CHECKING:
+    from moekit.config.options import Config
+
+
+def init_methods(config: Config) -> tuple[Callable[[Tensor], object], Callable[[Tensor], object]]:
+    """The initialisers of a layer's input side (the router and the first GEMM) and of its output side."""
+    first = config.init_method or partial(torch.nn.init.normal_, std=config.init_method_std)
+    return first, config.output_layer_init_method or first
+
+
+class GroupLimit(NamedTuple):
+    """A token may use the experts of only `kept_groups` out of `num_groups` equal runs of consecutive experts."""
+
+    num_groups: int
+    kept_groups: int
+    default_score: str
+
+
+def group_limit(config: Config, ep_size: int) -> GroupLimit | None:
+    """The limit that the config puts on each token's experts, or None if all are allowed."""
+    # The device limit comes first because TransformerConfig also copies it into the group fields.
+    if config.moe_router_topk_limited_devices:
+        limit = GroupLimit(ep_size, config.moe_router_topk_limited_devices, "max")
+    elif config.moe_router_group_topk and config.moe_router_num_groups:
+        limit = GroupLimit(config.moe_router_num_groups, config.moe_router_group_topk, "topk_sum")
+    else:
+        return None
+    return limit if limit.kept_groups < limit.num_groups else None
+
+
+def balance_coefficients(config: Config) -> dict[str, float]:
+    """The balance losses that are switched on, by name."""
+    kinds, coefficients = config.moe_router_load_balancing_type, config.moe_aux_loss_coeff
+    pairs = zip(as_list(kinds), as_list(coefficients), strict=True)
+    return {kind: coefficient for kind, coefficient in pairs if kind in BALANCE_LOSSES and coefficient}
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

@@ -1,0 +1,153 @@
+"""Collectives that run while the caller works, and that autograd can go back through in the same way."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Wait = Callable[[], Tensor]  # waits for a collective, and returns its output
+
+
+class AllToAll(NamedTuple):
+    """How many rows this rank sends to, and receives from, each rank of the group."""
+
+    group: dist.ProcessGroup | None  # None for a rank that is alone
+    send_counts: list[int]
+    receive_counts: list[int]
+
+    def reversed(self) -> "AllToAll":
+        return AllToAll(self.group, self.receive_counts, self.send_counts)
+
+    def start(self, rows: Tensor) -> Wait:
+        if self.group is None:
+            return rows.detach
+        rows = rows.contiguous()
+        output = rows.new_empty(sum(self.receive_counts), *rows.shape[1:])
+        work = dist.all_to_all_single(output, rows, self.receive_counts, self.send_counts, self.group, async_op=True)
+        return _wait_for(work, output, rows)
+
+
+class AllGather(NamedTuple):
+    """An all-gather of as many rows from each rank, or its opposite, a reduce-scatter."""
+
+    group: dist.ProcessGroup
+    scatters: bool = False
+
+    def reversed(self) -> "AllGather":
+        return AllGather(self.group, not self.scatters)
+
+    def start(self, rows: Tensor) -> Wait:
+        rows = rows.contiguous()
+        size = self.group.size()
+        output = rows.new_empty(len(rows) // size if self.scatters else len(rows) * size, *rows.shape[1:])
+        collective = dist.reduce_scatter_tensor if self.scatters else dist.all_gather_into_tensor
+        return _wait_for(collective(output, rows, group=self.group, async_op=True), output, rows)
+
+
+Collective = AllToAll | AllGather
+
+
+def _wait_for(work: Any, output: Tensor, source: Tensor) -> Wait:
+    """NCCL runs on a stream of its own. `wait` puts the current stream behind it, and until then both buffers live."""
+    held: list[Any] = [work, source, output]
+
+    def wait() -> Tensor:
+        held.pop(0).wait()
+        del held[0]
+        return held.pop()
+
+    return wait
+
+
+def transfer(collective: Collective, rows: Tensor) -> Tensor:
+    """Move `rows`, and wait for them. The gradient goes the opposite way."""
+    return _Transfer.apply(collective, rows)
+
+
+class _Transfer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, collective: Collective, rows: Tensor) -> Tensor:
+        ctx.collective = collective
+        return collective.start(rows)()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, ctx.collective.reversed().start(grad)()
+
+
+def start_transfer(
+    collective: Collective, *tensors: Tensor, overlap_backward: bool = True
+) -> Callable[[], tuple[Tensor, ...]]:
+    """Start moving the tensors' rows, and return the function that waits for them.
+
+    In backward the two swap roles, so whatever ran between them overlaps the transfer again. The tensors share
+    their autograd nodes, so every rank runs the backward collectives in one order.
+    """
+    pending = _Pending(collective, [tensor.requires_grad for tensor in tensors], overlap_backward)
+    link = _Start.apply(pending, *tensors)
+    return lambda: _Finish.apply(pending, link)
+
+
+class _Pending:
+    """Buffers pass from node to node here, and not through autograd, which might read them before they are filled."""
+
+    def __init__(self, collective: Collective, need_grad: list[bool], overlap_backward: bool) -> None:
+        self.collective = collective
+        self.need_grad = need_grad
+        self.overlap_backward = overlap_backward
+        self.waits: list[Wait | None] = []
+
+    def wait(self) -> tuple[Any, ...]:
+        outputs = tuple(wait and wait() for wait in self.waits)
+        self.waits = []
+        return outputs
+
+
+class _Start(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pending: _Pending, *tensors: Tensor) -> Tensor:
+        ctx.pending = pending
+        pending.waits = [pending.collective.start(tensor) for tensor in tensors]
+        return tensors[0].new_empty(0)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.pending.wait()
+
+
+class _Finish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pending: _Pending, link: Tensor) -> tuple[Tensor, ...]:
+        ctx.pending = pending
+        outputs = pending.wait()
+        ctx.mark_non_differentiable(*(each for each, need in zip(outputs, pending.need_grad, strict=True) if not need))
+        return outputs
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
+        pending = ctx.pending
+        back = pending.collective.reversed()
+        pending.waits = [
+            back.start(grad) if need else None for grad, need in zip(grads, pending.need_grad, strict=True)
+        ]
+        if not pending.overlap_backward:
+            pending.waits = [None if each is None else each.detach for each in pending.wait()]
+        return None, grads[0].new_empty(0)
+
+
+def join_backward(tensor: Tensor, some_rank_needs_it: bool) -> Tensor:
+    """Make `tensor` need a gradient if its counterpart on some rank does. Else that rank would wait forever."""
+    return tensor.detach().requires_grad_() if some_rank_needs_it and not tensor.requires_grad else tensor
+
+
+def summed(tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    """The sum over the group's ranks, with no gradient. With no group, `tensor` itself."""
+    if group is not None and group.size() > 1:
+        tensor = tensor.clone()
+        dist.all_reduce(tensor, group=group)
+    return tensor

@@ -1,0 +1,73 @@
+"""Which rank holds which expert. Dispatch, initialisation, conversion and checkpoints all ask here.
+
+With 8 experts, `ep_size=4` and `tp_size=2`, each expert is cut into two slices of its width:
+
+    expert   0 1   2 3   4 5   6 7
+    owner     0     1     2     3      its expert-parallel rank
+    ranks    0 1   2 3   4 5   6 7     in the group that spans both dimensions, one for each slice
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+
+@dataclass(frozen=True)
+class ExpertPlacement:
+    """As seen from one rank. In every tensor of ids or ranks, -1 means none."""
+
+    num_experts: int
+    ep_rank: int = 0
+    ep_size: int = 1
+    tp_rank: int = 0  # of expert tensor parallelism
+    tp_size: int = 1
+
+    @classmethod
+    def over(cls, num_experts: int, ep_group: ProcessGroup | None, tp_group: ProcessGroup | None = None) -> Self:
+        """A group of None is a rank that is alone."""
+        return cls(num_experts, *_rank_and_size(ep_group), *_rank_and_size(tp_group))
+
+    @property
+    def experts_per_rank(self) -> int:
+        return self.num_experts // self.ep_size
+
+    @property
+    def local_experts(self) -> range:
+        """The global id of each expert here."""
+        first = self.ep_rank * self.experts_per_rank
+        return range(first, first + self.experts_per_rank)
+
+    @property
+    def rank(self) -> int:
+        """Among all `num_ranks`."""
+        return self.ep_rank * self.tp_size + self.tp_rank
+
+    @property
+    def num_ranks(self) -> int:
+        return self.ep_size * self.tp_size
+
+    def expert_to_owner(self, expert_ids: Tensor) -> Tensor:
+        return expert_ids // self.experts_per_rank
+
+    def expert_to_local(self, expert_ids: Tensor) -> Tensor:
+        """Numbered within this rank, with -1 for an expert elsewhere."""
+        local = expert_ids - self.local_experts.start
+        return local.masked_fill_(local >= self.experts_per_rank, -1).clamp_(min=-1)
+
+    def owner_to_ranks(self, owners: Tensor) -> Tensor:
+        """[T, n] -> [T, n · tp_size]."""
+        if self.tp_size == 1:
+            return owners
+        slices = torch.arange(self.tp_size, device=owners.device)
+        return (owners[:, :, None] * self.tp_size + slices).clamp(min=-1).flatten(1)
+
+    def for_each_rank(self, for_each_owner: Tensor) -> Tensor:
+        """[..., ep_size] -> [..., num_ranks]: every rank gets its owner's value."""
+        return for_each_owner if self.tp_size == 1 else for_each_owner.repeat_interleave(self.tp_size, dim=-1)
+
+
+def _rank_and_size(group: ProcessGroup | None) -> tuple[int, int]:
+    return (0, 1) if group is None else (group.rank(), group.size())

@@ -1,0 +1,191 @@
+"""The experts' op under autograd: what is kept for backward, and where each gradient goes.
+
+A weight's gradient may go to autograd, or straight into Megatron's `main_grad`. Either may happen during backward or
+after it: Megatron's overlap schedule first wants what earlier layers wait for, and the rest during an all-to-all.
+"""
+
+from functools import partial
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moekit.kernels import eager, op, registered_op
+from moekit.kernels.activations import function_of
+from moekit.kernels.main_grad import main_grads, mark_added
+from moekit.kernels.operands import Call, ExpertWeights, Needs
+from moekit.kernels.permutation import Permutation
+
+PerTensor = list[Tensor | None]  # a gradient for each tensor in one of `ExpertWeights.as_lists`
+
+
+def run(x: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, settings: op.Settings) -> Tensor:
+    """`op.forward`'s y [T, H], with its gradient."""
+    if eager.is_plain_inference(x):
+        return op.forward(x, expert_ids, weights, experts, settings)[0]
+    if eager.is_plain(x) or settings.backlog is not None:
+        return _apply(x, expert_ids, weights, experts, settings)
+    if settings.into_main_grad and torch.compiler.is_compiling():
+        apply = torch.compiler.disable(_apply, reason="gradient_accumulation_fusion writes to main_grad")
+        return apply(x, expert_ids, weights, experts, settings)
+    return registered_op.forward(x, expert_ids, weights, experts, settings)
+
+
+def _save(ctx: Any, call: Call, z: Tensor, settings: op.Settings) -> None:
+    lists = call.experts.as_lists()
+    ctx.save_for_backward(call.x, call.weights, z, *call.permutation, *chain(*lists))
+    ctx.settings = settings
+    ctx.function = function_of(settings.activation.key)  # keeps a user's function alive, and so its key valid
+    # Saved tensors may come back without their flags and attributes.
+    ctx.x_trains = call.x.requires_grad
+    ctx.weights_train = call.weights.requires_grad
+    ctx.experts_train = [[tensor.requires_grad for tensor in tensors] for tensors in lists]
+    ctx.matrices = lists[:2] if settings.into_main_grad or settings.backlog is not None else ([], [])
+
+
+class _InputGradients(NamedTuple):
+    x: Tensor | None
+    weights: Tensor | None
+    weight1: PerTensor
+    weight2: PerTensor
+    bias1: PerTensor
+    bias2: PerTensor
+
+
+def _backward(ctx: Any, dy: Tensor | None) -> _InputGradients:
+    settings: op.Settings = ctx.settings
+    call, z = _restore(ctx)
+    if dy is None:
+        dy = torch.zeros_like(call.x)
+    needs = _needs(ctx, len(call.experts.weight1))
+    has_side_effects = bool(needs.into1 or needs.into2) or needs.later is not None  # which a registered op may not
+    if has_side_effects and torch.is_grad_enabled():
+        raise NotImplementedError("The fused experts have no second derivative. Use moe_grouped_gemm=False.")
+    backward = op.backward if has_side_effects or eager.is_plain_inference(dy) else registered_op.backward
+    gradients = backward(call, z, dy, needs, settings.backend)
+
+    trains1, trains2, trains_bias1, trains_bias2 = ctx.experts_train
+    stacked1, stacked2, stacked_bias1, stacked_bias2 = (isinstance(each, Tensor) for each in call.experts)
+    parameters1, parameters2 = ctx.matrices
+    first = _WeightGradient("weight1", parameters1, trains1, stacked1, bool(needs.into1), gradients.weight1)
+    second = _WeightGradient("weight2", parameters2, trains2, stacked2, bool(needs.into2), gradients.weight2)
+    if settings.backlog is not None:
+        settings.backlog.append(partial(_finish_later, [first, second], needs.later or {}))
+    return _InputGradients(
+        gradients.x if needs.x else None,
+        gradients.weights if needs.weights else None,
+        first.for_autograd() if settings.backlog is None else [],
+        second.for_autograd() if settings.backlog is None else [],
+        _split(gradients.bias1, trains_bias1, stacked_bias1),
+        _split(gradients.bias2, trains_bias2, stacked_bias2),
+    )
+
+
+def _restore(ctx: Any) -> tuple[Call, Tensor]:
+    saved = iter(ctx.saved_tensors)
+    x, weights, z = islice(saved, 3)
+    permutation = Permutation(*islice(saved, len(Permutation._fields)))
+    experts = ExpertWeights.from_lists(*(list(islice(saved, len(trains))) for trains in ctx.experts_train))
+    return Call(x, weights, experts, permutation, ctx.settings.activation), z
+
+
+def _needs(ctx: Any, num_experts: int) -> Needs:
+    weight1, weight2, bias1, bias2 = ctx.experts_train
+    into1, into2 = map(main_grads, ctx.matrices) if ctx.settings.into_main_grad else (None, None)
+    return Needs(
+        x=ctx.x_trains,
+        weights=ctx.weights_train,
+        weight1=weight1 * (num_experts // len(weight1)),  # a stacked tensor's flag stands for every expert
+        weight2=weight2 * (num_experts // len(weight2)),
+        bias1=any(bias1),
+        bias2=any(bias2),
+        into1=into1,
+        into2=into2,
+        later=None if ctx.settings.backlog is None else {},
+    )
+
+
+class _WeightGradient(NamedTuple):
+    """That of `weight1` or `weight2`, as a back end left it."""
+
+    name: str
+    parameters: list[Tensor]  # only where the gradient goes round autograd
+    trains: list[bool]
+    is_stacked: bool
+    in_main_grad: bool
+    stack: Tensor | None
+
+    def for_autograd(self) -> PerTensor:
+        if self.in_main_grad:
+            return list(mark_added(self.parameters))
+        return _split(self.stack, self.trains, self.is_stacked)
+
+
+def _finish_later(gradients: list[_WeightGradient], later: dict[str, Any]) -> None:
+    """Compute what the back end put off, and give it to the parameters through autograd, which runs their hooks."""
+    for gradient in gradients:
+        if gradient.name in later:
+            with torch.no_grad():
+                gradient = gradient._replace(stack=later.pop(gradient.name)())
+        pairs = zip(gradient.parameters, gradient.for_autograd(), strict=True)
+        if wanted := [(parameter, part) for parameter, part in pairs if part is not None]:
+            parameters, parts = zip(*wanted, strict=True)
+            torch.autograd.backward(parameters, parts)
+
+
+def _split(stack: Tensor | None, trains: list[bool], is_stacked: bool) -> PerTensor:
+    """A stacked gradient in the form in which its parameter came."""
+    if stack is None:
+        return [None] * len(trains)
+    parts = [stack] if is_stacked else stack.unbind()
+    return [part if wanted else None for part, wanted in zip(parts, trains, strict=True)]
+
+
+# A plain call reaches `_save` and `_backward` through this function.
+
+
+def _apply(x: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, settings: op.Settings) -> Tensor:
+    weight1, weight2, bias1, bias2 = experts.as_lists()
+    matrices = weight1 + weight2
+    if settings.backlog is not None:
+        # The matrices stay out of the graph, where hooks would take their gradients for complete. So something
+        # else has to make backward come this way.
+        matrices = [torch.empty(0, requires_grad=any(each.requires_grad for each in matrices))]
+    return _FusedExperts.apply(experts, settings, expert_ids, x, weights, *matrices, *bias1, *bias2)
+
+
+class _FusedExperts(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, experts: ExpertWeights, settings: op.Settings, ids: Tensor, x: Tensor, weights: Tensor, *_: Tensor
+    ) -> Tensor:
+        y, z, permutation = op.forward(x, ids, weights, experts, settings)
+        _save(ctx, Call(x, weights, experts, permutation, settings.activation), z, settings)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        grads = _backward(ctx, dy)
+        matrices = grads.weight1 + grads.weight2 if ctx.settings.backlog is None else [None]
+        return None, None, None, grads.x, grads.weights, *matrices, *grads.bias1, *grads.bias2
+
+
+# A traced call reaches them through the registered op.
+
+
+def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    x, _, weights, experts, settings = registered_op.forward_arguments(*inputs)
+    _, z, *permutation = output
+    ctx.mark_non_differentiable(z, *permutation)
+    ctx.set_materialize_grads(False)  # or autograd would fill a tensor of Z's size with zeros
+    _save(ctx, Call(x, weights, experts, Permutation(*permutation), settings.activation), z, settings)
+
+
+def _backward_for_op(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Any, ...]:
+    dx, dweights, *experts = _backward(ctx, dy)
+    gradients = (dx, None, dweights, *experts)
+    return *gradients, *(None for _ in ctx.needs_input_grad[len(gradients) :])
+
+
+registered_op.forward_op.register_autograd(_backward_for_op, setup_context=_save_for_op)

@@ -1,0 +1,51 @@
+"""What may overrule the top-k: ids from the caller, Sinkhorn, or a replay.
+
+The weights still come from this call's logits, so the router learns.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from moekit.kernels.activations import working_dtype
+from moekit.kernels.permutation import check_ids
+from moekit.kernels.routing import fill_padding, scores_of, weights_of
+from moekit.router.batch import Batch, Routing
+from moekit.router.replay import Tape
+from moekit.router.sinkhorn import sinkhorn_ids
+
+
+class Selector:
+    def __init__(self) -> None:
+        self.tape = Tape()
+
+    def __call__(self, router: nn.Module, batch: Batch, expert_ids: Tensor | None) -> Routing:
+        """`expert_ids` [..., k] are the caller's."""
+        if expert_ids is None and batch.training and batch.options.uses_sinkhorn:
+            expert_ids = sinkhorn_ids(batch.logits, batch.padding, batch.rule.k)
+        replayed = self.replay(router, batch, batch.top_k.ids if expert_ids is None else expert_ids)
+        if replayed is not None:
+            return _routing_to(replayed, batch)
+        if expert_ids is not None:
+            return _routing_to(expert_ids, batch)
+        return Routing(batch.top_k.ids, batch.top_k.weights)
+
+    def replay(self, router: nn.Module, batch: Batch, ids: Tensor) -> Tensor | None:
+        """Given the choice so far, returns the ids to use instead."""
+        return self.tape.note(ids)
+
+
+def _routing_to(ids: Tensor, batch: Batch) -> Routing:
+    """`ids` [..., k], in which -1 is no expert."""
+    rule = batch.rule
+    count, num_experts = batch.logits.shape
+    is_integer = ids.dtype in (torch.int64, torch.int32, torch.int16)
+    if not is_integer or ids.shape[-1:] != (rule.k,) or ids.numel() != count * rule.k:
+        raise ValueError(f"expert_ids must be integers [{count}, {rule.k}], but are {ids.dtype} {list(ids.shape)}.")
+    ids = fill_padding(ids.reshape(count, rule.k).to(batch.logits.device, torch.int64), batch.padding, -1)
+    if not torch.compiler.is_compiling():
+        check_ids(ids, num_experts)
+    scores = scores_of(batch.logits.to(working_dtype(batch.logits.dtype)), rule)
+    no_score = torch.finfo(scores.dtype).min if rule.score == "softmax" and rule.normalises else 0
+    weights = weights_of(F.pad(scores, (1, 0), value=no_score), ids + 1, rule)
+    return Routing(ids, weights.masked_fill(ids < 0, 0))

@@ -1,0 +1,110 @@
+"""The forward pass's one exchange of counts, after which every rank knows what all will send.
+
+Each rank adds a line to a table: its rows for each rank, its routes for each rank, and a header. The header says
+which gradients it needs, and has a checksum of all that the ranks must agree on.
+"""
+
+import zlib
+from enum import IntFlag
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from moekit.distributed.agreement import from_group
+from moekit.router.batch import Routing
+
+_FLAG_BITS = 8
+
+
+class NeedsGrad(IntFlag):
+    TOKENS = 1
+    WEIGHTS = 2
+    EXPERTS = 4
+
+
+class TokenCounts(NamedTuple):
+    rows: np.ndarray  # [source, destination]
+    routes: np.ndarray  # [source, destination]: the (token, expert) pairs that those rows stand for
+    table: Tensor  # [source, :], still on the device. It starts with `rows`
+    needs_grad: NeedsGrad  # on any rank
+
+
+class CallForm(NamedTuple):
+    """What ranks must agree on besides their configs."""
+
+    hidden_size: int
+    moe_router_topk: int
+    input_dtype: torch.dtype
+    weights_dtype: torch.dtype
+    grad_enabled: bool
+
+    @classmethod
+    def of(cls, tokens: Tensor, routing: Routing) -> "CallForm":
+        ids, weights = routing
+        return cls(tokens.shape[1], ids.shape[1], tokens.dtype, weights.dtype, torch.is_grad_enabled())
+
+    def by_name(self) -> dict[str, Any]:
+        return {
+            "hidden_size": self.hidden_size,
+            "moe_router_topk": self.moe_router_topk,
+            "the input's dtype": self.input_dtype,
+            "the routing weights' dtype": self.weights_dtype,
+            "torch.is_grad_enabled()": self.grad_enabled,
+        }
+
+
+class CountExchange:
+    """If the ranks of `group` differ in `must_agree`, or in the form of a call, `read` raises on all of them."""
+
+    def __init__(self, group: dist.ProcessGroup | None, must_agree: dict[str, Any]) -> None:
+        self.group = group
+        self.size = 1 if group is None else group.size()
+        self.length = self.size * (2 * self.size + 1)  # of the table
+        self._must_agree = must_agree
+        self._checksums: dict[CallForm | None, int] = {}
+        self._agreed = False
+
+    def start(self, rows: Tensor, routes: Tensor, needs_grad: int, form: CallForm | None) -> Tensor:
+        """This rank's `rows` and `routes` [size] -> the flat table, on the device. The host does not wait."""
+        if form not in self._checksums:
+            self._checksums[form] = zlib.crc32(repr(self._terms(form)).encode())
+        header = self._checksums[form] << _FLAG_BITS | needs_grad  # one number, which reaches a GPU without a copy
+        line = torch.cat([rows, routes, routes.new_full((1,), header)])
+        if self.group is None:
+            return line
+        table = line.new_empty(self.length)
+        dist.all_gather_into_tensor(table, line, group=self.group)
+        return table
+
+    def read(self, table: Tensor, form: CallForm | None) -> TokenCounts:
+        """The dispatcher's one host sync."""
+        table = table.view(self.size, -1)
+        on_host = table.numpy(force=True)
+        headers = on_host[:, -1].tolist()
+        if len({header >> _FLAG_BITS for header in headers}) > 1:
+            raise ValueError(self._disagreement(form))
+        flags = 0
+        for header in headers:
+            flags |= header % 2**_FLAG_BITS
+        return TokenCounts(on_host[:, : self.size], on_host[:, self.size : -1], table, NeedsGrad(flags))
+
+    def check_agreement(self, device: torch.device) -> None:
+        """Only the first time. A rank that has no reason to call this meets it with its first counts."""
+        if not self._agreed:
+            nothing = torch.zeros(self.size, dtype=torch.int64, device=device)
+            self.read(self.start(nothing, nothing, 0, None), None)
+            self._agreed = True
+
+    def _terms(self, form: CallForm | None) -> dict[str, Any]:
+        return self._must_agree if form is None else self._must_agree | form.by_name()
+
+    def _disagreement(self, form: CallForm | None) -> str:
+        by_rank = from_group({name: repr(value) for name, value in self._terms(form).items()}, self.group)
+        first = by_rank[0]
+        rank, other = next((rank, terms) for rank, terms in enumerate(by_rank) if terms != first)
+        names = [name for name in first if first[name] != other.get(name, first[name])]
+        found = "; ".join(f"{name} is {first[name]} on rank 0 and {other[name]} on rank {rank}" for name in names)
+        return f"The ranks of an expert-parallel group disagree: {found}."
