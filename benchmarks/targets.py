@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from train_step import step_seconds
 
 from moekit.cli.bench import report
-from moekit.cli.bench.contenders import choose_contenders
+from moekit.cli.bench.contenders import AS_MEGATRONS_LAYER, choose_contenders
 from moekit.cli.bench.launch import run
 from moekit.cli.bench.machine import this_machine
 from moekit.cli.bench.results import Result, Row
@@ -64,6 +65,18 @@ def training_speed(result: Result, speedup: float, share: float) -> Iterator[Ver
         yield at_least("Speed-up over Liger", measured(result, "liger").with_backward.seconds / ours.seconds, 1)
 
 
+def speed_up(result: Result, least: float, name: str | None = None) -> Iterator[Verdict]:
+    for rival in (STOCK, "transformers"):
+        measured(result, rival)
+    yield at_least("Speed-up over Megatron and transformers", measured(result, name).with_backward.speedup, least)
+
+
+def training_step() -> Iterator[Verdict]:
+    seconds = step_seconds()
+    quantity = f"A step's speed-up over stock: {seconds['moekit'] * 1e3:.1f} ms against {seconds['stock'] * 1e3:.1f}"
+    yield at_least(quantity, seconds["stock"] / seconds["moekit"], 1.1)
+
+
 def decoding_speed(result: Result) -> Iterator[Verdict]:
     for name in (STOCK, "transformers"):
         measured(result, name)
@@ -102,6 +115,7 @@ class Target:
     judge: Callable[..., Iterator[Verdict]]  # takes a result for each workload
     rivals: tuple[str, ...] = ()
     timed: bool = True
+    in_megatron: bool = False  # whether to measure moekit as Megatron's layer too
 
 
 def all_targets() -> Iterator[Target]:
@@ -112,6 +126,14 @@ def all_targets() -> Iterator[Target]:
         judge = partial(training_speed, speedup=speedup, share=share)
         for dtype in ("fp32", "bf16"):
             yield Target(f"{shape.name}-{dtype}", "cpu", (replace(shape, dtype=dtype),), judge, RIVALS)
+    toy = Workload("toy", 512, 96, 128, 8, 2)  # a layer of the default `moekit train`
+    judge = partial(speed_up, least=1.0, name=AS_MEGATRONS_LAYER.name)
+    yield Target("toy-fp32", "cpu", (toy,), judge, RIVALS, in_megatron=True)
+    medium = Workload("fine-48", 2048, 768, 192, 48, 8)
+    wide = Workload("wide", 1536, 640, 1536, 8, 2)
+    for shape, least in ((medium, 1.6), (wide, 1.0)):
+        yield Target(f"{shape.name}-fp32", "cpu", (shape,), partial(speed_up, least=least), RIVALS)
+    yield Target("train", "cpu", (), training_step)
     for shape in (fine, coarse):
         for dtype in ("fp32", "bf16"):
             one_token = replace(shape, tokens=1, dtype=dtype)
@@ -157,12 +179,13 @@ def select(names: list[str]) -> list[Target]:
 
 def measure(targets: list[Target], seconds: float) -> Iterator[tuple[Target, list[Result]]]:
     """Targets that have the same contenders share their ranks, which are slow to start."""
-    batches: dict[tuple[str, tuple[str, ...], bool], list[Target]] = {}
+    batches: dict[tuple, list[Target]] = {}
     for target in targets:
-        batches.setdefault((target.device, target.rivals, target.timed), []).append(target)
-    for (device, rivals, timed), batch in batches.items():
+        batches.setdefault((target.device, target.rivals, target.timed, target.in_megatron), []).append(target)
+    for (device, rivals, timed, in_megatron), batch in batches.items():
         workloads = [workload for target in batch for workload in target.workloads]
-        results = run(workloads, choose_contenders([DEFAULT[device], *rivals]), device, seconds if timed else 0)
+        contenders = [AS_MEGATRONS_LAYER] * in_megatron + choose_contenders([DEFAULT[device], *rivals])
+        results = run(workloads, contenders, device, seconds if timed else 0) if workloads else iter(())
         for target in batch:
             yield target, [next(results) for _ in target.workloads]
 
@@ -175,8 +198,10 @@ def verdicts(target: Target, results: list[Result]) -> Iterator[Verdict]:
 
 
 def table_line(target: Target, verdict: Verdict) -> str:
-    shape = target.workloads[0]
-    sizes = f"{shape.tokens}, {shape.hidden_size}, {shape.expert_size}, {shape.experts}, {shape.top_k}"
+    sizes = ""
+    if target.workloads:
+        shape = target.workloads[0]
+        sizes = f"{shape.tokens}, {shape.hidden_size}, {shape.expert_size}, {shape.experts}, {shape.top_k}"
     cells = (target.name, sizes, *verdict[:3], "met" if verdict.met else "**missed**")
     return "| " + " | ".join(cell.replace("|", "/") for cell in cells) + " |"
 
