@@ -51,7 +51,8 @@ def step_seconds(model, optimizer, text):
 
 def held_mib(model, text):
     """What the MoE layers, with their routers, keep for backward on the inputs that they get in the model."""
-    inputs, layers = {}, [layer.mlp for layer in model.model.layers]
+    inputs = {}
+    layers = [layer.mlp for layer in model.model.layers]
     hooks = [layer.register_forward_pre_hook(lambda layer, args: inputs.update({layer: args[0]})) for layer in layers]
     with torch.no_grad():
         model(text, use_cache=False)
@@ -62,7 +63,8 @@ def held_mib(model, text):
 
 def check_agreement(model, text, implementations):
     """On the first MoE layer, since in later ones rounding can change a token's experts."""
-    layer, results = model.model.layers[0].mlp, []
+    layer = model.model.layers[0].mlp
+    results = []
     x = torch.randn(*text.shape, SHAPE["hidden_size"]).to(text.device, model.dtype).requires_grad_()
     for implementation in implementations:
         model.set_experts_implementation(implementation)
@@ -78,7 +80,8 @@ def main(options):
     config = Qwen3MoeConfig(num_hidden_layers=options.layers, **SHAPE)
     model = AutoModelForCausalLM.from_config(config, dtype=DTYPES[options.dtype]).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    held, seconds = {}, {model.config._experts_implementation: [], "moekit": []}
+    held = {}
+    seconds = {model.config._experts_implementation: [], "moekit": []}
 
     def new_text():
         return torch.randint(config.vocab_size, (options.sequences, options.length), device=device)

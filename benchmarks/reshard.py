@@ -22,9 +22,14 @@ import torch
 
 from moekit import checkpoint
 
-HIDDEN, WIDTH, EXPERTS, VOCABULARY, HEADS = 1024, 1024, 8, 8192, 16
+HIDDEN = 1024
+WIDTH = 1024
+EXPERTS = 8
+VOCABULARY = 8192
+HEADS = 16
 CASES = ("--pp 1", "--tp 2 --pp 1 --ep 4")  # from PP 2 and EP 2
-MAX_RATIO, SPARE_BYTES = 3.0, 1e9
+MAX_RATIO = 3.0
+SPARE_BYTES = 1e9
 
 
 def rank_state(stage: int, expert_rank: int, layers: int) -> dict:
@@ -45,7 +50,9 @@ def rank_state(stage: int, expert_rank: int, layers: int) -> dict:
 
     def optimizer(is_expert: bool) -> dict:
         own = [each for key, each in tensors.items() if ("experts" in key) == is_expert]
-        state, groups, masters = {}, [], []
+        state = {}
+        groups = []
+        masters = []
         for axes in (2,) if is_expert else (2, 1):
             members = [each for each in own if each[0].ndim == axes]
             numbers = list(range(len(state), len(state) + len(members)))
@@ -76,7 +83,8 @@ def write_source(root: Path, gigabytes: float) -> None:
 
 def measure(*command: object) -> tuple[float, int]:
     """Seconds, and the peak of anonymous memory. Pages of mapped files are the kernel's cache, and do not count."""
-    start, peak = time.perf_counter(), 0
+    start = time.perf_counter()
+    peak = 0
     process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
     while process.poll() is None:
         if found := re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
@@ -98,9 +106,13 @@ def main() -> None:
     parser.add_argument("--folder", help="on the disk to measure (default: the temporary folder)")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as name:
-        source, target = Path(name, "source"), Path(name, "target")
+        source = Path(name, "source")
+        target = Path(name, "target")
         write_source(source, options.gigabytes)
-        cached, copies, runs, outputs = [], [], {case: [] for case in CASES}, {}
+        cached = []
+        copies = []
+        runs = {case: [] for case in CASES}
+        outputs = {}
         for repeat in range(options.repeats):  # in turns, so that all meet the same disk
             cached.append(measure("cp", "-r", "--reflink=never", source, target)[0])
             copies.append(cached[-1] + measure("sync", *target.rglob("*.pt"))[0])  # as reshard does, before it renames
@@ -120,8 +132,10 @@ def main() -> None:
         print(f"and {statistics.median(cached):.1f} s without waiting for the disk")
     missed = False
     for case, results in runs.items():
-        times, peak = [each[0] for each in results], max(each[1] for each in results)
-        ratio, allowed = statistics.median(times) / copy, max(outputs[case]) + SPARE_BYTES
+        times = [each[0] for each in results]
+        peak = max(each[1] for each in results)
+        ratio = statistics.median(times) / copy
+        allowed = max(outputs[case]) + SPARE_BYTES
         missed |= ratio > MAX_RATIO or peak > allowed
         print(
             f"reshard {case}: {sum(outputs[case]) / 1e9:.2f} GB in {statistics.median(times):.1f} s ({min(times):.1f} "

@@ -22,7 +22,8 @@ from moekit.cli.bench.problem import Problem
 from moekit.cli.bench.workloads import Workload
 from moekit.kernels.comparison import ROUNDING, compare
 
-EP, MOST = 8, 2
+EP = 8
+MOST = 2
 
 
 def measure(layer):

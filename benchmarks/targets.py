@@ -85,7 +85,8 @@ def decoding_speed(result: Result) -> Iterator[Verdict]:
 
 
 def scaling(few: Result, many: Result) -> Iterator[Verdict]:
-    small, large = measured(few), measured(many)
+    small = measured(few)
+    large = measured(many)
     yield at_most("Time, for ten times the tokens", large.with_backward.seconds / small.with_backward.seconds, 11)
     yield at_most("Held memory, for ten times the tokens", large.held_bytes / small.held_bytes, 11)
     if not small.with_backward.peak_bytes:
@@ -220,7 +221,9 @@ def main() -> None:
     if options.json:
         options.json.touch()  # a bad path should fail before the work, not after it
 
-    lines, missed, everything = [], [], []
+    lines = []
+    missed = []
+    everything = []
     for target, results in measure(targets, options.seconds):
         for result in results:
             report.show(result, console(stderr=True))

@@ -21,7 +21,9 @@ from megatron.core.transformer import TransformerConfig
 
 from moekit.megatron import cpu_host, swap_moe, torch_fallbacks
 
-VOCAB, LENGTH, BATCH = 64, 16, 4
+VOCAB = 64
+LENGTH = 16
+BATCH = 4
 
 
 def forward_step(_, model):

@@ -37,7 +37,8 @@ members = (each for name in MODULES for _, each in inspect.getmembers(importlib.
 texts = dict.fromkeys(filter(None, map(inspect.getdoc, members)))
 tokens = torch.tensor([token for text in texts for token in tokenizer(text + "\n\n").input_ids])
 rows = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, LENGTH, LENGTH)]
-held_out, training = rows[::20], [row for index, row in enumerate(rows) if index % 20]
+held_out = rows[::20]
+training = [row for index, row in enumerate(rows) if index % 20]
 
 arguments = TrainingArguments(
     flags.out,

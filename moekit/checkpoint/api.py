@@ -27,7 +27,8 @@ _DIVISOR = "make_vocab_size_divisible_by"
 
 def read(path: Place, hints: Hints | None = None, *, weights_only: bool = False) -> Checkpoint:
     """A checkpoint of any format, its tensors whole and still on disk. `path` is its root or an iteration's folder."""
-    (folder, form, iteration), hints = locate(Path(path)), hints or Hints()
+    folder, form, iteration = locate(Path(path))
+    hints = hints or Hints()
     if form == "hf":
         checkpoint = huggingface.read(folder, hints)
     else:

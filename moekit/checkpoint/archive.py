@@ -32,7 +32,9 @@ _STORAGES = {
     **{"Bool": torch.bool, "ComplexFloat": torch.complex64},
 }
 _STORAGE_NAMES = {dtype: f"{name}Storage" for name, dtype in _STORAGES.items()}
-_HEADER_BYTES, _ZIP64_BYTES, _ALIGNMENT = 30, 20, 64
+_HEADER_BYTES = 30
+_ZIP64_BYTES = 20
+_ALIGNMENT = 64
 
 
 class Span(NamedTuple):
@@ -100,7 +102,8 @@ class _Window(io.FileIO):
     """Part of a file, as if it were all of it."""
 
     def limit(self, span: Span) -> None:
-        self.start, self.end = span.start, span.start + span.nbytes
+        self.start = span.start
+        self.end = span.start + span.nbytes
 
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
         base = {io.SEEK_SET: self.start, io.SEEK_CUR: super().tell(), io.SEEK_END: self.end}[whence]

@@ -17,12 +17,15 @@ from moekit.io.messages import RunError
 from moekit.io.text_files import read_text
 
 TP, PP, EP = (f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert"))
-ETP, VIRTUAL = "expert_tensor_parallel_size", "virtual_pipeline_model_parallel_size"
-LAYOUT, BLOCKS = "pipeline_model_parallel_layout", "pipeline_model_parallel_blocks"
+ETP = "expert_tensor_parallel_size"
+VIRTUAL = "virtual_pipeline_model_parallel_size"
+LAYOUT = "pipeline_model_parallel_layout"
+BLOCKS = "pipeline_model_parallel_blocks"
 LIMIT = "moe_router_topk_limited_devices"
 SIZES = (TP, PP, EP, ETP, VIRTUAL)
 # Where a checkpoint with no `args` keeps them, since Megatron would check those: {"version": 1, "args": {...}}.
-OWN_KEY, _OWN_VERSION = "moekit_args", 1
+OWN_KEY = "moekit_args"
+_OWN_VERSION = 1
 _ENDS = ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers")
 _COUNTED_ENDS = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split")
 # What run_config.yaml calls an argument, where that is not the argument's own name.
@@ -106,7 +109,8 @@ def saved_layout(args: Mapping[str, Any], layers: int, has_experts: bool) -> Lay
 
 def layout_args(checkpoint: Checkpoint, layout: Layout, is_nested: bool) -> dict[str, Any]:
     """What changes among `checkpoint`'s arguments."""
-    stages, virtual = layout.stage_layers, layout.virtual_stages
+    stages = layout.stage_layers
+    virtual = layout.virtual_stages
     is_even = len(set(stages)) == 1
     always: dict[str, Any] = {TP: layout.tp, PP: layout.pp, VIRTUAL: virtual if virtual > 1 else None}
     if_saved: dict[str, Any] = {

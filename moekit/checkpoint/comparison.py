@@ -42,7 +42,8 @@ def compare(a: Checkpoint, b: Checkpoint, weights_only: bool, limit: int) -> Com
             for each in (a, b):
                 check_whole(name, each.traits[name].split)
     notes: list[str] = []
-    pairs, settings = list(_pairs("", a.weights, b.weights, a, b, notes)), []
+    pairs = list(_pairs("", a.weights, b.weights, a, b, notes))
+    settings = []
     if "hf" in (a.format, b.format):
         if not weights_only and any(each.optimizer or each.optimizer_problem for each in (a, b)):
             notes.append("Only weights are compared, as a Hugging Face folder has no optimizer state.")
@@ -73,7 +74,8 @@ def _pairs(
     prefix: str, ours: Mapping[str, Tiled], theirs: Mapping[str, Tiled], a: Checkpoint, b: Checkpoint, notes: list[str]
 ) -> Iterator[_Pair]:
     for name in {**ours, **theirs}:
-        x, y = ours.get(name), theirs.get(name)
+        x = ours.get(name)
+        y = theirs.get(name)
         if x and y and name in VOCABULARY and x.shape[0] != y.shape[0]:
             tokens = {each.args.get("vocab_size") for each in (a, b)} - {None}
             fewer, more = sorted((x.shape[0], y.shape[0]))
@@ -115,7 +117,8 @@ def _setting_differences(a: Checkpoint, b: Checkpoint) -> Iterator[str]:
     if (a.optimizer is None) != (b.optimizer is None):
         yield f"Only the {'first' if a.optimizer else 'second'} has optimizer state. --weights-only passes over that."
         return
-    ours, theirs = settings(a, a.optimizer), settings(b, b.optimizer)
+    ours = settings(a, a.optimizer)
+    theirs = settings(b, b.optimizer)
     for key in ours | theirs:
         if not equal_trees(ours.get(key), theirs.get(key)):
             is_plain = isinstance(ours.get(key), int | float | str | None)

@@ -10,7 +10,8 @@ from moekit.checkpoint.view import Format
 from moekit.io.messages import RunError
 from moekit.io.text_files import read_text
 
-TRACKER, RUN_CONFIG = "latest_checkpointed_iteration.txt", "run_config.yaml"
+TRACKER = "latest_checkpointed_iteration.txt"
+RUN_CONFIG = "run_config.yaml"
 UNFINISHED = "moekit-unfinished.json"  # in a target whose ranks are written by several runs
 _LEFTOVER = re.compile(r"\.mp_rank_\w+\.partial-")  # of such a run that was killed
 

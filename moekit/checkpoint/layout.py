@@ -58,7 +58,8 @@ class Layout:
         return [self.rank_of(process, stage) for process in range(self.etp * self.ep if experts else self.tp)]
 
     def folder(self, rank: Rank) -> str:
-        stage, expert = f"_{rank.pp:03d}" * (self.pp > 1), f"_{rank.ep:03d}" * (self.ep > 1)
+        stage = f"_{rank.pp:03d}" * (self.pp > 1)
+        expert = f"_{rank.ep:03d}" * (self.ep > 1)
         return f"mp_rank_{rank.tp:02d}{stage}{expert}"
 
     def shard(self, name: str, rank: Rank) -> tuple[int, int]:

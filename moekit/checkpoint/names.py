@@ -10,9 +10,11 @@ import re
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 
-EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
+EMBEDDING = "embedding.word_embeddings.weight"
+OUTPUT = "output_layer.weight"
 VOCABULARY = (EMBEDDING, OUTPUT, "output_layer.bias")  # these have a row for each token
-NESTED, NESTED_HEAD = "language_model/", "word_embeddings_for_head/weight"
+NESTED = "language_model/"
+NESTED_HEAD = "word_embeddings_for_head/weight"
 EXTRA_STATE = "._extra_state"
 
 _LAYER = re.compile(r"^((?:(?:de|en)coder\.|language_model/(?:encoder|transformer)/)layers\.)(\d+)(?=\.)")

@@ -87,7 +87,8 @@ class Unpickler(pickle.Unpickler):
 
     def __init__(self, file: IO[bytes], label: str, allowed: Collection[str] | None) -> None:
         super().__init__(file)
-        self.label, self.allowed = label, allowed
+        self.label = label
+        self.allowed = allowed
         self.met: set[str] = set()  # the classes that were not built
 
     def find_class(self, module: str, name: str) -> Any:

@@ -34,11 +34,13 @@ def held_weights(checkpoint: Checkpoint, rank: Rank) -> list[list[Held]]:
 
 
 def held_of(checkpoint: Checkpoint, names: Iterable[str], rank: Rank, chunk: int) -> list[Held]:
-    layout, held = checkpoint.layout, []
+    layout = checkpoint.layout
+    held = []
     layers = layout.layers(chunk)
     experts = ExpertPlacement(checkpoint.num_experts, rank.ep, layout.ep).local_experts
     for name in names:
-        layer, expert = layer_of(name), expert_of(name)
+        layer = layer_of(name)
+        expert = expert_of(name)
         is_here = _is_home(checkpoint, name, chunk) if layer is None else layer in layers
         if is_here and (expert is None or expert in experts):
             key = renumber(checkpoint.traits[name].spelling, -layers.start, -experts.start)
@@ -53,7 +55,8 @@ def usual_home(name: str) -> Home | None:
 
 
 def _is_home(checkpoint: Checkpoint, name: str, chunk: int) -> bool:
-    home, last = checkpoint.traits[name].home, len(checkpoint.layout.stage_layers) - 1
+    home = checkpoint.traits[name].home
+    last = len(checkpoint.layout.stage_layers) - 1
     if home is None and last:
         raise RunError(f"{name} is in no layer, and it is not known which stage should hold it. Keep to one stage.")
     if home is Home.FIRST:  # multi-token prediction, on the last stage, has a copy of the embedding
@@ -73,7 +76,8 @@ class Gathered:
     def join(self, traits: Mapping[str, Traits], layout: Layout, compare_copies: bool) -> dict[str, Tiled]:
         whole = {}
         for name in filter(self.shards.__contains__, traits):
-            shards, (_, count) = self.shards[name], layout.shard(name, Rank())
+            shards = self.shards[name]
+            _, count = layout.shard(name, Rank())
             if len(shards) != count:
                 raise RunError(f"Only {len(shards)} of the {count} shards of {name} are there.")
             whole[name] = join(name, [shards[index] for index in range(count)], traits[name].split, compare_copies)

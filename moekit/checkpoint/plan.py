@@ -39,7 +39,8 @@ class Plan:
     @property
     def rank_folders(self) -> list[str]:
         """`only_ranks` counts these."""
-        layout, folder = self.target.layout, iteration_folder(self.target.iteration)
+        layout = self.target.layout
+        folder = iteration_folder(self.target.iteration)
         return [f"{folder}/{layout.folder(rank)}" for rank in layout.ranks()] if self.target.format == "torch" else []
 
     def __str__(self) -> str:
@@ -92,7 +93,8 @@ def files_of_ranks(plan: Plan, ranks: Collection[int]) -> dict[str, list[Output]
 
 def write_ranks(plan: Plan, folder: Path, ranks: Collection[int], advance: Advance) -> Plan:
     """Runs with the same plan share `folder`. Each rank's folder appears whole, and the last run adds the tracker."""
-    chosen, marker = files_of_ranks(plan, ranks), folder / UNFINISHED
+    chosen = files_of_ranks(plan, ranks)
+    marker = folder / UNFINISHED
     stamp = {"version": _UNFINISHED_VERSION, "plan": _digest(plan)}
     *shared, tracker = (file for file in plan.files if file.name.rpartition("/")[0] not in plan.rank_folders)
     if not marker.exists():

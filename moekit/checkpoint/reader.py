@@ -13,7 +13,8 @@ from torch import Tensor
 from moekit.io.messages import RunError
 from moekit.io.text_files import read_json_object
 
-SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
 
 _DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool},
@@ -57,7 +58,8 @@ def read_tensors(folder: Path) -> dict[str, LazyTensor]:
 
 def read_index(folder: Path) -> dict[str, set[str]]:
     """Each shard's file name, with the names of its tensors."""
-    path, shards = folder / INDEX_FILE, dict[str, set[str]]()
+    path = folder / INDEX_FILE
+    shards = dict[str, set[str]]()
     weight_map = read_json_object(path).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
         raise RunError(f"{path} needs a weight_map from tensor names to file names.")

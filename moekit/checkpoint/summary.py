@@ -12,7 +12,8 @@ from moekit.checkpoint.view import Checkpoint
 
 
 def summarize(checkpoint: Checkpoint) -> str:
-    weights, optimizer = checkpoint.weights, checkpoint.optimizer
+    weights = checkpoint.weights
+    optimizer = checkpoint.optimizer
     values = sum(each.numel for each in weights.values())
     rows = {
         "Folder": checkpoint.folder,

@@ -74,7 +74,8 @@ class Tiled:
             return self
         tiles = []
         for offset, shape, load in self.tiles:
-            first, last = max(start, offset[axis]), min(start + length, offset[axis] + shape[axis])
+            first = max(start, offset[axis])
+            last = min(start + length, offset[axis] + shape[axis])
             if first < last:
                 part = _narrowed(load, axis, first - offset[axis], last - first)
                 tiles.append(Tile(_with(offset, axis, first - start), _with(shape, axis, last - first), part))
@@ -96,7 +97,8 @@ class Tiled:
 
 
 def cat(parts: Sequence[Tiled], axis: int = 0) -> Tiled:
-    tiles, start = [], 0
+    tiles = []
+    start = 0
     for part in parts:
         tiles += [tile._replace(offset=_with(tile.offset, axis, tile.offset[axis] + start)) for tile in part.tiles]
         start += part.shape[axis]
@@ -115,7 +117,9 @@ def weave(parts: Sequence[Tiled], count: int, axis: int = 0) -> Tiled:
 
 def unweave(whole: Tiled, sizes: Sequence[int], count: int, axis: int = 0) -> list[Tiled]:
     """The parts, of `sizes` along `axis`, that `weave` made `whole` of."""
-    turns, parts, start = whole.chunk(count, axis), [], 0
+    turns = whole.chunk(count, axis)
+    parts = []
+    start = 0
     for size in sizes:
         parts.append(cat([turn.narrow(axis, start, size // count) for turn in turns], axis))
         start += size // count

@@ -30,10 +30,13 @@ def choose_layout(
     for flag, size in sizes.items():
         if size is not None and (type(size) is not int or not 0 < size <= MAX_RANKS):
             raise RunError(f"{flag} {size} should be a whole number from 1 to {MAX_RANKS:,}.")
-    old, layers = source.layout, sum(source.layout.stage_layers)
-    stages, virtual = old.stage_layers, old.virtual_stages
+    old = source.layout
+    layers = sum(source.layout.stage_layers)
+    stages = old.stage_layers
+    virtual = old.virtual_stages
     if stage_layers is not None:
-        stages, virtual = tuple(stage_layers), virtual_stages or 1
+        stages = tuple(stage_layers)
+        virtual = virtual_stages or 1
         flag = f"--stage-layers {','.join(map(str, stages))}"
         if any(type(count) is not int or count < 0 for count in stages):
             raise RunError(f"{flag} should be whole numbers from 0.")
@@ -96,7 +99,8 @@ def _changed(checkpoint: Checkpoint, changes: Changes, note: str | None = None) 
 
 
 def _check_fits(source: Checkpoint, layout: Layout, to: Format) -> None:
-    old, args = source.layout, source.args
+    old = source.layout
+    args = source.args
     if source.num_experts % layout.ep:
         raise RunError(f"--ep {layout.ep} does not divide the model's {source.num_experts} experts.")
     heads = args.get("num_attention_heads")
@@ -132,7 +136,8 @@ def _check_fits(source: Checkpoint, layout: Layout, to: Format) -> None:
 def _repad_vocabulary(source: Checkpoint, target: Checkpoint) -> Checkpoint:
     if (embedding := source.weights.get(names.EMBEDDING)) is None:
         return target
-    old, new = embedding.shape[0], repadded_size(embedding.shape[0], source.args, source.layout.tp, target.layout.tp)
+    old = embedding.shape[0]
+    new = repadded_size(embedding.shape[0], source.args, source.layout.tp, target.layout.tp)
     if old == new:
         return target
 
@@ -155,7 +160,8 @@ def _repad_vocabulary(source: Checkpoint, target: Checkpoint) -> Checkpoint:
 
 def _keep_routing(source: Checkpoint, target: Checkpoint) -> Checkpoint:
     """A device limit's groups are the EP ranks, so it would mean another thing at another EP."""
-    limit, groups = source.args.get(arguments.LIMIT), source.layout.ep
+    limit = source.args.get(arguments.LIMIT)
+    groups = source.layout.ep
     if not limit or groups == target.layout.ep:
         return target
     changes = {arguments.LIMIT: None, "moe_router_num_groups": groups, "moe_router_group_topk": limit}
@@ -173,7 +179,8 @@ def _move_rng(source: Checkpoint, target: Checkpoint) -> Checkpoint:
     """Each rank has a stream of its own, and two that shared one would drop the same activations."""
     if not source.rng:
         return target
-    old, ranks = source.layout, target.layout.ranks()
+    old = source.layout
+    ranks = target.layout.ranks()
 
     def donors(rank: Rank) -> Iterator[Rank]:
         yield Rank(rank.tp % old.tp, rank.pp % old.pp, rank.ep % old.ep)
@@ -198,7 +205,8 @@ def _move_rng(source: Checkpoint, target: Checkpoint) -> Checkpoint:
 
 def _reset_rank_state(source: Checkpoint, target: Checkpoint) -> Checkpoint:
     """What else describes the old ranks, and is rebuilt by training."""
-    old, new = source.layout, target.layout
+    old = source.layout
+    new = target.layout
     stale = ["rerun_state_machine"] if (old, source.format) != (new, target.format) or target.format != "torch" else []
     stale += ["content_metadata"] if target.format == "torch" else []
     target = replace(target, common={key: value for key, value in target.common.items() if key not in stale})

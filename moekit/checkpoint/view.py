@@ -30,7 +30,9 @@ class Hints:
 class Home(Enum):
     """Which stages hold a tensor that is in no layer."""
 
-    FIRST, LAST, EVERY = "first", "last", "every"
+    FIRST = "first"
+    LAST = "last"
+    EVERY = "every"
 
 
 class Traits(NamedTuple):

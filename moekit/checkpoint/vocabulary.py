@@ -13,7 +13,8 @@ def padded_size(tokens: int, args: Mapping[str, Any], tp: int) -> int:
 
 def repadded_size(rows: int, args: Mapping[str, Any], old_tp: int, tp: int) -> int:
     """How many rows Megatron builds at `tp`, if it built `rows` at `old_tp`."""
-    tokens, divisor = args.get("vocab_size"), args.get("make_vocab_size_divisible_by")
+    tokens = args.get("vocab_size")
+    divisor = args.get("make_vocab_size_divisible_by")
     if tp == old_tp:
         return rows
     if tokens and padded_size(tokens, args, old_tp) == rows:

@@ -43,7 +43,8 @@ def group_limit(config: Config, ep_size: int) -> GroupLimit | None:
 
 def balance_coefficients(config: Config) -> dict[str, float]:
     """The balance losses that are switched on, by name."""
-    kinds, coefficients = config.moe_router_load_balancing_type, config.moe_aux_loss_coeff
+    kinds = config.moe_router_load_balancing_type
+    coefficients = config.moe_aux_loss_coeff
     pairs = zip(as_list(kinds), as_list(coefficients), strict=True)
     return {kind: coefficient for kind, coefficient in pairs if kind in BALANCE_LOSSES and coefficient}
 

@@ -54,7 +54,8 @@ _WITH_SINKHORN: dict[str, tuple[object, ...]] = {
 
 
 def _check_balancing(config: Config) -> None:
-    kinds, coefficients = config.moe_router_load_balancing_type, config.moe_aux_loss_coeff
+    kinds = config.moe_router_load_balancing_type
+    coefficients = config.moe_aux_loss_coeff
     if kinds == "sinkhorn":
         check_values(config, _WITH_SINKHORN, "Sinkhorn balancing")
     elif any(kind not in (*BALANCE_LOSSES, "none") for kind in as_list(kinds)):
@@ -80,8 +81,10 @@ def _check_activation(config: Config) -> None:
 
 
 def _check_routing(config: Config, ep_size: int) -> None:
-    experts, k = config.num_moe_experts, config.moe_router_topk
-    groups, kept_groups = config.moe_router_num_groups, config.moe_router_group_topk
+    experts = config.num_moe_experts
+    k = config.moe_router_topk
+    groups = config.moe_router_num_groups
+    kept_groups = config.moe_router_group_topk
     check_count("moe_router_topk", k)
     check_choice("moe_router_dtype", config.moe_router_dtype, tuple(ROUTER_DTYPES))
     check_choice("moe_router_score_function", config.moe_router_score_function, SCORES)

@@ -61,7 +61,8 @@ class ConvertedMLP(MoELayer):
         self._noted = (args[position] if position < len(args) else kwargs.get("attention_mask"),)
 
     def _noted_padding(self, x: Tensor) -> Tensor | None:
-        noted, self._noted = self._noted, ()
+        noted = self._noted
+        self._noted = ()
         padding = padding_of(noted[0], x, self.training) if noted else None
         if not self.training or torch.compiler.is_compiling():
             return padding

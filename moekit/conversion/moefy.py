@@ -55,13 +55,15 @@ def moefy(
     )
     if unknown := sorted(config_fields.keys() - {each.name for each in fields(MoEConfig)}):
         raise ValueError(f"{unknown[0]} is neither an argument of moefy nor a field of MoEConfig.")
-    sites, configs = dense_sites(model, layers), []
+    sites = dense_sites(model, layers)
+    configs = []
     for site in sites:
         site.check()
         refuse_options(config_fields, [*site.config_fields(), "perform_initialization"])
         configs.append(config_for(site, recipe.config_fields(site.width, config_fields)))
 
-    seed, built = common_seed(ep_group), []  # all ranks must get one router
+    seed = common_seed(ep_group)  # all ranks must get one router
+    built = []
     for site, config in zip(sites, configs, strict=True):
         with reseeded(seed + site.index, site.device), site.device:
             built.append(ConvertedMLP(config, gate, site.dense.dropout, ep_group))
@@ -103,7 +105,9 @@ def install(model: nn.Module, layers: dict[Site, ConvertedMLP]) -> None:
 
 @torch.no_grad()
 def _start(layer: ConvertedMLP, site: Site, recipe: Recipe) -> None:
-    router, experts, shared = layer.router, layer.experts, layer.shared_experts
+    router = layer.router
+    experts = layer.experts
+    shared = layer.shared_experts
     router.reset_parameters()
     router.weight.copy_(router_rows(router.weight, recipe))
     if shared is not None:

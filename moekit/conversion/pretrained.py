@@ -18,7 +18,8 @@ _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "
 
 def local_folder(source: str | os.PathLike, options: dict[str, Any]) -> Path:
     """Downloads a hub model. Takes the options that say where to look out of `options`."""
-    hub, subfolder = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}, options.pop("subfolder", "")
+    hub = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
+    subfolder = options.pop("subfolder", "")
     if Path(source).is_dir():
         return Path(source, subfolder)
     if not (isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)):
@@ -36,7 +37,8 @@ def load_without_mlps(
     folder: Path, config: dict[str, Any], model_class: Any, layers: list[int], options: dict[str, Any]
 ) -> tuple[nn.Module, list[Site]]:
     """The model with nothing at these layers' sites. Their dense MLPs are never given any memory."""
-    saved_as, sites = (config.get("architectures") or [None])[0], list[Site]()
+    saved_as = (config.get("architectures") or [None])[0]
+    sites = list[Site]()
     model_class = model_class or _saved_class(saved_as, folder)
     if not hasattr(model_class, "_from_config"):
         raise ValueError(f"model={model_class!r} must be a dense model, or a class such as LlamaForCausalLM.")

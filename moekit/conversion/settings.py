@@ -15,7 +15,8 @@ from moekit.conversion.sites import find_mlps
 from moekit.router.gates import GATES
 from moekit.router.router import Router
 
-KEY, FORMAT_VERSION = "moekit", 1
+KEY = "moekit"
+FORMAT_VERSION = 1
 
 # These come from the dense model or the machine, or matter only before there are weights.
 _NOT_STORED = {

@@ -19,13 +19,17 @@ class Site:
     """A dense MLP, and the places where a model has it: more than one if its layers share their weights."""
 
     def __init__(self, model: nn.Module, index: int, paths: list[str]) -> None:
-        self.model, self.index, owner = model, index, model.get_submodule(paths[0])
+        self.model = model
+        self.index = index
+        owner = model.get_submodule(paths[0])
         self.dense = dense = describer_of(owner)(owner)  # type: ignore[misc]
         if not isinstance(dense, DenseMLP):
             raise ValueError(f"The function registered for {type(owner).__name__} must return a moekit.DenseMLP.")
         self.replaced = owner if dense.within is None else dense.within
-        self.paths, self.down_paths = _paths_of(self.replaced, model), _paths_of(dense.down, model)
-        self.name, self._down_is_outside = self.paths[0], dense.down not in self.replaced.modules()
+        self.paths = _paths_of(self.replaced, model)
+        self.down_paths = _paths_of(dense.down, model)
+        self.name = self.paths[0]
+        self._down_is_outside = dense.down not in self.replaced.modules()
         if not self.name:
             raise ValueError("The model is itself an MLP, so it cannot be changed in place. Wrap it in nn.Sequential.")
         if getattr(owner, "chunk_size_feed_forward", 0):
@@ -35,7 +39,8 @@ class Site:
         self._linears: list[Any] = [each for each in (dense.gate, dense.up, dense.down) if each is not None]
         for linear in self._linears:
             _check_linear(linear, self.name)
-        self.device, (self.hidden, self.width) = _matrix(dense.up).device, _matrix(dense.down).shape
+        self.device = _matrix(dense.up).device
+        self.hidden, self.width = _matrix(dense.down).shape
 
     def config_fields(self) -> dict[str, Any]:
         """What an MoE layer takes over from this MLP. In fp16, T5 keeps `down` in fp32, so the widest dtype counts."""
@@ -82,8 +87,10 @@ class Site:
 
     @torch.no_grad()
     def _compare_outputs(self) -> None:
-        (weight1, weight2, bias1, bias2), module = self.weights(), self.replaced
-        generator, modes = torch.Generator().manual_seed(0), {each: each.training for each in module.modules()}
+        weight1, weight2, bias1, bias2 = self.weights()
+        module = self.replaced
+        generator = torch.Generator().manual_seed(0)
+        modes = {each: each.training for each in module.modules()}
         x = torch.randn(1, 4, self.hidden, generator=generator, device="cpu").to(_matrix(self.dense.up))
         parameters = list(inspect.signature(module.forward).parameters)
         arguments = (x, torch.zeros_like(x)) if parameters[1:2] == ["residual"] else (x,)

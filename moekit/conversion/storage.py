@@ -91,7 +91,8 @@ def load_moefied(
     with as_value_error():
         folder = local_folder(source, options)
         config = read_json_object(folder / "config.json")
-        settings, stored = parse_settings(config.get(KEY), source, gate), read_tensors(folder)
+        settings = parse_settings(config.get(KEY), source, gate)
+        stored = read_tensors(folder)
 
     if isinstance(model, nn.Module):
         sites = dense_sites(model, settings)

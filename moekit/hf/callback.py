@@ -31,13 +31,15 @@ class MoECallback(TrainerCallback):
     def __init__(self, trainer: Trainer, folder: str | os.PathLike | None = None) -> None:
         if not isinstance(trainer, Trainer):
             raise ValueError("MoECallback takes the trainer: trainer.add_callback(MoECallback(trainer)).")
-        self.trainer, self.folder = trainer, Path(folder or trainer.args.output_dir)
+        self.trainer = trainer
+        self.folder = Path(folder or trainer.args.output_dir)
         self._steps: list[list[LayerStats]] = []  # since the last log
         self._line: dict[str, Any] = {}  # waits for the step's evaluation
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         _check_supported(self.trainer)
-        self._steps, self._line = [], {}
+        self._steps = []
+        self._line = {}
         # Right after the callback that decides when to log, and so before those that send the log somewhere.
         handler = self.trainer.callback_handler
         handler.callbacks = sorted(
@@ -47,7 +49,8 @@ class MoECallback(TrainerCallback):
             _open_folder(self.folder, state.global_step)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        trainer, scaler = self.trainer, self.trainer.accelerator.scaler
+        trainer = self.trainer
+        scaler = self.trainer.accelerator.scaler
         loss_scale = 1.0 if scaler is None else scaler.get_scale()
         set_aux_loss_scale(trainer.model, loss_scale / trainer.current_gradient_accumulation_steps)
         collect_stats(trainer.model)  # evaluation is no part of the load
@@ -98,7 +101,8 @@ def _check_supported(trainer: Trainer) -> None:
 def _open_folder(folder: Path, step: int) -> None:
     """Go on from `step`. An earlier run's metrics are moved aside, to metrics.1.jsonl and so on."""
     folder.mkdir(parents=True, exist_ok=True)
-    metrics, header = folder / run_folder.METRICS_FILE, run_folder.read_header(folder)
+    metrics = folder / run_folder.METRICS_FILE
+    header = run_folder.read_header(folder)
     if header is not None and "trainer" not in header:
         raise ValueError(f"{folder} belongs to a run of `moekit train`. Give MoECallback another folder.")
     if not step and metrics.exists():
@@ -119,7 +123,8 @@ def _summarise(steps: list[list[LayerStats]]) -> tuple[dict[str, float], dict[st
             values[name].append(value)
     ranks: list[Any] = [(own, {name: fmean(each) for name, each in values.items()})]  # type: ignore[arg-type]
     if dist.is_initialized():
-        mine, ranks = ranks[0], [None] * dist.get_world_size()
+        mine = ranks[0]
+        ranks = [None] * dist.get_world_size()
         dist.all_gather_object(ranks, mine)
     loads, means = zip(*ranks, strict=True)
     losses = {name: fmean(each[name] for each in means if name in each) for name in means[0]}

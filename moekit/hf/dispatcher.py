@@ -42,5 +42,6 @@ class ExpertParallel(EPImplementation):
 
     def _run_other_experts(self, rows: Tensor, ids: Tensor) -> Tensor:
         """They get a spare row, since with none they leave the graph, and other ranks would wait in backward."""
-        rows, ids = F.pad(rows, (0, 0, 0, 1)), F.pad(ids, (0, 0, 0, 1))
+        rows = F.pad(rows, (0, 0, 0, 1))
+        ids = F.pad(ids, (0, 0, 0, 1))
         return self.experts_forward(rows, ids, rows.new_ones(ids.shape))[:-1]

@@ -25,7 +25,8 @@ def experts_forward(
     backend: str = "auto",
 ) -> Tensor:
     """[T, H], [T, k] and [T, k] -> [T, H]. The names are transformers', and `num_routes` is `fused_experts`'."""
-    experts, activation = _parameters(module), _activation(module)
+    experts = _parameters(module)
+    activation = _activation(module)
     count = len(experts.weight1)
     # An id just past the last expert means none. Under expert parallelism so does any higher one.
     unused = top_k_index >= count if getattr(module, "_is_expert_parallel", False) else top_k_index == count
@@ -51,7 +52,8 @@ def _parameters(module: Any) -> ExpertWeights:
             f"{weight1.dtype}. Dequantise the model, or use another implementation."
         )
     if module.is_transposed:
-        weight1, weight2 = weight1.mT, weight2.mT
+        weight1 = weight1.mT
+        weight2 = weight2.mT
     biases = (getattr(module, f"{name}_bias") if module.has_bias else None for name in names)
     return ExpertWeights(weight1, weight2, *biases)
 

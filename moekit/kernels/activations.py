@@ -123,7 +123,8 @@ class Activation(NamedTuple):
         return self.key in _DERIVATIVES
 
     def __call__(self, z: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        z, function = self._cast(z, dtype), function_of(self.key)
+        z = self._cast(z, dtype)
+        function = function_of(self.key)
         gate, up = self._halves(z) if self.gated else (z, None)
         # A user's function may work in place, or return a tensor that it keeps.
         opened = function(gate) if self.is_named else function(gate.clone()).clone()
@@ -156,7 +157,8 @@ class Activation(NamedTuple):
     def _halves(self, z: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = z.chunk(2, dim=-1)
         if self.clamp is not None:
-            gate, up = gate.clamp(max=self.clamp), up.clamp(-self.clamp, self.clamp)
+            gate = gate.clamp(max=self.clamp)
+            up = up.clamp(-self.clamp, self.clamp)
         return gate, up + self.offset if self.offset else up
 
     def _cast(self, z: Tensor, dtype: torch.dtype | None) -> Tensor:

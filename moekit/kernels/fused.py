@@ -137,7 +137,9 @@ def _check_experts(x: Tensor, experts: ExpertWeights, autocast: bool) -> bool:
     for name, matrices in (("weight1", experts.weight1), ("weight2", experts.weight2)):
         if not len(matrices) or len(_shape_of_one(matrices)) != 2:
             raise ValueError(f"{name} must hold one matrix per expert: a 3-D tensor or a sequence of 2-D ones.")
-    num_experts, hidden, width = len(experts.weight1), x.shape[1], _shape_of_one(experts.weight2)[1]
+    num_experts = len(experts.weight1)
+    hidden = x.shape[1]
+    width = _shape_of_one(experts.weight2)[1]
     gated = _shape_of_one(experts.weight1)[0] == 2 * width
     z_width = 2 * width if gated else width
     shapes = ((z_width, hidden), (hidden, width), (z_width,), (hidden,))

@@ -16,11 +16,14 @@ from moekit.kernels.permutation import Permutation, sum_rows
 
 MAX_CUDA_EXPERTS = 1023  # torch's CUDA kernel sets up its groups in a single thread block
 _ALIGNMENT = 16  # bytes, for every base address and row
-_MOST_BLOCKS, _LEAST_BLOCK = 16, 2**20  # so that blocks cost few kernel launches; the second is in elements
+_MOST_BLOCKS = 16  # so that blocks cost few kernel launches
+_LEAST_BLOCK = 2**20  # elements
 
 
 def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
-    x, (weight1, weight2, bias1, bias2), permutation = call.x, call.experts, call.permutation
+    x = call.x
+    weight1, weight2, bias1, bias2 = call.experts
+    permutation = call.permutation
     scale = call.row_scale()
     z = _times_weight(x[permutation.row_to_token()], _stack(weight1, x), permutation, transpose=True)
     if bias1 is not None:
@@ -35,14 +38,19 @@ def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
 
 
 def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
-    x, (weight1, weight2, bias1, bias2), permutation = call.x, call.experts, call.permutation
-    row_to_token, slot_to_row, scale = permutation.row_to_token(), permutation.slot_to_row, call.row_scale()
+    x = call.x
+    weight1, weight2, bias1, bias2 = call.experts
+    permutation = call.permutation
+    row_to_token = permutation.row_to_token()
+    slot_to_row = permutation.slot_to_row
+    scale = call.row_scale()
     width = weight2[0].shape[1]
     dx = ds = dw1 = dw2 = db1 = db2 = None
 
     dy_rows = dy[row_to_token]
     g = _times_weight(dy_rows, _stack(weight2, x), permutation) if needs.g else x.new_empty(len(z), width)
-    dz, ds_rows = z.new_empty(z.shape if needs.dz else 0), scale.new_zeros(len(z))
+    dz = z.new_empty(z.shape if needs.dz else 0)
+    ds_rows = scale.new_zeros(len(z))
     for block in _blocks(z):
         a, pullback = call.activation.with_pullback(z[block])
         if needs.weights:
@@ -90,7 +98,8 @@ def _times_weight(rows: Tensor, weight: Tensor, permutation: Permutation, transp
 
 def _weight_gradient(left: Tensor, right: Tensor, permutation: Permutation) -> Tensor:
     """`leftᵀ · right` over each expert's rows: [R, N] and [R, K] -> [E, N, K]."""
-    height, width = left.shape[1], right.shape[1]
+    height = left.shape[1]
+    width = right.shape[1]
     if not len(left):
         return left.new_zeros(len(permutation.group_ends), height, width)
     # With the rows as the outer dimension of both operands, a group may start at any row.

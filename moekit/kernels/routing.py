@@ -108,8 +108,11 @@ def probabilities(logits: Tensor, rule: TopKRule) -> Tensor:
 
 def route_backward(logits: Tensor, ids: Tensor, gradients: TopKGradients, rule: TopKRule) -> Tensor:
     """The logits' gradient, in their dtype."""
-    wide, columns = logits.to(gradients.weights.dtype), ids.clamp(min=0)
-    scores, dweights, softmax = scores_of(wide, rule), gradients.weights * rule.scale, rule.score == "softmax"
+    wide = logits.to(gradients.weights.dtype)
+    columns = ids.clamp(min=0)
+    scores = scores_of(wide, rule)
+    dweights = gradients.weights * rule.scale
+    softmax = rule.score == "softmax"
     if rule.normalises:
         chosen = scores.gather(1, columns)
         dweights = _through_softmax(chosen.softmax(1), dweights) if softmax else _through_shares(chosen, dweights)

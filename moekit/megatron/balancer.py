@@ -68,7 +68,8 @@ class Balancer(balancer.Balancer):
 
     def log_zeros(self, gate_loss_names: tuple[str, ...]) -> None:
         """Make the log's entries, as a router with these losses of its own would. This balancer serves no router."""
-        names, self.layer_number = list(balance_coefficients(self.config)), 1
+        names = list(balance_coefficients(self.config))
+        self.layer_number = 1
         names += gate_loss_names if "aux_loss" in names else ()
         for name in names + ["z_loss"] * bool(self.config.moe_z_loss_coeff):
             self.log(name, torch.zeros((), device=torch.cuda.current_device()))

@@ -57,7 +57,8 @@ def checkpoint(function: Callable[[Tensor], Any], config: Any, tp_group: Process
 
 def set_pre_mlp_norm(layer: Any, norm: nn.Module) -> None:
     """Give a transformer layer that was built without one a norm before its MLP, and note that as it would have."""
-    config, layer.pre_mlp_layernorm = layer.config, norm
+    config = layer.config
+    layer.pre_mlp_layernorm = norm
     recomputed = config.recompute_modules if config.recompute_granularity == "selective" else ()
     layer.recompute_pre_mlp_layernorm = "layernorm" in recomputed
     if IS_NEW:

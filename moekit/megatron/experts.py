@@ -40,7 +40,9 @@ class Linears(nn.Module):
     ) -> None:
         super().__init__()
         self.suffixes = suffixes
-        self.tensor_model_parallel, self.partition_dim = True, split  # Megatron-FSDP reads these from the module
+        # Megatron-FSDP reads these two from the module.
+        self.tensor_model_parallel = True
+        self.partition_dim = split
         for suffix in suffixes:
             self.register_parameter(f"weight{suffix}", new(*shape))
             self.register_parameter(f"bias{suffix}", new(shape[0]) if bias else None)
@@ -78,9 +80,11 @@ class MegatronExperts(experts.Experts):
     config: TransformerConfig
 
     def __init__(self, config: TransformerConfig, groups: ProcessGroupCollection, **options: Any) -> None:
-        ep, tp = groups.ep, groups.expt_tp
+        ep = groups.ep
+        tp = groups.expt_tp
         super().__init__(config, ep_rank=ep.rank(), ep_size=ep.size(), tp_rank=tp.rank(), tp_size=tp.size(), **options)
-        self.groups, self._unfinished = groups, Backlog()
+        self.groups = groups
+        self._unfinished = Backlog()
         for place in self._places():
             for kind, parameter in self._parameters_at(place).items():
                 vars(parameter).update(self._attributes(place.linear, kind))
@@ -168,12 +172,14 @@ class MegatronExperts(experts.Experts):
         """Stock's distributed checkpoint, in which each expert is a slice of `experts.linear_fc1.weight`."""
         settings = ensure_metadata_has_dp_cp_group(metadata)
         singleton = settings.get("singleton_local_shards", False)
-        tp_group, dp_group = self.groups.expt_tp, settings["dp_cp_group"]
+        tp_group = self.groups.expt_tp
+        dp_group = settings["dp_cp_group"]
         state = {}
         for place in self._places():
             expert = self.placement.local_experts[place.expert]
             if singleton:
-                stored, offsets = f"{prefix}experts.{expert}.{place.linear}.", sharded_offsets
+                stored = f"{prefix}experts.{expert}.{place.linear}."
+                offsets = sharded_offsets
             else:
                 stored = f"{prefix}experts.{place.linear}."
                 offsets = (*sharded_offsets, (len(sharded_offsets), expert, self.config.num_moe_experts))
@@ -182,7 +188,8 @@ class MegatronExperts(experts.Experts):
                 entries, stored, _SPLIT_DIMS[place.linear], offsets, tp_group=tp_group, dp_cp_group=dp_group
             )
             for kind in entries:
-                shard, suffix = shards[stored + kind], place.suffix
+                shard = shards[stored + kind]
+                suffix = place.suffix
                 shard.replica_id = (*shard.replica_id[:2], self.groups.expt_dp.rank())
                 if kind == "_extra_state":
                     suffix = suffix if place.expert else ""

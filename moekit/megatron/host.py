@@ -139,7 +139,8 @@ def _tensors() -> Patches:
 
 
 def _collectives() -> Patches:
-    real_all_to_all, real_all_gather = dist.all_to_all_single, dist.all_gather
+    real_all_to_all = dist.all_to_all_single
+    real_all_gather = dist.all_gather
 
     def all_to_all_single(output: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
         """Megatron turns its split sizes into lists only if they are on a GPU."""
@@ -188,8 +189,10 @@ def _adam() -> Patches:
     if distrib_optimizer.HAVE_APEX_OR_TE:
         return
     owner = distrib_optimizer.DistributedOptimizer
-    real_save, real_load = owner.state_dict, owner.load_state_dict
-    real_set, real_step = owner._set_main_param_and_optimizer_states, owner.step_with_ready_grads
+    real_save = owner.state_dict
+    real_load = owner.load_state_dict
+    real_set = owner._set_main_param_and_optimizer_states
+    real_step = owner.step_with_ready_grads
 
     def step_with_ready_grads(self: Any) -> Any:
         self._steps_taken = getattr(self, "_steps_taken", 0) + 1

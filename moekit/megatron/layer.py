@@ -57,7 +57,8 @@ class MoELayer(Stages, stock.MoELayer):
     ) -> None:
         if hash_moe_layer_threshold:
             raise ValueError("moekit does not support hash-routed layers.")
-        options, groups = as_ours(submodules, config), pg_collection or get_default_pg_collection()
+        options = as_ours(submodules, config)
+        groups = pg_collection or get_default_pg_collection()
         _check_config(config, groups)
         device = torch.device("cpu" if config.use_cpu_initialization else torch.cuda.current_device())
         router = options.router(
@@ -71,12 +72,14 @@ class MoELayer(Stages, stock.MoELayer):
             device=device,
         )
         if options.keeps_stock_experts(config):
-            count, slot = _placement(config, groups).experts_per_rank, options.stock_parts().experts
+            count = _placement(config, groups).experts_per_rank
+            slot = options.stock_parts().experts
             experts = compat.build(slot, count, config, pg_collection=groups, name=name and f"{name}.experts")
         else:
             experts = options.experts(config, groups, backend=options.backend, device=device)
         self._assemble(config, options, groups, router, experts, name)
-        self.submodules, self.is_mtp_layer = options, is_mtp_layer
+        self.submodules = options
+        self.is_mtp_layer = is_mtp_layer
         self.set_layer_number(layer_number)
 
     def _assemble(
@@ -89,7 +92,9 @@ class MoELayer(Stages, stock.MoELayer):
         name: str | None,
     ) -> None:
         MegatronModule.__init__(self, config)  # not stock's, which builds its own parts
-        self.router, self.experts, self.shared_experts = router, experts, None
+        self.router = router
+        self.experts = experts
+        self.shared_experts = None
         placement = _placement(config, groups)
         spec = MoESpec.resolve(config, placement.ep_size)
         spec = dataclasses.replace(
@@ -105,8 +110,11 @@ class MoELayer(Stages, stock.MoELayer):
 
         # What other parts of Megatron read from an MoE layer.
         recomputed = config.recompute_modules if config.recompute_granularity == "selective" else ()
-        self.moe_layer_recompute, self.shared_experts_recompute = "moe" in recomputed, "shared_experts" in recomputed
-        self.ep_group, self.tp_group, self.attn_tp_group = groups.ep, groups.tp, groups.tp
+        self.moe_layer_recompute = "moe" in recomputed
+        self.shared_experts_recompute = "shared_experts" in recomputed
+        self.ep_group = groups.ep
+        self.tp_group = groups.tp
+        self.attn_tp_group = groups.tp
         self.num_local_experts = placement.experts_per_rank
         self.local_expert_indices = list(placement.local_experts)
         self.use_shared_expert = self.shared_experts is not None
@@ -125,7 +133,8 @@ class MoELayer(Stages, stock.MoELayer):
         """[s, b, H] -> `(output, None)`: the bias is already added. `padding_mask` is [b, s], True = padding."""
         if self.training and self.tp_group.size() > 1 and not self.config.sequence_parallel:
             raise ValueError("To train an MoE layer with tensor parallelism, set sequence_parallel=True.")
-        padding, replay = sequence_first(padding_mask), self.router.router_replay
+        padding = sequence_first(padding_mask)
+        replay = self.router.router_replay
 
         def compute(x: Tensor) -> Tensor:
             replays = replay is not None and replay_topk_idx is not None
@@ -163,8 +172,11 @@ class MoELayer(Stages, stock.MoELayer):
 class _OnStockDispatcher(MoELayer):
     """Stock's layer, with its dispatcher, shared expert and stages, around moekit's router and experts."""
 
-    route, preprocess, dispatch = stock.MoELayer.route, stock.MoELayer.preprocess, stock.MoELayer.dispatch
-    combine, postprocess = stock.MoELayer.combine, stock.MoELayer.postprocess
+    route = stock.MoELayer.route
+    preprocess = stock.MoELayer.preprocess
+    dispatch = stock.MoELayer.dispatch
+    combine = stock.MoELayer.combine
+    postprocess = stock.MoELayer.postprocess
     shared_experts_compute = stock.MoELayer.shared_experts_compute
 
     def _assemble(

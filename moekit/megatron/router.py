@@ -41,7 +41,8 @@ class Router(router.Router):
             balancer=self._balancer,
             statistics=router_parts.RunningStats(config, self.router_parts.gate_losses.names),
         )
-        self.is_mtp_layer, self._per_document_loss = is_mtp_layer, per_document_loss
+        self.is_mtp_layer = is_mtp_layer
+        self._per_document_loss = per_document_loss
         self._tp_rank = groups.tp.rank() if groups and config.sequence_parallel else 0
         self.layer_number: int | None = None
         self.mtp_layer_number: int | None = None  # set by a hybrid stack
@@ -79,7 +80,9 @@ class Router(router.Router):
         return super().forward(x, padding_mask, cu_seqlens=own_boundaries, **options)
 
     def route(self, *args: Any, **kwargs: Any) -> router.Routing:
-        config, number, balancer = self.config, self.layer_number, self._balancer
+        config = self.config
+        number = self.layer_number
+        balancer = self._balancer
         if self.is_mtp_layer and number is not None:  # these follow the model's own layers in the log
             number = config.num_layers + min(self.mtp_layer_number or number, config.mtp_num_layers or number)
             balancer.repeats = config.mtp_num_layers if config.mtp_use_repeated_layer else 1

@@ -94,7 +94,8 @@ def check_router(submodules: stock.MoESubmodules) -> None:
 
 def experts_like(submodules: stock.MoESubmodules) -> type[MegatronExperts]:
     """The fused experts that have the parameters of those in a stock layer's `submodules`."""
-    (experts, parts), advice = open_slot(submodules.experts), "Pass experts='stock' to keep them."
+    experts, parts = open_slot(submodules.experts)
+    advice = "Pass experts='stock' to keep them."
     for slot in ("linear_fc1", "linear_fc2") if parts else ():
         linear = open_slot(getattr(parts, slot))[0]
         if not linear.__module__.startswith("megatron.core."):

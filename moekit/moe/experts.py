@@ -69,8 +69,10 @@ class Experts(nn.Module):
     def _create_parameters(
         self, shape1: tuple[int, int], shape2: tuple[int, int], new: Callable[..., nn.Parameter]
     ) -> None:
-        count, has_bias = self.num_local_experts, self.spec.has_linear_bias
-        self.weight1, self.weight2 = new(count, *shape1), new(count, *shape2)
+        count = self.num_local_experts
+        has_bias = self.spec.has_linear_bias
+        self.weight1 = new(count, *shape1)
+        self.weight2 = new(count, *shape2)
         self.bias1 = new(count, shape1[0]) if has_bias else None
         self.bias2 = new(count, shape2[0]) if has_bias else None
 
@@ -123,7 +125,8 @@ def activate(z: Tensor, config: Config) -> Tensor:
         return config.activation_func(z)
     gate, up = z.chunk(2, dim=-1)
     if (limit := config.activation_func_clamp_value) is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        gate = gate.clamp(max=limit)
+        up = up.clamp(-limit, limit)
     return config.activation_func(gate.clone()) * (up + config.glu_linear_offset)  # the function may work in place
 
 

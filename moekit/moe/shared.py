@@ -15,9 +15,11 @@ class SharedExpert(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        hidden, width = config.hidden_size, config.moe_shared_expert_intermediate_size
+        hidden = config.hidden_size
+        width = config.moe_shared_expert_intermediate_size
         assert width is not None
-        self.config, device = config, torch.get_default_device()
+        self.config = config
+        device = torch.get_default_device()
         options = {"bias": config.add_bias_linear, "dtype": config.params_dtype, "device": device}
         self.linear_fc1 = nn.utils.skip_init(nn.Linear, hidden, width * (1 + config.gated_linear_unit), **options)
         self.linear_fc2 = nn.utils.skip_init(nn.Linear, width, hidden, **options)

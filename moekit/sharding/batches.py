@@ -62,7 +62,8 @@ def take_rows(batch: Batch, start: int, count: int) -> Batch:
 
 def my_microbatches(batch: Batch, count: int, layout: Layout) -> list[Batch]:
     """The batch is cut into `count` runs of rows, and each of those over the ranks of `dp` and `ep`."""
-    rows, ranks = count_rows(batch), layout.data.size()
+    rows = count_rows(batch)
+    ranks = layout.data.size()
     if type(count) is not int or count < 1:
         raise ValueError(f"num_microbatches must be a positive integer, but is {count!r}.")
     if rows % (count * ranks):

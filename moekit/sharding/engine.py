@@ -45,7 +45,8 @@ def shard(
 
 
 def _apply(plan: Plan, model: nn.Module, mesh: DeviceMesh, sequence_parallel: bool, fusions: Fusions) -> ShardedModel:
-    skeleton, values = weights.skeleton_of(model), weights.starting_values(model, plan)
+    skeleton = weights.skeleton_of(model)
+    values = weights.starting_values(model, plan)
     layout = Layout(mesh, plan.spread_over_tp)
     tp = tensor_parallel.TensorParallel(layout.tp, sequence_parallel)
 

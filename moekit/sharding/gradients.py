@@ -21,12 +21,16 @@ class Gradients:
         self, parameters: list[nn.Parameter], experts: list[nn.Parameter], tied: nn.Parameter | None, layout: Layout
     ) -> None:
         """`tied` is the weight that the first and the last stage each have a copy of."""
-        self.parameters, self.experts, self.tied, self.layout = parameters, experts, tied, layout
+        self.parameters = parameters
+        self.experts = experts
+        self.tied = tied
+        self.layout = layout
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
         """Around backward. What earlier calls have left in the gradients comes out as it went in."""
-        layout, tied = self.layout, self.tied if self.tied is not None and self.tied.requires_grad else None
+        layout = self.layout
+        tied = self.tied if self.tied is not None and self.tied.requires_grad else None
         factor = layout.expert_data.size() / layout.data.size()
         _scale(self.experts if factor != 1 else [], 1 / factor)
         if tied is not None and layout.is_last:
@@ -65,7 +69,8 @@ class Gradients:
         """Both ends have the same share of it, and a + b is b + a to the bit, so the copies stay equal."""
         if tied.grad is None:
             tied.grad = torch.zeros_like(tied)
-        mine, layout = local(tied.grad), self.layout
+        mine = local(tied.grad)
+        layout = self.layout
         theirs = torch.empty_like(mine)
         peer: dict[str, Any] = {"group": layout.pp.get_group(), "group_peer": layout.stages - 1 - layout.stage}
         swap = [dist.P2POp(dist.isend, mine, **peer), dist.P2POp(dist.irecv, theirs, **peer)]

@@ -41,8 +41,10 @@ class Layout:
             if spread_over_tp
             else _regroup(mesh, dist.group.WORLD, pp="pp", expert_data="dp tp", experts="ep")
         )[1:]
-        self.stage, self.stages = self.pp.get_local_rank(), self.pp.size()
-        self.is_first, self.is_last = self.stage == 0, self.stage == self.stages - 1
+        self.stage = self.pp.get_local_rank()
+        self.stages = self.pp.size()
+        self.is_first = self.stage == 0
+        self.is_last = self.stage == self.stages - 1
         self.device = torch.empty(0, device=mesh.device_type).device  # with the current GPU's index
 
 

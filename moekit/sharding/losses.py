@@ -31,7 +31,8 @@ class Objective:
         if loss_fn is None and not has_targets(batch):
             name = type(model).__name__
             raise ValueError(f"The batch has no labels, so {name} gives no loss. Add them, or pass loss_fn.")
-        self.batch, self.loss_fn = batch, loss_fn
+        self.batch = batch
+        self.loss_fn = loss_fn
         self.weight = _counter_for(model) if loss_fn is None else weight or count_rows
         self.share_of_step = self._share(batch) if STEP_COUNT in batch else 1.0
 

@@ -84,7 +84,8 @@ def _resolve(plan: Plan, policy: Policy, model: Any, sizes: Sizes, stage_layers:
         if (actual := getattr(model.config, name, value)) != value:
             raise ValueError(f"Sharding needs {name}={value!r} in the model's config, which has {actual!r}.")
     base = model.base_model
-    plan.embedding, plan.layers = _find(base, policy.embedding), list(_find(base, policy.layers))
+    plan.embedding = _find(base, policy.embedding)
+    plan.layers = list(_find(base, policy.layers))
     plan.last = [_find(base, path) for path in policy.last]
     plan.heads = [] if base is model else [child for child in model.children() if child is not base]
     if model.get_output_embeddings() is not None:

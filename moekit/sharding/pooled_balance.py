@@ -18,7 +18,8 @@ from moekit.sharding.plan import Plan
 
 class PooledBalance:
     def __init__(self, model: Any, plan: Plan, layout: Layout) -> None:
-        self.model, self.layout = model, layout
+        self.model = model
+        self.layout = layout
         self.gates = [each.gate for each in plan.sparse if each.gate is not None]
         self.routed: list[tuple[Tensor, Tensor]] | None = None  # logits and ids, while a micro-batch is counted
         for gate in self.gates:
@@ -36,7 +37,8 @@ class PooledBalance:
 
     def added_to(self, tally: Tensor, counted: Tensor) -> Tensor:
         """With this stage's routing of the tokens that `counted` [T] marks."""
-        routed, self.routed = self.routed or [], None
+        routed = self.routed or []
+        self.routed = None
         for logits, ids in routed:
             probabilities = logits.softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
             counts = torch.zeros_like(probabilities).scatter_(1, ids, 1)

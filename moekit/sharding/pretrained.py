@@ -27,7 +27,8 @@ from moekit.sharding.weights import first_names
 @torch.no_grad()
 def save(folder: Path, state: dict[str, Tensor], skeleton: nn.Module, layout: Layout, options: dict[str, Any]) -> None:
     """One tensor at a time is made whole on its stage, and goes to rank 0's host memory."""
-    group, gathered = layout.pp.get_group(), {}
+    group = layout.pp.get_group()
+    gathered = {}
     held = from_group(list(state), group)
     stage_of = {name: stage for stage, names in reversed(list(enumerate(held))) for name in names}
     leads = 0 in dist.get_process_group_ranks(group)
@@ -69,12 +70,14 @@ def load(
             settings = type(skeleton.generation_config).from_dict(read_json_object(folder / "generation_config.json"))
             vars(skeleton.generation_config).update(vars(settings))
     for name, tensor in state.items():
-        target, box = local(tensor), my_box(tensor)
+        target = local(tensor)
+        box = my_box(tensor)
         for key, shape, expert, first_row in sources.get(name, ()):
             if expert is None:
                 target.copy_(stored[key].load()[box])
             elif box[0].start <= expert < box[0].stop:
-                start, stop = max(box[1].start, first_row), min(box[1].stop, first_row + shape[0])
+                start = max(box[1].start, first_row)
+                stop = min(box[1].stop, first_row + shape[0])
                 if start < stop:
                     rows = stored[key].load()[(slice(start - first_row, stop - first_row), *box[2:])]
                     target[expert - box[0].start, start - box[1].start : stop - box[1].start] = rows
@@ -90,7 +93,9 @@ def _match(
     outside = {name for name in stored if files_have_head and not name.startswith(base)}
     by_key = {name.removeprefix(base): tensor for name, tensor in stored.items()}
     left = dict(by_key)
-    sources, names, tensors = dict[str, list[_Piece]](), first_names(skeleton), skeleton.state_dict()
+    sources = dict[str, list[_Piece]]()
+    names = first_names(skeleton)
+    tensors = skeleton.state_dict()
     for name, like in tensors.items():
         if pieces := _take(left, name.removeprefix(base), like.shape, policy):
             sources.setdefault(names[name], pieces)

@@ -16,7 +16,8 @@ from moekit.sharding.stage import Microbatch, Stage
 
 class Schedules:
     def __init__(self, stage: Stage) -> None:
-        self.stage, self.layout = stage, stage.layout
+        self.stage = stage
+        self.layout = stage.layout
         self._built_for: object = None
         self._schedule: Any = None
 
@@ -31,7 +32,8 @@ class Schedules:
 
     def evaluate(self, microbatch: Microbatch) -> Any:
         """The last stage's result, and None on the others."""
-        layout, group = self.layout, self.layout.pp.get_group()
+        layout = self.layout
+        group = self.layout.pp.get_group()
         with self._running([microbatch], training=False), torch.no_grad():
             received = () if layout.is_first else self.stage.traffic(microbatch, layout.device)
             for tensor in received:
@@ -43,16 +45,19 @@ class Schedules:
 
     def _pipeline(self, microbatches: list[Microbatch]) -> Any:
         """torch's schedules keep the shapes that they first had, so new shapes get a new one."""
-        layout, count = self.layout, len(microbatches)
+        layout = self.layout
+        count = len(microbatches)
         traffic = tuple(each.requires_grad_() for each in self.stage.traffic(microbatches[0], "meta"))
         if (key := (count, [each.shape for each in traffic])) != self._built_for:
             loss = torch.empty(1, dtype=torch.float64, device="meta", requires_grad=True)
-            inputs, outputs = () if layout.is_first else traffic, (loss,) if layout.is_last else traffic
+            inputs = () if layout.is_first else traffic
+            outputs = (loss,) if layout.is_last else traffic
             stage = PipelineStage(
                 self.stage, layout.stage, layout.stages, layout.device, inputs, outputs, group=layout.pp.get_group()
             )
             kind = Schedule1F1B if count >= layout.stages else ScheduleGPipe  # 1F1B needs to fill the pipeline
-            self._schedule, self._built_for = kind(stage, count, lambda loss, _: loss, scale_grads=False), key
+            self._schedule = kind(stage, count, lambda loss, _: loss, scale_grads=False)
+            self._built_for = key
             self._keep_gradients()
         return self._schedule
 

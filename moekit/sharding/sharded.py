@@ -31,8 +31,13 @@ class ShardedModel:
     """All ranks call each method together, with the same arguments. `model` is this rank's part of the model."""
 
     def __init__(self, stage: Stage, plan: Plan, skeleton: nn.Module, values: dict[str, Tensor]) -> None:
-        self.model, self._stage, self._layout, self._schedules = stage.model, stage, stage.layout, Schedules(stage)
-        self._policy, self._skeleton, names = plan.policy, skeleton, first_names(skeleton)
+        self.model = stage.model
+        self._stage = stage
+        self._layout = stage.layout
+        self._schedules = Schedules(stage)
+        self._policy = plan.policy
+        self._skeleton = skeleton
+        names = first_names(skeleton)
         held = {names[name]: tensor for name, tensor in named_tensors(self.model).items()}
         self._parameters = {name: tensor for name, tensor in held.items() if isinstance(tensor, nn.Parameter)}
         self._state = {name: held[name] for name in skeleton.state_dict() if name in held}
@@ -77,9 +82,11 @@ class ShardedModel:
             loss_fn: `loss_fn(output, rows)` is the mean loss of some of those rows, in place of the model's own.
             loss_weight: `loss_weight(rows)` is how many things that is a mean over. By default the rows.
         """
-        whole, ranks = self._checked(batch), self._layout.data.size()
+        whole = self._checked(batch)
+        ranks = self._layout.data.size()
         parts = batches.my_microbatches(whole, num_microbatches, self._layout)
-        loss_of, losses = Objective(self.model, whole, loss_fn, loss_weight), list[Tensor]()
+        loss_of = Objective(self.model, whole, loss_fn, loss_weight)
+        losses = list[Tensor]()
         balance_scale = loss_of.share_of_step / num_microbatches
 
         def finish(rows: Batch, output: Any, balance: Tensor | None) -> Tensor:
@@ -96,7 +103,8 @@ class ShardedModel:
 
     def forward(self, batch: Mapping[str, Any]) -> Any:
         """In evaluation mode, the model's output for the whole batch, with its loss if there are labels."""
-        whole, data = self._checked(batch), self._layout.data
+        whole = self._checked(batch)
+        data = self._layout.data
         takes_targets = has_targets(dict(inspect.signature(self.model.forward).parameters))
         loss_of = Objective(self.model, whole, None, None) if takes_targets and has_targets(whole) else None
         total = batches.count_rows(whole)

@@ -32,20 +32,26 @@ class Stage(nn.Module):
 
     def __init__(self, model: nn.Module, plan: Plan, layout: Layout, tp: TensorParallel) -> None:
         super().__init__()
-        self.model, self.layout, self.tp, self.balance = model, layout, tp, PooledBalance(model, plan, layout)
+        self.model = model
+        self.layout = layout
+        self.tp = tp
+        self.balance = PooledBalance(model, plan, layout)
         self.pending: Iterator[Microbatch] = iter(())
         self._received: tuple[Tensor, ...] = ()
         self._shape: tuple[int, ...] = ()
         self._fixed = _fixed_arguments(model)
         if plan.policy is not None:
-            self._hidden, self._dtype = plan.embedding.weight.shape[1], plan.embedding.weight.dtype
+            self._hidden = plan.embedding.weight.shape[1]
+            self._dtype = plan.embedding.weight.dtype
             self._in_tuples = plan.policy.layers_return_tuples
             self._cut(plan)
 
     def forward(self, *received: Tensor) -> Any:
         rows, seed, counted, finish = next(self.pending)
-        self._received, self._shape = received, main_input(rows).shape[:2]
-        self.tp.length, self.balance.routed = self._shape[-1], None if counted is None else []
+        self._received = received
+        self._shape = main_input(rows).shape[:2]
+        self.tp.length = self._shape[-1]
+        self.balance.routed = None if counted is None else []
         arguments = {name: value for name, value in rows.items() if name != STEP_COUNT} | self._fixed
         with reseeded(seed, self.layout.device):
             try:

@@ -21,7 +21,9 @@ from moekit.token_dispatcher.shares import all_shares, my_share, sharded
 
 class TensorParallel:
     def __init__(self, mesh: DeviceMesh, by_sequence: bool) -> None:
-        self.mesh, self.size, self.rank = mesh, mesh.size(), mesh.get_local_rank()
+        self.mesh = mesh
+        self.size = mesh.size()
+        self.rank = mesh.get_local_rank()
         self.by_sequence = by_sequence and self.size > 1
         self.length = 0  # of the sequences now in the model. Their runs are padded to one length
         self._between_layers = [Shard(1) if self.by_sequence else Replicate()]
@@ -86,7 +88,8 @@ def split_modules(plan: Plan, tp: TensorParallel) -> None:
     for row in _rows(plan):
         row.summing = tp
 
-    words, padding = my_box(plan.embedding.weight)[0], plan.embedding.padding_idx
+    words = my_box(plan.embedding.weight)[0]
+    padding = plan.embedding.padding_idx
     plan.embedding.padding_idx = padding - words.start if padding in range(words.start, words.stop) else None
     wrap(plan.embedding, partial(_run_embedding, tp.mesh, words))
     if plan.lm_head is not None:
@@ -146,7 +149,9 @@ class _OwnStream:
     a split module: up to the rows, or under sequence parallelism to the end."""
 
     def __init__(self, module: nn.Module, split: Split, tp: TensorParallel, device: torch.device) -> None:
-        self.rank, self.device, self.common = tp.rank, device, 0
+        self.rank = tp.rank
+        self.device = device
+        self.common = 0
         wrap(module, self._run)
         if not tp.by_sequence:
             for row in map(module.get_submodule, split.rows):

@@ -61,9 +61,11 @@ def outputs(tensors: Mapping[str, Stacked], objects: Mapping[str, Any], max_shar
     entries: dict[str, Any] = {key: metadata.BytesStorageMetadata() for key in objects}
     items: dict[Any, Any] = {metadata.MetadataIndex(key): [value] for key, value in objects.items()}
     for key, (counts, parts) in tensors.items():
-        sample, chunks = next(iter(parts.values())), list[Any]()
+        sample = next(iter(parts.values()))
+        chunks = list[Any]()
         for index, part in parts.items():
-            offset, shape = torch.Size(index + (0,) * len(part.shape)), (1,) * len(index) + part.shape
+            offset = torch.Size(index + (0,) * len(part.shape))
+            shape = (1,) * len(index) + part.shape
             items[metadata.MetadataIndex(key, offset, len(chunks))] = part.reshape(*shape) if index else part
             chunks.append(metadata.ChunkStorageMetadata(offset, torch.Size(shape)))
         properties = metadata.TensorProperties(sample.dtype)
@@ -105,9 +107,11 @@ def _contents(folder: Path, index: dict, allowed: Collection[str]) -> Contents:
             contents.objects[key] = partial(_object, spans[key, ()], allowed)
             continue
         properties = entry.state["properties"].state
-        dtype, tiles = properties["dtype"] if isinstance(properties, dict) else properties[0], []
+        dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
+        tiles = []
         for chunk in entry.state["chunks"]:
-            offset, shape = tuple(chunk.state["offsets"]), tuple(chunk.state["sizes"])
+            offset = tuple(chunk.state["offsets"])
+            shape = tuple(chunk.state["sizes"])
             tiles.append(Tile(offset, shape, partial(_chunk, spans[key, offset], shape, dtype)))
         contents.tensors[key] = Tiled(tuple(entry.state["size"]), dtype, tuple(tiles))
         if sum(math.prod(tile.shape) for tile in tiles) != contents.tensors[key].numel:

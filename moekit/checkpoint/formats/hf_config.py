@@ -85,7 +85,8 @@ def to_config(args: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]
     for name, needed in _REQUIRED.items():
         if saved[name] != needed:
             raise RunError(f"The model has {name}={saved[name]}, but the transformers families here have {needed}.")
-    heads, window = saved["num_attention_heads"], args.get("window_size")
+    heads = saved["num_attention_heads"]
+    window = args.get("window_size")
     if window and not (isinstance(window, list | tuple) and [type(each) for each in window] == [int, int]):
         raise RunError(f"window_size is {window!r}, but should be the tokens before and after, such as [4095, 0].")
     family = _family(names)
@@ -126,9 +127,11 @@ def _expert_args(fields: "_Fields", family: str) -> dict[str, Any]:
     experts = fields.count("num_experts" if "num_experts" in fields else "num_local_experts")
     if layers * experts > MAX_LAYERS_BY_EXPERTS:
         raise RunError(f"{fields.label} is over the limit of {MAX_LAYERS_BY_EXPERTS:,} experts in all layers.")
-    sparse, shared = [1] * layers, None
+    sparse = [1] * layers
+    shared = None
     if family != "mixtral":
-        step, dense = fields.count("decoder_sparse_step"), fields.get("mlp_only_layers") or []
+        step = fields.count("decoder_sparse_step")
+        dense = fields.get("mlp_only_layers") or []
         if not isinstance(dense, list):
             raise RunError(f"{fields.label} has mlp_only_layers {json.dumps(dense)}, which should be a list.")
         sparse = [int(layer not in dense and (layer + 1) % step == 0) for layer in range(layers)]
@@ -147,7 +150,8 @@ def _expert_args(fields: "_Fields", family: str) -> dict[str, Any]:
 
 
 def _expert_fields(saved: "_Saved", names: Collection[str], family: str) -> dict[str, Any]:
-    width, pre_softmax = saved.get("moe_ffn_hidden_size") or saved["ffn_hidden_size"], saved["moe_router_pre_softmax"]
+    width = saved.get("moe_ffn_hidden_size") or saved["ffn_hidden_size"]
+    pre_softmax = saved["moe_router_pre_softmax"]
     fields = {"num_experts_per_tok": saved["moe_router_topk"]}
     if family == "mixtral" and not pre_softmax:
         return fields | {"num_local_experts": saved["num_experts"], "intermediate_size": width}

@@ -26,7 +26,8 @@ CONFIG_FILE = "config.json"
 KEPT = "huggingface/"  # where a Megatron checkpoint keeps the config and the tokenizer, for the way back
 _OWN_FILES = re.compile(r"^model(-\d+-of-\d+)?\.safetensors(\.index\.json)?$|(^|/)\.")
 _OTHER_WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|gguf|onnx|onnx_data|h5|msgpack|index\.json)$")
-_HEAD, _STACKED = "lm_head.weight", {"linear_fc1": "gate_up_proj", "linear_fc2": "down_proj"}
+_HEAD = "lm_head.weight"
+_STACKED = {"linear_fc1": "gate_up_proj", "linear_fc2": "down_proj"}
 
 
 class _Source(NamedTuple):
@@ -39,7 +40,8 @@ class _Source(NamedTuple):
 def read(folder: Path, hints: Hints) -> Checkpoint:
     label = folder / CONFIG_FILE
     config = read_json_object(label)
-    args, family = to_args(config, label), family_of(config, label)
+    args = to_args(config, label)
+    family = family_of(config, label)
     stored = {key: Tiled.lazy(each.shape, each.dtype, each.load) for key, each in read_tensors(folder).items()}
     if args["num_layers"] > len(stored):
         raise RunError(f"{label} has {args['num_layers']} layers, but there are only {len(stored)} tensors.")
@@ -85,7 +87,9 @@ def read(folder: Path, hints: Hints) -> Checkpoint:
 
 def outputs(checkpoint: Checkpoint, stack_experts: bool, max_shard_bytes: int) -> tuple[list[Output], list[str]]:
     """And notes."""
-    weights, args, notes = checkpoint.weights, dict(checkpoint.args), []
+    weights = checkpoint.weights
+    args = dict(checkpoint.args)
+    notes = []
     if not args.get("vocab_size") and EMBEDDING in weights:
         args["vocab_size"] = weights[EMBEDDING].shape[0]
         notes.append("The vocabulary keeps its padding, as its true size is not saved. --arg vocab_size=N cuts it.")
@@ -120,7 +124,8 @@ def outputs(checkpoint: Checkpoint, stack_experts: bool, max_shard_bytes: int) -
 
 
 def _tensors(weights: dict[str, Tiled], args: dict[str, Any], family: str, stack_experts: bool) -> dict[str, Tiled]:
-    table, rows = dict(_table(args, family)), args["vocab_size"]
+    table = dict(_table(args, family))
+    rows = args["vocab_size"]
     weights = weights | {
         name: weights[name].narrow(0, 0, min(rows, weights[name].shape[0])) for name in VOCABULARY if name in weights
     }
@@ -138,7 +143,8 @@ def _tensors(weights: dict[str, Tiled], args: dict[str, Any], family: str, stack
         keys = [key.replace(".block_sparse_moe.", ".mlp.") if stack_experts else key for key in source.shapes]
         tensors |= zip(keys, parts, strict=True)
     if family == "qwen2_moe" and not args["moe_shared_expert_gate"]:  # it cannot do without, but takes one of no width
-        hidden, dtype = args["hidden_size"], weights[EMBEDDING].dtype
+        hidden = args["hidden_size"]
+        dtype = weights[EMBEDDING].dtype
         empty = {".gate_proj": (0, hidden), ".up_proj": (0, hidden), ".down_proj": (hidden, 0), "_gate": (1, hidden)}
         for mlp in [key.removesuffix("gate.weight") for key in tensors if key.endswith(".mlp.gate.weight")]:
             tensors |= {f"{mlp}shared_expert{end}.weight": Tiled(shape, dtype) for end, shape in empty.items()}
@@ -160,7 +166,9 @@ def _table(args: Mapping[str, Any], family: str) -> Iterator[tuple[str, _Source]
 
 
 def _attention(args: Mapping[str, Any]) -> Iterator[tuple[str, _Source]]:
-    hidden, head, groups = args["hidden_size"], args["kv_channels"], args["num_query_groups"]
+    hidden = args["hidden_size"]
+    head = args["kv_channels"]
+    groups = args["num_query_groups"]
     rows = {"q": args["num_attention_heads"] * head, "k": groups * head, "v": groups * head}
     yield "input_layernorm.weight", _Source({"input_layernorm.weight": (hidden,)})
     yield "pre_mlp_layernorm.weight", _Source({"post_attention_layernorm.weight": (hidden,)})
@@ -173,7 +181,8 @@ def _attention(args: Mapping[str, Any]) -> Iterator[tuple[str, _Source]]:
 
 
 def _experts(args: Mapping[str, Any], family: str) -> Iterator[tuple[str, _Source]]:
-    hidden, block = args["hidden_size"], "block_sparse_moe" if family == "mixtral" else "mlp"
+    hidden = args["hidden_size"]
+    block = "block_sparse_moe" if family == "mixtral" else "mlp"
     yield "mlp.router.weight", _Source({f"{block}.gate.weight": (args["num_experts"], hidden)})
     for expert in range(args["num_experts"]):
         yield from _mlp(f"mlp.experts.{expert}", f"{block}.experts.{expert}", args["moe_ffn_hidden_size"], hidden)

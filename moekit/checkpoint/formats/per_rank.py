@@ -23,7 +23,8 @@ from moekit.checkpoint.view import Checkpoint, Hints, Home, Output, Traits
 from moekit.distributed.placement import ExpertPlacement
 from moekit.io.messages import RunError
 
-MODEL_FILE, OPTIMIZER_FILE = "model_optim_rng.pt", "distrib_optim.pt"
+MODEL_FILE = "model_optim_rng.pt"
+OPTIMIZER_FILE = "distrib_optim.pt"
 _MODEL_KEY = re.compile(r"model\d*")
 _OLD_RNG_KEYS = ("random_rng_state", "np_rng_state", "torch_rng_state", "cuda_rng_state", "rng_tracker_states")
 
@@ -47,7 +48,8 @@ def read(folder: Path, iteration: int | None, hints: Hints, weights_only: bool) 
     is_tied, entries = _without_head(entries, args)
 
     traits = _traits(entries, layout, first.get("checkpoint_version", 0), hints)
-    gathered, extra_states = Gathered(), ExtraStates()
+    gathered = Gathered()
+    extra_states = ExtraStates()
     order: dict[Rank, list[str]] = defaultdict(list)
     for rank, _, spelling, value in entries:
         name = names.name_of(spelling)
@@ -80,7 +82,8 @@ def read(folder: Path, iteration: int | None, hints: Hints, weights_only: bool) 
 
 
 def outputs(checkpoint: Checkpoint) -> list[Output]:
-    layout, common = checkpoint.layout, arguments.common_entries(checkpoint)
+    layout = checkpoint.layout
+    common = arguments.common_entries(checkpoint)
     _check_grid(layout)
     write_optimizer = optimizer_state.writer(checkpoint) if checkpoint.optimizer else None
     files = []
@@ -212,7 +215,8 @@ def _without_head(entries: list[_Entry], args: dict[str, Any]) -> tuple[bool, li
         untied = heads[0].rank.pp == 0 or not same(embeddings[0].value, heads[0].value)
     if untied:
         return False, entries
-    head, spelling = heads[0].spelling, embeddings[0].spelling
+    head = heads[0].spelling
+    spelling = embeddings[0].spelling
     return True, [entry._replace(spelling=spelling) if entry.spelling == head else entry for entry in entries]
 
 
@@ -224,7 +228,9 @@ def _traits(entries: list[_Entry], layout: Layout, version: float, hints: Hints)
     if clashing := chunks.keys() - spellings.values():
         raise RunError(f"The checkpoint has {names.some(clashing)} twice, under different keys.")
     shapes = {names.name_of(each.spelling): each.value.shape for each in entries if not _is_extra_state(each.spelling)}
-    splits, last, traits = find_splits(spellings, shapes, hints), len(layout.stage_layers) - 1, {}
+    splits = find_splits(spellings, shapes, hints)
+    last = len(layout.stage_layers) - 1
+    traits = {}
     homes = {Home.FIRST: {0}, Home.LAST: {last}, Home.EVERY: set(range(last + 1))}
     for name, spelling in spellings.items():
         split = splits.get(name) or Unknown(layout.shard(name, Rank())[1])

@@ -20,8 +20,10 @@ from moekit.checkpoint.tiled import Shape, Tiled, cat
 from moekit.checkpoint.view import Checkpoint, Hints, Output
 from moekit.io.messages import RunError
 
-COMMON_FILE, BACKEND_FILE = "common.pt", "metadata.json"
-_COMMON_KEY, _METADATA = "common_state/shard_0_1", "content_metadata"
+COMMON_FILE = "common.pt"
+BACKEND_FILE = "metadata.json"
+_COMMON_KEY = "common_state/shard_0_1"
+_METADATA = "content_metadata"
 _AXES = (re.compile(r"^(?:de|en)coder\.layers\.(?!\d)"), re.compile(r"\.experts\.experts\.(?!\d)"))
 _OF_OPTIMIZER = re.compile(r"(chained_\d+\.)?optimizer\.")
 
@@ -42,13 +44,15 @@ def read(folder: Path, iteration: int | None, hints: Hints, weights_only: bool) 
     stored = {key: each for key, each in tensors.items() if not _OF_OPTIMIZER.match(key)}
     weights, keys = unstacked(stored)
 
-    extra_states, rng = ExtraStates(), dict[Rank, Any]()
+    extra_states = ExtraStates()
+    rng = dict[Rank, Any]()
     for key, load in objects.items():
         stem, _, shard = key.partition("/shard_")
         index = tuple(map(int, re.findall(r"\d+", shard.partition("_")[0])))
         if stem.endswith(names.EXTRA_STATE):
             name = name_at(stem, index)
-            extra_states[name], keys[name] = {Rank(): load()}, _key_of_all(stem)
+            extra_states[name] = {Rank(): load()}
+            keys[name] = _key_of_all(stem)
         elif stem == "rng_state" and len(index) >= 2:
             rng |= {} if any(index[2:]) else {Rank(index[1], index[0]): {stem: load()}}
         elif not _OF_OPTIMIZER.match(key) and not stem.startswith("rerun_state_machine"):
@@ -130,18 +134,21 @@ def unstacked(stored: Mapping[str, Tiled]) -> tuple[dict[str, Tiled], dict[str, 
         for position, part in enumerate(tensor.unbind()):
             yield from (((position, *index), each) for index, each in parts(part, axes - 1))
 
-    tensors, keys = {}, {}
+    tensors = {}
+    keys = {}
     for key, tensor in stored.items():
         if key.endswith("_v") and f"{key[:-2]}_w" in stored:  # with singleton_local_shards, gate and up are apart
             continue
         if key.endswith("_w") and f"{key[:-2]}_v" in stored:
-            key, tensor = key[:-2], cat([tensor, stored[f"{key[:-2]}_v"]])
+            key = key[:-2]
+            tensor = cat([tensor, stored[f"{key}_v"]])
         axes = sum(bool(axis.search(key)) for axis in _AXES)
         if len(tensor.shape) < axes:
             raise RunError(f"{key} is {list(tensor.shape)}, with no axis for its layers or experts.")
         for index, part in parts(tensor, axes):
             name = name_at(key, index)
-            tensors[name], keys[name] = part, _key_of_all(key)
+            tensors[name] = part
+            keys[name] = _key_of_all(key)
     return tensors, keys
 
 

@@ -32,7 +32,9 @@ def buffers_of(checkpoint: Checkpoint, rank: Rank, part: Part, is_unaligned: boo
         bucket_size = _bucket_size(checkpoint) if (rank.pp, index) == (0, 0) else math.inf
         weights = {held: held.cut_from(checkpoint.weights, checkpoint) for held in chunk}
         for dtype in dict.fromkeys(weight.dtype for weight in weights.values()):
-            places, bucket, end = [], 0, 0
+            places = []
+            bucket = 0
+            end = 0
             for held in (held for held in reversed(chunk) if weights[held].dtype == dtype):
                 start = end if is_unaligned else end + -(end - bucket) % _ALIGNMENT
                 is_alone = shares_embedding and held.name == EMBEDDING  # it has a bucket to itself

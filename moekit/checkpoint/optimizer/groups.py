@@ -98,8 +98,10 @@ def roles_of(groups: list[dict], args: dict[str, Any]) -> list[Role]:
 
 class Arrangement:
     def __init__(self, checkpoint: Checkpoint, groups: Groups) -> None:
-        self.checkpoint, self.groups = checkpoint, groups
-        layout, sample = checkpoint.layout, next(iter(groups.values()))
+        self.checkpoint = checkpoint
+        self.groups = groups
+        layout = checkpoint.layout
+        sample = next(iter(groups.values()))
         self.roles = {name: self._role(name) for name in parameters(checkpoint)}
         if groupless := [name for name, role in self.roles.items() if role not in groups]:
             raise RunError(f"It has no parameter group that {groupless[0]} would be in.")
@@ -121,7 +123,8 @@ class Arrangement:
         return [role for role in self.groups if (is_expert, role) in self.kinds]
 
     def parts(self, rank: Rank) -> list[Part]:
-        held, parts = held_weights(self.checkpoint, rank), []
+        held = held_weights(self.checkpoint, rank)
+        parts = []
         for is_expert in self.optimizers:
             chunks = [[each for each in chunk if self.is_expert.get(each.name) is is_expert] for chunk in held]
             groups: dict[Role, list[Held]] = {} if self.is_as_met else {role: [] for role in self.all_roles(is_expert)}
@@ -135,7 +138,8 @@ class Arrangement:
         return self.groups[role] | ({_IS_EXPERT: True} if is_expert else {})
 
     def _role(self, name: str) -> Role:
-        split, args = self.checkpoint.traits[name].split, self.checkpoint.args
+        split = self.checkpoint.traits[name].split
+        args = self.checkpoint.args
         axes = len(self.checkpoint.weights[name].shape) - (isinstance(split, Unknown) and split.shards > 1)
         is_exempt = bool(args.get("apply_wd_to_qk_layernorm") and re.search(r"\.[qk]_layernorm\.", name))
         has_own_lr = name in (EMBEDDING, OUTPUT) and any(role.own_lr for role in self.groups)

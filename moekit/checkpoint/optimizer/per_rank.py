@@ -27,9 +27,11 @@ def read(
     chains = {rank: entry if isinstance(entry, list) else [entry] for rank, entry in saved.items()}
     read_buffers = cache(read_buffers)
     optimizer = describe([entry for chain in chains.values() for entry in chain], checkpoint)
-    arrangement, pieces = Arrangement(checkpoint, optimizer.groups), Pieces(checkpoint)
+    arrangement = Arrangement(checkpoint, optimizer.groups)
+    pieces = Pieces(checkpoint)
     for rank, chain in chains.items():
-        where, parts = checkpoint.layout.folder(rank), arrangement.parts(rank)
+        where = checkpoint.layout.folder(rank)
+        parts = arrangement.parts(rank)
         if [held.name for chunk in held_weights(checkpoint, rank) for held in chunk] != order[rank]:
             raise RunError(f"The order of the weights in {where} is not one that is understood.")
         found = [roles_of(inner(entry)["param_groups"], checkpoint.args) for entry in chain]
@@ -53,7 +55,9 @@ def writer(checkpoint: Checkpoint) -> Callable[[Rank], tuple[Any, Any]]:
     arrangement = Arrangement(checkpoint, optimizer.groups)
 
     def write(rank: Rank) -> tuple[Any, Any]:
-        parts, entries, flats = arrangement.parts(rank), [], []
+        parts = arrangement.parts(rank)
+        entries = []
+        flats = []
         for part in parts:
             groups = [arrangement.settings(role, part.is_expert) for role in part.groups]
             if optimizer.kind != "distributed":
@@ -102,7 +106,8 @@ def _take_numbered(pieces: Pieces, part: Part, entry: dict, where: str) -> None:
 
 def _put_numbered(checkpoint: Checkpoint, optimizer: Optimizer, part: Part, groups: list[dict]) -> dict:
     state: dict[int, dict] = {}
-    masters, count = [], 0
+    masters = []
+    count = 0
     for members, group in zip(part.groups.values(), groups, strict=True):
         group["params"] = list(range(count, count + len(members)))
         count += len(members)

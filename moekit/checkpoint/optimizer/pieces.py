@@ -33,5 +33,6 @@ class Pieces:
             self.step = Tiled.of(step.load().clone()) if isinstance(step, Tiled) else step
 
     def join(self, hints: Hints) -> dict[str, dict[str, Tiled]]:
-        traits, layout = self.checkpoint.traits, self.checkpoint.layout
+        traits = self.checkpoint.traits
+        layout = self.checkpoint.layout
         return {state: each.join(traits, layout, not hints.ignore_copies) for state, each in self.states.items()}

@@ -41,7 +41,8 @@ def read(checkpoint: Checkpoint, saved: Saved, hints: Hints) -> Optimizer:
         if not (match := _NAMED.fullmatch(key)):
             raise RunError(f"It has {key}, which is named for no weight.")
         states[MASTER if match[1] in ("param", "fp32_param") else match[1]][match[2]] = tensor
-    tensors, pieces = {state: saved.by_name(each) for state, each in states.items()}, Pieces(checkpoint)
+    tensors = {state: saved.by_name(each) for state, each in states.items()}
+    pieces = Pieces(checkpoint)
     for state, own in tensors.items():
         for name, tensor in own.items():
             if name not in checkpoint.weights or tensor.shape != checkpoint.weights[name].shape:
@@ -59,7 +60,8 @@ def write(checkpoint: Checkpoint, metadata: Mapping[str, Any]) -> tuple[Any, dic
     arrangement = Arrangement(checkpoint, optimizer.groups)
     if not arrangement.knows_experts:
         raise RunError("Its parameter groups are of a Megatron older than any that reads torch_dist.")
-    is_distributed, chain = optimizer.kind == "distributed", []
+    is_distributed = optimizer.kind == "distributed"
+    chain = []
     tensors: dict[str, dict[str, Tiled]] = {}
     for index, is_expert in enumerate(arrangement.optimizers):
         entry: dict = {
@@ -91,7 +93,9 @@ def _read_flat(checkpoint: Checkpoint, saved: Saved, hints: Hints) -> Optimizer:
         {key: own[key]() for key in ("optimizer", "grad_scaler") if key in own} for _, own in sorted(groups.items())
     ]
     optimizer = describe(entries, checkpoint)
-    arrangement, pieces, layout = Arrangement(checkpoint, optimizer.groups), Pieces(checkpoint), checkpoint.layout
+    arrangement = Arrangement(checkpoint, optimizer.groups)
+    pieces = Pieces(checkpoint)
+    layout = checkpoint.layout
     leaders = {
         (index, number): rank
         for index, is_expert in enumerate(arrangement.optimizers)
@@ -105,7 +109,8 @@ def _read_flat(checkpoint: Checkpoint, saved: Saved, hints: Hints) -> Optimizer:
             if "param_state" in own:
                 buffers.take_all(pieces, rank, part, own["param_state"]())
                 continue
-            flats, expected = _coalesced(own), list(buffers.buffers_of(checkpoint, rank, part))
+            flats = _coalesced(own)
+            expected = list(buffers.buffers_of(checkpoint, rank, part))
             if len(flats) != len(expected):
                 raise RunError(f"A rank has {len(flats)} buffers, where {len(expected)} were expected.")
             for position, buffer in enumerate(expected):

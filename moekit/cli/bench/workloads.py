@@ -70,7 +70,9 @@ class Workload:
 
     def least_bytes(self) -> int:
         """What a rank needs with even the leanest contender."""
-        item, hidden, width = ITEM_SIZES[self.dtype], self.hidden_size, self.expert_size
+        item = ITEM_SIZES[self.dtype]
+        hidden = self.hidden_size
+        width = self.expert_size
         weights_and_gradients = 2 * item * hidden * (3 * width * self.local_experts + self.experts)
         activations = item * (4 * self.tokens * hidden + 2 * self.rows * width)
         reference = 4 * (4 * self.tokens * (hidden + self.experts) + 6 * hidden * width)

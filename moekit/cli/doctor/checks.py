@@ -18,7 +18,9 @@ from moekit.kernels.fused import expert_mlp
 from moekit.kernels.routing import TopKRule
 from moekit.moe.layer import MoELayer
 
-BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+BF16 = torch.bfloat16
+FP16 = torch.float16
+FP32 = torch.float32
 
 
 class NotRun(Exception):
@@ -155,7 +157,8 @@ def _step(layer: MoELayer, x: Tensor, padding: Tensor | None = None) -> list[Ten
     It takes the experts' tensors both stacked and one by one, as Megatron has them.
     """
     x = x.detach().requires_grad_()
-    weight1, weight2 = list(layer.experts.weight1), list(layer.experts.weight2)
+    weight1 = list(layer.experts.weight1)
+    weight2 = list(layer.experts.weight2)
     ids, weights = layer.router.route(x, padding)
     y = layer(x, padding) + expert_mlp(x, ids, weights, weight1, weight2, backend=layer.config.backend)
     return [y.detach(), *torch.autograd.grad(y, [x, *layer.parameters()], x.detach().flip(0))]

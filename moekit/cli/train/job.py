@@ -81,7 +81,8 @@ def plan_job(settings: Settings, corpus: Corpus, world_size: int | None = None) 
     layout = choose_layout(
         {name: overrides.pop(name, flags[name]) for name in FIELDS}, settings.nproc, world_size, gpus
     )
-    fields, ep = config_fields(settings, layout, overrides), layout.ep
+    fields = config_fields(settings, layout, overrides)
+    ep = layout.ep
     job = Job(settings, corpus, fields, device, layout, _micro_batch_size(settings, layout.dp))
 
     try:

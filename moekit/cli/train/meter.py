@@ -16,7 +16,8 @@ from moekit.router.recompute import is_recompute
 
 class RoutingMeter:
     def __init__(self, model: GPTModel, is_stock: bool) -> None:
-        self.model, self.is_stock = model, is_stock
+        self.model = model
+        self.is_stock = is_stock
         self.routers = {each.layer_number - 1: each.mlp.router for each in model.decoder.layers if each.is_moe_layer}
         shape = (model.config.num_layers, model.config.num_moe_experts)
         self.counts = torch.zeros(shape, dtype=torch.int64, device=torch.cuda.current_device())
@@ -36,7 +37,8 @@ class RoutingMeter:
 
     def read(self, num_microbatches: int) -> dict[str, Any]:
         """Over all ranks since `reset`: the load by layer, and the losses' means over layers."""
-        config, stats = self.model.config, moekit.collect_stats(self.model)
+        config = self.model.config
+        stats = moekit.collect_stats(self.model)
         for layer, each in zip(self.routers, stats, strict=False):
             self.counts[layer] = each.tokens_per_expert
         dist.all_reduce(self.counts)

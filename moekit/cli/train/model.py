@@ -29,7 +29,8 @@ def build_model(job: Job, config: TransformerConfig) -> GPTModel:
     experts = GroupedMLP if config.moe_grouped_gemm else SequentialMLP
     spec = replace_moe(stock_spec, MoESubmodules(backend=settings.backend, as_stock=True), lambda _: experts)
 
-    stage, tp = parallel_state.get_pipeline_model_parallel_rank(), job.layout.tp
+    stage = parallel_state.get_pipeline_model_parallel_rank()
+    tp = job.layout.tp
 
     def build(block_spec: object) -> GPTModel:
         seed_all(settings.seed + 100 * stage)  # or every stage would start with the same layers

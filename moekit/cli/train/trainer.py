@@ -32,7 +32,8 @@ class Trainer:
     """Every method runs collectives, so all ranks must call it."""
 
     def __init__(self, job: Job) -> None:
-        self.job, self.settings = job, job.settings
+        self.job = job
+        self.settings = job.settings
         config = job.transformer_config()
         self.gpt = gpt = build_model(job, config)
         self.meter = RoutingMeter(gpt, self.settings.layer == "stock")
@@ -110,7 +111,8 @@ class Trainer:
         """The first few held-out tokens, and the model's continuation of them."""
         self.model.eval()
         prompt = self.job.corpus.held_out_batch(1)[0, : min(16, self.settings.seq_length)].tolist()
-        ids, generator = list(prompt), torch.Generator().manual_seed(self.settings.seed)
+        ids = list(prompt)
+        generator = torch.Generator().manual_seed(self.settings.seed)
         for _ in range(self.settings.sample_tokens):
             logits = self._next_logits(ids[-self.settings.seq_length :])
             ids.append(int(torch.multinomial((logits / _TEMPERATURE).softmax(0), 1, generator=generator)))

@@ -10,8 +10,10 @@ from moekit.kernels.operands import ExpertWeights
 
 def forward(x: Tensor, ids: list[int], weights: Tensor, experts: ExpertWeights, activation: Activation) -> Tensor:
     """`x` [1, H], its k `ids`, none of which is -1, and `weights` [1, k] -> [1, H]."""
-    (weight1, weight2, bias1, bias2), dtype = experts, gemm_dtype(x)
-    token, scale = x.to(dtype), weights.T.to(elementwise_dtype(dtype))
+    weight1, weight2, bias1, bias2 = experts
+    dtype = gemm_dtype(x)
+    token = x.to(dtype)
+    scale = weights.T.to(elementwise_dtype(dtype))
     z = torch.cat([matmul(token, weight1[expert].T) for expert in ids]).to(x.dtype)
     if bias1 is not None:
         z += torch.stack([bias1[expert] for expert in ids])

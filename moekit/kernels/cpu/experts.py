@@ -19,15 +19,19 @@ Share = tuple[Block, Tensor] | None  # with the rows [n, H] to add to the block'
 
 
 def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
-    x, (weight1, weight2, bias1, bias2) = call.x, call.experts
-    dtype, z_width = gemm_dtype(x), weight1[0].shape[0]
-    all_blocks, y = blocks.cut(call, elementwise_dtype(dtype)), _zero_sums(x)
+    x = call.x
+    weight1, weight2, bias1, bias2 = call.experts
+    dtype = gemm_dtype(x)
+    z_width = weight1[0].shape[0]
+    all_blocks = blocks.cut(call, elementwise_dtype(dtype))
+    y = _zero_sums(x)
     all_z = memory.empty(x, len(call.permutation.row_to_slot) if keep_z else 0, z_width)
     if keep_z:
         all_z[all_blocks[-1].rows.stop if all_blocks else 0 :] = 0
 
     def work(block: Block) -> Share:
-        tokens, scale = block.tokens, block.scale
+        tokens = block.tokens
+        scale = block.scale
         rows = x.index_select(0, tokens).to(dtype)
         in_place = keep_z and block.padding is None
         z = all_z[block.rows] if in_place else x.new_empty(rows.shape[0], z_width)
@@ -52,20 +56,24 @@ def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
 
 
 def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
-    x, (weight1, weight2, bias1, bias2) = call.x, call.experts
-    dtype, wide = gemm_dtype(x), working_dtype(x.dtype)
+    x = call.x
+    weight1, weight2, bias1, bias2 = call.experts
+    dtype = gemm_dtype(x)
+    wide = working_dtype(x.dtype)
     all_blocks = blocks.cut(call, elementwise_dtype(dtype))
-    dx, ds = _zero_sums(x) if needs.x else None, x.new_zeros(z.shape[0] + 1, dtype=wide)
+    dx = _zero_sums(x) if needs.x else None
+    ds = x.new_zeros(z.shape[0] + 1, dtype=wide)
     new_stack = partial(_new_stack, busy={expert for block in all_blocks for expert in block.experts})
-    dw1, dw2 = (
-        new_stack(weight1, any(needs.weight1) and not needs.into1),
-        new_stack(weight2, any(needs.weight2) and not needs.into2),
-    )
-    db1, db2 = new_stack(bias1, needs.bias1), new_stack(bias2, needs.bias2)
-    into1, into2 = needs.into1 or dw1, needs.into2 or dw2
+    dw1 = new_stack(weight1, any(needs.weight1) and not needs.into1)
+    dw2 = new_stack(weight2, any(needs.weight2) and not needs.into2)
+    db1 = new_stack(bias1, needs.bias1)
+    db2 = new_stack(bias2, needs.bias2)
+    into1 = needs.into1 or dw1
+    into2 = needs.into2 or dw2
 
     def work(block: Block) -> Share:
-        tokens, scale = block.tokens, block.scale
+        tokens = block.tokens
+        scale = block.scale
         rows = dy.index_select(0, tokens).to(dtype)
         a, pullback = call.activation.with_pullback(block.read(z), scale.dtype)
         g = a.new_empty(a.shape)

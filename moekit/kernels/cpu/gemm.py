@@ -9,7 +9,8 @@ from torch import Tensor
 from moekit.kernels.activations import working_dtype
 
 # Below these sizes oneDNN's set-up costs more than it saves.
-_ONEDNN_LEAST_INNER, _ONEDNN_LEAST_PRODUCTS = 32, 2**22
+_ONEDNN_LEAST_INNER = 32
+_ONEDNN_LEAST_PRODUCTS = 2**22
 _FEW_ROWS = 32  # take about as long as one, since reading the matrix is most of the work
 
 

@@ -24,10 +24,12 @@ def available() -> int:
 
 def side_by_side(work: Callable[[Task], Result], finish: Callable[[Result], object], tasks: Sequence[Task]) -> None:
     """`finish(work(task))` for each task. The calls of `finish` come one at a time and in the tasks' order."""
-    waiting, inference = iter(enumerate(tasks)), torch.is_inference_mode_enabled()
+    waiting = iter(enumerate(tasks))
+    inference = torch.is_inference_mode_enabled()
     ready: dict[int, Result] = {}
     errors: list[BaseException] = []
-    finishing, finished = threading.Lock(), 0
+    finishing = threading.Lock()
+    finished = 0
 
     def serve(_: object) -> None:
         nonlocal finished

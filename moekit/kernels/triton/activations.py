@@ -38,12 +38,16 @@ def activate_gated(
 ) -> tuple[tl.tensor, ...]:
     """A gated unit, and its derivatives by `gate` and by `up`."""
     if CLAMP is not None:
-        gate_cut, up_cut = gate > CLAMP, tl.abs(up) > CLAMP
-        gate, up = tl.where(gate_cut, CLAMP, gate), tl.where(up_cut, tl.where(up < 0, -CLAMP, CLAMP), up)
+        gate_cut = gate > CLAMP
+        up_cut = tl.abs(up) > CLAMP
+        gate = tl.where(gate_cut, CLAMP, gate)
+        up = tl.where(up_cut, tl.where(up < 0, -CLAMP, CLAMP), up)
     if OFFSET != 0:
         up += OFFSET
     opened, slope = activate(gate, NAME)
-    by_gate, by_up = slope * up, opened
+    by_gate = slope * up
+    by_up = opened
     if CLAMP is not None:
-        by_gate, by_up = tl.where(gate_cut, 0.0, by_gate), tl.where(up_cut, 0.0, by_up)
+        by_gate = tl.where(gate_cut, 0.0, by_gate)
+        by_up = tl.where(up_cut, 0.0, by_up)
     return opened * up, by_gate, by_up

@@ -80,7 +80,8 @@ def _pair(name: str, kernel: Callable[..., Any], twin: Callable[..., Any], *argu
 
 def _routing(case: RoutingCase, draw: _Draw) -> Iterator[Pair]:
     # On a grid, two scores are equal or far apart, so the twins' different rounding cannot change a choice.
-    tokens, rule = 67, case.rule
+    tokens = 67
+    rule = case.rule
     logits = (draw.normal(torch.float32, tokens, case.num_experts, scale=16).round() / 16).to(case.dtype)
     padding = draw.integers(4, tokens) == 0 if case.padded else None
     bias = draw.normal(torch.float32, case.num_experts, scale=0.1) if case.biased else None
@@ -97,7 +98,8 @@ def _routing(case: RoutingCase, draw: _Draw) -> Iterator[Pair]:
 
 
 def _rows(case: RowsCase, draw: _Draw, gather: bool = True) -> Iterator[Pair]:
-    values, slot_to_row = draw.normal(case.dtype, 29, case.width), draw.integers(30, 19, case.k).int() - 1
+    values = draw.normal(case.dtype, 29, case.width)
+    slot_to_row = draw.integers(30, 19, case.k).int() - 1
     pair = _pair("gather-sum", rows.sum_rows, permutation.sum_rows, values, slot_to_row)
     yield pair._replace(rounding=ROUNDING[case.dtype])
     if gather:
@@ -105,8 +107,10 @@ def _rows(case: RowsCase, draw: _Draw, gather: bool = True) -> Iterator[Pair]:
 
 
 def _call(case: ExpertsCase, draw: _Draw) -> Call:
-    used, experts = sum(_GROUP_SIZES), len(_GROUP_SIZES)
-    tokens, z_width = used // case.k + 2, case.width * (1 + case.activation.gated)
+    used = sum(_GROUP_SIZES)
+    experts = len(_GROUP_SIZES)
+    tokens = used // case.k + 2
+    z_width = case.width * (1 + case.activation.gated)
     ids = [expert for expert, size in enumerate(_GROUP_SIZES) for _ in range(size)] + [-1] * (tokens * case.k - used)
     shuffled = torch.tensor(ids, device=draw.device)[draw.integers(2**31, len(ids)).argsort()]
 
@@ -125,19 +129,22 @@ def _call(case: ExpertsCase, draw: _Draw) -> Call:
         parameter(z_width) if case.biases[0] else None,
         parameter(case.hidden) if case.biases[1] else None,
     )
-    x, weights = draw.normal(case.dtype, tokens, case.hidden), draw.normal(torch.float32, tokens, case.k)
+    x = draw.normal(case.dtype, tokens, case.hidden)
+    weights = draw.normal(torch.float32, tokens, case.k)
     order = permutation.sort_slots(shuffled.view(tokens, case.k), experts, used)
     return Call(x, weights, parameters, order, case.activation)
 
 
 def _forward(case: ExpertsCase, call: Call, plan: Plan, draw: _Draw) -> Iterator[Pair]:
-    scaled, (_, weight2, _, bias2) = draw.normal(case.dtype, sum(_GROUP_SIZES), case.width), call.experts
+    scaled = draw.normal(case.dtype, sum(_GROUP_SIZES), case.width)
+    _, weight2, _, bias2 = call.experts
     yield _pair("up", up, up_in_torch, call, plan, case.keep_z)
     yield _pair("down", project, project_in_torch, scaled, weight2, False, bias2, call.weights, plan)
 
 
 def _backward(case: ExpertsCase, call: Call, plan: Plan, draw: _Draw) -> Iterator[Pair]:
-    (weight1, weight2, _, _), row_to_slot = call.experts, plan.permutation.row_to_slot
+    weight1, weight2, _, _ = call.experts
+    row_to_slot = plan.permutation.row_to_slot
     z, scaled = (draw.normal(case.dtype, len(row_to_slot), width) for width in (len(weight1[0]), case.width))
     dy = Rows(draw.normal(case.dtype, *call.x.shape), row_to_slot)
     yield _pair("down backward", down_backward, down_backward_in_torch, call, z, dy.tensor, plan, case.needs_g)

@@ -17,10 +17,12 @@ from moekit.kernels.triton.stack import Stack, load_bias, stack_of
 
 def down_backward(call: Call, z: Tensor, dy: Tensor, plan: Plan, needs_g: bool) -> tuple[Tensor, Tensor, Tensor]:
     """dZ like `z`, ds [T, k] and `s ⊙ A` [R, F]. Without `needs_g` the GEMM is skipped, and only the last holds."""
-    experts, tile = call.experts, plan.tiling.down_backward
+    experts = call.experts
+    tile = plan.tiling.down_backward
     hidden, width = experts.weight2[0].shape
     blocks = triton.cdiv(width, tile.columns)
-    dz, scaled = z.new_empty(z.shape if needs_g else 0), z.new_empty(len(z), width)
+    dz = z.new_empty(z.shape if needs_g else 0)
+    scaled = z.new_empty(len(z), width)
     ds_parts = call.weights.new_zeros(*call.weights.shape, blocks)
     launch(
         _down_backward,
@@ -48,10 +50,13 @@ def down_backward(call: Call, z: Tensor, dy: Tensor, plan: Plan, needs_g: bool) 
 def down_backward_in_torch(
     call: Call, z: Tensor, dy: Tensor, plan: Plan, needs_g: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    (_, weight2, _, bias2), permutation = call.experts, plan.permutation
-    gathered, scale = dy[permutation.row_to_token()].double(), call.row_scale()
+    _, weight2, _, bias2 = call.experts
+    permutation = plan.permutation
+    gathered = dy[permutation.row_to_token()].double()
+    scale = call.row_scale()
     a, pullback = call.activation.with_pullback(z.double())
-    g, ds = a.new_zeros(a.shape), a.new_zeros(call.weights.numel())
+    g = a.new_zeros(a.shape)
+    ds = a.new_zeros(call.weights.numel())
     for expert, rows in enumerate(permutation.group_rows() if needs_g else []):
         g[rows] = gathered[rows] @ weight2[expert].double()
         from_bias = 0 if bias2 is None else gathered[rows] @ bias2[expert].double()
@@ -96,10 +101,12 @@ def _down_backward(
         columns = block * COLUMNS + tl.arange(0, COLUMNS)
         product = times_matrix(tokens, weight2, expert, columns, columns < width, hidden, INNER, EVEN, PRECISION)
 
-    scale, ds = tl.load(weights + slots)[:, None], tl.zeros([ROWS], tl.float32)
+    scale = tl.load(weights + slots)[:, None]
+    ds = tl.zeros([ROWS], tl.float32)
     for part in tl.static_range(4):  # all of Z's tile would not fit in the registers beside the product
         units = block * COLUMNS + part * (COLUMNS // 4) + tl.arange(0, COLUMNS // 4)[None, :]
-        real, in_z = real_rows[:, None] & (units < width), rows[:, None] * (HALVES * width) + units
+        real = real_rows[:, None] & (units < width)
+        in_z = rows[:, None] * (HALVES * width) + units
         first = tl.load(z + in_z, real, other=0).to(tl.float32)
         if HALVES == 2:
             up = tl.load(z + in_z + width, real, other=0).to(tl.float32)

@@ -21,7 +21,9 @@ def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
 
 
 def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
-    ds_dtype, (weight1, weight2, bias1, bias2), dy = call.weights.dtype, call.experts, dy.contiguous()
+    ds_dtype = call.weights.dtype
+    weight1, weight2, bias1, bias2 = call.experts
+    dy = dy.contiguous()
     call, plan = _prepare(call)
     row_to_slot, slot_to_row, _ = plan.permutation
     dx = dw1 = dw2 = db1 = db2 = None

@@ -29,13 +29,15 @@ class Plan(NamedTuple):
 
 
 def plan_tiles(permutation: Permutation, tiling: Tiling) -> Plan:
-    ends, table = permutation.group_ends, _empty_table(permutation, tiling)
+    ends = permutation.group_ends
+    table = _empty_table(permutation, tiling)
     launch(_plan_tiles, len(ends), ends, table, ROWS=tiling.up.rows, BLOCK=128)
     return Plan(permutation, tiling, table)
 
 
 def plan_tiles_in_torch(permutation: Permutation, tiling: Tiling) -> Plan:
-    table, height = _empty_table(permutation, tiling), tiling.up.rows
+    table = _empty_table(permutation, tiling)
+    height = tiling.up.rows
     tiles = [
         (expert, start, min(start + height, rows.stop))
         for expert, rows in enumerate(permutation.group_rows())
@@ -46,7 +48,8 @@ def plan_tiles_in_torch(permutation: Permutation, tiling: Tiling) -> Plan:
 
 
 def _empty_table(permutation: Permutation, tiling: Tiling) -> Tensor:
-    rows, experts = len(permutation.row_to_slot), len(permutation.group_ends)
+    rows = len(permutation.row_to_slot)
+    experts = len(permutation.group_ends)
     most = min(rows, rows // tiling.up.rows + experts)
     return permutation.group_ends.new_zeros(triton.cdiv(most, BAND.value) * BAND.value, 3, dtype=torch.int32)
 
@@ -59,7 +62,8 @@ def expert_span(group_ends: tl.tensor, expert: tl.tensor) -> tuple[tl.tensor, tl
 @triton.jit
 def _plan_tiles(group_ends: tl.tensor, table: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> None:
     """One program per expert counts the tiles before its own, and writes its own."""
-    expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
+    expert = tl.program_id(0)
+    lanes = tl.arange(0, BLOCK)
     earlier = tl.zeros([BLOCK], tl.int64)
     for first in steps(0, expert, BLOCK):
         starts, ends = expert_span(group_ends, tl.minimum(first + lanes, expert))
@@ -78,7 +82,8 @@ def _plan_tiles(group_ends: tl.tensor, table: tl.tensor, ROWS: tl.constexpr, BLO
 @triton.jit
 def find_tile(table: tl.tensor, column_blocks: tl.tensor) -> tuple[tl.tensor, ...]:
     """This program's expert, first row, number of rows, and block of columns."""
-    band, within = tl.program_id(0) // (BAND * column_blocks), tl.program_id(0) % (BAND * column_blocks)
+    band = tl.program_id(0) // (BAND * column_blocks)
+    within = tl.program_id(0) % (BAND * column_blocks)
     entry = table + 3 * (band * BAND + within % BAND).to(tl.int64)
     start = tl.load(entry + 1)
     return tl.load(entry), start.to(tl.int64), tl.load(entry + 2) - start, within // BAND

@@ -29,7 +29,8 @@ steps = _interpreted_steps if INTERPRETED else tl.range
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """`total + left·right`. The interpreter would multiply bf16 bit patterns as integers."""
     if INTERPRETED:
-        left, right = left.to(tl.float32), right.to(tl.float32)
+        left = left.to(tl.float32)
+        right = right.to(tl.float32)
     return tl.dot(left, right, total, input_precision=PRECISION)
 
 

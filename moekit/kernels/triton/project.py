@@ -18,7 +18,9 @@ def project(
     rows: Tensor, matrices: PerExpert, transposed: bool, bias: PerExpert | None, weights: Tensor, plan: Plan
 ) -> Tensor:
     """`rows·Mᵀ + s ⊙ bias` [R, H], where M is an expert's matrix, or with `transposed` its transpose."""
-    tile, hidden, width = plan.tiling.project, matrices[0].shape[int(transposed)], rows.shape[1]
+    tile = plan.tiling.project
+    hidden = matrices[0].shape[int(transposed)]
+    width = rows.shape[1]
     out = rows.new_empty(len(rows), hidden)
     launch(
         _project,

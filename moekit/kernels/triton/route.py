@@ -14,17 +14,20 @@ from moekit.kernels.triton.portable import launch, rounded
 from moekit.kernels.triton.tiles import ALL_REGISTERS
 
 _ELEMENTS = 1024  # per program, if a row is no longer than that
-_EPSILON, _TINY = tl.constexpr(EPSILON), tl.constexpr(TINY)
+_EPSILON = tl.constexpr(EPSILON)
+_TINY = tl.constexpr(TINY)
 
 
 def route(logits: Tensor, padding: Tensor | None, bias: Tensor | None, rule: TopKRule) -> TopK:
-    (count, experts), (groups, group_lanes) = logits.shape, rule.lanes(logits.shape[1])
+    count, experts = logits.shape
+    groups, group_lanes = rule.lanes(logits.shape[1])
     block = _block(groups * group_lanes)
     programs = triton.cdiv(count, block["TOKENS"])
     ids = logits.new_empty(count, rule.k, dtype=torch.int64)
     weights = logits.new_empty(count, rule.k, dtype=torch.float32)
     counts, free_counts = (ids.new_empty(programs, experts, dtype=torch.int32) for _ in range(2))
-    probs, squares = weights.new_empty(programs, experts), weights.new_empty(programs)
+    probs = weights.new_empty(programs, experts)
+    squares = weights.new_empty(programs)
     launch(
         _route,
         programs,
@@ -58,7 +61,8 @@ def route(logits: Tensor, padding: Tensor | None, bias: Tensor | None, rule: Top
 
 def route_backward(logits: Tensor, ids: Tensor, gradients: TopKGradients, rule: TopKRule) -> Tensor:
     count, experts = logits.shape
-    out, width = logits.new_empty(logits.shape), triton.next_power_of_2(experts)
+    out = logits.new_empty(logits.shape)
+    width = triton.next_power_of_2(experts)
     block = _block(width)
     launch(
         _route_backward,
@@ -185,7 +189,8 @@ def _route(
     EXPERT_LANES: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    program, lane = tl.program_id(0).to(tl.int64), tl.arange(0, GROUP_LANES * EXPERT_LANES)[None, :]
+    program = tl.program_id(0).to(tl.int64)
+    lane = tl.arange(0, GROUP_LANES * EXPERT_LANES)[None, :]
     tokens = program * TOKENS + tl.arange(0, TOKENS)[:, None]
     experts = lane // EXPERT_LANES * (E // GROUPS) + lane % EXPERT_LANES
     is_expert = (lane // EXPERT_LANES < GROUPS) & (lane % EXPERT_LANES < E // GROUPS)
@@ -200,13 +205,15 @@ def _route(
     else:
         scores = _score(logits, SCORE)[0]
         probs = _shares(scores, is_expert)[0]
-    biased, allowed = scores, is_expert
+    biased = scores
+    allowed = is_expert
     if bias is not None:
         biased += tl.load(bias + experts, is_expert, other=0)
     if KEPT_GROUPS < GROUPS:
         allowed &= _in_best_groups(biased, is_expert, GROUPS, KEPT_GROUPS, EXPERTS_PER_GROUP_SCORE, GROUP_LANES)
     ranks = _rank_best(biased, allowed, K)
-    chosen, weights = ranks >= 0, scores
+    chosen = ranks >= 0
+    weights = scores
     if NORMALISE:
         weights = _softmax(logits, chosen)[0] if SCORE == "softmax" else _shares(scores, chosen)[0]
     tl.store(ids_out + tokens * K + ranks, tl.where(real, experts, -1), chosen & (tokens < count))
@@ -245,7 +252,8 @@ def _route_backward(
     logits = tl.load(logits_in + tokens * E + experts, real & (experts < E), other=0).to(tl.float32)
     probs, log_sum = _softmax(logits, experts < E)
 
-    chosen, spread = tl.zeros([TOKENS, LANES], tl.int1), tl.zeros([TOKENS, LANES], tl.float32)
+    chosen = tl.zeros([TOKENS, LANES], tl.int1)
+    spread = tl.zeros([TOKENS, LANES], tl.float32)
     for slot in range(K):
         here = experts == tl.load(ids + tokens * K + slot, real, other=0).to(tl.int32)
         chosen |= here

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from moekit.kernels.triton.portable import launch, rounded
 
-_ELEMENTS, _MOST_COLUMNS = 2048, 512  # per program
+_ELEMENTS = 2048  # per program
+_MOST_COLUMNS = 512  # per program
 
 
 def gather_rows(tokens: Tensor, row_to_token: Tensor) -> Tensor:
@@ -14,7 +15,8 @@ def gather_rows(tokens: Tensor, row_to_token: Tensor) -> Tensor:
 
 
 def sum_rows(rows: Tensor, slot_to_row: Tensor) -> Tensor:
-    (count, k), width = slot_to_row.shape, rows.shape[1]
+    count, k = slot_to_row.shape
+    width = rows.shape[1]
     out = rows.new_empty(count, width)
     columns = min(triton.next_power_of_2(width), _MOST_COLUMNS)
     height = min(_ELEMENTS // columns, 128)

@@ -21,7 +21,8 @@ def sort_slots(groups: Tensor, num_groups: int, num_rows: int) -> Permutation:
     counts = groups.new_zeros((num_groups + 1) * blocks, dtype=torch.int32)  # the last group is the unused slots
     launch(_count, blocks, groups, counts, groups.numel(), num_groups, BLOCK=_BLOCK)
     ends = counts.cumsum(0, dtype=torch.int32)
-    row_to_slot, slot_to_row = ends.new_empty(num_rows), ends.new_empty(groups.shape)
+    row_to_slot = ends.new_empty(num_rows)
+    slot_to_row = ends.new_empty(groups.shape)
     launch(_place, blocks, groups, ends, row_to_slot, slot_to_row, groups.numel(), num_groups, num_rows, BLOCK=_BLOCK)
     group_ends = ends.view(-1, blocks)[:-1, -1].clone(memory_format=torch.contiguous_format)
     return Permutation(row_to_slot, slot_to_row, group_ends)

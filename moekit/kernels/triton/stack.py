@@ -30,10 +30,12 @@ def stack_of(tensors: PerExpert | None, dtype: torch.dtype, transposed: bool = F
     if not isinstance(tensors, Tensor) and not _is_uniform(tensors, dtype):
         tensors = torch.stack([tensor.to(dtype) for tensor in tensors])
     if isinstance(tensors, Tensor):
-        base, table = tensors.to(dtype), None
+        base = tensors.to(dtype)
+        table = None
         step, *strides = base.stride()
     else:
-        base, strides = tensors[0], list(tensors[0].stride())
+        base = tensors[0]
+        strides = list(tensors[0].stride())
         table, step = _table(list(tensors))
     row_stride, column_stride = [*strides, 0][:2]
     if transposed:
@@ -51,7 +53,8 @@ def _table(tensors: list[Tensor]) -> tuple[Tensor, int]:
 
     From pinned memory the copy does not wait, and torch keeps that memory for good if a CUDA graph captures it.
     """
-    start, size = tensors[0].data_ptr(), tensors[0].element_size()
+    start = tensors[0].data_ptr()
+    size = tensors[0].element_size()
     offsets = [(tensor.data_ptr() - start) // size for tensor in tensors]
     step = 1 if any(offset % 16 for offset in offsets) else 16
     table = torch.tensor([offset // step for offset in offsets], device="cpu", pin_memory=tensors[0].is_cuda)

@@ -15,7 +15,10 @@ from moekit.kernels.triton.stack import Stack, load_bias, stack_of
 
 def up(call: Call, plan: Plan, keep_z: bool) -> tuple[Tensor, Tensor]:
     """Z [R, 2F or F], which has no rows unless `keep_z`, and `s ⊙ A` [R, F]."""
-    x, experts, tile, row_to_slot = call.x, call.experts, plan.tiling.up, plan.permutation.row_to_slot
+    x = call.x
+    experts = call.experts
+    tile = plan.tiling.up
+    row_to_slot = plan.permutation.row_to_slot
     hidden, width = experts.weight2[0].shape
     halves = 2 if call.activation.gated else 1
     z = x.new_empty(len(row_to_slot) if keep_z else 0, halves * width)
@@ -42,7 +45,9 @@ def up(call: Call, plan: Plan, keep_z: bool) -> tuple[Tensor, Tensor]:
 
 
 def up_in_torch(call: Call, plan: Plan, keep_z: bool) -> tuple[Tensor, Tensor]:
-    x, (weight1, _, bias1, _), permutation = call.x, call.experts, plan.permutation
+    x = call.x
+    weight1, _, bias1, _ = call.experts
+    permutation = plan.permutation
     gathered = x[permutation.row_to_token()].double()
     z = x.new_zeros(len(gathered), len(weight1[0]))
     for expert, rows in enumerate(permutation.group_rows()):
@@ -93,7 +98,8 @@ def _up(
     units = block * UNITS + tl.arange(0, UNITS)[None, :]
     real = real_rows[:, None] & (units < width)
     if HALVES == 2:
-        z, up = half(z, 0), half(z, 1)
+        up = half(z, 1)
+        z = half(z, 0)
     if z_out is not None:
         z_out += rows[:, None] * (HALVES * width) + units
         tl.store(z_out, z, real)

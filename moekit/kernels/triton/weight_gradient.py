@@ -18,7 +18,8 @@ from moekit.kernels.triton.portable import dot, launch, rounded, steps
 from moekit.kernels.triton.stack import Stack, expert_rows, stack_of
 from moekit.kernels.triton.tiles import ALL_REGISTERS
 
-_BIAS_ROWS, _BIAS_COLUMNS = 32, 64
+_BIAS_ROWS = 32
+_BIAS_COLUMNS = 64
 
 
 class Rows(NamedTuple):
@@ -30,7 +31,8 @@ class Rows(NamedTuple):
 
 def weight_gradient(out: PerExpert, left: Rows, right: Rows, plan: Plan, accumulate: bool) -> None:
     """Write, or add, `leftᵀ·right` of each expert into `out`, whose tensors must agree in dtype and strides."""
-    tile, permutation = plan.tiling.weight_gradient, plan.permutation
+    tile = plan.tiling.weight_gradient
+    permutation = plan.permutation
     height, width = out[0].shape
     launch(
         _weight_gradient,
@@ -48,16 +50,19 @@ def weight_gradient(out: PerExpert, left: Rows, right: Rows, plan: Plan, accumul
 
 
 def weight_gradient_in_torch(out: PerExpert, left: Rows, right: Rows, plan: Plan, accumulate: bool) -> None:
-    lefts, rights = _sorted(left, plan.permutation), _sorted(right, plan.permutation)
+    lefts = _sorted(left, plan.permutation)
+    rights = _sorted(right, plan.permutation)
     for target, rows in zip(out, plan.permutation.group_rows(), strict=True):
         target.copy_(lefts[rows].T @ rights[rows] + (target if accumulate else 0))
 
 
 def bias_gradient(source: Rows, weights: Tensor | None, plan: Plan) -> Tensor:
     """[E, width] in fp32: the sum of each expert's rows. Gathered rows are first scaled by their `weights`."""
-    ends, width = plan.permutation.group_ends, source.tensor.shape[1]
+    ends = plan.permutation.group_ends
+    width = source.tensor.shape[1]
     out = ends.new_empty(len(ends), width, dtype=torch.float32)
-    programs, k = len(ends) * triton.cdiv(width, _BIAS_COLUMNS), plan.permutation.slot_to_row.shape[1]
+    programs = len(ends) * triton.cdiv(width, _BIAS_COLUMNS)
+    k = plan.permutation.slot_to_row.shape[1]
     launch(
         _bias_gradient,
         programs,
@@ -111,13 +116,16 @@ def _weight_gradient(
     INNER: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    down, across = tl.cdiv(height, ROWS), tl.cdiv(width, COLUMNS)
-    expert, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
+    down = tl.cdiv(height, ROWS)
+    across = tl.cdiv(width, COLUMNS)
+    expert = tl.program_id(0) // (down * across)
+    tile = tl.program_id(0) % (down * across)
     start, end = expert_span(group_ends, expert)
     if ACCUMULATE and start == end:
         return
     i, j = tl.swizzle2d(tile // across, tile % across, down, across, BAND)
-    out_rows, out_columns = i * ROWS + tl.arange(0, ROWS), j * COLUMNS + tl.arange(0, COLUMNS)
+    out_rows = i * ROWS + tl.arange(0, ROWS)
+    out_columns = j * COLUMNS + tl.arange(0, COLUMNS)
 
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in steps(start, end, INNER):
@@ -129,10 +137,8 @@ def _weight_gradient(
     row_starts = expert_rows(out, expert, out_rows)[:, None]
     for part in tl.static_range(2):  # a whole tile of `out` would not fit in the registers beside the sum
         columns = j * COLUMNS + part * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
-        targets, real = (
-            row_starts + columns.to(tl.int64) * out.column_stride,
-            (out_rows < height)[:, None] & (columns < width),
-        )
+        targets = row_starts + columns.to(tl.int64) * out.column_stride
+        real = (out_rows < height)[:, None] & (columns < width)
         values = half(total, part)
         if ACCUMULATE:
             values += tl.load(targets, real, other=0).to(tl.float32)
@@ -151,7 +157,8 @@ def _bias_gradient(
     COLUMNS: tl.constexpr,
 ) -> None:
     blocks = tl.cdiv(width, COLUMNS)
-    expert, columns = tl.program_id(0) // blocks, tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)
+    expert = tl.program_id(0) // blocks
+    columns = tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)
     start, end = expert_span(group_ends, expert)
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in steps(start, end, ROWS):

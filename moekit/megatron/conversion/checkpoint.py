@@ -44,10 +44,12 @@ class DenseCheckpoint:
             parts = _parts(entry)
             values = [_values(stored, shard, len(parts)) for shard in parts]
             entry.data.copy_(entry.merge_fn(values) if isinstance(entry, ShardedTensorFactory) else values[0])
-        self._stored, self._read = set(stored.weights), self._read | names
+        self._stored = set(stored.weights)
+        self._read = self._read | names
 
     def check_all_was_read(self, pp_group: ProcessGroup) -> None:
-        names, self._read = set().union(*from_group(self._read, pp_group)), set()
+        names = set().union(*from_group(self._read, pp_group))
+        self._read = set()
         if homeless := self._stored - names:
             raise ValueError(f"The model has no place for {some(homeless)} of the checkpoint {self.path}.")
 
@@ -63,8 +65,11 @@ def _name(shard: ShardedTensor) -> str:
 
 def _values(stored: Checkpoint, shard: ShardedTensor, parts: int) -> Tensor:
     """Rows that only this model pads its vocabulary with are zero."""
-    name, skip = _name(shard), shard.prepend_axis_num
-    whole, split, shape = stored.weights[name], stored.traits[name].split, tuple(shard.global_shape[skip:])
+    name = _name(shard)
+    skip = shard.prepend_axis_num
+    whole = stored.weights[name]
+    split = stored.traits[name].split
+    shape = tuple(shard.global_shape[skip:])
     if isinstance(split, Unknown) and split.shards > 1:
         whole = _joined(whole.unbind(), shape, parts)
     free = int(shard.allow_shape_mismatch)  # vocabularies are padded by layout

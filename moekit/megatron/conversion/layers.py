@@ -51,7 +51,8 @@ def dense_layers(model: nn.Module, block: TransformerBlock, chosen: list[int]) -
         for mtp in (module for module in model.modules() if isinstance(module, MultiTokenPredictionBlock)):
             layers += [module for module in mtp.modules() if isinstance(module, TransformerLayer)]
     for layer in layers:
-        mlp, where = getattr(layer, "mlp", None), f"Layer {layer.layer_number - 1}"
+        mlp = getattr(layer, "mlp", None)
+        where = f"Layer {layer.layer_number - 1}"
         if not isinstance(mlp, MLP):
             raise ValueError(f"{where} has no dense MLP, but {type(mlp).__name__}. Leave it out of `layers`.")
         for part in (mlp, mlp.linear_fc1, mlp.linear_fc2):
@@ -67,7 +68,8 @@ def build_moe(
     layer: TransformerLayer, block: TransformerBlock, recipe: Recipe, spec_options: dict[str, Any], seed: int
 ) -> MoELayer:
     """The layer that `swap_moe` would have put there. Its draws depend on `seed` and its place, and sway no others."""
-    config, first = block.config, layer.mlp.linear_fc1
+    config = block.config
+    first = layer.mlp.linear_fc1
     uses_te = "transformer_engine" in type(first).__module__
     spec = get_moe_module_spec(uses_te, recipe.num_experts, uses_te and config.moe_grouped_gemm)
     options = swap_moe(spec, **spec_options).submodules
@@ -105,7 +107,9 @@ def install(moe: MoELayer, layer: TransformerLayer, recipe: Recipe) -> None:
         moe.shared_experts.linear_fc2.weight.zero_()
     if hasattr(mlp.linear_fc1, "layer_norm_weight"):
         set_pre_mlp_norm(layer, _norm_inside(mlp.linear_fc1, moe.config))
-    layer.mlp, layer.is_moe_layer, layer.recompute_mlp = moe, True, False
+    layer.mlp = moe
+    layer.is_moe_layer = True
+    layer.recompute_mlp = False
 
 
 def _whole(mlp: MLP, tp_group: ProcessGroup) -> MLPWeights:
@@ -117,7 +121,9 @@ def _whole(mlp: MLP, tp_group: ProcessGroup) -> MLPWeights:
         dist.all_gather(parts, part, tp_group)
         return torch.cat(parts, dim + 1).flatten(dim, dim + 1)
 
-    first, second, halves = mlp.linear_fc1, mlp.linear_fc2, 1 + mlp.config.gated_linear_unit
+    first = mlp.linear_fc1
+    second = mlp.linear_fc2
+    halves = 1 + mlp.config.gated_linear_unit
     biases = (gathered(first.bias, 0, halves), second.bias) if mlp.config.add_bias_linear else ()
     return MLPWeights(gathered(first.weight, 0, halves), gathered(second.weight, 1), *biases)
 

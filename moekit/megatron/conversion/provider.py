@@ -124,7 +124,10 @@ class _Conversion:
         _join_the_log(block, gate_loss_names(router_class(self.recipe.gate)))
 
     def _finish(self, pp_group: ProcessGroup) -> None:
-        error, undo, self.error, self.undo = self.error, self.undo, None, []
+        error = self.error
+        undo = self.undo
+        self.error = None
+        self.undo = []
         try:
             with failing_together(pp_group):
                 if error is not None:

@@ -18,7 +18,8 @@ def fused_attention(
     # Padding on the left may see no key, and transformers then gives it the mean of all values. So does this, without
     # the huge scores from which fused kernels cannot rebuild the probabilities in backward.
     blind = (attention_mask <= torch.finfo(attention_mask.dtype).min).all(-1, keepdim=True)
-    query, bias = query.masked_fill(blind, 0), bias.masked_fill(blind, 0).to(query.dtype)
+    query = query.masked_fill(blind, 0)
+    bias = bias.masked_fill(blind, 0).to(query.dtype)
     context = F.scaled_dot_product_attention(
         query, key, value, bias, attention.attention_dropout.p * attention.training
     )

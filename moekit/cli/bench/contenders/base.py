@@ -50,7 +50,8 @@ class Layer(Entrant):
     module: nn.Module
 
     def __init__(self, problem: Problem) -> None:
-        self.problem, self.rows = problem, problem.workload.rows
+        self.problem = problem
+        self.rows = problem.workload.rows
         self.x = problem.x.detach().requires_grad_()
 
     def forward(self, x: Tensor) -> Tensor:

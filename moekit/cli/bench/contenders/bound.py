@@ -20,15 +20,20 @@ class DenseBound(Entrant):
         experts = min(len(problem.local), problem.workload.rows)
         self._shape = experts, problem.workload.rows // experts  # rounded down, to remain a bound
         self.rows = experts * self._shape[1]
-        self._x, self._weight1, self._weight2 = problem.x, problem.weight1[:experts], problem.weight2[:experts]
+        self._x = problem.x
+        self._weight1 = problem.weight1[:experts]
+        self._weight2 = problem.weight2[:experts]
         self._products: list[tuple[Tensor, Tensor, Tensor]] = []  # left, right, output
 
     @contextmanager
     def turn(self, training: bool) -> Iterator[None]:
         """The operands last for one turn, to leave the others their memory."""
-        weight1, weight2 = self._weight1, self._weight2
-        x, a = self._operand(weight1.shape[2]), self._operand(weight2.shape[2])
-        z, y = self._operand(weight1.shape[1]), torch.zeros_like(x)
+        weight1 = self._weight1
+        weight2 = self._weight2
+        x = self._operand(weight1.shape[2])
+        a = self._operand(weight2.shape[2])
+        z = self._operand(weight1.shape[1])
+        y = torch.zeros_like(x)
         self._products = [(x, weight1.mT, z), (a, weight2.mT, y)]
         if training:  # y and z stand for their own gradients
             self._products += [
@@ -50,5 +55,6 @@ class DenseBound(Entrant):
 
     def _operand(self, width: int) -> Tensor:
         """The tokens' values, repeated. Zeros would flatter a GPU, whose clock depends on the power that it draws."""
-        values, size = self._x.flatten(), self.rows * width
+        values = self._x.flatten()
+        size = self.rows * width
         return values[:size].repeat(-(-size // len(values)))[:size].view(*self._shape, width)

@@ -26,7 +26,8 @@ class MoekitLayer(Layer):
         self.module = _build(problem, backend, problem.rank.group, **changes)
 
     def gradients(self) -> Gradients:
-        router, experts = self.module.router, self.module.experts
+        router = self.module.router
+        experts = self.module.experts
         return Gradients(gradient(router.weight), gradient(experts.weight1), gradient(experts.weight2))
 
 
@@ -35,7 +36,8 @@ def _build(problem: Problem, backend: str, group: ProcessGroup | None, **changes
     with problem.device:
         layer = moekit.MoELayer(config, group)
     layer.router.weight = nn.Parameter(problem.router[: config.num_moe_experts])
-    layer.experts.weight1, layer.experts.weight2 = nn.Parameter(problem.weight1), nn.Parameter(problem.weight2)
+    layer.experts.weight1 = nn.Parameter(problem.weight1)
+    layer.experts.weight2 = nn.Parameter(problem.weight2)
     return layer
 
 

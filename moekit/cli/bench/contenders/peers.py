@@ -65,7 +65,8 @@ class Transformers(RoutedExperts):
         config._experts_implementation = "auto" if "auto" in implementations else "grouped_mm"
         with torch.device("meta"):
             self._experts = qwen.Qwen3MoeExperts(config)
-        self._experts.gate_up_proj, self._experts.down_proj = self.weight1, self.weight2
+        self._experts.gate_up_proj = self.weight1
+        self._experts.down_proj = self.weight2
 
     def experts(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         return self._experts(x, ids, weights.to(x.dtype))
