@@ -1,5 +1,7 @@
 """Megatron's layers and models for tests that run on ranks. Ranks are forked with this module imported."""
 
+from collections import Counter
+
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
@@ -91,6 +93,15 @@ def _with_own_outputs(model):
         if isinstance(module, RowParallelLinear) and module.is_expert:
             module.register_forward_hook(lambda module, inputs, output: (output[0].clone(), output[1]))
     return model
+
+
+def count_calls(model):
+    """From now on, how often the model's routers and its shared experts run. A recompute is a second run."""
+    calls = Counter()
+    for path, module in model.named_modules():
+        if (name := path.rpartition(".")[2]) in ("router", "shared_experts"):
+            module.register_forward_pre_hook(lambda *_, name=name: calls.update([name]))
+    return calls
 
 
 def build_gpt(config, ours, **options):

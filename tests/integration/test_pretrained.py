@@ -11,20 +11,19 @@ from tests.tensors import assert_near
 
 @pytest.mark.filterwarnings("ignore:Experts have no dropout")
 @pytest.mark.parametrize(
-    ("name", "kind"),
+    ("name", "kind", "mlps"),
     [
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", AutoModelForCausalLM),
-        ("openai-community/gpt2", AutoModelForCausalLM),
-        ("google-t5/t5-small", AutoModelForSeq2SeqLM),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", AutoModelForCausalLM, 30),
+        ("openai-community/gpt2", AutoModelForCausalLM, 12),
+        ("google-t5/t5-small", AutoModelForSeq2SeqLM, 6 + 6),
     ],
 )
 @torch.no_grad()
-def test_moefy_keeps_the_logits(name, kind):
+def test_moefy_keeps_the_logits(name, kind, mlps):
     model = kind.from_pretrained(name, dtype=torch.float32).to(device())
     text = "translate English to German: The house by the river is wonderful."
     ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids.to(device())
     expected = model(ids, labels=ids).logits
     moekit.moefy(model, num_experts=3, top_k=2)
     assert_near(model(ids, labels=ids).logits, expected)
-    assert all(each.tokens_per_expert.sum() == 2 * ids.numel() for each in moekit.collect_stats(model))
-    assert len(moekit.collect_stats(model)) in (12, 30)
+    assert [each.tokens_per_expert.sum() for each in moekit.collect_stats(model)] == [2 * ids.numel()] * mlps

@@ -11,7 +11,7 @@ from megatron.core.tensor_parallel import RowParallelLinear
 
 import moekit
 from moekit.megatron.compat import IS_NEW
-from tests.megatron_setup import SEQUENCE, Training, build_gpt, make_config, start
+from tests.megatron_setup import SEQUENCE, Training, build_gpt, count_calls, make_config, start
 from tests.ranks import run_on
 from tests.tensors import assert_near
 
@@ -25,8 +25,11 @@ def _three_steps(ep, pp, fields, options, fusion=False, layout=None, **swap):
     trainings, dtype = [Training(gpt, **options) for gpt in (ours, stock)], fields.get("params_dtype", torch.float32)
     if fusion:
         ours.config.gradient_accumulation_fusion = True  # only now, since stock's linears would need Apex
+    calls = count_calls(ours) if "recompute_granularity" in fields else None
     for step in range(3):
         assert_near(trainings[0].step(step), trainings[1].step(step), dtype, f"step {step}")
+    if calls is not None:
+        assert calls["router"] == 2 * 3 * 2 * len(ours.decoder.layers)  # twice in each of 3 steps of 2 micro-batches
     biases = [{name: each for name, each in gpt.named_buffers() if "expert_bias" in name} for gpt in (ours, stock)]
     assert_near(*biases)
     assert all(bias.any() for bias in biases[0].values())
@@ -86,7 +89,10 @@ def test_passes_and_stocks_parts_in_small_buckets(swap):
 
 
 def _overlapped(delay, swap, **fields):
-    """The gradients of the plain schedule, and of the one that overlaps two micro-batches' stages."""
+    """The gradients of the plain schedule, and of the one that overlaps two micro-batches' stages.
+
+    Returns how often the parts of a layer ran under the second, for each micro-batch.
+    """
     results = []
     for overlaps in (False, True):
         start(2)
@@ -94,21 +100,32 @@ def _overlapped(delay, swap, **fields):
             make_config(2, **FIELDS | DEEPSEEK | BF16 | fields, overlap_moe_expert_parallel_comm=overlaps), True, **swap
         )
         gpt.config.delay_wgrad_compute = overlaps and delay  # only now, since the check wants Transformer Engine
+        calls = count_calls(gpt)
         with patch.object(RowParallelLinear, "backward_dw", lambda self: None, create=True):  # which 0.16.1 lacks
             Training(gpt).backward(0, micro_batches=3)
         results.append({name: each.main_grad.cpu() for name, each in gpt.named_parameters()})
         assert {int(each.tokens_per_expert.sum()) for each in moekit.collect_stats(gpt)} == {3 * 2 * SEQUENCE * 2}
     assert_near(*results, torch.bfloat16)
+    return {name: count / (3 * len(gpt.decoder.layers)) for name, count in calls.items()}
 
 
 @pytest.mark.parametrize("swap", [{}, {"dispatcher": "stock"}], ids=str)
 @pytest.mark.parametrize("delay", [False, True])
 def test_megatrons_overlap_schedule(delay, swap):
-    run_on(2, _overlapped, delay, swap)
+    assert run_on(2, _overlapped, delay, swap) == [{"router": 1, "shared_experts": 1}] * 2
 
 
 def test_the_overlap_schedules_own_recompute_counts_once():
-    run_on(2, _overlapped, False, {}, **FULL_RECOMPUTE if IS_NEW else {})  # 0.16.1 has none
+    if IS_NEW:
+        assert run_on(2, _overlapped, False, {}, **FULL_RECOMPUTE) == [{"router": 2, "shared_experts": 2}] * 2
+    else:
+        with pytest.raises(AssertionError, match="disable full recomputation"):
+            make_config(2, **NO_BIAS | BF16 | FULL_RECOMPUTE, overlap_moe_expert_parallel_comm=True)
+
+
+def test_the_shared_expert_is_recomputed_under_the_overlap_schedule():
+    fields = {"recompute_granularity": "selective", "recompute_modules": ["shared_experts"]}
+    assert run_on(2, _overlapped, False, {}, **fields) == [{"router": 1, "shared_experts": 2}] * 2
 
 
 def test_fused_accumulation_with_overlapped_reduction():

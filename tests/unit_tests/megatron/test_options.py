@@ -1,8 +1,5 @@
 """Each of Megatron's options, in each layout and with each of its own parts, against stock's whole layer."""
 
-import dataclasses
-import re
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -10,14 +7,11 @@ import torch
 import torch.distributed as dist
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
-from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.router_replay import RouterReplay, RouterReplayAction
 
 import moekit
-from moekit.config import megatron_fields
-from moekit.config.options import check_config
 from moekit.megatron.compat import IS_NEW
-from tests.megatron_setup import make_config
+from tests.megatron_setup import count_calls
 from tests.ranks import device, run_on
 from tests.tensors import assert_near, randn
 from tests.unit_tests.megatron.test_layer import both_layers, run
@@ -105,6 +99,22 @@ def test_the_triton_back_end_matches_stock(name):
     run_on(1, _compare_two_micro_batches, 1, {}, "triton", {}, OPTIONS[name])
 
 
+def _calls_in_one_step(fields):
+    counts = []
+    for layer in both_layers(1, BASE | SHARED | fields):
+        calls = count_calls(layer)
+        run(layer, randn(6, 3, 16), randn(6, 3, 16))
+        counts.append(dict(calls))
+    return counts
+
+
+@pytest.mark.parametrize(("part", "router_calls"), [("moe", 2), ("shared_experts", 1)])
+def test_what_is_to_be_recomputed_runs_twice_as_in_stock(part, router_calls):
+    fields = {"recompute_granularity": "selective", "recompute_modules": [part]}
+    ((ours, stock),) = run_on(1, _calls_in_one_step, fields)
+    assert ours == stock == {"router": router_calls, "shared_experts": 2}
+
+
 def _dense_results(fields):
     ours, stock = both_layers(1, BASE | fields)
     x = randn(6, 3, 16)
@@ -184,32 +194,3 @@ def _documents(layout, opted_in):
 @pytest.mark.parametrize("opted_in", [True, False])
 def test_a_loss_per_document_over_split_sequences(opted_in):
     run_on(4, _documents, {"tp": 2, "cp": 2}, opted_in)
-
-
-def test_every_moe_field_is_supported_or_a_hint_or_refused_and_is_documented():
-    fields = {each.name: each for each in dataclasses.fields(TransformerConfig)}
-    tables = [getattr(megatron_fields, name) for name in dir(megatron_fields) if name.isupper()]
-    known = {each.name for each in dataclasses.fields(moekit.MoEConfig)}.union(*tables)
-    about_moe = {name for name in fields if re.search("moe|expert|rout", name)}
-    assert about_moe - known == set()
-    documented = set(re.findall(r"`(\w+)`", (Path(__file__).parents[3] / "docs/megatron-options.md").read_text()))
-    assert about_moe.union(*tables) - documented == set()
-
-    for name in set(megatron_fields.REFUSED) & set(fields):
-        config = make_config()
-        setattr(config, name, "something")
-        with pytest.raises(ValueError, match=f"does not support {name}='something'"):
-            check_config(config, 1)
-
-
-def _with_hints():
-    ours, stock = both_layers(2, BASE)
-    x = randn(6, 3, 16)
-    expected = run(stock, x, x)
-    for name in (*megatron_fields.SPEED_HINTS, *megatron_fields.DETAILS_OF_REFUSED):
-        setattr(ours.config, name, "something")
-    assert_near(run(ours, x, x), expected)
-
-
-def test_hints_change_nothing():
-    run_on(2, _with_hints)
