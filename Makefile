@@ -7,13 +7,16 @@ WITH ?=
 
 BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+# Training needs only the package. All else needs the dev extra too.
+RUNNABLE := $(VENV)/.runnable
 READY := $(VENV)/.installed
-# uv does the same job several times faster, where it is installed.
-INSTALL := $(if $(shell uv --version 2>/dev/null),uv pip install --compile-bytecode --python $(BIN)/python,$(BIN)/python -m pip install)
+# uv does the same job several times faster, where it is installed. It leaves bytecode to Python, if Python may write it.
+UV_INSTALL := uv pip install $(if $(PYTHONDONTWRITEBYTECODE),--compile-bytecode) --python $(BIN)/python
+INSTALL := $(if $(shell uv --version 2>/dev/null),$(UV_INSTALL),$(BIN)/python -m pip install)
 
 .PHONY: train test test-slow test-gpu lint bench bench-hf bench-reshard bench-sharding bench-skew install
 
-train: $(READY)
+train: $(RUNNABLE)
 	$(BIN)/python -m moekit train $(ARGS)
 
 test: $(READY)
@@ -28,6 +31,7 @@ test-gpu: $(READY)
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 bench-hf: $(READY)
@@ -47,8 +51,14 @@ bench: $(READY)
 
 install: $(READY)
 
-$(READY): pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "moekit needs Python 3.11 or newer: try PYTHON=python3.12")'
-	$(BIN)/python -m pip --version >/dev/null 2>&1 || $(PYTHON) -m venv $(VENV)
-	$(INSTALL) --editable '.[dev]' $(WITH)
+$(RUNNABLE): pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable . $(WITH)
 	touch $@
+
+$(READY): pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable '.[dev]' $(WITH)
+	touch $@ $(RUNNABLE)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "moekit needs Python 3.11 or newer: try PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
