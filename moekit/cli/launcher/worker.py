@@ -1,5 +1,6 @@
 """The program of each rank that `launch` starts."""
 
+import gc
 import os
 import signal
 import sys
@@ -33,6 +34,7 @@ class Worker:
 
 
 def main(folder: str, launcher_pid: str) -> None:
+    gc.freeze()  # or the collector would walk all that is imported, and so copy it in a fork
     _detach()
     threading.Thread(target=_die_with, args=(int(launcher_pid),), daemon=True).start()
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
