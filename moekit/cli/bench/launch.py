@@ -17,7 +17,7 @@ from moekit.cli.bench.machine import check_fits, choose_device
 from moekit.cli.bench.results import Result, Row
 from moekit.cli.bench.worker import Job, measure
 from moekit.cli.bench.workloads import Workload, from_preset
-from moekit.cli.launcher import RankDied, RankRaised, launch
+from moekit.cli.launcher import RankFailed, launch
 from moekit.io.messages import RunError
 
 
@@ -65,7 +65,7 @@ def _run(
                             result.rows.insert(place, Row(each.name, each.role, "failed", crashes.pop(each.name)))
                     pending.pop(0)
                     yield result
-        except (RankDied, RankRaised) as crash:
+        except RankFailed as crash:
             if not crash.activity:
                 raise RunError(f"{pending[0].name} could not be measured: {_reason(crash)}.") from None
             crashes[crash.activity] = _reason(crash)
@@ -82,10 +82,10 @@ def _environment(device: str) -> dict[str, str]:
     }
 
 
-def _reason(crash: RankDied | RankRaised) -> str:
-    if isinstance(crash, RankRaised):
+def _reason(crash: RankFailed) -> str:
+    if crash.exit_code is None:
         return crash.message
     if crash.killed_by:
         hint = ", probably for want of memory" if crash.killed_by == signal.SIGKILL else ""
         return f"killed by {crash.killed_by.name}{hint}"
-    return f"exited with status {crash.exit_code} {crash.last_words}".strip()
+    return f"exited with status {crash.exit_code} {crash.message}".strip()

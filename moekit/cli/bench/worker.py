@@ -30,7 +30,7 @@ def measure(job: Job, worker: Worker) -> Iterator[Result]:
     with suppress(OSError):  # if memory runs out, the kernel should end this process and not the user's others
         Path("/proc/self/oom_score_adj").write_text("1000")
     try:
-        rank = ranks.join(worker.rank, worker.world_size, job.device, worker.store_path)
+        rank = ranks.join(worker.rank, worker.world_size, job.device, worker.folder / "store")
         for number, workload in enumerate(job.workloads):
             contenders = [each for each in job.contenders if number > 0 or each.name not in job.crashed]
             yield Contest(workload, rank, worker.announce).run(contenders, job.seconds)

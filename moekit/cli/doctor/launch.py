@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from moekit.cli.doctor.checks import NotRun, all_checks
-from moekit.cli.launcher import RankDied, RankRaised, Worker, launch
+from moekit.cli.launcher import RankFailed, Worker, launch
 from moekit.io.messages import one_line
 
 Checks = Callable[[torch.device], dict[str, Callable[[], None]]]
@@ -34,11 +34,9 @@ def examine(device: str, seconds: float) -> Iterator[Finding]:
                 yield finding
                 if finding.status == "FAILED" or not pending:
                     break  # the process may now be broken, so do not wait for it to leave
-        except RankDied as death:
-            reason = f"its process ended with status {death.exit_code} {death.last_words}".strip()
-            yield Finding(pending.pop(0), "FAILED", reason)
-        except RankRaised as error:
-            yield Finding(pending.pop(0), "FAILED", error.message)
+        except RankFailed as crash:
+            ending = "" if crash.exit_code is None else f"its process ended with status {crash.exit_code}"
+            yield Finding(pending.pop(0), "FAILED", f"{ending} {crash.message}".strip())
         except TimeoutError as error:
             yield Finding(pending.pop(0), "FAILED", str(error))
 

@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,22 +21,32 @@ import torch
 from torch.distributed.elastic import multiprocessing as elastic
 from torch.distributed.elastic.multiprocessing.api import RunProcsResult
 
-from moekit.cli.launcher import worker
-from moekit.cli.launcher.failures import RankDied, RankRaised
-from moekit.cli.launcher.mailbox import Mailbox
-from moekit.cli.launcher.worker import Worker
+from moekit.cli.launcher.worker import PROGRAM, Worker, main, post, read
 from moekit.cli.signals import STOP_SIGNALS, Stopped
 from moekit.io.messages import quietly
-
-__all__ = ["RankDied", "RankRaised", "Worker", "launch"]
 
 Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.1
 
 
+@dataclass
+class RankFailed(Exception):
+    """The work raised an error, or its process ended early. Each command words this for its own user."""
+
+    rank: int
+    activity: str | None  # what the rank last announced
+    message: str  # one line: the error, or else the last of the process's hidden output
+    traceback: str = ""  # of an error other than `RunError`
+    exit_code: int | None = None  # if the process ended. Minus the signal's number, if one killed it
+
+    @property
+    def killed_by(self) -> signal.Signals | None:
+        return signal.Signals(-self.exit_code) if self.exit_code and self.exit_code < 0 else None
+
+
 def launch(
-    work: Callable[[Worker], Iterable[Result]],
+    work: Callable[[Worker], Iterable[Result] | None],
     world_size: int,
     *,
     threads: int | None = None,
@@ -52,18 +63,17 @@ def launch(
     With `fork` the ranks are copies of this process, which spares them seconds of imports. It must not have used
     CUDA or torch's threads, and `environment` comes too late for what it has imported.
 
-    Raises `RankDied` or `RankRaised` for the first cause of a failure, and `TimeoutError` once `time.monotonic()`
+    Raises `RankFailed` for the first cause of a failure, and `TimeoutError` once `time.monotonic()`
     passes `deadline`.
     """
     threads = threads or max(torch.get_num_threads() // world_size, 1)
     shared = _environment(world_size, threads) | dict(environment or {})
     environments = {rank: shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(world_size)}
     with tempfile.TemporaryDirectory(prefix="moekit-") as folder:
-        mailbox = Mailbox(Path(folder))
-        mailbox.post_work(work)
+        post(Path(folder, "work"), work)
         _check_time(deadline)
-        with _running(mailbox, environments, show_output, fork) as processes:
-            yield from _watch(processes, mailbox, deadline)
+        with _running(folder, environments, show_output, fork) as processes:
+            yield from _watch(processes, Path(folder), deadline)
 
 
 def _environment(world_size: int, threads: int) -> dict[str, str]:
@@ -80,16 +90,15 @@ def _environment(world_size: int, threads: int) -> dict[str, str]:
 
 @contextmanager
 def _running(
-    mailbox: Mailbox, environments: dict[int, dict[str, str]], show_output: bool, fork: bool
+    folder: str, environments: dict[int, dict[str, str]], show_output: bool, fork: bool
 ) -> Iterator[elastic.PContext]:
-    folder = str(mailbox.folder)
     arguments: tuple[str, ...] = (folder, str(os.getpid()))
     if not fork:
-        arguments = ("-P", "-c", worker.PROGRAM, *arguments)
+        arguments = ("-P", "-c", PROGRAM, *arguments)
     with _keeping_signal_handlers():
         processes = elastic.start_processes(
             name="moekit",
-            entrypoint=worker.main if fork else sys.executable,
+            entrypoint=main if fork else sys.executable,
             args=dict.fromkeys(environments, arguments),
             envs=environments,
             logs_specs=elastic.DefaultLogsSpecs(folder, elastic.Std.NONE if show_output else elastic.Std.ALL),
@@ -119,29 +128,33 @@ def _keeping_signal_handlers() -> Iterator[None]:
                 signal.signal(number, handler)
 
 
-def _watch(processes: elastic.PContext, mailbox: Mailbox, deadline: float) -> Iterator:
+def _watch(processes: elastic.PContext, folder: Path, deadline: float) -> Iterator:
+    number = 0
     while True:
-        raised = mailbox.first_error()
+        error = read(folder / "error")
         # An error may be only the complaint that a peer has gone, so a death gets time to show.
         with quietly(logging.ERROR):  # torch's account of a failure would bury the cause
-            ended = processes.wait(5 * _POLL_SECONDS if raised else _POLL_SECONDS, _POLL_SECONDS)
-        yield from mailbox.take_results()
+            ended = processes.wait(5 * _POLL_SECONDS if error else _POLL_SECONDS, _POLL_SECONDS)
+        while (result := folder / f"result-{number}").exists():
+            yield read(result)
+            number += 1
         if ended:
-            _check_exits(ended, mailbox)
+            _check_exits(ended, folder)
             return
-        if raised:
-            raise raised
+        if error:
+            rank, message, traceback = error
+            raise RankFailed(rank, read(folder / f"activity-{rank}"), message, traceback)
         _check_time(deadline)
 
 
-def _check_exits(ended: RunProcsResult, mailbox: Mailbox) -> None:
+def _check_exits(ended: RunProcsResult, folder: Path) -> None:
     """torch lists the rank that died before those that it then ended. A rank may also quit early with status 0."""
     exit_codes = [(rank, failure.exitcode) for rank, failure in ended.failures.items()]
-    exit_codes += [(rank, 0) for rank in ended.stdouts if not mailbox.has_finished(rank)]
+    exit_codes += [(rank, 0) for rank in ended.stdouts if not read(folder / f"finished-{rank}")]
     if exit_codes:
         rank, exit_code = exit_codes[0]
         last_words = _last_line(ended.stderrs[rank]) or _last_line(ended.stdouts[rank])
-        raise RankDied(rank, mailbox.activity(rank), exit_code, last_words)
+        raise RankFailed(rank, read(folder / f"activity-{rank}"), last_words, exit_code=exit_code)
 
 
 def _last_line(log: str) -> str:

@@ -1,36 +1,48 @@
-"""The program of each rank that `launch` starts."""
+"""The program of each rank that `launch` starts. The two talk through files in a private folder."""
 
 import gc
 import os
+import pickle
 import signal
 import sys
 import threading
 import time
 import traceback
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from moekit.cli.launcher.mailbox import Mailbox
 from moekit.cli.signals import STOP_SIGNALS
 from moekit.io.messages import RunError, one_line
 
 PROGRAM = f"import sys; from {__name__} import main; main(*sys.argv[1:])"
 
 
+@dataclass(frozen=True)
 class Worker:
     """What the work knows of the rank that it runs on."""
 
-    def __init__(self, mailbox: Mailbox) -> None:
-        self.rank = int(os.environ["RANK"])
-        self.world_size = int(os.environ["WORLD_SIZE"])
-        self.store_path = mailbox.folder / "store"  # for a `FileStore`, through which the ranks meet
-        self._mailbox = mailbox
+    rank: int
+    world_size: int
+    folder: Path  # shared by the ranks, which can meet through a `FileStore` in it
 
     def announce(self, activity: str) -> None:
         """Say what a failure from now on should be put down to."""
-        self._mailbox.post_activity(self.rank, activity)
+        post(self.folder / f"activity-{self.rank}", activity)
+
+
+def post(path: Path, value: object) -> None:
+    """A reader finds the whole value or none."""
+    draft = path.with_name(f"draft-{os.getpid()}")
+    draft.write_bytes(pickle.dumps(value))
+    draft.replace(path)
+
+
+def read(path: Path) -> Any:
+    return pickle.loads(path.read_bytes()) if path.exists() else None
 
 
 def main(folder: str, launcher_pid: str) -> None:
@@ -38,21 +50,26 @@ def main(folder: str, launcher_pid: str) -> None:
     _detach()
     threading.Thread(target=_die_with, args=(int(launcher_pid),), daemon=True).start()
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
-    mailbox = Mailbox(Path(folder))
-    worker = Worker(mailbox)
+    worker = Worker(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), Path(folder))
     try:
-        for result in mailbox.work()(worker):
+        work = read(worker.folder / "work")
+        for number, result in enumerate(work(worker) or ()):
             if worker.rank == 0:
-                mailbox.post_result(result)
-        mailbox.post_finished(worker.rank)
+                post(worker.folder / f"result-{number}", result)
+        post(worker.folder / f"finished-{worker.rank}", True)
     except Exception as error:
         with suppress(OSError):  # the output may be the very cause
             sys.stdout.flush()
-        if isinstance(error, RunError):
-            mailbox.post_error(worker.rank, one_line(error), "")
-        else:
-            mailbox.post_error(worker.rank, f"{type(error).__name__}: {one_line(error)}", traceback.format_exc())
+        if not (worker.folder / "error").exists():  # the first is the cause
+            post(worker.folder / "error", (worker.rank, *_describe(error)))
         threading.Event().wait()  # for the launcher to end it. If it left, its peers would fail too, and hide the cause
+
+
+def _describe(error: Exception) -> tuple[str, str]:
+    """One line, and the traceback of an error that was not foreseen."""
+    if isinstance(error, RunError):
+        return one_line(error), ""
+    return f"{type(error).__name__}: {one_line(error)}", traceback.format_exc()
 
 
 def _detach() -> None:

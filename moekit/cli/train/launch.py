@@ -19,7 +19,7 @@ from moekit.io.messages import RunError, printable
 from moekit.io.run_folder import RUN_FILE, check_unused, claim, rewind_metrics, saved_steps
 
 if TYPE_CHECKING:
-    from moekit.cli.launcher import RankDied, RankRaised
+    from moekit.cli.launcher import RankFailed
     from moekit.cli.train.job import Job
 
 # torch and Megatron take seconds to import, so they are imported where they are first needed.
@@ -136,7 +136,7 @@ def _raise_first(problems: list[str | None]) -> None:
 
 
 def _start_ranks(job: "Job") -> None:
-    from moekit.cli.launcher import RankDied, RankRaised, launch
+    from moekit.cli.launcher import RankFailed, launch
     from moekit.cli.train.rank import join_and_train
 
     # This process has imported Megatron for its checks, and forked ranks need not do so again.
@@ -145,10 +145,8 @@ def _start_ranks(job: "Job") -> None:
     try:
         with unwinding_on_signals():
             list(launch(work, job.world_size, threads=_threads(job.world_size), show_output=True, fork=fork))
-    except RankDied as death:
-        raise RunError(_explain_death(death)) from None
-    except RankRaised as error:
-        raise RunError(_explain_error(error, job.settings.out / "error.log")) from None
+    except RankFailed as failure:
+        raise RunError(_explain(failure, job.settings.out / "error.log")) from None
     finally:
         console().show_cursor(True)  # a rank that was killed left its progress bar open
 
@@ -163,20 +161,18 @@ def _threads(world_size: int) -> int:
     return max(cores // world_size, 1)
 
 
-def _explain_death(death: "RankDied") -> str:
-    if not death.killed_by:
-        return f"Rank {death.rank} exited with status {death.exit_code}."
-    hint = " The machine may have run out of memory." if death.killed_by == signal.SIGKILL else ""
-    return f"Rank {death.rank} was killed by {death.killed_by.name}.{hint}"
-
-
-def _explain_error(error: "RankRaised", log: Path) -> str:
+def _explain(failure: "RankFailed", log: Path) -> str:
     """The traceback of an error that was not foreseen goes to `log`."""
-    if not error.traceback:
-        return error.message
-    cause = f"Rank {error.rank} failed: {error.message}"
+    if failure.killed_by:
+        hint = " The machine may have run out of memory." if failure.killed_by == signal.SIGKILL else ""
+        return f"Rank {failure.rank} was killed by {failure.killed_by.name}.{hint}"
+    if failure.exit_code is not None:
+        return f"Rank {failure.rank} exited with status {failure.exit_code}."
+    if not failure.traceback:
+        return failure.message
+    cause = f"Rank {failure.rank} failed: {failure.message}"
     try:
-        log.write_text(error.traceback, encoding="utf-8")
+        log.write_text(failure.traceback, encoding="utf-8")
     except OSError:  # which may be the very cause
         return cause
     return f"{cause} (traceback in {log})"

@@ -41,12 +41,11 @@ def process_group(device: str, **rendezvous: Any) -> Iterator[None]:
     dist.destroy_process_group()  # not after an error, when it could wait for ranks that are gone
 
 
-def join_and_train(job: Job, worker: Worker) -> tuple[()]:
+def join_and_train(job: Job, worker: Worker) -> None:
     """The work of a rank that `moekit train` has started itself. Its results are in the run folder."""
-    store = dist.FileStore(str(worker.store_path))
+    store = dist.FileStore(str(worker.folder / "store"))
     with process_group(job.device, store=store, rank=worker.rank, world_size=worker.world_size):
         train(job)
-    return ()
 
 
 def train(job: Job) -> None:

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from moekit.cli.launcher import RankDied, RankRaised, launch
+from moekit.cli.launcher import RankFailed, launch
 from moekit.cli.signals import STOP_SIGNALS
 from moekit.io.messages import RunError
 from tests.integration.commands import assert_gone
@@ -21,7 +21,7 @@ forked = partial(launch, threads=1, fork=True, show_output=True)
 
 
 def _join(worker):
-    store = dist.FileStore(str(worker.store_path))
+    store = dist.FileStore(str(worker.folder / "store"))
     dist.init_process_group("gloo", store=store, rank=worker.rank, world_size=worker.world_size)
 
 
@@ -102,19 +102,19 @@ def _raise(error):
 def test_a_death_is_named_and_not_the_others_complaints(fault, exit_code):
     results = forked(partial(_fails_on_rank_1, fault), 2)
     assert next(results) == "joined"
-    with pytest.raises(RankDied) as caught:
+    with pytest.raises(RankFailed) as caught:
         next(results)
-    assert caught.value == RankDied(1, "the work of rank 1", exit_code, "")
+    assert caught.value == RankFailed(1, "the work of rank 1", "", exit_code=exit_code)
 
 
 @pytest.mark.parametrize(
     ("error", "message"), [(RunError("Foreseen."), "Foreseen."), (ValueError("two\nlines"), "ValueError: two lines")]
 )
 def test_an_error_is_named_and_has_a_traceback_unless_it_was_foreseen(error, message):
-    with pytest.raises(RankRaised) as caught:
+    with pytest.raises(RankFailed) as caught:
         list(forked(partial(_fails_on_rank_1, partial(_raise, error)), 2))
     failure = caught.value
-    assert (failure.rank, failure.activity, failure.message) == (1, "the work of rank 1", message)
+    assert failure == RankFailed(1, "the work of rank 1", message, failure.traceback)
     assert ("in _fails_on_rank_1" in failure.traceback) == (not isinstance(error, RunError))
 
 
@@ -125,9 +125,9 @@ def _quits(worker):
 
 @pytest.mark.slow
 def test_a_new_process_that_quits_early_has_died_and_its_output_is_hidden(capfd):
-    with pytest.raises(RankDied) as caught:
+    with pytest.raises(RankFailed) as caught:
         list(launch(_quits, 1))
-    assert caught.value == RankDied(0, "", 0, "last words")
+    assert caught.value == RankFailed(0, None, "last words", exit_code=0)
     assert capfd.readouterr() == ("", "")
 
 
@@ -140,6 +140,6 @@ def _stops_rank_1(worker):
 
 @pytest.mark.slow
 def test_of_new_processes_the_one_that_died_is_named_and_not_those_ended_after_it():
-    with pytest.raises(RankDied) as caught:
+    with pytest.raises(RankFailed) as caught:
         list(launch(_stops_rank_1, 2))
     assert (caught.value.rank, caught.value.killed_by) == (1, signal.SIGTERM)
