@@ -6,7 +6,7 @@ ARGS ?=
 WITH ?=
 
 BIN := $(VENV)/bin
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2
 # Training needs only the package. All else needs the dev extra too.
 RUNNABLE := $(VENV)/.runnable
 READY := $(VENV)/.installed
@@ -20,10 +20,10 @@ train: $(RUNNABLE)
 	$(BIN)/python -m moekit train $(ARGS)
 
 test: $(READY)
-	$(PYTEST) -m 'not slow' $(ARGS)
+	$(PYTEST) --dist worksteal -m 'not slow and not exhaustive' $(ARGS)
 
 test-slow: $(READY)
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) --dist loadfile -m 'slow or exhaustive' $(ARGS)
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest --require-gpu $(ARGS)

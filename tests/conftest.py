@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -23,6 +24,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(ranks.OBJECTS_BETWEEN_COLLECTIONS)
     # Inherited by all ranks. Otherwise gloo's threads preempt the holder of a lock, and spin until their turn ends.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if config.getoption("--require-gpu", False) and not torch.cuda.is_available():
@@ -34,11 +36,14 @@ def pytest_configure(config):
         strict_interpreter.install()
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _end_ranks():
-    """Idle gloo groups poll, and those of the whole suite would take most of two cores."""
-    yield
-    ranks.close_all()
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch, Megatron and transformers
+
+
+def pytest_runtest_teardown(item, nextitem):
+    """Ranks serve one folder of tests. Megatron's tests destroy the process groups that those of sharding keep."""
+    if nextitem is None or nextitem.path.parent != item.path.parent:
+        ranks.close_all()
 
 
 @pytest.fixture(autouse=True)

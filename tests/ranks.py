@@ -1,6 +1,6 @@
 """Real ranks for tests: NCCL if there is a GPU for each, and gloo otherwise.
 
-A group of ranks serves a whole test module, because starting one costs more than most tests do.
+A group of ranks serves a whole folder of tests, because starting one and warming it up cost more than most tests do.
 """
 
 import io
@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 TIMEOUT = 180  # seconds, after which a test counts as hung
+OBJECTS_BETWEEN_COLLECTIONS = 100_000  # at Python's own threshold, imports and tracing spend long in the collector
 
 _groups = {}
 
@@ -58,7 +59,7 @@ class _Group:
     def __init__(self, size):
         # A fork is quick, but CUDA does not survive one.
         context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-        context.set_forkserver_preload(["tests.megatron_setup", "tests.preloaded"])
+        context.set_forkserver_preload(["tests.preloaded"])
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         on_gpus = torch.cuda.device_count() >= size

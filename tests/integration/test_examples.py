@@ -35,6 +35,7 @@ def small_smollm(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_the_megatron_example_learns():
     losses = torchrun_losses("megatron_gpt.py")
     assert losses[-1] < losses[0] / 4
@@ -49,6 +50,7 @@ def test_the_trainer_example_learns_and_logs_its_load(small_smollm, tmp_path, mo
     assert [sum(load) for load in trained[0]["tokens_per_expert"].values()] == [2 * 4 * 128 * 2] * 2
 
 
+@pytest.mark.slow
 def test_the_sharding_example_learns_and_exports(small_smollm, tmp_path):
     upcycle(small_smollm, tmp_path / "moe", "--experts=4")
     losses = torchrun_losses("shard_smollm.py", tmp_path / "moe", "--ep=2", "--steps=3", f"--out={tmp_path}")

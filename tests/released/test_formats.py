@@ -14,7 +14,8 @@ from moekit.cli.bench.machine import Machine
 from moekit.cli.bench.report import as_json
 from moekit.cli.bench.results import Figures, Result, Row
 from moekit.cli.bench.workloads import Workload
-from tests.integration.commands import MOEKIT, metrics, succeed
+from tests.integration.commands import metrics
+from tests.integration.forked import run_moekit
 from tests.ranks import run_on
 from tests.released.samples import RESUME, RUN_ARCHIVE, TOKENS, losses_of_two_steps, shard_mixtral
 from tests.tensors import assert_near
@@ -33,10 +34,10 @@ def expected(samples):
     return json.loads((samples / "expected.json").read_text())
 
 
-@pytest.mark.slow
 def test_a_run_resumes_to_the_same_steps(tmp_path):
     shutil.unpack_archive(RELEASE / f"{RUN_ARCHIVE}.zip", tmp_path)
-    succeed(*MOEKIT, *RESUME, cwd=tmp_path)
+    status, _, err = run_moekit(*RESUME, cwd=tmp_path)
+    assert status == 0, err
     resumed = map(json.loads, (tmp_path / "resumed.jsonl").read_text().splitlines())
     for now, then in zip(metrics(tmp_path / "run"), resumed, strict=True):
         assert now["tokens_per_expert"] == then["tokens_per_expert"]

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import moekit
 from moekit.megatron import MoELayer, get_gpt_layer_local_spec, swap_moe
 from moekit.megatron.compat import pop_logged_losses
+from tests.crossings import exhaustive
 from tests.megatron_setup import build_layer, make_config, start, stock_spec
 from tests.ranks import device, run_on
 from tests.tensors import assert_near, gradients, randn
@@ -96,7 +97,7 @@ def _compare(ep, fields, kind, seed):
     return isinstance(ours, MoELayer) and not isinstance(stock, MoELayer)
 
 
-@pytest.mark.parametrize("ep", [1, 2, 4, 8])
+@pytest.mark.parametrize("ep", [1, 2, 4, exhaustive(8)])
 @settings(max_examples=30)
 @given(data=st.data(), kind=st.sampled_from(["cpu", "grouped_mm", "loop"]), seed=st.integers(0, 999))
 def test_outputs_gradients_and_logs_match_stock(ep, data, kind, seed):

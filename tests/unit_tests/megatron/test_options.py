@@ -34,18 +34,21 @@ DEEPSEEK = {
     **ALL_LOSSES,
 }
 CAPACITY = {"moe_expert_capacity_factor": 0.7}
-OPTIONS = {
+# After the router, these differ from one another only in the values of the ids and weights.
+ROUTER_OPTIONS = {
     "sigmoid": SIGMOID,
     "sigmoid, top-1": SIGMOID | {"moe_router_topk": 1},
     "bias and groups": DEEPSEEK,
     "all losses": ALL_LOSSES,
     "all losses per token": ALL_LOSSES | {"calculate_per_token_loss": True},
-    "all losses, recomputed": DEEPSEEK | {"recompute_granularity": "selective", "recompute_modules": ["moe"]},
     "no balancing": {"moe_router_load_balancing_type": "none"},
     "sinkhorn": SINKHORN,
     "sinkhorn, top-1": SINKHORN | {"moe_router_topk": 1},
     "jitter": {"moe_input_jitter_eps": 0.3},
     "forced balance": {"moe_router_force_load_balancing": True},
+}
+LAYER_OPTIONS = {
+    "all losses, recomputed": DEEPSEEK | {"recompute_granularity": "selective", "recompute_modules": ["moe"]},
     "capacity": CAPACITY | DEEPSEEK,
     "padded capacity": CAPACITY | {"moe_pad_expert_input_to_capacity": True},
     "shared": SHARED,
@@ -58,8 +61,9 @@ OPTIONS = {
     "all-gather": {"moe_token_dispatcher_type": "allgather"},
 }
 if IS_NEW:
-    OPTIONS["sqrtsoftplus"] = DEEPSEEK | {"moe_router_score_function": "sqrtsoftplus"}
-    OPTIONS["forced bias"] = {"moe_router_force_biased": 0.5}
+    ROUTER_OPTIONS["sqrtsoftplus"] = DEEPSEEK | {"moe_router_score_function": "sqrtsoftplus"}
+    ROUTER_OPTIONS["forced bias"] = {"moe_router_force_biased": 0.5}
+OPTIONS = ROUTER_OPTIONS | LAYER_OPTIONS
 SETTINGS = {
     "one rank": (1, 1, {}, "cpu", {}),
     "ep": (4, 2, {}, "grouped_mm", {}),
@@ -70,6 +74,9 @@ SETTINGS = {
     "passes": (4, 2, {"tp": 2}, "cpu", {"max_rows_per_pass": 7}),
     "tp and cp": (4, 4, {"tp": 2, "etp": 1, "cp": 2}, "cpu", {}),
 }
+# What a router can tell apart: who shares its sequences, and whether it is asked for ids or for maps.
+ROUTER_SETTINGS = ("one rank", "stock's dispatcher", "tp and cp")
+CASES = [(each, name) for each in SETTINGS for name in (OPTIONS if each in ROUTER_SETTINGS else LAYER_OPTIONS)]
 
 
 def _compare_two_micro_batches(ep, layout, kind, swap, fields):
@@ -88,10 +95,10 @@ def _compare_two_micro_batches(ep, layout, kind, swap, fields):
             assert_near(*(layer.eval()(x)[0] for layer in layers))
 
 
-@pytest.mark.parametrize("fields", OPTIONS.values(), ids=OPTIONS)
-@pytest.mark.parametrize("setting", SETTINGS.values(), ids=SETTINGS)
-def test_outputs_gradients_and_logs_match_stock(setting, fields):
-    run_on(setting[0], _compare_two_micro_batches, *setting[1:], fields)
+@pytest.mark.parametrize(("setting", "name"), CASES)
+def test_outputs_gradients_and_logs_match_stock(setting, name):
+    ranks, *arguments = SETTINGS[setting]
+    run_on(ranks, _compare_two_micro_batches, *arguments, OPTIONS[name])
 
 
 @pytest.mark.parametrize("name", ["capacity", "clamped and offset", "sigmoid, top-1", *(["sqrtsoftplus"] * IS_NEW)])

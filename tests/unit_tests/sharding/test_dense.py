@@ -6,10 +6,12 @@ import pytest
 import torch
 
 import moekit
+from tests.crossings import crossed
 from tests.tensors import assert_near
 from tests.unit_tests.sharding.models import PAD, assert_matches, assert_same_gradients, batch_for, build, on_mesh
 
 HEADS = ("Model", "ForCausalLM", "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
+BLOOMS = [f"Bloom{head}" for head in HEADS]
 LAYOUTS = {
     "tp": ({"tp": 2}, {}),
     "sequence": ({"tp": 2}, {"sequence_parallel": True}),
@@ -19,8 +21,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", [*(f"Bloom{head}" for head in HEADS), "LlamaForCausalLM"])
+@pytest.mark.parametrize(("name", "layout"), crossed(["LlamaForCausalLM", *BLOOMS], LAYOUTS))
 def test_loss_and_gradients(name, layout):
     sizes, options = LAYOUTS[layout]
     assert_matches(sizes, name, **options)
@@ -126,8 +127,11 @@ def _evaluate(mesh, name, **options):
             assert_near(dict(output), {key: value for key, value in expected.items() if key != "router_logits"})
 
 
-@pytest.mark.parametrize("sizes", [{"pp": 2, "tp": 2}, {"dp": 2, "pp": 2}, {"dp": 2, "tp": 2}], ids=str)
-@pytest.mark.parametrize("name", [*(f"Bloom{head}" for head in HEADS), "MixtralForCausalLM"])
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    crossed([*BLOOMS, "MixtralForCausalLM"], [{"pp": 2, "tp": 2}, {"dp": 2, "pp": 2}, {"dp": 2, "tp": 2}]),
+    ids=str,
+)
 def test_evaluation_gives_every_rank_the_whole_output_for_any_number_of_rows(name, sizes):
     on_mesh(sizes, _evaluate, name, sequence_parallel="tp" in sizes)
 

@@ -1,8 +1,10 @@
-"""A module of its own, so that these ranks end before other tests start."""
+"""Three kinds of parallelism at once."""
 
 import pytest
 
 from tests.unit_tests.sharding.models import assert_matches
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("sequence_parallel", [False, True])

@@ -2,11 +2,14 @@
 
 import copy
 import re
+from unittest.mock import patch
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import moekit
+from tests.crossings import exhaustive
 from tests.ranks import device
 from tests.tensors import assert_near
 from tests.unit_tests.sharding.models import (
@@ -20,9 +23,9 @@ from tests.unit_tests.sharding.models import (
 
 
 def _fused(mesh, name, fields, batch):
-    with torch.profiler.profile() as profile:
+    with patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as attention:
         compare(mesh, name, model=fields, batches=[batch], fused_attention=True, sequence_parallel=True)
-    return sum(each.count for each in profile.key_averages() if each.key == "aten::scaled_dot_product_attention")
+    return attention.call_count
 
 
 @pytest.mark.parametrize("name", ["BloomForCausalLM", "LlamaForCausalLM"])
@@ -86,7 +89,7 @@ def _half(mesh, name, fields, autocast):
 @pytest.mark.parametrize("sizes", [{"pp": 2, "tp": 2}, {"dp": 2, "tp": 2}], ids=str)
 @pytest.mark.parametrize(
     ("name", "fields"),
-    [("BloomForCausalLM", {"moefy": {"top_k": 4}}), ("MixtralForCausalLM", {"num_experts_per_tok": 4})],
+    [("BloomForCausalLM", {"moefy": {"top_k": 4}}), exhaustive("MixtralForCausalLM", {"num_experts_per_tok": 4})],
 )
 @pytest.mark.slow
 def test_bf16_and_the_fast_optimizers(name, fields, sizes, autocast):

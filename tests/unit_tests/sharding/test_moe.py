@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 
 import moekit
+from tests.crossings import crossed
 from tests.ranks import device
 from tests.tensors import assert_near
 from tests.unit_tests.sharding.models import (
@@ -32,8 +33,9 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", ["MixtralForCausalLM", "Qwen3MoeForCausalLM", "BloomForCausalLM"])
+@pytest.mark.parametrize(
+    ("name", "layout"), crossed(["MixtralForCausalLM", "Qwen3MoeForCausalLM", "BloomForCausalLM"], LAYOUTS)
+)
 def test_loss_and_gradients_with_the_balance_loss(name, layout):
     sizes, options = LAYOUTS[layout]
     assert_matches(sizes, name, model={"moefy": {}} if "Bloom" in name else {}, **options)
@@ -48,18 +50,16 @@ def test_experts_that_tp_does_not_divide(name, model, sizes):
     assert_matches(sizes, name, 2, model=model)
 
 
-@pytest.mark.parametrize(
-    "moefy",
-    [
-        {"layers": [0], "shared_expert_size": 6, "moe_z_loss_coeff": 0.1},
-        {"moe_router_load_balancing_type": "seq_aux_loss", "moe_token_dispatcher_type": "allgather"},
-        {"moe_router_load_balancing_type": "global_aux_loss", "max_rows_per_pass": 8},
-    ],
-    ids=lambda moefy: next(iter(moefy.values())).__str__(),
-)
-@pytest.mark.parametrize("sizes", [{"ep": 2, "tp": 2}, {"ep": 2, "pp": 2}], ids=str)
-def test_options_of_converted_layers(sizes, moefy):
-    assert_matches(sizes, "BloomForCausalLM", 2, model={"moefy": moefy}, sequence_parallel="tp" in sizes)
+CONVERSIONS = {
+    "shared": {"layers": [0], "shared_expert_size": 6, "moe_z_loss_coeff": 0.1},
+    "all-gather": {"moe_router_load_balancing_type": "seq_aux_loss", "moe_token_dispatcher_type": "allgather"},
+    "passes": {"moe_router_load_balancing_type": "global_aux_loss", "max_rows_per_pass": 8},
+}
+
+
+@pytest.mark.parametrize(("kind", "sizes"), crossed(CONVERSIONS, [{"ep": 2, "tp": 2}, {"ep": 2, "pp": 2}]), ids=str)
+def test_options_of_converted_layers(sizes, kind):
+    assert_matches(sizes, "BloomForCausalLM", 2, model={"moefy": CONVERSIONS[kind]}, sequence_parallel="tp" in sizes)
 
 
 def test_a_stage_with_no_experts_and_a_head_with_no_balance_loss():

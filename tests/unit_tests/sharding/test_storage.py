@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import moekit
+from tests.crossings import crossed, exhaustive
 from tests.tensors import assert_near
 from tests.unit_tests.sharding.models import batch_for, build, mesh_of, on_mesh, one_process
 
@@ -46,7 +47,7 @@ def _leg(mesh, name, fields, path, steps, **options):
     return losses
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["BloomForCausalLM", *map(exhaustive, ["MixtralForCausalLM", "Qwen3MoeForCausalLM"])])
 def test_a_run_goes_through_four_layouts_with_the_losses_of_one_process(name, tmp_path):
     reference = build(name, **MODELS[name])
     optimizer = adam(reference)
@@ -79,8 +80,9 @@ def _through(mesh, name, fields, source, target):
     return sharded.forward(batch_for(name)).logits
 
 
-@pytest.mark.parametrize("sizes", [{"pp": 2, "tp": 2}, {"dp": 2, "tp": 2}, {"dp": 2, "ep": 2}], ids=str)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "sizes"), crossed(MODELS, [{"pp": 2, "tp": 2}, {"dp": 2, "ep": 2}, {"dp": 2, "tp": 2}]), ids=str
+)
 def test_a_model_on_the_meta_device_loads_its_share_and_exports_to_the_bit(name, sizes, tmp_path):
     fields = MODELS[name] | ({"num_local_experts": 6} if "Mixtral" in name else {})  # which FSDP cuts by rows
     reference = build(name, **fields).eval()

@@ -106,7 +106,9 @@ def describe(kernel):
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
-        code = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name], text=True)
+        disassemble = [triton.knobs.nvidia.nvdisasm.path, "--print-code", "--no-dataflow", cubin.name]
+        multiplies = "tt.dot" in kernel.asm["ttir"]  # the others have no use for tensor cores, and reading is slow
+        code = subprocess.check_output(disassemble, text=True) if multiplies else ""
     return {
         "kernel": kernel.name,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),

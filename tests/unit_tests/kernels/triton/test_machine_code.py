@@ -20,9 +20,12 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200), pytest.mark.parametri
 
 
 @pytest.fixture(scope="module")
-def compiled(tmp_path_factory):
-    """In other processes, because a process either interprets its kernels or compiles them."""
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
+def compiled():
+    """In other processes, because a process either interprets its kernels or compiles them.
+
+    Triton's own cache, which it keys by source and version, makes a second run quick.
+    """
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
 
     def compile_for(architecture):
         command = [sys.executable, "-m", "tests.unit_tests.kernels.triton.machine_code", str(architecture)]
