@@ -50,7 +50,7 @@ class ExpertPlacement:
         return self.ep_size * self.tp_size
 
     def expert_to_owner(self, expert_ids: Tensor) -> Tensor:
-        return expert_ids // self.experts_per_rank
+        return expert_ids.div(self.experts_per_rank, rounding_mode="floor")
 
     def expert_to_local(self, expert_ids: Tensor) -> Tensor:
         """Numbered within this rank, with -1 for an expert elsewhere."""

@@ -63,8 +63,8 @@ def for_experts(backend: str, call: Call, keep_z: bool, needs: Needs | None = No
     return _load(chosen.module)
 
 
-def can_decode(backend: str, x: Tensor) -> bool:
-    """Whether the `cpu` back end's shortcut for one token may be taken."""
+def is_on_host(backend: str, x: Tensor) -> bool:
+    """Whether the `cpu` back end's shortcuts for CPU tensors may be taken."""
     return x.is_cpu and (backend == "cpu" or (backend == "auto" and not on_gpu(x)))
 
 
@@ -80,11 +80,15 @@ def for_routing(backend: str, logits: Tensor, rule: routing.TopKRule, padded: bo
 
 def for_sorting(backend: str, groups: Tensor) -> ModuleType:
     """`sort_slots`."""
+    if is_on_host(backend, groups):
+        return _load("cpu.permutation")
     return _load("triton.sort") if _use_triton(backend, groups, lambda: SortingCase(groups.dtype)) else permutation
 
 
 def for_rows(backend: str, rows: Tensor, slot_to_row: Tensor) -> ModuleType:
     """`gather_rows` and `sum_rows`."""
+    if is_on_host(backend, rows):
+        return _load("cpu.permutation")
     wanted = rows.dtype in _GPU_DTYPES and _use_triton(backend, rows, lambda: RowsCase.like(rows, slot_to_row))
     return _load("triton.rows") if wanted else permutation
 

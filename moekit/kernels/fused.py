@@ -74,7 +74,7 @@ def fused_experts(
     gated = _check_experts(x, experts, autocast)
     activation = _activation(x, experts, gated, options)
     check_choice("backend", options.backend, BACKENDS)
-    if eager.is_plain_inference(x) and x.shape[0] == 1 and backends.can_decode(options.backend, x):
+    if eager.is_plain_inference(x) and x.shape[0] == 1 and backends.is_on_host(options.backend, x):
         (ids,) = expert_ids.tolist()
         if min(ids) >= 0 and max(ids) < len(experts.weight1):
             with eager.without_autocast(x):

@@ -54,8 +54,8 @@ class Call(NamedTuple):
 
     def row_scale(self, dtype: torch.dtype | None = None) -> Tensor:
         """s [R, 1], by default in the working dtype."""
-        scale = self.weights.reshape(-1, 1).index_select(0, self.permutation.row_to_slot)
-        return scale.to(dtype or working_dtype(self.x.dtype))
+        scale = self.weights.flatten().index_select(0, self.permutation.row_to_slot)
+        return scale.to(dtype or working_dtype(self.x.dtype)).unsqueeze(1)
 
 
 class Needs(NamedTuple):

@@ -29,7 +29,7 @@ class Permutation(NamedTuple):
     group_ends: Tensor  # [G], running totals
 
     def row_to_token(self) -> Tensor:
-        return self.row_to_slot // self.slot_to_row.shape[1]
+        return self.row_to_slot.div(self.slot_to_row.shape[1], rounding_mode="trunc")
 
     def group_sizes(self) -> Tensor:
         return self.group_ends.diff(prepend=self.group_ends.new_zeros(1))

@@ -81,8 +81,9 @@ def route(logits: Tensor, padding: Tensor | None, bias: Tensor | None, rule: Top
         free_counts = count_slots(fill_padding(top_k(scores, rule.k), padding, -1), num_experts)
     else:
         free_counts = counts.clone()  # an op's results may not share memory
-    prob_sums = fill_padding(probabilities(logits, rule), padding).sum(0)
-    square_sum = fill_padding(logits.logsumexp(1, keepdim=True).square(), padding).sum()
+    softmax, log_sum_exp = _softmax_and_log_sum_exp(logits)
+    prob_sums = fill_padding(softmax if rule.score == "softmax" else _shares(scores), padding).sum(0)
+    square_sum = fill_padding(log_sum_exp.square_(), padding).sum()
     return TopK(ids, weights, counts, free_counts, prob_sums, square_sum)
 
 
@@ -111,23 +112,35 @@ def route_backward(logits: Tensor, ids: Tensor, gradients: TopKGradients, rule: 
     wide = logits.to(gradients.weights.dtype)
     columns = ids.clamp(min=0)
     scores = scores_of(wide, rule)
-    dweights = gradients.weights * rule.scale
-    softmax = rule.score == "softmax"
+    is_softmax = rule.score == "softmax"
+    dweights = gradients.weights if rule.scale == 1 else gradients.weights * rule.scale
     if rule.normalises:
         chosen = scores.gather(1, columns)
-        dweights = _through_softmax(chosen.softmax(1), dweights) if softmax else _through_shares(chosen, dweights)
-    dlogits = wide.new_zeros(wide.shape).scatter_(1, columns, dweights)  # so far, the scores' gradient
-    if softmax:
-        dlogits = _through_softmax(scores, dlogits) if rule.pre_softmax else dlogits
-        if gradients.prob_sums is not None:
-            dlogits += _through_softmax(wide.softmax(1), gradients.prob_sums)
+        dweights = _through_softmax(chosen.softmax(1), dweights) if is_softmax else _through_shares(chosen, dweights)
+    dscores = wide.new_zeros(wide.shape).scatter_(1, columns, dweights)
+    if is_softmax:
+        dlogits = _through_softmax(scores, dscores) if rule.pre_softmax else dscores
     else:
         if gradients.prob_sums is not None:
-            dlogits += _through_shares(scores, gradients.prob_sums)
-        dlogits *= scores * (1 - scores) if rule.score == "sigmoid" else wide.sigmoid() / (2 * scores)
-    if gradients.square_sum is not None:
-        dlogits += wide.softmax(1) * (2 * gradients.square_sum * wide.logsumexp(1, keepdim=True))
-    return fill_padding(dlogits, ids[:, 0] < 0).to(logits.dtype)
+            dscores += _through_shares(scores, gradients.prob_sums)
+        dlogits = dscores.mul_(scores * (1 - scores) if rule.score == "sigmoid" else wide.sigmoid() / (2 * scores))
+
+    dprobs = gradients.prob_sums if is_softmax else None
+    if dprobs is not None or gradients.square_sum is not None:
+        softmax, log_sum_exp = _softmax_and_log_sum_exp(wide)
+        if dprobs is not None:
+            dlogits += _through_softmax(softmax, dprobs)
+        if gradients.square_sum is not None:
+            dlogits.addcmul_(softmax, log_sum_exp.mul_(gradients.square_sum), value=2)
+    return dlogits.masked_fill_(ids[:, :1] < 0, 0).to(logits.dtype)
+
+
+def _softmax_and_log_sum_exp(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """[T, E] and [T, 1], from one set of exponentials."""
+    largest = logits.amax(1, keepdim=True)
+    exponentials = (logits - largest).exp_()
+    total = exponentials.sum(1, keepdim=True)
+    return exponentials.div_(total), total.log_().add_(largest)
 
 
 def _shares(scores: Tensor) -> Tensor:

@@ -1,19 +1,33 @@
 """Choosing each token's experts from its scores. Equal scores go to the lower id."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
-_LEAST_FOR_TOPK = 2**12  # scores
+from moekit.kernels import eager
+
+_MOST_SORTED = 2**9  # scores. Up to here a sort is as quick as anything
 
 
 def top_k(scores: Tensor, k: int) -> Tensor:
-    """[T, E] -> ids [T, k], best first."""
-    if not scores.is_cpu or scores.numel() < _LEAST_FOR_TOPK or k == scores.shape[1]:
+    """[T, E] in at least fp32 -> ids [T, k], best first."""
+    if scores.is_cpu and eager.is_plain(scores) and scores.numel() > _MOST_SORTED:
+        return _one_by_one(scores, k)
+    return _by_stable_sort(scores, k)
+
+
+def _one_by_one(scores: Tensor, k: int) -> Tensor:
+    """Faster than torch's `topk`, which would also break ties as it likes."""
+    left = scores.numpy(force=True).copy()
+    tokens = np.arange(len(left))
+    ids = np.empty((len(left), k), dtype=np.int64)
+    for slot in range(k):
+        ids[:, slot] = best = left.argmax(1)  # the first of equal scores, and a NaN before all
+        score = left[tokens, best]
+        left[tokens, best] = -np.inf
+    if (score == -np.inf).any():  # then an expert that was taken looked like those that were left
         return _by_stable_sort(scores, k)
-    # `topk` is several times faster, but breaks ties as it likes. Finding those rows would make a GPU wait.
-    best, ids = scores.topk(k + 1)
-    tied = (best[:, :-1] > best[:, 1:]).all(1).logical_not_().nonzero()[:, 0]  # or with a NaN
-    return ids[:, :k].index_copy(0, tied, _by_stable_sort(scores[tied], k)).contiguous()
+    return torch.from_numpy(ids)
 
 
 def _by_stable_sort(scores: Tensor, k: int) -> Tensor:

@@ -25,7 +25,8 @@ class AllGatherDispatcher(AllToAllDispatcher):
         rows = torch.arange(int(token_counts.rows.max()), dtype=torch.int32, device=tokens.device)
         token_to_row = rows[: len(tokens)]
         row_to_token = rows.masked_fill(rows >= len(tokens), -1)[:, None]
-        return DispatchHandle(token_counts, AllGather(self.group), token_to_row, row_to_token)
+        top_k = routing.expert_ids.shape[1]
+        return DispatchHandle(token_counts, AllGather(self.group), token_to_row, row_to_token, top_k)
 
     def gather_rows(self, per_token: Tensor, handle: DispatchHandle) -> Tensor:
         return unpermute(per_token, handle.row_to_token, handle.slot_to_row, self.backend)

@@ -17,12 +17,16 @@ from moekit.router.batch import Routing
 from moekit.token_dispatcher.base import Arrival, Dispatcher, LocalExperts, Received
 from moekit.token_dispatcher.counts import CallForm, CountExchange, NeedsGrad, TokenCounts
 
+# On a CPU, copying this many bytes of a rank's rows costs about as much as starting a collective.
+_MAX_COALESCED_BYTES = 2**20
+
 
 class DispatchHandle(NamedTuple):
     counts: TokenCounts
     collective: Collective  # that takes the rows out. Reversed, it brings the results back
     row_to_token: Tensor  # [S]
     slot_to_row: Tensor  # [T, n]: each token's rows, padded with -1
+    top_k: int
 
 
 class AllToAllDispatcher(Dispatcher[DispatchHandle]):
@@ -48,8 +52,8 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
         if counts is None:
             counts = self.count(tokens, routing, experts)
         handle = self.plan(tokens, routing, counts)
-        rows, routes = self.pack(tokens, routing, handle)
-        wait = start_transfer(handle.collective, rows, routes)
+        payload = self.pack(tokens, routing, handle, coalesce=_should_coalesce(tokens, routing, handle.counts))
+        wait = start_transfer(handle.collective, *payload)
         return lambda: self.unpack(handle, *wait()), handle
 
     def combine(self, rows: Tensor, handle: DispatchHandle) -> Tensor:
@@ -66,7 +70,7 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
         if torch.is_grad_enabled():
             needs_grad += NeedsGrad.TOKENS * tokens.requires_grad
             needs_grad += NeedsGrad.WEIGHTS * routing.weights.requires_grad
-            needs_grad += NeedsGrad.EXPERTS * experts.need_grad()
+            needs_grad = needs_grad or NeedsGrad.EXPERTS * experts.need_grad()
         form = CallForm.of(tokens, routing)
         return self.count_exchange.start(self.rows_for_each_rank(routes), routes.sum(0), needs_grad, form)
 
@@ -86,6 +90,7 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
             AllToAll(self.group, send_counts, receive_counts),
             permutation.row_to_token()[: sum(send_counts)],
             permutation.slot_to_row,
+            top_k=routing.expert_ids.shape[1],
         )
 
     def _destinations(self, expert_ids: Tensor) -> Tensor:
@@ -96,22 +101,28 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
             owners = owners.sort(dim=1, descending=True).values[:, : self.placement.ep_size]
         return self.placement.owner_to_ranks(owners)
 
-    def pack(self, tokens: Tensor, routing: Routing, handle: DispatchHandle) -> tuple[Tensor, Tensor]:
-        """What travels: rows [S, H], and their routes [S, 2k], which are the weights and then the ids."""
+    def pack(self, tokens: Tensor, routing: Routing, handle: DispatchHandle, coalesce: bool = False) -> list[Tensor]:
+        """What travels: rows [S, H], and their routes [S, 2k], which are the weights and then the ids.
+
+        With `coalesce` the two are one tensor, [S, H + 2k].
+        """
         # The ids ride beside the weights to save a collective. They count from 1, so that zeros name no expert.
         # In fp32 they are exact up to 2²⁴.
         routes = torch.cat([routing.weights, (routing.expert_ids + 1).to(routing.weights.dtype)], dim=1)
         tokens = join_backward(tokens, NeedsGrad.TOKENS in handle.counts.needs_grad)
         routes = join_backward(routes, NeedsGrad.WEIGHTS in handle.counts.needs_grad)
-        return self.gather_rows(tokens, handle), self.gather_rows(routes, handle)
+        per_token = [torch.cat([tokens, routes], dim=1)] if coalesce else [tokens, routes]
+        return [self.gather_rows(each, handle) for each in per_token]
 
     def gather_rows(self, per_token: Tensor, handle: DispatchHandle) -> Tensor:
         """[T, n] -> [S, n]."""
         return permute(per_token, handle.row_to_token, handle.slot_to_row, self.backend)
 
-    def unpack(self, handle: DispatchHandle, rows: Tensor, routes: Tensor) -> Received:
-        """On the receiver: `rows` [R, H] and `routes` [R, 2k]."""
-        k = routes.shape[1] // 2
+    def unpack(self, handle: DispatchHandle, rows: Tensor, routes: Tensor | None = None) -> Received:
+        """On the receiver: `rows` [R, H] and `routes` [R, 2k], or both in `rows`."""
+        k = handle.top_k
+        if routes is None:
+            rows, routes = rows.split_with_sizes([rows.shape[1] - 2 * k, 2 * k], dim=1)
         expert_ids = self.placement.expert_to_local(routes.detach()[:, k:].long() - 1)
         num_routes = int(handle.counts.routes[:, self.placement.rank].sum())
         return Received(rows, expert_ids, routes[:, :k], min(num_routes, expert_ids.numel()))
@@ -126,3 +137,13 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
 
     def check_agreement(self, device: torch.device) -> None:
         self.count_exchange.check_agreement(device)
+
+
+def _should_coalesce(tokens: Tensor, routing: Routing, counts: TokenCounts) -> bool:
+    """Whether rows and routes share one collective. All ranks find the same answer."""
+    if not tokens.is_cpu or tokens.dtype != routing.weights.dtype:
+        return False
+    if (NeedsGrad.TOKENS in counts.needs_grad) != (NeedsGrad.WEIGHTS in counts.needs_grad):
+        return False  # or backward would carry a gradient that nobody wants
+    mean_rows = counts.rows.sum() // len(counts.rows)
+    return mean_rows * tokens.shape[1] * tokens.itemsize <= _MAX_COALESCED_BYTES

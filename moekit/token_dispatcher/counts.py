@@ -22,7 +22,7 @@ _FLAG_BITS = 8
 class NeedsGrad(IntFlag):
     TOKENS = 1
     WEIGHTS = 2
-    EXPERTS = 4
+    EXPERTS = 4  # said only by a rank that needs neither of those
 
 
 class TokenCounts(NamedTuple):

@@ -49,5 +49,5 @@ def test_checks_that_depend_on_the_ranks(ep_size, message):
 
 
 def test_the_core_imports_no_optional_library():
-    code = "import sys; from moekit import *; print({'megatron', 'transformers', 'triton'} & set(sys.modules))"
+    code = "import sys; from moekit import *; print({'megatron', 'transformers', 'triton', 'rich'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

@@ -24,7 +24,7 @@ def count_fused_ops(output):
         if (node := waiting.pop()) and node not in seen:
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
-    return sum("moekit_expert_mlp" in node.name() for node in seen)
+    return sum(node.name() == "_FusedExpertsBackward" for node in seen)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

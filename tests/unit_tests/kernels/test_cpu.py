@@ -53,7 +53,15 @@ def test_fp16_products_do_not_overflow_before_they_are_scaled(monkeypatch):
     assert (y.item(), weight.grad.item()) == (1406, 256 * 300 * 300)
 
 
-def test_padding_rows_do_not_turn_inf_into_nan():
+@each_dtype
+@pytest.mark.parametrize("bias", [False, True])
+def test_rows_padded_for_onednn(dtype, bias, monkeypatch):
+    monkeypatch.setattr(gemm, "goes_to_onednn", lambda *_: True)
+    assert_right(*make_inputs(tokens=150, experts=3, bias=bias, dtype=dtype), dtype)
+
+
+def test_padding_rows_do_not_turn_inf_into_nan(monkeypatch):
+    monkeypatch.setattr(gemm, "goes_to_onednn", lambda *_: True)
     x, one = tensor([[1.0]] * 32 + [[torch.inf]]), tensor([[[1.0]]])
     y = expert_mlp(x, torch.zeros_like(x).long(), torch.ones_like(x), one, one, activation="relu", backend="cpu")
     assert torch.equal(y, x)

@@ -1,9 +1,13 @@
 import pytest
 import torch
 
-from moekit.kernels.permutation import count_slots, sort_slots, sum_rows
+from moekit.kernels import permutation as in_torch
+from moekit.kernels.cpu import permutation as in_numpy
+from moekit.kernels.permutation import count_slots, sort_slots
 from moekit.kernels.permutation_ops import permute, unpermute
 from tests.tensors import randn, tensor
+
+each_form = pytest.mark.parametrize("form", [in_torch, in_numpy], ids=["torch", "numpy"])
 
 
 def test_worked_example():
@@ -16,15 +20,32 @@ def test_worked_example():
     assert permutation.slot_to_row.tolist() == sort_slots(groups, 3, 3).slot_to_row.tolist() == [[1, 0], [2, -1]]
 
 
-def test_unused_rows_are_never_read():
-    rows = tensor([[1.0], [2.0], [4.0], [torch.nan]])
-    assert sum_rows(rows, tensor([[1, 0], [2, -1], [-1, -1]])).tolist() == [[3], [4], [0]]
+@pytest.mark.parametrize("tokens", [0, 1, 300])
+@pytest.mark.parametrize("num_groups", [1, 255, 256, 65_536])  # NumPy sorts keys of 8, 16 or 32 bits
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_numpy_sorts_and_sums_as_torch_does(tokens, num_groups, dtype):
+    groups = torch.randint(-1, num_groups, (3, tokens), dtype=dtype).T
+    groups[::2, 0] = -1
+    groups[::3, 1] = num_groups - 1
+    used = int((groups >= 0).sum())
+    for num_rows in (used, groups.numel()):
+        expected = in_torch.sort_slots(groups, num_groups, num_rows)
+        torch.testing.assert_close(in_numpy.sort_slots(groups, num_groups, num_rows), expected)
+    rows = torch.randn(used, 10)[:, ::2]
+    assert torch.equal(*(form.sum_rows(rows, expected.slot_to_row) for form in (in_numpy, in_torch)))
 
 
+@each_form
+def test_unused_rows_are_never_read(form):
+    rows = torch.tensor([[1.0], [2.0], [4.0], [torch.nan]])
+    assert form.sum_rows(rows, torch.tensor([[1, 0], [2, -1], [-1, -1]])).tolist() == [[3], [4], [0]]
+
+
+@each_form
 @pytest.mark.parametrize(("dtype", "large"), [(torch.bfloat16, 256), (torch.float16, 2048)])
-def test_rows_are_summed_in_fp32(dtype, large):
-    rows = tensor([[large] * 3, [1] * 3], dtype=dtype)  # in its own dtype, large + 1 rounds back to large
-    assert sum_rows(rows, tensor([[0, 1, 1, 1, 1]])).tolist() == [[large + 4] * 3]
+def test_rows_are_summed_in_fp32(form, dtype, large):
+    rows = torch.tensor([[large] * 3, [1] * 3], dtype=dtype)  # in its own dtype, large + 1 rounds back to large
+    assert form.sum_rows(rows, torch.tensor([[0, 1, 1, 1, 1]])).tolist() == [[large + 4] * 3]
 
 
 def test_each_direction_is_the_others_gradient():

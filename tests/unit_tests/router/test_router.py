@@ -190,3 +190,15 @@ def test_a_live_change_is_checked_too(field, value):
     setattr(router.config, field, value)
     with pytest.raises(ValueError, match=field):
         router(tensor([A]))
+
+
+def test_a_list_that_is_changed_in_place_counts_as_a_live_change():
+    router = top_1(moe_router_load_balancing_type=["aux_loss"], moe_aux_loss_coeff=[0.0])
+    gradients = []
+    for coefficient in (0.0, 1.0, 2.0):
+        router.config.moe_aux_loss_coeff[0] = coefficient
+        weights = router.route(tensor([A])).weights
+        gradients += torch.autograd.grad(weights, router.weight, torch.zeros_like(weights))
+    assert not gradients[0].any()
+    assert gradients[1].any()
+    assert_near(gradients[2], 2 * gradients[1])

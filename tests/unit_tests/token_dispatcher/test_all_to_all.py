@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import moekit
 from moekit.distributed.placement import ExpertPlacement
 from moekit.moe.layer import run_routed_experts
+from moekit.token_dispatcher import all_to_all
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
 from moekit.token_dispatcher.base import LocalExperts
 from tests.ranks import device, run_on
@@ -183,6 +184,18 @@ def test_ranks_that_need_different_gradients_do_not_hang(config, frozen, reentra
     assert all(run_on(2, _against_one_process, config, [9, 5], frozen=frozen, reentrant=reentrant))
 
 
+def _as_large_payloads_travel(*arguments, **options):
+    with patch.object(all_to_all, "_MAX_COALESCED_BYTES", -1):
+        return _against_one_process(*arguments, **options)
+
+
+@each_way
+@pytest.mark.parametrize("counts", [[9, 5], [0, 7]])
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_rows_and_routes_in_a_collective_each(config, counts, reentrant):
+    assert all(run_on(2, _as_large_payloads_travel, config, counts, reentrant=reentrant))
+
+
 def _frozen_output_needs_grad():
     return make_layer(CONFIG, dist.group.WORLD).requires_grad_(False)(randn(3, 6)).requires_grad
 
@@ -242,26 +255,34 @@ def test_the_count_of_syncs_sees_each_kind(sync):
     assert count_syncs(lambda: sync(x)) >= 1
 
 
-def _count_traffic():
-    layer, x, padding = make_layer(CONFIG, dist.group.WORLD), randn(9, 6), randn(9) > 1
-    exchanged = []
+def _count_traffic(hidden_size, input_trains):
+    layer = make_layer(dataclasses.replace(CONFIG, hidden_size=hidden_size), dist.group.WORLD)
+    x = randn(64, hidden_size, grad=input_trains)
+    padding = randn(64) > 1
+    widths = []
 
     def counted(name):
         real = getattr(dist, name)
         return patch.object(
             dist,
             name,
-            lambda out, sent, *rest, **named: exchanged.append(sent.dtype) or real(out, sent, *rest, **named),
+            lambda out, sent, *rest, **named: widths.append(sent.shape[1:].numel()) or real(out, sent, *rest, **named),
         )
 
     with counted("all_to_all_single"), counted("all_gather_into_tensor"):
         syncs = count_syncs(lambda: layer(x, padding))
-    return syncs, exchanged
+    return syncs, widths, x.is_cpu
 
 
-def test_one_exchange_of_counts_and_one_host_sync():
+@pytest.mark.parametrize(
+    ("hidden_size", "input_trains", "coalesces_on_cpu"), [(5, True, True), (5, False, False), (2**13, True, False)]
+)
+def test_one_exchange_of_counts_and_one_host_sync(hidden_size, input_trains, coalesces_on_cpu):
     """The experts' op is opaque to the count, and has a test of its own."""
-    assert run_on(2, _count_traffic) == [(1, [torch.int64] + [torch.float32] * 3)] * 2
+    routes = 2 * CONFIG.moe_router_topk
+    for syncs, widths, on_cpu in run_on(2, _count_traffic, hidden_size, input_trains):
+        outward = [hidden_size + routes] if coalesces_on_cpu and on_cpu else [hidden_size, routes]
+        assert (syncs, widths) == (1, [1, *outward, hidden_size])
 
 
 def _rows_of_z():

@@ -48,7 +48,7 @@ def _order_of_events(fields):
     layer, events, start = make_layer(dataclasses.replace(CONFIG, **fields), dist.group.WORLD), [], AllToAll.start
 
     def watched(exchange, rows):
-        if rows.shape[1] != 5:  # the routes, which travel beside the rows
+        if rows.shape[1] == 2 * CONFIG.moe_router_topk:  # the routes, where they travel apart from the rows
             return start(exchange, rows)
         arrival = start(exchange, rows)
         events.append("(")
