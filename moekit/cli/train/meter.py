@@ -16,9 +16,10 @@ from moekit.router.recompute import is_recompute
 
 class RoutingMeter:
     def __init__(self, model: GPTModel, is_stock: bool) -> None:
-        self.model = model
+        self.config = model.config
         self.is_stock = is_stock
         self.routers = {each.layer_number - 1: each.mlp.router for each in model.decoder.layers if each.is_moe_layer}
+        self._stats_source = nn.ModuleList(self.routers.values())  # quicker to search than the whole model
         shape = (model.config.num_layers, model.config.num_moe_experts)
         self.counts = torch.zeros(shape, dtype=torch.int64, device=torch.cuda.current_device())
         for layer, router in self.routers.items():
@@ -31,14 +32,14 @@ class RoutingMeter:
 
     def reset(self) -> None:
         """Forget the passes so far, such as an evaluation's."""
-        moekit.collect_stats(self.model)
+        moekit.collect_stats(self._stats_source)
         pop_logged_losses()
         self.counts.zero_()
 
     def read(self, num_microbatches: int) -> dict[str, Any]:
         """Over all ranks since `reset`: the load by layer, and the losses' means over layers."""
-        config = self.model.config
-        stats = moekit.collect_stats(self.model)
+        config = self.config
+        stats = moekit.collect_stats(self._stats_source)
         for layer, each in zip(self.routers, stats, strict=False):
             self.counts[layer] = each.tokens_per_expert
         dist.all_reduce(self.counts)

@@ -53,5 +53,5 @@ def build_model(job: Job, config: TransformerConfig) -> GPTModel:
 
 
 def seed_all(seed: int) -> None:
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
     model_parallel_cuda_manual_seed(seed)

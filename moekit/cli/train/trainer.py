@@ -82,7 +82,8 @@ class Trainer:
         # Like its batch, a step's dropout depends on its number alone, so a checkpoint needs no random state.
         place = parallel_state.get_data_parallel_rank(), parallel_state.get_pipeline_model_parallel_rank()
         seed_all(int(np.random.SeedSequence([self.settings.seed, step, *place]).generate_state(1)[0]))
-        self.model.train()
+        if not self.model.training:
+            self.model.train()
         self.model.zero_grad_buffer()
         self.optimizer.zero_grad()
         self.meter.reset()
