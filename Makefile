@@ -47,7 +47,7 @@ bench-skew: $(READY)
 	$(BIN)/python benchmarks/skew.py $(ARGS)
 
 bench: $(READY)
-	$(BIN)/python benchmarks/targets.py $(ARGS)
+	$(BIN)/python -m benchmarks.targets $(ARGS)
 
 install: $(READY)
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from train_step import step_seconds
 
+from benchmarks.train_step import step_seconds
 from moekit.cli.bench import report
 from moekit.cli.bench.contenders import AS_MEGATRONS_LAYER, choose_contenders
 from moekit.cli.bench.launch import run

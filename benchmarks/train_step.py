@@ -1,36 +1,55 @@
-"""The time of a step of the default `moekit train`, with moekit's layer and with stock's. targets.py judges it."""
+"""The time of a step of the default `moekit train`, with moekit's layer and with stock's. targets.py judges it.
 
+Both models train on the same ranks and take turns at each step, so a machine's changing speed affects both alike.
+"""
+
+import inspect
 import statistics
-import subprocess
-import sys
 import tempfile
-from itertools import pairwise
+import time
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-from moekit.io.messages import RunError
-from moekit.io.run_folder import read_metrics
+import torch.distributed as dist
 
-STEPS = 120
-WARM_UP = 20  # steps that are not counted
-# Each layer goes first as often as second, so that a machine's changing speed affects both alike.
-RUNS = ("moekit", "stock", "stock", "moekit", "moekit", "stock", "stock", "moekit")
+from moekit.cli.launcher import Worker, launch
+from moekit.cli.train.command import train
+from moekit.cli.train.corpus import prepare_corpus
+from moekit.cli.train.job import Job, plan_job
+from moekit.cli.train.settings import Settings
+from moekit.io.messages import quietly
+
+LAYERS = ("moekit", "stock")
+WARM_UP = 10  # steps that are not counted
 
 
 def step_seconds() -> dict[str, float]:
-    """By `--layer`: the median over all counted steps of its runs."""
-    steps: dict[str, list[float]] = {layer: [] for layer in RUNS}
-    for layer in RUNS:
-        steps[layer] += _one_run(layer)
-    # The run folder has whole milliseconds, and this median interpolates between them.
-    return {layer: statistics.median_grouped(each, interval=0.001) for layer, each in steps.items()}
-
-
-def _one_run(layer: str) -> list[float]:
+    """By `--layer`, the median step."""
+    defaults = {name: flag.default for name, flag in inspect.signature(train).parameters.items() if name != "context"}
     with tempfile.TemporaryDirectory(prefix="moekit-") as folder:
-        flags = [f"--layer={layer}", f"--steps={STEPS}", f"--out={folder}", "--device=cpu"]
-        flags += ["--save-every=0", "--sample-tokens=0"]  # which are no part of a step
-        run = subprocess.run([sys.executable, "-m", "moekit", "train", *flags], capture_output=True, text=True)
-        if run.returncode:
-            raise RunError(f"moekit train --layer {layer} failed: {run.stderr}")
-        ends = [step["seconds"] for step in read_metrics(Path(folder))]
-    return [round(end - start, 3) for start, end in pairwise(ends[WARM_UP - 1 :])]
+        flags = defaults | {"out": Path(folder), "overrides": (), "device": "cpu"}
+        corpus = prepare_corpus(Settings(**flags), Path(folder))
+        jobs = [plan_job(Settings(**flags | {"layer": layer}), corpus) for layer in LAYERS]
+        (seconds,) = launch(partial(_time_steps, jobs), jobs[0].world_size, environment={"CUDA_VISIBLE_DEVICES": ""})
+    return seconds
+
+
+def _time_steps(jobs: list[Job], worker: Worker) -> Iterator[dict[str, float]]:
+    from megatron.core import parallel_state
+
+    from moekit.cli.train.rank import process_group
+    from moekit.cli.train.trainer import Trainer
+    from moekit.megatron import cpu_host
+
+    store = dist.FileStore(str(worker.folder / "store"))
+    with process_group("cpu", store=store, rank=worker.rank, world_size=worker.world_size), cpu_host(), quietly():
+        parallel_state.initialize_model_parallel(**jobs[0].layout.sizes())
+        trainers = {job.settings.layer: Trainer(job) for job in jobs}
+        times: dict[str, list[float]] = {layer: [] for layer in trainers}
+        for step in range(1, jobs[0].settings.steps + 1):
+            for layer, trainer in trainers.items():
+                start = time.perf_counter()
+                trainer.step(step)  # which ends with a collective
+                times[layer].append(time.perf_counter() - start)
+        yield {layer: statistics.median(each[WARM_UP:]) for layer, each in times.items()}
