@@ -1,7 +1,5 @@
 """`MoEConfig`: every option of the layer."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
@@ -98,3 +96,6 @@ class MoEConfig:
         check_choice("moe_token_dispatcher_type", self.moe_token_dispatcher_type, ("alltoall", "allgather"))
         check_count("max_rows_per_pass", self.max_rows_per_pass, optional=True)
         check_config(self, ep_size=1)
+
+
+MoEConfig.__module__ = "moekit.config"  # the name in saved files, which torch's `safe_globals` must match

@@ -8,12 +8,12 @@ from torch import Tensor
 from moekit.kernels.activations import working_dtype
 from moekit.kernels.permutation import check_ids
 from moekit.kernels.permutation_ops import permute, sort_slots, unpermute
-from moekit.router.batch import Routing
+from moekit.router.batch import Routing, widened
 
 
 def as_routing(top_k_index: Tensor, top_k_weights: Tensor) -> Routing:
-    """A transformers router's choice [T, k]. The ids travel in the weights' dtype, so that must hold them."""
-    return Routing(top_k_index.long(), top_k_weights.to(working_dtype(top_k_weights.dtype)))
+    """A transformers router's choice [T, k]."""
+    return widened(Routing(top_k_index.long(), top_k_weights))
 
 
 def route_by_route(

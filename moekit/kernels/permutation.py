@@ -28,8 +28,10 @@ class Permutation(NamedTuple):
     slot_to_row: Tensor  # [T, k], with -1 for an unused slot
     group_ends: Tensor  # [G], running totals
 
-    def row_to_token(self) -> Tensor:
-        return self.row_to_slot.div(self.slot_to_row.shape[1], rounding_mode="trunc")
+    def row_to_token(self, num_rows: int | None = None) -> Tensor:
+        """[R], or the first `num_rows`."""
+        slots = self.row_to_slot if num_rows is None else self.row_to_slot[:num_rows]
+        return slots.div(self.slot_to_row.shape[1], rounding_mode="trunc")
 
     def group_sizes(self) -> Tensor:
         return self.group_ends.diff(prepend=self.group_ends.new_zeros(1))

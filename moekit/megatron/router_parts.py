@@ -14,7 +14,7 @@ from moekit.router.recompute import backward_may_follow
 
 
 class Gate(gating.Gate):
-    def force_balance(self, router: Any, logits: Tensor, options: RouterOptions) -> Tensor:
+    def override_logits(self, router: Any, logits: Tensor, options: RouterOptions) -> Tensor:
         if options.forces_balance:
             logits = moe_utils.apply_random_logits(logits)
         if (spread := getattr(router.config, "moe_router_force_biased", None)) is not None:

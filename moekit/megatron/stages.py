@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from moekit.megatron.experts import MegatronExperts
 from moekit.megatron.router import Router
 from moekit.moe.layer import as_tokens
-from moekit.router.batch import Routing
+from moekit.router.batch import Routing, widened
 from moekit.router.padding import without_padding
 from moekit.token_dispatcher.base import Dispatcher, LocalExperts
 
@@ -43,7 +43,7 @@ class Stages:
     ) -> tuple[Tensor, Tensor]:
         """Starts the counting. Returns the tokens [s, b, H], and a `_Preprocessed` as one tensor."""
         tokens = as_tokens(hidden_states)
-        routing = Routing(routing_map, probs)
+        routing = widened(Routing(routing_map, probs))
         counts = self.token_dispatcher.count(tokens, routing, self._local_experts())
         padding = sequence_first(padding_mask)
         if padding is None:
@@ -114,7 +114,7 @@ class _Preprocessed(NamedTuple):
 class _Note(NamedTuple):
     """What the stages after `dispatch` need to know of a micro-batch."""
 
-    handle: Any  # the dispatcher's
+    handle: object  # only the dispatcher knows its type
     expert_ids: Tensor  # [R, k]
     num_routes: int | None
     padding: Tensor  # [s, b]

@@ -21,7 +21,8 @@ from moekit.kernels.fused import autocast_input
 from moekit.moe.data_parallel import check_not_replicated
 from moekit.moe.experts import GroupedMLP, SequentialMLP
 from moekit.moe.shared import SharedExpert, run_shared_expert
-from moekit.router.router import Router, Routing
+from moekit.router.batch import Routing, widened
+from moekit.router.router import Router
 from moekit.token_dispatcher.base import Dispatcher, LocalExperts
 from moekit.token_dispatcher.build import build_dispatcher
 
@@ -90,14 +91,14 @@ def run_moe(
     x = x.contiguous()  # so that the router and the experts keep one tensor between them
     if router.router_parts.balancer.has_collectives:
         dispatcher.check_agreement(x.device)
-    routing = router(x, padding_mask, as_ids=True, **router_arguments)
+    routing = widened(router(x, padding_mask, as_ids=True, **router_arguments))
     if shared_expert is None:
         return run_routed_experts(x, routing, dispatcher, experts)
 
     shared = partial(run_shared_expert, shared_expert, x, router.router_parts.padding.skipped(padding_mask))
     if router.config.moe_shared_expert_overlap:
         return run_routed_experts(x, routing, dispatcher, experts, meanwhile=shared)
-    return run_routed_experts(x, routing, dispatcher, experts) + shared()
+    return shared() + run_routed_experts(x, routing, dispatcher, experts)
 
 
 def run_routed_experts(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moekit.kernels import eager
+from moekit.kernels.activations import working_dtype
 from moekit.kernels.routing import TopK, TopKRule
 from moekit.router.options import RouterOptions
 
@@ -15,6 +15,15 @@ Count = int | Tensor  # a number on the host where it is known there, which save
 class Routing(NamedTuple):
     expert_ids: Tensor  # [T, k] int64, best first; -1 for padding and for a dropped route
     weights: Tensor  # [T, k] in at least fp32; 0 where the id is -1
+
+
+Routing.__module__ = "moekit.router.router"  # the name in saved files, which torch's `safe_globals` must match
+
+
+def widened(routing: Routing) -> Routing:
+    """Another's router may give 16-bit weights. Ids and counts travel in the weights' dtype, and need more."""
+    ids, weights = routing
+    return Routing(ids, weights.to(working_dtype(weights.dtype)))
 
 
 class Noise(NamedTuple):
@@ -38,10 +47,15 @@ class Batch(NamedTuple):
 
 
 def count_tokens(logits: Tensor, padding: Tensor | None) -> Count:
-    """A traced graph gets a tensor, or it would hold on to one number of tokens."""
+    """A traced graph gets a tensor, or it would hold on to one number of tokens.
+
+    A dispatch mode does not. It may cover a forward pass and not its recompute, and both must save the same tensors.
+    """
     if padding is not None:
         return (~padding).sum()
-    return len(logits) if eager.is_plain(logits) else logits.new_full((), len(logits), dtype=torch.int64)
+    count = logits.shape[0]
+    is_traced = torch.compiler.is_compiling() or not isinstance(count, int)
+    return logits.new_full((), count, dtype=torch.int64) if is_traced else count
 
 
 def at_least_one(count: Count) -> Count:

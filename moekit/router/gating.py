@@ -27,8 +27,8 @@ class Gate:
         high = tokens.new_full((), 1 + options.jitter)
         return tokens * (low + torch.rand_like(tokens) * (high - low))
 
-    def force_balance(self, router: nn.Module, logits: Tensor, options: RouterOptions) -> Tensor:
-        """For benchmarks: random logits, through which the gradient passes as if they were the real ones."""
+    def override_logits(self, router: nn.Module, logits: Tensor, options: RouterOptions) -> Tensor:
+        """`logits`, unless a benchmark forces balance. Then random ones, which pass the gradient to the real ones."""
         return torch.randn_like(logits) + (logits - logits.detach()) if options.forces_balance else logits
 
 

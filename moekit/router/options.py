@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import dataclass
-from operator import attrgetter
 
 import torch
 
@@ -12,6 +11,7 @@ from moekit.kernels.routing import TopKRule
 
 # The fields that `RouterOptions` are made of, or that have to be checked again with them.
 _LIVE_FIELDS = (
+    "activation_func_clamp_value",
     "backend",
     "calculate_per_token_loss",
     "group_score",
@@ -34,6 +34,7 @@ _LIVE_FIELDS = (
     "moe_router_topk_scaling_factor",
     "moe_token_drop_policy",
     "moe_z_loss_coeff",
+    "use_te_activation_func",
     *REFUSED,
 )
 
@@ -65,13 +66,12 @@ class OptionsReader:
         self._has_expert_bias = config.moe_router_enable_expert_bias
         self._group_score = group_score
         self._backend = backend
-        self._read_fields = attrgetter(*(name for name in _LIVE_FIELDS if hasattr(config, name)))
         self._last: tuple[tuple, RouterOptions] | None = None
 
     def read(self, config: Config, ep_size: int) -> RouterOptions:
         if torch.compiler.is_compiling():  # the compiler has guards of its own
             return self._resolve(config, ep_size)
-        values = (self._read_fields(config), ep_size)
+        values = ([getattr(config, name, None) for name in _LIVE_FIELDS], ep_size)
         if self._last is None or values != self._last[0]:
             self._last = (copy.deepcopy(values), self._resolve(config, ep_size))  # a list may be changed in place
         return self._last[1]

@@ -94,7 +94,7 @@ class Router(nn.Module):
 
         # Score every expert, and take the k best.
         skipped = parts.padding.skipped(padding)
-        logits = parts.gate.force_balance(self, self.logits(tokens, skipped), options)
+        logits = parts.gate.override_logits(self, self.logits(tokens, skipped), options)
         logits, noise = parts.noise(self, logits, tokens, skipped)
         rule = options.training_rule if self.training else options.eval_rule
         top_k = choose_top_k(logits, padding, self.expert_bias, options.backend, rule)

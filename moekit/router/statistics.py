@@ -1,5 +1,6 @@
 """What a router has seen. The totals stay on the device until somebody asks for them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -46,8 +47,12 @@ class RunningStats:
         if routing.expert_ids is not batch.top_k.ids:
             counts = count_slots(routing.expert_ids, self.num_experts)
         loads = [load] if load is not None and batch.training and backward_may_follow() else []
-        add = _add_unless_recomputing if eager.is_plain(batch.logits) else _add_op
-        add(self.counts, self.losses, loads, counts, batch.num_tokens, batch.rule.k, losses)
+        add: Callable[..., None] = _add_unless_recomputing
+        num_tokens = batch.num_tokens
+        if not eager.is_plain(batch.logits):
+            add = _add_op
+            num_tokens = num_tokens if isinstance(num_tokens, Tensor) else counts.new_full((), num_tokens)
+        add(self.counts, self.losses, loads, counts, num_tokens, batch.rule.k, losses)
 
     def pop(self, name: str) -> LayerStats:
         counts = self.counts.to("cpu", copy=True)

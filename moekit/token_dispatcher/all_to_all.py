@@ -1,7 +1,7 @@
 """The expert-parallel dispatcher: a token crosses the network once per destination rank.
 
 The receiver runs all of its experts that the token chose, sums their weighted outputs and returns one row.
-S is the number of rows that a rank sends, and R the number that it receives.
+S is the number of rows that a rank sends, and R the number that it receives. A route is a (token, expert) pair.
 """
 
 from typing import Any, NamedTuple
@@ -64,19 +64,20 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
     def count(self, tokens: Tensor, routing: Routing, experts: LocalExperts) -> Tensor:
         """Tell every rank how many rows and routes this one has for each."""
         columns = self.placement.expert_to_owner(routing.expert_ids) + 1  # column 0 takes the ids that are -1
-        routes = columns.new_zeros(len(tokens), 1 + self.placement.ep_size)
-        routes = self.placement.for_each_rank(routes.scatter_add_(1, columns, torch.ones_like(columns))[:, 1:])
+        by_owner = columns.new_zeros(len(tokens), 1 + self.placement.ep_size)
+        by_owner.scatter_add_(1, columns, torch.ones_like(columns))
+        route_counts = self.placement.for_each_rank(by_owner[:, 1:])
         needs_grad = 0
         if torch.is_grad_enabled():
             needs_grad += NeedsGrad.TOKENS * tokens.requires_grad
             needs_grad += NeedsGrad.WEIGHTS * routing.weights.requires_grad
             needs_grad = needs_grad or NeedsGrad.EXPERTS * experts.need_grad()
         form = CallForm.of(tokens, routing)
-        return self.count_exchange.start(self.rows_for_each_rank(routes), routes.sum(0), needs_grad, form)
+        return self.count_exchange.start(self.rows_for_each_rank(route_counts), route_counts.sum(0), needs_grad, form)
 
-    def rows_for_each_rank(self, routes: Tensor) -> Tensor:
-        """`routes` [T, ranks] counts a token's experts on each rank. One row serves them all."""
-        return routes.count_nonzero(0)
+    def rows_for_each_rank(self, route_counts: Tensor) -> Tensor:
+        """`route_counts` [T, ranks] are a token's experts on each rank. One row serves them all."""
+        return route_counts.count_nonzero(0)
 
     def plan(self, tokens: Tensor, routing: Routing, counts: Tensor) -> DispatchHandle:
         """Sort the tokens by destination, and only then wait for the `counts`."""
@@ -88,7 +89,7 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
         return DispatchHandle(
             token_counts,
             AllToAll(self.group, send_counts, receive_counts),
-            permutation.row_to_token()[: sum(send_counts)],
+            permutation.row_to_token(sum(send_counts)),
             permutation.slot_to_row,
             top_k=routing.expert_ids.shape[1],
         )
@@ -122,7 +123,8 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
         """On the receiver: `rows` [R, H] and `routes` [R, 2k], or both in `rows`."""
         k = handle.top_k
         if routes is None:
-            rows, routes = rows.split_with_sizes([rows.shape[1] - 2 * k, 2 * k], dim=1)
+            parts = rows.split_with_sizes([rows.shape[1] - 2 * k, 2 * k], dim=1)
+            rows, routes = (part.clone() for part in parts)  # a hook on the experts may reshape them, or write to them
         expert_ids = self.placement.expert_to_local(routes.detach()[:, k:].long() - 1)
         num_routes = int(handle.counts.routes[:, self.placement.rank].sum())
         return Received(rows, expert_ids, routes[:, :k], min(num_routes, expert_ids.numel()))

@@ -45,7 +45,10 @@ class Dispatcher(ABC, Generic[Handle]):
     def dispatch(
         self, tokens: Tensor, routing: Routing, experts: LocalExperts, counts: Tensor | None = None
     ) -> tuple[Arrival, Handle]:
-        """Start sending `tokens` [T, H] to their experts' ranks. `counts` are from `count`, if the caller used that."""
+        """Start sending `tokens` [T, H] to their experts' ranks. `counts` are from `count`, if the caller used that.
+
+        The ranks tell each other whether their `experts` need gradients. Bounded passes also run them.
+        """
 
     @abstractmethod
     def combine(self, rows: Tensor, handle: Handle) -> Tensor:

@@ -8,7 +8,7 @@ from tests.ranks import run_on
 from tests.tensors import assert_near, gradients, randn
 from tests.unit_tests.megatron.test_layer import both_layers
 from tests.unit_tests.megatron.test_options import BASE, SHARED
-from tests.unit_tests.token_dispatcher.test_all_to_all import count_syncs
+from tests.unit_tests.token_dispatcher.test_all_to_all import count_syncs, narrow_weights
 
 
 def stages(layer, x):
@@ -100,6 +100,18 @@ def _as_if_replayed(ep, fields):
 )
 def test_dispatch_has_the_only_sync_and_needs_only_the_tensors_from_preprocess(ep, fields):
     assert run_on(ep, _as_if_replayed, ep, fields) == [(0, int(ep > 1))] * ep
+
+
+def _with_16_bit_weights():
+    layer, _ = both_layers(2, BASE)
+    layer.router.register_forward_hook(narrow_weights)
+    x = randn(401, 2, 16)
+    *_, y = stages(layer, x)
+    assert_near(y, layer(x)[0])
+
+
+def test_counts_past_256_survive_beside_16_bit_weights():
+    run_on(2, _with_16_bit_weights)
 
 
 def _with_a_copy():

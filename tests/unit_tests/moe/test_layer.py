@@ -1,9 +1,12 @@
 import copy
 import dataclasses
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import moekit
 from tests.ranks import device
@@ -105,6 +108,20 @@ def test_autocast(kind):
         actual = run(layer, x)
     assert actual["y"].dtype == torch.bfloat16
     assert_near(actual, expected, torch.bfloat16)
+
+
+@pytest.mark.parametrize("counted", ["forward", "backward"])
+def test_a_dispatch_mode_may_cover_one_pass_of_a_checkpoint(counted):
+    layer = make_layer(calculate_per_token_loss=True)
+    x = randn(9, 10, grad=True)
+    expected = run(layer, x)
+    layer.zero_grad()
+    with FlopCounterMode(display=False) if counted == "forward" else nullcontext():
+        y = checkpoint(layer, x, use_reentrant=False)
+    with FlopCounterMode(display=False) if counted == "backward" else nullcontext():
+        y.square().sum().backward()
+    assert_near({"y": y, "dx": x.grad, **gradients(layer)}, expected)
+    assert moekit.collect_stats(layer)[0].tokens_per_expert.sum() == 2 * 9 * 2
 
 
 def test_trains_after_inference_mode_and_a_copy():

@@ -183,10 +183,17 @@ def test_bias_sways_the_choice_and_learns():
 
 @pytest.mark.parametrize(
     ("field", "value"),
-    [("moe_router_pre_softmax", False), ("moe_router_load_balancing_type", "fair"), ("moe_input_jitter_eps", -1)],
+    [
+        ("moe_router_pre_softmax", False),
+        ("moe_router_load_balancing_type", "fair"),
+        ("moe_input_jitter_eps", -1),
+        ("activation_func_clamp_value", -1),
+        ("moe_latent_size", 4),  # which the config did not have
+    ],
 )
 def test_a_live_change_is_checked_too(field, value):
     router = top_1()
+    router(tensor([A]))
     setattr(router.config, field, value)
     with pytest.raises(ValueError, match=field):
         router(tensor([A]))

@@ -285,6 +285,39 @@ def test_one_exchange_of_counts_and_one_host_sync(hidden_size, input_trains, coa
         assert (syncs, widths) == (1, [1, *outward, hidden_size])
 
 
+def narrow_weights(router, arguments, routing):
+    return moekit.Routing(routing.expert_ids, routing.weights.bfloat16())
+
+
+def _with_16_bit_weights():
+    config = dataclasses.replace(CONFIG, num_moe_experts=600, moe_aux_loss_coeff=0.0)
+    layers = [make_layer(config, group) for group in (dist.group.WORLD, None)]
+    x = randn(30, 6)
+    for layer in layers:
+        layer.router.register_forward_hook(narrow_weights)
+    assert_near(layers[0](x), layers[1](x))
+
+
+def test_ids_past_256_survive_beside_16_bit_weights():
+    run_on(2, _with_16_bit_weights)
+
+
+def _with_a_hook_that_writes():
+    def double_rows(experts, arguments):
+        arguments[0].view(-1).mul_(2)
+
+    split = make_layer(CONFIG, dist.group.WORLD)
+    whole = make_layer(CONFIG, None)
+    split.experts.register_forward_pre_hook(double_rows)
+    whole.experts.register_forward_pre_hook(lambda _, arguments: (2 * arguments[0], *arguments[1:]))
+    x = randn(9, 6, grad=True)
+    assert_near(*(torch.autograd.grad(layer(x).square().sum(), x)[0] for layer in (split, whole)))
+
+
+def test_a_hook_on_the_experts_may_reshape_their_rows_and_write_to_them():
+    run_on(2, _with_a_hook_that_writes)
+
+
 def _rows_of_z():
     layer, shapes = make_layer(CONFIG, dist.group.WORLD), []
     torch.manual_seed(dist.get_rank())
