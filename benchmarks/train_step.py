@@ -11,8 +11,6 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-import torch.distributed as dist
-
 from moekit.cli.launcher import Worker, launch
 from moekit.cli.train.command import train
 from moekit.cli.train.corpus import prepare_corpus
@@ -38,12 +36,11 @@ def step_seconds() -> dict[str, float]:
 def _time_steps(jobs: list[Job], worker: Worker) -> Iterator[dict[str, float]]:
     from megatron.core import parallel_state
 
-    from moekit.cli.train.rank import process_group
+    from moekit.cli.train.rank import launched_process_group
     from moekit.cli.train.trainer import Trainer
     from moekit.megatron import cpu_host
 
-    store = dist.FileStore(str(worker.folder / "store"))
-    with process_group("cpu", store=store, rank=worker.rank, world_size=worker.world_size), cpu_host(), quietly():
+    with launched_process_group("cpu", worker), cpu_host(), quietly():
         parallel_state.initialize_model_parallel(**jobs[0].layout.sizes())
         trainers = {job.settings.layer: Trainer(job) for job in jobs}
         times: dict[str, list[float]] = {layer: [] for layer in trainers}

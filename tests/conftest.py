@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+from moekit.cli.launcher.worker import use_batch_scheduling
 from tests import ranks
 
 settings.register_profile(
@@ -25,8 +26,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     gc.set_threshold(ranks.OBJECTS_BETWEEN_COLLECTIONS)
-    # Inherited by all ranks. Otherwise gloo's threads preempt the holder of a lock, and spin until their turn ends.
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    use_batch_scheduling()  # which all ranks inherit
     if config.getoption("--require-gpu", False) and not torch.cuda.is_available():
         raise pytest.UsageError("--require-gpu was given, but torch sees no GPU")
     if not torch.cuda.is_available():

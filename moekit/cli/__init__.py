@@ -1,4 +1,4 @@
-"""The `moekit` command. Each module here is one subcommand."""
+"""The `moekit` command. A subcommand is a package or module of its name, and `launcher` starts their ranks."""
 
 import sys
 from typing import Annotated

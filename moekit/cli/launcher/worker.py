@@ -33,6 +33,24 @@ class Worker:
         """Say what a failure from now on should be put down to."""
         post(self.folder / f"activity-{self.rank}", activity)
 
+    def take_own_cores(self) -> None:
+        """If there is one for each thread of each rank. Threads that start later, such as gloo's, stay on them."""
+        if sys.platform != "linux":
+            return
+        cores = sorted(os.sched_getaffinity(0))
+        share = len(cores) // self.world_size
+        if share >= torch.get_num_threads():
+            with suppress(OSError):  # a sandbox may forbid it
+                os.sched_setaffinity(0, cores[self.rank * share : (self.rank + 1) * share])
+        use_batch_scheduling()
+
+
+def use_batch_scheduling() -> None:
+    """By default gloo's threads preempt the holder of a lock, and spin on it until their turn ends."""
+    with suppress(OSError):
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
 
 def post(path: Path, value: object) -> None:
     """A reader finds the whole value or none."""

@@ -152,10 +152,10 @@ def _start_ranks(job: "Job") -> None:
 
 
 def _threads(world_size: int) -> int:
-    """For each rank. As under torchrun, OMP_NUM_THREADS is not shared out."""
+    """For each rank. As under torchrun, a number that the user has set is not shared out."""
     import torch
 
-    if "OMP_NUM_THREADS" in os.environ:
+    if {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys():
         return torch.get_num_threads()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(cores // world_size, 1)

@@ -2,11 +2,10 @@
 
 import math
 import os
-import sys
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -37,29 +36,24 @@ def process_group(device: str, **rendezvous: Any) -> Iterator[None]:
         if local_rank >= gpus:
             raise RunError(f"Each rank needs a GPU, but this machine has {gpus}. Use fewer, or --device cpu.")
         torch.cuda.set_device(local_rank)
-    elif sys.platform == "linux":
-        _keep_ranks_apart()
     dist.init_process_group("nccl" if device == "cuda" else "gloo", **rendezvous)
     yield
     dist.destroy_process_group()  # not after an error, when it could wait for ranks that are gone
 
 
-def _keep_ranks_apart() -> None:
-    """Give this rank its own cores, if there is one for each thread. gloo's threads inherit them, and the policy."""
-    cores = sorted(os.sched_getaffinity(0))
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    rank = int(os.environ.get("LOCAL_RANK", 0))
-    if len(cores) >= ranks * torch.get_num_threads():
-        os.sched_setaffinity(0, cores[rank * len(cores) // ranks : (rank + 1) * len(cores) // ranks])
-    # Under the default policy gloo's threads preempt the holder of a lock, and spin on it until their turn ends.
-    with suppress(PermissionError):  # a process that was started as idle may not raise itself
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+@contextmanager
+def launched_process_group(device: str, worker: Worker) -> Iterator[None]:
+    """The same for a rank that `moekit train` has started itself, and so may place."""
+    if device == "cpu":
+        worker.take_own_cores()
+    store = dist.FileStore(str(worker.folder / "store"))
+    with process_group(device, store=store, rank=worker.rank, world_size=worker.world_size):
+        yield
 
 
 def join_and_train(job: Job, worker: Worker) -> None:
-    """The work of a rank that `moekit train` has started itself. Its results are in the run folder."""
-    store = dist.FileStore(str(worker.folder / "store"))
-    with process_group(job.device, store=store, rank=worker.rank, world_size=worker.world_size):
+    """The results are in the run folder."""
+    with launched_process_group(job.device, worker):
         train(job)
 
 

@@ -11,7 +11,7 @@ from moekit.io.run_folder import METRICS_FILE, read_header, saved_steps
 
 # None of these changes what a checkpoint holds. The data may move, and is known by its fingerprint.
 _MAY_CHANGE = {"out", "resume", "data", "tokenizer", "steps", "eval_every", "save_every", "sample_tokens"}
-_MAY_CHANGE |= {"layer", "backend", "device", "micro_batch_size"}
+_MAY_CHANGE |= {"layer", "backend", "device", "micro_batch_size", "encoding"}
 
 
 def resumed_settings(settings: Settings, given: Collection[str]) -> Settings:

@@ -40,6 +40,26 @@ def test_rank_0s_results_come_in_order_and_signal_handlers_stay():
     assert list(map(signal.getsignal, STOP_SIGNALS)) == handlers
 
 
+def _places_itself(threads, policy, worker):
+    torch.set_num_threads(threads)
+    os.sched_setscheduler(0, policy, os.sched_param(0))
+    worker.take_own_cores()
+    _join(worker)
+    places = [None] * worker.world_size
+    dist.all_gather_object(places, (os.sched_getaffinity(0), os.sched_getscheduler(0)))
+    yield places
+
+
+def test_ranks_take_their_own_cores_only_if_there_are_enough_and_keep_a_chosen_policy():
+    cores = os.sched_getaffinity(0)
+    size = min(len(cores), 2)
+    (apart,) = forked(partial(_places_itself, 1, os.SCHED_OTHER), size)
+    assert sum(len(own) for own, _ in apart) == len(set().union(*(own for own, _ in apart)))
+    assert {policy for _, policy in apart} == {os.SCHED_BATCH}
+    (crowded,) = forked(partial(_places_itself, len(cores), os.SCHED_IDLE), 2)
+    assert crowded == [(cores, os.SCHED_IDLE)] * 2
+
+
 def _hangs_with_a_child(worker):
     child = subprocess.Popen(["sleep", "600"])
     yield os.getpid(), child.pid
