@@ -4,6 +4,8 @@ VENV ?= .venv
 ARGS ?=
 # Further requirements, such as 'torch==2.11.*'.
 WITH ?=
+# What test-slow runs, as an expression of pytest's markers.
+SLOW ?= slow or exhaustive
 
 BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2
@@ -23,7 +25,7 @@ test: $(READY)
 	$(PYTEST) --dist worksteal -m 'not slow and not exhaustive' $(ARGS)
 
 test-slow: $(READY)
-	$(PYTEST) --dist loadfile -m 'slow or exhaustive' $(ARGS)
+	$(PYTEST) --dist loadfile -m '$(SLOW)' $(ARGS)
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest --require-gpu $(ARGS)
