@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from moekit.cli.bench.meters import held_bytes, peak_bytes
-from tests.ranks import device
+from tests.ranks import close_all, device, run_on
 
 MIB = 2**20
 
@@ -41,10 +41,15 @@ def wasteful(x: torch.Tensor) -> torch.Tensor:
     return x.clone()
 
 
-def test_peak_sees_inside_ops_and_forgets_earlier_peaks():
+def _peak_after_a_higher_one():
     wasteful(torch.ones(1))
     torch.ones(160 * MIB, dtype=torch.uint8)
-    peak = peak_bytes(lambda: wasteful(torch.ones(1)), torch.device("cpu"))
+    return peak_bytes(lambda: wasteful(torch.ones(1)), torch.device("cpu"))
+
+
+def test_peak_sees_inside_ops_and_forgets_earlier_peaks():
+    close_all()  # for a new process. In a heap that other tests have left with large holes, freed blocks stay resident
+    (peak,) = run_on(1, _peak_after_a_higher_one)
     if peak is None:
         pytest.skip("this kernel cannot reset its high-water mark")
     assert peak / MIB == pytest.approx(88, abs=6)
