@@ -1,4 +1,5 @@
-# Every target builds its own environment. PYTHON=python3.12 chooses the interpreter, and ARGS passes flags on.
+# Every target but test-gpu builds its own environment.
+# PYTHON=python3.12 chooses the interpreter, and ARGS passes flags on.
 PYTHON ?= python3
 VENV ?= .venv
 ARGS ?=
@@ -8,7 +9,8 @@ WITH ?=
 SLOW ?= slow or exhaustive
 
 BIN := $(VENV)/bin
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2
+# Everything is installed there, so a missing package is an error and skips no test.
+PYTEST := MOEKIT_REQUIRE_ALL=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2
 # Training needs only the package. All else needs the dev extra too.
 RUNNABLE := $(VENV)/.runnable
 READY := $(VENV)/.installed
@@ -27,8 +29,11 @@ test: $(READY)
 test-slow: $(READY)
 	$(PYTEST) --dist loadfile -m '$(SLOW)' $(ARGS)
 
-test-gpu: $(READY)
-	$(BIN)/python -m pytest --require-gpu $(ARGS)
+# In the environment of $(PYTHON), as it is. Nothing is installed.
+test-gpu:
+	@$(PYTHON) -c 'import pytest, tomllib' 2>/dev/null || { echo "The test suite needs Python 3.11 or newer with \
+	pytest, hypothesis, torch, triton and numpy. To choose another than $(PYTHON), pass PYTHON=..." >&2; exit 1; }
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest --require-gpu -ra $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

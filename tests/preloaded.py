@@ -1,13 +1,24 @@
-"""What the process that ranks are forked from imports once, since each rank would take seconds to."""
+"""What makes a process fit to be a rank on the CPU. Such ranks are forked from a process that has imported this."""
 
 import gc
 import importlib
+import os
+from contextlib import suppress
 
-from tests.ranks import OBJECTS_BETWEEN_COLLECTIONS
+from tests import environment
 
-gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
-for name in ("tests.megatron_setup", "hypothesis.strategies", "moekit.sharding", "peft", "pytest"):
-    importlib.import_module(name)
-for family in ("bloom", "llama", "mixtral", "qwen3_moe"):
-    importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+# Before the imports below, which look for all of these.
+os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+environment.hide(environment.GPU_ONLY)
+environment.hide_unsupported()
+
+# Each rank would take seconds to import these.
+FAMILIES = ("bloom", "llama", "mixtral", "qwen3_moe")
+MODULES = ["tests.megatron_setup", "hypothesis.strategies", "moekit.sharding", "peft"]
+MODULES += [f"transformers.models.{family}.modeling_{family}" for family in FAMILIES]
+
+gc.set_threshold(importlib.import_module("tests.ranks").OBJECTS_BETWEEN_COLLECTIONS)
+for name in MODULES:
+    with suppress(ModuleNotFoundError):  # a test that needs it will say so
+        importlib.import_module(name)
 gc.freeze()  # or each rank's collector would walk, and so copy, all of it

@@ -3,18 +3,21 @@
 A group of ranks serves a whole folder of tests, because starting one and warming it up cost more than most tests do.
 """
 
+import importlib
 import io
 import multiprocessing
 import os
 import tempfile
 import traceback
 import warnings
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from multiprocessing.connection import wait
 
-import psutil
+import pytest
 import torch
 import torch.distributed as dist
+
+from tests import environment
 
 TIMEOUT = 180  # seconds, after which a test counts as hung
 OBJECTS_BETWEEN_COLLECTIONS = 100_000  # at Python's own threshold, imports and tracing spend long in the collector
@@ -24,12 +27,21 @@ _groups = {}
 
 def run_on(size, function, *args, **kwargs):
     """Call a module-level function on each of `size` ranks, and return their results in order."""
-    if size not in _groups:
-        _groups[size] = _Group(size)
+    return _run(size, torch.cuda.device_count() >= size, function, args, kwargs)
+
+
+def run_on_cpu(size, function, *args, **kwargs):
+    """As `run_on`, but never on GPUs."""
+    return _run(size, False, function, args, kwargs)
+
+
+def _run(size, on_gpus, function, args, kwargs):
+    if (size, on_gpus) not in _groups:
+        _groups[size, on_gpus] = _Group(size, on_gpus)
     try:
-        return _groups[size].run(function, args, kwargs)
+        return _groups[size, on_gpus].run(function, args, kwargs)
     except BaseException:
-        _groups.pop(size).close()  # the ranks that did not fail may be stuck in a collective
+        _groups.pop((size, on_gpus)).close()  # the ranks that did not fail may be stuck in a collective
         raise
 
 
@@ -52,17 +64,17 @@ def _dumps(value):
 
 
 def _loads(message):
-    return torch.load(io.BytesIO(message), weights_only=False)
+    """A rank on the CPU may be sent tensors from the tests' GPU."""
+    return torch.load(io.BytesIO(message), None if torch.cuda.is_available() else "cpu", weights_only=False)
 
 
 class _Group:
-    def __init__(self, size):
-        # A fork is quick, but CUDA does not survive one.
-        context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+    def __init__(self, size, on_gpus):
+        # A fork is quick, but CUDA does not survive one. The fork server is a new process, which sees no GPU.
+        context = multiprocessing.get_context("spawn" if on_gpus else "forkserver")
         context.set_forkserver_preload(["tests.preloaded"])
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
-        on_gpus = torch.cuda.device_count() >= size
         for rank in range(size):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(rank, size, on_gpus, self.folder.name, theirs))
@@ -79,18 +91,28 @@ class _Group:
             ready = wait(waiting, TIMEOUT)
             assert ready, f"ranks {[self.pipes.index(pipe) for pipe in waiting]} hung"
             for pipe in ready:
-                succeeded, results[pipe] = _loads(pipe.recv_bytes())
-                assert succeeded, f"rank {self.pipes.index(pipe)} failed:\n{results[pipe]}"
+                outcome, results[pipe] = _loads(pipe.recv_bytes())
+                if outcome == "skipped":
+                    pytest.skip(results[pipe])
+                assert outcome == "passed", f"rank {self.pipes.index(pipe)} failed:\n{results[pipe]}"
         return [results[pipe] for pipe in self.pipes]
 
     def close(self):
         for process in self.processes:
-            with suppress(psutil.NoSuchProcess):  # after a save, megatron-core 0.16.1 leaves a process behind
-                for child in psutil.Process(process.pid).children():
-                    child.kill()
+            _kill_children(process)
             process.kill()
             process.join()
         self.folder.cleanup()
+
+
+def _kill_children(process):
+    """After a save, megatron-core 0.16.1 leaves a process behind. Without psutil it cannot save."""
+    if not environment.lacking("psutil"):
+        import psutil
+
+        with suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(process.pid).children():
+                child.kill()
 
 
 def _share_one_gloo_thread():
@@ -107,19 +129,28 @@ def _share_one_gloo_thread():
     dist.distributed_c10d.ProcessGroupGloo = OnSharedDevice
 
 
+def _megatron_host(on_gpus):
+    if environment.lacking("megatron-core") and not environment.STRICT:
+        return nullcontext()
+    from moekit.megatron import cpu_host, torch_fallbacks
+
+    return torch_fallbacks() if on_gpus else cpu_host()
+
+
 def _serve(rank, size, on_gpus, folder, pipe):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     if on_gpus:
+        environment.hide_unsupported()
         torch.cuda.set_device(rank)
     else:
-        os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+        importlib.import_module("tests.preloaded")  # in case the fork server has not
         _share_one_gloo_thread()
-    from moekit.megatron import cpu_host, torch_fallbacks
+    host = _megatron_host(on_gpus)
 
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     dist.init_process_group("nccl" if on_gpus else "gloo", f"file://{folder}/store", rank=rank, world_size=size)
-    with torch_fallbacks() if on_gpus else cpu_host():
+    with host:
         while True:
             try:
                 message = pipe.recv_bytes()
@@ -127,7 +158,8 @@ def _serve(rank, size, on_gpus, folder, pipe):
                 return
             try:
                 function, args, kwargs = _loads(message)
-                reply = _dumps((True, function(*args, **kwargs)))
-            except BaseException:
-                reply = _dumps((False, traceback.format_exc()))
+                reply = _dumps(("passed", function(*args, **kwargs)))
+            except BaseException as error:
+                reason = environment.reason_to_skip(error)
+                reply = _dumps(("skipped", reason) if reason else ("failed", traceback.format_exc()))
             pipe.send_bytes(reply)

@@ -6,17 +6,24 @@ import subprocess
 import sys
 import time
 
-import psutil
 import pytest
+import torch
+
+from tests.environment import hiding_gpu_only
 
 MOEKIT = [sys.executable, "-m", "moekit"]
 SMALL = ["--layers=2", "--hidden-size=32", "--expert-size=32", "--seq-length=32", "--batch-size=8", "--sample-tokens=8"]
 ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "TRITON_INTERPRET": "0"}
 
 
-def start(*command, **options):
+def start(*command, environment=None, **options):
+    """Most commands have two ranks. If those will be on the CPU, they must not find Transformer Engine or Apex."""
+    command = list(map(str, command))
+    environment = ENVIRONMENT | (environment or {})
+    if torch.cuda.device_count() < 2 or {"cpu", "--device=cpu"} & set(command):
+        environment = hiding_gpu_only(environment)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen(list(map(str, command)), text=True, env=ENVIRONMENT, **pipes, **options)
+    return subprocess.Popen(command, text=True, env=environment, **pipes, **options)
 
 
 def finish(process):
@@ -39,6 +46,8 @@ def metrics(folder):
 
 
 def assert_gone(processes):
+    import psutil
+
     deadline = time.monotonic() + 10
     while time.monotonic() < deadline:
         try:

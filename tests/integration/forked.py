@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 
@@ -11,17 +10,15 @@ import torch
 
 import moekit.cli.train.rank
 import moekit.cli.train.report
-from tests.integration.commands import ENVIRONMENT, MOEKIT, finish
+from tests.environment import gpu_only_installed
+from tests.integration.commands import ENVIRONMENT, MOEKIT, finish, start
 
 
 def start_moekit(*arguments, cwd=None, environment=None):
-    """A process for `finish`. CUDA does not survive a fork, so with a GPU it is a new one."""
-    arguments = list(map(str, arguments))
-    environment = ENVIRONMENT | (environment or {})
-    if torch.cuda.is_available():
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen([*MOEKIT, *arguments], text=True, cwd=cwd, env=environment, **pipes)
-    return _Fork(arguments, cwd, environment)
+    """A process for `finish`. It is a new one where a fork would inherit CUDA, Transformer Engine or Apex."""
+    if torch.cuda.is_available() or gpu_only_installed():
+        return start(*MOEKIT, *arguments, cwd=cwd, environment=environment)
+    return _Fork(list(map(str, arguments)), cwd, ENVIRONMENT | (environment or {}))
 
 
 def run_moekit(*arguments, **options):

@@ -9,7 +9,7 @@ from moekit.cli.train.corpus import prepare_corpus
 from moekit.cli.train.job import plan_job
 from moekit.cli.train.trainer import Trainer
 from tests.megatron_setup import start
-from tests.ranks import run_on
+from tests.ranks import run_on_cpu
 from tests.tensors import assert_near
 
 SMALL = {"layers": 2, "hidden_size": 16, "expert_size": 12, "seq_length": 16, "batch_size": 4, "steps": 4}
@@ -21,7 +21,7 @@ def train(settings, tmp_path):
 
     def run(ranks, **flags):
         chosen = settings(data=tmp_path / "a.txt", **SMALL | flags)
-        return run_on(ranks, _train, chosen, prepare_corpus(chosen, tmp_path))[0]
+        return run_on_cpu(ranks, _train, chosen, prepare_corpus(chosen, tmp_path))[0]
 
     return run
 
