@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from moekit import checkpoint
+from tests.environment import need_hub
 from tests.integration.commands import finish, start
 from tests.ranks import run_on
 from tests.tensors import assert_near
 from tests.unit_tests.checkpoint.files import TRACKER, assert_same, load, random_model, save, states
-from tests.unit_tests.checkpoint.megatron_runs import logits
 
 # The command with the libraries that it must not need broken. It is killed as it opens the second rank's file.
 BROKEN = """
@@ -55,7 +55,10 @@ def test_it_runs_beside_broken_extras_and_a_kill_leaves_nothing_that_looks_whole
 
 @torch.no_grad()
 def test_smollm_has_its_logits_in_megatron_and_its_bits_back(tmp_path):
+    from tests.unit_tests.checkpoint.megatron_runs import logits
+
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    need_hub(name)
     source = Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "merges.txt"]))
     args = checkpoint.convert(source, tmp_path / "megatron", "torch_dist").target.args
     checkpoint.convert(tmp_path / "megatron", tmp_path / "back", "hf")

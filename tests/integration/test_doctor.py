@@ -10,10 +10,12 @@ from typer.testing import CliRunner
 from moekit.cli import app
 from moekit.cli.doctor import checks, launch
 from moekit.io.messages import RunError
+from tests.environment import needs
 from tests.integration import commands, flawed_checks
 
 
 @pytest.mark.slow
+@needs("transformers")
 def test_a_healthy_machine_without_megatron(tmp_path, monkeypatch):
     (tmp_path / "megatron.py").write_text("raise ImportError('hidden by this test')")
     monkeypatch.setitem(commands.ENVIRONMENT, "PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))

@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, MixtralForCausalLM
 
+from tests.environment import need_hub, needs
 from tests.integration.commands import metrics, succeed
 from tests.unit_tests.upcycle.models import upcycle
 
@@ -24,6 +25,7 @@ def torchrun_losses(example, *flags):
 @pytest.fixture(scope="module")
 def small_smollm(tmp_path_factory):
     """SmolLM2's tokenizer on a tiny model, since the real one takes minutes."""
+    need_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
     folder, tokenizer = (
         tmp_path_factory.mktemp("dense"),
         AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"),
@@ -36,11 +38,13 @@ def small_smollm(tmp_path_factory):
 
 
 @pytest.mark.slow
+@needs("megatron-core")
 def test_the_megatron_example_learns():
     losses = torchrun_losses("megatron_gpt.py")
     assert losses[-1] < losses[0] / 4
 
 
+@needs("accelerate", "matplotlib")
 def test_the_trainer_example_learns_and_logs_its_load(small_smollm, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["example", f"--model={small_smollm}", f"--out={tmp_path}", "--steps=4"])
     log = runpy.run_path(str(ROOT / "examples/upcycle_smollm.py"))["trainer"].state.log_history

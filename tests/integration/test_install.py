@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.environment import needs
 from tests.integration.commands import ENVIRONMENT, SMALL, metrics, succeed
 
 ROOT = Path(__file__).parents[2]
 OFFLINE = ["--no-index", "--no-build-isolation"]
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, needs("pip", "setuptools>=77", "typer", "rich")]
 
 
 @pytest.fixture
@@ -44,6 +45,7 @@ def _modules(folder):
     return {path.relative_to(folder) for path in (folder / "moekit").rglob("*.py")}
 
 
+@needs("megatron-core", "psutil", "matplotlib")
 def test_from_a_wheel(source, tmp_path):
     succeed(sys.executable, "-m", "pip", "wheel", *OFFLINE, "--no-deps", "--wheel-dir", tmp_path, source)
     (wheel,) = tmp_path.glob("moekit-*-py3-none-any.whl")

@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import moekit
+from tests.environment import need_hub
 from tests.ranks import device
 from tests.tensors import assert_near
 
@@ -20,6 +21,7 @@ from tests.tensors import assert_near
 )
 @torch.no_grad()
 def test_moefy_keeps_the_logits(name, kind, mlps):
+    need_hub(name)
     model = kind.from_pretrained(name, dtype=torch.float32).to(device())
     text = "translate English to German: The house by the river is wonderful."
     ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids.to(device())

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer, MixtralForCausalLM
 
+from tests.environment import need_hub
 from tests.tensors import assert_near
 from tests.unit_tests.upcycle.conftest import one_thread  # noqa: F401
 from tests.unit_tests.upcycle.models import load, upcycle
@@ -22,6 +23,7 @@ def peak_memory():
 
 
 def test_smollm2_keeps_its_logits_and_is_streamed(tmp_path, capsys):
+    need_hub(MODEL)
     out = tmp_path / "moe"
     peak_memory()
     before = peak_memory()

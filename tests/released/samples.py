@@ -20,8 +20,11 @@ from tests.ranks import close_all, device, run_on
 from tests.released import surface
 
 TOKENS = torch.tensor([[1, 5, 2, 7, 3], [6, 0, 4, 4, 2]])
-RUN_ARCHIVE = f"run-on-megatron-{metadata.version('megatron-core')[:4]}"
 RESUME = ("train", "--out=run", "--resume", "--steps=4", "--device=cpu")
+
+
+def run_archive():
+    return f"run-on-megatron-{metadata.version('megatron-core')[:4]}"
 
 
 def converted_llama():
@@ -117,7 +120,7 @@ def record():
         folder.mkdir()
         (folder / "surface.json").write_text(surface.as_json(surface.describe()))
         _archive(_write_samples, folder / "samples")
-    _archive(_write_run, folder / RUN_ARCHIVE)
+    _archive(_write_run, folder / run_archive())
 
 
 if __name__ == "__main__":

@@ -15,9 +15,8 @@ from moekit.cli.bench.report import as_json
 from moekit.cli.bench.results import Figures, Result, Row
 from moekit.cli.bench.workloads import Workload
 from tests.integration.commands import metrics
-from tests.integration.forked import run_moekit
 from tests.ranks import run_on
-from tests.released.samples import RESUME, RUN_ARCHIVE, TOKENS, losses_of_two_steps, shard_mixtral
+from tests.released.samples import RESUME, TOKENS, losses_of_two_steps, run_archive, shard_mixtral
 from tests.tensors import assert_near
 
 RELEASE = Path(__file__).with_name("0.1.0")
@@ -45,7 +44,9 @@ def test_values_are_saved_under_the_names_that_safe_globals_has_to_find(tmp_path
 
 
 def test_a_run_resumes_to_the_same_steps(tmp_path):
-    shutil.unpack_archive(RELEASE / f"{RUN_ARCHIVE}.zip", tmp_path)
+    from tests.integration.forked import run_moekit
+
+    shutil.unpack_archive(RELEASE / f"{run_archive()}.zip", tmp_path)
     status, _, err = run_moekit(*RESUME, "--encoding=utf-8", cwd=tmp_path)
     assert status == 0, err
     resumed = map(json.loads, (tmp_path / "resumed.jsonl").read_text().splitlines())

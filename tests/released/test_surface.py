@@ -8,10 +8,7 @@ from typing import Annotated, Literal, NamedTuple
 import pytest
 import torch
 import typer
-from megatron.core.transformer.spec_utils import ModuleSpec
 
-import moekit.megatron
-from moekit.megatron.compat import open_slot
 from tests.released import surface
 
 RELEASES = sorted(Path(__file__).parent.glob("*/surface.json"))
@@ -25,6 +22,10 @@ def test_nothing_that_was_released_is_broken():
 
 
 def test_the_ready_spec_is_a_layer_with_moekits_mlp():
+    from megatron.core.transformer.spec_utils import ModuleSpec
+
+    import moekit.megatron
+    from moekit.megatron.compat import open_slot
     from moekit.megatron.ready import gpt_layer_spec
 
     assert isinstance(gpt_layer_spec, ModuleSpec)

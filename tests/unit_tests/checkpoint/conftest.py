@@ -2,12 +2,11 @@ import sys
 
 import pytest
 
-from moekit.cli import main
-
 
 @pytest.fixture
 def command(monkeypatch, capsys):
     """Runs `moekit checkpoint` in this process, and returns (exit status, stdout, stderr)."""
+    from moekit.cli import main  # a conftest has to load without typer
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["moekit", "checkpoint", *map(str, arguments)])

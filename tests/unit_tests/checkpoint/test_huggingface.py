@@ -11,7 +11,6 @@ from moekit import checkpoint
 from tests.ranks import run_on
 from tests.tensors import assert_near
 from tests.unit_tests.checkpoint.files import assert_same, random_model, save, states
-from tests.unit_tests.checkpoint.megatron_runs import EP, MODEL, logits, train_and_save
 
 SIZES = {
     **{"hidden_size": 16, "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2},
@@ -53,6 +52,8 @@ def weights(folder):
     ],
 )
 def test_the_same_logits_in_megatron_and_the_same_bits_back(tmp_path, family, stacked, to, layout):
+    from tests.unit_tests.checkpoint.megatron_runs import logits
+
     expected = _save(tmp_path / "hf", family, stacked)
     args = checkpoint.convert(tmp_path / "hf", tmp_path / "megatron", to, **layout).target.args
     for ours in (False, True)[: 1 + (family != "llama")]:
@@ -85,6 +86,8 @@ def test_a_config_from_megatrons_arguments_alone(tmp_path, family, fields):
 @pytest.mark.filterwarnings("ignore:Initializing zero-element")
 @torch.no_grad()
 def test_a_model_that_megatron_trained_has_its_logits_in_transformers(tmp_path):
+    from tests.unit_tests.checkpoint.megatron_runs import EP, MODEL, logits, train_and_save
+
     model = MODEL | {"num_layers": 2, "normalization": "RMSNorm", "position_embedding_type": "rope", EP: 2}
     model |= {"vocab_size": 31, "layernorm_epsilon": 0.01, "moe_router_topk": 2, "moe_router_pre_softmax": True}
     run_on(2, train_and_save, tmp_path / "megatron", model)

@@ -9,7 +9,6 @@ import torch
 
 from moekit import checkpoint
 from moekit.checkpoint.arguments import EP, ETP, TP
-from moekit.megatron.compat import IS_NEW
 from tests.unit_tests.checkpoint.files import random_model, save, states
 from tests.unit_tests.checkpoint.test_huggingface import MODELS, _save
 
@@ -62,9 +61,12 @@ def test_arguments_are_honoured_or_refused(tmp_path):
     assert checkpoint.read(tmp_path / "back").args["layernorm_epsilon"] == 0.5
 
 
-@pytest.mark.skipif(not IS_NEW, reason="megatron-core 0.16.1 ships no argument parser")
 @pytest.mark.parametrize("family", MODELS)
 def test_megatron_parses_the_printed_flags_to_the_models_arguments(tmp_path, family):
+    from moekit.megatron.compat import IS_NEW
+
+    if not IS_NEW:
+        pytest.skip("megatron-core 0.16.1 ships no argument parser")
     from megatron.training.arguments import add_megatron_arguments
 
     _save(tmp_path / "hf", family)

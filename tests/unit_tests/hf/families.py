@@ -9,6 +9,7 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
+from tests.environment import need
 from tests.ranks import device
 from tests.tensors import gradients
 
@@ -55,6 +56,8 @@ FAMILIES = {
 
 def tiny_model(family, **options):
     """With eager experts, and every parameter drawn large enough to matter."""
+    if family in ("aria_text", "ergo"):  # in 5.17 the first has no experts in the registry, and the second is absent
+        need("transformers>=5.27")
     defaults = AutoConfig.for_model(family)
     known = {name: value for name, value in SIZES.items() if hasattr(defaults, name)}
     config = AutoConfig.for_model(family, **known | FAMILIES.get(family, {}) | options)

@@ -8,10 +8,12 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import moekit
-from moekit.cli.train.report import write_report
+from tests.environment import needs
 from tests.ranks import device
 from tests.tensors import assert_near
 from tests.unit_tests.conversion.models import batch, dense, disturb
+
+pytestmark = needs("accelerate")
 
 BIASED = {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
 
@@ -82,6 +84,8 @@ class Reporter(TrainerCallback):
 
 
 def test_the_log_and_the_report(tmp_path):
+    from moekit.cli.train.report import write_report
+
     (tmp_path / "metrics.jsonl").write_text('{"earlier": 1}\n')
     options = {"logging_steps": 500, "max_steps": 3, "eval_strategy": "steps", "eval_steps": 2}
     trainer = trainer_for(converted(gate="noisy"), tmp_path, callbacks=[reporter := Reporter()], **options)

@@ -11,9 +11,12 @@ from transformers.distributed import DistributedConfig
 
 from moekit.cli.bench.meters import sent_bytes
 from moekit.hf import register
+from tests.environment import needs
 from tests.ranks import device, run_on
 from tests.tensors import assert_near, randn
 from tests.unit_tests.hf.families import EXPERTS, HIDDEN, K, some_text, tiny_model, train_step
+
+pytestmark = needs("transformers>=5.27")
 
 OWN_BATCHES, ONE_BATCH = {"fsdp_size": 2}, {"tp_size": 2, "tp_plan": {}}
 

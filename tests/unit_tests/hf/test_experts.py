@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from moekit.hf import register
+from tests.environment import need, needs
 from tests.ranks import device
 from tests.tensors import assert_near, gradients, poisoned_memory, randn
 from tests.unit_tests.hf.families import EXPERTS, HIDDEN, K, experts_classes, tiny_experts
@@ -20,6 +21,8 @@ def _registered():
 
 
 def make(name, **options):
+    if name not in CLASSES:
+        need("transformers>=5.27")
     return tiny_experts(CLASSES[name], name, **options)
 
 
@@ -48,6 +51,7 @@ def assert_matches_eager(experts, inputs, dtype=torch.float32, call=None):
     return actual
 
 
+@needs("transformers>=5.27")
 def test_the_registry_was_found():
     assert len(CLASSES) >= 74
 

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from moekit.hf import register
@@ -57,6 +56,8 @@ def test_generate_after_from_pretrained(family, tmp_path):
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 def test_lora_on_the_experts_trains(family):
+    from peft import LoraConfig, get_peft_model
+
     targets = ["experts.gate_up_proj", "experts.down_proj"]
     config = LoraConfig(r=2, target_modules=[], target_parameters=targets, init_lora_weights=False)
     model, text = get_peft_model(tiny_model(family), config), some_text()

@@ -1,10 +1,10 @@
 import sys
 
 import pytest
-from transformers.distributed.expert_parallel import EPImplementationInterface
 from transformers.integrations.moe import ExpertsInterface
 
 from moekit.hf import register
+from tests.environment import needs
 
 
 def test_without_transformers(monkeypatch):
@@ -19,7 +19,10 @@ def test_with_a_version_that_takes_only_its_own_experts(monkeypatch):
         register()
 
 
+@needs("transformers>=5.27")
 def test_without_the_dispatchers_registry_the_experts_still_register(monkeypatch):
+    from transformers.distributed.expert_parallel import EPImplementationInterface
+
     for registry in (ExpertsInterface, EPImplementationInterface):
         monkeypatch.setattr(registry, "_global_mapping", {})
     monkeypatch.setitem(sys.modules, "transformers.distributed.expert_parallel", None)

@@ -14,6 +14,7 @@ from megatron.core.extensions.transformer_engine import HAVE_TE
 from torch.distributed import DeviceMesh
 
 from moekit.megatron.host import _TorchWithOneDevice
+from tests.environment import needs
 from tests.megatron_setup import SEQUENCE, VOCAB, build_gpt, make_config, start
 from tests.ranks import device, run_on
 from tests.tensors import assert_near
@@ -69,6 +70,7 @@ def _gradient_shards(ep, tp, fusion):
     assert placements[0] == placements[1]
 
 
+@needs("einops")
 @pytest.mark.parametrize(("ep", "tp", "fusion"), [(1, 1, False), (2, 1, True), (1, 2, False)])
 def test_gradient_shards_match_stock(ep, tp, fusion):
     run_on(4, _gradient_shards, ep, tp, fusion)

@@ -5,7 +5,6 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-import peft
 import pytest
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -94,6 +93,8 @@ def test_what_is_sharded_or_tied_already():
 
 
 def _lora(mesh):
+    import peft
+
     wrapped = peft.get_peft_model(build("LlamaForCausalLM"), peft.LoraConfig(r=2, init_lora_weights=False))
     assert_refused("Pass the PEFT model's get_base_model()", wrapped, mesh)
     reference, batch = wrapped.get_base_model(), batch_for("ForCausalLM")

@@ -2,13 +2,13 @@ import inspect
 
 import pytest
 
-from moekit.cli.train.command import train
-from moekit.cli.train.settings import Settings
-
 
 @pytest.fixture
 def settings(tmp_path):
     """Makes the settings of `moekit train --device cpu`, with some flags changed."""
+    from moekit.cli.train.command import train  # a conftest has to load without typer
+    from moekit.cli.train.settings import Settings
+
     defaults = {
         name: parameter.default for name, parameter in inspect.signature(train).parameters.items() if name != "context"
     }

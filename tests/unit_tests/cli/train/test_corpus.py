@@ -3,13 +3,11 @@ import gc
 import numpy as np
 import pytest
 import torch
-from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 from moekit.cli.train import tokenizer
 from moekit.cli.train.corpus import prepare_corpus
 from moekit.io.messages import RunError
+from tests.environment import needs
 
 
 def all_tokens(corpus):
@@ -17,6 +15,8 @@ def all_tokens(corpus):
 
 
 def write_indexed(prefix, documents, dtype=np.uint16):
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
     builder = IndexedDatasetBuilder(f"{prefix}.bin", dtype=dtype)
     for document in documents:
         builder.add_document(torch.tensor(document), [len(document)])
@@ -33,6 +33,9 @@ def test_bytes_with_an_end_mark_after_each_document(settings, tmp_path):
 
 
 def test_a_hugging_face_folder(settings, tmp_path, monkeypatch):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
     words = Tokenizer(models.WordLevel({"?": 0, "<end>": 1, "one": 2, "three": 3}, unk_token="?"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>").save_pretrained(tmp_path / "words")
@@ -44,6 +47,7 @@ def test_a_hugging_face_folder(settings, tmp_path, monkeypatch):
     assert (all_tokens(corpus), corpus.vocab_size) == ([2, 3, 2, 0, 3, 3, 2, 1], 4)
 
 
+@needs("transformers")
 def test_a_folder_without_a_tokenizer(tmp_path):
     with pytest.raises(RunError, match="Cannot load --tokenizer"):
         tokenizer.load_tokenizer(str(tmp_path))
