@@ -12,6 +12,7 @@ import sys
 import tempfile
 import tomllib
 from importlib import metadata, util
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import pytest
@@ -106,7 +107,8 @@ def lacking(requirement):
     # NVIDIA's containers have versions such as 2.11.0a0, which must count as 2.11.
     if version and choices and not any(Version(version).base_version in each for each in choices):
         return f"needs {label}, and {version} is installed"
-    if not util.find_spec(OPTIONAL.get(wanted.name, wanted.name)):
+    # Not through the import hooks: setuptools' own would break torch.compile once it is asked about pip.
+    if not version and not PathFinder.find_spec(OPTIONAL.get(wanted.name, wanted.name)):
         return f"needs {label}, which is not installed"
     return None
 
@@ -127,6 +129,7 @@ def needs(*requirements):
 
 def need(requirement):
     """As `needs`, from inside a test."""
+    __tracebackhide__ = True  # so that the skip is reported at the caller
     if not STRICT and (reason := lacking(requirement)):
         pytest.skip(reason)
 
@@ -144,6 +147,7 @@ def reason_to_skip(error):
 
 def need_hub(model):
     """Skip unless the model hub answers. Its client would try again for minutes."""
+    __tracebackhide__ = True
     if not STRICT and (problem := _hub_problem()):
         pytest.skip(f"needs {model} from the model hub, which cannot be reached: {problem}")
 

@@ -30,9 +30,6 @@ def test_fails():
 @pytest.fixture
 def lenient(monkeypatch):
     monkeypatch.setattr(environment, "STRICT", False)
-    environment.lacking.cache_clear()
-    yield
-    environment.lacking.cache_clear()
 
 
 def run_suite(folder, *launcher):
@@ -75,15 +72,15 @@ def test_one_error_names_all_that_is_required(tmp_path):
 
 
 def test_a_missing_package_skips_unless_all_are_required(lenient, monkeypatch):
-    monkeypatch.setitem(sys.modules, "peft", None)
+    monkeypatch.setitem(environment.OPTIONAL, "absent-package", "absent")
     with pytest.raises(ImportError) as caught:
-        importlib.import_module("peft.tuners")
-    assert environment.reason_to_skip(caught.value) == "needs peft, which is not installed"
-    assert environment.needs("pytest", "peft").args == (True,)
+        importlib.import_module("absent.part")
+    assert environment.reason_to_skip(caught.value) == "needs absent-package, which is not installed"
+    assert environment.needs("pytest", "absent-package").args == (True,)
 
     monkeypatch.setattr(environment, "STRICT", True)
     assert environment.reason_to_skip(caught.value) is None
-    assert environment.needs("pytest", "peft").args == (False,)
+    assert environment.needs("pytest", "absent-package").args == (False,)
 
 
 def test_a_hub_that_refuses_skips_by_the_models_name(lenient, monkeypatch):

@@ -8,7 +8,7 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import moekit
-from tests.environment import needs
+from tests.environment import need, needs
 from tests.ranks import device
 from tests.tensors import assert_near
 from tests.unit_tests.conversion.models import batch, dense, disturb
@@ -68,6 +68,8 @@ def lines(folder, name="metrics.jsonl"):
 
 @pytest.mark.parametrize(("data", "loss_scale"), [(None, None), (Stream(), None), (None, 1024)])
 def test_accumulation_with_a_short_last_step_and_loss_scaling(data, loss_scale, tmp_path):
+    if data:  # the Trainer of 5.17 takes no step for the last few batches of a stream
+        need("transformers>=5.27")
     model = converted(**BIASED)
     expected = by_hand(copy.deepcopy(model), [examples()[:3], examples()[3:]])
     trainer = trainer_for(model, tmp_path, data)

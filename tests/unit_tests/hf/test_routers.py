@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from moekit import MoEConfig, Router
+from tests.environment import need
 from tests.ranks import device
 from tests.tensors import assert_near, randn
 from tests.unit_tests.hf.families import EXPERTS, HIDDEN, K, tiny_model
@@ -35,6 +36,8 @@ CASES = [
 
 @pytest.mark.parametrize(("family", "their_options", "options"), CASES, ids=[case[0] for case in CASES])
 def test_the_same_experts_weights_and_gradients(family, their_options, options):
+    if family == "granitemoe":  # in 5.17 its router returns these in another order
+        need("transformers>=5.27")
     theirs = next(each for each in tiny_model(family, **their_options).modules() if "Router" in type(each).__name__)
     ours = Router(MoEConfig(hidden_size=HIDDEN, num_moe_experts=EXPERTS, moe_router_topk=K, **options), device=device())
     state = theirs.state_dict()
