@@ -7,10 +7,12 @@ import pytest
 
 from moekit.cli.bench.contenders import CONTENDERS, choose_contenders
 from moekit.cli.bench.launch import run
+from moekit.cli.bench.results import Replay
 from moekit.cli.bench.workloads import Workload
 from tests.environment import needs
 from tests.integration.commands import MOEKIT, finish, start
-from tests.unit_tests.cli.bench import flawed
+from tests.integration.quick_ranks import launch_forks
+from tests.unit_tests.cli.bench import flawed, simulated_graphs
 
 SMALL = Workload("small", tokens=24, hidden_size=32, expert_size=16, experts=4, top_k=4)
 
@@ -21,7 +23,7 @@ def test_two_ranks_give_a_table_json_and_a_chart(tmp_path):
     """With top-4 of 4 experts every token visits both ranks, so the traffic can be worked out."""
     shape = ["-T", 24, "-H", 32, "-F", 16, "-E", 4, "-k", 4, "--ep", 2, "--device", "cpu", "--seconds", 0]
     files = ["--json", tmp_path / "out.json", "--chart", tmp_path / "out.png"]
-    status, out, err = finish(start(*MOEKIT, "bench", *shape, *files))
+    status, out, err = finish(start(*MOEKIT, "bench", *shape, *files, "--steady", "--kernels"))
     assert (status, err) == (0, "")
     assert all(f"\n{each.name} " in out for each in CONTENDERS)
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
@@ -35,6 +37,12 @@ def test_two_ranks_give_a_table_json_and_a_chart(tmp_path):
     assert "no expert parallelism" in rows["transformers"]["reason"]
     assert rows["megatron-sequential"]["with_backward"]["speedup"] == 1
     assert rows["bmm"]["with_backward"]["share_of_bound"] == 1
+    assert rows["megatron-sequential"]["with_backward"]["steady"]["speedup"] == 1
+    assert rows["moekit-cpu"]["forward"]["replay"] is None
+    for name in ("moekit-cpu", "megatron-sequential"):
+        assert "c10d::alltoall_base_" in [each["name"] for each in rows[name]["forward"]["profile"]["kernels"]]
+    assert "\nsteady state " in out
+    assert "\naten::bmm " in out
 
     # Each of two ranks sends these fp32 rows out and back, and in backward their gradients.
     one_trip = 2 * 24 * 32 * 4
@@ -60,6 +68,21 @@ def test_a_killed_contender_costs_one_row_and_a_broken_install_another(tmp_path,
     # x, Z, and for each of the 96 routes and 96 logits a few indices and scores.
     essentials = 4 * (24 * 32 + 96 * 2 * 16)
     assert essentials <= second.rows[0].held_bytes <= essentials + 96 * 48
+
+
+def test_a_broken_capture_costs_one_figure_and_new_ranks_measure_the_rest(monkeypatch):
+    """In the simulation, as on a GPU, no capture succeeds in a process after one has failed."""
+    monkeypatch.setattr("moekit.cli.bench.launch.launch", launch_forks)
+    contenders = [simulated_graphs.contender(kind) for kind in (simulated_graphs.WaitsUnseen, simulated_graphs.Plain)]
+    contenders.insert(0, flawed.contender(flawed.is_killed_at_one_token))
+    (result,) = run([replace(SMALL, tokens=1)], contenders, "cpu", seconds=0, graphs=True)
+    killed, broken, plain = result.rows
+    assert (killed.status, broken.status, plain.status) == ("failed", "ok", "ok")
+    for figures in (broken.forward, broken.with_backward):
+        assert figures.replay == Replay(reason="RuntimeError: operation not permitted when stream is capturing")
+    for figures in (plain.forward, plain.with_backward):
+        assert figures.replay.reason is None
+        assert figures.replay.seconds is not None
 
 
 def test_running_out_of_memory_on_one_rank_strands_no_other():

@@ -41,6 +41,11 @@ def bench(
         ),
     ] = None,
     seconds: Annotated[float, in_panel("Run", "The time to spend on timing each preset.")] = 10,
+    steady: Annotated[
+        bool | None, in_panel("Run", "Also time queued steps, and the host's share.", show_default="on a GPU")
+    ] = None,
+    graphs: Annotated[bool | None, in_panel("Run", "Also time CUDA graph replays.", show_default="on a GPU")] = None,
+    kernels: Annotated[bool, in_panel("Run", "List each contender's time by kernel, or by op on a CPU.")] = False,
     json: Annotated[Path | None, in_panel("Run", "Write the results as JSON.", metavar="FILE")] = None,
     chart: Annotated[Path | None, in_panel("Run", "Draw the results as a PNG.", metavar="FILE")] = None,
 ) -> None:
@@ -61,6 +66,8 @@ def bench(
     from moekit.cli.bench.contenders import choose_contenders
 
     chosen = machine.choose_device(device, ep)
+    if graphs and chosen != "cuda":
+        raise RunError("--graphs needs a GPU for each rank, and this run is on the CPU.")
     contenders = choose_contenders([name.strip() for names in only or () for name in names.split(",")])
     if not presets and all((*sizes.values(), top_k)):
         changes.setdefault("dtype", default_dtype(chosen))
@@ -69,7 +76,10 @@ def bench(
         raise RunError("A shape of your own needs all of -T, -H, -F, -E and -k. To change a preset's, name it.")
     else:
         workloads = [from_preset(name, chosen, **changes) for name in dict.fromkeys(presets or PRESETS)]
-    pending = launch.run(workloads if presets else _those_that_fit(workloads, chosen), contenders, chosen, seconds)
+    if not presets:
+        workloads = _those_that_fit(workloads, chosen)
+    graphs = chosen == "cuda" if graphs is None else graphs
+    pending = launch.run(workloads, contenders, chosen, seconds, steady=steady, graphs=graphs, kernels=kernels)
 
     out = console()
     here = machine.this_machine(chosen)
@@ -81,7 +91,7 @@ def bench(
         results.append(result)
         if json:  # after each, so that an interrupted run keeps what it has
             json.write_text(report.as_json(here, results), encoding="utf-8")
-    out.print(f"\n{report.LEGEND}", style="dim")
+    out.print(f"\n{report.legend(results)}", style="dim")
     if chart:
         from moekit.cli.bench.chart import write_chart
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import TypeVar
 
 import torch
 
@@ -13,12 +14,15 @@ from moekit.cli.bench.contenders.base import Contender, Entrant, Layer, Unavaila
 from moekit.cli.bench.problem import Problem
 from moekit.cli.bench.ranks import Rank
 from moekit.cli.bench.reference import Reference
-from moekit.cli.bench.results import Figures, Result, Row, add_ratios
+from moekit.cli.bench.results import Figures, Result, Row, Steady, add_ratios
+from moekit.cli.bench.steady import BURST_STEPS, Burst, time_burst
 from moekit.cli.bench.workloads import Workload
 from moekit.io.messages import one_line
 
 LEAST_ROUNDS = 3
 _LEAST_TURN = 0.02  # seconds. Shorter steps repeat
+
+Sample = TypeVar("Sample")
 
 
 class Contest:
@@ -28,24 +32,31 @@ class Contest:
         self.workload = workload
         self.rank = rank
         self._announce = announce
-        self._problem = Problem(workload, rank)
-        self._reference = Reference(self._problem)
+        self.problem = Problem(workload, rank)
+        self.reference = Reference(self.problem)
         self._entrants: dict[str, Entrant] = {}
 
-    def run(self, contenders: Sequence[Contender], seconds: float) -> Result:
-        """Timing lasts for `seconds`, or for `LEAST_ROUNDS` rounds if those take longer."""
+    def run(self, contenders: Sequence[Contender], seconds: float, steady: bool = False) -> Result:
+        """Timing lasts for `seconds`, or for `LEAST_ROUNDS` rounds if those take longer.
+
+        With `steady`, half of that time goes to steps that are queued one behind another.
+        """
         rows = [self._admit(contender) for contender in contenders]
-        forward = self._time(training=False, seconds=seconds / 4)
-        with_backward = self._time(training=True, seconds=3 * seconds / 4)
-        for row in rows:
-            if row.status == "ok":
-                row.held_bytes = self._held_bytes(row.name)
-                row.forward = self._figures(row.name, forward[row.name], training=False)
-                row.with_backward = self._figures(row.name, with_backward[row.name], training=True)
+        admitted = [row for row in rows if row.status == "ok"]
+        forward = self._measure(training=False, seconds=seconds / 4, steady=steady)
+        with_backward = self._measure(training=True, seconds=3 * seconds / 4, steady=steady)
+        for row in admitted:
+            row.forward = forward[row.name]
+            row.with_backward = with_backward[row.name]
+        for row in admitted:  # after all timing, since the meters disturb the allocator
+            row.held_bytes = self._held_bytes(row.name)
+            self._add_sizes(row.name, forward[row.name], training=False)
+            self._add_sizes(row.name, with_backward[row.name], training=True)
+        self._entrants.clear()
         add_ratios(rows)
         device = self.rank.device.type
         threads = torch.get_num_threads()
-        return Result(self.workload, device, threads, self._reference.busiest_expert, rows)
+        return Result(self.workload, device, threads, self.reference.busiest_expert, rows)
 
     def _admit(self, contender: Contender) -> Row:
         """Build a contender and check its results, which also warms it up."""
@@ -53,51 +64,74 @@ class Contest:
         role = contender.role
         self._announce(name)
         try:
-            entrant = contender.build(self._problem)
+            entrant = contender.build(self.problem)
         except Unavailable as error:
             self._announce("")
             return Row(name, role, "missing", one_line(error))
         self._entrants[name] = entrant
 
-        faults = []
+        fault = None
         for training in (True, False):
             with self._turn(name, training):
                 y = entrant.step(training)
-                if isinstance(entrant, Layer) and training:
-                    faults.append(self._reference.fault_in_training(y, entrant.x.grad, entrant.gradients()))
-                elif isinstance(entrant, Layer):
-                    faults.append(self._reference.fault_in_inference(y))
-        if fault := next((fault for each in self.rank.gather(faults) for fault in each if fault), None):
+                fault = fault or entrant.fault(y, training, self.reference)
+        if fault := self.rank.first_reason(fault):
             del self._entrants[name]
             return Row(name, role, "wrong", fault)
         return Row(name, role)
 
-    def _time(self, training: bool, seconds: float) -> dict[str, list[float]]:
+    def _measure(self, training: bool, seconds: float, steady: bool) -> dict[str, Figures]:
+        if steady:
+            seconds /= 2
+        found = {}
+        for name, times in self._take_turns(self._single_steps, training, seconds).items():
+            median = statistics.median(times)
+            found[name] = Figures(median, min(times), len(times), self._tflops(name, training, median))
+        if steady:
+            for name, bursts in self._take_turns(self._bursts, training, seconds).items():
+                median = statistics.median(burst.seconds for burst in bursts)
+                host = statistics.median(burst.host_seconds for burst in bursts)
+                steps = BURST_STEPS * len(bursts)
+                found[name].steady = Steady(median, host, steps, self._tflops(name, training, median))
+        return found
+
+    def _take_turns(
+        self, take_samples: Callable[[Entrant, bool], list[Sample]], training: bool, seconds: float
+    ) -> dict[str, list[Sample]]:
         """Each round gives everyone a turn, so a machine's changing speed affects all alike."""
-        times: dict[str, list[float]] = {name: [] for name in self._entrants}
-        order = list(times)
+        samples: dict[str, list[Sample]] = {name: [] for name in self._entrants}
+        order = list(samples)
         rounds = 0
         deadline = time.monotonic() + seconds
         while order and (rounds < LEAST_ROUNDS or all(self.rank.gather(time.monotonic() < deadline))):
             for name in order:
                 with self._turn(name, training) as entrant:
-                    self._time_step(entrant, training)  # in training a step follows its like, not another's
-                    turn = [self._time_step(entrant, training)]
-                    while sum(turn) < _LEAST_TURN:
-                        turn.append(self._time_step(entrant, training))
-                times[name] += turn
+                    samples[name] += take_samples(entrant, training)
             order = order[1:] + order[:1]
             rounds += 1
+        return samples
+
+    def _single_steps(self, entrant: Entrant, training: bool) -> list[float]:
+        self._time_step(entrant, training)  # in training a step follows its like, not another's
+        times = [self._time_step(entrant, training)]
+        while sum(times) < _LEAST_TURN:
+            times.append(self._time_step(entrant, training))
         return times
 
     def _time_step(self, entrant: Entrant, training: bool) -> float:
         entrant.clear_gradients()
-        self.rank.finish_work()
-        self.rank.gather(None)  # the ranks start together
+        self.rank.start_together()
         start = time.perf_counter()
         entrant.step(training)
         self.rank.finish_work()
         return max(self.rank.gather(time.perf_counter() - start))
+
+    def _bursts(self, entrant: Entrant, training: bool) -> list[Burst]:
+        return [time_burst(partial(entrant.fresh_step, training), self.rank)]
+
+    def _tflops(self, name: str, training: bool, seconds: float) -> float:
+        matrix_size = self.workload.hidden_size * self.workload.expert_size
+        return (18 if training else 6) * self._entrants[name].rows * matrix_size / seconds / 1e12
 
     def _held_bytes(self, name: str) -> int | None:
         layer = self._entrants[name]
@@ -106,11 +140,8 @@ class Contest:
         with self._turn(name, training=True):
             return max(self.rank.gather(meters.held_bytes(layer.forward, layer.x, layer.module.parameters())))
 
-    def _figures(self, name: str, times: list[float], training: bool) -> Figures:
+    def _add_sizes(self, name: str, figures: Figures, training: bool) -> None:
         entrant = self._entrants[name]
-        seconds = statistics.median(times)
-        flops = (18 if training else 6) * entrant.rows * self.workload.hidden_size * self.workload.expert_size
-        figures = Figures(seconds, min(times), len(times), flops / seconds / 1e12)
         if isinstance(entrant, Layer):
             step = partial(entrant.step, training)
             with self._turn(name, training):
@@ -119,7 +150,6 @@ class Contest:
                 if self.workload.ep > 1:
                     entrant.clear_gradients()
                     figures.sent_bytes = sum(self.rank.gather(meters.sent_bytes(step)))
-        return figures
 
     @contextmanager
     def _turn(self, name: str, training: bool) -> Iterator[Entrant]:

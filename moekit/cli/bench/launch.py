@@ -2,20 +2,23 @@
 
 A contender can take its process with it: killed for memory, stuck in a collective, or with a broken CUDA
 context. So any crash ends the ranks, and new ones repeat the workload without that contender.
+A crash in one of the extras costs only that figure: the new ranks go on with the next.
 """
 
 import math
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import islice, takewhile
+from itertools import takewhile
 
+from moekit.cli.bench import extras
 from moekit.cli.bench.contenders import choose_contenders
 from moekit.cli.bench.contenders.base import Contender
+from moekit.cli.bench.extras import Extra
 from moekit.cli.bench.machine import check_fits, choose_device
 from moekit.cli.bench.results import Result, Row
-from moekit.cli.bench.worker import Job, measure
+from moekit.cli.bench.worker import Job, Method, measure
 from moekit.cli.bench.workloads import Workload, from_preset
 from moekit.cli.launcher import RankFailed, launch
 from moekit.io.messages import RunError
@@ -27,8 +30,15 @@ def run(
     device: str = "auto",
     seconds: float = 10.0,
     deadline: float = math.inf,
+    *,
+    steady: bool | None = None,
+    graphs: bool = False,
+    kernels: bool = False,
 ) -> Iterator[Result]:
     """Yield each workload's result as it is ready. `seconds` is the time to spend on timing each.
+
+    `steady` also times queued steps, and by default does so on a GPU. `graphs` times CUDA graph replays, and
+    `kernels` profiles.
 
     Raises `RunError` at once if there are too few GPUs, or if a workload cannot fit in memory, and later
     if `time.monotonic()` passes `deadline`.
@@ -37,7 +47,14 @@ def run(
     for workload in workloads:
         check_fits(workload, device)
     chosen = choose_contenders() if contenders is None else list(contenders)
-    return _run(list(workloads), chosen, device, seconds, deadline)
+    wanted: dict[Extra, bool] = {"replay": graphs, "profile": kernels}  # in this order: a profile spoils later timing
+    method = Method(
+        device,
+        seconds,
+        steady=device == "cuda" if steady is None else steady,
+        extras=tuple(extra for extra in wanted if wanted[extra]),
+    )
+    return _run(list(workloads), chosen, method, deadline)
 
 
 def quick_bench(device: str = "auto", seconds: float = 2.0, deadline: float = math.inf) -> Result:
@@ -48,21 +65,22 @@ def quick_bench(device: str = "auto", seconds: float = 2.0, deadline: float = ma
     return result
 
 
-def _run(
-    pending: list[Workload], contenders: list[Contender], device: str, seconds: float, deadline: float
-) -> Iterator[Result]:
-    crashes: dict[str, str] = {}  # the reasons by contender, in the first pending workload
+def _run(pending: list[Workload], contenders: list[Contender], method: Method, deadline: float) -> Iterator[Result]:
+    # These two are about the first pending workload.
+    crashes: dict[str, str] = {}  # the reasons, by contender
+    unfinished = None
     while pending:
-        ep = pending[0].ep
-        batch = list(takewhile(lambda workload: workload.ep == pending[0].ep, pending))
-        job = Job(batch, contenders, frozenset(crashes), device, seconds)
-        results = launch(partial(measure, job), ep, environment=_environment(device), deadline=deadline)
+        job = Job(_next_batch(pending, method), contenders, method, frozenset(crashes), unfinished)
         try:
-            with closing(results):  # once the last result is in, how the ranks leave does not matter
-                for result in islice(results, len(batch)):
+            with closing(_attempt(job, deadline)) as results:
+                for result in results:
+                    if extras.remaining(result, method.extras):
+                        unfinished = result
+                        continue
                     for place, each in enumerate(contenders):
                         if each.name in crashes:
                             result.rows.insert(place, Row(each.name, each.role, "failed", crashes.pop(each.name)))
+                    unfinished = None
                     pending.pop(0)
                     yield result
         except RankFailed as crash:
@@ -71,6 +89,33 @@ def _run(
             crashes[crash.activity] = _reason(crash)
         except TimeoutError as error:
             raise RunError(f"{pending[0].name} could not be measured: {error}.") from None
+
+
+def _next_batch(pending: list[Workload], method: Method) -> list[Workload]:
+    """The workloads that one set of ranks can measure."""
+    if "profile" in method.extras and method.device == "cuda":
+        return pending[:1]  # the profiler would slow the launches of the next
+    return list(takewhile(lambda workload: workload.ep == pending[0].ep, pending))
+
+
+def _attempt(job: Job, deadline: float) -> Generator[Result, None, None]:
+    """The results of one set of ranks, as they grow. A crash in an extra is noted in the last of them."""
+    ranks = job.workloads[0].ep
+    results = launch(partial(measure, job), ranks, environment=_environment(job.method.device), deadline=deadline)
+    latest = job.unfinished
+    finished = 0
+    try:
+        with closing(results):
+            for latest in results:
+                finished += not extras.remaining(latest, job.method.extras)
+                yield latest
+                if finished == len(job.workloads):
+                    return  # how the ranks leave does not matter
+    except RankFailed as crash:
+        if latest is None or not (tasks := extras.remaining(latest, job.method.extras)):
+            raise
+        extras.give_up(tasks, _reason(crash))
+        yield latest
 
 
 def _environment(device: str) -> dict[str, str]:

@@ -24,9 +24,18 @@ class Rank:
         dist.all_gather_object(values, value, group=self.group)
         return values
 
+    def first_reason(self, reason: str | None) -> str | None:
+        """That of the first rank that has one, so that all act alike."""
+        return next(filter(None, self.gather(reason)), None)
+
     def finish_work(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+    def start_together(self) -> None:
+        """Wait until every rank's device is idle."""
+        self.finish_work()
+        self.gather(None)
 
 
 def join(index: int, size: int, device_type: str, store: Path) -> Rank:

@@ -1,43 +1,55 @@
-"""Results as a table, as plain text and as JSON."""
+"""Results on a terminal, as plain text and as JSON."""
 
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from moekit.cli.bench.results import Figures, Result, Row
+from moekit.cli.bench import tables
+from moekit.cli.bench.results import Result, Row
 from moekit.io.messages import printable
 
 if TYPE_CHECKING:
     from moekit.cli.bench.machine import Machine
 
 FORMAT_VERSION = 1
-LEGEND = (
+_LEGEND = (
     "Speed-up is against the fastest of Megatron and transformers. Of bound is the time of bmm over the row's.\n"
     "Held is what forward keeps for backward. Peak and sent are for forward with backward."
+)
+_STEADY_LEGEND = (
+    "The first table times single steps from an idle device. Queued steps follow each other without a wait.\n"
+    "Host is how long a queued step's call takes. Graph is a CUDA graph's replay, which leaves the host out."
 )
 _STYLES = {"missing": "dim", "failed": "yellow", "wrong": "bold red"}
 _UNLIMITED = 1000  # columns
 
 
 def show(result: Result, console: Console) -> None:
-    """The table keeps its full width in a narrow terminal, since a cropped figure would mislead."""
     console.print(Text(heading(result), style="bold"), soft_wrap=True)
-    name_width = max(len(row.name) for row in result.rows)
-    if any(row.status == "ok" for row in result.rows):
-        table = _table(result, name_width)
-        for line in console.render_lines(table, console.options.update_width(_UNLIMITED), pad=False):
-            console.print(Text.assemble(*((part.text, part.style or "") for part in line)), soft_wrap=True)
+    _print_table(tables.single_steps(result), console)
     for row in result.rows:
         if row.status != "ok":
-            why = printable(f"{row.name:{name_width}}  {row.status}: {row.reason}")
-            console.print(Text(why, style=_STYLES[row.status]), soft_wrap=True)
+            _print_note(result, row, f"{row.status}: {row.reason}", _STYLES[row.status], console)
+    for table in (tables.steady_state(result), *map(tables.kernels, result.rows)):
+        if table.row_count:
+            console.print()
+            _print_table(table, console)
+    gaps = [(row, gap) for row in result.rows for gap in _gaps(row)]
+    if gaps:
+        console.print()
+    for row, gap in gaps:
+        _print_note(result, row, gap, "dim", console)
+
+
+def legend(results: Sequence[Result]) -> str:
+    has_steady_state = any(tables.steady_state(result).row_count for result in results)
+    return f"{_LEGEND}\n{_STEADY_LEGEND}" if has_steady_state else _LEGEND
 
 
 def as_text(result: Result) -> str:
@@ -58,39 +70,26 @@ def heading(result: Result) -> str:
     return f"{result.workload.describe()} (busiest expert {result.busiest_expert:.1f}× the mean), {where}{each}"
 
 
-def number(value: float | None, scale: float = 1) -> str:
-    """About three significant digits, and no exponent."""
-    if value is None:
-        return "-"
-    value *= scale
-    return f"{value:,.{sum(0 < value < limit for limit in (100, 10, 1, 0.1))}f}"
+def _print_table(table: Table, console: Console) -> None:
+    """It keeps its full width in a narrow terminal, since a cropped figure would mislead."""
+    if table.row_count:
+        for line in console.render_lines(table, console.options.update_width(_UNLIMITED), pad=False):
+            console.print(Text.assemble(*((part.text, part.style or "") for part in line)), soft_wrap=True)
 
 
-def _table(result: Result, name_width: int) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column("contender", min_width=name_width)
-    headers = ["forward\nms", "TFLOP/s", "speed-\nup", "with\nbackward\nms", "TFLOP/s", "speed-\nup", "of\nbound"]
-    headers += ["held\nMiB", "peak\nMiB", "sent\nMiB"]
-    columns = len(headers) - (result.workload.ep == 1)
-    for header in headers[:columns]:
-        table.add_column(header, justify="right")
-    for row in result.rows:
-        if row.status == "ok":
-            table.add_row(Text(row.name), *_cells(row)[:columns], style="cyan" if row.role == "moekit" else None)
-    return table
+def _print_note(result: Result, row: Row, note: str, style: str, console: Console) -> None:
+    name_width = max(len(each.name) for each in result.rows)
+    console.print(Text(printable(f"{row.name:{name_width}}  {note}"), style=style), soft_wrap=True)
 
 
-def _cells(row: Row) -> list[str]:
-    assert row.forward is not None
-    assert row.with_backward is not None
-    both = row.with_backward
-    sizes = (number(size, 2**-20) for size in (row.held_bytes, both.peak_bytes, both.sent_bytes))
-    return [*_speed(row.forward), *_speed(both), _ratio(both.share_of_bound), *sizes]
-
-
-def _speed(figures: Figures) -> list[str]:
-    return [number(figures.seconds, 1000), number(figures.tflops), _ratio(figures.speedup, "×")]
-
-
-def _ratio(value: float | None, sign: str = "") -> str:
-    return "-" if value is None else f"{value:.2f}{sign}"
+def _gaps(row: Row) -> Iterator[str]:
+    """Why a measured contender lacks a replay or a profile. Where forward lacks one, that is reason enough."""
+    if row.forward and row.with_backward:
+        for what, forward, both in (
+            ("graph", row.forward.replay, row.with_backward.replay),
+            ("profile", row.forward.profile, row.with_backward.profile),
+        ):
+            if forward and forward.reason:
+                yield f"no {what}: {forward.reason}"
+            elif both and both.reason:
+                yield f"no {what} with backward: {both.reason}"

@@ -1,6 +1,6 @@
 """What a benchmark finds. The fields are those of the JSON file. This module does not import torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from moekit.cli.bench.workloads import Workload
@@ -10,10 +10,47 @@ Status = Literal["ok", "missing", "failed", "wrong"]
 
 
 @dataclass
+class Steady:
+    """Of steps that are queued one behind another, as in training."""
+
+    seconds: float  # from the end of one step to the end of the next
+    host_seconds: float  # until a step's call returns, which includes any wait for the device
+    steps: int
+    tflops: float
+    speedup: float | None = None
+    share_of_bound: float | None = None
+
+
+@dataclass
+class Replay:
+    """Of the step as a CUDA graph: its time, or the reason that it has none."""
+
+    seconds: float | None = None
+    reason: str | None = None
+
+
+@dataclass
+class Kernel:
+    """A kernel on a GPU, or an op on a CPU. The figures are for one step, on the first rank."""
+
+    name: str
+    calls: float
+    seconds: float
+
+
+@dataclass
+class Profile:
+    """The kernels with the most time first, or the reason that there are none."""
+
+    kernels: list[Kernel] = field(default_factory=list)
+    reason: str | None = None
+
+
+@dataclass
 class Figures:
     """Of one kind of step: forward alone, or forward with backward."""
 
-    seconds: float  # the median step, which lasts until the slowest rank is done
+    seconds: float  # the median single step, from an idle device until the slowest rank is done
     fastest_seconds: float
     steps: int
     tflops: float  # of the experts' GEMMs, per rank
@@ -21,6 +58,10 @@ class Figures:
     sent_bytes: int | None = None  # by all ranks together
     speedup: float | None = None
     share_of_bound: float | None = None
+    # Each of these is None unless it was asked for.
+    steady: Steady | None = None
+    replay: Replay | None = None
+    profile: Profile | None = None
 
 
 @dataclass
@@ -52,8 +93,13 @@ def add_ratios(rows: list[Row]) -> None:
     """Compare each row with the fastest baseline and with the bound, where those were measured."""
     for kind in ("forward", "with_backward"):
         timed = [(row.role, getattr(row, kind)) for row in rows if row.status == "ok"]
-        baseline = min((figures.seconds for role, figures in timed if role == "baseline"), default=None)
-        bound = min((figures.seconds for role, figures in timed if role == "bound"), default=None)
-        for _, figures in timed:
-            figures.speedup = baseline and baseline / figures.seconds
-            figures.share_of_bound = bound and bound / figures.seconds
+        _compare(timed)
+        _compare([(role, figures.steady) for role, figures in timed if figures.steady])
+
+
+def _compare(timed: list[tuple[Role, Figures | Steady]]) -> None:
+    baseline = min((figures.seconds for role, figures in timed if role == "baseline"), default=None)
+    bound = min((figures.seconds for role, figures in timed if role == "bound"), default=None)
+    for _, figures in timed:
+        figures.speedup = baseline and baseline / figures.seconds
+        figures.share_of_bound = bound and bound / figures.seconds

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from moekit.cli.bench.problem import Problem
-from moekit.cli.bench.reference import Gradients
+from moekit.cli.bench.reference import Gradients, Reference
 from moekit.cli.bench.results import Role
 from moekit.io.messages import quietly
 
@@ -35,6 +35,15 @@ class Entrant(ABC):
 
     @abstractmethod
     def clear_gradients(self) -> None: ...
+
+    @abstractmethod
+    def fault(self, y: Tensor, training: bool, reference: Reference) -> str | None:
+        """What is wrong with the step that returned `y`, or None."""
+
+    def fresh_step(self, training: bool) -> Tensor:
+        """A step whose gradients are not added to the last one's."""
+        self.clear_gradients()
+        return self.step(training)
 
 
 @dataclass(frozen=True)
@@ -75,6 +84,11 @@ class Layer(Entrant):
     def clear_gradients(self) -> None:
         self.x.grad = None
         self.module.zero_grad(set_to_none=True)
+
+    def fault(self, y: Tensor, training: bool, reference: Reference) -> str | None:
+        if training:
+            return reference.fault_in_training(y, self.x.grad, self.gradients())
+        return reference.fault_in_inference(y)
 
 
 def gradient(parameter: Tensor) -> Tensor:

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from moekit.cli.bench.contenders.base import Entrant
 from moekit.cli.bench.problem import Problem
+from moekit.cli.bench.reference import Reference
 
 
 class DenseBound(Entrant):
     """`torch.bmm` on rows that are already gathered, as many for each expert, into outputs that already exist.
 
-    It has no router, activation, allocation or traffic, so it computes no layer and there is no result to check.
+    It has no router, activation, allocation or traffic, so it computes no layer.
     """
 
     def __init__(self, problem: Problem) -> None:
@@ -52,6 +53,9 @@ class DenseBound(Entrant):
 
     def clear_gradients(self) -> None:
         """Each step overwrites the last one's."""
+
+    def fault(self, y: Tensor, training: bool, reference: Reference) -> None:
+        """There is no right result to compare with."""
 
     def _operand(self, width: int) -> Tensor:
         """The tokens' values, repeated. Zeros would flatter a GPU, whose clock depends on the power that it draws."""

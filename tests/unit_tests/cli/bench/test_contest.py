@@ -55,7 +55,8 @@ def test_right_results_pass(changes):
     assert (row.status, row.reason) == ("ok", None)
 
 
-def test_steps_take_turns_and_start_without_gradients():
+@pytest.mark.parametrize(("steady", "turns"), [(False, "abab"), (True, "abababab")])  # ab ba ab, once or twice
+def test_steps_take_turns_and_start_without_gradients(steady, turns):
     steps = []
 
     class Watched(MoekitLayer):
@@ -66,10 +67,10 @@ def test_steps_take_turns_and_start_without_gradients():
             return super().step(training)
 
     pair = [Contender(name, "moekit", lambda problem: Watched(problem, "cpu")) for name in "ab"]
-    Contest(SMALL, ALONE).run(pair, seconds=0)
+    Contest(SMALL, ALONE).run(pair, seconds=0, steady=steady)
     timed = [layer for layer, training in steps[4:] if training][:-2]  # without the checks and the peaks
     first = steps[0][0]
-    assert "".join(letter for letter, _ in groupby("ab"[layer is not first] for layer in timed)) == "abab"  # ab ba ab
+    assert "".join(letter for letter, _ in groupby("ab"[layer is not first] for layer in timed)) == turns
 
 
 def test_every_back_end_is_a_contender():
@@ -92,12 +93,13 @@ def test_the_bound_does_the_flops_that_it_reports(tokens, rows):
     workload = replace(SMALL, tokens=tokens)
     (contender,) = choose_contenders(["bmm"])
     bound = contender.build(Problem(workload, ALONE))
-    (row,) = Contest(workload, ALONE).run([contender], seconds=0).rows
+    (row,) = Contest(workload, ALONE).run([contender], seconds=0, steady=True).rows
     for training, figures, gemms in ((False, row.forward, 1), (True, row.with_backward, 3)):
         with bound.turn(training), FlopCounterMode(display=False) as counter:
             bound.step(training)
         assert counter.get_total_flops() == gemms * 2 * rows * (32 * 32 + 16 * 32)
-        assert figures.tflops * figures.seconds * 1e12 == pytest.approx(counter.get_total_flops())
+        for timed in (figures, figures.steady):
+            assert timed.tflops * timed.seconds * 1e12 == pytest.approx(counter.get_total_flops())
 
 
 def test_group_limited_routing_on_paper():

@@ -20,6 +20,7 @@ from moekit.io.messages import RunError
         ("olmoe --limit-devices 2", "--limit-devices 2 is more than --ep 1"),
         ("olmoe -E 8 --ep 4 --limit-devices 2", "--top-k must be from 2 to 4, and is 8"),
         ("olmoe -E 4096 --ep 4096 --device cuda", "needs a GPU for each of 4096"),
+        ("olmoe --device cpu --graphs", "--graphs needs a GPU"),
         ("olmoe -T 1000000000000", "olmoe needs at least"),
         ("-T 1000000000000", "mixtral needs at least"),
         ("--json absent/out.json", "there is no folder absent"),

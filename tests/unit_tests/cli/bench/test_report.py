@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import targets
 from moekit.cli.bench.report import as_text
-from moekit.cli.bench.results import Figures, Result, Row, add_ratios
+from moekit.cli.bench.results import Figures, Kernel, Profile, Replay, Result, Row, Steady, add_ratios
 from moekit.cli.bench.workloads import Workload
 from moekit.io.messages import RunError
 
@@ -37,6 +37,39 @@ def test_the_table_compares_with_the_faster_baseline_of_each_pass():
     (ours,) = (line.split() for line in lines if line.startswith("moekit-cpu"))
     assert ours[1:] == ["100", "1.50", "1.50×", "1,000", "2.00", "2.00×", "0.80", "1.00", "1,024"]
     assert lines[-1].split(maxsplit=1) == ["sonicmoe", r"failed: [red]ran out\x1b"]
+
+
+def test_the_steady_state_has_ratios_of_its_own_and_says_why_a_graph_is_lacking():
+    result = result_with(1.0)
+    assert "steady state" not in as_text(result)
+    for row, seconds in zip(result.rows, (0.5, 1.5, 2.0, 0.7, 0.45), strict=True):
+        row.forward.steady = Steady(seconds / 10, 0.002, 24, 3.0)
+        row.with_backward.steady = Steady(seconds, 0.004, 24, 4.0)
+    add_ratios(result.rows)
+    ours, stock, transformers = result.rows[:3]
+    ours.forward.replay = transformers.forward.replay = Replay(0.04)
+    ours.with_backward.replay = Replay(0.48)
+    stock.forward.replay = stock.with_backward.replay = transformers.with_backward.replay = Replay(reason="it waits")
+
+    lines = [" ".join(line.split()) for line in as_text(result).splitlines()]
+    assert "moekit-cpu 50.0 2.00 40.0 500 4.00 480 4.00 3.00× 0.90" in lines
+    assert "megatron-sequential 150 2.00 - 1,500 4.00 - 4.00 1.00× 0.30" in lines
+    assert lines[-2:] == ["megatron-sequential no graph: it waits", "transformers no graph with backward: it waits"]
+    assert ours.with_backward.speedup == 2
+
+
+def test_a_table_of_kernels_adds_up_those_that_get_no_line():
+    result = result_with(1.0)
+    long_name = "void at::native::(anonymous namespace)::fill<" + "[red]" * 30
+    small = [Kernel(f"small{number}", 1, 0.001) for number in range(20)]
+    result.rows[0].forward.profile = Profile([Kernel("_up", 1, 0.003), Kernel("only_forward", 1, 0.001)])
+    result.rows[0].with_backward.profile = Profile([Kernel("_up", 2, 0.05), Kernel(long_name, 0.5, 0.03), *small])
+
+    lines = [line.split() for line in as_text(result).splitlines()[-22:]]
+    assert lines[0] == ["_up", "1", "3.00", "75%", "2", "50.0", "50%"]
+    assert lines[1] == ["fill<" + "[red]" * 12 + "[red...", "-", "-", "-", "0.5", "30.0", "30%"]
+    assert lines[-2] == ["3", "more", "1", "1.00", "25%", "2", "2.00", "2%"]
+    assert lines[-1] == ["all", "2", "4.00", "100%", "22.5", "100", "100%"]
 
 
 def test_targets_are_met_and_missed():
