@@ -14,7 +14,7 @@ _SECONDS_IN_ALL = 280
 
 
 def doctor(
-    device: Annotated[Literal["auto", "cpu", "cuda"], typer.Option(help="auto uses the first GPU, if any.")] = "auto",
+    device: Annotated[Literal["auto", "cpu", "cuda"], typer.Option(help="auto uses a GPU, if there is one.")] = "auto",
     bench: Annotated[bool, typer.Option(help="End with a short benchmark.")] = True,
 ) -> None:
     """Check the kernels and back ends on this machine, and print a report to paste into a bug."""

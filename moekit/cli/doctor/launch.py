@@ -2,16 +2,19 @@
 
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
+from itertools import takewhile
 from typing import NamedTuple
 
 import torch
 
-from moekit.cli.doctor.checks import NotRun, all_checks
+from moekit.cli.bench.ranks import Rank, join
+from moekit.cli.doctor.checks import Check, all_checks
+from moekit.cli.doctor.problems import NotRun
 from moekit.cli.launcher import RankFailed, Worker, launch
-from moekit.io.messages import one_line
+from moekit.io.messages import RunError, one_line
 
-Checks = Callable[[torch.device], dict[str, Callable[[], None]]]
+Checks = Callable[[torch.device], dict[str, Check]]
 
 
 class Finding(NamedTuple):
@@ -25,14 +28,17 @@ def examine(device: str, seconds: float) -> Iterator[Finding]:
     """A finding for every check, as each is ready. Those that are not done in time have failed."""
     deadline = time.monotonic() + seconds
     environment = {"TRITON_INTERPRET": str(int(device == "cpu"))}
-    pending = list(all_checks(torch.device(device)))
+    checks = all_checks(torch.device(device))
+    ranks = {name: check.group_size or 1 for name, check in checks.items()}
+    pending = list(checks)
     while pending:
-        work = partial(_run_checks, all_checks, tuple(pending), torch.device(device))
+        batch = tuple(takewhile(lambda name: ranks[name] == ranks[pending[0]], pending))
+        work = partial(_run_checks, all_checks, batch, torch.device(device))
         try:
-            for finding in launch(work, 1, environment=environment, deadline=deadline):
+            for finding in launch(work, ranks[batch[0]], environment=environment, deadline=deadline):
                 pending.remove(finding.name)
                 yield finding
-                if finding.status == "FAILED" or not pending:
+                if finding.status == "FAILED" or finding.name == batch[-1]:
                     break  # the process may now be broken, so do not wait for it to leave
         except RankFailed as crash:
             ending = "" if crash.exit_code is None else f"its process ended with status {crash.exit_code}"
@@ -41,22 +47,26 @@ def examine(device: str, seconds: float) -> Iterator[Finding]:
             yield Finding(pending.pop(0), "FAILED", str(error))
 
 
-def _run_checks(make_checks: Checks, names: tuple[str, ...], device: torch.device, _: Worker) -> Iterator[Finding]:
+def _run_checks(make_checks: Checks, names: tuple[str, ...], device: torch.device, worker: Worker) -> Iterator[Finding]:
     """It stops after a failure, which may have broken its CUDA context."""
     checks = make_checks(device)
+    join_group = cache(partial(join, worker.rank, worker.world_size, device.type, worker.folder / "store"))
     for name in names:
         start = time.monotonic()
-        status, reason = _outcome(checks[name], device)
+        rank = join_group() if checks[name].group_size else Rank(device)
+        status, reason = _outcome(checks[name], rank)
+        if status == "FAILED" and worker.rank > 0:  # only the first rank's findings are passed on
+            raise RunError(f"on rank {worker.rank}: {reason}")
         yield Finding(name, status, reason, time.monotonic() - start)
         if status == "FAILED":
             return
 
 
-def _outcome(check: Callable[[], None], device: torch.device) -> tuple[str, str]:
+def _outcome(check: Check, rank: Rank) -> tuple[str, str]:
     try:
-        check()
-        if device.type == "cuda":
-            torch.cuda.synchronize()  # so that a fault is put down to this check
+        check.run()
+        rank.finish_work()  # so that a fault is put down to this check
+        rank.gather(None)  # it has passed only if it has on every rank
     except NotRun as error:
         return "not run", str(error)
     except Exception as error:  # a compiler's message ends with its cause
