@@ -6,15 +6,16 @@ after it: Megatron's overlap schedule first wants what earlier layers wait for, 
 
 from functools import partial
 from itertools import chain, islice
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from moekit.kernels import eager, op, registered_op
+from moekit.kernels import backends, eager, op, registered_op
 from moekit.kernels.activations import function_of
 from moekit.kernels.main_grad import main_grads, mark_added
-from moekit.kernels.operands import Call, ExpertWeights, Needs
+from moekit.kernels.operands import Call, ExpertWeights, Needs, as_stacked, dtype_of
 from moekit.kernels.permutation import Permutation
 
 PerTensor = list[Tensor | None]  # a gradient for each tensor in one of `ExpertWeights.as_lists`
@@ -32,15 +33,20 @@ def run(x: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, 
     return registered_op.forward(x, expert_ids, weights, experts, settings)
 
 
-def _save(ctx: Any, call: Call, z: Tensor, settings: op.Settings) -> None:
-    lists = call.experts.as_lists()
-    ctx.save_for_backward(call.x, call.weights, z, *call.permutation, *chain(*lists))
+def _save(ctx: Any, call: Call, z: Tensor, settings: op.Settings, parameters: ExpertWeights) -> None:
+    """The call's experts are the `parameters`, or have copies in place of their matrices."""
+    lists = parameters.as_lists()
+    saved = lists if call.experts is parameters else call.experts.as_lists()
+    ctx.save_for_backward(call.x, call.weights, z, *call.permutation, *chain(*saved))
+    ctx.lengths = list(map(len, saved))
+    ctx.stacked = [isinstance(each, Tensor) for each in parameters]
+    ctx.parameter_dtype = None if call.experts is parameters else dtype_of(parameters.weight1)
     ctx.settings = settings
     ctx.function = function_of(settings.activation.key)  # keeps a user's function alive, and so its key valid
     # Saved tensors may come back without their flags and attributes.
     ctx.x_trains = call.x.requires_grad
     ctx.weights_train = call.weights.requires_grad
-    ctx.experts_train = [[tensor.requires_grad for tensor in tensors] for tensors in lists]
+    ctx.experts_train = [list(map(attrgetter("requires_grad"), tensors)) for tensors in lists]
     ctx.matrices = lists[:2] if settings.into_main_grad or settings.backlog is not None else ([], [])
 
 
@@ -59,17 +65,17 @@ def _backward(ctx: Any, dy: Tensor | None) -> _InputGradients:
     if dy is None:
         dy = torch.zeros_like(call.x)
     needs = _needs(ctx, len(call.experts.weight1))
-    has_side_effects = bool(needs.into1 or needs.into2) or needs.later is not None  # which a registered op may not
+    has_side_effects = any(each is not None for each in (needs.into1, needs.into2, needs.later))  # an op may have none
     if has_side_effects and torch.is_grad_enabled():
         raise NotImplementedError("The fused experts have no second derivative. Use moe_grouped_gemm=False.")
     backward = op.backward if has_side_effects or eager.is_plain_inference(dy) else registered_op.backward
     gradients = backward(call, z, dy, needs, settings.backend)
 
     trains1, trains2, trains_bias1, trains_bias2 = ctx.experts_train
-    stacked1, stacked2, stacked_bias1, stacked_bias2 = (isinstance(each, Tensor) for each in call.experts)
+    stacked1, stacked2, stacked_bias1, stacked_bias2 = ctx.stacked
     parameters1, parameters2 = ctx.matrices
-    first = _WeightGradient("weight1", parameters1, trains1, stacked1, bool(needs.into1), gradients.weight1)
-    second = _WeightGradient("weight2", parameters2, trains2, stacked2, bool(needs.into2), gradients.weight2)
+    first = _WeightGradient("weight1", parameters1, trains1, stacked1, needs.into1 is not None, gradients.weight1)
+    second = _WeightGradient("weight2", parameters2, trains2, stacked2, needs.into2 is not None, gradients.weight2)
     if settings.backlog is not None:
         settings.backlog.append(partial(_finish_later, [first, second], needs.later or {}))
     return _InputGradients(
@@ -86,7 +92,7 @@ def _restore(ctx: Any) -> tuple[Call, Tensor]:
     saved = iter(ctx.saved_tensors)
     x, weights, z = islice(saved, 3)
     permutation = Permutation(*islice(saved, len(Permutation._fields)))
-    experts = ExpertWeights.from_lists(*(list(islice(saved, len(trains))) for trains in ctx.experts_train))
+    experts = ExpertWeights.from_lists(*(list(islice(saved, length)) for length in ctx.lengths))
     return Call(x, weights, experts, permutation, ctx.settings.activation), z
 
 
@@ -103,6 +109,7 @@ def _needs(ctx: Any, num_experts: int) -> Needs:
         into1=into1,
         into2=into2,
         later=None if ctx.settings.backlog is None else {},
+        parameter_dtype=ctx.parameter_dtype,
     )
 
 
@@ -155,13 +162,21 @@ def _apply(x: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeight
     return _FusedExperts.apply(experts, settings, expert_ids, x, weights, *matrices, *bias1, *bias2)
 
 
+def _cast_once(experts: ExpertWeights, x: Tensor, settings: op.Settings) -> ExpertWeights:
+    """Under autocast on a GPU, backward reuses forward's copies of the matrices, as it does for torch's own layers."""
+    if dtype_of(experts.weight1) == x.dtype or not backends.on_gpu(x) or settings.backend == "cpu":
+        return experts
+    return experts._replace(weight1=as_stacked(experts.weight1, x.dtype), weight2=as_stacked(experts.weight2, x.dtype))
+
+
 class _FusedExperts(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, experts: ExpertWeights, settings: op.Settings, ids: Tensor, x: Tensor, weights: Tensor, *_: Tensor
     ) -> Tensor:
-        y, z, permutation = op.forward(x, ids, weights, experts, settings)
-        _save(ctx, Call(x, weights, experts, permutation, settings.activation), z, settings)
+        operands = _cast_once(experts, x, settings)
+        y, z, permutation = op.forward(x, ids, weights, operands, settings)
+        _save(ctx, Call(x, weights, operands, permutation, settings.activation), z, settings, experts)
         return y
 
     @staticmethod
@@ -179,7 +194,7 @@ def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) 
     _, z, *permutation = output
     ctx.mark_non_differentiable(z, *permutation)
     ctx.set_materialize_grads(False)  # or autograd would fill a tensor of Z's size with zeros
-    _save(ctx, Call(x, weights, experts, Permutation(*permutation), settings.activation), z, settings)
+    _save(ctx, Call(x, weights, experts, Permutation(*permutation), settings.activation), z, settings, experts)
 
 
 def _backward_for_op(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Any, ...]:

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moekit.kernels import first_use, grouped_mm, permutation, routing
-from moekit.kernels.cases import Case, ExpertsCase, RoutingCase, RowsCase, SortingCase
+from moekit.distributed.placement import ExpertPlacement
+from moekit.kernels import dispatch, eager, first_use, grouped_mm, permutation, routing, totals
+from moekit.kernels.cases import Case, DispatchCase, ExpertsCase, RoutingCase, RowsCase, SortingCase, TotalsCase
 from moekit.kernels.operands import Call, Needs
 
 _GPU_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -93,6 +94,17 @@ def for_rows(backend: str, rows: Tensor, slot_to_row: Tensor) -> ModuleType:
     return _load("triton.rows") if wanted else permutation
 
 
+def for_dispatch(backend: str, per_slot: Tensor, placement: ExpertPlacement, k: int) -> ModuleType:
+    """`count_by_owner`, `distinct_owners` and `split_routes`. They are no ops, so a tracer sees the torch ones."""
+    wanted = eager.is_plain(per_slot) and _use_triton(backend, per_slot, lambda: DispatchCase(placement, k))
+    return _load("triton.dispatch") if wanted else dispatch
+
+
+def for_totals(backend: str, counts: Tensor, case: Callable[[], TotalsCase]) -> ModuleType:
+    """`add_to_totals`."""
+    return _load("triton.totals") if _use_triton(backend, counts, case) else totals
+
+
 def on_gpu(tensor: Tensor) -> bool:
     return tensor.is_cuda
 
@@ -121,8 +133,13 @@ def _use_triton(backend: str, tensor: Tensor, case: Callable[[], Case]) -> bool:
 
 
 def too_old(device: torch.device) -> str | None:
-    old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+    old = device.type == "cuda" and _capability(device) < (8, 0)
     return "needs a GPU of compute capability 8.0 or more" if old else None
+
+
+@cache
+def _capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device)
 
 
 @cache

@@ -8,9 +8,12 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels.activations import Activation
-from moekit.kernels.operands import Call, Needs, PerExpert
+from moekit.kernels.operands import Call, Needs, dtype_of, shape_of_one
 from moekit.kernels.routing import TopKRule
+from moekit.kernels.triton.choice import choose_tiling
+from moekit.kernels.triton.tiles import UNALIGNED, Tiling, allows_tf32
 
 
 class ExpertsCase(NamedTuple):
@@ -29,28 +32,32 @@ class ExpertsCase(NamedTuple):
     needs_g: bool = True
     main_grad: torch.dtype | None = None
     tf32: bool = False  # torch's setting, which the kernels read for themselves
+    tiling: Tiling | None = None  # if unset, the default for many rows
 
     @classmethod
     def like(cls, call: Call, keep_z: bool, needs: Needs | None) -> Self:
         weight1, weight2, bias1, bias2 = call.experts
-        into = needs and (needs.into1 or needs.into2)
-        hidden, width = weight2[0].shape
+        into = None if needs is None else needs.into2 if needs.into1 is None else needs.into1
+        hidden, width = shape_of_one(weight2)
+        tiling = choose_tiling(call)
+        parameter_dtype = (needs and needs.parameter_dtype) or dtype_of(weight1)
         return cls(
             call.x.dtype,
-            _shrunk(hidden),
-            _shrunk(width),
+            shrunk(hidden),
+            shrunk(width),
             call.weights.shape[1],
             call.activation,
             biases=(bias1 is not None, bias2 is not None),
             per_expert=not isinstance(weight1, Tensor),
             transposed=(weight1[0].stride(1) != 1, weight2[0].stride(1) != 1),
-            aligned=is_aligned(weight1) and is_aligned(weight2),
-            parameter_dtype=None if weight1[0].dtype == call.x.dtype else weight1[0].dtype,
+            aligned=tiling is not UNALIGNED,
+            parameter_dtype=None if parameter_dtype == call.x.dtype else parameter_dtype,
             keep_z=keep_z,
             backward=needs is not None,
             needs_g=needs is None or needs.g,
-            main_grad=into[0].dtype if into else None,
+            main_grad=None if into is None else dtype_of(into),
             tf32=allows_tf32(),
+            tiling=tiling,
         )
 
 
@@ -73,24 +80,25 @@ class RowsCase(NamedTuple):
 
     @classmethod
     def like(cls, rows: Tensor, slot_to_row: Tensor) -> Self:
-        return cls(rows.dtype, _shrunk(rows.shape[1]), slot_to_row.shape[1])
+        return cls(rows.dtype, shrunk(rows.shape[1]), slot_to_row.shape[1])
 
 
-Case = ExpertsCase | RoutingCase | SortingCase | RowsCase
+class DispatchCase(NamedTuple):
+    placement: ExpertPlacement
+    k: int
 
 
-def is_aligned(matrices: PerExpert) -> bool:
-    """Whether every row, or every column, starts at a multiple of 16 elements. Only then are loads wide."""
-    tensors = [matrices] if isinstance(matrices, Tensor) else matrices
-    starts = (tensor.storage_offset() for tensor in tensors)
-    *strides, least = sorted(tensors[0].stride(), reverse=True)
-    return least == 1 and not any(number % 16 for number in (*strides, *starts))
+class TotalsCase(NamedTuple):
+    num_experts: int
+    k: int
+    num_losses: int
+    has_load: bool = False
+    padded: bool = False
 
 
-def allows_tf32() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+Case = ExpertsCase | RoutingCase | SortingCase | RowsCase | DispatchCase | TotalsCase
 
 
-def _shrunk(size: int) -> int:
+def shrunk(size: int) -> int:
     """Large enough to fill every kernel's pipeline, and with the same remainder by each tile's size."""
     return min(size, 512 + size % 128)

@@ -3,8 +3,9 @@
 A registered op is what a compiler needs to see. In eager mode it costs more host time than a small layer's work.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -26,6 +27,31 @@ def is_plain(tensor: Tensor) -> bool:
 def is_plain_inference(tensor: Tensor) -> bool:
     """Whether autograd need not see it either."""
     return not torch.is_grad_enabled() and is_plain(tensor)
+
+
+_in_traced_graph = ContextVar("in_traced_graph", default=False)
+
+
+@contextmanager
+def in_traced_graph() -> Iterator[None]:
+    """For the body of a registered op."""
+    token = _in_traced_graph.set(True)
+    try:
+        yield
+    finally:
+        _in_traced_graph.reset(token)
+
+
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def may_be_captured(device: torch.device) -> bool:
+    """Whether new tensors may be in a CUDA graph's memory. Those of a compiled graph are, even as it warms up."""
+    return _in_traced_graph.get() or is_capturing(device)
 
 
 class DifferentiableOp:

@@ -1,5 +1,7 @@
 """`expert_mlp`: check the arguments, and call the op."""
 
+from collections.abc import Iterable
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -9,7 +11,7 @@ from moekit.config import BACKENDS, check_choice
 from moekit.kernels import autograd, backends, eager, op
 from moekit.kernels.activations import NAMED, Activation, Elementwise, RowFunction, key_of
 from moekit.kernels.cpu import decode
-from moekit.kernels.operands import ExpertWeights, PerExpert
+from moekit.kernels.operands import ExpertWeights, PerExpert, shape_of_one
 
 _MAX_ROUTES = 2**31 - 1  # the groups' ends are int32, as torch's grouped GEMM takes them
 
@@ -128,19 +130,15 @@ def _check_routing(x: Tensor, expert_ids: Tensor, weights: Tensor) -> None:
         raise ValueError(f"x, expert_ids and weights must be on one device, but are on {devices}.")
 
 
-def _shape_of_one(tensors: PerExpert) -> torch.Size:
-    return tensors.shape[1:] if isinstance(tensors, Tensor) else tensors[0].shape
-
-
 def _check_experts(x: Tensor, experts: ExpertWeights, autocast: bool) -> bool:
     """Check the experts' tensors against `x` and each other, and return whether they are gated."""
     for name, matrices in (("weight1", experts.weight1), ("weight2", experts.weight2)):
-        if not len(matrices) or len(_shape_of_one(matrices)) != 2:
+        if not len(matrices) or len(shape_of_one(matrices)) != 2:
             raise ValueError(f"{name} must hold one matrix per expert: a 3-D tensor or a sequence of 2-D ones.")
     num_experts = len(experts.weight1)
     hidden = x.shape[1]
-    width = _shape_of_one(experts.weight2)[1]
-    gated = _shape_of_one(experts.weight1)[0] == 2 * width
+    width = shape_of_one(experts.weight2)[1]
+    gated = shape_of_one(experts.weight1)[0] == 2 * width
     z_width = 2 * width if gated else width
     shapes = ((z_width, hidden), (hidden, width), (z_width,), (hidden,))
 
@@ -149,14 +147,22 @@ def _check_experts(x: Tensor, experts: ExpertWeights, autocast: bool) -> bool:
             continue
         if len(tensors) != num_experts:
             raise ValueError(f"{name} holds {len(tensors)} experts, but weight1 holds {num_experts}.")
-        for tensor in [tensors[0]] if isinstance(tensors, Tensor) else tensors:
-            if tensor.shape != shape:
+        for found, dtype, device in _kinds(tensors):
+            if found != shape:
                 raise ValueError(
                     f"With H={hidden} and F={width}, each expert's {name} must be {list(shape)}, "
-                    f"but one is {list(tensor.shape)}."
+                    f"but one is {list(found)}."
                 )
-            if tensor.device != x.device or (tensor.dtype != x.dtype and not autocast):
-                raise ValueError(
-                    f"{name} is {tensor.dtype} on {tensor.device}, but the input is {x.dtype} on {x.device}."
-                )
+            if device != x.device or (dtype != x.dtype and not autocast):
+                raise ValueError(f"{name} is {dtype} on {device}, but the input is {x.dtype} on {x.device}.")
     return gated
+
+
+def _kinds(tensors: PerExpert) -> Iterable[tuple[torch.Size, torch.dtype, torch.device]]:
+    """The shape, dtype and device of each expert's tensor. Where they are all alike, only once."""
+    if isinstance(tensors, Tensor):
+        return [(tensors.shape[1:], tensors.dtype, tensors.device)]
+    if torch.compiler.is_compiling():
+        return [(each.shape, each.dtype, each.device) for each in tensors]
+    kinds = list(map(attrgetter("shape", "dtype", "device"), tensors))
+    return kinds[:1] if kinds.count(kinds[0]) == len(kinds) else kinds

@@ -5,8 +5,6 @@ hold whatever torch left there: they are never summed, and never multiplied by z
 operands.py has the algebra.
 """
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -125,7 +123,7 @@ def _stack(tensors: PerExpert, like: Tensor) -> Tensor:
 
 
 def _deliver(
-    left: Tensor, right: Tensor, permutation: Permutation, weight: PerExpert, into: Sequence[Tensor] | None
+    left: Tensor, right: Tensor, permutation: Permutation, weight: PerExpert, into: PerExpert | None
 ) -> Tensor | None:
     gradient = _weight_gradient(left, right, permutation)
     if into is None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moekit.kernels import backends
+from moekit.kernels import permutation as in_torch
 from moekit.kernels.activations import Activation
 from moekit.kernels.eager import without_autocast
 from moekit.kernels.operands import Call, ExpertWeights, Gradients, Needs
@@ -30,8 +31,9 @@ def forward(
 ) -> tuple[Tensor, Tensor, Permutation]:
     """`x` [T, H], `expert_ids` and `weights` [T, k] -> y [T, H], and then what backward needs, from any back end."""
     num_experts = len(experts.weight1)
-    check_ids(expert_ids, num_experts, settings.num_rows)
     sorter = backends.for_sorting(settings.backend, expert_ids)
+    if expert_ids.is_cpu or sorter is in_torch:  # Triton's sort checks them on the way
+        check_ids(expert_ids, num_experts, settings.num_rows)
     permutation = sorter.sort_slots(expert_ids, num_experts, settings.num_rows)
     call = Call(x, weights, experts, permutation, settings.activation)
     with without_autocast(x):

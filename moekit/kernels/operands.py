@@ -24,6 +24,24 @@ from moekit.kernels.permutation import Permutation
 PerExpert = Tensor | Sequence[Tensor]  # stacked along the first dimension, or one tensor per expert
 
 
+def shape_of_one(tensors: PerExpert) -> torch.Size:
+    return tensors.shape[1:] if isinstance(tensors, Tensor) else tensors[0].shape
+
+
+def dtype_of(tensors: PerExpert) -> torch.dtype:
+    return tensors.dtype if isinstance(tensors, Tensor) else tensors[0].dtype
+
+
+def as_stacked(tensors: PerExpert, dtype: torch.dtype) -> Tensor:
+    """One tensor in `dtype`, with no gradient. It is a copy unless it was that already."""
+    if isinstance(tensors, Tensor):
+        return tensors if tensors.dtype == dtype else tensors.detach().to(dtype)
+    stack = tensors[0].new_empty(len(tensors), *tensors[0].shape, dtype=dtype)
+    with torch.no_grad():
+        torch._foreach_copy_(stack.unbind(), list(tensors))  # a few launches for all the experts
+    return stack
+
+
 class ExpertWeights(NamedTuple):
     weight1: PerExpert  # [E, 2F, H], gate rows then up rows; [E, F, H] without a gate
     weight2: PerExpert  # [E, H, F]
@@ -68,10 +86,12 @@ class Needs(NamedTuple):
     bias1: bool
     bias2: bool
     # If given, a weight's gradient is added to these tensors and not returned.
-    into1: Sequence[Tensor] | None = None
-    into2: Sequence[Tensor] | None = None
+    into1: PerExpert | None = None
+    into2: PerExpert | None = None
     # If given, a back end may put off a weight's gradient, by leaving a function for it here under the weight's name.
     later: dict[str, Callable[[], Tensor | None]] | None = None
+    # If given, the call's matrices are autocast's copies of parameters in this dtype, which their gradients may have.
+    parameter_dtype: torch.dtype | None = None
 
     def now_or_later(self, name: str, function: Callable[..., Tensor | None], *arguments: object) -> Tensor | None:
         if self.later is None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moekit.kernels import op
+from moekit.kernels import eager, op
 from moekit.kernels.activations import Activation
 from moekit.kernels.operands import Call, ExpertWeights, Gradients, Needs
 from moekit.kernels.permutation import Permutation
@@ -56,6 +56,7 @@ def _gather(
     return ExpertWeights.from_lists(weight1, weight2, bias1, bias2), Activation(*activation)
 
 
+@eager.in_traced_graph()
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     y, z, permutation = op.forward(*forward_arguments(*arguments))
     return y, z, *permutation
@@ -68,6 +69,7 @@ def _forward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     return x.new_empty(x.shape), z, *(x.new_empty(shape, dtype=torch.int32) for shape in shapes)
 
 
+@eager.in_traced_graph()
 def _backward(dy: Tensor, kept: list[Tensor], *rest: Any) -> list[Tensor]:
     x, weights, z, *permutation = kept
     *experts_and_activation, backend, wanted, wanted_weight1, wanted_weight2 = rest

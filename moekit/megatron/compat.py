@@ -21,6 +21,7 @@ except ImportError:  # 0.16.1 keeps its log in a dictionary
 IS_NEW = get_moe_metrics_tracker is not None
 LAYERS_SEE_PACKED_SEQUENCES = IS_NEW
 FUSED_SWIGLU_CLAMPS = IS_NEW
+SCHEDULE_FREES_INPUTS = not IS_NEW  # 0.21 only drops its own reference
 
 # Without Transformer Engine, 0.16.1's own router tests this name for None and never defines it.
 UNDEFINED_NAMES = [(moe_utils, name) for name in ("te_general_gemm",) if not hasattr(moe_utils, name)]

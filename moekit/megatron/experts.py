@@ -40,6 +40,7 @@ class Linears(nn.Module):
     ) -> None:
         super().__init__()
         self.suffixes = suffixes
+        self._names = [(f"weight{suffix}", f"bias{suffix}") for suffix in suffixes]
         # Megatron-FSDP reads these two from the module.
         self.tensor_model_parallel = True
         self.partition_dim = split
@@ -48,7 +49,11 @@ class Linears(nn.Module):
             self.register_parameter(f"bias{suffix}", new(shape[0]) if bias else None)
 
     def forward(self) -> list[tuple[Tensor, Tensor | None]]:
-        return [(getattr(self, f"weight{suffix}"), getattr(self, f"bias{suffix}")) for suffix in self.suffixes]
+        own: dict[str, Any] = self._parameters  # much quicker than a module's `getattr`
+        try:
+            return [(own[weight], own[bias]) for weight, bias in self._names]
+        except KeyError:  # a parametrization or a pruning has taken one's place
+            return [(getattr(self, weight), getattr(self, bias)) for weight, bias in self._names]
 
     # Stock's linear layers have an `_extra_state` entry for FP8 scales, and fail to load without one.
 

@@ -100,7 +100,9 @@ class MoELayer(Stages, stock.MoELayer):
         spec = dataclasses.replace(
             spec, dispatcher_backend=options.backend, max_rows_per_pass=options.max_rows_per_pass
         )
-        self.token_dispatcher = build_dispatcher(config, spec, placement, groups.tp_ep)
+        # As in stock, the rows go over `ep`, for which users set NCCL's options, and the counts over `tp_ep`.
+        sending_group = groups.ep if placement.tp_size == 1 else groups.tp_ep
+        self.token_dispatcher = build_dispatcher(config, spec, placement, sending_group, counting_group=groups.tp_ep)
         if config.moe_shared_expert_intermediate_size is not None:
             whole = copy.copy(config)
             whole.moe_shared_expert_overlap = False  # or it would leave its collectives to stock's dispatcher

@@ -13,6 +13,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from moekit.megatron.compat import SCHEDULE_FREES_INPUTS
 from moekit.megatron.experts import MegatronExperts
 from moekit.megatron.router import Router
 from moekit.moe.layer import as_tokens
@@ -81,8 +82,8 @@ class Stages:
         return output + without_padding(shared_expert_output, _note_of(output).padding)
 
     def _expendable(self, tokens: Tensor) -> Tensor:
-        """The overlap schedule frees a stage's input, which must then not be a tensor that is kept for backward."""
-        return tokens.clone() if self.config.overlap_moe_expert_parallel_comm else tokens
+        """Where the overlap schedule frees a stage's input, that must not be a tensor that is kept for backward."""
+        return tokens.clone() if SCHEDULE_FREES_INPUTS and self.config.overlap_moe_expert_parallel_comm else tokens
 
 
 class _Preprocessed(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moekit.kernels import eager
+from moekit.kernels import eager, mixed_gemm
 from moekit.kernels.cpu.gemm import matmul
 from moekit.kernels.routing import fill_padding
 from moekit.router.batch import Noise
@@ -48,6 +48,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Tensor | Non
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Tensor | None, dtype: torch.dtype) -> Tensor:
     with eager.without_autocast(x):
+        if mixed_gemm.suits(x, weight, dtype):
+            logits = mixed_gemm.linear(fill_padding(x, padding), weight)
+            return logits if bias is None else logits.add_(bias)
         return F.linear(fill_padding(x, padding).to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
 
 
@@ -66,6 +69,11 @@ class _Linear(torch.autograd.Function):
         x, weight, padding = ctx.saved_tensors
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         with eager.without_autocast(x):
-            dx = matmul(grad, weight).to(x.dtype) if needs_x else None
-            dweight = matmul(grad.T, fill_padding(x, padding)) if needs_weight else None
+            if mixed_gemm.suits_backward(x, weight, grad.dtype):
+                parts = mixed_gemm.split(grad)
+                dx = mixed_gemm.input_gradient(parts, weight) if needs_x else None
+                dweight = mixed_gemm.weight_gradient(parts, fill_padding(x, padding)) if needs_weight else None
+            else:
+                dx = matmul(grad, weight).to(x.dtype) if needs_x else None
+                dweight = matmul(grad.T, fill_padding(x, padding)) if needs_weight else None
         return dx, dweight, grad.sum(0) if needs_bias else None, None, None

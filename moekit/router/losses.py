@@ -33,8 +33,11 @@ def balance_slopes(counts: Tensor, k: int, dtype: torch.dtype, num_tokens: Count
     """
     if num_tokens is None:
         num_tokens = counts.sum(-1, keepdim=True) // k
-    tokens = num_tokens.clamp(min=1).to(dtype) if isinstance(num_tokens, Tensor) else max(num_tokens, 1)
-    return counts.to(dtype) * (counts.shape[-1] / k / tokens**2)
+    experts_per_slot = counts.shape[-1] / k
+    if isinstance(num_tokens, Tensor):
+        return counts * (experts_per_slot / num_tokens.clamp(min=1).to(dtype) ** 2)
+    # A scalar on the host, which gives the product its dtype without a launch.
+    return counts * torch.scalar_tensor(experts_per_slot / max(num_tokens, 1) ** 2, dtype=dtype, device="cpu")
 
 
 def sequence_balance_loss(

@@ -1,18 +1,17 @@
 """What a router has seen. The totals stay on the device until somebody asks for them."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from moekit.kernels import eager
+from moekit.kernels import backends, eager
+from moekit.kernels.cases import TotalsCase
 from moekit.kernels.permutation import count_slots
+from moekit.kernels.totals import CALLS_WITH_LOSSES, ROUTES_ASKED_FOR, add_to_totals
 from moekit.router.batch import Batch, Count, Routing
 from moekit.router.recompute import backward_may_follow, is_recompute
-
-_ROUTES_ASKED_FOR = -2  # places in the totals, after a count per expert
-_CALLS_WITH_LOSSES = -1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,18 +45,22 @@ class RunningStats:
         counts = batch.top_k.counts
         if routing.expert_ids is not batch.top_k.ids:
             counts = count_slots(routing.expert_ids, self.num_experts)
-        loads = [load] if load is not None and batch.training and backward_may_follow() else []
-        add: Callable[..., None] = _add_unless_recomputing
+        if not (batch.training and backward_may_follow()):
+            load = None
         num_tokens = batch.num_tokens
+        k = batch.rule.k
         if not eager.is_plain(batch.logits):
-            add = _add_op
             num_tokens = num_tokens if isinstance(num_tokens, Tensor) else counts.new_full((), num_tokens)
-        add(self.counts, self.losses, loads, counts, num_tokens, batch.rule.k, losses)
+            _add_op(self.counts, self.losses, [] if load is None else [load], counts, num_tokens, k, losses)
+        elif not is_recompute():
+            case = partial(TotalsCase, self.num_experts, k, len(losses), load is not None, batch.padding is not None)
+            kernels = backends.for_totals(batch.options.backend, counts, case)
+            kernels.add_to_totals(self.counts, self.losses, load, counts, num_tokens, k, losses)
 
     def pop(self, name: str) -> LayerStats:
         counts = self.counts.to("cpu", copy=True)
         totals = counts.tolist()
-        calls = totals[_CALLS_WITH_LOSSES]
+        calls = totals[CALLS_WITH_LOSSES]
         means = [total / calls for total in self.losses.tolist()] if calls else []
         aux_loss, z_loss = means[:2] or (None, None)
         self.counts.zero_()
@@ -65,7 +68,7 @@ class RunningStats:
         return LayerStats(
             name=name,
             tokens_per_expert=counts[: self.num_experts],
-            dropped=totals[_ROUTES_ASKED_FOR] - sum(totals[: self.num_experts]),
+            dropped=totals[ROUTES_ASKED_FOR] - sum(totals[: self.num_experts]),
             aux_loss=aux_loss,
             z_loss=z_loss,
             gate_losses=dict(zip(self.gate_loss_names, means[2:], strict=False)),
@@ -81,14 +84,8 @@ def _add_unless_recomputing(
     k: int,
     losses: list[Tensor],
 ) -> None:
-    if is_recompute():
-        return
-    for total in (count_totals[:_ROUTES_ASKED_FOR], *loads):
-        total.add_(counts)
-    count_totals[_ROUTES_ASKED_FOR].add_(num_tokens, alpha=k)
-    if losses:
-        count_totals[_CALLS_WITH_LOSSES].add_(num_tokens > 0)
-        loss_totals.add_(torch.stack(losses))
+    if not is_recompute():
+        add_to_totals(count_totals, loss_totals, loads[0] if loads else None, counts, num_tokens, k, losses)
 
 
 # An op, so that the question is asked at each run and not once, when a graph is traced.

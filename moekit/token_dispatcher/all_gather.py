@@ -16,8 +16,8 @@ class AllGatherDispatcher(AllToAllDispatcher):
     Only `unpermute` makes such rows. So the handle's two maps, and the two ops, have swapped roles.
     """
 
-    def rows_for_each_rank(self, route_counts: Tensor) -> Tensor:
-        return route_counts.new_full((self.placement.num_ranks,), len(route_counts))
+    def rows_for_each_rank(self, token_counts: Tensor, tokens: Tensor) -> Tensor:
+        return torch.full_like(token_counts, len(tokens))
 
     def plan(self, tokens: Tensor, routing: Routing, counts: Tensor) -> DispatchHandle:
         assert self.group is not None

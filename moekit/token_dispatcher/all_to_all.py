@@ -4,6 +4,7 @@ The receiver runs all of its experts that the token chose, sums their weighted o
 S is the number of rows that a rank sends, and R the number that it receives. A route is a (token, expert) pair.
 """
 
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,8 @@ from torch.distributed import ProcessGroup
 
 from moekit.distributed.collectives import AllToAll, Collective, join_backward, start_transfer, transfer
 from moekit.distributed.placement import ExpertPlacement
+from moekit.kernels import backends
+from moekit.kernels.dispatch import join_routes
 from moekit.kernels.permutation_ops import permute, sort_slots, unpermute
 from moekit.router.batch import Routing
 from moekit.token_dispatcher.base import Arrival, Dispatcher, LocalExperts, Received
@@ -30,7 +33,10 @@ class DispatchHandle(NamedTuple):
 
 
 class AllToAllDispatcher(Dispatcher[DispatchHandle]):
-    """The ranks of `group` may hold any number of tokens. If they differ in `must_agree`, all raise."""
+    """The ranks of `group` may hold any number of tokens. If they differ in `must_agree`, all raise.
+
+    `counting_group` has the same ranks. With a communicator of its own, counting need not wait behind other rows.
+    """
 
     def __init__(
         self,
@@ -38,12 +44,15 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
         group: ProcessGroup | None,
         backend: str = "auto",
         must_agree: dict[str, Any] | None = None,
+        counting_group: ProcessGroup | None = None,
     ) -> None:
         self.placement = placement
         self.group = group if placement.num_ranks > 1 else None
         self.backend = backend
         own_terms = {"num_moe_experts": placement.num_experts, "the dispatcher": type(self).__name__}
-        self.count_exchange = CountExchange(self.group, own_terms | (must_agree or {}))
+        self.count_exchange = CountExchange(
+            self.group and (counting_group or self.group), own_terms | (must_agree or {})
+        )
         self.counts_length = self.count_exchange.length
 
     def dispatch(
@@ -51,8 +60,9 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
     ) -> tuple[Arrival, DispatchHandle]:
         if counts is None:
             counts = self.count(tokens, routing, experts)
+        routes = join_routes(*routing)
         handle = self.plan(tokens, routing, counts)
-        payload = self.pack(tokens, routing, handle, coalesce=_should_coalesce(tokens, routing, handle.counts))
+        payload = self.pack(tokens, routes, handle, coalesce=_should_coalesce(tokens, routing, handle.counts))
         wait = start_transfer(handle.collective, *payload)
         return lambda: self.unpack(handle, *wait()), handle
 
@@ -63,26 +73,24 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
 
     def count(self, tokens: Tensor, routing: Routing, experts: LocalExperts) -> Tensor:
         """Tell every rank how many rows and routes this one has for each."""
-        columns = self.placement.expert_to_owner(routing.expert_ids) + 1  # column 0 takes the ids that are -1
-        by_owner = columns.new_zeros(len(tokens), 1 + self.placement.ep_size)
-        by_owner.scatter_add_(1, columns, torch.ones_like(columns))
-        route_counts = self.placement.for_each_rank(by_owner[:, 1:])
+        by_owner = self._kernels(routing.expert_ids).count_by_owner(routing.expert_ids, self.placement)
+        token_counts, route_counts = self.placement.for_each_rank(by_owner).unbind()
         needs_grad = 0
         if torch.is_grad_enabled():
             needs_grad += NeedsGrad.TOKENS * tokens.requires_grad
             needs_grad += NeedsGrad.WEIGHTS * routing.weights.requires_grad
             needs_grad = needs_grad or NeedsGrad.EXPERTS * experts.need_grad()
         form = CallForm.of(tokens, routing)
-        return self.count_exchange.start(self.rows_for_each_rank(route_counts), route_counts.sum(0), needs_grad, form)
+        return self.count_exchange.start(self.rows_for_each_rank(token_counts, tokens), route_counts, needs_grad, form)
 
-    def rows_for_each_rank(self, route_counts: Tensor) -> Tensor:
-        """`route_counts` [T, ranks] are a token's experts on each rank. One row serves them all."""
-        return route_counts.count_nonzero(0)
+    def rows_for_each_rank(self, token_counts: Tensor, tokens: Tensor) -> Tensor:
+        """`token_counts` [ranks] are the tokens that have an expert on each rank. Only those go there."""
+        return token_counts
 
     def plan(self, tokens: Tensor, routing: Routing, counts: Tensor) -> DispatchHandle:
         """Sort the tokens by destination, and only then wait for the `counts`."""
-        destinations = self._destinations(routing.expert_ids)
-        permutation = sort_slots(destinations, self.placement.num_ranks, self.backend)
+        owners = self._kernels(routing.expert_ids).distinct_owners(routing.expert_ids, self.placement)
+        permutation = sort_slots(self.placement.owner_to_ranks(owners), self.placement.num_ranks, self.backend)
         token_counts = self.count_exchange.read(counts, CallForm.of(tokens, routing))
         send_counts = token_counts.rows[self.placement.rank].tolist()
         receive_counts = token_counts.rows[:, self.placement.rank].tolist()
@@ -94,40 +102,30 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
             top_k=routing.expert_ids.shape[1],
         )
 
-    def _destinations(self, expert_ids: Tensor) -> Tensor:
-        """Each token's ranks, with -1 for a repeat. With two experts a rank: [[4, 0, 5]] -> [[2, -1, 0]]."""
-        owners = self.placement.expert_to_owner(expert_ids).sort(dim=1, descending=True).values
-        owners[:, 1:].masked_fill_(owners[:, 1:] == owners[:, :-1], -1)
-        if owners.shape[1] > self.placement.ep_size:  # then some columns can go
-            owners = owners.sort(dim=1, descending=True).values[:, : self.placement.ep_size]
-        return self.placement.owner_to_ranks(owners)
+    def pack(self, tokens: Tensor, routes: Tensor, handle: DispatchHandle, coalesce: bool = False) -> list[Tensor]:
+        """What travels: routes [S, 2k] and rows [S, H], or with `coalesce` both in one tensor.
 
-    def pack(self, tokens: Tensor, routing: Routing, handle: DispatchHandle, coalesce: bool = False) -> list[Tensor]:
-        """What travels: rows [S, H], and their routes [S, 2k], which are the weights and then the ids.
-
-        With `coalesce` the two are one tensor, [S, H + 2k].
+        The routes go first. On a GPU with one hardware queue, a second transfer holds up the kernels behind it until
+        the first has ended.
         """
-        # The ids ride beside the weights to save a collective. They count from 1, so that zeros name no expert.
-        # In fp32 they are exact up to 2²⁴.
-        routes = torch.cat([routing.weights, (routing.expert_ids + 1).to(routing.weights.dtype)], dim=1)
-        tokens = join_backward(tokens, NeedsGrad.TOKENS in handle.counts.needs_grad)
         routes = join_backward(routes, NeedsGrad.WEIGHTS in handle.counts.needs_grad)
-        per_token = [torch.cat([tokens, routes], dim=1)] if coalesce else [tokens, routes]
+        tokens = join_backward(tokens, NeedsGrad.TOKENS in handle.counts.needs_grad)
+        per_token = [torch.cat([routes, tokens], dim=1)] if coalesce else [routes, tokens]
         return [self.gather_rows(each, handle) for each in per_token]
 
     def gather_rows(self, per_token: Tensor, handle: DispatchHandle) -> Tensor:
         """[T, n] -> [S, n]."""
         return permute(per_token, handle.row_to_token, handle.slot_to_row, self.backend)
 
-    def unpack(self, handle: DispatchHandle, rows: Tensor, routes: Tensor | None = None) -> Received:
-        """On the receiver: `rows` [R, H] and `routes` [R, 2k], or both in `rows`."""
+    def unpack(self, handle: DispatchHandle, routes: Tensor, rows: Tensor | None = None) -> Received:
+        """On the receiver: `routes` [R, 2k] and `rows` [R, H], or both in `routes`."""
         k = handle.top_k
-        if routes is None:
-            parts = rows.split_with_sizes([rows.shape[1] - 2 * k, 2 * k], dim=1)
-            rows, routes = (part.clone() for part in parts)  # a hook on the experts may reshape them, or write to them
-        expert_ids = self.placement.expert_to_local(routes.detach()[:, k:].long() - 1)
+        if rows is None:
+            parts = routes.split_with_sizes([2 * k, routes.shape[1] - 2 * k], dim=1)
+            routes, rows = (part.clone() for part in parts)  # a hook on the experts may reshape them, or write to them
+        expert_ids, weights = self._kernels(routes, k).split_routes(routes, self.placement)
         num_routes = int(handle.counts.routes[:, self.placement.rank].sum())
-        return Received(rows, expert_ids, routes[:, :k], min(num_routes, expert_ids.numel()))
+        return Received(rows, expert_ids, weights, min(num_routes, expert_ids.numel()))
 
     def return_rows(self, rows: Tensor, handle: DispatchHandle) -> Tensor:
         """The experts' outputs [R, H] go back the way that the rows came -> [S, H]."""
@@ -139,6 +137,9 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
 
     def check_agreement(self, device: torch.device) -> None:
         self.count_exchange.check_agreement(device)
+
+    def _kernels(self, per_slot: Tensor, k: int | None = None) -> ModuleType:
+        return backends.for_dispatch(self.backend, per_slot, self.placement, k or per_slot.shape[1])
 
 
 def _should_coalesce(tokens: Tensor, routing: Routing, counts: TokenCounts) -> bool:

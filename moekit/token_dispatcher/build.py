@@ -18,11 +18,15 @@ _FREE_FIELDS = ("backend", "init_method", "init_method_std", "output_layer_init_
 
 
 def build_dispatcher(
-    config: Config, spec: MoESpec, placement: ExpertPlacement, group: ProcessGroup | None
+    config: Config,
+    spec: MoESpec,
+    placement: ExpertPlacement,
+    group: ProcessGroup | None,
+    counting_group: ProcessGroup | None = None,
 ) -> Dispatcher:
-    """`group` has all the ranks of `placement`."""
+    """`group` has all the ranks of `placement`, and so has `counting_group`."""
     must_agree = _fields_to_agree_on(config) | {"max_rows_per_pass": spec.max_rows_per_pass}
-    arguments = (placement, group, spec.dispatcher_backend, must_agree)
+    arguments = (placement, group, spec.dispatcher_backend, must_agree, counting_group)
     if spec.max_rows_per_pass:
         return BoundedPasses(AllToAllDispatcher(*arguments), spec.max_rows_per_pass)
     if placement.num_ranks == 1:

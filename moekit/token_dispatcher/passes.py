@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moekit.distributed.collectives import AllToAll, Wait, start_transfer
+from moekit.kernels.dispatch import join_routes
 from moekit.router.batch import Routing
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher, DispatchHandle
 from moekit.token_dispatcher.base import Arrival, Dispatcher, LocalExperts
@@ -43,10 +44,10 @@ class BoundedPasses(Dispatcher[PassesHandle]):
         if num_passes > 1:
             *earlier, last = self._deal(handle.counts, num_passes)
             handle = self._order_by_pass(handle, num_passes)._replace(collective=last)
-        rows, routes = inner.pack(tokens, routing, handle)
+        routes, rows = inner.pack(tokens, join_routes(*routing), handle)
 
         start = sum(sum(each.send_counts) for each in earlier)
-        kept = (rows[start:], routes[start:]) if start else (rows, routes)
+        kept = (routes[start:], rows[start:]) if start else (routes, rows)
         # A gradient that is still on its way would hold one more pass's rows while the others are recomputed.
         wait = start_transfer(handle.collective, *kept, overlap_backward=not earlier)
         results = self._run_earlier(earlier, rows, routes, experts, handle) if earlier else None
@@ -96,7 +97,7 @@ class BoundedPasses(Dispatcher[PassesHandle]):
         """The results that come back for the first `rows` [S, H] and `routes` [S, 2k], which `passes` move."""
 
         def compute(rows: Tensor, routes: Tensor) -> Tensor:
-            return experts.compute(*self.inner.unpack(handle, rows, routes))
+            return experts.compute(*self.inner.unpack(handle, routes, rows))
 
         anchor = rows.new_empty(0).requires_grad_(bool(handle.counts.needs_grad))  # every rank has to join in backward
         parameters = [each for each in experts.module.parameters() if each.requires_grad]

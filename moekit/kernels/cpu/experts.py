@@ -64,12 +64,12 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
     dx = _zero_sums(x) if needs.x else None
     ds = x.new_zeros(z.shape[0] + 1, dtype=wide)
     new_stack = partial(_new_stack, busy={expert for block in all_blocks for expert in block.experts})
-    dw1 = new_stack(weight1, any(needs.weight1) and not needs.into1)
-    dw2 = new_stack(weight2, any(needs.weight2) and not needs.into2)
+    dw1 = new_stack(weight1, any(needs.weight1) and needs.into1 is None)
+    dw2 = new_stack(weight2, any(needs.weight2) and needs.into2 is None)
     db1 = new_stack(bias1, needs.bias1)
     db2 = new_stack(bias2, needs.bias2)
-    into1 = needs.into1 or dw1
-    into2 = needs.into2 or dw2
+    into1 = dw1 if needs.into1 is None else needs.into1
+    into2 = dw2 if needs.into2 is None else needs.into2
 
     def work(block: Block) -> Share:
         tokens = block.tokens

@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moekit.kernels import permutation, routing
-from moekit.kernels.cases import Case, ExpertsCase, RoutingCase, RowsCase, SortingCase, allows_tf32
+from moekit.kernels import dispatch, permutation, routing, totals
+from moekit.kernels.cases import Case, DispatchCase, ExpertsCase, RoutingCase, RowsCase, SortingCase, TotalsCase
 from moekit.kernels.comparison import ROUNDING, compare
 from moekit.kernels.operands import Call, ExpertWeights, PerExpert
-from moekit.kernels.triton import route, rows, sort
+from moekit.kernels.triton import dispatch as dispatch_kernels
+from moekit.kernels.triton import route, rows, sort, tiles
+from moekit.kernels.triton import totals as totals_kernels
 from moekit.kernels.triton.down_backward import down_backward, down_backward_in_torch
 from moekit.kernels.triton.plan import Plan, plan_tiles, plan_tiles_in_torch
 from moekit.kernels.triton.project import project, project_in_torch
-from moekit.kernels.triton.tiles import choose_tiling
 from moekit.kernels.triton.up import up, up_in_torch
 from moekit.kernels.triton.weight_gradient import (
     Rows,
@@ -52,11 +53,15 @@ def pairs(case: Case, device: torch.device) -> Iterator[Pair]:
         yield from _routing(case, draw)
     elif isinstance(case, RowsCase):
         yield from _rows(case, draw)
+    elif isinstance(case, DispatchCase):
+        yield from _dispatch(case, draw)
+    elif isinstance(case, TotalsCase):
+        yield _totals(case, draw)
     else:
         call = _call(case, draw)
-        plan = plan_tiles_in_torch(call.permutation, choose_tiling(call.x, case.width, case.aligned))
-        yield Pair("plan", lambda: plan_tiles(*plan[:2]).table, lambda: plan.table)
-        rounding = ROUNDING[torch.float16 if case.dtype == torch.float32 and allows_tf32() else case.dtype]
+        plan = plan_tiles_in_torch(call.permutation, case.tiling or _default_tiling(case, device))
+        yield Pair("plan", lambda: plan_tiles(*plan[:2])[2:], lambda: plan[2:])
+        rounding = ROUNDING[torch.float16 if case.dtype == torch.float32 and tiles.allows_tf32() else case.dtype]
         for pair in (_backward if case.backward else _forward)(case, call, plan, draw):
             yield pair._replace(rounding=rounding)
         yield from _rows(RowsCase(case.dtype, case.hidden, case.k), draw, gather=False)
@@ -106,6 +111,40 @@ def _rows(case: RowsCase, draw: _Draw, gather: bool = True) -> Iterator[Pair]:
         yield _pair("gather", rows.gather_rows, permutation.gather_rows, values, draw.integers(29, 37).int())
 
 
+def _dispatch(case: DispatchCase, draw: _Draw) -> Iterator[Pair]:
+    placement = case.placement
+    ids = draw.integers(placement.num_experts + 1, 300, case.k) - 1
+    routes = dispatch.join_routes(ids, draw.normal(torch.float32, *ids.shape))
+    yield _pair("count by owner", dispatch_kernels.count_by_owner, dispatch.count_by_owner, ids, placement)
+    yield Pair(
+        "distinct owners",
+        lambda: dispatch_kernels.distinct_owners(ids, placement),
+        lambda: dispatch.distinct_owners(ids, placement).sort(dim=1, descending=True).values,
+    )
+    yield _pair("split routes", dispatch_kernels.split_routes, dispatch.split_routes, routes, placement)
+
+
+def _totals(case: TotalsCase, draw: _Draw) -> Pair:
+    before = [draw.integers(2**40, case.num_experts + 2), draw.normal(torch.float64, max(case.num_losses, 1))]
+    before += [draw.integers(2**40, case.num_experts)] * case.has_load
+    counts = draw.integers(100, case.num_experts)
+    num_tokens = counts.sum() if case.padded else 67
+    losses = [draw.normal(torch.float32) for _ in range(case.num_losses)]
+
+    def after(add: Callable[..., None]) -> list[Tensor]:
+        sums = [each.clone() for each in before]
+        add(*sums[:2], sums[2] if case.has_load else None, counts, num_tokens, case.k, losses)
+        return sums
+
+    return Pair("totals", lambda: after(totals_kernels.add_to_totals), lambda: after(totals.add_to_totals))
+
+
+def _default_tiling(case: ExpertsCase, device: torch.device) -> tiles.Tiling:
+    if case.hidden % 16 or case.width % 16 or not case.aligned:
+        return tiles.UNALIGNED
+    return tiles.default_tiling(tiles.architecture(device), case.dtype, max(_GROUP_SIZES))
+
+
 def _call(case: ExpertsCase, draw: _Draw) -> Call:
     used = sum(_GROUP_SIZES)
     experts = len(_GROUP_SIZES)
@@ -153,7 +192,13 @@ def _backward(case: ExpertsCase, call: Call, plan: Plan, draw: _Draw) -> Iterato
     def gradient(function: Callable[..., None], start: Tensor, left: Rows, right: Rows) -> Callable[[], Tensor]:
         def run() -> Tensor:
             out = start.clone()
-            function(list(out) if case.main_grad else out, left, right, plan, accumulate=bool(case.main_grad))
+            function(
+                list(out) if case.main_grad and case.per_expert else out,
+                left,
+                right,
+                plan,
+                accumulate=bool(case.main_grad),
+            )
             return out
 
         return run

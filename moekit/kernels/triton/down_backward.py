@@ -3,48 +3,62 @@
 `G = dY·W2` never reaches memory. What does is dZ, `s ⊙ A` for dW2, and each block of columns' share of ds.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from moekit.kernels.operands import Call
+from moekit.kernels.operands import Call, shape_of_one
 from moekit.kernels.triton.activations import activate, activate_gated, constants
-from moekit.kernels.triton.gemm import half, times_matrix
-from moekit.kernels.triton.plan import Plan, find_tile, tile_rows
-from moekit.kernels.triton.portable import launch, rounded, steps
+from moekit.kernels.triton.gemm import half, times_matrix, weight_loads
+from moekit.kernels.triton.plan import Plan, count_turns, find_tile, launch_over_tiles, tile_rows
+from moekit.kernels.triton.portable import cdiv, launch, rounded, steps
 from moekit.kernels.triton.stack import Stack, load_bias, stack_of
+
+_SLOTS = 256  # per program of the last sum
 
 
 def down_backward(call: Call, z: Tensor, dy: Tensor, plan: Plan, needs_g: bool) -> tuple[Tensor, Tensor, Tensor]:
     """dZ like `z`, ds [T, k] and `s ⊙ A` [R, F]. Without `needs_g` the GEMM is skipped, and only the last holds."""
     experts = call.experts
     tile = plan.tiling.down_backward
-    hidden, width = experts.weight2[0].shape
-    blocks = triton.cdiv(width, tile.columns)
+    hidden, width = shape_of_one(experts.weight2)
+    blocks = cdiv(width, tile.columns)
     dz = z.new_empty(z.shape if needs_g else 0)
-    scaled = z.new_empty(len(z), width)
-    ds_parts = call.weights.new_zeros(*call.weights.shape, blocks)
-    launch(
+    scaled = z.new_empty(z.shape[0], width)
+    ds_parts = call.weights.new_empty(z.shape[0], blocks)
+    weight2 = stack_of(experts.weight2 if needs_g else None, dy.dtype, transposed=True)
+    launch_over_tiles(
         _down_backward,
-        len(plan.table) * blocks,
+        plan,
+        tile,
+        blocks,
         dy,
         z,
         call.weights,
-        stack_of(experts.weight2 if needs_g else None, dy.dtype, transposed=True),
+        weight2,
         stack_of(experts.bias2, dy.dtype),
         dz,
         ds_parts,
         scaled,
-        plan.table,
         plan.permutation.row_to_slot,
         hidden,
         width,
         K=call.weights.shape[1],
         EVEN=hidden % tile.inner == 0,
+        LOADS=weight_loads(tile, weight2),
         **constants(call.activation),
-        **tile.options(dy),
+        **tile.options(dy.dtype),
     )
-    return dz, ds_parts.sum(2), scaled
+    return dz, _sum_by_slot(ds_parts, plan) if needs_g else torch.zeros_like(call.weights), scaled
+
+
+def _sum_by_slot(parts: Tensor, plan: Plan) -> Tensor:
+    """[R, blocks] -> [T, k], with zeros for the unused slots."""
+    slot_to_row = plan.permutation.slot_to_row
+    out = parts.new_empty(slot_to_row.shape)
+    launch(_sum_parts, cdiv(out.numel(), _SLOTS), out, parts, slot_to_row, out.numel(), parts.shape[1], SLOTS=_SLOTS)
+    return out
 
 
 def down_backward_in_torch(
@@ -65,8 +79,10 @@ def down_backward_in_torch(
     return dz, ds.view(call.weights.shape).float(), (a * scale).to(z.dtype)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_tiles"])
 def _down_backward(
+    table: tl.tensor,
+    num_tiles: tl.tensor,
     dy: tl.tensor,
     z: tl.tensor,
     weights: tl.tensor,
@@ -75,7 +91,6 @@ def _down_backward(
     dz_out: tl.tensor,
     ds_parts: tl.tensor,
     scaled_out: tl.tensor,
-    table: tl.tensor,
     row_to_slot: tl.tensor,
     hidden: tl.tensor,
     width: tl.tensor,
@@ -89,42 +104,45 @@ def _down_backward(
     COLUMNS: tl.constexpr,
     INNER: tl.constexpr,
     PRECISION: tl.constexpr,
+    LOADS: tl.constexpr,
+    PERSISTENT: tl.constexpr,
 ) -> None:
     blocks = tl.cdiv(width, COLUMNS)
-    expert, start, count, block = find_tile(table, blocks)
-    if count == 0:
-        return
-    rows, real_rows = tile_rows(start, count, ROWS)
-    slots = tl.load(row_to_slot + rows).to(tl.int64)
-    tokens = dy + slots // K * hidden
-    if weight2.base is not None:
-        columns = block * COLUMNS + tl.arange(0, COLUMNS)
-        product = times_matrix(tokens, weight2, expert, columns, columns < width, hidden, INNER, EVEN, PRECISION)
+    for turn in steps(0, count_turns(num_tiles, PERSISTENT)):
+        expert, start, count, block = find_tile(table, turn, blocks)
+        if count > 0:
+            rows, real_rows = tile_rows(start, count, ROWS)
+            slots = tl.load(row_to_slot + rows).to(tl.int64)
+            tokens = dy + slots // K * hidden
+            if weight2.base is not None:
+                product = times_matrix(
+                    tokens, weight2, expert, block, width, hidden, 1, COLUMNS, INNER, EVEN, PRECISION, LOADS
+                )
 
-    scale = tl.load(weights + slots)[:, None]
-    ds = tl.zeros([ROWS], tl.float32)
-    for part in tl.static_range(4):  # all of Z's tile would not fit in the registers beside the product
-        units = block * COLUMNS + part * (COLUMNS // 4) + tl.arange(0, COLUMNS // 4)[None, :]
-        real = real_rows[:, None] & (units < width)
-        in_z = rows[:, None] * (HALVES * width) + units
-        first = tl.load(z + in_z, real, other=0).to(tl.float32)
-        if HALVES == 2:
-            up = tl.load(z + in_z + width, real, other=0).to(tl.float32)
-            a, slope, by_up = activate_gated(first, up, ACTIVATION, CLAMP, OFFSET)
-        else:
-            a, slope = activate(first, ACTIVATION)
-        tl.store(scaled_out + rows[:, None] * width + units, rounded(a * scale, z), real)
-        if weight2.base is not None:
-            g = half(half(product, part // 2), part % 2)
-            ds += tl.sum(g * a, 1)
-            tl.store(dz_out + in_z, rounded(g * scale * slope, z), real)
-            if HALVES == 2:
-                tl.store(dz_out + in_z + width, rounded(g * scale * by_up, z), real)
+            scale = tl.load(weights + slots)[:, None]
+            ds = tl.zeros([ROWS], tl.float32)
+            for part in tl.static_range(4):  # all of Z's tile would not fit in the registers beside the product
+                units = block * COLUMNS + part * (COLUMNS // 4) + tl.arange(0, COLUMNS // 4)[None, :]
+                real = real_rows[:, None] & (units < width)
+                in_z = rows[:, None] * (HALVES * width) + units
+                first = tl.load(z + in_z, real, other=0).to(tl.float32)
+                if HALVES == 2:
+                    up = tl.load(z + in_z + width, real, other=0).to(tl.float32)
+                    a, slope, by_up = activate_gated(first, up, ACTIVATION, CLAMP, OFFSET)
+                else:
+                    a, slope = activate(first, ACTIVATION)
+                tl.store(scaled_out + rows[:, None] * width + units, rounded(a * scale, z), real)
+                if weight2.base is not None:
+                    g = half(half(product, part // 2), part % 2)
+                    ds += tl.sum(g * a, 1)
+                    tl.store(dz_out + in_z, rounded(g * scale * slope, z), real)
+                    if HALVES == 2:
+                        tl.store(dz_out + in_z + width, rounded(g * scale * by_up, z), real)
 
-    if weight2.base is not None:
-        if bias2.base is not None:
-            ds += _times_bias(tokens, bias2, expert, block, blocks, hidden, INNER)
-        tl.store(ds_parts + slots * blocks + block, ds, real_rows)
+            if weight2.base is not None:
+                if bias2.base is not None:
+                    ds += _times_bias(tokens, bias2, expert, block, blocks, hidden, INNER)
+                tl.store(ds_parts + rows * blocks + block, ds, real_rows)
 
 
 @triton.jit
@@ -144,3 +162,20 @@ def _times_bias(
         dy = tl.load(tokens[:, None] + columns[None, :], columns[None, :] < hidden, other=0).to(tl.float32)
         total += tl.sum(dy * load_bias(bias, expert, columns, columns < hidden)[None, :], 1)
     return total
+
+
+@triton.jit(do_not_specialize=["num_slots", "blocks"])
+def _sum_parts(
+    out: tl.tensor,
+    parts: tl.tensor,
+    slot_to_row: tl.tensor,
+    num_slots: tl.tensor,
+    blocks: tl.tensor,
+    SLOTS: tl.constexpr,
+) -> None:
+    slots = tl.program_id(0).to(tl.int64) * SLOTS + tl.arange(0, SLOTS)
+    rows = tl.load(slot_to_row + slots, slots < num_slots, other=-1).to(tl.int64)
+    total = tl.zeros([SLOTS], tl.float32)
+    for block in steps(0, blocks):
+        total += tl.load(parts + rows * blocks + block, rows >= 0, other=0)
+    tl.store(out + slots, total, slots < num_slots)

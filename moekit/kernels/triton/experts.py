@@ -2,13 +2,15 @@
 
 from torch import Tensor
 
-from moekit.kernels.cases import is_aligned
-from moekit.kernels.operands import Call, Gradients, Needs, PerExpert
+from moekit.kernels import eager
+from moekit.kernels.operands import Call, Gradients, Needs, PerExpert, dtype_of, shape_of_one
+from moekit.kernels.permutation import Permutation
+from moekit.kernels.triton.choice import choose_tiling
 from moekit.kernels.triton.down_backward import down_backward
 from moekit.kernels.triton.plan import Plan, plan_tiles
 from moekit.kernels.triton.project import project
 from moekit.kernels.triton.rows import sum_rows
-from moekit.kernels.triton.tiles import choose_tiling
+from moekit.kernels.triton.tiles import Tiling
 from moekit.kernels.triton.up import up
 from moekit.kernels.triton.weight_gradient import Rows, bias_gradient, weight_gradient
 
@@ -31,7 +33,7 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
     dz, ds, scaled = down_backward(call, z.contiguous(), dy, plan, needs.g)
     if any(needs.weight2):
         dw2 = needs.now_or_later(
-            "weight2", _weight_gradient, weight2, needs.into2, Rows(dy, row_to_slot), Rows(scaled), plan
+            "weight2", _weight_gradient, weight2, needs, needs.into2, Rows(dy, row_to_slot), Rows(scaled), plan
         )
     if needs.bias2 and bias2 is not None:
         db2 = bias_gradient(Rows(dy, row_to_slot), call.weights, plan).to(bias2[0].dtype)
@@ -41,7 +43,7 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
         dx = sum_rows(project(dz, weight1, True, None, call.weights, plan), slot_to_row)
     if any(needs.weight1):
         dw1 = needs.now_or_later(
-            "weight1", _weight_gradient, weight1, needs.into1, Rows(dz), Rows(call.x, row_to_slot), plan
+            "weight1", _weight_gradient, weight1, needs, needs.into1, Rows(dz), Rows(call.x, row_to_slot), plan
         )
     if needs.bias1 and bias1 is not None:
         db1 = bias_gradient(Rows(dz), None, plan).to(bias1[0].dtype)
@@ -51,15 +53,27 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
 def _prepare(call: Call) -> tuple[Call, Plan]:
     """The kernels take the parameters with any strides, and everything else contiguous."""
     call = call._replace(x=call.x.contiguous(), weights=call.weights.float().contiguous())
-    weight1, weight2, _, _ = call.experts
-    tiling = choose_tiling(call.x, weight2[0].shape[1], is_aligned(weight1) and is_aligned(weight2))
-    return call, plan_tiles(call.permutation, tiling)
+    return call, _plan_once(call.permutation, choose_tiling(call))
 
 
-def _weight_gradient(weight: PerExpert, into: PerExpert | None, left: Rows, right: Rows, plan: Plan) -> Tensor | None:
+def _plan_once(permutation: Permutation, tiling: Tiling) -> Plan:
+    """Forward leaves its tables on a tensor that is saved. Backward finds them unless a hook has replaced that."""
+    ends = permutation.group_ends
+    rows, *tables = vars(ends).get("moekit_plan", (None,))
+    if rows == tiling.up.rows:
+        return Plan(permutation, tiling, *tables)
+    plan = plan_tiles(permutation, tiling)
+    if not eager.may_be_captured(ends.device):
+        vars(ends)["moekit_plan"] = (tiling.up.rows, plan.table, plan.busiest_first)
+    return plan
+
+
+def _weight_gradient(
+    weight: PerExpert, needs: Needs, into: PerExpert | None, left: Rows, right: Rows, plan: Plan
+) -> Tensor | None:
     if into is not None:
         weight_gradient(into, left, right, plan, accumulate=True)
         return None
-    out = weight[0].new_empty(len(weight), *weight[0].shape)
+    out = left.tensor.new_empty(len(weight), *shape_of_one(weight), dtype=needs.parameter_dtype or dtype_of(weight))
     weight_gradient(out, left, right, plan, accumulate=False)
     return out

@@ -4,7 +4,28 @@ import triton
 import triton.language as tl
 
 from moekit.kernels.triton.portable import dot, steps
-from moekit.kernels.triton.stack import Stack, expert_rows
+from moekit.kernels.triton.stack import Stack, expert_rows, expert_start
+from moekit.kernels.triton.tiles import Tile
+
+
+def weight_loads(tile: Tile, matrices: Stack, gated: bool = False) -> str:
+    """How `times_matrix` is to read `matrices`: through pointers, or with TMA along the dimension that is dense."""
+    if tile.persistent and matrices.column_stride == 1:
+        return "tma by rows"
+    return "tma by columns" if tile.persistent and matrices.row_stride == 1 and not gated else "pointers"
+
+
+@triton.jit
+def block_columns(
+    block: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr, HALVES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A block's columns of the product, and which are real. Of two halves of `width`, it has the same part of each."""
+    UNITS: tl.constexpr = COLUMNS // HALVES
+    lanes = tl.arange(0, COLUMNS)
+    if HALVES == 1:
+        return block * COLUMNS + lanes, block * COLUMNS + lanes < width
+    else:
+        return block * UNITS + lanes % UNITS + lanes // UNITS * width, block * UNITS + lanes % UNITS < width
 
 
 @triton.jit
@@ -12,28 +33,54 @@ def times_matrix(
     row_starts: tl.tensor,
     matrices: Stack,
     expert: tl.tensor,
-    columns: tl.tensor,
-    real_columns: tl.tensor,
+    block: tl.tensor,
+    width: tl.tensor,
     inner_size: tl.tensor,
+    HALVES: tl.constexpr,
+    COLUMNS: tl.constexpr,
     INNER: tl.constexpr,
     EVEN: tl.constexpr,
     PRECISION: tl.constexpr,
+    LOADS: tl.constexpr,
 ) -> tl.tensor:
-    """`rows · matrices[expert][columns]ᵀ` in fp32, for the contiguous rows that `row_starts` points at.
+    """A block of columns of `rows · matrices[expert]ᵀ` in fp32, for the contiguous rows that `row_starts` points at.
 
-    EVEN says that INNER divides `inner_size`, and lets the compiler drop that mask.
+    EVEN says that INNER divides `inner_size`, and lets the compiler drop that mask. TMA reads zeros past an edge.
     """
+    UNITS: tl.constexpr = COLUMNS // HALVES
     inner = tl.arange(0, INNER)
     left = row_starts[:, None] + inner[None, :]
-    right = expert_rows(matrices, expert, columns)[None, :] + inner.to(tl.int64)[:, None] * matrices.column_stride
-    total = tl.zeros([row_starts.shape[0], columns.shape[0]], tl.float32)
+    if LOADS == "pointers":
+        columns, real_columns = block_columns(block, width, COLUMNS, HALVES)
+        right = expert_rows(matrices, expert, columns)[None, :] + inner.to(tl.int64)[:, None] * matrices.column_stride
+    elif LOADS == "tma by rows":
+        descriptor = tl.make_tensor_descriptor(
+            expert_start(matrices, expert),
+            shape=[HALVES, width, inner_size],
+            strides=[width.to(tl.int64) * matrices.row_stride, matrices.row_stride, 1],
+            block_shape=[HALVES, UNITS, INNER],
+        )
+    else:
+        descriptor = tl.make_tensor_descriptor(
+            expert_start(matrices, expert),
+            shape=[inner_size, width],
+            strides=[matrices.column_stride, 1],
+            block_shape=[INNER, COLUMNS],
+        )
+
+    total = tl.zeros([row_starts.shape[0], COLUMNS], tl.float32)
     for done in steps(0, inner_size, INNER):
         real = (inner < inner_size - done) | EVEN
         rows = tl.load(left, real[None, :], other=0)
-        matrix = tl.load(right, real[:, None] & real_columns[None, :], other=0)
+        if LOADS == "pointers":
+            matrix = tl.load(right, real[:, None] & real_columns[None, :], other=0)
+            right += INNER * tl.cast(matrices.column_stride, tl.int64)
+        elif LOADS == "tma by rows":
+            matrix = descriptor.load([0, block * UNITS, done]).reshape(COLUMNS, INNER).trans()
+        else:
+            matrix = descriptor.load([done, block * COLUMNS])
         total = dot(rows, matrix, total, PRECISION)
         left += INNER
-        right += INNER * tl.cast(matrices.column_stride, tl.int64)
     return total
 
 

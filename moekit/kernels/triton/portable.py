@@ -1,5 +1,9 @@
-"""Launching a kernel, and the three operations that Triton's interpreter gets wrong unless helped."""
+"""Launching a kernel, and the operations that Triton's interpreter gets wrong unless helped."""
 
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -8,13 +12,38 @@ import triton.language as tl
 from torch import Tensor
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+WITH_ASSERTS = {"debug": True, "sanitize_overflow": False}  # launch options, without which `require` is left out
+
+_only_compiles = ContextVar("only_compiles", default=False)
 
 
-def launch(kernel: Any, programs: int, first: Tensor, *rest: object, **options: object) -> None:
+def launch(kernel: Any, programs: int, first: Tensor, /, *rest: object, **options: object) -> None:
     """Run `kernel` on the device of its first argument, which need not be the current one."""
     if programs:
         with torch.cuda.device_of(first):
-            kernel[(programs,)](first, *rest, **options)
+            kernel.run(first, *rest, grid=(programs,), warmup=_only_compiles.get(), **options)
+
+
+@contextmanager
+def compiling_in_parallel(threads: int) -> Iterator[None]:
+    """Launches in this context run nothing. When it ends, their kernels are compiled, but for any that cannot be."""
+    token = _only_compiles.set(True)
+    try:
+        with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+            yield
+    finally:
+        _only_compiles.reset(token)
+
+
+# Triton's own two can also run in a kernel, and take microseconds on the host.
+
+
+def cdiv(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def next_power_of_2(number: int) -> int:
+    return 1 << (number - 1).bit_length()
 
 
 def _interpreted_steps(*bounds: Any) -> range:
@@ -23,6 +52,15 @@ def _interpreted_steps(*bounds: Any) -> range:
 
 
 steps = _interpreted_steps if INTERPRETED else tl.range
+
+
+def _interpreted_require(condition: tl.tensor, message: str) -> None:
+    """The interpreter skips a device assert."""
+    if not condition.handle.data.all():
+        raise ValueError(message)
+
+
+require = _interpreted_require if INTERPRETED else tl.device_assert
 
 
 @triton.jit

@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moekit.kernels.operands import PerExpert
-from moekit.kernels.triton.gemm import times_matrix
-from moekit.kernels.triton.plan import Plan, find_tile, tile_rows
-from moekit.kernels.triton.portable import launch, rounded
+from moekit.kernels.operands import PerExpert, shape_of_one
+from moekit.kernels.triton.gemm import block_columns, times_matrix, weight_loads
+from moekit.kernels.triton.plan import Plan, count_turns, find_tile, launch_over_tiles, tile_rows
+from moekit.kernels.triton.portable import cdiv, rounded, steps
 from moekit.kernels.triton.stack import Stack, load_bias, stack_of
 
 
@@ -18,24 +18,27 @@ def project(
     rows: Tensor, matrices: PerExpert, transposed: bool, bias: PerExpert | None, weights: Tensor, plan: Plan
 ) -> Tensor:
     """`rows·Mᵀ + s ⊙ bias` [R, H], where M is an expert's matrix, or with `transposed` its transpose."""
-    tile = plan.tiling.project
-    hidden = matrices[0].shape[int(transposed)]
+    tile = plan.tiling.dx if transposed else plan.tiling.down
+    hidden = shape_of_one(matrices)[int(transposed)]
     width = rows.shape[1]
-    out = rows.new_empty(len(rows), hidden)
-    launch(
+    out = rows.new_empty(rows.shape[0], hidden)
+    stack = stack_of(matrices, rows.dtype, transposed)
+    launch_over_tiles(
         _project,
-        len(plan.table) * triton.cdiv(hidden, tile.columns),
+        plan,
+        tile,
+        cdiv(hidden, tile.columns),
         rows,
-        stack_of(matrices, rows.dtype, transposed),
+        stack,
         stack_of(bias, rows.dtype),
         weights,
         out,
-        plan.table,
         plan.permutation.row_to_slot,
         hidden,
         width,
         EVEN=width % tile.inner == 0,
-        **tile.options(rows),
+        LOADS=weight_loads(tile, stack),
+        **tile.options(rows.dtype),
     )
     return out
 
@@ -51,14 +54,15 @@ def project_in_torch(
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_tiles"])
 def _project(
+    table: tl.tensor,
+    num_tiles: tl.tensor,
     source: tl.tensor,
     matrices: Stack,
     bias: Stack,
     weights: tl.tensor,
     out: tl.tensor,
-    table: tl.tensor,
     row_to_slot: tl.tensor,
     hidden: tl.tensor,
     width: tl.tensor,
@@ -67,17 +71,19 @@ def _project(
     COLUMNS: tl.constexpr,
     INNER: tl.constexpr,
     PRECISION: tl.constexpr,
+    LOADS: tl.constexpr,
+    PERSISTENT: tl.constexpr,
 ) -> None:
-    expert, start, count, block = find_tile(table, tl.cdiv(hidden, COLUMNS))
-    if count == 0:
-        return
-    rows, real_rows = tile_rows(start, count, ROWS)
-    columns = block * COLUMNS + tl.arange(0, COLUMNS)
-    real_columns = columns < hidden
-
-    total = times_matrix(source + rows * width, matrices, expert, columns, real_columns, width, INNER, EVEN, PRECISION)
-    if bias.base is not None:
-        scale = tl.load(weights + tl.load(row_to_slot + rows))
-        total += scale[:, None] * load_bias(bias, expert, columns, real_columns)[None, :]
-    out += rows[:, None] * hidden + columns[None, :]
-    tl.store(out, rounded(total, source), real_rows[:, None] & real_columns[None, :])
+    for turn in steps(0, count_turns(num_tiles, PERSISTENT)):
+        expert, start, count, block = find_tile(table, turn, tl.cdiv(hidden, COLUMNS))
+        if count > 0:
+            rows, real_rows = tile_rows(start, count, ROWS)
+            total = times_matrix(
+                source + rows * width, matrices, expert, block, hidden, width, 1, COLUMNS, INNER, EVEN, PRECISION, LOADS
+            )
+            columns, real_columns = block_columns(block, hidden, COLUMNS, 1)
+            if bias.base is not None:
+                scale = tl.load(weights + tl.load(row_to_slot + rows))
+                total += scale[:, None] * load_bias(bias, expert, columns, real_columns)[None, :]
+            targets = out + (rows[:, None] * hidden + columns[None, :])
+            tl.store(targets, rounded(total, source), real_rows[:, None] & real_columns[None, :])

@@ -1,7 +1,7 @@
 """From logits to ids, weights and the losses' sums in one kernel, and back in another. The twins are in routing.py.
 
 A program holds whole rows of logits, with each group padded to a power of two. It leaves its own sums over
-tokens, which torch then adds up.
+tokens, which a small kernel then adds up.
 """
 
 import torch
@@ -10,10 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from moekit.kernels.routing import EPSILON, TINY, TopK, TopKGradients, TopKRule
-from moekit.kernels.triton.portable import launch, rounded
+from moekit.kernels.triton.portable import cdiv, launch, next_power_of_2, rounded, steps
 from moekit.kernels.triton.tiles import ALL_REGISTERS
 
 _ELEMENTS = 1024  # per program, if a row is no longer than that
+_SUMMED_EXPERTS = 8  # per program of the last sum
 _EPSILON = tl.constexpr(EPSILON)
 _TINY = tl.constexpr(TINY)
 
@@ -22,7 +23,7 @@ def route(logits: Tensor, padding: Tensor | None, bias: Tensor | None, rule: Top
     count, experts = logits.shape
     groups, group_lanes = rule.lanes(logits.shape[1])
     block = _block(groups * group_lanes)
-    programs = triton.cdiv(count, block["TOKENS"])
+    programs = cdiv(count, block["TOKENS"])
     ids = logits.new_empty(count, rule.k, dtype=torch.int64)
     weights = logits.new_empty(count, rule.k, dtype=torch.float32)
     counts, free_counts = (ids.new_empty(programs, experts, dtype=torch.int32) for _ in range(2))
@@ -54,19 +55,25 @@ def route(logits: Tensor, padding: Tensor | None, bias: Tensor | None, rule: Top
         EXPERT_LANES=group_lanes,
         **block,
     )
-    if not rule.losses:
-        return TopK.without_losses(ids, weights, counts.sum(0))
-    return TopK(ids, weights, counts.sum(0), free_counts.sum(0), probs.sum(0), squares.sum())
+    total = ids.new_empty(experts)
+    if rule.losses:
+        result = TopK(ids, weights, total, ids.new_empty(experts), weights.new_empty(experts), weights.new_empty(()))
+    else:
+        result = TopK.without_losses(ids, weights, total)
+    parts = (counts, free_counts, probs, squares)
+    sizes = {"E": experts, "LOSSES": rule.losses, "PARTS": 256, "EXPERTS": _SUMMED_EXPERTS, "maxnreg": ALL_REGISTERS}
+    launch(_add_up, cdiv(experts, _SUMMED_EXPERTS), *parts, *result[2:], programs, **sizes)
+    return result
 
 
 def route_backward(logits: Tensor, ids: Tensor, gradients: TopKGradients, rule: TopKRule) -> Tensor:
     count, experts = logits.shape
     out = logits.new_empty(logits.shape)
-    width = triton.next_power_of_2(experts)
+    width = next_power_of_2(experts)
     block = _block(width)
     launch(
         _route_backward,
-        triton.cdiv(count, block["TOKENS"]),
+        cdiv(count, block["TOKENS"]),
         logits.contiguous(),
         ids,
         *(None if each is None else each.contiguous() for each in gradients),
@@ -227,6 +234,44 @@ def _route(
         tl.store(free_counts_out + cells, tl.sum((chosen & real).to(tl.int32), 0, keep_dims=True), is_expert)
         tl.store(probs_out + cells, tl.sum(tl.where(real, probs, 0.0), 0, keep_dims=True), is_expert)
         tl.store(squares_out + program, tl.sum(tl.where(real, log_sum * log_sum, 0.0)))
+
+
+@triton.jit(do_not_specialize=["num_parts"])
+def _add_up(
+    counts: tl.tensor,
+    free_counts: tl.tensor,
+    probs: tl.tensor,
+    squares: tl.tensor,
+    counts_out: tl.tensor,
+    free_counts_out: tl.tensor,
+    probs_out: tl.tensor,
+    squares_out: tl.tensor,
+    num_parts: tl.tensor,
+    E: tl.constexpr,
+    LOSSES: tl.constexpr,
+    PARTS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+) -> None:
+    """The sums of `_route`'s parts, in a fixed order."""
+    experts = tl.program_id(0) * EXPERTS + tl.arange(0, EXPERTS)
+    count_sums = tl.zeros([PARTS, EXPERTS], tl.int32)
+    free_count_sums = tl.zeros([PARTS, EXPERTS], tl.int32)
+    prob_sums = tl.zeros([PARTS, EXPERTS], tl.float32)
+    square_sums = tl.zeros([PARTS], tl.float32)
+    for first in steps(0, num_parts, PARTS):
+        parts = first + tl.arange(0, PARTS)
+        cells = parts.to(tl.int64)[:, None] * E + experts[None, :]
+        real = (parts < num_parts)[:, None] & (experts < E)[None, :]
+        count_sums += tl.load(counts + cells, real, other=0)
+        if LOSSES:
+            free_count_sums += tl.load(free_counts + cells, real, other=0)
+            prob_sums += tl.load(probs + cells, real, other=0)
+            square_sums += tl.load(squares + parts, parts < num_parts, other=0)
+    tl.store(counts_out + experts, tl.sum(count_sums, 0), experts < E)
+    if LOSSES:
+        tl.store(free_counts_out + experts, tl.sum(free_count_sums, 0), experts < E)
+        tl.store(probs_out + experts, tl.sum(prob_sums, 0), experts < E)
+        tl.store(squares_out, tl.sum(square_sums), tl.program_id(0) == 0)
 
 
 @triton.jit(do_not_specialize=["count"])

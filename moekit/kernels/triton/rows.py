@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moekit.kernels.triton.portable import launch, rounded
+from moekit.kernels.triton.portable import cdiv, launch, next_power_of_2, rounded
 
 _ELEMENTS = 2048  # per program
 _MOST_COLUMNS = 512  # per program
@@ -18,9 +18,9 @@ def sum_rows(rows: Tensor, slot_to_row: Tensor) -> Tensor:
     count, k = slot_to_row.shape
     width = rows.shape[1]
     out = rows.new_empty(count, width)
-    columns = min(triton.next_power_of_2(width), _MOST_COLUMNS)
+    columns = min(next_power_of_2(width), _MOST_COLUMNS)
     height = min(_ELEMENTS // columns, 128)
-    programs = triton.cdiv(count, height) * triton.cdiv(width, columns)
+    programs = cdiv(count, height) * cdiv(width, columns)
     sources = rows.contiguous(), slot_to_row.contiguous()
     launch(_sum_rows, programs, out, *sources, count, width, K=k, TOKENS=height, COLUMNS=columns)
     return out

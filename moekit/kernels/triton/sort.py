@@ -10,42 +10,44 @@ import triton.language as tl
 from torch import Tensor
 
 from moekit.kernels.permutation import Permutation
-from moekit.kernels.triton.portable import launch
+from moekit.kernels.triton.portable import WITH_ASSERTS, cdiv, launch, require, steps
 
 _BLOCK = 128
 
 
 def sort_slots(groups: Tensor, num_groups: int, num_rows: int) -> Permutation:
+    """Also makes `check_ids`' two checks, on the device."""
     groups = groups.contiguous()
-    blocks = max(triton.cdiv(groups.numel(), _BLOCK), 1)
-    counts = groups.new_zeros((num_groups + 1) * blocks, dtype=torch.int32)  # the last group is the unused slots
-    launch(_count, blocks, groups, counts, groups.numel(), num_groups, BLOCK=_BLOCK)
+    num_slots = groups.numel()
+    blocks = max(cdiv(num_slots, _BLOCK), 1)
+    counts = groups.new_empty((num_groups + 1) * blocks, dtype=torch.int32)  # the last group is the unused slots
+    launch(_count, blocks, groups, counts, num_slots, num_groups, BLOCK=_BLOCK)
     ends = counts.cumsum(0, dtype=torch.int32)
-    row_to_slot = ends.new_empty(num_rows)
-    slot_to_row = ends.new_empty(groups.shape)
-    launch(_place, blocks, groups, ends, row_to_slot, slot_to_row, groups.numel(), num_groups, num_rows, BLOCK=_BLOCK)
-    group_ends = ends.view(-1, blocks)[:-1, -1].clone(memory_format=torch.contiguous_format)
-    return Permutation(row_to_slot, slot_to_row, group_ends)
+    result = Permutation(ends.new_empty(num_rows), ends.new_empty(groups.shape), ends.new_empty(num_groups))
+    launch(_place, blocks, groups, ends, *result, num_slots, num_groups, num_rows, BLOCK=_BLOCK, **WITH_ASSERTS)
+    return result
 
 
 @triton.jit
 def _read_block(
     groups: tl.tensor, num_slots: tl.tensor, num_groups: tl.tensor, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """This block's slots, their groups, their cells in [group, block], and which pairs of them share a group."""
+    """This block's slots, what they hold, and their groups. Lanes past the last slot are in group -1."""
     slots = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    group = tl.load(groups + slots, slots < num_slots, other=-1)
-    group = tl.where((group >= 0) & (group < num_groups), group, num_groups).to(tl.int32)
-    cells = group.to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
-    return slots, group, cells, (group[:, None] == group[None, :]) & (slots < num_slots)[None, :]
+    held = tl.load(groups + slots, slots < num_slots, other=-1)
+    group = tl.where((held >= 0) & (held < num_groups), held, num_groups).to(tl.int32)
+    return slots, held, tl.where(slots < num_slots, group, -1)
 
 
 @triton.jit(do_not_specialize=["num_slots", "num_groups"])
 def _count(
     groups: tl.tensor, counts: tl.tensor, num_slots: tl.tensor, num_groups: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    _, _, cells, together = _read_block(groups, num_slots, num_groups, BLOCK)
-    tl.store(counts + cells, tl.sum(together.to(tl.int32), 1))  # slots that share a cell store the same number
+    _, _, group = _read_block(groups, num_slots, num_groups, BLOCK)
+    for first in steps(0, num_groups + 1, BLOCK):
+        counted = first + tl.arange(0, BLOCK)
+        members = tl.sum((counted[:, None] == group[None, :]).to(tl.int32), 1)
+        tl.store(counts + counted.to(tl.int64) * tl.num_programs(0) + tl.program_id(0), members, counted <= num_groups)
 
 
 @triton.jit(do_not_specialize=["num_slots", "num_groups", "num_rows"])
@@ -54,12 +56,23 @@ def _place(
     ends: tl.tensor,
     row_to_slot: tl.tensor,
     slot_to_row: tl.tensor,
+    group_ends: tl.tensor,
     num_slots: tl.tensor,
     num_groups: tl.tensor,
     num_rows: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    slots, group, cells, together = _read_block(groups, num_slots, num_groups, BLOCK)
-    rows = tl.load(ends + cells) - tl.sum((together & (slots[None, :] >= slots[:, None])).to(tl.int32), 1)
+    slots, held, group = _read_block(groups, num_slots, num_groups, BLOCK)
+    require((held >= -1) & (held < num_groups), "expert_ids must be -1 or the id of an expert")
+    blocks = tl.num_programs(0)
+    from_here_on = tl.sum(((group[:, None] == group[None, :]) & (slots[None, :] >= slots[:, None])).to(tl.int32), 1)
+    rows = tl.load(ends + group.to(tl.int64) * blocks + tl.program_id(0), group >= 0, other=0) - from_here_on
+    require((group == num_groups) | (rows < num_rows), "num_routes is less than the number of ids in use")
     tl.store(row_to_slot + rows, slots, (slots < num_slots) & (rows < num_rows))
     tl.store(slot_to_row + slots, tl.where(group < num_groups, rows, -1), slots < num_slots)
+
+    if tl.program_id(0) == blocks - 1:
+        for first in steps(0, num_groups, BLOCK):
+            ended = first + tl.arange(0, BLOCK)
+            totals = tl.load(ends + ended.to(tl.int64) * blocks + tl.program_id(0), ended < num_groups, other=0)
+            tl.store(group_ends + ended, totals, ended < num_groups)

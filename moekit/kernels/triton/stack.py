@@ -1,5 +1,8 @@
 """How a kernel finds an expert's tensor, whether the experts' tensors are stacked or lie anywhere in memory."""
 
+from collections.abc import Sequence
+from functools import lru_cache
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -7,7 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moekit.kernels.operands import PerExpert
+from moekit.kernels import eager
+from moekit.kernels.operands import PerExpert, as_stacked
 
 
 class Stack(NamedTuple):
@@ -23,51 +27,70 @@ class Stack(NamedTuple):
     column_stride: int  # 0 for a bias
 
 
+NO_TENSORS = Stack(None, None, 0, 0, 0)
+
+
 def stack_of(tensors: PerExpert | None, dtype: torch.dtype, transposed: bool = False) -> Stack:
     """Copies only to change the dtype, as autocast asks, or if the experts' strides differ."""
     if tensors is None:
-        return Stack(None, None, 0, 0, 0)
-    if not isinstance(tensors, Tensor) and not _is_uniform(tensors, dtype):
-        tensors = torch.stack([tensor.to(dtype) for tensor in tensors])
-    if isinstance(tensors, Tensor):
-        base = tensors.to(dtype)
+        return NO_TENSORS
+    if isinstance(tensors, Tensor) or not _is_uniform(tensors, dtype):
+        base = as_stacked(tensors, dtype)
         table = None
         step, *strides = base.stride()
     else:
         base = tensors[0]
-        strides = list(tensors[0].stride())
-        table, step = _table(list(tensors))
+        strides = list(base.stride())
+        table, step = _table(tensors)
     row_stride, column_stride = [*strides, 0][:2]
     if transposed:
         row_stride, column_stride = column_stride, row_stride
     return Stack(base, table, step, row_stride, column_stride)
 
 
-def _is_uniform(tensors: PerExpert, dtype: torch.dtype) -> bool:
-    strides = tensors[0].stride()
-    return all(tensor.dtype == dtype and tensor.stride() == strides for tensor in tensors)
+def _is_uniform(tensors: Sequence[Tensor], dtype: torch.dtype) -> bool:
+    if set(map(attrgetter("dtype"), tensors)) != {dtype}:
+        return False
+    return all(map(Tensor.is_contiguous, tensors)) or len(set(map(Tensor.stride, tensors))) == 1
 
 
-def _table(tensors: list[Tensor]) -> tuple[Tensor, int]:
-    """Built at each call, since optimizers move parameters.
+def _table(tensors: Sequence[Tensor]) -> tuple[Tensor, int]:
+    """A table is kept under the addresses that it holds, so a tensor that has moved gets another.
 
-    From pinned memory the copy does not wait, and torch keeps that memory for good if a CUDA graph captures it.
+    It is also kept by stream, which orders its upload and its release with the kernels that read it.
     """
-    start = tensors[0].data_ptr()
-    size = tensors[0].element_size()
-    offsets = [(tensor.data_ptr() - start) // size for tensor in tensors]
+    device = tensors[0].device
+    arguments = (tuple(map(Tensor.data_ptr, tensors)), tensors[0].element_size(), device)
+    if eager.may_be_captured(device):  # then the upload has to be in the graph, and the table in the graph's memory
+        return _upload(*arguments)
+    return _upload_once(*arguments, torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0)
+
+
+def _upload(addresses: tuple[int, ...], itemsize: int, device: torch.device) -> tuple[Tensor, int]:
+    """From pinned memory the copy does not wait, and torch keeps that memory for good if a CUDA graph captures it."""
+    offsets = [(address - addresses[0]) // itemsize for address in addresses]
     step = 1 if any(offset % 16 for offset in offsets) else 16
-    table = torch.tensor([offset // step for offset in offsets], device="cpu", pin_memory=tensors[0].is_cuda)
-    return table.to(tensors[0].device, non_blocking=True), step
+    table = torch.tensor([offset // step for offset in offsets], device="cpu", pin_memory=device.type == "cuda")
+    return table.to(device, non_blocking=True), step
+
+
+@lru_cache(4096)  # a layer has up to six
+def _upload_once(addresses: tuple[int, ...], itemsize: int, device: torch.device, stream: int) -> tuple[Tensor, int]:
+    return _upload(addresses, itemsize, device)
+
+
+@triton.jit
+def expert_start(stack: Stack, expert: tl.tensor) -> tl.tensor:
+    position = expert.to(tl.int64)
+    if stack.table is not None:
+        position = tl.load(stack.table + expert)
+    return stack.base + position * stack.step
 
 
 @triton.jit
 def expert_rows(stack: Stack, expert: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """Pointers to the starts of some `rows` of one expert's matrix, or to those elements of its bias."""
-    position = expert.to(tl.int64)
-    if stack.table is not None:
-        position = tl.load(stack.table + expert)
-    return stack.base + position * stack.step + rows.to(tl.int64) * stack.row_stride
+    return expert_start(stack, expert) + rows.to(tl.int64) * stack.row_stride
 
 
 @triton.jit

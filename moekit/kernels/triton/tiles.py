@@ -1,73 +1,107 @@
-"""The GEMMs' tile shapes, by architecture. They are fixed, so nothing is tuned at run time.
+"""The GEMMs' tile shapes, and the defaults for each architecture.
 
-Each set compiles without register spills and within its cards' shared memory. None has been timed on a GPU.
+Each default compiles without register spills and within its cards' shared memory. None has been timed on a GPU.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
-
-from moekit.kernels.cases import allows_tf32
 
 ALL_REGISTERS = 255  # given no limit, ptxas sets a low one for a small kernel, and spills to keep it
+HALF_AN_SM = 128  # registers for each thread of 8 warps. With two blocks on an SM, each hides the other's epilogue
 
 
 class Tile(NamedTuple):
-    """One program computes `rows` × `columns` of a product, in steps of `inner`."""
+    """A program computes `rows` × `columns` of a product at a time, in steps of `inner`."""
 
     rows: int
     columns: int
     inner: int
     warps: int
     stages: int
+    registers: int = ALL_REGISTERS
+    persistent: bool = False  # whether a few programs share all the tiles, and load the weights with TMA
 
-    def options(self, operand: Tensor) -> dict[str, object]:
-        sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "INNER": self.inner}
-        compiler = {
+    def options(self, dtype: torch.dtype) -> dict[str, object]:
+        return {
+            "ROWS": self.rows,
+            "COLUMNS": self.columns,
+            "INNER": self.inner,
+            "PRECISION": precision(dtype),
             "num_warps": self.warps,
             "num_stages": self.stages,
-            "maxnreg": ALL_REGISTERS if self.rows < 128 else None,
+            "maxnreg": self.registers,
         }
-        return {**sizes, "PRECISION": precision(operand.dtype), **compiler}
+
+    def programs_at_once(self, device: torch.device) -> int:
+        """As far as each SM's 2¹⁶ registers allow."""
+        return _count_sms(device) * (2**16 // (32 * self.warps * self.registers))
 
 
 class Tiling(NamedTuple):
-    """The first three walk one table of row tiles, so they must agree on `rows`."""
+    """A tile for each of the six GEMMs. The first four walk a table of row tiles, so they must agree on `rows`."""
 
     up: Tile
-    project: Tile
+    down: Tile
     down_backward: Tile  # narrower, since its last step holds parts of Z beside the product
-    weight_gradient: Tile  # deeper, since looking up the rows to gather takes a stage
+    dx: Tile
+    dw1: Tile  # deeper, since looking up the rows to gather takes a stage
+    dw2: Tile
 
 
-_SIXTEEN_BIT = {
-    80: Tiling(Tile(128, 128, 64, 8, 3), Tile(128, 128, 64, 8, 3), Tile(128, 64, 64, 8, 4), Tile(128, 128, 32, 8, 5)),
-    89: Tiling(Tile(128, 128, 32, 8, 4), Tile(128, 128, 32, 8, 4), Tile(128, 64, 32, 8, 4), Tile(128, 128, 32, 8, 5)),
-    90: Tiling(Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 8, 3), Tile(128, 128, 64, 8, 4), Tile(128, 256, 64, 8, 5)),
-    100: Tiling(Tile(128, 256, 64, 8, 4), Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 8, 4), Tile(128, 256, 64, 8, 5)),
+ROW_GEMMS = Tiling._fields[:4]
+
+
+def _tiling(forward: Tile, down_backward: Tile, weight_gradient: Tile) -> Tiling:
+    return Tiling(forward, forward, down_backward, forward, weight_gradient, weight_gradient)
+
+
+_MANY_ROWS = {
+    80: _tiling(Tile(128, 128, 64, 8, 3), Tile(128, 64, 64, 8, 4), Tile(128, 128, 32, 8, 5)),
+    89: _tiling(Tile(128, 128, 32, 8, 4), Tile(128, 64, 32, 8, 4), Tile(128, 128, 32, 8, 5)),
+    90: _tiling(
+        Tile(128, 128, 64, 8, 3, HALF_AN_SM), Tile(128, 64, 64, 8, 4, HALF_AN_SM), Tile(128, 128, 64, 8, 5, HALF_AN_SM)
+    ),
+    100: _tiling(Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 8, 4), Tile(128, 256, 64, 8, 5)),
 }
+# With few rows for each expert, the time goes into reading weights. Narrow tiles put every SM to that.
+_SOME_ROWS = _tiling(Tile(64, 128, 64, 4, 3), Tile(64, 64, 64, 4, 4), Tile(64, 128, 32, 4, 3))
+_FEW_ROWS = _tiling(Tile(16, 64, 128, 4, 4), Tile(16, 64, 128, 4, 4), Tile(64, 128, 32, 4, 3))
 # fp32 is split into two TF32 parts, which takes registers.
-_FP32 = Tiling(Tile(64, 64, 32, 4, 3), Tile(64, 64, 32, 4, 3), Tile(64, 32, 32, 4, 3), Tile(64, 64, 32, 4, 3))
+_FP32 = _tiling(Tile(64, 64, 32, 4, 3), Tile(64, 32, 32, 4, 3), Tile(64, 64, 32, 4, 3))
 # Unless sizes are multiples of 16, Triton loads elements one by one, with a pointer for each.
-_UNALIGNED = Tiling(Tile(64, 32, 16, 4, 2), Tile(64, 32, 16, 4, 2), Tile(64, 32, 16, 4, 2), Tile(64, 32, 16, 4, 2))
+UNALIGNED = _tiling(Tile(64, 32, 16, 4, 2), Tile(64, 32, 16, 4, 2), Tile(64, 32, 16, 4, 2))
 
 
-def choose_tiling(x: Tensor, width: int, aligned: bool = True) -> Tiling:
-    """For tokens `x` [T, H] and experts of width F, whose matrices may not be `aligned` in memory."""
-    if x.shape[1] % 16 or width % 16 or not aligned:
-        return _UNALIGNED
-    if x.dtype == torch.float32:
+def default_tiling(architecture: int, dtype: torch.dtype, rows_per_expert: int) -> Tiling:
+    """The row tile is the smallest that most experts fit into, though their loads vary around `rows_per_expert`."""
+    if dtype == torch.float32:
         return _FP32
-    # sm89's tiles fit in 99 KiB of shared memory, which every card from sm80 on has.
-    return _SIXTEEN_BIT.get(architecture(x.device), _SIXTEEN_BIT[89])
+    if rows_per_expert <= 8:
+        return _FEW_ROWS
+    return _SOME_ROWS if rows_per_expert <= 48 else _MANY_ROWS[architecture]
 
 
+@cache
 def architecture(device: torch.device) -> int:
+    """One of those that have defaults. sm89's fit in 99 KiB of shared memory, which every card from sm80 on has."""
     if device.type != "cuda":
-        return 80  # the interpreter takes any
+        return 90  # the interpreter takes any
     major, minor = torch.cuda.get_device_capability(device)
-    return 100 if major == 10 else 10 * major + minor
+    found = 100 if major == 10 else 10 * major + minor
+    return found if found in _MANY_ROWS else 89
+
+
+@cache
+def _count_sms(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 6  # so that the interpreter's small inputs are both split and shared out
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def precision(dtype: torch.dtype) -> str:

@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moekit.kernels.operands import Call
+from moekit.kernels.operands import Call, shape_of_one
 from moekit.kernels.triton.activations import activate, activate_gated, constants
-from moekit.kernels.triton.gemm import half, times_matrix
-from moekit.kernels.triton.plan import Plan, find_tile, tile_rows
-from moekit.kernels.triton.portable import launch, rounded
+from moekit.kernels.triton.gemm import block_columns, half, times_matrix, weight_loads
+from moekit.kernels.triton.plan import Plan, count_turns, find_tile, launch_over_tiles, tile_rows
+from moekit.kernels.triton.portable import cdiv, rounded, steps
 from moekit.kernels.triton.stack import Stack, load_bias, stack_of
 
 
@@ -19,27 +19,30 @@ def up(call: Call, plan: Plan, keep_z: bool) -> tuple[Tensor, Tensor]:
     experts = call.experts
     tile = plan.tiling.up
     row_to_slot = plan.permutation.row_to_slot
-    hidden, width = experts.weight2[0].shape
+    hidden, width = shape_of_one(experts.weight2)
     halves = 2 if call.activation.gated else 1
-    z = x.new_empty(len(row_to_slot) if keep_z else 0, halves * width)
-    scaled = x.new_empty(len(row_to_slot), width)
-    launch(
+    z = x.new_empty(row_to_slot.numel() if keep_z else 0, halves * width)
+    scaled = x.new_empty(row_to_slot.numel(), width)
+    weight1 = stack_of(experts.weight1, x.dtype)
+    launch_over_tiles(
         _up,
-        len(plan.table) * triton.cdiv(halves * width, tile.columns),
+        plan,
+        tile,
+        cdiv(halves * width, tile.columns),
         x,
         call.weights,
-        stack_of(experts.weight1, x.dtype),
+        weight1,
         stack_of(experts.bias1, x.dtype),
         z if keep_z else None,
         scaled,
-        plan.table,
         row_to_slot,
         hidden,
         width,
         K=call.weights.shape[1],
         EVEN=hidden % tile.inner == 0,
+        LOADS=weight_loads(tile, weight1, call.activation.gated),
         **constants(call.activation),
-        **tile.options(x),
+        **tile.options(x.dtype),
     )
     return z, scaled
 
@@ -56,15 +59,16 @@ def up_in_torch(call: Call, plan: Plan, keep_z: bool) -> tuple[Tensor, Tensor]:
     return z if keep_z else z[:0], (call.activation(z) * call.row_scale()).to(x.dtype)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_tiles"])
 def _up(
+    table: tl.tensor,
+    num_tiles: tl.tensor,
     x: tl.tensor,
     weights: tl.tensor,
     weight1: Stack,
     bias1: Stack,
     z_out: "tl.tensor | None",
     scaled_out: tl.tensor,
-    table: tl.tensor,
     row_to_slot: tl.tensor,
     hidden: tl.tensor,
     width: tl.tensor,
@@ -78,35 +82,37 @@ def _up(
     COLUMNS: tl.constexpr,
     INNER: tl.constexpr,
     PRECISION: tl.constexpr,
+    LOADS: tl.constexpr,
+    PERSISTENT: tl.constexpr,
 ) -> None:
     UNITS: tl.constexpr = COLUMNS // HALVES  # of A. With a gate, one product holds their gate and up columns
-    expert, start, count, block = find_tile(table, tl.cdiv(width, UNITS))
-    if count == 0:
-        return
-    rows, real_rows = tile_rows(start, count, ROWS)
-    slots = tl.load(row_to_slot + rows)
+    for turn in steps(0, count_turns(num_tiles, PERSISTENT)):
+        expert, start, count, block = find_tile(table, turn, tl.cdiv(width, UNITS))
+        if count > 0:
+            rows, real_rows = tile_rows(start, count, ROWS)
+            slots = tl.load(row_to_slot + rows)
+            tokens = x + (slots // K).to(tl.int64) * hidden
+            z = times_matrix(
+                tokens, weight1, expert, block, width, hidden, HALVES, COLUMNS, INNER, EVEN, PRECISION, LOADS
+            )
+            if bias1.base is not None:
+                columns, real_columns = block_columns(block, width, COLUMNS, HALVES)
+                z += load_bias(bias1, expert, columns, real_columns)[None, :]
+            z = rounded(z, x)  # before the activation, so that backward recomputes the same A
 
-    lanes = tl.arange(0, COLUMNS)
-    real_columns = block * UNITS + lanes % UNITS < width
-    columns = block * UNITS + lanes % UNITS + lanes // UNITS * width
-    tokens = x + (slots // K).to(tl.int64) * hidden
-    z = times_matrix(tokens, weight1, expert, columns, real_columns, hidden, INNER, EVEN, PRECISION)
-    if bias1.base is not None:
-        z += load_bias(bias1, expert, columns, real_columns)[None, :]
-    z = rounded(z, x)  # before the activation, so that backward recomputes the same A
-
-    units = block * UNITS + tl.arange(0, UNITS)[None, :]
-    real = real_rows[:, None] & (units < width)
-    if HALVES == 2:
-        up = half(z, 1)
-        z = half(z, 0)
-    if z_out is not None:
-        z_out += rows[:, None] * (HALVES * width) + units
-        tl.store(z_out, z, real)
-        if HALVES == 2:
-            tl.store(z_out + width, up, real)
-    if HALVES == 2:
-        a = activate_gated(z.to(tl.float32), up.to(tl.float32), ACTIVATION, CLAMP, OFFSET)[0]
-    else:
-        a = activate(z.to(tl.float32), ACTIVATION)[0]
-    tl.store(scaled_out + rows[:, None] * width + units, rounded(a * tl.load(weights + slots)[:, None], x), real)
+            units = block * UNITS + tl.arange(0, UNITS)[None, :]
+            real = real_rows[:, None] & (units < width)
+            if HALVES == 2:
+                up = half(z, 1)
+                z = half(z, 0)
+            if z_out is not None:
+                in_z = z_out + (rows[:, None] * (HALVES * width) + units)
+                tl.store(in_z, z, real)
+                if HALVES == 2:
+                    tl.store(in_z + width, up, real)
+            if HALVES == 2:
+                a = activate_gated(z.to(tl.float32), up.to(tl.float32), ACTIVATION, CLAMP, OFFSET)[0]
+            else:
+                a = activate(z.to(tl.float32), ACTIVATION)[0]
+            scale = tl.load(weights + slots)[:, None]
+            tl.store(scaled_out + rows[:, None] * width + units, rounded(a * scale, x), real)

@@ -1,6 +1,8 @@
 """The parameters' gradients: sums over each expert's rows, gathered on the way. An idle expert's are zero.
 
-Each element belongs to one program, which walks the rows in order, so the result is the same every time.
+A program walks its rows in order, so the result is the same every time. A hot expert must not be the tail. So the
+busiest experts' programs start first, and where one expert's tiles would leave most of the GPU idle, the very busiest
+one's rows are cut into parts, which a second kernel adds in order.
 """
 
 from typing import NamedTuple
@@ -10,14 +12,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moekit.kernels.operands import PerExpert
+from moekit.kernels.operands import PerExpert, dtype_of, shape_of_one
 from moekit.kernels.permutation import Permutation
 from moekit.kernels.triton.gemm import half
 from moekit.kernels.triton.plan import BAND, Plan, expert_span
-from moekit.kernels.triton.portable import dot, launch, rounded, steps
+from moekit.kernels.triton.portable import cdiv, dot, launch, rounded, steps
 from moekit.kernels.triton.stack import Stack, expert_rows, stack_of
 from moekit.kernels.triton.tiles import ALL_REGISTERS
 
+_LEAST_PART = 128  # rows, if the busiest expert had them all
+_MOST_PARTS = 16
+_PART_TILE = 32  # rows and columns per program of their sum
 _BIAS_ROWS = 32
 _BIAS_COLUMNS = 64
 
@@ -31,22 +36,28 @@ class Rows(NamedTuple):
 
 def weight_gradient(out: PerExpert, left: Rows, right: Rows, plan: Plan, accumulate: bool) -> None:
     """Write, or add, `leftᵀ·right` of each expert into `out`, whose tensors must agree in dtype and strides."""
-    tile = plan.tiling.weight_gradient
+    tile = plan.tiling.dw1 if left.row_to_slot is None else plan.tiling.dw2  # dW1's left side is dZ
     permutation = plan.permutation
-    height, width = out[0].shape
+    height, width = shape_of_one(out)
+    tiles = cdiv(height, tile.rows) * cdiv(width, tile.columns)
+    room = tile.programs_at_once(left.tensor.device) // tiles
+    num_parts = max(min(room, permutation.row_to_slot.numel() // _LEAST_PART, _MOST_PARTS), 1)
+    parts = left.tensor.new_empty(num_parts if num_parts > 1 else 0, height, width, dtype=torch.float32)
+    targets = (plan.busiest_first, stack_of(out, dtype_of(out)), parts, num_parts, height, width)
     launch(
         _weight_gradient,
-        len(out) * triton.cdiv(height, tile.rows) * triton.cdiv(width, tile.columns),
+        (plan.busiest_first.numel() + num_parts - 1) * tiles,
         permutation.group_ends,
         left,
         right,
-        stack_of(out, out[0].dtype),
-        height,
-        width,
+        *targets,
         K=permutation.slot_to_row.shape[1],
         ACCUMULATE=accumulate,
-        **tile.options(left.tensor),
+        **tile.options(left.tensor.dtype),
     )
+    if num_parts > 1:
+        programs = cdiv(height, _PART_TILE) * cdiv(width, _PART_TILE)
+        launch(_add_parts, programs, *targets, ACCUMULATE=accumulate, SIZE=_PART_TILE, maxnreg=ALL_REGISTERS)
 
 
 def weight_gradient_in_torch(out: PerExpert, left: Rows, right: Rows, plan: Plan, accumulate: bool) -> None:
@@ -61,7 +72,7 @@ def bias_gradient(source: Rows, weights: Tensor | None, plan: Plan) -> Tensor:
     ends = plan.permutation.group_ends
     width = source.tensor.shape[1]
     out = ends.new_empty(len(ends), width, dtype=torch.float32)
-    programs = len(ends) * triton.cdiv(width, _BIAS_COLUMNS)
+    programs = len(ends) * cdiv(width, _BIAS_COLUMNS)
     k = plan.permutation.slot_to_row.shape[1]
     launch(
         _bias_gradient,
@@ -101,12 +112,15 @@ def _load_rows(
     return tl.load(pointers, real_rows[:, None] & (columns < width)[None, :], other=0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_parts"])
 def _weight_gradient(
     group_ends: tl.tensor,
     left: Rows,
     right: Rows,
+    busiest_first: tl.tensor,
     out: Stack,
+    parts: tl.tensor,
+    num_parts: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     K: tl.constexpr,
@@ -118,10 +132,16 @@ def _weight_gradient(
 ) -> None:
     down = tl.cdiv(height, ROWS)
     across = tl.cdiv(width, COLUMNS)
-    expert = tl.program_id(0) // (down * across)
+    job = tl.program_id(0) // (down * across)  # the busiest expert's parts, and then the other experts
     tile = tl.program_id(0) % (down * across)
+    expert = tl.load(busiest_first + tl.maximum(job - num_parts + 1, 0))
     start, end = expert_span(group_ends, expert)
-    if ACCUMULATE and start == end:
+    is_part = (num_parts > 1) & (job < num_parts)
+    if is_part:
+        size = (end - start).to(tl.int64)
+        end = start + (size * (job + 1) // num_parts).to(tl.int32)
+        start += (size * job // num_parts).to(tl.int32)
+    if ACCUMULATE and (start == end) & ~is_part:
         return
     i, j = tl.swizzle2d(tile // across, tile % across, down, across, BAND)
     out_rows = i * ROWS + tl.arange(0, ROWS)
@@ -134,15 +154,51 @@ def _weight_gradient(
         rights = _load_rows(right, rows, rows < end, out_columns, width, K)
         total = dot(lefts.trans(), rights, total, PRECISION)
 
-    row_starts = expert_rows(out, expert, out_rows)[:, None]
-    for part in tl.static_range(2):  # a whole tile of `out` would not fit in the registers beside the sum
-        columns = j * COLUMNS + part * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
-        targets = row_starts + columns.to(tl.int64) * out.column_stride
+    for side in tl.static_range(2):  # a whole tile of `out` would not fit in the registers beside the sum
+        columns = j * COLUMNS + side * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
         real = (out_rows < height)[:, None] & (columns < width)
-        values = half(total, part)
-        if ACCUMULATE:
-            values += tl.load(targets, real, other=0).to(tl.float32)
-        tl.store(targets, rounded(values, out.base), real)
+        if is_part:
+            tl.store(parts + (job * height + out_rows[:, None]) * width + columns, half(total, side), real)
+        else:
+            _deliver(half(total, side), out, expert, out_rows[:, None], columns, real, ACCUMULATE)
+
+
+@triton.jit
+def _deliver(
+    values: tl.tensor,
+    out: Stack,
+    expert: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    real: tl.tensor,
+    ACCUMULATE: tl.constexpr,
+) -> None:
+    targets = expert_rows(out, expert, rows) + columns.to(tl.int64) * out.column_stride
+    if ACCUMULATE:
+        values += tl.load(targets, real, other=0).to(tl.float32)
+    tl.store(targets, rounded(values, out.base), real)
+
+
+@triton.jit(do_not_specialize=["num_parts"])
+def _add_parts(
+    busiest_first: tl.tensor,
+    out: Stack,
+    parts: tl.tensor,
+    num_parts: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    ACCUMULATE: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    """The parts have no more elements than the GPU's programs hold at once, so int32 indexes them."""
+    across = tl.cdiv(width, SIZE)
+    rows = tl.program_id(0) // across * SIZE + tl.arange(0, SIZE)[:, None]
+    columns = tl.program_id(0) % across * SIZE + tl.arange(0, SIZE)[None, :]
+    real = (rows < height) & (columns < width)
+    total = tl.zeros([SIZE, SIZE], tl.float32)
+    for part in steps(0, num_parts):
+        total += tl.load(parts + (part * height + rows) * width + columns, real, other=0)
+    _deliver(total, out, tl.load(busiest_first), rows, columns, real, ACCUMULATE)
 
 
 @triton.jit

@@ -1,11 +1,14 @@
 """What `backend="auto"` does on a GPU. Without one, CPU tensors and the interpreter stand in."""
 
+import errno
+import time
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from moekit.kernels import backends, first_use, grouped_mm
+from moekit.kernels import backends, eager, first_use, grouped_mm
 from moekit.kernels.triton import checks, experts, up
 from tests.tensors import assert_near, randn
 from tests.unit_tests.moe.test_layer import make_layer, run
@@ -16,6 +19,7 @@ def _new_device(monkeypatch):
     monkeypatch.setattr(backends, "on_gpu", lambda tensor: True)
     monkeypatch.setattr(first_use, "_passed", set())
     monkeypatch.setattr(first_use, "_failed", set())
+    monkeypatch.setattr(first_use, "_not_before", {})
 
 
 def count_calls(monkeypatch, owner, name):
@@ -36,7 +40,8 @@ def test_kernels_are_checked_once_and_then_used(monkeypatch):
         warnings.filterwarnings("ignore", module="triton")
         assert_near(run(layer, x), run(plain, x))
         run(layer, x[:5])
-    assert [type(case).__name__ for case, _ in checked] == ["RoutingCase", "SortingCase", "ExpertsCase", "ExpertsCase"]
+    kinds = [type(case).__name__.removesuffix("Case") for case, _ in checked]
+    assert kinds == ["Routing", "Totals", "Sorting", "Experts", "Experts"]
     assert len(used) == 2
     torch.testing.assert_close(random_states(), before, rtol=0, atol=0)
 
@@ -65,14 +70,31 @@ def test_a_faulty_kernel_costs_one_warning(kernel, reason, monkeypatch):
     assert_near(results[0], run(make_layer(moe_grouped_gemm=False), x))
 
 
+def test_an_error_of_the_disk_costs_one_warning_and_is_tried_again_later(monkeypatch):
+    def disk_is_full(case, device):
+        tries.append(case)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    tries = []
+    used, layer, x = count_calls(monkeypatch, experts, "forward"), make_layer(), randn(9, 10)
+    with monkeypatch.context() as full, pytest.warns(UserWarning, match="No space left") as caught:  # noqa: PT031
+        full.setattr(checks, "check", disk_is_full)
+        outputs = [layer(x), layer(x)]
+    assert (len(caught), len(used), len(tries)) == (1, 0, len(set(tries)))
+    a_minute_on = time.monotonic() + 61
+    monkeypatch.setattr(first_use, "time", SimpleNamespace(monotonic=lambda: a_minute_on))
+    assert_near(layer(x), outputs[1])
+    assert len(used) == 1
+
+
 def test_a_graph_capture_puts_the_check_off(monkeypatch):
     checked, layer, x = count_calls(monkeypatch, checks, "check"), make_layer(), randn(3, 10)
     with monkeypatch.context() as capture, pytest.warns(UserWarning, match="capture"):  # noqa: PT031
-        capture.setattr(first_use, "_is_capturing", lambda device: True)
+        capture.setattr(eager, "is_capturing", lambda device: True)
         layer(x)
     assert not checked
     layer(x)
-    assert len(checked) == 3
+    assert len(checked) == 4
 
 
 def test_triton_by_name_is_refused_where_it_cannot_run():

@@ -221,3 +221,16 @@ def test_unsupported_options_are_refused_by_name(fields):
 
 def test_a_config_that_disagrees_with_the_groups_is_refused():
     assert "expert_model_parallel_size=2, but that process group has 1" in run_on(1, _refusal, 2, {})[0]
+
+
+def _with_a_parametrized_weight():
+    layers = both_layers(1, {"add_bias_linear": False})
+    for layer in layers:
+        for expert in layer.experts.local_experts:
+            torch.nn.utils.parametrize.register_parametrization(expert.linear_fc1, "weight", torch.nn.Tanh())
+    x = randn(9, 2, 16)
+    assert_near(*(layer(x)[0] for layer in layers))
+
+
+def test_a_parametrization_of_an_experts_weight_takes_effect():
+    run_on(1, _with_a_parametrized_weight)

@@ -1,8 +1,13 @@
 """The stage methods, called by hand as Megatron's overlap schedule calls them."""
 
+import inspect
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.distributed as dist
+from megatron.core.parallel_state import get_expert_model_parallel_group, get_expert_tensor_and_model_parallel_group
+from megatron.core.pipeline_parallel.utils import ScheduleNode
 
 from tests.ranks import run_on
 from tests.tensors import assert_near, gradients, randn
@@ -112,6 +117,38 @@ def _with_16_bit_weights():
 
 def test_counts_past_256_survive_beside_16_bit_weights():
     run_on(2, _with_16_bit_weights)
+
+
+def _groups_in_use(tp, etp):
+    layer, _ = both_layers(2, BASE, layout={"tp": tp, "etp": etp})
+    names = {get_expert_model_parallel_group(): "ep", get_expert_tensor_and_model_parallel_group(): "tp_ep"}
+    with (
+        patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as rows,
+        patch.object(dist, "all_gather_into_tensor", wraps=dist.all_gather_into_tensor) as counts,
+    ):
+        layer(randn(4, 2, 16))
+    return {names[call.args[4]] for call in rows.mock_calls}, {
+        names[call.kwargs["group"]] for call in counts.mock_calls
+    }
+
+
+@pytest.mark.parametrize(("tp", "etp", "rows"), [(2, 1, "ep"), (2, 2, "tp_ep")])
+def test_rows_and_counts_use_the_groups_that_stock_does(tp, etp, rows):
+    assert run_on(4, _groups_in_use, tp, etp) == [({rows}, {"tp_ep"})] * 4
+
+
+def _copies_its_tokens():
+    layer, _ = both_layers(1, BASE)
+    layer.config.overlap_moe_expert_parallel_comm = True
+    seen = []
+    layer.experts.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0]))
+    x = randn(5, 2, 16)
+    list(stages(layer, x))
+    return seen[0].data_ptr() != x.data_ptr()
+
+
+def test_the_tokens_are_copied_only_for_a_schedule_that_frees_them():
+    assert run_on(1, _copies_its_tokens) == ["resize_(0)" in inspect.getsource(ScheduleNode)]
 
 
 def _with_a_copy():

@@ -281,7 +281,7 @@ def test_one_exchange_of_counts_and_one_host_sync(hidden_size, input_trains, coa
     """The experts' op is opaque to the count, and has a test of its own."""
     routes = 2 * CONFIG.moe_router_topk
     for syncs, widths, on_cpu in run_on(2, _count_traffic, hidden_size, input_trains):
-        outward = [hidden_size + routes] if coalesces_on_cpu and on_cpu else [hidden_size, routes]
+        outward = [hidden_size + routes] if coalesces_on_cpu and on_cpu else [routes, hidden_size]
         assert (syncs, widths) == (1, [1, *outward, hidden_size])
 
 

@@ -2,9 +2,11 @@
 
 The real launch code runs on CPU tensors, so each kernel is specialised as it would be on the device, but a launch
 only compiles. This prints a line of JSON for each compilation.
+Names of configurations may follow the architecture, such as `candidates`.
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -15,10 +17,16 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from moekit.cli.bench.workloads import Workload
+from moekit.cli.tune.problem import Problem
+from moekit.cli.tune.trials import Trial
+from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels.activations import Activation
 from moekit.kernels.operands import Call, ExpertWeights, Needs
 from moekit.kernels.routing import TopKGradients, TopKRule
-from moekit.kernels.triton import experts, route, rows, sort, tiles
+from moekit.kernels.triton import choice, dispatch, experts, route, rows, sort, tiles, totals
+from moekit.kernels.triton.candidates import all_candidates
+from moekit.kernels.triton.portable import compiling_in_parallel
 
 
 class AbsentGPU:
@@ -39,8 +47,13 @@ def shifted(like, shift):
     return like.new_empty(like.numel() + shift)[shift:].view(like.shape)
 
 
-def run_experts(tokens, dtype, hidden=1536, width=256, activation=("silu", True), megatron=False, tf32=False, shift=0):
-    """With `megatron`: a tensor per expert, biases, and gradients added to fp32 buffers."""
+def run_experts(
+    tokens, dtype, hidden=1536, width=256, activation=("silu", True), megatron=False, tf32=False, shift=0, load=1000
+):
+    """With `megatron`: a tensor per expert, biases, and gradients added to fp32 buffers.
+
+    The tiles are those for `load` rows per expert, whatever the tokens.
+    """
     z_width, count, k = width * (1 + activation[1]), 4, 8
     shapes = [(z_width, hidden), (hidden, width), (z_width,), (hidden,)][: 4 if megatron else 2]
     stacks = [torch.empty(count, *shape, dtype=dtype) for shape in shapes]
@@ -51,7 +64,7 @@ def run_experts(tokens, dtype, hidden=1536, width=256, activation=("silu", True)
     parameters = ExpertWeights(*(map(list, stacks) if megatron else stacks))
     x = torch.empty(tokens, hidden, dtype=dtype)
     call = Call(x, torch.empty(tokens, k), parameters, order, Activation(*activation))
-    with patch.object(tiles, "allows_tf32", lambda: tf32):
+    with patch.object(tiles, "allows_tf32", lambda: tf32), patch.object(choice, "rows_per_expert", lambda *_: load):
         y, z = experts.forward(call, keep_z=True)
         experts.backward(call, z, y, Needs(True, True, [True] * count, [True] * count, megatron, megatron, *into))
         if dtype == torch.bfloat16:
@@ -65,12 +78,45 @@ def run_routing(tokens, dtype, num_experts, rule, padded=False):
     route.route_backward(logits, routed.ids, TopKGradients(routed.weights, *routed[-2:]), rule)
 
 
+def run_bookkeeping(tokens):
+    placement = ExpertPlacement(128, 3, 8)
+    ids = torch.empty(tokens, 8, dtype=torch.int64)
+    dispatch.count_by_owner(ids, placement)
+    dispatch.distinct_owners(ids, placement)
+    dispatch.split_routes(torch.empty(tokens, 16), placement)
+    counts = torch.empty(128, dtype=torch.int64)
+    sums = (torch.empty(130, dtype=torch.int64), torch.empty(2, dtype=torch.float64))
+    totals.add_to_totals(*sums, counts, counts, tokens, 8, [torch.empty(())] * 2)
+    totals.add_to_totals(*sums, None, counts, torch.tensor(tokens), 8, [])
+
+
+def run_candidates(tokens, dtype="bf16", wanted=lambda tile: True):
+    problem = Problem(Workload("candidates", tokens, 1536, 256, 8, 8, dtype), True, torch.device("cpu"))
+    gemms = [
+        problem.gemm(gemm, Trial(gemm, tile).tiling)
+        for gemm in tiles.Tiling._fields
+        for tile in filter(wanted, all_candidates(tiles.architecture(None), problem.dtype, gemm))
+    ]
+    with compiling_in_parallel(os.cpu_count()):
+        for gemm in gemms:
+            gemm()
+    with patch.object(triton.knobs.runtime, "jit_cache_hook", refuse_to_compile):
+        for gemm in gemms:
+            gemm()
+
+
+def refuse_to_compile(fn, **_):
+    raise AssertionError(f"{fn.name} was not compiled beforehand")
+
+
 CONFIGURATIONS = {
     "bf16": (run_experts, {"dtype": torch.bfloat16}),
     "fp16, Megatron": (
         run_experts,
         {"dtype": torch.float16, "width": 272, "activation": ("gelu", True), "megatron": True},
     ),
+    "bf16, some rows": (run_experts, {"dtype": torch.bfloat16, "load": 32}),
+    "bf16, few rows": (run_experts, {"dtype": torch.bfloat16, "load": 1}),
     "bf16, no gate": (run_experts, {"dtype": torch.bfloat16, "activation": ("squared_relu", False)}),
     "bf16, clamped": (run_experts, {"dtype": torch.bfloat16, "activation": ("quick_gelu", True, 7.0, 1.0)}),
     "fp32": (run_experts, {"dtype": torch.float32, "megatron": True}),
@@ -97,6 +143,12 @@ CONFIGURATIONS = {
         {"dtype": torch.bfloat16, "num_experts": 64, "rule": TopKRule(6, score="sqrtsoftplus")},
     ),
     "4096 experts": (run_routing, {"dtype": torch.float32, "num_experts": 4096, "rule": TopKRule(8)}),
+    "bookkeeping": (run_bookkeeping, {}),
+}
+ON_REQUEST = {
+    "candidates": (run_candidates, {}),
+    "fp32 candidates": (run_candidates, {"dtype": "fp32"}),
+    "persistent": (run_candidates, {"wanted": lambda tile: tile.persistent and tile.columns == 128}),
 }
 TOKEN_COUNTS = (256, 1, 7, 1001)
 
@@ -116,24 +168,32 @@ def describe(kernel):
         "shared": kernel.metadata.shared,
         "tensor_cores": sorted(set(re.findall(r"\b(HMMA|HGMMA|UTCHMMA)\b", code))),
         "pipelined_loads": bool(re.search(r"cp\.async\.c[ag]\.shared\.global", kernel.asm["ptx"])),
+        "tma": "cp.async.bulk.tensor" in kernel.asm["ptx"],
+        "asserts": "__assertfail" in kernel.asm["ptx"],
         "atomics": bool(re.search(r"\b(atom|red)\.global", kernel.asm["ptx"])),
     }
+
+
+def describe_launch(options):
+    names = ("ROWS", "COLUMNS", "INNER", "num_warps", "num_stages", "maxnreg", "PERSISTENT")
+    return {name.lower(): options.get(name) for name in names}
 
 
 def main(architecture, names):
     triton.runtime.driver.set_active(AbsentGPU(architecture))
     tiles.architecture = lambda device: architecture
+    tiles._count_sms = lambda device: 132
     run, compiled, context = triton.JITFunction.run, set(), {}
 
     def compile_only(self, *args, grid, warmup, **options):
         kernel = run(self, *args, grid=grid, warmup=True, **options)
-        if kernel.hash not in compiled:
+        if not warmup and kernel.hash not in compiled:
             compiled.add(kernel.hash)
-            print(json.dumps(context | describe(kernel)), flush=True)
+            print(json.dumps(context | describe(kernel) | describe_launch(options)), flush=True)
 
     triton.JITFunction.run = compile_only
     for name in names:
-        function, options = CONFIGURATIONS[name]
+        function, options = (CONFIGURATIONS | ON_REQUEST)[name]
         for tokens in TOKEN_COUNTS:
             context.update(configuration=name, tokens=tokens)
             function(tokens, **options)

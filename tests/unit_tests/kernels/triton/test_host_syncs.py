@@ -6,6 +6,7 @@ import triton
 from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from triton.runtime.interpreter import InterpretedFunction
 
 import moekit
 from moekit.kernels import backends
@@ -22,7 +23,10 @@ class InsideOurOps(TorchDispatchMode):
             with self:
                 return OPDEFS[op.name()]._init_fn(*args, **kwargs)
         result = op(*args, **kwargs)
-        devices = {each.device for each in tree_leaves((args, result)) if isinstance(each, torch.Tensor)}
+        tensors = [each for each in tree_leaves((args, result)) if isinstance(each, torch.Tensor)]
+        if op is torch.ops.aten.mul.Tensor:  # which hands a scalar on the host to its kernel as an argument
+            tensors = [each for each in tensors if each.ndim or not each.is_cpu]
+        devices = {each.device for each in tensors}
         assert len(devices) < 2 or kwargs.get("non_blocking"), f"{op} waits for a copy"
         return result
 
@@ -31,9 +35,8 @@ class InsideOurOps(TorchDispatchMode):
 def launched(monkeypatch):
     names = set()
     monkeypatch.setattr(backends, "triton_obstacle", lambda device: None)
-    monkeypatch.setattr(
-        triton.KernelInterface, "__getitem__", lambda kernel, _: lambda *_, **__: names.add(kernel.fn.__name__)
-    )
+    for kind in (triton.JITFunction, InterpretedFunction):
+        monkeypatch.setattr(kind, "run", lambda kernel, *_, **__: names.add(kernel.fn.__name__))
     return names
 
 
@@ -52,7 +55,7 @@ def train(backend):
     return [x.grad, *(each.grad for each in layer.parameters())]
 
 
-@pytest.mark.parametrize(("backend", "kernels"), [("triton", 11), ("grouped_mm", 0)])
+@pytest.mark.parametrize(("backend", "kernels"), [("triton", 13), ("grouped_mm", 0)])
 def test_nothing_waits_for_the_device(backend, kernels, launched):
     assert all(gradient.is_meta for gradient in train(backend))
     assert len(launched) == kernels

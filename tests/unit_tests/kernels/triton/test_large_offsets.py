@@ -9,13 +9,14 @@ from moekit.kernels.operands import Call, ExpertWeights
 from moekit.kernels.permutation import Permutation
 from moekit.kernels.triton import down_backward, project, rows, up
 from moekit.kernels.triton.plan import BAND, Plan
-from moekit.kernels.triton.tiles import choose_tiling
+from moekit.kernels.triton.tiles import default_tiling
 from moekit.kernels.triton.weight_gradient import Rows, bias_gradient, weight_gradient
 from tests.ranks import device
 from tests.tensors import assert_near, randn, tensor
 from tests.unit_tests.kernels.definition import expected, make_inputs, results
 
 BF16, WIDTH = torch.bfloat16, 64
+TILING = default_tiling(89, BF16, rows_per_expert=100)
 FAR = 2**31 // WIDTH + 1  # a row, and also a token
 
 
@@ -44,12 +45,14 @@ def run_last_row(stretch, first):
     slots = stretch(tensor([[first]], dtype=torch.int32))
     order = Permutation(slots[:, 0], slots, tensor([first, first + 1], dtype=torch.int32))
     call = Call(x, weights, experts, order, Activation("silu", gated=False))
-    plan = Plan(order, choose_tiling(x, WIDTH), tensor([[1, first, first + 1]] + [[0] * 3] * (BAND.value - 1)).int())
+    table = tensor([[1, first, first + 1]] + [[0] * 3] * (BAND.value - 1)).int()
+    plan = Plan(order, TILING, table, tensor([0, 1]).int())
 
     z, scaled = up.up(call, plan, keep_z=True)
     found = {"z": z[-1].clone(), "scaled": scaled[-1].clone()}
     found["y"] = project.project(scaled, experts.weight2, False, experts.bias2, weights, plan)[-1].clone()
-    dz, ds, scaled = down_backward.down_backward(call, z, dy, plan, needs_g=True)
+    last_slot = plan._replace(permutation=order._replace(slot_to_row=slots[-1:]))  # the others were never written
+    dz, ds, scaled = down_backward.down_backward(call, z, dy, last_slot, needs_g=True)
     return found | {"dz": dz[-1].clone(), "ds": ds[-1].clone(), "scaled again": scaled[-1].clone()}
 
 
@@ -63,7 +66,7 @@ def test_rows_and_tokens_past_the_limit():
 def test_gradients_gather_tokens_past_the_limit():
     left, right = randn(1, WIDTH, dtype=BF16), randn(1, WIDTH, dtype=BF16)
     slots = tensor([[FAR]], dtype=torch.int32)
-    plan = Plan(Permutation(slots[0], slots, torch.ones_like(slots[0])), choose_tiling(left, WIDTH), slots)
+    plan = Plan(Permutation(slots[0], slots, torch.ones_like(slots[0])), TILING, slots, torch.zeros_like(slots[0]))
     gathered, out = Rows(far_rows(right), slots[0]), randn(1, WIDTH, WIDTH)
     weight_gradient(out, Rows(left), gathered, plan, accumulate=False)
     assert_near(out[0], left.double().T @ right.double())

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -14,53 +13,63 @@ from tests.unit_tests.kernels.triton.machine_code import CONFIGURATIONS, TOKEN_C
 # The most shared memory that a block may have, and the tensor cores' newest instruction.
 CARDS = {80: (163 * 1024, "HMMA"), 89: (99 * 1024, "HMMA"), 90: (227 * 1024, "HGMMA"), 100: (227 * 1024, "UTCHMMA")}
 GEMMS = {"_up", "_project", "_down_backward", "_weight_gradient"}
-OTHERS = {"_route", "_route_backward", "_count", "_place", "_plan_tiles", "_sum_rows", "_bias_gradient"}
+ASSERTING = {"_place", "_count_by_owner", "_distinct_owners"}
+OTHERS = ASSERTING | {"_route", "_add_up", "_route_backward", "_add_to_totals", "_count", "_plan_tiles", "_sum_rows"}
+OTHERS |= {"_sum_parts", "_add_parts", "_bias_gradient", "_split_routes"}
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200), pytest.mark.parametrize("architecture", CARDS)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 
-@pytest.fixture(scope="module")
-def compiled():
-    """In other processes, because a process either interprets its kernels or compiles them.
+def compile_for(architecture, *names):
+    """In another process, because a process either interprets its kernels or compiles them.
 
     Triton's own cache, which it keys by source and version, makes a second run quick.
     """
+    command = [sys.executable, "-m", "tests.unit_tests.kernels.triton.machine_code", str(architecture), *names]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
-
-    def compile_for(architecture):
-        command = [sys.executable, "-m", "tests.unit_tests.kernels.triton.machine_code", str(architecture)]
-        done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[4], capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return [json.loads(line) for line in done.stdout.splitlines()]
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return dict(zip(CARDS, pool.map(compile_for, CARDS), strict=True))
+    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[4], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-def test_everything_compiles(compiled, architecture):
-    assert {each["kernel"] for each in compiled[architecture]} == GEMMS | OTHERS
-    assert {each["configuration"] for each in compiled[architecture]} == set(CONFIGURATIONS)
+def faults(compiled, architecture):
+    return [(fault, each) for each in compiled for fault, found in _faults(each, architecture).items() if found]
 
 
-def test_gemms_use_tensor_cores(compiled, architecture):
-    instruction = CARDS[architecture][1]
-    assert [
-        each for each in compiled[architecture] if each["kernel"] in GEMMS and instruction not in each["tensor_cores"]
-    ] == []
+def _faults(kernel, architecture):
+    most_shared, instruction = CARDS[architecture]
+    found = {
+        "spills registers": kernel["spilled"],
+        "has too much shared memory": kernel["shared"] > most_shared,
+        "has atomics": kernel["atomics"],
+        "has lost or gained an assert": kernel["asserts"] != (kernel["kernel"] in ASSERTING),
+        "was compiled for a new token count": kernel["tokens"] != TOKEN_COUNTS[0],
+    }
+    if kernel["kernel"] not in GEMMS:
+        return found
+    if kernel["rows"] < 64:  # the newer instructions take 64 rows
+        instruction = "HMMA"
+    two_per_sm = kernel["maxnreg"] == 128
+    return found | {
+        "is not on the tensor cores": instruction not in kernel["tensor_cores"],
+        "has no pipelined loads": not kernel["pipelined_loads"] and not kernel["configuration"].startswith("unaligned"),
+        "has TMA loads unless it is persistent": kernel["tma"] != bool(kernel["persistent"]),
+        # The driver keeps 1 KiB for each block, and an SM has 1 KiB more than one block may take.
+        "does not fit an SM twice": two_per_sm and 2 * (kernel["shared"] + 1024) > most_shared + 1024,
+    }
 
 
-def test_gemms_pipeline_their_loads_where_sizes_are_multiples_of_16(compiled, architecture):
-    aligned = [each for each in compiled[architecture] if not each["configuration"].startswith("unaligned")]
-    assert [each for each in aligned if each["kernel"] in GEMMS and not each["pipelined_loads"]] == []
+@pytest.mark.parametrize(
+    "architecture", [90, *(pytest.param(each, marks=pytest.mark.exhaustive) for each in (80, 89, 100))]
+)
+def test_every_kernel_compiles_to_sound_machine_code(architecture):
+    compiled = compile_for(architecture)
+    assert {each["kernel"] for each in compiled} == GEMMS | OTHERS
+    assert {each["configuration"] for each in compiled} == set(CONFIGURATIONS)
+    assert faults(compiled, architecture) == []
 
 
-def test_registers_and_shared_memory_suffice(compiled, architecture):
-    assert [each for each in compiled[architecture] if each["spilled"] or each["shared"] > CARDS[architecture][0]] == []
-
-
-def test_no_atomics(compiled, architecture):
-    assert [each for each in compiled[architecture] if each["atomics"]] == []
-
-
-def test_a_new_token_count_compiles_nothing(compiled, architecture):
-    assert [each for each in compiled[architecture] if each["tokens"] != TOKEN_COUNTS[0]] == []
+def test_the_persistent_gemms_compile_in_parallel_to_sound_machine_code():
+    compiled = [each for each in compile_for(90, "persistent") if each["kernel"] in GEMMS]
+    assert [each["persistent"] for each in compiled] == [True] * 4
+    assert faults(compiled, 90) == []

@@ -4,24 +4,30 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from triton.runtime.errors import InterpreterError
 
+from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels import permutation, routing
 from moekit.kernels.activations import Activation
-from moekit.kernels.cases import ExpertsCase, RoutingCase, RowsCase, SortingCase
+from moekit.kernels.cases import DispatchCase, ExpertsCase, RoutingCase, RowsCase, SortingCase, TotalsCase
 from moekit.kernels.comparison import Mismatch, compare
 from moekit.kernels.routing import TopKRule
-from moekit.kernels.triton import plan, route, sort, tiles
+from moekit.kernels.triton import plan, route, sort, tiles, weight_gradient
 from moekit.kernels.triton.checks import check
+from moekit.kernels.triton.weight_gradient import Rows
 from tests.ranks import device
-from tests.tensors import poisoned_memory, randn, tensor
+from tests.tensors import assert_near, poisoned_memory, randn, tensor
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+PERSISTENT = tiles.Tiling(*[tiles.Tile(128, 64, 64, 8, 3, persistent=True)] * 6)
 SHAPES = [
     ExpertsCase(BF16, 144, 80),
     ExpertsCase(FP16, 48, 32, 3, Activation("gelu", True), (True, True), per_expert=True, main_grad=FP32),
     ExpertsCase(FP32, 32, 24, 2, Activation("quick_gelu", True, clamp=0.75, offset=1.0)),
     ExpertsCase(BF16, 32, 16, aligned=False, per_expert=True),
     ExpertsCase(FP16, 32, 16, parameter_dtype=FP32),
+    ExpertsCase(BF16, 80, 48, per_expert=True, biases=(True, True), tiling=PERSISTENT),
+    ExpertsCase(FP16, 16, 16, transposed=(True, True), tiling=PERSISTENT),
     ExpertsCase(FP32, 80, 48, 1, Activation("squared_relu", False), (True, False), transposed=(True, True)),
     ExpertsCase(BF16, 35, 17, 4, Activation("relu", False), (False, True), True, keep_z=False, needs_g=False),
 ]
@@ -46,6 +52,13 @@ CASES = [
     SortingCase(torch.int64),
     RowsCase(BF16, 600, 3),
     RowsCase(FP32, 1, 1),
+    DispatchCase(ExpertPlacement(128, 3, 8), 8),
+    DispatchCase(ExpertPlacement(15, 2, 3), 7),
+    DispatchCase(ExpertPlacement(40, 0, 40), 2),
+    DispatchCase(ExpertPlacement(4), 1),
+    TotalsCase(300, 8, 2),
+    TotalsCase(5, 1, 4, has_load=True, padded=True),
+    TotalsCase(1, 1, 0),
 ]
 
 
@@ -55,7 +68,7 @@ def test_kernels_match_their_twins(case):
         check(case, device())
 
 
-@pytest.mark.parametrize("architecture", [89, 90, 100])
+@pytest.mark.parametrize("architecture", [80, 89, 100])
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.slow
 def test_the_other_architectures_tiles(architecture, backward, monkeypatch):
@@ -80,8 +93,43 @@ def test_sort_and_plan(tokens, k, groups, seed):
     with poisoned_memory():
         order = sort.sort_slots(ids, groups, used)
     compare("sort", order, permutation.sort_slots(ids, groups, used))
-    tiling = tiles.choose_tiling(randn(1, 1), 1)
-    compare("plan", plan.plan_tiles(order, tiling).table, plan.plan_tiles_in_torch(order, tiling).table)
+    with poisoned_memory():
+        planned = plan.plan_tiles(order, tiles.UNALIGNED)
+    compare("plan", planned[2:], plan.plan_tiles_in_torch(order, tiles.UNALIGNED)[2:])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a failed assert on a GPU ends its context")
+@pytest.mark.parametrize(
+    ("ids", "rows", "message"),
+    [([0, 4], 2, "id of an expert"), ([-2, 1], 2, "id of an expert"), ([0, 1], 1, "num_routes")],
+)
+def test_the_sort_refuses_what_it_cannot_place(ids, rows, message):
+    with pytest.raises(InterpreterError, match=message):
+        sort.sort_slots(tensor([ids]), 4, rows)
+
+
+@pytest.mark.parametrize("sizes", [(3, 700, 0, 40), (0, 0, 1, 0), (0, 0, 0, 0)], ids=str)
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_a_hot_experts_weight_gradient_is_summed_in_parts(sizes, accumulate, monkeypatch):
+    ids = tensor([[expert] for expert, size in enumerate(sizes) for _ in range(size)] + [[-1]] * 300)
+    planned = plan.plan_tiles(permutation.sort_slots(ids, 4, len(ids)), tiles.UNALIGNED)
+    left, right, before = randn(len(ids), 9), randn(len(ids), 20), randn(4, 9, 20)
+    launches = []
+    launch = weight_gradient.launch
+    monkeypatch.setattr(weight_gradient, "launch", lambda *given, **named: launches.append(launch(*given, **named)))
+    outs = [before.clone() for _ in range(2)]
+    with poisoned_memory():
+        for out in outs:
+            weight_gradient.weight_gradient(out, Rows(left), Rows(right), planned, accumulate)
+    assert len(launches) == 2 * 2
+    assert torch.equal(*outs)
+    own = (ids == torch.arange(4, device=device())).double()
+    assert_near(outs[0], torch.einsum("re,ri,rj->eij", own, left.double(), right.double()) + accumulate * before)
+
+
+def test_the_busiest_experts_weight_gradients_start_first():
+    ids = tensor([[3, 1], [3, 4], [3, 4], [1, 3]])
+    assert plan.plan_tiles(sort.sort_slots(ids, 5, 8), tiles.UNALIGNED).busiest_first.tolist() == [3, 1, 4, 0, 2]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,101 @@
+"""Which tiles a call gets, with and without a file of tuned ones."""
+
+import json
+import warnings
+
+import pytest
+import torch
+
+from moekit.kernels.activations import Activation
+from moekit.kernels.operands import Call, ExpertWeights
+from moekit.kernels.permutation import sort_slots
+from moekit.kernels.triton import choice, tiles, tuned
+from tests.ranks import device
+from tests.tensors import randn
+
+BF16 = torch.bfloat16
+DEFAULT = tiles.default_tiling(tiles.architecture(device()), BF16, 100)
+TUNED = DEFAULT._replace(dw1=tiles.Tile(64, 128, 32, 4, 3))
+
+
+def forget():
+    for function in (choice._choose, tuned._read_once, tuned._warn_once):
+        function.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def file(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOEKIT_TILES", str(tmp_path / "tiles.json"))
+    forget()
+    yield tmp_path / "tiles.json"
+    forget()
+
+
+def chosen(load, hidden=32):
+    experts = ExpertWeights(randn(2, 32, hidden, dtype=BF16), randn(2, hidden, 16, dtype=BF16))
+    ids = torch.zeros(load, 2, dtype=torch.int64, device=device())
+    x = randn(load, hidden, dtype=BF16)
+    return choice.choose_tiling(
+        Call(x, randn(load, 2), experts, sort_slots(ids, 2, 2 * load), Activation("silu", True))
+    )
+
+
+def content(tiling=TUNED, **changes):
+    return tuned.as_text({tuned.Key.on(device(), BF16, 32, 16, True, 100)._replace(**changes): tiling})
+
+
+def test_the_row_tile_follows_the_rows_per_expert():
+    assert [chosen(load).up.rows for load in (1, 8, 9, 48, 49, 5000)] == [16, 16, 64, 64, 128, 128]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_entry_serves_its_shape_within_a_factor_of_two(file, encoding):
+    file.write_text(content(), encoding=encoding, newline="\r\n")
+    with warnings.catch_warnings(action="error"):
+        assert [chosen(load) for load in (49, 50, 100, 200, 201)] == [DEFAULT, TUNED, TUNED, TUNED, DEFAULT]
+        assert chosen(100, hidden=48) == DEFAULT
+
+
+@pytest.mark.parametrize("changes", [{"card": "another"}, {"dtype": "float16"}, {"gated": False}], ids=str)
+def test_other_entries_are_passed_over_in_silence(file, changes):
+    file.write_text(content(**changes))
+    with warnings.catch_warnings(action="error"):
+        assert chosen(100) == DEFAULT
+
+
+def test_format_version_1_is_read(file):
+    key = tuned.Key.on(device(), BF16, 32, 16, True, 100)
+    tile = {"rows": 64, "columns": 64, "inner": 64, "warps": 4, "stages": 4, "registers": 255, "persistent": False}
+    entry = {"card": key.card, "triton": key.triton, "dtype": "bfloat16", "hidden_size": 32, "expert_size": 16}
+    entry |= {
+        "gated": True,
+        "rows_per_expert": 100,
+        "tiles": dict.fromkeys(["up", "down", "down_backward", "dx"], tile),
+    }
+    entry["tiles"] |= dict.fromkeys(["dw1", "dw2"], tile | {"columns": 128, "inner": 32, "stages": 3})
+    file.write_text(json.dumps({"format": "moekit-tiles", "format_version": 1, "entries": [entry]}))
+    assert chosen(100) == (tiles.Tile(64, 64, 64, 4, 4),) * 4 + (tiles.Tile(64, 128, 32, 4, 3),) * 2
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda: content()[:200], "not valid JSON"),
+        (lambda: "", "not valid JSON"),
+        (lambda: "[]", "should hold a JSON object"),
+        (lambda: "{}", "not written by moekit tune"),
+        (lambda: content().replace('"format_version": 1', '"format_version": 2'), "format version 2"),
+        (lambda: content().replace('"dw2"', '"dw3"'), "damaged entry"),
+        (lambda: content(rows_per_expert="many"), "rows_per_expert is 'many'"),
+        (lambda: content().replace('"rows": 128', '"rows": 128.0'), "rows is 128.0"),
+        (lambda: content(triton="1.0"), "another version"),
+        (lambda: content(DEFAULT._replace(up=DEFAULT.up._replace(columns=48))), "another version"),
+        (lambda: content(DEFAULT._replace(up=tiles.Tile(64, 64, 64, 4, 4))), "another version"),
+    ],
+)
+def test_a_damaged_or_stale_file_costs_one_warning(file, damage, message):
+    file.write_text(damage())
+    with pytest.warns(UserWarning, match=f"{message}.*default tiles") as caught:
+        assert [chosen(load) for load in (100, 120)] == [DEFAULT] * 2
+    assert len(caught) == 1
+    assert file.read_text() == damage()
