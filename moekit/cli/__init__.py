@@ -11,6 +11,7 @@ from moekit.cli.checkpoint import checkpoint
 from moekit.cli.doctor import command as doctor_command
 from moekit.cli.report import report
 from moekit.cli.train import command as train_command
+from moekit.cli.tune import command as tune_command
 from moekit.cli.upcycle import command as upcycle_command
 from moekit.io.console import console
 from moekit.io.messages import RunError, one_line
@@ -20,6 +21,7 @@ app.command()(train_command.train)
 app.command()(report)
 app.command()(bench_command.bench)
 app.command()(doctor_command.doctor)
+app.command()(tune_command.tune)
 app.command()(upcycle_command.upcycle)
 app.add_typer(checkpoint, name="checkpoint")
 

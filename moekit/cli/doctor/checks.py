@@ -9,9 +9,11 @@ import torch.distributed as dist
 
 from moekit.cli.doctor import exchange, layer, precision
 from moekit.cli.doctor.problems import BF16, FP16, FP32, NotRun, require
+from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels.activations import Activation
-from moekit.kernels.cases import Case, ExpertsCase, RoutingCase, RowsCase, SortingCase
+from moekit.kernels.cases import Case, DispatchCase, ExpertsCase, RoutingCase, RowsCase, SortingCase, TotalsCase
 from moekit.kernels.routing import TopKRule
+from moekit.kernels.triton.tiles import default_tiling
 
 
 class Check(NamedTuple):
@@ -32,6 +34,10 @@ def all_checks(device: torch.device) -> dict[str, Check]:
         "bf16 experts": _both_ways(ExpertsCase(BF16, hidden, width, k=4)),
         "fp16 per-expert tensors, biases, main_grad": _both_ways(as_megatron),
         "fp32 experts": _both_ways(ExpertsCase(FP32, hidden, width, activation=Activation("squared_relu", False))),
+        "decoding": [
+            ExpertsCase(BF16, hidden, width, keep_z=False, tiling=default_tiling(90, BF16, rows_per_expert=1))
+        ],
+        "dispatch and statistics": [DispatchCase(ExpertPlacement(64, 3, 8), 6), TotalsCase(64, 6, 2, has_load=True)],
         "odd sizes": _both_ways(ExpertsCase(BF16, 35, 17)),
     }
     checks = {

@@ -1,0 +1,87 @@
+"""One run of the tuner, as its user sees it: progress, the table of before and after, and the stored winners."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.table import Table
+
+from moekit.cli.bench.workloads import Workload
+from moekit.cli.tune import search, store
+from moekit.cli.tune.trials import DTYPES, Outcome, run_trials
+from moekit.io.console import console
+from moekit.io.messages import RunError, printable
+from moekit.kernels.triton import tiles, tuned
+from moekit.kernels.triton.choice import rows_per_expert
+
+
+def tune_workload(workload: Workload, gated: bool, device: torch.device, deadline: float) -> None:
+    dtype = DTYPES[workload.dtype]
+    load = rows_per_expert(workload.rows, workload.local_experts)
+    key = tuned.Key.on(device, dtype, workload.hidden_size, workload.expert_size, gated, load)
+    default = tiles.default_tiling(tiles.architecture(device), dtype, load)
+    trials = search.list_trials(default, tiles.architecture(device), dtype, load)
+    file = tuned.path()
+    store.check_writable(file)
+
+    out = console()
+    out.print(printable(f"{key.card}, Triton {key.triton}\n{workload.describe()}, {load} rows per expert\n"))
+    outcomes = list(_shown(search.try_all(partial(run_trials, workload, gated, device), trials, deadline), len(trials)))
+    times = {each.trial: each.seconds for each in outcomes if each.seconds is not None}
+    is_cut_short = len(outcomes) < len(trials)
+    best = search.winners(default, times)
+    if best is None and is_cut_short:
+        raise RunError("Time ran out before every GEMM had been timed, so nothing is stored. Raise --minutes.")
+    if best is None:
+        raise RunError("Some GEMM has no tile that works, so nothing is stored. `moekit doctor` prints a full report.")
+    store.add(file, key, best)
+
+    out.print(_before_and_after(default, best, times))
+    if is_cut_short:
+        out.print(f"Time ran out after {len(outcomes)} of {len(trials)} candidates. A second run compiles less.")
+    out.print(printable(f"Stored in {file}. A process reads it once, at its first use of the kernels."))
+
+
+def _shown(outcomes: Iterator[Outcome], total: int) -> Iterator[Outcome]:
+    """A terminal gets a bar and the rejections. A log file gets a line for each candidate."""
+    out = console()
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=out, transient=True, disable=not out.is_terminal) as bar:
+        task = bar.add_task("", total=total)
+        for number, outcome in enumerate(outcomes, 1):
+            bar.advance(task)
+            name = f"{number}/{total} {outcome.trial.gemm} {_describe(outcome.trial.tile)}"
+            if outcome.seconds is None:
+                out.print(printable(f"{name}: rejected. {outcome.reason}"), style="yellow")
+            elif not out.is_terminal:
+                out.print(f"{name}: {_milliseconds(outcome.seconds)} ms")
+            yield outcome
+
+
+def _before_and_after(default: tiles.Tiling, best: tiles.Tiling, times: search.Times) -> Table:
+    table = Table("GEMM", box=None, pad_edge=False)
+    for heading in ("Before, ms", "After, ms", "Speed-up"):
+        table.add_column(heading, justify="right")
+    table.add_column("Tile")
+    before = [times.get(trial) for trial in search.trials_of(default)]
+    after = [times[trial] for trial in search.trials_of(best)]
+    for trial, old, new in zip(search.trials_of(best), before, after, strict=True):
+        table.add_row(trial.gemm, *_comparison(old, new), _describe(trial.tile))
+    table.add_row("all", *_comparison(None if None in before else sum(filter(None, before)), sum(after)), style="bold")
+    return table
+
+
+def _comparison(before: float | None, after: float) -> tuple[str, str, str]:
+    if before is None:
+        return "failed", _milliseconds(after), ""
+    return _milliseconds(before), _milliseconds(after), f"{before / after:.2f}"
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.3f}"
+
+
+def _describe(tile: tiles.Tile) -> str:
+    kind = ", persistent" if tile.persistent else ", 2 per SM" if tile.registers == tiles.HALF_AN_SM else ""
+    return f"{tile.rows}×{tile.columns}×{tile.inner}, {tile.stages} stages{kind}"

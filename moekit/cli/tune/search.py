@@ -1,0 +1,68 @@
+"""Which candidates are tried, in what order, and which of them win."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain, zip_longest
+
+import torch
+
+from moekit.cli.launcher import RankFailed, Worker, launch
+from moekit.cli.tune.trials import Outcome, Trial
+from moekit.io.messages import RunError
+from moekit.kernels.triton.candidates import worth_trying
+from moekit.kernels.triton.tiles import ROW_GEMMS, Tile, Tiling
+
+MARGIN = 0.02  # by which a candidate has to beat the default, since less may be noise
+
+Times = Mapping[Trial, float]
+
+
+def trials_of(tiling: Tiling) -> list[Trial]:
+    return [Trial(gemm, tile) for gemm, tile in tiling._asdict().items()]
+
+
+def list_trials(default: Tiling, architecture: int, dtype: torch.dtype, rows_per_expert: int) -> list[Trial]:
+    """The defaults come first, and then the GEMMs take turns, so that a run that is cut short has served them all."""
+    by_gemm = []
+    for gemm in Tiling._fields:
+        tiles = worth_trying(architecture, dtype, gemm, rows_per_expert)
+        tiles.sort(key=lambda tile: tile.rows != default.up.rows)  # another height needs all four row GEMMs
+        by_gemm.append([Trial(gemm, tile) for tile in tiles])
+    in_turns = filter(None, chain.from_iterable(zip_longest(*by_gemm)))
+    return list(dict.fromkeys([*trials_of(default), *in_turns]))
+
+
+def try_all(
+    work: Callable[[Sequence[Trial], Worker], Iterator[Outcome]], trials: Sequence[Trial], deadline: float
+) -> Iterator[Outcome]:
+    """The outcomes that are ready by the `deadline`. A candidate that crashes costs only itself and a new process."""
+    pending = list(trials)
+    while pending:
+        try:
+            for outcome in launch(partial(work, tuple(pending)), 1, deadline=deadline):
+                pending.remove(outcome.trial)
+                yield outcome
+        except TimeoutError:
+            return
+        except RankFailed as crash:
+            ending = crash.message or f"its process ended with status {crash.exit_code}"
+            if crash.activity != "a candidate":
+                raise RunError(f"Tuning stopped: {ending}") from None
+            if pending:
+                yield Outcome(pending.pop(0), None, ending)
+
+
+def winners(default: Tiling, times: Times) -> Tiling | None:
+    """The fastest tiles whose row GEMMs agree on their height. None until every GEMM has a tile that works."""
+    favoured = set(trials_of(default))
+
+    def cost(trial: Trial) -> float:
+        return times[trial] * (1 - MARGIN if trial in favoured else 1)
+
+    def best(gemm: str, height: int) -> Tile | None:
+        fitting = [each for each in times if each.gemm == gemm and (gemm not in ROW_GEMMS or each.tile.rows == height)]
+        return min(fitting, key=cost).tile if fitting else None
+
+    choices = [[best(gemm, height) for gemm in Tiling._fields] for height in {trial.tile.rows for trial in times}]
+    whole = [Tiling._make(tiles) for tiles in choices if all(tiles)]
+    return min(whole, key=lambda tiling: sum(map(cost, trials_of(tiling))), default=None)
