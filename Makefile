@@ -6,7 +6,7 @@ ARGS ?=
 # Further requirements, such as 'torch==2.11.*'.
 WITH ?=
 # What test-slow runs, as an expression of pytest's markers.
-SLOW ?= slow or exhaustive
+SLOW ?= (slow or exhaustive) and not candidates
 
 BIN := $(VENV)/bin
 # Everything is installed there, so a missing package is an error and skips no test.
@@ -18,7 +18,7 @@ READY := $(VENV)/.installed
 UV_INSTALL := uv pip install $(if $(PYTHONDONTWRITEBYTECODE),--compile-bytecode) --python $(BIN)/python
 INSTALL := $(if $(shell uv --version 2>/dev/null),$(UV_INSTALL),$(BIN)/python -m pip install)
 
-.PHONY: train test test-slow test-gpu lint bench bench-hf bench-reshard bench-sharding bench-skew install
+.PHONY: train test test-slow test-candidates test-gpu lint bench bench-hf bench-host bench-reshard bench-sharding bench-skew install
 
 train: $(RUNNABLE)
 	$(BIN)/python -m moekit train $(ARGS)
@@ -28,6 +28,9 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(PYTEST) --dist loadfile -m '$(SLOW)' $(ARGS)
+
+test-candidates: $(READY)
+	$(PYTEST) -m candidates $(ARGS)
 
 # In the environment of $(PYTHON), as it is. Nothing is installed.
 test-gpu:
@@ -43,6 +46,9 @@ lint: $(READY)
 
 bench-hf: $(READY)
 	$(BIN)/python benchmarks/huggingface.py $(ARGS)
+
+bench-host: $(READY)
+	$(BIN)/python -m benchmarks.host_work $(ARGS)
 
 bench-reshard: $(READY)
 	$(BIN)/python benchmarks/reshard.py $(ARGS)

@@ -18,7 +18,7 @@ from moekit.cli.bench import report
 from moekit.cli.bench.contenders import AS_MEGATRONS_LAYER, choose_contenders
 from moekit.cli.bench.launch import run
 from moekit.cli.bench.machine import this_machine
-from moekit.cli.bench.results import Result, Row
+from moekit.cli.bench.results import Figures, Result, Row, Steady
 from moekit.cli.bench.workloads import Workload
 from moekit.io.console import console
 from moekit.io.messages import RunError
@@ -55,14 +55,21 @@ def measured(result: Result, name: str | None = None) -> Row:
     return row
 
 
+def as_judged(figures: Figures) -> Figures | Steady:
+    """A GPU's steps are also timed in a queue, as they run in training."""
+    return figures.steady or figures
+
+
 def training_speed(result: Result, speedup: float, share: float) -> Iterator[Verdict]:
     for name in (STOCK, "transformers", "bmm"):
         measured(result, name)
-    ours = measured(result).with_backward
+    ours = as_judged(measured(result).with_backward)
     yield at_least("Speed-up over Megatron and transformers", ours.speedup, speedup)
     yield at_least("Share of the bound", ours.share_of_bound, share)
     if result.device == "cuda":
-        yield at_least("Speed-up over Liger", measured(result, "liger").with_backward.seconds / ours.seconds, 1)
+        yield at_least(
+            "Speed-up over Liger", as_judged(measured(result, "liger").with_backward).seconds / ours.seconds, 1
+        )
 
 
 def speed_up(result: Result, least: float, name: str | None = None) -> Iterator[Verdict]:
