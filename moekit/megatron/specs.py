@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar, cast
 
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.models.gpt import gpt_layer_specs
@@ -34,6 +35,7 @@ def swap_moe(
     The new layers have the parameters of the old, and by default route as the installed Megatron does.
 
     Args:
+        spec: or a function that returns one. The result is then a function with the same arguments.
         per_document_loss: whether `seq_aux_loss` takes each document of a packed batch for a sequence.
         experts: "moekit", "stock" to keep the spec's own, or "auto", which keeps them for FP8 and FP4.
         dispatcher: "moekit", "stock" to keep Megatron's, or "auto", which keeps it for `flex`.
@@ -50,7 +52,20 @@ def swap_moe(
         whose_dispatcher=dispatcher,
         as_stock=True,
     )
-    return replace_moe(spec, options, (lambda _: GroupedMLP) if experts == "stock" else experts_like)
+    choose_experts = (lambda _: GroupedMLP) if experts == "stock" else experts_like
+    if not _is_function(spec):
+        return replace_moe(spec, options, choose_experts)
+
+    @functools.wraps(spec)  # Megatron looks in the signature for `vp_stage`
+    def swapped(*args: Any, **kwargs: Any) -> Any:
+        return replace_moe(spec(*args, **kwargs), options, choose_experts)
+
+    return cast(Spec, swapped)
+
+
+def _is_function(spec: object) -> TypeGuard[Callable[..., Any]]:
+    """Specs can be called too, and so can the partials of classes that fill their slots."""
+    return callable(spec) and not isinstance(spec, ModuleSpec) and not isinstance(open_slot(spec)[0], type)
 
 
 def get_gpt_layer_local_spec(

@@ -1,5 +1,6 @@
 import dataclasses
 import importlib.util
+import inspect
 import warnings
 from contextlib import nullcontext
 from functools import partial
@@ -8,7 +9,7 @@ import pytest
 import torch
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.fp8_utils import get_fp8_context
-from megatron.core.models.gpt import gpt_layer_specs
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.moe import experts as stock_experts
 from megatron.core.transformer.moe import moe_layer as stock
@@ -23,7 +24,7 @@ from moekit.megatron import (
 )
 from moekit.megatron.compat import IS_NEW, open_slot
 from tests.megatron_setup import build_gpt, build_layer, make_config, start, stock_spec
-from tests.ranks import device, run_on
+from tests.ranks import device, run_on, run_on_cpu
 from tests.tensors import assert_near, gradients, randn
 
 OTHER_LINEARS = ModuleSpec(stock_experts.SequentialMLP, submodules=MLPSubmodules(torch.nn.Linear, torch.nn.Linear))
@@ -111,8 +112,71 @@ def test_a_hybrid_models_spec():
     assert run_on(1, _hybrid_model) == [[MoELayer] * 2]
 
 
-def test_a_spec_that_a_launcher_imports_by_name():
-    assert import_module(("moekit.megatron.ready", "gpt_layer_spec")).submodules.mlp.module is MoELayer
+def _gpt_from_the_ready_spec(config):
+    return GPTModel(config, import_module(("moekit.megatron.ready", "gpt_layer_spec")), 32, 8).to(device())
+
+
+def _ready_spec_beside_stock(fields):
+    start()
+    config = make_config(add_bias_linear=False, **fields)
+    ours = _gpt_from_the_ready_spec(config)
+    assert type(ours.decoder.layers[0].mlp) is MoELayer
+    block = gpt_layer_specs.get_gpt_decoder_block_spec(config, False, config.normalization, config.qk_l2_norm)
+    theirs = GPTModel(config, block, 32, 8).to(device())
+    ours.load_state_dict(theirs.state_dict())
+    tokens = torch.arange(8, device=device())[None]
+    assert_near(ours(tokens, tokens, None), theirs(tokens, tokens, None))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"moe_layer_freq": [1, 1]},
+        {"qk_layernorm": True},
+        {"qk_layernorm": True, "normalization": "RMSNorm"},
+        {"qk_l2_norm": True},
+    ],
+    ids=str,
+)
+def test_the_spec_that_a_launcher_imports_follows_the_config(fields):
+    run_on_cpu(1, _ready_spec_beside_stock, fields)
+
+
+def _ready_spec_refuses(name, value):
+    start()
+    config = make_config()
+    setattr(config, name, value)
+    with pytest.raises(ValueError, match=f"cannot follow {name}=.*Give swap_moe"):
+        _gpt_from_the_ready_spec(config)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("moe_layer_freq", 2),
+        ("moe_layer_freq", [0, 1]),
+        ("multi_latent_attention", True),
+        ("experimental_attention_variant", "dsa"),
+    ],
+)
+def test_the_spec_that_a_launcher_imports_refuses_other_layers(name, value):
+    run_on_cpu(1, _ready_spec_refuses, name, value)
+
+
+def _block_from_a_swapped_function():
+    start()
+    function = swap_moe(partial(gpt_layer_specs.get_gpt_decoder_block_spec, use_transformer_engine=False))
+    assert "vp_stage" in inspect.signature(function).parameters
+    block = function(make_config(num_layers=4, moe_layer_freq=2), vp_stage=None)
+    return [open_slot(layer.submodules.mlp)[0] is MoELayer for layer in block.layer_specs]
+
+
+def test_swap_moe_takes_a_function_that_returns_a_spec():
+    assert run_on(1, _block_from_a_swapped_function) == [[True, False] * 2]
+
+
+def test_swap_moe_takes_a_slot_for_a_spec_though_it_can_be_called():
+    assert swap_moe(stock_spec(make_config()).submodules.mlp).module is MoELayer
 
 
 @pytest.mark.parametrize(
