@@ -9,7 +9,6 @@ import torch.distributed as dist
 from typer.testing import CliRunner
 
 from moekit.cli import app
-from moekit.cli.bench.ranks import join
 from moekit.cli.doctor import checks, exchange, launch, precision
 from moekit.cli.doctor.problems import NotRun
 from moekit.io.messages import RunError
@@ -77,15 +76,12 @@ def test_a_flawed_main_grad_is_found(flaw, message):
         precision.adds_to_main_grad("cpu", ranks.device())
 
 
-@pytest.fixture
-def lone_rank(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    join(0, 1, "cpu", tmp_path / "store")
-    yield
-    dist.destroy_process_group()
+def _exchange_with_and_without(flaw, message):
+    exchange.matches_float64(torch.device("cpu"))
+    with flaw(), pytest.raises(Mismatch, match=message):
+        exchange.matches_float64(torch.device("cpu"))
 
 
-@pytest.mark.usefixtures("lone_rank")
 @pytest.mark.parametrize(
     ("flaw", "message"),
     [
@@ -94,9 +90,8 @@ def lone_rank(tmp_path, monkeypatch):
     ],
 )
 def test_one_rank_really_exchanges_its_rows(flaw, message):
-    exchange.matches_float64(torch.device("cpu"))
-    with flaw(), pytest.raises(Mismatch, match=message):
-        exchange.matches_float64(torch.device("cpu"))
+    """Not in this process. Other tests fork it, and torch warns in a fork that takes another rank."""
+    ranks.run_on_cpu(1, _exchange_with_and_without, flaw, message)
 
 
 def test_with_one_gpu_the_exchange_between_two_is_left_out(monkeypatch):

@@ -239,13 +239,13 @@ def test_an_error_in_one_rank_is_shown_and_not_the_others_complaints(endless_run
     (tmp_path / "link").symlink_to(tmp_path)
     (tmp_path / "link").replace(folder / "metrics.jsonl")  # which only rank 0 writes to
     status, _, err = finish(launcher)
-    assert (status, err.count("\n")) == (1, 1)
+    assert (status, err.count("\n")) == (1, 1), err
     assert err.startswith("error: Rank 0 failed: IsADirectoryError")
     assert "append_metrics" in (folder / "error.log").read_text()
 
 
 def test_a_run_that_diverges_ends_with_one_line_and_no_traceback(tmp_path, text):
     status, _, err = run_moekit("train", *TWO_RANKS, "--data", text, "--lr=1e30", "--out", tmp_path / "run")
-    assert (status, err.count("\n")) == (1, 1)
+    assert (status, err.count("\n")) == (1, 1), err
     assert err.startswith("error: Training diverged")
     assert not (tmp_path / "run" / "error.log").exists()
