@@ -27,7 +27,7 @@ test: $(READY)
 	$(PYTEST) --dist worksteal -m 'not slow and not exhaustive' $(ARGS)
 
 test-slow: $(READY)
-	$(PYTEST) --dist loadfile -m '$(SLOW)' $(ARGS)
+	$(PYTEST) --dist loadfile --no-loadscope-reorder -m '$(SLOW)' $(ARGS)
 
 test-candidates: $(READY)
 	$(PYTEST) -m candidates $(ARGS)

@@ -1,5 +1,6 @@
 """torch and the like are imported inside the hooks, after `pytest_cmdline_main` has looked for them."""
 
+import atexit
 import gc
 import os
 from contextlib import suppress
@@ -36,6 +37,7 @@ def pytest_configure(config):
         config.addinivalue_line("markers", "timeout: has no effect without pytest-timeout")
     # So that the tests' subprocesses run this checkout from any folder, whether moekit is installed or not.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(environment.ROOT), os.environ.get("PYTHONPATH")]))
+    os.environ["MOEKIT_TILES"] = str(environment.ROOT / "tests/no-such-tiles.json")  # and not the user's own
     gc.set_threshold(ranks.OBJECTS_BETWEEN_COLLECTIONS)
     _configure_hypothesis()
     with suppress(ModuleNotFoundError):  # it only saves time, and needs the command's libraries
@@ -84,8 +86,14 @@ def _skip_if_a_package_is_missing(report, excinfo, path, line):
         report.longrepr = (str(path), line, f"Skipped: {reason}")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest file goes first, or one worker would be left with it at the end."""
+    items.sort(key=lambda item: item.path.name != "test_machine_code.py")
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk all of torch, Megatron and transformers
+    atexit.register(gc.unfreeze)  # or Triton would report its frozen objects as leaks
 
 
 def pytest_runtest_teardown(item, nextitem):

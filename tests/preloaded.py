@@ -1,5 +1,6 @@
 """What makes a process fit to be a rank on the CPU. Such ranks are forked from a process that has imported this."""
 
+import atexit
 import gc
 import importlib
 import os
@@ -22,3 +23,4 @@ for name in MODULES:
     with suppress(ModuleNotFoundError):  # a test that needs it will say so
         importlib.import_module(name)
 gc.freeze()  # or each rank's collector would walk, and so copy, all of it
+atexit.register(gc.unfreeze)  # or Triton would report its frozen objects as leaks

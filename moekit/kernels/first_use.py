@@ -10,7 +10,8 @@ import torch
 
 from moekit.io.messages import one_line
 from moekit.kernels import eager
-from moekit.kernels.cases import Case
+from moekit.kernels.cases import Case, ExpertsCase
+from moekit.kernels.triton import tuned
 
 _passed: set[tuple[Case, torch.device]] = set()
 _failed: set[torch.device] = set()
@@ -49,12 +50,18 @@ def passes(case: Case, device: torch.device, obstacle: Callable[[torch.device], 
         _failed.add(device)
         warnings.warn(
             f"moekit will use its slower grouped_mm back end on {device}, because the triton back end {problem}. "
-            "`moekit doctor` prints a full report.",
+            f"{_advice(case)}",
             stacklevel=1,
         )
         return False
     _passed.add((case, device))
     return True
+
+
+def _advice(case: Case) -> str:
+    if isinstance(case, ExpertsCase) and tuned.is_stored(case.tiling):
+        return f"Its tiles are from {tuned.path()}. Move that file away to use the default ones."
+    return "`moekit doctor` prints a full report."
 
 
 def _put_off(case: Case, error: OSError) -> None:

@@ -31,10 +31,13 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 
 def split(grad: Tensor) -> Tensor:
     """[T, E] in fp32 -> [T, 2E] in bf16: the nearest values, and then what they miss."""
+    if torch.compiler.is_compiling():  # Inductor skips a rounding to bf16 and back, but not one in integers
+        nearest = ((grad.view(torch.int32) + 0x8000) & -0x10000).view(torch.float32)
+        return torch.cat([nearest, grad - nearest], 1).bfloat16()
     count, experts = grad.shape
     parts = grad.new_empty(count, 2 * experts, dtype=torch.bfloat16)
     parts[:, :experts].copy_(grad)
-    _add_into(parts[:, experts:], grad, parts[:, :experts], alpha=-1)
+    torch.sub(grad, parts[:, :experts], out=parts[:, experts:])
     return parts
 
 
@@ -46,11 +49,6 @@ def input_gradient(parts: Tensor, weight: Tensor) -> Tensor:
 def weight_gradient(parts: Tensor, x: Tensor) -> Tensor:
     """[T, 2E] and [T, H] -> [E, H] in bf16, rounded once."""
     nearest, rest = torch.mm(parts.T, x, out_dtype=torch.float32).chunk(2)
-    return _add_into(x.new_empty(rest.shape), nearest, rest)
-
-
-def _add_into(out: Tensor, left: Tensor, right: Tensor, alpha: int = 1) -> Tensor:
-    """In one launch. A compiler makes that of two steps by itself, and takes no strided `out`."""
-    if torch.compiler.is_compiling():
-        return out.copy_(torch.add(left, right, alpha=alpha))
-    return torch.add(left, right, alpha=alpha, out=out)
+    if torch.compiler.is_compiling():  # it makes one launch of these two steps by itself
+        return (nearest + rest).to(x.dtype)
+    return torch.add(nearest, rest, out=x.new_empty(rest.shape))

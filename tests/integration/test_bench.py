@@ -55,6 +55,8 @@ def test_two_ranks_give_a_table_json_and_a_chart(tmp_path):
     assert rows["megatron-sequential"]["with_backward"]["sent_bytes"] == 8 * one_trip + 2 * (2 * 48 * 4 + 4 * 8)
 
 
+@pytest.mark.slow
+@pytest.mark.any_version
 def test_a_killed_contender_costs_one_row_and_a_broken_install_another(tmp_path, monkeypatch):
     (tmp_path / "megatron.py").write_text("raise OSError('a library is absent')")
     monkeypatch.syspath_prepend(tmp_path)
@@ -85,6 +87,8 @@ def test_a_broken_capture_costs_one_figure_and_new_ranks_measure_the_rest(monkey
         assert figures.replay.seconds is not None
 
 
+@pytest.mark.slow
+@pytest.mark.any_version
 def test_running_out_of_memory_on_one_rank_strands_no_other():
     contenders = [flawed.contender(flawed.asks_for_too_much_on_the_last_rank), *choose_contenders(["bmm"])]
     (result,) = run([replace(SMALL, ep=2)], contenders, "cpu", seconds=0)

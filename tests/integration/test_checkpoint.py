@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
@@ -53,6 +54,8 @@ def test_it_runs_beside_broken_extras_and_a_kill_leaves_nothing_that_looks_whole
     assert "was killed" in checkpoint.reshard(tmp_path / "source", tmp_path / "killed").notes[-1]
 
 
+@pytest.mark.slow
+@pytest.mark.any_version
 @torch.no_grad()
 def test_smollm_has_its_logits_in_megatron_and_its_bits_back(tmp_path):
     from tests.unit_tests.checkpoint.megatron_runs import logits

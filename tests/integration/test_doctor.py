@@ -21,6 +21,7 @@ from tests.integration.quick_ranks import launch_forks
 
 @pytest.mark.slow
 @needs("transformers")
+@pytest.mark.any_version
 def test_a_healthy_machine_without_megatron(tmp_path, monkeypatch):
     (tmp_path / "megatron.py").write_text("raise ImportError('hidden by this test')")
     monkeypatch.setitem(commands.ENVIRONMENT, "PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))

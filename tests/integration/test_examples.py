@@ -55,6 +55,7 @@ def test_the_trainer_example_learns_and_logs_its_load(small_smollm, tmp_path, mo
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_the_sharding_example_learns_and_exports(small_smollm, tmp_path):
     upcycle(small_smollm, tmp_path / "moe", "--experts=4")
     losses = torchrun_losses("shard_smollm.py", tmp_path / "moe", "--ep=2", "--steps=3", f"--out={tmp_path}")

@@ -8,6 +8,7 @@ pytest.importorskip("megatron.core")
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_launches_uploads_and_syncs(tmp_path):
     events = list_events(ROOT, tmp_path / "recording.pt")
     assert {layout: Counts.of(names) for layout, names in events.items()} == {

@@ -14,7 +14,7 @@ from tests.integration.commands import ENVIRONMENT, SMALL, metrics, succeed
 ROOT = Path(__file__).parents[2]
 OFFLINE = ["--no-index", "--no-build-isolation"]
 
-pytestmark = [pytest.mark.slow, needs("pip", "setuptools>=77", "typer", "rich")]
+pytestmark = [pytest.mark.slow, pytest.mark.any_version, needs("pip", "setuptools>=77", "typer", "rich")]
 
 
 @pytest.fixture

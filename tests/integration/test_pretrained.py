@@ -19,6 +19,8 @@ from tests.tensors import assert_near
         ("google-t5/t5-small", AutoModelForSeq2SeqLM, 6 + 6),
     ],
 )
+@pytest.mark.slow
+@pytest.mark.any_version
 @torch.no_grad()
 def test_moefy_keeps_the_logits(name, kind, mlps):
     need_hub(name)

@@ -64,6 +64,7 @@ def test_its_checkpoint_reshards_and_converts_with_no_further_flags(first_run, t
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_stock_gives_the_same_curve(first_run, tmp_path):
     assert "stock layer" in output_of("train", *TWO_RANKS, *STEPS, "--layer=stock", "--out", tmp_path)
     assert_same_curve(first_run[0], tmp_path)
@@ -145,6 +146,7 @@ ON_EACH_MACHINE = ["train", *SMALL, "--device=cpu", "--out=run"]
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_under_torchrun_across_machines(first_run, machines):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
@@ -220,6 +222,7 @@ def endless_run(tmp_path, text):
     ids=["a rank is killed", "a rank is ended", "ctrl-c", "the launcher is ended", "the launcher is killed"],
 )
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_a_signal_ends_the_whole_run(endless_run, victim, number, status, message):
     launcher, _ = endless_run
     ranks = sorted(psutil.Process(launcher.pid).children(), key=lambda rank: (rank.create_time(), rank.pid))

@@ -4,6 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 from transformers import AutoTokenizer, MixtralForCausalLM
 
@@ -22,6 +23,8 @@ def peak_memory():
     return 1024 * int(kilobytes)
 
 
+@pytest.mark.slow
+@pytest.mark.any_version
 def test_smollm2_keeps_its_logits_and_is_streamed(tmp_path, capsys):
     need_hub(MODEL)
     out = tmp_path / "moe"

@@ -48,6 +48,7 @@ def test_checks_that_depend_on_the_ranks(ep_size, message):
         moekit.Router(config, ep_size=ep_size)
 
 
+@pytest.mark.any_version
 def test_the_core_imports_no_optional_library():
     code = "import sys; from moekit import *; print({'megatron', 'transformers', 'triton', 'rich'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

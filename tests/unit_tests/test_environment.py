@@ -51,6 +51,8 @@ def install_stand_in(folder, package, version):
     (folder / f"{package}-{version}.dist-info/METADATA").write_text(f"Name: {package}\nVersion: {version}\n")
 
 
+@pytest.mark.slow
+@pytest.mark.any_version
 def test_under_torchrun_the_suite_runs_once_and_skips_by_name(tmp_path):
     install_stand_in(tmp_path, "transformers", "4.57.0")
     (tmp_path / "test_module.py").write_text("import transformers.models")

@@ -36,6 +36,7 @@ def without_fallbacks() -> Iterator[None]:
     """After a kernel fails its check on first use, "auto" warns and goes round it. Here that is a failure."""
     with warnings.catch_warnings():
         warnings.filterwarnings("error", module="moekit")
+        warnings.filterwarnings("default", module="moekit.kernels.triton.tuned")  # a bad file is no fault of a kernel
         yield
 
 

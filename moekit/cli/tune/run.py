@@ -21,9 +21,10 @@ def tune_workload(workload: Workload, gated: bool, device: torch.device, deadlin
     load = rows_per_expert(workload.rows, workload.local_experts)
     key = tuned.Key.on(device, dtype, workload.hidden_size, workload.expert_size, gated, load)
     default = tiles.default_tiling(tiles.architecture(device), dtype, load)
-    trials = search.list_trials(default, tiles.architecture(device), dtype, load)
     file = tuned.path()
-    store.check_writable(file)
+    stored = store.read_for_adding(file).get(key)
+    known = [default, stored] if stored and tuned.is_offered(stored, device, dtype) else [default]
+    trials = search.list_trials(known, tiles.architecture(device), dtype, load)
 
     out = console()
     out.print(printable(f"{key.card}, Triton {key.triton}\n{workload.describe()}, {load} rows per expert\n"))
@@ -31,8 +32,9 @@ def tune_workload(workload: Workload, gated: bool, device: torch.device, deadlin
     times = {each.trial: each.seconds for each in outcomes if each.seconds is not None}
     is_cut_short = len(outcomes) < len(trials)
     best = search.winners(default, times)
-    if best is None and is_cut_short:
-        raise RunError("Time ran out before every GEMM had been timed, so nothing is stored. Raise --minutes.")
+    untried = set(search.trials_of(known[-1])) - {each.trial for each in outcomes}
+    if untried or (best is None and is_cut_short):
+        raise RunError("Time ran out before today's tiles had all been timed, so nothing changes. Raise --minutes.")
     if best is None:
         raise RunError("Some GEMM has no tile that works, so nothing is stored. `moekit doctor` prints a full report.")
     store.add(file, key, best)

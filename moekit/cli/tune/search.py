@@ -1,5 +1,6 @@
 """Which candidates are tried, in what order, and which of them win."""
 
+import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, zip_longest
@@ -7,7 +8,7 @@ from itertools import chain, zip_longest
 import torch
 
 from moekit.cli.launcher import RankFailed, Worker, launch
-from moekit.cli.tune.trials import Outcome, Trial
+from moekit.cli.tune.trials import COMPILING, MOST_SECONDS, TRYING, Outcome, Trial
 from moekit.io.messages import RunError
 from moekit.kernels.triton.candidates import worth_trying
 from moekit.kernels.triton.tiles import ROW_GEMMS, Tile, Tiling
@@ -21,35 +22,47 @@ def trials_of(tiling: Tiling) -> list[Trial]:
     return [Trial(gemm, tile) for gemm, tile in tiling._asdict().items()]
 
 
-def list_trials(default: Tiling, architecture: int, dtype: torch.dtype, rows_per_expert: int) -> list[Trial]:
-    """The defaults come first, and then the GEMMs take turns, so that a run that is cut short has served them all."""
+def list_trials(known: Sequence[Tiling], architecture: int, dtype: torch.dtype, rows_per_expert: int) -> list[Trial]:
+    """The `known` tilings come first: the default, and any that is stored.
+
+    Then the GEMMs take turns, so that a run that is cut short has served them all.
+    """
+    default = known[0]
     by_gemm = []
     for gemm in Tiling._fields:
         tiles = worth_trying(architecture, dtype, gemm, rows_per_expert)
         tiles.sort(key=lambda tile: tile.rows != default.up.rows)  # another height needs all four row GEMMs
         by_gemm.append([Trial(gemm, tile) for tile in tiles])
     in_turns = filter(None, chain.from_iterable(zip_longest(*by_gemm)))
-    return list(dict.fromkeys([*trials_of(default), *in_turns]))
+    return list(dict.fromkeys([*chain(*map(trials_of, known)), *in_turns]))
 
 
 def try_all(
-    work: Callable[[Sequence[Trial], Worker], Iterator[Outcome]], trials: Sequence[Trial], deadline: float
+    work: Callable[[Sequence[Trial], bool, Worker], Iterator[Outcome]], trials: Sequence[Trial], deadline: float
 ) -> Iterator[Outcome]:
     """The outcomes that are ready by the `deadline`. A candidate that crashes costs only itself and a new process."""
     pending = list(trials)
+    compiles_ahead = True
     while pending:
         try:
-            for outcome in launch(partial(work, tuple(pending)), 1, deadline=deadline):
+            for outcome in launch(partial(work, tuple(pending), compiles_ahead), 1, deadline=deadline):
                 pending.remove(outcome.trial)
                 yield outcome
         except TimeoutError:
             return
         except RankFailed as crash:
-            ending = crash.message or f"its process ended with status {crash.exit_code}"
-            if crash.activity != "a candidate":
-                raise RunError(f"Tuning stopped: {ending}") from None
-            if pending:
-                yield Outcome(pending.pop(0), None, ending)
+            if crash.activity == COMPILING:
+                compiles_ahead = False  # to learn whose fault it is
+            elif crash.activity != TRYING:
+                raise RunError(f"Tuning stopped: {_cause(crash)}") from None
+            elif pending:
+                yield Outcome(pending.pop(0), None, _cause(crash))
+
+
+def _cause(crash: RankFailed) -> str:
+    if crash.killed_by == signal.SIGALRM:
+        return f"it took more than {MOST_SECONDS} seconds"
+    return crash.message or f"its process ended with status {crash.exit_code}"
 
 
 def winners(default: Tiling, times: Times) -> Tiling | None:

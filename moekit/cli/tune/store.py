@@ -1,8 +1,10 @@
 """Adding winners to the file of tuned tiles, which other runs may be adding to as well."""
 
+import errno
 import fcntl
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from moekit.io.console import console
@@ -12,23 +14,24 @@ from moekit.kernels.triton import tuned
 from moekit.kernels.triton.tiles import Tiling
 
 
-def check_writable(file: Path) -> None:
-    """Refuse now what `add` would refuse after all the work."""
-    with _locked(file):
+def read_for_adding(file: Path) -> dict[tuned.Key, Tiling]:
+    """The entries so far. It refuses now what `add` would refuse after all the work."""
+    with _locked(file.resolve()):
         try:
-            tuned.read(file)
+            return tuned.read(file)
         except tuned.Damaged:
-            return
+            return {}
 
 
 def add(file: Path, key: tuned.Key, tiling: Tiling) -> None:
+    file = file.resolve()  # every link to a shared file has to take the same lock
     with _locked(file):
         try:
             entries = tuned.read(file)
         except tuned.Damaged as error:
             entries = {}
             console(stderr=True).print(printable(f"warning: {error} It is kept as {_set_aside(file)}."), style="yellow")
-        write_whole(file.resolve(), tuned.as_text(entries | {key: tiling}))
+        write_whole(file, tuned.as_text(entries | {key: tiling}))
 
 
 def _set_aside(file: Path) -> Path:
@@ -42,7 +45,11 @@ def _set_aside(file: Path) -> Path:
 def _locked(file: Path) -> Iterator[None]:
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
+        if file.exists() and not os.access(file, os.W_OK):
+            raise PermissionError(errno.EACCES, "it is read-only")
         with file.with_name(f"{file.name}.lock").open("w") as lock:
+            with suppress(PermissionError):  # only its owner can, and has done so
+                os.fchmod(lock.fileno(), 0o666)  # for the other users of a shared folder
             fcntl.lockf(lock, fcntl.LOCK_EX)
             yield
     except OSError as error:

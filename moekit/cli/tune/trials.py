@@ -1,10 +1,11 @@
 """The work of the process that has the GPU: compile, check and time each candidate."""
 
 import os
+import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import NamedTuple
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -13,6 +14,12 @@ from moekit.cli.launcher import Worker
 from moekit.io.messages import RunError, one_line
 from moekit.kernels.triton.tiles import Tile, Tiling
 
+if TYPE_CHECKING:
+    from moekit.cli.tune.problem import Problem
+
+COMPILING = "compiling several candidates"
+TRYING = "trying one candidate"
+MOST_SECONDS = 60  # for either
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -33,37 +40,49 @@ class Outcome(NamedTuple):
 
 
 def run_trials(
-    workload: Workload, gated: bool, device: torch.device, trials: Sequence[Trial], worker: Worker
+    workload: Workload, gated: bool, device: torch.device, trials: Sequence[Trial], ahead: bool, worker: Worker
 ) -> Iterator[Outcome]:
-    """An outcome for each trial, in order. Nothing compiles while a candidate is timed."""
+    """An outcome for each trial, in order. Nothing compiles while a candidate is timed.
+
+    With `ahead`, several are compiled at once before their turn. Otherwise each is compiled in its turn.
+    """
     # These import Triton, which decides as it loads whether to interpret.
     from moekit.cli.tune.problem import Problem
     from moekit.kernels.triton.portable import compiling_in_parallel
 
     try:
         problem = Problem(workload, gated, device)
-        threads = len(os.sched_getaffinity(0))
-        for start in range(0, len(trials), threads):
-            batch = [(trial, problem.gemm(trial.gemm, trial.tiling)) for trial in trials[start : start + threads]]
-            with compiling_in_parallel(threads):
-                for _, gemm in batch:
-                    gemm()
-            for trial, gemm in batch:
-                worker.announce("a candidate")
-                yield _outcome(trial, partial(problem.check, trial.gemm, trial.tiling), gemm, device)
     except torch.OutOfMemoryError:
-        worker.announce("memory")
         raise RunError(f"{workload.name} does not fit in the GPU's free memory. Raise --ep, or lower -T.") from None
+    threads = len(os.sched_getaffinity(0))
+    for start in range(0, len(trials), threads):
+        batch = trials[start : start + threads]
+        if ahead:
+            with limited(worker, COMPILING), compiling_in_parallel(threads):
+                for trial in batch:
+                    problem.gemm(trial.gemm, trial.tiling)()
+        for trial in batch:
+            with limited(worker, TRYING):
+                outcome = _outcome(trial, problem)
+            yield outcome
 
 
-def _outcome(trial: Trial, check: Callable[[], None], gemm: Callable[[], object], device: torch.device) -> Outcome:
+@contextmanager
+def limited(worker: Worker, activity: str) -> Iterator[None]:
+    """The alarm ends this process, even while it waits for a kernel that hangs."""
+    worker.announce(activity)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(MOST_SECONDS)
+    yield
+    signal.alarm(0)
+
+
+def _outcome(trial: Trial, problem: "Problem") -> Outcome:
     try:
-        check()
-        return Outcome(trial, _seconds(gemm, device))
-    except torch.OutOfMemoryError:
-        raise
+        problem.check(trial.gemm, trial.tiling)
+        return Outcome(trial, _seconds(problem.gemm(trial.gemm, trial.tiling), problem.device))
     except Exception as error:  # Triton's compiler, ptxas and the driver have no common class
-        if device.type == "cuda":
+        if problem.device.type == "cuda":
             torch.cuda.synchronize()  # raises if the fault has broken the context, which then needs a new process
         return Outcome(trial, None, f"{type(error).__name__}: {one_line(error)[-200:]}")
 

@@ -27,6 +27,7 @@ from moekit.kernels.triton.weight_gradient import (
 
 # Several tiles with a ragged end, an idle expert, a single row and a ragged tile. The remaining slots are unused.
 _GROUP_SIZES = (330, 0, 1, 40)
+_PROGRAMS = 3  # so few that each program of a persistent GEMM goes on to another expert, as at full size
 
 
 class Pair(NamedTuple):
@@ -60,9 +61,10 @@ def pairs(case: Case, device: torch.device) -> Iterator[Pair]:
     else:
         call = _call(case, draw)
         plan = plan_tiles_in_torch(call.permutation, case.tiling or _default_tiling(case, device))
-        yield Pair("plan", lambda: plan_tiles(*plan[:2])[2:], lambda: plan[2:])
+        yield Pair("plan", lambda: plan_tiles(*plan[:2])[2:4], lambda: plan[2:4])
+        few = plan._replace(programs=_PROGRAMS)
         rounding = ROUNDING[torch.float16 if case.dtype == torch.float32 and tiles.allows_tf32() else case.dtype]
-        for pair in (_backward if case.backward else _forward)(case, call, plan, draw):
+        for pair in (_backward if case.backward else _forward)(case, call, few, draw):
             yield pair._replace(rounding=rounding)
         yield from _rows(RowsCase(case.dtype, case.hidden, case.k), draw, gather=False)
 

@@ -29,6 +29,7 @@ class Plan(NamedTuple):
     tiling: Tiling
     table: Tensor  # [tiles, 3] int32
     busiest_first: Tensor  # [E] int32: the experts by their number of rows, and then by id
+    programs: int | None = None  # of a persistent GEMM. If unset, as many as the GPU holds at once
 
 
 def plan_tiles(permutation: Permutation, tiling: Tiling) -> Plan:
@@ -66,7 +67,7 @@ def launch_over_tiles(kernel: Any, plan: Plan, tile: Tile, column_blocks: int, *
         launch(kernel, tiles, plan.table, tiles, *arguments, PERSISTENT=False, **options)
         return
     device = plan.table.device
-    programs = min(tiles, tile.programs_at_once(device))
+    programs = min(tiles, plan.programs or tile.programs_at_once(device))
     context = copy_context()  # so that the user's own allocator stays
     # A program writes its TMA descriptor to memory that Triton asks for.
     context.run(triton.set_allocator, lambda size, *_: torch.empty(size, dtype=torch.uint8, device=device))

@@ -18,6 +18,8 @@ FORMAT = "moekit-tiles"
 FORMAT_VERSION = 1
 PATH_VARIABLE = "MOEKIT_TILES"
 
+_TUNE_AGAIN = "Run `moekit tune` again."
+
 
 class Key(NamedTuple):
     """What tiles were timed on."""
@@ -40,7 +42,7 @@ class Key(NamedTuple):
 
 
 class Damaged(RunError):
-    """The file is not one of ours."""
+    """A file that `moekit tune` sets aside and starts anew."""
 
 
 def path() -> Path:
@@ -53,15 +55,21 @@ def read(file: Path) -> dict[Key, Tiling]:
     if not os.path.exists(file):
         return {}
     if not os.access(file, os.R_OK) or not file.is_file():
-        raise RunError(f"{file} is not a file that this user may read.")
+        raise RunError(f"{file} is not a file that this user may read. Set {PATH_VARIABLE} to another file.")
     try:
         content = read_json_object(file)
     except RunError as error:
         raise Damaged(str(error)) from None
     if content.get("format") != FORMAT:
-        raise Damaged(f"{file} was not written by moekit tune.")
-    if (version := content.get("format_version")) != FORMAT_VERSION:
-        raise RunError(f"{file} has format version {version}, and this moekit reads version {FORMAT_VERSION}.")
+        raise RunError(f"{file} was not written by moekit tune. Set {PATH_VARIABLE} to another file.")
+    version = content.get("format_version")
+    if not isinstance(version, int):
+        raise Damaged(f"{file} has no format version.")
+    if version != FORMAT_VERSION:
+        raise RunError(
+            f"{file} has format version {version}, and this moekit reads version {FORMAT_VERSION}. "
+            f"Upgrade moekit, or set {PATH_VARIABLE} to another file."
+        )
     try:
         return dict(map(_parse, content["entries"]))
     except (KeyError, TypeError) as error:
@@ -99,14 +107,18 @@ def find(key: Key, device: torch.device, dtype: torch.dtype) -> Tiling | None:
     ]
     near.sort(key=lambda each: abs(each.rows_per_expert - rows))
     for each in near:
-        if each.triton == key.triton and _is_offered(entries[each], device, dtype):
+        if each.triton == key.triton and is_offered(entries[each], device, dtype):
             return entries[each]
     if near:
-        _warn_once(f"The tiles in {file} were tuned with another version of Triton or moekit.")
+        _warn_once(f"The tiles in {file} were tuned with another version of Triton or moekit. {_TUNE_AGAIN}")
     return None
 
 
-def _is_offered(tiling: Tiling, device: torch.device, dtype: torch.dtype) -> bool:
+def is_stored(tiling: Tiling | None) -> bool:
+    return tiling in _read_once(path()).values()
+
+
+def is_offered(tiling: Tiling, device: torch.device, dtype: torch.dtype) -> bool:
     """Only candidates are known to compute the right thing."""
     tiles = tiling._asdict()
     known = all(tile in all_candidates(architecture(device), dtype, gemm) for gemm, tile in tiles.items())
@@ -118,10 +130,10 @@ def _read_once(file: Path) -> dict[Key, Tiling]:
     try:
         return read(file)
     except RunError as error:
-        _warn_once(str(error))
+        _warn_once(f"{error} {_TUNE_AGAIN}" if isinstance(error, Damaged) else str(error))
         return {}
 
 
 @cache
 def _warn_once(problem: str) -> None:
-    warnings.warn(f"{problem} moekit will use its default tiles. Run `moekit tune` again.", stacklevel=1)
+    warnings.warn(f"{problem} Until then moekit will use its default tiles.", stacklevel=1)

@@ -81,6 +81,7 @@ def test_uneven_stages(tmp_path, command, refusal):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_all_1024_repartitions_of_six_layers(tmp_path):
     """Of a fork's nested, tied model, whose layers hold a tensor that no rule knows."""
     ends = random_model(layers=0)

@@ -53,6 +53,14 @@ def test_a_gradient_keeps_what_bf16_would_round_away(products):
     assert x.grad.flatten().tolist() == weight.grad.flatten().tolist() == [small, -small]
 
 
+@pytest.mark.slow
+def test_the_compiler_keeps_both_parts_of_a_gradient():
+    grad = randn(5, 6)
+    grad[0, 0] = torch.nan
+    nearest, rest = torch.compile(mixed_gemm.split, fullgraph=True)(grad).float().chunk(2, 1)
+    torch.testing.assert_close(nearest + rest, grad, rtol=2**-16, atol=0, equal_nan=True)
+
+
 def test_torch_takes_these_arguments_on_a_gpu():
     with FakeTensorMode():
         x, weight = (torch.empty(rows, 16, dtype=torch.bfloat16, device="cuda") for rows in (5, 3))

@@ -150,6 +150,7 @@ def test_compiles_to_one_graph_whatever_the_tokens(backend, padded):
     assert ours.aux_loss == pytest.approx(theirs.aux_loss)
 
 
+@pytest.mark.slow
 def test_with_the_default_compiler():
     torch.compiler.reset()
     layer, x = make_layer(gradient_accumulation_fusion=True), randn(9, 10)  # which finds no main_grad

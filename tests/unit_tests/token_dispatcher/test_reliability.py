@@ -139,5 +139,6 @@ def _stress(fields):
 
 @pytest.mark.parametrize("fields", [{"max_rows_per_pass": 30}, {"moe_token_dispatcher_type": "allgather"}], ids=str)
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_hundreds_of_awkward_steps_neither_hang_nor_leak(fields):
     assert all(run_on(4, _stress, fields))

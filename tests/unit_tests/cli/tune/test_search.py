@@ -1,13 +1,16 @@
 import math
 import os
+import time
 from functools import partial
 
 import pytest
 import torch
 
+from moekit.cli.bench.workloads import Workload
 from moekit.cli.launcher import launch
 from moekit.cli.tune import search, store
-from moekit.cli.tune.trials import Outcome, Trial
+from moekit.cli.tune.run import tune_workload
+from moekit.cli.tune.trials import COMPILING, TRYING, Outcome, Trial, limited
 from moekit.io.messages import RunError
 from moekit.kernels.triton import tuned
 from moekit.kernels.triton.tiles import ROW_GEMMS, Tile, default_tiling
@@ -41,26 +44,72 @@ def test_there_is_no_winner_while_a_gemm_has_no_tile():
 def test_the_defaults_come_first_and_tma_only_where_a_card_has_it():
     for architecture in (80, 89, 90, 100):
         default = default_tiling(architecture, torch.bfloat16, 1000)
-        trials = search.list_trials(default, architecture, torch.bfloat16, 1000)
+        trials = search.list_trials([default], architecture, torch.bfloat16, 1000)
         assert trials[:6] == search.trials_of(default)
         assert any(trial.tile.persistent for trial in trials) == (architecture >= 90)
 
 
-def _crashes_on_down(activity, trials, worker):
-    for trial in trials:
-        worker.announce(activity)
-        if trial.gemm == "down":
+def test_stored_tiles_are_timed_straight_after_the_defaults():
+    trials = search.list_trials([DEFAULT, DEFAULT._replace(dw2=SHORT)], 90, torch.bfloat16, 1000)
+    assert trials[6] == Trial("dw2", SHORT)
+
+
+def _fails_on_down(fault, trials, ahead, worker):
+    if fault == "at the start":
+        os._exit(7)
+    if fault == "in the compiler" and ahead:
+        with limited(worker, COMPILING):
             os._exit(7)
+    for trial in trials:
+        with limited(worker, TRYING):
+            if trial.gemm == "down":
+                time.sleep(60) if fault == "hangs" else os._exit(7)
         yield Outcome(trial, 1.0)
 
 
-def test_a_crash_costs_its_candidate_alone(monkeypatch):
+def outcomes_with(fault, monkeypatch):
     monkeypatch.setattr(search, "launch", partial(launch, threads=1, fork=True))
-    trials = search.trials_of(DEFAULT)[:3]
-    outcomes = list(search.try_all(partial(_crashes_on_down, "a candidate"), trials, math.inf))
-    assert [each[1:] for each in outcomes] == [(1.0, ""), (None, "its process ended with status 7"), (1.0, "")]
+    monkeypatch.setattr("moekit.cli.tune.trials.MOST_SECONDS", 1)
+    return list(search.try_all(partial(_fails_on_down, fault), search.trials_of(DEFAULT)[:3], math.inf))
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"), [("crashes", "status 7"), ("in the compiler", "status 7"), ("hangs", "took more than")]
+)
+def test_a_fault_costs_its_candidate_alone(fault, reason, monkeypatch):
+    outcomes = outcomes_with(fault, monkeypatch)
+    assert [each.seconds for each in outcomes] == [1.0, None, 1.0]
+    assert reason in outcomes[1].reason
+
+
+def test_a_crash_of_no_candidates_making_stops_the_search(monkeypatch):
     with pytest.raises(RunError, match="Tuning stopped: its process ended with status 7"):
-        list(search.try_all(partial(_crashes_on_down, "memory"), trials, math.inf))
+        outcomes_with("at the start", monkeypatch)
+
+
+def test_a_run_that_is_cut_short_keeps_the_stored_winners(tmp_path, monkeypatch):
+    file = tmp_path / "tiles.json"
+    monkeypatch.setenv("MOEKIT_TILES", str(file))
+
+    def tune(count):
+        def try_all(work, trials, deadline):
+            return iter([Outcome(each, 0.5 if each == Trial("dx", WIDE) else 1.0) for each in trials[:count]])
+
+        monkeypatch.setattr(search, "try_all", try_all)
+        tune_workload(Workload("small", 1000, 32, 16, 2, 2, "bf16"), True, torch.device("cpu"), math.inf)
+
+    tune(None)
+    with pytest.raises(RunError, match="nothing changes"):
+        tune(6)
+    tune(7)
+    assert list(tuned.read(file).values()) == [DEFAULT._replace(dx=WIDE)]
+
+
+def test_a_link_takes_the_lock_of_its_file_which_all_users_may_take(tmp_path):
+    (tmp_path / "link.json").symlink_to("shared.json")
+    store.add(tmp_path / "link.json", KEY, DEFAULT)
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["link.json", "shared.json", "shared.json.lock"]
+    assert (tmp_path / "shared.json.lock").stat().st_mode & 0o777 == 0o666
 
 
 def test_storing_keeps_other_entries_and_a_damaged_file(tmp_path):
@@ -71,19 +120,23 @@ def test_storing_keeps_other_entries_and_a_damaged_file(tmp_path):
     assert tuned.read(file) == entries
 
     file.write_text("my notes")
-    store.check_writable(file)
+    assert store.read_for_adding(file) == {}
     store.add(file, KEY, DEFAULT)
     assert tuned.read(file) == {KEY: DEFAULT}
     assert file.with_name("tiles.json.damaged-1").read_text() == "my notes"
 
 
 def test_a_file_that_cannot_take_the_winners_is_refused_before_the_work(tmp_path):
+    (tmp_path / "folder").mkdir()
     newer = tmp_path / "newer.json"
     newer.write_text('{"format": "moekit-tiles", "format_version": 2}')
+    foreign = tmp_path / "config.json"
+    foreign.write_text('{"model_type": "llama"}')
     for file, message in (
-        (newer, "format version 2"),
-        (tmp_path, "not a file"),
+        (newer, "format version 2.*Upgrade"),
+        (foreign, "not written by moekit tune"),
+        (tmp_path / "folder", "not a file"),
         (newer / "tiles.json", "Cannot write"),
     ):
         with pytest.raises(RunError, match=message):
-            store.check_writable(file)
+            store.read_for_adding(file)

@@ -105,6 +105,17 @@ def run_candidates(tokens, dtype="bf16", wanted=lambda tile: True):
             gemm()
 
 
+def run_candidates_under_megatron(tokens, activation):
+    """The tuner times only stacked weights with no bias, but its winners serve every layer of that shape."""
+    architecture = tiles.architecture(None)
+    defaults = [tiles.default_tiling(architecture, torch.float16, load) for load in (1, 32, 1000)]
+    for gemm in tiles.Tiling._fields:
+        for tile in all_candidates(architecture, torch.float16, gemm):
+            others = next(each for each in defaults if each.up.rows == tile.rows)
+            with patch.object(experts, "choose_tiling", return_value=others._replace(**{gemm: tile})):
+                run_experts(tokens, torch.float16, activation=activation, megatron=True)
+
+
 def refuse_to_compile(fn, **_):
     raise AssertionError(f"{fn.name} was not compiled beforehand")
 
@@ -148,6 +159,8 @@ CONFIGURATIONS = {
 ON_REQUEST = {
     "candidates": (run_candidates, {}),
     "fp32 candidates": (run_candidates, {"dtype": "fp32"}),
+    "gated candidates, Megatron": (run_candidates_under_megatron, {"activation": ("gelu", True)}),
+    "plain candidates, Megatron": (run_candidates_under_megatron, {"activation": ("gelu", False)}),
     "persistent": (run_candidates, {"wanted": lambda tile: tile.persistent and tile.columns == 128}),
 }
 TOKEN_COUNTS = (256, 1, 7, 1001)

@@ -10,6 +10,7 @@ from moekit.kernels.triton import tiles
 from moekit.kernels.triton.candidates import all_candidates
 from tests.ranks import device
 from tests.tensors import poisoned_memory
+from tests.unit_tests.kernels.triton.machine_code import ON_REQUEST
 from tests.unit_tests.kernels.triton.test_machine_code import CARDS, GEMMS, compile_for, faults
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -46,6 +47,7 @@ def test_a_candidate_matches_its_twin(dtype, trial):
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("architecture", CARDS)
 def test_every_candidate_has_sound_machine_code(architecture):
-    compiled = [each for each in compile_for(architecture, "candidates", "fp32 candidates") if each["kernel"] in GEMMS]
+    names = [name for name in ON_REQUEST if "candidates" in name]
+    compiled = [each for each in compile_for(architecture, *names) if each["kernel"] in GEMMS]
     assert len(compiled) > 30
     assert faults(compiled, architecture) == []

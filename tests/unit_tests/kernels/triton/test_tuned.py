@@ -6,7 +6,9 @@ import warnings
 import pytest
 import torch
 
+from moekit.kernels import first_use
 from moekit.kernels.activations import Activation
+from moekit.kernels.cases import ExpertsCase
 from moekit.kernels.operands import Call, ExpertWeights
 from moekit.kernels.permutation import sort_slots
 from moekit.kernels.triton import choice, tiles, tuned
@@ -63,6 +65,13 @@ def test_other_entries_are_passed_over_in_silence(file, changes):
         assert chosen(100) == DEFAULT
 
 
+def test_tuned_tiles_that_fail_their_first_use_are_traced_to_the_file(file, monkeypatch):
+    file.write_text(content())
+    monkeypatch.setattr(first_use, "_failed", set())
+    with pytest.warns(UserWarning, match="went wrong. Its tiles are from .*tiles.json"):
+        assert not first_use.passes(ExpertsCase(BF16, 32, 16, tiling=TUNED), device(), lambda _: "went wrong")
+
+
 def test_format_version_1_is_read(file):
     key = tuned.Key.on(device(), BF16, 32, 16, True, 100)
     tile = {"rows": 64, "columns": 64, "inner": 64, "warps": 4, "stages": 4, "registers": 255, "persistent": False}
@@ -85,6 +94,7 @@ def test_format_version_1_is_read(file):
         (lambda: "[]", "should hold a JSON object"),
         (lambda: "{}", "not written by moekit tune"),
         (lambda: content().replace('"format_version": 1', '"format_version": 2'), "format version 2"),
+        (lambda: content().replace("format_version", "version"), "no format version"),
         (lambda: content().replace('"dw2"', '"dw3"'), "damaged entry"),
         (lambda: content(rows_per_expert="many"), "rows_per_expert is 'many'"),
         (lambda: content().replace('"rows": 128', '"rows": 128.0'), "rows is 128.0"),

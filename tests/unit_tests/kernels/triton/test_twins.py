@@ -71,6 +71,7 @@ def test_kernels_match_their_twins(case):
 @pytest.mark.parametrize("architecture", [80, 89, 100])
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_the_other_architectures_tiles(architecture, backward, monkeypatch):
     if device().type == "cpu":  # a GPU has room only for its own
         monkeypatch.setattr(tiles, "architecture", lambda device: architecture)
@@ -95,7 +96,7 @@ def test_sort_and_plan(tokens, k, groups, seed):
     compare("sort", order, permutation.sort_slots(ids, groups, used))
     with poisoned_memory():
         planned = plan.plan_tiles(order, tiles.UNALIGNED)
-    compare("plan", planned[2:], plan.plan_tiles_in_torch(order, tiles.UNALIGNED)[2:])
+    compare("plan", planned[2:4], plan.plan_tiles_in_torch(order, tiles.UNALIGNED)[2:4])
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a failed assert on a GPU ends its context")
