@@ -14,21 +14,21 @@ _SHORT = {
     Tile(16, 128, 64, 4, 4): _ALL,
     Tile(64, 64, 64, 4, 4): _ALL,
 }
-_FORWARD = _SHORT | {
+_UP = _SHORT | {
     Tile(64, 128, 64, 4, 3): _ALL,
     Tile(128, 128, 32, 8, 4): (80, 89),
-    Tile(128, 128, 64, 8, 3): (80, 89),
-    Tile(128, 128, 64, 8, 3, HALF_AN_SM): _WITH_TMA,
+    Tile(128, 128, 64, 8, 3): (80, 89, 100),
+    Tile(128, 128, 64, 8, 3, HALF_AN_SM): (90,),
     Tile(128, 256, 64, 8, 4): _WITH_TMA,
     Tile(128, 128, 64, 8, 4, persistent=True): _WITH_TMA,
-    Tile(128, 256, 64, 8, 3, persistent=True): (90,),
 }
+_PROJECT = _UP | {Tile(128, 256, 64, 8, 3, persistent=True): (90,)}  # which has no registers left for an activation
 _DOWN_BACKWARD = _SHORT | {
     Tile(128, 64, 32, 8, 4): (80, 89),
     Tile(128, 64, 64, 8, 4): (80, 89),
     Tile(128, 64, 64, 8, 4, HALF_AN_SM): _WITH_TMA,
     Tile(128, 128, 64, 8, 4): _WITH_TMA,
-    Tile(128, 128, 64, 8, 4, persistent=True): _WITH_TMA,
+    Tile(128, 64, 64, 8, 4, persistent=True): _WITH_TMA,
 }
 _WEIGHT_GRADIENT = {
     Tile(64, 128, 32, 4, 3): _ALL,
@@ -38,6 +38,14 @@ _WEIGHT_GRADIENT = {
     Tile(128, 256, 64, 8, 5): _WITH_TMA,
     Tile(128, 256, 64, 8, 7): _WITH_TMA,
 }
+_BY_GEMM = {
+    "up": _UP,
+    "down": _PROJECT,
+    "down_backward": _DOWN_BACKWARD,
+    "dx": _PROJECT,
+    "dw1": _WEIGHT_GRADIENT,
+    "dw2": _WEIGHT_GRADIENT,
+}
 
 
 def all_candidates(architecture: int, dtype: torch.dtype, gemm: str) -> list[Tile]:
@@ -45,8 +53,7 @@ def all_candidates(architecture: int, dtype: torch.dtype, gemm: str) -> list[Til
     if dtype == torch.float32:
         default = getattr(default_tiling(architecture, dtype, 1), gemm)
         return [default._replace(stages=stages) for stages in (3, 4)]
-    listed = _DOWN_BACKWARD if gemm == "down_backward" else _FORWARD if gemm in ROW_GEMMS else _WEIGHT_GRADIENT
-    return [tile for tile, architectures in listed.items() if architecture in architectures]
+    return [tile for tile, architectures in _BY_GEMM[gemm].items() if architecture in architectures]
 
 
 def worth_trying(architecture: int, dtype: torch.dtype, gemm: str, rows_per_expert: int) -> list[Tile]:

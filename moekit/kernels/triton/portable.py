@@ -18,10 +18,13 @@ _only_compiles = ContextVar("only_compiles", default=False)
 
 
 def launch(kernel: Any, programs: int, first: Tensor, /, *rest: object, **options: object) -> None:
-    """Run `kernel` on the device of its first argument, which need not be the current one."""
+    """Run `kernel` on the device of its first argument, which need not be the current one.
+
+    Triton 3.9 warns unless it is told whether to fuse multiplications with additions.
+    """
     if programs:
         with torch.cuda.device_of(first):
-            kernel.run(first, *rest, grid=(programs,), warmup=_only_compiles.get(), **options)
+            kernel.run(first, *rest, grid=(programs,), warmup=_only_compiles.get(), enable_fp_fusion=True, **options)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from moekit.kernels.triton.gemm import block_columns, half, times_matrix, weight
 from moekit.kernels.triton.plan import Plan, count_turns, find_tile, launch_over_tiles, tile_rows
 from moekit.kernels.triton.portable import cdiv, rounded, steps
 from moekit.kernels.triton.stack import Stack, load_bias, stack_of
+from moekit.kernels.triton.tiles import ALL_REGISTERS
 
 
 def up(call: Call, plan: Plan, keep_z: bool) -> tuple[Tensor, Tensor]:
@@ -18,6 +19,8 @@ def up(call: Call, plan: Plan, keep_z: bool) -> tuple[Tensor, Tensor]:
     x = call.x
     experts = call.experts
     tile = plan.tiling.up
+    if not call.activation.gated:  # twice as many activations to a tile, which would spill from half an SM
+        tile = tile._replace(registers=ALL_REGISTERS)
     row_to_slot = plan.permutation.row_to_slot
     hidden, width = shape_of_one(experts.weight2)
     halves = 2 if call.activation.gated else 1
@@ -100,19 +103,20 @@ def _up(
                 z += load_bias(bias1, expert, columns, real_columns)[None, :]
             z = rounded(z, x)  # before the activation, so that backward recomputes the same A
 
-            units = block * UNITS + tl.arange(0, UNITS)[None, :]
-            real = real_rows[:, None] & (units < width)
-            if HALVES == 2:
-                up = half(z, 1)
-                z = half(z, 0)
-            if z_out is not None:
-                in_z = z_out + (rows[:, None] * (HALVES * width) + units)
-                tl.store(in_z, z, real)
+            for side in tl.static_range(2 // HALVES):  # a whole tile of A would not fit in the registers
+                units = block * UNITS + side * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
+                real = real_rows[:, None] & (units < width)
+                first = half(z, side)
                 if HALVES == 2:
-                    tl.store(in_z + width, up, real)
-            if HALVES == 2:
-                a = activate_gated(z.to(tl.float32), up.to(tl.float32), ACTIVATION, CLAMP, OFFSET)[0]
-            else:
-                a = activate(z.to(tl.float32), ACTIVATION)[0]
-            scale = tl.load(weights + slots)[:, None]
-            tl.store(scaled_out + rows[:, None] * width + units, rounded(a * scale, x), real)
+                    up = half(z, 1)
+                if z_out is not None:
+                    in_z = z_out + (rows[:, None] * (HALVES * width) + units)
+                    tl.store(in_z, first, real)
+                    if HALVES == 2:
+                        tl.store(in_z + width, up, real)
+                if HALVES == 2:
+                    a = activate_gated(first.to(tl.float32), up.to(tl.float32), ACTIVATION, CLAMP, OFFSET)[0]
+                else:
+                    a = activate(first.to(tl.float32), ACTIVATION)[0]
+                scale = tl.load(weights + slots)[:, None]
+                tl.store(scaled_out + rows[:, None] * width + units, rounded(a * scale, x), real)

@@ -154,13 +154,14 @@ def _weight_gradient(
         rights = _load_rows(right, rows, rows < end, out_columns, width, K)
         total = dot(lefts.trans(), rights, total, PRECISION)
 
-    for side in tl.static_range(2):  # a whole tile of `out` would not fit in the registers beside the sum
-        columns = j * COLUMNS + side * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
+    for quarter in tl.static_range(4):  # a whole tile of `out` would not fit in the registers beside the sum
+        values = half(half(total, quarter // 2), quarter % 2)
+        columns = j * COLUMNS + quarter * (COLUMNS // 4) + tl.arange(0, COLUMNS // 4)[None, :]
         real = (out_rows < height)[:, None] & (columns < width)
         if is_part:
-            tl.store(parts + (job * height + out_rows[:, None]) * width + columns, half(total, side), real)
+            tl.store(parts + (job * height + out_rows[:, None]) * width + columns, values, real)
         else:
-            _deliver(half(total, side), out, expert, out_rows[:, None], columns, real, ACCUMULATE)
+            _deliver(values, out, expert, out_rows[:, None], columns, real, ACCUMULATE)
 
 
 @triton.jit

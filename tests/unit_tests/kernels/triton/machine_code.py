@@ -128,10 +128,10 @@ CONFIGURATIONS = {
     ),
     "bf16, some rows": (run_experts, {"dtype": torch.bfloat16, "load": 32}),
     "bf16, few rows": (run_experts, {"dtype": torch.bfloat16, "load": 1}),
-    "bf16, no gate": (run_experts, {"dtype": torch.bfloat16, "activation": ("squared_relu", False)}),
+    "bf16, no gate": (run_experts, {"dtype": torch.bfloat16, "activation": ("gelu", False), "megatron": True}),
     "bf16, clamped": (run_experts, {"dtype": torch.bfloat16, "activation": ("quick_gelu", True, 7.0, 1.0)}),
     "fp32": (run_experts, {"dtype": torch.float32, "megatron": True}),
-    "tf32": (run_experts, {"dtype": torch.float32, "activation": ("relu", False), "tf32": True}),
+    "tf32": (run_experts, {"dtype": torch.float32, "activation": ("squared_relu", False), "tf32": True}),
     "unaligned fp16": (run_experts, {"dtype": torch.float16, "hidden": 1001, "width": 250, "megatron": True}),
     "unaligned in memory": (run_experts, {"dtype": torch.bfloat16, "shift": 8}),
     "unaligned fp32": (run_experts, {"dtype": torch.float32, "hidden": 1001, "width": 250}),
@@ -161,7 +161,7 @@ ON_REQUEST = {
     "fp32 candidates": (run_candidates, {"dtype": "fp32"}),
     "gated candidates, Megatron": (run_candidates_under_megatron, {"activation": ("gelu", True)}),
     "plain candidates, Megatron": (run_candidates_under_megatron, {"activation": ("gelu", False)}),
-    "persistent": (run_candidates, {"wanted": lambda tile: tile.persistent and tile.columns == 128}),
+    "persistent": (run_candidates, {"wanted": lambda tile: tile.persistent and tile.columns <= 128}),
 }
 TOKEN_COUNTS = (256, 1, 7, 1001)
 
