@@ -21,7 +21,8 @@ class Launch:
         self.written = {}  # program -> arrays of addresses
 
     def check_bounds(self, pointers, mask):
-        addresses = pointers.data[np.broadcast_to(mask.data.astype(bool), pointers.data.shape)]
+        mask = np.asarray(mask.data).astype(bool)  # for a TMA load, Triton 3.6 passes a bare array
+        addresses = pointers.data[np.broadcast_to(mask, pointers.data.shape)]
         if (addresses >= self.ends[np.searchsorted(self.starts, addresses, "right") - 1]).any():
             raise IndexError("an access is outside every tensor")
         return addresses

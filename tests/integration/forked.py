@@ -5,13 +5,17 @@ import os
 import signal
 import sys
 import tempfile
+from contextlib import suppress
 
 import torch
 
-import moekit.cli.train.rank
-import moekit.cli.train.report
+import moekit.cli
 from tests.environment import gpu_only_installed
 from tests.integration.commands import ENVIRONMENT, MOEKIT, finish, start
+
+with suppress(ModuleNotFoundError):  # each fork of `moekit train` would import these again
+    import moekit.cli.train.rank
+    import moekit.cli.train.report
 
 
 def start_moekit(*arguments, cwd=None, environment=None):

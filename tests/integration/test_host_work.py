@@ -3,8 +3,9 @@
 import pytest
 
 from benchmarks.host_work.__main__ import ROOT, Counts, list_events
+from tests.environment import needs
 
-pytest.importorskip("megatron.core")
+pytestmark = needs("megatron-core")
 
 
 @pytest.mark.slow

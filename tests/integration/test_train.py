@@ -11,8 +11,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from moekit import checkpoint
+from tests.environment import needs
 from tests.integration.commands import MOEKIT, SMALL, assert_gone, finish, metrics, start
 from tests.integration.forked import output_of, run_moekit, start_moekit
+
+pytestmark = needs("megatron-core", "matplotlib")
 
 # These tests need two ranks, which one GPU cannot serve.
 TWO_RANKS = [*SMALL, "--ep=2", f"--device={'cuda' if torch.cuda.device_count() > 1 else 'cpu'}"]

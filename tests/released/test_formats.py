@@ -14,6 +14,7 @@ from moekit.cli.bench.machine import Machine
 from moekit.cli.bench.report import as_json
 from moekit.cli.bench.results import Figures, Result, Row
 from moekit.cli.bench.workloads import Workload
+from tests.environment import needs
 from tests.integration.commands import metrics
 from tests.ranks import run_on
 from tests.released.samples import RESUME, TOKENS, losses_of_two_steps, run_archive, shard_mixtral
@@ -43,6 +44,7 @@ def test_values_are_saved_under_the_names_that_safe_globals_has_to_find(tmp_path
         assert torch.load(tmp_path / "saved.pt") is kind
 
 
+@needs("megatron-core", "matplotlib")
 def test_a_run_resumes_to_the_same_steps(tmp_path):
     from tests.integration.forked import run_moekit
 
