@@ -1,5 +1,7 @@
 """The tiles that `moekit tune` tries beside the defaults. `make test-candidates` checks every one."""
 
+from collections.abc import Mapping
+
 import torch
 
 from moekit.kernels.triton.tiles import HALF_AN_SM, ROW_GEMMS, Tile, default_tiling
@@ -38,7 +40,7 @@ _WEIGHT_GRADIENT = {
     Tile(128, 256, 64, 8, 5): _WITH_TMA,
     Tile(128, 256, 64, 8, 7): _WITH_TMA,
 }
-_BY_GEMM = {
+_BY_GEMM: dict[str, Mapping[Tile, tuple[int, ...]]] = {
     "up": _UP,
     "down": _PROJECT,
     "down_backward": _DOWN_BACKWARD,
