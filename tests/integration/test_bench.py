@@ -19,6 +19,7 @@ SMALL = Workload("small", tokens=24, hidden_size=32, expert_size=16, experts=4, 
 
 @pytest.mark.slow
 @needs("megatron-core", "transformers", "matplotlib")
+@pytest.mark.any_version
 def test_two_ranks_give_a_table_json_and_a_chart(tmp_path):
     """With top-4 of 4 experts every token visits both ranks, so the traffic can be worked out."""
     shape = ["-T", 24, "-H", 32, "-F", 16, "-E", 4, "-k", 4, "--ep", 2, "--device", "cpu", "--seconds", 0]

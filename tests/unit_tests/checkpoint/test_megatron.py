@@ -49,6 +49,7 @@ RUNS = {
 
 
 @pytest.mark.parametrize(("model", "layout", "options"), RUNS.values(), ids=RUNS)
+@pytest.mark.slow
 def test_stock_continues_with_the_unbroken_runs_losses(tmp_path, model, layout, options):
     """It runs with the layout that the new checkpoint's arguments give. What it then saves is the source, bit for
     bit, which proves what bf16's rounding hides in the losses."""

@@ -1,4 +1,5 @@
 import gc
+import itertools
 
 import pytest
 import torch
@@ -14,11 +15,23 @@ from moekit.kernels.cpu import experts as cpu
 from moekit.kernels.operands import Call, ExpertWeights, Needs
 from moekit.kernels.permutation import sort_slots
 from moekit.kernels.registered_op import backward_op, forward_op
+from tests.crossings import exhaustive
 from tests.ranks import device
 from tests.tensors import assert_near, poisoned_memory, randn, tensor
 from tests.unit_tests.kernels.definition import expected, make_inputs, results
 
 each_backend = pytest.mark.parametrize("backend", ["cpu", "grouped_mm", "triton"])
+# In the other two dtypes, triton/test_twins.py has the interpreter's quick cases.
+each_backend_and_dtype = pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [
+        *itertools.product(["cpu", "grouped_mm"], [torch.float32, torch.bfloat16, torch.float16]),
+        ("triton", torch.bfloat16),
+        exhaustive("triton", torch.float32),
+        exhaustive("triton", torch.float16),
+    ],
+    ids=str,
+)
 
 # The argument, the function that it stands for, and whether it is gated.
 ACTIVATIONS = [
@@ -41,8 +54,7 @@ def examples_for(backend):
     return settings(max_examples=8) if backend == "triton" and device().type == "cpu" else settings()
 
 
-@each_backend
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@each_backend_and_dtype
 def test_output_and_gradients_match_float64(backend, dtype):
     @examples_for(backend)
     @given(
@@ -73,8 +85,7 @@ def test_output_and_gradients_match_float64(backend, dtype):
     check()
 
 
-@each_backend
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@each_backend_and_dtype
 def test_tiny_shapes_are_exact_on_small_integers(backend, dtype):
     """With a handful of elements, one cancellation hides the scale that a bound on rounding needs."""
 
@@ -231,6 +242,7 @@ def test_the_same_input_gives_the_same_bits(backend):
 
 
 @each_backend
+@pytest.mark.slow
 def test_ops_are_registered_correctly(backend):
     ids, inputs = make_inputs(hidden=6, width=5)
     x, weights, weight1, weight2, bias1, _ = inputs.values()

@@ -95,6 +95,7 @@ def _resume(folder, ours_saves, sharding, layouts):
     [("dp_reshardable", [{"ep": 2, "tp": 2}]), ("fully_reshardable", [{"ep": 2, "tp": 2}, {"ep": 4}])],
     ids=["same layout", "another layout"],
 )
+@pytest.mark.slow
 def test_training_resumes_in_the_other_layer_with_optimizer_state(tmp_path, ours_saves, sharding, layouts):
     run_on(4, _resume, str(tmp_path), ours_saves, sharding, layouts)
 

@@ -72,5 +72,6 @@ def _gradient_shards(ep, tp, fusion):
 
 @needs("einops")
 @pytest.mark.parametrize(("ep", "tp", "fusion"), [(1, 1, False), (2, 1, True), (1, 2, False)])
+@pytest.mark.slow
 def test_gradient_shards_match_stock(ep, tp, fusion):
     run_on(4, _gradient_shards, ep, tp, fusion)

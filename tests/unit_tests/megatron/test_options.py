@@ -11,6 +11,7 @@ from megatron.core.transformer.moe.router_replay import RouterReplay, RouterRepl
 
 import moekit
 from moekit.megatron.compat import IS_NEW
+from tests.crossings import crossed
 from tests.megatron_setup import count_calls
 from tests.ranks import device, run_on
 from tests.tensors import assert_near, randn
@@ -76,7 +77,8 @@ SETTINGS = {
 }
 # What a router can tell apart: who shares its sequences, and whether it is asked for ids or for maps.
 ROUTER_SETTINGS = ("one rank", "stock's dispatcher", "tp and cp")
-CASES = [(each, name) for each in SETTINGS for name in (OPTIONS if each in ROUTER_SETTINGS else LAYER_OPTIONS)]
+CASES = [(each, name) for each in ROUTER_SETTINGS for name in OPTIONS]
+CASES += crossed([each for each in SETTINGS if each not in ROUTER_SETTINGS], LAYER_OPTIONS)
 
 
 def _compare_two_micro_batches(ep, layout, kind, swap, fields):
@@ -102,6 +104,7 @@ def test_outputs_gradients_and_logs_match_stock(setting, name):
 
 
 @pytest.mark.parametrize("name", ["capacity", "clamped and offset", "sigmoid, top-1", *(["sqrtsoftplus"] * IS_NEW)])
+@pytest.mark.slow
 def test_the_triton_back_end_matches_stock(name):
     run_on(1, _compare_two_micro_batches, 1, {}, "triton", {}, OPTIONS[name])
 

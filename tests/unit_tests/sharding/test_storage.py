@@ -48,6 +48,7 @@ def _leg(mesh, name, fields, path, steps, **options):
 
 
 @pytest.mark.parametrize("name", ["BloomForCausalLM", *map(exhaustive, ["MixtralForCausalLM", "Qwen3MoeForCausalLM"])])
+@pytest.mark.slow
 def test_a_run_goes_through_four_layouts_with_the_losses_of_one_process(name, tmp_path):
     reference = build(name, **MODELS[name])
     optimizer = adam(reference)

@@ -60,12 +60,20 @@ def _faults(kernel, architecture):
 
 
 @pytest.mark.parametrize(
-    "architecture", [90, *(pytest.param(each, marks=pytest.mark.exhaustive) for each in (80, 89, 100))]
+    "architecture", [90, *(pytest.param(each, marks=pytest.mark.candidates) for each in (80, 89, 100))]
 )
 def test_every_kernel_compiles_to_sound_machine_code(architecture):
     compiled = compile_for(architecture)
     assert {each["kernel"] for each in compiled} == GEMMS | OTHERS
     assert {each["configuration"] for each in compiled} == set(CONFIGURATIONS)
+    assert faults(compiled, architecture) == []
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("architecture", [80, 89, 100])
+def test_each_kernel_compiles_for_the_other_architectures_with_their_own_tiles(architecture):
+    compiled = compile_for(architecture, "bf16", "fp16, Megatron", "groups", "bookkeeping")
+    assert {each["kernel"] for each in compiled} == GEMMS | OTHERS
     assert faults(compiled, architecture) == []
 
 
