@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from moekit import checkpoint
 from tests.unit_tests.checkpoint.files import TRACKER, Model, assert_same, load, random_model, save, states
 
+pytestmark = pytest.mark.any_version
+
 
 def _filled(*values, shape=(1, 1)):
     return torch.stack([torch.full(shape, float(value)) for value in values])
@@ -81,7 +83,6 @@ def test_uneven_stages(tmp_path, command, refusal):
 
 
 @pytest.mark.slow
-@pytest.mark.any_version
 def test_all_1024_repartitions_of_six_layers(tmp_path):
     """Of a fork's nested, tied model, whose layers hold a tensor that no rule knows."""
     ends = random_model(layers=0)

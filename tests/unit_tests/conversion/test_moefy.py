@@ -11,6 +11,8 @@ from tests.ranks import device
 from tests.tensors import assert_near, gradients, randn
 from tests.unit_tests.conversion.models import FAMILIES, CosineRouter, OwnMLP, batch, dense, disturb, moe_layers
 
+pytestmark = pytest.mark.any_version
+
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(
