@@ -2,6 +2,7 @@
 
 from moekit.megatron.conversion.provider import moefy_provider
 from moekit.megatron.host import cpu_host, torch_fallbacks
+from moekit.megatron.installation import install
 from moekit.megatron.layer import MoELayer
 from moekit.megatron.router import Router
 from moekit.megatron.specs import (
@@ -16,6 +17,7 @@ __all__ = [
     "cpu_host",
     "get_gpt_layer_local_spec",
     "get_gpt_layer_with_transformer_engine_spec",
+    "install",
     "moefy_provider",
     "swap_moe",
     "torch_fallbacks",

@@ -162,3 +162,7 @@ def replace_moe(
     if not found and not hasattr(spec, "layer_specs"):
         raise ValueError("This spec has no MoE layer to replace. Build it with num_experts set.")
     return result
+
+
+def swap_options(**options: Any) -> dict[str, Any]:
+    return options
