@@ -48,6 +48,7 @@ def build(layout: Layout) -> torch.nn.Module:
     from megatron.core import parallel_state
     from megatron.core.transformer import TransformerConfig
 
+    from benchmarks.host_work.grouped_linear import grouped_experts
     from moekit.megatron import MoELayer
     from moekit.megatron.submodules import MoESubmodules
 
@@ -73,7 +74,8 @@ def build(layout: Layout) -> torch.nn.Module:
     )
     torch.manual_seed(0)
     experts = getattr(import_module("moekit.megatron.experts"), layout.experts)
-    layer = MoELayer(config, MoESubmodules(experts=experts), layer_number=1)
+    replaced = grouped_experts() if layout.experts == "TEGroupedMLP" else None
+    layer = MoELayer(config, MoESubmodules(experts=experts, replaced=replaced), layer_number=1)
     for parameter in layer.experts.parameters():
         parameter.main_grad = torch.zeros_like(parameter, dtype=torch.float32)
         parameter.grad_added_to_main_grad = False

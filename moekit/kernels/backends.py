@@ -51,13 +51,15 @@ EXPERTS_BACKENDS = {
     "grouped_mm": ExpertsBackend("grouped_mm", _obstacle_to_grouped_mm, lambda call, *_: on_gpu(call.x)),
     "cpu": ExpertsBackend("cpu.experts", lambda call: None, lambda *_: True),
 }
+latest_choice = {"auto": "cpu"}  # for messages. Decoding on a CPU takes a shortcut, and makes no choice
 
 
 def for_experts(backend: str, call: Call, keep_z: bool, needs: Needs | None = None) -> ModuleType:
     """The back end for forward or, given `needs`, for backward."""
     if backend == "auto":
-        able = (each for each in EXPERTS_BACKENDS.values() if not each.obstacle(call))
-        return _load(next(each for each in able if each.suits_auto(call, keep_z, needs)).module)
+        able = ((name, each) for name, each in EXPERTS_BACKENDS.items() if not each.obstacle(call))
+        latest_choice["auto"], chosen = next(pair for pair in able if pair[1].suits_auto(call, keep_z, needs))
+        return _load(chosen.module)
     chosen = EXPERTS_BACKENDS[backend]
     if obstacle := chosen.obstacle(call) or (backend == "triton" and triton_obstacle(call.x.device)):
         raise _refusal(backend, obstacle)

@@ -1,14 +1,11 @@
 """Every difference between megatron-core 0.16.1 and 0.21 that moekit has to know about."""
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 from megatron.core import tensor_parallel
-from megatron.core.transformer.mlp import apply_swiglu_sharded_factory
 from megatron.core.transformer.moe import experts, moe_layer, moe_utils
-from megatron.core.transformer.moe.router_replay import RouterReplay
 from megatron.core.transformer.spec_utils import ModuleSpec, build_module
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -66,10 +63,6 @@ def set_pre_mlp_norm(layer: Any, norm: nn.Module) -> None:
         layer.mhc_checkpoint_pre_mlp_layernorm = True
 
 
-def new_replay(is_mtp_layer: bool) -> RouterReplay:
-    return RouterReplay(is_mtp_layer=is_mtp_layer) if IS_NEW else RouterReplay()
-
-
 def log_loss(name: str, value: Tensor, layer_number: int | None, num_layers: int, groups: "LossGroups") -> None:
     """Add to the per-layer sums that Megatron's training loop reports, and say over which ranks they are to go."""
     if IS_NEW:
@@ -105,10 +98,12 @@ def pop_logged_losses() -> dict[str, Tensor]:
     return sums
 
 
-def split_gate_and_up(
-    shard: Any, offsets: tuple, singleton: bool, tp_group: ProcessGroup, dp_group: ProcessGroup
-) -> Any:
-    """Store a gated weight's two halves as separate shards. Only 0.21 wants the groups."""
-    wants_groups = "tp_group" in inspect.signature(apply_swiglu_sharded_factory).parameters
-    groups = {"tp_group": tp_group, "dp_group": dp_group} if wants_groups else {}
-    return apply_swiglu_sharded_factory(shard, offsets, singleton, **groups)
+def can_fuse_gradients(linear: object) -> bool:
+    """Whether a spec's linear can add to `main_grad`. Megatron's own need Apex for that."""
+    is_local = open_slot(linear)[0] is tensor_parallel.ColumnParallelLinear
+    return not is_local or tensor_parallel.layers._grad_accum_fusion_available
+
+
+def router_arguments(**arguments: Any) -> dict[str, Any]:
+    """The keywords of a stock router's constructor or call. 0.16.1 has none of them."""
+    return arguments if IS_NEW else {}

@@ -1,108 +1,95 @@
-"""moekit's experts with Megatron's parameters: a tensor per expert, with stock's names, order and attributes.
+"""moekit's experts inside stock's modules: Megatron builds the linears, and the fused op reads their parameters.
 
-Stacked parameters would load Megatron's default optimizer checkpoints scrambled and without an error,
-put weight decay on the biases, and break every tool that maps weights by name.
+So names, order, attributes and checkpoints are stock's, and so are the types that adapters look for. Stacked parameters
+would load Megatron's default optimizer checkpoints scrambled and without an error.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+import copy
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe import experts as stock
-from megatron.core.transformer.utils import (
-    ensure_metadata_has_dp_cp_group,
-    make_sharded_tensors_for_checkpoint,
-)
 from torch import Tensor, nn
 
 from moekit.kernels.op import Backlog
 from moekit.kernels.operands import ExpertWeights
-from moekit.megatron.compat import split_gate_and_up
+from moekit.megatron import compat
+from moekit.megatron.temporary import having
+from moekit.megatron.touches import has_global_hook, has_hook, patch_on, say_once
 from moekit.moe import experts
 
-_LINEARS = ("linear_fc1", "linear_fc2")
+LINEARS = ("linear_fc1", "linear_fc2")
 # The dimension of each parameter that expert tensor parallelism splits. The second bias stays whole.
 _SPLIT_DIMS = {"linear_fc1": {"weight": 0, "bias": 0}, "linear_fc2": {"weight": 1}}
-
-
-class Linears(nn.Module):
-    """Owns `weight{suffix}` and `bias{suffix}` for each suffix, and computes nothing.
-
-    Calling it returns the parameters. They must be read that way, because with `overlap_param_gather`
-    Megatron waits for fresh values in a hook on their owner's call.
-    """
-
-    def __init__(
-        self, suffixes: list[str], shape: tuple[int, int], bias: bool, new: Callable[..., nn.Parameter], split: int
-    ) -> None:
-        super().__init__()
-        self.suffixes = suffixes
-        self._names = [(f"weight{suffix}", f"bias{suffix}") for suffix in suffixes]
-        # Megatron-FSDP reads these two from the module.
-        self.tensor_model_parallel = True
-        self.partition_dim = split
-        for suffix in suffixes:
-            self.register_parameter(f"weight{suffix}", new(*shape))
-            self.register_parameter(f"bias{suffix}", new(shape[0]) if bias else None)
-
-    def forward(self) -> list[tuple[Tensor, Tensor | None]]:
-        own: dict[str, Any] = self._parameters  # much quicker than a module's `getattr`
-        try:
-            return [(own[weight], own[bias]) for weight, bias in self._names]
-        except KeyError:  # a parametrization or a pruning has taken one's place
-            return [(getattr(self, weight), getattr(self, bias)) for weight, bias in self._names]
-
-    # Stock's linear layers have an `_extra_state` entry for FP8 scales, and fail to load without one.
-
-    def get_extra_state(self) -> None:
-        return None
-
-    def set_extra_state(self, state: object) -> None:
-        pass
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        for suffix in self.suffixes[1:]:  # a distributed checkpoint has one per expert
-            state_dict.pop(f"{prefix}_extra_state{suffix}", None)
-        state_dict.setdefault(f"{prefix}_extra_state")
-        super()._load_from_state_dict(state_dict, prefix, *args)
-
-
-class Place(NamedTuple):
-    """Where the parameters of one expert's first or second linear layer are."""
-
-    expert: int  # within this rank
-    linear: str  # one of _LINEARS
-    path: str  # of their owner
-    suffix: str
+# How stock's modules are built, whatever the config says. Each would change how gradients arrive, or refuse a config.
+_PLAIN = {
+    "bias_dropout_fusion": False,
+    "delay_wgrad_compute": False,  # or DDP would wait for Transformer Engine to tell it of each gradient
+    "moe_use_grouped_tensor": False,
+    "use_transformer_engine_op_fuser": False,
+}
 
 
 class MegatronExperts(experts.Experts):
-    """Laid out as stock's `SequentialMLP`: `local_experts.{i}.linear_fc1.weight`."""
+    """`linears` is the `submodules` of stock's experts. With `stock_weights` the initial weights are stock's too."""
 
     config: TransformerConfig
+    stock_class: ClassVar[Any] = stock.SequentialMLP
 
-    def __init__(self, config: TransformerConfig, groups: ProcessGroupCollection, **options: Any) -> None:
+    def __init__(
+        self,
+        config: TransformerConfig,
+        groups: ProcessGroupCollection,
+        linears: Any,
+        stock_weights: bool = False,
+        **options: Any,
+    ) -> None:
+        self.groups = groups
+        self._linears = linears
+        self._draws_as_stock = stock_weights and config.perform_initialization
         ep = groups.ep
         tp = groups.expt_tp
-        super().__init__(config, ep_rank=ep.rank(), ep_size=ep.size(), tp_rank=tp.rank(), tp_size=tp.size(), **options)
-        self.groups = groups
+        with having(config, perform_initialization=config.perform_initialization and not stock_weights):
+            super().__init__(
+                config, ep_rank=ep.rank(), ep_size=ep.size(), tp_rank=tp.rank(), tp_size=tp.size(), **options
+            )
         self._unfinished = Backlog()
-        for place in self._places():
-            for kind, parameter in self._parameters_at(place).items():
-                vars(parameter).update(self._attributes(place.linear, kind))
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor, num_routes: int | None = None) -> Any:
         """As the core's experts, or as stock's: rows sorted by expert, a count per expert and a weight per row."""
         compute = super().forward
         if ids.ndim == 2:
             return compute(x, ids, weights, num_routes)
+        if touch := self.inner_touch():
+            say_once(f"moekit's experts run on Megatron's own linears, which is slower, because {touch}.")
+            return self._run_linears(x, ids, weights)
         ends = ids.to(x.device, non_blocking=True).cumsum(0)
         experts_of_rows = torch.searchsorted(ends, torch.arange(len(x), device=x.device), right=True)
         experts_of_rows.masked_fill_(experts_of_rows == len(ends), -1)  # a fixed-size buffer's spare rows
         return compute(x, experts_of_rows[:, None], weights.reshape(-1, 1)), None
+
+    @torch.compiler.assume_constant_result
+    def is_touched(self) -> bool:
+        """Whether the call must have stock's arguments."""
+        if has_hook(self):
+            say_once("moekit gives its experts a row for each route, which is slower, because they have a hook.")
+            return True
+        return self.inner_touch() is not None
+
+    @torch.compiler.assume_constant_result
+    def inner_touch(self) -> str | None:
+        """Why the fused op cannot stand for stock's modules, or None if it can."""
+        if has_global_hook():
+            return "there is a hook on all modules"
+        for owner in self._watched_classes:
+            if patch := patch_on(owner):
+                return f"{patch} is patched"
+        return self._touch_on_modules()
 
     @contextmanager
     def delaying(self) -> Iterator[None]:
@@ -118,46 +105,80 @@ class MegatronExperts(experts.Experts):
         if self._unfinished:
             self._unfinished.popleft()()
 
-    def _create_parameters(
-        self, shape1: tuple[int, int], shape2: tuple[int, int], new: Callable[..., nn.Parameter]
-    ) -> None:
-        self.local_experts = nn.ModuleList(
-            nn.ModuleDict(self._linears([""], (shape1, shape2), new)) for _ in range(self.num_local_experts)
-        )
+    def use_activation(self, function: Callable[[Tensor], Tensor]) -> None:
+        """In place of the config's, for these experts alone."""
+        config = copy.copy(self.config)
+        config.activation_func = function
+        config.bias_activation_fusion = False
+        self.config = config
+        self._built_activation = function
+        for owner in self._owners():
+            owner.config = config
+            owner.activation_func = function
 
-    def _owners(self) -> Iterable[Any]:
-        """Mappings from each name in `_LINEARS` to its module, in the experts' order."""
-        return self.local_experts
+    def _run_linears(self, rows: Tensor, counts: Tensor, weights: Tensor) -> Any:
+        if self.config.gradient_accumulation_fusion and not self._linears_fuse:
+            # Or DDP would drop these gradients, in a step in which the fused op has also written to `main_grad`.
+            for parameter in self.parameters():
+                vars(parameter)["zero_out_wgrad"] = True
+        return self.stock_class.forward(self, rows, counts, weights)
 
-    def _places(self) -> Iterator[Place]:
-        for expert in range(self.num_local_experts):
-            for linear in _LINEARS:
-                yield Place(expert, linear, f"local_experts.{expert}.{linear}", "")
-
-    def _linears(self, suffixes: list[str], shapes: tuple, new: Callable[..., nn.Parameter]) -> dict[str, Linears]:
-        bias = self.config.add_bias_linear
-        return {
-            name: Linears(suffixes, shape, bias, new, _SPLIT_DIMS[name]["weight"])
-            for name, shape in zip(_LINEARS, shapes, strict=True)
+    def _create_parameters(self, *shapes_and_factory: Any) -> None:
+        config = self.config
+        self._linears_fuse = config.gradient_accumulation_fusion and compat.can_fuse_gradients(self._linears.linear_fc1)
+        fields = _PLAIN | {
+            "ffn_hidden_size": config.moe_ffn_hidden_size,  # or stock would give its modules a copy of the config
+            "perform_initialization": self._draws_as_stock,
+            "gradient_accumulation_fusion": self._linears_fuse,
         }
+        # Stock warns that `SequentialMLP` is deprecated, which is about its way to compute.
+        with having(config, **fields), having(stock, _warn_sequential_mlp_deprecated=_no_output):
+            self.stock_class.__init__(self, self.num_local_experts, config, self._linears, pg_collection=self.groups)
+        first_owner = self._owners()[0]
+        self._built_types = [type(getattr(first_owner, name)) for name in LINEARS]
+        self._built_activation = first_owner.activation_func
+        classes = {base for each in (self.stock_class, MLP, *self._built_types) for base in each.__mro__}
+        self._watched_classes = sorted(classes - {*nn.Module.__mro__}, key=str)
+        for name, tensors in zip(ExpertWeights._fields, self._read_parameters(), strict=True):
+            for parameter in tensors or ():
+                vars(parameter).update(self._attributes(f"linear_fc{name[-1]}", name[:-1]))
+        for owner in self._owners() if config.add_bias_linear else ():
+            # Or, at EP=1, its output would be a view, to which stock cannot add the bias in place.
+            owner.linear_fc2.explicit_expert_comm = True
+
+    def _owners(self) -> list[Any]:
+        """The modules that hold `LINEARS`, in the experts' order."""
+        return list(self.local_experts._modules.values())
+
+    def _suffixes(self) -> list[str]:
+        """Of the parameters of one linear."""
+        return [""]
+
+    def _touch_on_modules(self) -> str | None:
+        first_type, second_type = self._built_types
+        for owner in self._owners():
+            if owner is not self and (type(owner) is not MLP or has_hook(owner)):
+                return "an expert has a hook or a wrapper"
+            first = owner._modules["linear_fc1"]
+            second = owner._modules["linear_fc2"]
+            if type(first) is not first_type or type(second) is not second_type or has_hook(first) or has_hook(second):
+                return "an expert's linear has a hook or a wrapper"
+            if owner.activation_func is not self._built_activation:
+                return "an expert's activation_func is replaced"
+        return None
 
     def _read_parameters(self) -> ExpertWeights:
-        first: list[tuple] = []  # a weight and a bias for each expert
-        second: list[tuple] = []
-        for owners in self._owners():
-            first += owners["linear_fc1"]()
-            second += owners["linear_fc2"]()
-        weight1, bias1 = zip(*first, strict=True)
-        weight2, bias2 = zip(*second, strict=True)
-        return ExpertWeights(weight1, weight2) if bias1[0] is None else ExpertWeights(weight1, weight2, bias1, bias2)
-
-    def _parameters_at(self, place: Place) -> dict[str, Tensor]:
-        owner = self.get_submodule(place.path)
-        found = {kind: getattr(owner, kind + place.suffix) for kind in ("weight", "bias")}
-        return {kind: parameter for kind, parameter in found.items() if parameter is not None}
+        owners = self._owners()
+        firsts, seconds = ([_fetched(owner._modules[name]) for owner in owners] for name in LINEARS)
+        weights = [f"weight{suffix}" for suffix in self._suffixes()]
+        matrices = _pick(firsts, weights), _pick(seconds, weights)
+        if not self.spec.has_linear_bias:
+            return ExpertWeights(*matrices)
+        biases = [f"bias{suffix}" for suffix in self._suffixes()]
+        return ExpertWeights(*matrices, _pick(firsts, biases), _pick(seconds, biases))
 
     def _attributes(self, linear: str, kind: str) -> dict[str, object]:
-        """What Megatron's DDP, optimizer and checkpoints read from a parameter."""
+        """What Megatron's DDP and optimizer read from a parameter. 0.16.1 leaves some out, and gets one wrong."""
         groups = self.groups
         # False puts the gradient in the buffer that is reduced only among ranks with the same experts.
         attributes: dict[str, object] = {
@@ -165,75 +186,51 @@ class MegatronExperts(experts.Experts):
         }
         if kind not in _SPLIT_DIMS[linear]:
             return attributes | {"sequence_parallel": self.config.sequence_parallel}
+        strided = linear == "linear_fc1" and self.config.gated_linear_unit and self.stock_class is stock.SequentialMLP
         return attributes | {
             "tensor_model_parallel": True,
             "partition_dim": _SPLIT_DIMS[linear][kind],
-            "partition_stride": 2 if linear == "linear_fc1" and self.config.gated_linear_unit else 1,
+            "partition_stride": 2 if strided else 1,
         }
 
-    def sharded_state_dict(
-        self, prefix: str = "", sharded_offsets: tuple = (), metadata: dict | None = None
-    ) -> dict[str, Any]:
-        """Stock's distributed checkpoint, in which each expert is a slice of `experts.linear_fc1.weight`."""
-        settings = ensure_metadata_has_dp_cp_group(metadata)
-        singleton = settings.get("singleton_local_shards", False)
-        tp_group = self.groups.expt_tp
-        dp_group = settings["dp_cp_group"]
-        state = {}
-        for place in self._places():
-            expert = self.placement.local_experts[place.expert]
-            if singleton:
-                stored = f"{prefix}experts.{expert}.{place.linear}."
-                offsets = sharded_offsets
-            else:
-                stored = f"{prefix}experts.{place.linear}."
-                offsets = (*sharded_offsets, (len(sharded_offsets), expert, self.config.num_moe_experts))
-            entries = {**self._parameters_at(place), "_extra_state": None}
-            shards = make_sharded_tensors_for_checkpoint(
-                entries, stored, _SPLIT_DIMS[place.linear], offsets, tp_group=tp_group, dp_cp_group=dp_group
-            )
-            for kind in entries:
-                shard = shards[stored + kind]
-                suffix = place.suffix
-                shard.replica_id = (*shard.replica_id[:2], self.groups.expt_dp.rank())
-                if kind == "_extra_state":
-                    suffix = suffix if place.expert else ""
-                elif place.linear == "linear_fc1" and self.config.gated_linear_unit:
-                    shard = split_gate_and_up(shard, offsets, singleton, tp_group, dp_group)
-                state[f"{prefix}{place.path}.{kind}{suffix}"] = shard
-        return state
+
+def _fetched(linear: nn.Module) -> nn.Module:
+    """Megatron's DDP and FSDP wait for a module's parameters in its hooks. So call it, with nothing to compute."""
+    if linear._forward_pre_hooks and not has_hook(linear):
+        linear.__dict__["forward"] = _no_output
+        try:
+            linear()
+        finally:
+            del linear.__dict__["forward"]
+    return linear
 
 
-# Each class also descends from the one whose parameters it has, and takes nothing from it but its type.
-# Megatron-FSDP knows experts by that, and would otherwise average different experts as copies of one.
+def _no_output() -> None:
+    pass
+
+
+def _pick(linears: list[nn.Module], names: list[str]) -> list[Any]:
+    try:
+        return [linear._parameters[name] for linear in linears for name in names]  # much quicker than `getattr`
+    except KeyError:  # a parametrization or a pruning has taken one's place
+        return [getattr(linear, name) for linear in linears for name in names]
 
 
 class SequentialMLP(MegatronExperts, experts.SequentialMLP, stock.SequentialMLP):
-    """The reference loop, with the parameters of stock's `SequentialMLP`."""
+    """The reference loop, on the modules of stock's `SequentialMLP`: `local_experts.{i}.linear_fc1.weight`."""
 
 
 class GroupedMLP(MegatronExperts, experts.GroupedMLP, stock.SequentialMLP):
-    """The fused experts, with the parameters of stock's `SequentialMLP`."""
+    """The fused experts, on the same modules."""
 
 
 class TEGroupedMLP(MegatronExperts, experts.GroupedMLP, stock.TEGroupedMLP):
-    """The fused experts, with the parameters of stock's `TEGroupedMLP`: `linear_fc1.weight{i}`."""
+    """The fused experts, on the modules of stock's `TEGroupedMLP`: `linear_fc1.weight{i}`."""
 
-    def _create_parameters(
-        self, shape1: tuple[int, int], shape2: tuple[int, int], new: Callable[..., nn.Parameter]
-    ) -> None:
-        suffixes = [str(expert) for expert in range(self.num_local_experts)]
-        for name, linears in self._linears(suffixes, (shape1, shape2), new).items():
-            self.add_module(name, linears)
+    stock_class = stock.TEGroupedMLP
 
-    def _owners(self) -> Iterable[Any]:
-        return [self._modules]
+    def _owners(self) -> list[Any]:
+        return [self]
 
-    def _places(self) -> Iterator[Place]:
-        for linear in _LINEARS:
-            for expert in range(self.num_local_experts):
-                yield Place(expert, linear, linear, str(expert))
-
-    def _attributes(self, linear: str, kind: str) -> dict[str, object]:
-        attributes = super()._attributes(linear, kind)
-        return attributes | {"partition_stride": 1} if "partition_stride" in attributes else attributes
+    def _suffixes(self) -> list[str]:
+        return list(map(str, range(self.num_local_experts)))

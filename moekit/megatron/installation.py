@@ -1,46 +1,104 @@
 """`install`: wherever Megatron builds its `MoELayer`, it gets moekit's. Specs and configs stay stock's."""
 
+import atexit
+import dataclasses
+import os
+import warnings
 import weakref
+from functools import cache
 from typing import Any, Self
 
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_layer as stock
 
-from moekit.megatron.layer import MoELayer
-from moekit.megatron.specs import swap_options
+from moekit.megatron.layer import MoELayer, OnStockDispatcher
+from moekit.megatron.specs import swap_keywords, swap_options
+from moekit.megatron.submodules import MoESubmodules, keeping_custom_parts
+from moekit.megatron.touches import patch_on
 
 _installations: list["Installation"] = []  # the last one is in force
 
 
 def install(**options: Any) -> "Installation":
-    """From now on, the MoE layers that Megatron builds are moekit's. `options` are `swap_moe`'s keywords.
+    """From now on, the MoE layers that Megatron builds in this process are moekit's.
 
+    `options` are `swap_moe`'s keywords, and `initial_weights` is "stock" unless it is given.
     As a context manager, it lasts until the end of the block.
     """
-    stock.MoELayer.__new__ = _new  # for good: CPython cannot give a class the inherited `__new__` back
-    _installations.append(Installation(options))
-    return _installations[-1]
+    if unknown := sorted(options.keys() - swap_keywords()):
+        raise ValueError(f"{unknown[0]!r} is not one of moekit's options, which are {', '.join(swap_keywords())}.")
+    return Installation(swap_options(**{"initial_weights": "stock"} | options))
 
 
 class Installation:
-    def __init__(self, options: dict[str, Any]) -> None:
-        self.options = swap_options(**options)
-        self.layers: weakref.WeakSet[MoELayer] = weakref.WeakSet()
+    """What `install` returns."""
+
+    def __init__(self, options: MoESubmodules) -> None:
+        self._options = options
+        self._layers: weakref.WeakSet[MoELayer] = weakref.WeakSet()
+        self._has_built = False
+        stock.MoELayer.__new__ = staticmethod(_new)  # for good: CPython cannot give a class its inherited one back
+        _installations.append(self)
+        atexit.register(self.uninstall)
 
     def uninstall(self) -> None:
         """Layers that are built already stay moekit's."""
-        if self in _installations:
-            _installations.remove(self)
+        self._end(warn=True)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
-        self.uninstall()
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
+        self._end(warn=error is None or (isinstance(error, SystemExit) and not error.code))
+
+    def _end(self, warn: bool) -> None:
+        if self not in _installations:
+            return
+        _installations.remove(self)
+        atexit.unregister(self.uninstall)
+        if warn and not self._has_built and os.environ.get("RANK", "0") == "0":
+            warnings.warn(
+                "Megatron built no MoE layer in this process, so moekit did nothing here. Does the model have experts? "
+                "Workers that are started in another way, as Ray's are, each need moekit.megatron.install().",
+                stacklevel=3,
+            )
+
+    def _new_layer(self, cls: type, *args: Any, **kwargs: Any) -> MoELayer:
+        """Python goes on to call the `__init__` of what this returns."""
+        options = self._options
+        if cls is not stock.MoELayer:
+            options = _keeping_dispatcher(options, f"the layer is a {cls.__name__}")
+            kind = _subclass_on_our_parts(cls)
+        else:
+            if patch := patch_on(cls) or patch_on(cls, ("__init__",)):
+                options = _keeping_dispatcher(options, f"{patch} is patched")
+            kind = OnStockDispatcher if _wants_stock_dispatcher(options, *args, **kwargs) else MoELayer
+        layer: MoELayer = object.__new__(kind)
+        layer.installed = options
+        self._layers.add(layer)
+        self._has_built = True
+        return layer
 
 
 def _new(cls: type, *args: Any, **kwargs: Any) -> Any:
-    if cls is not stock.MoELayer or not _installations or not (args or kwargs):  # `copy` passes no arguments
+    is_copy = not (args or kwargs)
+    if is_copy or not _installations:
         return object.__new__(cls)
-    layer = MoELayer.__new__(MoELayer, *args, **kwargs)
-    _installations[-1].layers.add(layer)
-    return layer
+    return _installations[-1]._new_layer(cls, *args, **kwargs)
+
+
+def _keeping_dispatcher(options: MoESubmodules, reason: str) -> MoESubmodules:
+    """Code that was written against stock's layer needs stock's stages, and the tensors between them."""
+    return dataclasses.replace(options, kept={"dispatcher": reason})
+
+
+def _wants_stock_dispatcher(
+    options: MoESubmodules, config: TransformerConfig, submodules: stock.MoESubmodules, *_: Any, **__: Any
+) -> bool:
+    return keeping_custom_parts(options, submodules).why_stock_dispatcher(config) is not None
+
+
+@cache
+def _subclass_on_our_parts(subclass: type) -> type[MoELayer]:
+    """Its calls of `super()` reach moekit's layer."""
+    return type(subclass.__name__, (subclass, OnStockDispatcher), {"__module__": subclass.__module__})

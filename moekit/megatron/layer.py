@@ -10,20 +10,22 @@ import torch
 import torch.nn.functional as F
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import MegatronModule, TransformerConfig
-from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.moe import moe_layer as stock
 from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
 from megatron.core.transformer.moe.router_replay import RouterReplay
-from torch import Tensor
+from torch import Tensor, nn
 
 from moekit.config import MoESpec
 from moekit.distributed.placement import ExpertPlacement
 from moekit.megatron import compat
+from moekit.megatron.announcement import announce
 from moekit.megatron.experts import MegatronExperts
 from moekit.megatron.router import Router
+from moekit.megatron.router_slot import RouterSlot
 from moekit.megatron.stages import Stages, delayed_wgrad, sequence_first
 from moekit.megatron.stock_experts import run_stock_experts
-from moekit.megatron.submodules import MoESubmodules, as_ours
+from moekit.megatron.submodules import MoESubmodules, as_ours, keeping_custom_parts
+from moekit.megatron.touches import patch_on
 from moekit.moe.layer import run_moe
 from moekit.router.padding import without_padding
 from moekit.token_dispatcher.base import LocalExperts
@@ -36,14 +38,15 @@ class MoELayer(Stages, stock.MoELayer):
     It is a subclass because `TransformerLayer` recognises MoE layers by their class.
     """
 
+    installed: MoESubmodules | None = None  # the options of `install`, if the layer was built in stock's place
+    _announced = False
+
     def __new__(
         cls, config: TransformerConfig | None = None, submodules: Any = None, *args: Any, **kwargs: Any
     ) -> Self:
         """A spec names this class before there is a config, which may call for Megatron's dispatcher."""
-        wants_stock = (
-            cls is MoELayer and config is not None and as_ours(submodules, config).keeps_stock_dispatcher(config)
-        )
-        return super().__new__(_OnStockDispatcher if wants_stock else cls)  # type: ignore[arg-type]
+        wants_stock = cls is MoELayer and config and as_ours(submodules, config).why_stock_dispatcher(config)
+        return object.__new__(OnStockDispatcher if wants_stock else cls)  # type: ignore[return-value]
 
     def __init__(
         self,
@@ -57,28 +60,14 @@ class MoELayer(Stages, stock.MoELayer):
     ) -> None:
         if hash_moe_layer_threshold:
             raise ValueError("moekit does not support hash-routed layers.")
-        options = as_ours(submodules, config)
+        options = keeping_custom_parts(self.installed, submodules) if self.installed else as_ours(submodules, config)
         groups = pg_collection or get_default_pg_collection()
         _check_config(config, groups)
-        device = torch.device("cpu" if config.use_cpu_initialization else torch.cuda.current_device())
-        router = options.router(
-            config,
-            groups,
-            is_mtp_layer=is_mtp_layer,
-            per_document_loss=options.per_document_loss,
-            bias=options.has_router_bias(config),
-            group_score=options.group_score or ("topk_sum" if options.as_stock else None),
-            backend=options.backend,
-            device=device,
-        )
-        if options.keeps_stock_experts(config):
-            count = _placement(config, groups).experts_per_rank
-            slot = options.stock_parts().experts
-            experts = compat.build(slot, count, config, pg_collection=groups, name=name and f"{name}.experts")
-        else:
-            experts = options.experts(config, groups, backend=options.backend, device=device)
+        router = _build_router(config, options, groups, is_mtp_layer)
+        experts = _build_experts(config, options, groups, name)
         self._assemble(config, options, groups, router, experts, name)
         self.submodules = options
+        self.groups = groups
         self.is_mtp_layer = is_mtp_layer
         self.set_layer_number(layer_number)
 
@@ -87,8 +76,8 @@ class MoELayer(Stages, stock.MoELayer):
         config: TransformerConfig,
         options: MoESubmodules,
         groups: ProcessGroupCollection,
-        router: Router,
-        experts: torch.nn.Module,
+        router: nn.Module,
+        experts: nn.Module,
         name: str | None,
     ) -> None:
         MegatronModule.__init__(self, config)  # not stock's, which builds its own parts
@@ -135,8 +124,13 @@ class MoELayer(Stages, stock.MoELayer):
         """[s, b, H] -> `(output, None)`: the bias is already added. `padding_mask` is [b, s], True = padding."""
         if self.training and self.tp_group.size() > 1 and not self.config.sequence_parallel:
             raise ValueError("To train an MoE layer with tensor parallelism, set sequence_parallel=True.")
+        if self.installed and (patch := patch_on(stock.MoELayer)):
+            raise RuntimeError(
+                f"{patch} was patched after this layer was built, and moekit's dispatcher would skip the patch. "
+                "Apply it before building the model, or pass dispatcher='stock'."
+            )
         padding = sequence_first(padding_mask)
-        replay = self.router.router_replay
+        replay = getattr(self.router, "router_replay", None)
 
         def compute(x: Tensor) -> Tensor:
             replays = replay is not None and replay_topk_idx is not None
@@ -144,17 +138,21 @@ class MoELayer(Stages, stock.MoELayer):
                 return run_moe(
                     x,
                     padding,
-                    self.router,
+                    RouterSlot(self.router, self.config),  # type: ignore[arg-type]
                     self.token_dispatcher,
                     self._local_experts(),
                     self.shared_experts_compute if self.use_shared_expert else None,  # type: ignore[arg-type]
+                    input_ids=input_ids,
                     packed_seq_params=packed_seq_params,
                     cu_seqlens=cu_seqlens,
                 )
 
         if self.moe_layer_recompute and self.training:
-            return compat.checkpoint(compute, self.config, self.tp_group, hidden_states), None
-        return compute(hidden_states), None
+            output = compat.checkpoint(compute, self.config, self.tp_group, hidden_states)
+        else:
+            output = compute(hidden_states)
+        self._announce()
+        return output, None
 
     def shared_experts_compute(self, hidden_states: Tensor) -> Tensor | None:
         if self.shared_experts is None:
@@ -165,50 +163,71 @@ class MoELayer(Stages, stock.MoELayer):
 
     def _local_experts(self) -> LocalExperts:
         experts = self.experts
-        if isinstance(experts, MegatronExperts):
+        if isinstance(experts, MegatronExperts) and not experts.is_touched():
             return LocalExperts(module=experts, compute=experts)
         compute = partial(run_stock_experts, experts, self.num_local_experts, self.submodules.backend)
         return LocalExperts(module=experts, compute=compute)
 
+    def _announce(self) -> None:
+        """After a call, since only then is the back end known."""
+        if self.installed and not self._announced:
+            self._announced = True
+            announce(self)
 
-class _OnStockDispatcher(MoELayer):
+
+def _stocks(method: str) -> Any:
+    """Looked up at each call, so that a patch to stock's class takes effect."""
+    return lambda self, *args, **kwargs: getattr(stock.MoELayer, method)(self, *args, **kwargs)
+
+
+class OnStockDispatcher(MoELayer):
     """Stock's layer, with its dispatcher, shared expert and stages, around moekit's router and experts."""
 
-    route = stock.MoELayer.route
-    preprocess = stock.MoELayer.preprocess
-    dispatch = stock.MoELayer.dispatch
-    combine = stock.MoELayer.combine
-    postprocess = stock.MoELayer.postprocess
-    shared_experts_compute = stock.MoELayer.shared_experts_compute
+    route = _stocks("route")
+    preprocess = _stocks("preprocess")
+    dispatch = _stocks("dispatch")
+    combine = _stocks("combine")
+    postprocess = _stocks("postprocess")
+    shared_experts_compute = _stocks("shared_experts_compute")
 
     def _assemble(
         self,
         config: TransformerConfig,
         options: MoESubmodules,
         groups: ProcessGroupCollection,
-        router: Router,
-        experts: torch.nn.Module,
+        router: nn.Module,
+        experts: nn.Module,
         name: str | None,
     ) -> None:
         shared = options.stock_parts().shared_experts
-        places = stock.MoESubmodules(router=IdentityOp, experts=IdentityOp, shared_experts=shared)
+        places = stock.MoESubmodules(router=_slot_of(router), experts=_slot_of(experts), shared_experts=shared)
+        if isinstance(router, Router):
+            router.register_forward_hook(_map_padding, with_kwargs=True)
         stock.MoELayer.__init__(self, config, places, pg_collection=groups, **({"name": name} if name else {}))
-        self.router = router
-        self.experts = experts
-        router.register_forward_hook(_map_padding, with_kwargs=True)
 
-    def forward(
-        self, hidden_states: Tensor, *, padding_mask: Tensor | None = None, **options: Any
-    ) -> tuple[Tensor, None]:  # type: ignore[override]
+    def forward(  # type: ignore[override]
+        self,
+        hidden_states: Tensor,
+        intermediate_tensors: Any = None,
+        padding_mask: Tensor | None = None,
+        *args: Any,
+        **options: Any,
+    ) -> tuple[Tensor, None]:
         padding = sequence_first(padding_mask)
-        y, _ = stock.MoELayer.forward(
-            self, without_padding(hidden_states, padding), padding_mask=padding_mask, **options
-        )
+        x = without_padding(hidden_states, padding)
+        y, _ = stock.MoELayer.forward(self, x, intermediate_tensors, padding_mask, *args, **options)
         return without_padding(y, padding), None
 
     def routed_experts_compute(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, None]:
         with delayed_wgrad(self.experts, self.config):  # in `forward` too, as stock's experts do
-            return stock.MoELayer.routed_experts_compute(self, hidden_states, probs)
+            output = stock.MoELayer.routed_experts_compute(self, hidden_states, probs)
+        self._announce()
+        return output
+
+
+def _slot_of(built: nn.Module) -> type:
+    """Something for a spec, from which Megatron "builds" a module that exists."""
+    return type("Built", (), {"__new__": lambda *args, **kwargs: built})
 
 
 def _map_padding(router: Router, args: tuple, kwargs: dict[str, Any], maps: tuple[Tensor, Tensor]) -> tuple | None:
@@ -220,6 +239,36 @@ def _map_padding(router: Router, args: tuple, kwargs: dict[str, Any], maps: tupl
     tokens, experts = (torch.arange(size, device=probs.device) for size in routing_map.shape)
     spread = (experts + tokens[:, None]) % len(experts) < router.config.moe_router_topk
     return probs, routing_map | (spread & padding_mask.reshape(-1, 1))
+
+
+def _build_router(
+    config: TransformerConfig, options: MoESubmodules, groups: ProcessGroupCollection, is_mtp_layer: bool
+) -> nn.Module:
+    if "router" in options.kept:
+        arguments = compat.router_arguments(is_mtp_layer=is_mtp_layer, hash_moe_layer_threshold=None)
+        return options.stock_parts().router(config=config, pg_collection=groups, **arguments)
+    return options.router(
+        config,
+        groups,
+        is_mtp_layer=is_mtp_layer,
+        per_document_loss=options.per_document_loss,
+        stock_weights=options.initial_weights == "stock",
+        bias=options.has_router_bias(config),
+        group_score=options.group_score or ("topk_sum" if options.as_stock else None),
+        backend=options.backend,
+        device=torch.device("cpu" if config.use_cpu_initialization else torch.cuda.current_device()),
+    )
+
+
+def _build_experts(
+    config: TransformerConfig, options: MoESubmodules, groups: ProcessGroupCollection, name: str | None
+) -> nn.Module:
+    if options.why_stock_experts(config):
+        count = _placement(config, groups).experts_per_rank
+        slot = options.stock_parts().experts
+        return compat.build(slot, count, config, pg_collection=groups, name=name and f"{name}.experts")
+    stock_weights = options.initial_weights == "stock"
+    return options.experts(config, groups, options.linears(), stock_weights, backend=options.backend)
 
 
 def _placement(config: TransformerConfig, groups: ProcessGroupCollection) -> ExpertPlacement:

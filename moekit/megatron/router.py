@@ -1,22 +1,36 @@
-"""moekit's router, with the arguments, random streams and replay switch of Megatron's."""
+"""moekit's router as a `TopKRouter`, with stock's arguments, attributes, random streams and replay switch."""
 
+import dataclasses
+from contextlib import nullcontext
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
-from moekit.config import check_values
-from moekit.megatron import router_parts
+from moekit.config import Config, check_values
+from moekit.megatron import compat, router_parts, stock_routing
 from moekit.megatron.balancer import Balancer
-from moekit.megatron.compat import new_replay
+from moekit.megatron.temporary import having
+from moekit.megatron.touches import say_once
 from moekit.router import router
+from moekit.router.padding import ServePadding
+from moekit.router.parts import RouterParts
+
+_NO_GROUPS = SimpleNamespace(**dict.fromkeys(("tp", "expt_tp", "cp", "tp_cp", "tp_dp_cp")))
+_COUNTS = ("expert_bias", "local_tokens_per_expert", "global_tokens_per_expert", "ga_steps")
 
 
-class Router(router.Router):
+class Router(router.Router, TopKRouter):
     """`moekit.Router` for [s, b, H], with its losses scaled by Megatron's schedules and shown in Megatron's log.
 
+    Stock's methods are inherited. They do the routing only once outside code has patched something that they use.
     Without `pg_collection`, the losses are taken over this rank's tokens alone.
+    With `stock_weights`, the initial weights are those that stock would draw.
     """
 
     config: TransformerConfig
@@ -29,25 +43,50 @@ class Router(router.Router):
         *,
         is_mtp_layer: bool = False,
         per_document_loss: bool = False,
+        stock_weights: bool = False,
         **options: Any,
     ) -> None:
         if groups := pg_collection:
             options |= {"ep_size": groups.ep.size(), "sequence_group": groups.tp_cp, "batch_group": groups.tp_dp_cp}
-        super().__init__(config, **options)
+        self._groups = groups or _NO_GROUPS
+        self._draws_as_stock = stock_weights and config.perform_initialization
+        self.is_mtp_layer = is_mtp_layer
+        with having(config, perform_initialization=config.perform_initialization and not stock_weights):
+            super().__init__(config, **options)
         self._balancer = Balancer(config, options.get("sequence_group"), options.get("batch_group"))
         self.compose(
             gate=router_parts.Gate(jitters_in_eval=True),  # as stock
             selector=router_parts.Selector(),
             balancer=self._balancer,
             statistics=router_parts.RunningStats(config, self.router_parts.gate_losses.names),
+            observer=router_parts.Observer(),
         )
-        self.is_mtp_layer = is_mtp_layer
         self._per_document_loss = per_document_loss
         self._tp_rank = groups.tp.rank() if groups and config.sequence_parallel else 0
-        self.layer_number: int | None = None
         self.mtp_layer_number: int | None = None  # set by a hybrid stack
-        self.router_replay = new_replay(is_mtp_layer) if config.moe_enable_routing_replay else None
+        self.calls_with_maps = 0
         self._mark_parameters()
+
+    def _create_parameters(self, config: Config, has_bias: bool, device: torch.device | str | None) -> None:
+        """Stock's constructor runs, with any patch that it has. Its counts then make way for moekit's, in integers."""
+        without_gpu = nullcontext() if torch.cuda.is_available() else having(torch.cuda, current_device=lambda: "cpu")
+        with (
+            having(config, add_bias_linear=has_bias, perform_initialization=self._draws_as_stock),
+            having(self, reset_parameters=partial(TopKRouter.reset_parameters, self)),
+            without_gpu,
+        ):
+            TopKRouter.__init__(self, config, self._groups, **compat.router_arguments(is_mtp_layer=self.is_mtp_layer))
+        self.built_settings = stock_routing.settings_of(self)
+        self._follows_global_load = self.ga_steps is not None
+        for name in _COUNTS:
+            delattr(self, name)
+        self.global_tokens_per_expert: Tensor | None = None
+        self.ga_steps: Tensor | None = None
+        self._viewed_counts: Tensor | None = None
+        for parameter in self.parameters():
+            parameter.data = parameter.data.to(device)
+        if self.bias is not None and not self._draws_as_stock:
+            self.bias.data.zero_()
 
     def _mark_parameters(self) -> None:
         for parameter in self.parameters():
@@ -56,8 +95,8 @@ class Router(router.Router):
                 vars(parameter)["use_muon"] = False
 
     def set_layer_number(self, layer_number: int) -> None:
-        self.layer_number = layer_number
-        if self.router_replay is not None:
+        super().set_layer_number(layer_number)
+        if self.router_replay is not None:  # which 0.16.1 does not tell
             self.router_replay.layer_number = layer_number
 
     def forward(  # type: ignore[override]
@@ -77,7 +116,44 @@ class Router(router.Router):
         own_boundaries = None
         if cu_seqlens is not None and self.training and "seq_aux_loss" in self._read_options().loss_coefficients:
             own_boundaries = self._own_boundaries(cu_seqlens, x)
-        return super().forward(x, padding_mask, cu_seqlens=own_boundaries, **options)
+        if not options.get("as_ids"):
+            self.calls_with_maps += 1
+        if not (patch := stock_routing.find_patch(self)):
+            return super().forward(x, padding_mask, cu_seqlens=own_boundaries, **options)
+
+        self._refuse_if_lost(patch, own_boundaries is not None, options.get("expert_ids") is not None)
+        say_once(f"moekit routes with Megatron's own methods, which is slower, because {patch} is patched.")
+        arguments = compat.router_arguments(input_ids=input_ids, packed_seq_params=packed_seq_params)
+        maps = TopKRouter.forward(self, x, padding_mask, **arguments)
+        stock_routing.count_routes(self, *maps, padding_mask)
+        return stock_routing.as_routing(*maps, padding_mask, self.topk) if options.get("as_ids") else maps
+
+    def routing(self, logits: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """Stock's, for outside code that has logits [s, b, E] of its own."""
+        has_documents = self._per_document_loss and kwargs.get("packed_seq_params") is not None
+        by_document = has_documents and self.training and "seq_aux_loss" in self._read_options().loss_coefficients
+        self._refuse_if_lost("routing(logits)", by_document)
+        return super().routing(logits, *args, **kwargs)
+
+    def parts_serving_padding(self) -> RouterParts:
+        """With these, padding gets experts as it does from stock. Megatron's routing trace counts on that."""
+        self._follow_weight()
+        return dataclasses.replace(self.router_parts, padding=ServePadding())
+
+    def _follow_weight(self) -> None:
+        super()._follow_weight()
+        counts = self.router_parts.balancer.step_counts
+        if self._follows_global_load and counts is not self._viewed_counts:
+            # Stock's names for the running counts of `global_aux_loss`. Its methods add to them in place.
+            with torch.inference_mode(False):
+                self.global_tokens_per_expert = counts[:-1]
+                self.ga_steps = counts[-1]
+            self._viewed_counts = counts
+
+    def _refuse_if_lost(self, what: str, by_document: bool, has_ids: bool = False) -> None:
+        lost = "per_document_loss" if by_document else "expert_ids" if has_ids else stock_routing.lost_on_stock(self)
+        if lost:
+            raise ValueError(f"{what} needs Megatron's own routing, which cannot do {lost}. Leave out one of the two.")
 
     def route(self, *args: Any, **kwargs: Any) -> router.Routing:
         config = self.config

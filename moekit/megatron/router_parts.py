@@ -7,10 +7,18 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 from torch import Tensor
 
+from moekit.megatron.compat import IS_NEW
 from moekit.router import gating, selector, statistics
 from moekit.router.batch import Batch, Routing
 from moekit.router.options import RouterOptions
 from moekit.router.recompute import backward_may_follow
+
+if IS_NEW:
+    from moekit.megatron.observer import Observer
+else:
+    from moekit.router.observer import Observer  # type: ignore[assignment]
+
+__all__ = ["Gate", "Observer", "RunningStats", "Selector"]
 
 
 class Gate(gating.Gate):

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeGuard, TypeVar, cast
 
@@ -29,6 +30,7 @@ def swap_moe(
     per_document_loss: bool = False,
     experts: str = "auto",
     dispatcher: str = "auto",
+    initial_weights: str = "moekit",
 ) -> Spec:
     """A copy of a layer, block or stack spec, in which moekit's layer replaces each stock `MoELayer`.
 
@@ -39,18 +41,17 @@ def swap_moe(
         per_document_loss: whether `seq_aux_loss` takes each document of a packed batch for a sequence.
         experts: "moekit", "stock" to keep the spec's own, or "auto", which keeps them for FP8 and FP4.
         dispatcher: "moekit", "stock" to keep Megatron's, or "auto", which keeps it for `flex`.
+        initial_weights: "moekit" for weights that do not depend on the layout, or "stock" for those that stock draws.
     """
-    if per_document_loss and not LAYERS_SEE_PACKED_SEQUENCES:
-        raise ValueError("per_document_loss needs megatron-core 0.21: this one tells its MoE layers of no documents.")
-    options = MoESubmodules(
+    options = swap_options(
         router_bias=router_bias,
         group_score=group_score,
         backend=backend,
         max_rows_per_pass=max_rows_per_pass,
         per_document_loss=per_document_loss,
-        whose_experts=experts,
-        whose_dispatcher=dispatcher,
-        as_stock=True,
+        experts=experts,
+        dispatcher=dispatcher,
+        initial_weights=initial_weights,
     )
     choose_experts = (lambda _: GroupedMLP) if experts == "stock" else experts_like
     if not _is_function(spec):
@@ -61,6 +62,17 @@ def swap_moe(
         return replace_moe(spec(*args, **kwargs), options, choose_experts)
 
     return cast(Spec, swapped)
+
+
+def swap_keywords() -> list[str]:
+    return list(inspect.signature(swap_moe).parameters)[1:]
+
+
+def swap_options(*, experts: str = "auto", dispatcher: str = "auto", **options: Any) -> MoESubmodules:
+    """From `swap_moe`'s keywords."""
+    if options.get("per_document_loss") and not LAYERS_SEE_PACKED_SEQUENCES:
+        raise ValueError("per_document_loss needs megatron-core 0.21: this one tells its MoE layers of no documents.")
+    return MoESubmodules(**options, whose_experts=experts, whose_dispatcher=dispatcher, as_stock=True)
 
 
 def _is_function(spec: object) -> TypeGuard[Callable[..., Any]]:
@@ -162,7 +174,3 @@ def replace_moe(
     if not found and not hasattr(spec, "layer_specs"):
         raise ValueError("This spec has no MoE layer to replace. Build it with num_experts set.")
     return result
-
-
-def swap_options(**options: Any) -> dict[str, Any]:
-    return options

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from moekit.megatron.compat import SCHEDULE_FREES_INPUTS
 from moekit.megatron.experts import MegatronExperts
-from moekit.megatron.router import Router
+from moekit.megatron.router_slot import RouterSlot
 from moekit.moe.layer import as_tokens
 from moekit.router.batch import Routing, widened
 from moekit.router.padding import without_padding
@@ -26,17 +26,21 @@ class Stages:
     """Micro-batches may interleave. From `dispatch` on, a stage's tensors may be detached, but not copied."""
 
     config: TransformerConfig
-    router: Router
+    router: nn.Module
     token_dispatcher: Dispatcher
 
     def _local_experts(self) -> LocalExperts:
+        raise NotImplementedError
+
+    def _announce(self) -> None:
         raise NotImplementedError
 
     def route(
         self, hidden_states: Tensor, padding_mask: Tensor | None = None, input_ids: Tensor | None = None, **options: Any
     ) -> tuple[Tensor, Tensor]:
         """[s, b, H] -> the weights and ids [T, k], in place of stock's two [T, E] tensors."""
-        ids, weights = self.router(hidden_states, sequence_first(padding_mask), as_ids=True, **options)
+        router = RouterSlot(self.router, self.config)
+        ids, weights = router(hidden_states, sequence_first(padding_mask), input_ids=input_ids, **options)
         return weights, ids
 
     def preprocess(
@@ -68,6 +72,7 @@ class Stages:
         experts = self._local_experts()
         with delayed_wgrad(experts.module, self.config):
             rows = experts.compute(self._expendable(hidden_states), note.expert_ids, probs, note.num_routes)
+        self._announce()
         return _with_note(rows, note), None
 
     def combine(self, output: Tensor) -> Tensor:

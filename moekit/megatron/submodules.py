@@ -1,7 +1,9 @@
 """What a spec decides about moekit's layer, and whether a stock spec's parts can be replaced."""
 
+import dataclasses
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.transformer import TransformerConfig
@@ -11,10 +13,14 @@ from megatron.core.transformer.moe.router import TopKRouter
 
 from moekit.config import BACKENDS, GROUP_SCORES, check_choice, check_count, check_values
 from moekit.megatron.compat import is_legacy_grouped_mlp, open_slot
-from moekit.megatron.experts import GroupedMLP, MegatronExperts, SequentialMLP, TEGroupedMLP
+from moekit.megatron.experts import LINEARS, GroupedMLP, MegatronExperts, SequentialMLP, TEGroupedMLP
 from moekit.megatron.router import Router
 
 _OWNERS = ("auto", "moekit", "stock")
+_FUSED_LIKE: dict[object, type[MegatronExperts]] = {
+    stock_experts.SequentialMLP: GroupedMLP,
+    stock_experts.TEGroupedMLP: TEGroupedMLP,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,27 +37,37 @@ class MoESubmodules:
     per_document_loss: bool = False
     whose_experts: str = "auto"
     whose_dispatcher: str = "auto"
+    initial_weights: str = "moekit"
     as_stock: bool = False
+    # What `install` has found that moekit cannot stand for: the reason, by "router", "experts" or "dispatcher".
+    kept: dict[str, str] = dataclasses.field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         check_choice("group_score", self.group_score, (None, *GROUP_SCORES))
         check_choice("backend", self.backend, BACKENDS)
         check_choice("experts", self.whose_experts, _OWNERS)
         check_choice("dispatcher", self.whose_dispatcher, _OWNERS)
+        check_choice("initial_weights", self.initial_weights, ("moekit", "stock"))
         check_count("max_rows_per_pass", self.max_rows_per_pass, optional=True)
 
     def stock_parts(self) -> stock.MoESubmodules:
-        return self.replaced or open_slot(get_moe_module_spec(False, 1, False))[1]
+        return self.replaced or _local_parts()
 
-    def keeps_stock_experts(self, config: TransformerConfig) -> bool:
-        reason = next((name for name in ("fp8", "fp4") if getattr(config, name)), None)
-        return _keeps_stock("experts", self.whose_experts, reason, config)
+    def linears(self) -> Any:
+        """The `submodules` of the stock experts whose modules `experts` have."""
+        slot, linears = open_slot(self.stock_parts().experts)
+        return linears if slot is self.experts.stock_class else open_slot(_local_parts().experts)[1]
 
-    def keeps_stock_dispatcher(self, config: TransformerConfig) -> bool:
-        reason = "moe_token_dispatcher_type" if config.moe_token_dispatcher_type == "flex" else None
-        if config.moe_router_padding_for_quantization and self.keeps_stock_experts(config):
-            reason = "moe_router_padding_for_quantization"  # with which the experts leave the padding to it
-        keeps = _keeps_stock("dispatcher", self.whose_dispatcher, reason, config)
+    def why_stock_experts(self, config: TransformerConfig) -> str | None:
+        """None if the experts are moekit's."""
+        field = next((name for name in ("fp8", "fp4") if getattr(config, name)), None)
+        return self._why_stock("experts", self.whose_experts, field, config)
+
+    def why_stock_dispatcher(self, config: TransformerConfig) -> str | None:
+        field = "moe_token_dispatcher_type" if config.moe_token_dispatcher_type == "flex" else None
+        if config.moe_router_padding_for_quantization and self.why_stock_experts(config):
+            field = "moe_router_padding_for_quantization"  # with which the experts leave the padding to it
+        keeps = self._why_stock("dispatcher", self.whose_dispatcher, field, config)
         if self.max_rows_per_pass and (keeps or config.overlap_moe_expert_parallel_comm):
             raise ValueError("max_rows_per_pass needs moekit's dispatcher, and overlap_moe_expert_parallel_comm=False.")
         if self.max_rows_per_pass:  # its recompute would run outside Transformer Engine's autocast
@@ -70,12 +86,19 @@ class MoESubmodules:
             return False
         return config.add_bias_linear
 
+    def _why_stock(self, part: str, owner: str, field: str | None, config: TransformerConfig) -> str | None:
+        """`field` is the one, if any, that only stock's `part` implements."""
+        if owner == "stock":
+            return f"{part}='stock' was asked for"
+        if owner == "moekit" and field:
+            raise ValueError(f"{part}='moekit' does not support {field}={getattr(config, field)!r}. Use {part}='auto'.")
+        if owner == "moekit" and part in self.kept:
+            raise ValueError(f"{part}='moekit' is not possible, because {self.kept[part]}. Use {part}='auto'.")
+        return f"{field}={getattr(config, field)!r}" if field else self.kept.get(part)
 
-def _keeps_stock(part: str, owner: str, reason: str | None, config: TransformerConfig) -> bool:
-    """`reason` is the field, if any, that only stock's `part` implements."""
-    if reason and owner == "moekit":
-        raise ValueError(f"{part}='moekit' does not support {reason}={getattr(config, reason)!r}. Use {part}='auto'.")
-    return owner == "stock" or reason is not None
+
+def _local_parts() -> stock.MoESubmodules:
+    return open_slot(get_moe_module_spec(False, 1, False))[1]
 
 
 def as_ours(submodules: MoESubmodules | stock.MoESubmodules | None, config: TransformerConfig) -> MoESubmodules:
@@ -87,6 +110,17 @@ def as_ours(submodules: MoESubmodules | stock.MoESubmodules | None, config: Tran
     return MoESubmodules(experts=experts_like(submodules), replaced=submodules, as_stock=True)
 
 
+def keeping_custom_parts(options: MoESubmodules, submodules: stock.MoESubmodules) -> MoESubmodules:
+    """`options` for a spec that its user cannot edit. What `swap_moe` would refuse or warn of stays as it is."""
+    kept = dict(options.kept)
+    if (router := open_slot(submodules.router)[0]) is not TopKRouter:
+        kept["router"] = f"the spec has its own, {_name(router)}"
+    experts = open_slot(submodules.experts)[0]
+    if custom := _custom_linear(submodules) or (experts not in _FUSED_LIKE and experts):
+        kept["experts"] = f"the spec has {_name(custom)}"
+    return dataclasses.replace(options, experts=_FUSED_LIKE.get(experts, GroupedMLP), replaced=submodules, kept=kept)
+
+
 def check_router(submodules: stock.MoESubmodules) -> None:
     if (router := open_slot(submodules.router)[0]) is not TopKRouter:
         raise ValueError(f"moekit replaces only Megatron's TopKRouter, and would ignore this spec's {router}.")
@@ -94,24 +128,31 @@ def check_router(submodules: stock.MoESubmodules) -> None:
 
 def experts_like(submodules: stock.MoESubmodules) -> type[MegatronExperts]:
     """The fused experts that have the parameters of those in a stock layer's `submodules`."""
-    experts, parts = open_slot(submodules.experts)
+    experts = open_slot(submodules.experts)[0]
     advice = "Pass experts='stock' to keep them."
-    for slot in ("linear_fc1", "linear_fc2") if parts else ():
-        linear = open_slot(getattr(parts, slot))[0]
-        if not linear.__module__.startswith("megatron.core."):
-            raise ValueError(
-                f"moekit replaces only Megatron's own linears, and would ignore this spec's {linear}. {advice}"
-            )
-    if experts is stock_experts.TEGroupedMLP:
-        return TEGroupedMLP
+    if linear := _custom_linear(submodules):
+        raise ValueError(
+            f"moekit replaces only Megatron's own linears, and would ignore this spec's {linear}. {advice}"
+        )
     if is_legacy_grouped_mlp(experts):
         warnings.warn(
             "moekit gives the legacy GroupedMLP's experts the parameters of SequentialMLP. Weights load from "
             f"a distributed checkpoint, but do not load optimizer state that GroupedMLP saved. {advice}",
             stacklevel=2,
         )
-    elif experts is not stock_experts.SequentialMLP:
+        return GroupedMLP
+    if experts not in _FUSED_LIKE:
         raise ValueError(
             f"moekit replaces only Megatron's own experts, and would ignore this spec's {experts}. {advice}"
         )
-    return GroupedMLP
+    return _FUSED_LIKE[experts]
+
+
+def _custom_linear(submodules: stock.MoESubmodules) -> object:
+    parts = open_slot(submodules.experts)[1]
+    linears = [open_slot(getattr(parts, slot))[0] for slot in LINEARS if hasattr(parts, slot)]
+    return next((each for each in linears if not each.__module__.startswith("megatron.core.")), None)
+
+
+def _name(part: object) -> str:
+    return getattr(part, "__name__", type(part).__name__)

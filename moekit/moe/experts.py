@@ -38,6 +38,7 @@ class Experts(nn.Module):
         self.config = config
         self.spec = spec = MoESpec.resolve(config, ep_size)
         self.placement = ExpertPlacement(spec.num_experts, ep_rank, ep_size, tp_rank, tp_size)
+        self.num_local_experts = self.placement.experts_per_rank
         self._backend = backend
         self._backlog: Backlog | None = None  # while set, the fused experts leave their weights' gradients in it
         if spec.expert_width % tp_size or (tp_size > 1 and spec.has_linear_bias):
@@ -57,14 +58,10 @@ class Experts(nn.Module):
             self.reset_parameters()
 
     @property
-    def num_local_experts(self) -> int:
-        return self.placement.experts_per_rank
-
-    @property
     def first_expert(self) -> int:
         return self.placement.local_experts.start
 
-    # Megatron keeps a tensor per expert, so its experts override these two.
+    # Megatron keeps a module per expert, so its experts override these two.
 
     def _create_parameters(
         self, shape1: tuple[int, int], shape2: tuple[int, int], new: Callable[..., nn.Parameter]

@@ -7,6 +7,7 @@ from moekit.router.capacity import Capacity
 from moekit.router.expert_bias import BiasRule
 from moekit.router.gating import Gate, NoNoise
 from moekit.router.losses import GateLosses
+from moekit.router.observer import Observer
 from moekit.router.padding import SkipPadding
 from moekit.router.selector import Selector
 from moekit.router.statistics import RunningStats
@@ -24,4 +25,5 @@ class RouterParts:
     gate_losses: GateLosses = field(default_factory=GateLosses)
     balancer: Balancer
     statistics: RunningStats
+    observer: Observer = field(default_factory=Observer)
     bias_rule: BiasRule = field(default_factory=BiasRule)

@@ -42,19 +42,13 @@ class Router(nn.Module):
         batch_group: ProcessGroup | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        super().__init__()
         spec = MoESpec.resolve(config, ep_size)
         check_choice("group_score", group_score, (None, *GROUP_SCORES))
         check_choice("backend", backend, (None, *BACKENDS))
+        self._create_parameters(config, spec.has_router_bias if bias is None else bias, device)
         self.config = config
         self.ep_size = ep_size
         self._options_reader = OptionsReader(config, group_score, backend)
-
-        self.weight = nn.Parameter(
-            torch.empty(spec.num_experts, spec.hidden_size, dtype=config.params_dtype, device=device)
-        )
-        has_bias = spec.has_router_bias if bias is None else bias
-        self.bias = nn.Parameter(self.weight.new_zeros(spec.num_experts)) if has_bias else None
 
         self.frozen_expert_bias = False
         self.register_buffer("expert_bias", None)
@@ -70,6 +64,14 @@ class Router(nn.Module):
         self._follow_weight()
         if config.perform_initialization:
             self.reset_parameters()
+
+    def _create_parameters(self, config: Config, has_bias: bool, device: torch.device | str | None) -> None:
+        """Under Megatron, stock's constructor does this."""
+        nn.Module.__init__(self)
+        self.weight = nn.Parameter(
+            torch.empty(config.num_moe_experts, config.hidden_size, dtype=config.params_dtype, device=device)
+        )
+        self.bias = nn.Parameter(self.weight.new_zeros(len(self.weight))) if has_bias else None
 
     def route(
         self,
@@ -94,7 +96,8 @@ class Router(nn.Module):
 
         # Score every expert, and take the k best.
         skipped = parts.padding.skipped(padding)
-        logits = parts.gate.override_logits(self, self.logits(tokens, skipped), options)
+        gate_logits = self.logits(tokens, skipped)
+        logits = parts.gate.override_logits(self, gate_logits, options)
         logits, noise = parts.noise(self, logits, tokens, skipped)
         rule = options.training_rule if self.training else options.eval_rule
         top_k = choose_top_k(logits, padding, self.expert_bias, options.backend, rule)
@@ -110,6 +113,7 @@ class Router(nn.Module):
         if self.training:
             routing, losses = parts.balancer(routing, batch, parts.gate_losses)
         parts.statistics.add(routing, batch, losses, self.local_tokens_per_expert)
+        parts.observer(self, gate_logits, routing, batch)
         return parts.padding.serve(routing, batch, self.expert_bias)
 
     def logits(self, tokens: Tensor, padding: Tensor | None = None) -> Tensor:

@@ -5,7 +5,6 @@ log averages over its `moe_layer_freq`, and checkpoints take the form of their k
 """
 
 import dataclasses
-import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -15,7 +14,8 @@ from megatron.core.transformer import TransformerConfig
 
 from moekit.config import check_config, check_values
 from moekit.conversion.recipe import Recipe, refuse_options
-from moekit.megatron.specs import swap_moe
+from moekit.megatron.specs import swap_keywords
+from moekit.megatron.temporary import having
 
 _DEFAULTS = {
     field.name: field.default
@@ -35,7 +35,7 @@ _DECIDED = {
 
 def split_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The config's fields, and `swap_moe`'s keywords."""
-    keywords = list(inspect.signature(swap_moe).parameters)[1:]
+    keywords = swap_keywords()
     refuse_options(options, ["moe_layer_freq"])
     if unknown := sorted(options.keys() - {*_DEFAULTS, *keywords}):
         raise ValueError(
@@ -44,16 +44,6 @@ def split_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, An
         )
     fields = {name: value for name, value in options.items() if name not in keywords}
     return fields, {name: value for name, value in options.items() if name in keywords}
-
-
-@contextmanager
-def having(config: TransformerConfig, **fields: Any) -> Iterator[None]:
-    before = {name: getattr(config, name) for name in fields}
-    vars(config).update(fields)
-    try:
-        yield
-    finally:
-        vars(config).update(before)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Finding a stage's dense MLPs, and putting MoE layers with their weights in their place."""
 
-import copy
 import dataclasses
 from functools import partial
 from typing import Any
@@ -23,11 +22,11 @@ from torch.distributed import ProcessGroup
 from moekit.conversion.recipe import Recipe
 from moekit.conversion.seeding import MLPWeights, expert_from, router_rows
 from moekit.megatron.compat import open_slot, set_pre_mlp_norm
-from moekit.megatron.conversion.config import having
 from moekit.megatron.experts import MegatronExperts
 from moekit.megatron.layer import MoELayer
 from moekit.megatron.router import with_gate
 from moekit.megatron.specs import swap_moe
+from moekit.megatron.temporary import having
 from moekit.router.gates import router_class
 
 
@@ -83,8 +82,7 @@ def build_moe(
         torch.default_generator.manual_seed(hash((seed, layer.layer_number, is_mtp)) % 2**31)
         moe = MoELayer(config, options, layer.layer_number, block.pg_collection, is_mtp)
     if config.bias_activation_fusion and config.activation_func is F.gelu and isinstance(moe.experts, MegatronExperts):
-        moe.experts.config = copy.copy(config)  # the dense MLP's fused GELU is the tanh form
-        moe.experts.config.activation_func = partial(F.gelu, approximate="tanh")
+        moe.experts.use_activation(partial(F.gelu, approximate="tanh"))  # which the dense MLP's fused GELU is
     return moe.to(first.weight.device, first.weight.dtype).train(layer.training)
 
 

@@ -15,6 +15,7 @@ from megatron.core.transformer.moe import experts as stock_experts
 from megatron.core.transformer.moe import moe_layer as stock
 from megatron.core.transformer.spec_utils import ModuleSpec, import_module
 
+from benchmarks.host_work.grouped_linear import grouped_experts
 from moekit.megatron import (
     MoELayer,
     experts,
@@ -39,7 +40,7 @@ def spec_with(**submodules):
 
 
 def te_grouped_spec():
-    return spec_with(experts=ModuleSpec(module=stock_experts.TEGroupedMLP))
+    return spec_with(experts=grouped_experts().experts)
 
 
 def test_swap_moe_returns_a_copy_and_may_be_repeated():
@@ -192,7 +193,7 @@ def test_fp8_keeps_stocks_experts_and_flex_its_dispatcher(fields, kept, refused)
 
     def choice(**options):
         chosen = swap_moe(stock_spec(config), **options).submodules.mlp.submodules
-        return chosen.keeps_stock_experts(config), chosen.keeps_stock_dispatcher(config)
+        return bool(chosen.why_stock_experts(config)), bool(chosen.why_stock_dispatcher(config))
 
     assert choice() == kept
     with pytest.raises(ValueError, match=f"{refused}='moekit' does not support {next(iter(fields))}"):

@@ -1,0 +1,60 @@
+"""The line that tells a user of `install` which parts run, and why any of them is not moekit's."""
+
+import re
+from typing import Any
+
+import torch.distributed as dist
+
+import moekit
+from moekit.kernels import backends
+from moekit.megatron.experts import MegatronExperts
+from moekit.megatron.router import Router
+from moekit.megatron.stock_routing import find_patch
+from moekit.token_dispatcher.base import Dispatcher
+
+said: set[str] = set()
+
+
+def announce(layer: Any) -> None:
+    """Once for all layers that are alike. Rank 0 prints it, unless its pipeline stage has no such layer."""
+    line = describe(layer)
+    if line in said or layer.groups.tp_dp_cp.rank() != 0:
+        return
+    said.add(line)
+    # The earliest stage gets here first. The store costs no collective, which dense stages would not join.
+    if layer.config.pipeline_model_parallel_size == 1 or dist.distributed_c10d._get_default_store().add(line, 1) == 1:
+        print(line, flush=True)
+
+
+def describe(layer: Any) -> str:
+    parts = {"router": _router(layer), "dispatcher": _dispatcher(layer), "experts": _experts(layer)}
+    return f"moekit {moekit.__version__} | " + " | ".join(f"{part}: {text}" for part, text in parts.items())
+
+
+def _router(layer: Any) -> str:
+    if not isinstance(layer.router, Router):
+        return _another(layer.router, layer.submodules.kept.get("router"))
+    patch = find_patch(layer.router)
+    return f"Megatron's, because {patch} is patched" if patch else "moekit's"
+
+
+def _dispatcher(layer: Any) -> str:
+    dispatcher = layer.token_dispatcher
+    if not isinstance(dispatcher, Dispatcher):
+        return _another(dispatcher, layer.submodules.why_stock_dispatcher(layer.config))
+    words = re.findall("[A-Z][a-z]*", type(dispatcher).__name__.removesuffix("Dispatcher"))
+    return f"moekit's, {'-'.join(words).lower()}"
+
+
+def _experts(layer: Any) -> str:
+    experts = layer.experts
+    if not isinstance(experts, MegatronExperts):
+        return _another(experts, layer.submodules.why_stock_experts(layer.config))
+    if touch := experts.inner_touch():
+        return f"Megatron's linears, because {touch}"
+    backend = layer.submodules.backend
+    return f"moekit's, fused | back end: {backends.latest_choice.get(backend, backend)}"
+
+
+def _another(part: object, reason: str | None) -> str:
+    return f"{type(part).__name__}, because {reason or 'outside code has put it there'}"

@@ -1,0 +1,59 @@
+"""What stock's router shows to Megatron's `--tensor-metrics`, from moekit's. megatron-core 0.16.1 has no such thing."""
+
+from typing import Any
+
+import torch
+from megatron.core.tensor_observation import is_observing_tensor, observe_tensor
+from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.moe.router_diagnostics import build_router_diagnostics
+from torch import Tensor
+
+from moekit.router import observer
+from moekit.router.batch import Batch, Routing
+
+
+class Observer(observer.Observer):
+    def __call__(self, router: Any, gate_logits: Tensor, routing: Routing, batch: Batch) -> None:
+        if torch.compiler.is_compiling() and not _is_observed():
+            return
+        if is_observing_tensor("router_logits") or is_observing_tensor("router_scores"):
+            _show_logits(router, gate_logits.detach(), batch)
+        if batch.training and is_observing_tensor("router_diagnostics"):
+            _show_diagnostics(router, routing, batch)
+
+
+@torch.compiler.assume_constant_result
+def _is_observed() -> bool:
+    return any(map(is_observing_tensor, ("router_logits", "router_scores", "router_diagnostics")))
+
+
+def _show_logits(router: Any, logits: Tensor, batch: Batch) -> None:
+    """As [s, b, E], or with padding as [real tokens, E]."""
+    logits = logits.unflatten(0, batch.shape) if batch.padding is None else logits[~batch.padding]
+    dims = {
+        "tp_shard_dim": 0 if router.config.sequence_parallel else None,
+        "sequence_dim": 0,
+        "batch_dim": 1 if batch.padding is None else 0,
+    }
+    observe_tensor(router, "router_logits", "router_logits", logits, **dims)
+    if is_observing_tensor("router_scores"):
+        scores = moe_utils.compute_normalized_router_scores(logits, router.config.moe_router_score_function)
+        observe_tensor(router, "router_scores", "router_scores", scores, **dims)
+
+
+@torch.no_grad()
+def _show_diagnostics(router: Any, routing: Routing, batch: Batch) -> None:
+    config = router.config
+    if config.context_parallel_size > 1 or (config.sequence_parallel and config.tensor_model_parallel_size > 1):
+        raise NotImplementedError(
+            "Router diagnostics need whole sequences, as on stock, but tensor or context parallelism splits them."
+        )
+    free_map, scores = moe_utils.compute_routing_scores_for_aux_loss(
+        batch.logits, batch.rule.k, config.moe_router_score_function, padding_mask=batch.padding
+    )
+    _, routing_map = router._as_maps(routing, scores.dtype)
+    length = batch.shape[0]
+    diagnostics = build_router_diagnostics(
+        scores, free_map, routing_map, router.expert_bias, length, batch.shape[1:].numel(), batch.padding
+    )
+    observe_tensor(router, "router_diagnostics", "router_diagnostics", diagnostics, batch_dim=0)

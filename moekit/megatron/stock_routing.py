@@ -1,0 +1,103 @@
+"""When stock's own methods have to route, and the way from their `[T, E]` maps back to moekit's `[T, k]`."""
+
+from typing import Any
+
+import torch
+from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.moe import router as stock
+from torch import Tensor
+
+from moekit.kernels.permutation import count_slots
+from moekit.kernels.totals import add_to_totals
+from moekit.megatron.touches import is_original_package, patch_on, takes_part_in_a_call
+from moekit.router import router as core
+from moekit.router.batch import Routing, widened
+from moekit.router.recompute import is_recompute
+
+_STOCK_CLASSES = (stock.TopKRouter, stock.Router)
+# Without `forward`, which the layer treats as it does a hook, and what runs between steps.
+_METHODS = frozenset(
+    name
+    for owner in _STOCK_CLASSES
+    for name, value in vars(owner).items()
+    if callable(value) and takes_part_in_a_call(name) and name not in ("forward", "reset_global_aux_loss_tracker")
+)
+# What the router's functions call in their own module. Those that it imports are watched in its module.
+_HELPERS = ("group_limited_topk", "get_capacity", "compute_normalized_router_scores", "RouterGatingLinearFunction")
+_SETTINGS = ("topk", "score_function", "routing_type", "enable_expert_bias", "calculate_per_token_loss")
+
+
+def settings_of(router: Any) -> list:
+    """What stock's constructor copies from the config, and outside code may set afterwards."""
+    return [router.__dict__[name] for name in _SETTINGS]
+
+
+@torch.compiler.assume_constant_result
+def find_patch(router: Any) -> str | None:
+    """The name of something that stock's routing would use, that outside code has changed, and that moekit's skips."""
+    if not _METHODS.isdisjoint(router.__dict__):
+        return f"router.{min(_METHODS.intersection(router.__dict__))}"
+    if (settings := settings_of(router)) != router.built_settings:
+        changed = zip(_SETTINGS, settings, router.built_settings, strict=True)
+        return next(f"router.{name}" for name, now, before in changed if now != before)
+    if router.router_replay is not None and not is_original_package(type(router.router_replay).__module__):
+        return "router.router_replay"
+    for owner in type(router).__mro__:
+        if patch := patch_on(owner, None if owner in _STOCK_CLASSES else _METHODS):
+            return patch
+        if owner is stock.Router:
+            break
+    return patch_on(stock) or patch_on(moe_utils, _HELPERS)
+
+
+def lost_on_stock(router: Any) -> str | None:
+    """What this router does that stock's methods would not."""
+    tape = router.router_parts.selector.tape
+    if tape.recording is not None or tape.playing is not None:
+        return "record_routing and replay_routing"
+    for owner in type(router).__mro__:
+        is_gate = core.Router in owner.__bases__ and stock.TopKRouter not in owner.__mro__
+        has_own_rule = not is_original_package(owner.__module__) and vars(owner).keys() & {"logits", "route"}
+        if is_gate or has_own_rule:
+            return f"the gate {owner.__name__}"
+    rule = router._read_options().eval_rule
+    group_size = len(router.weight) // rule.num_groups
+    if rule.limits_groups and rule.experts_per_group_score != min(max(rule.k // rule.kept_groups, 1), group_size):
+        return "a group_score other than 'topk_sum'"
+    return None
+
+
+def as_routing(probs: Tensor, routing_map: Tensor, padding: Tensor | None, k: int) -> Routing:
+    """Maps [T, E] -> [T, k]. A token may have fewer than k experts, and more if the others' weights are zero."""
+    if probs.ndim != 2 or routing_map.shape != probs.shape:
+        raise ValueError(
+            "A router must return probs and routing_map, both [tokens, experts], "
+            f"but they are {list(probs.shape)} and {list(routing_map.shape)}."
+        )
+    chosen = routing_map.bool() if padding is None else routing_map.bool() & ~padding.reshape(-1, 1)
+    priority = chosen.int() + (chosen & (probs != 0))
+    priority, ids = priority.sort(dim=1, descending=True, stable=True)
+    if (priority[:, k : k + 1] == 2).any():
+        raise ValueError(
+            f"The router gave a token more than moe_router_topk={k} experts, and moekit's dispatcher has room for "
+            "no more. Raise moe_router_topk, or pass dispatcher='stock'."
+        )
+    unused = priority[:, :k] == 0
+    return widened(Routing(ids[:, :k].masked_fill(unused, -1), probs.gather(1, ids[:, :k]).masked_fill(unused, 0)))
+
+
+@torch.no_grad()
+def count_routes(router: Any, probs: Tensor, routing_map: Tensor, padding: Tensor | None) -> None:
+    """Add to `collect_stats` what stock's methods have routed. They count for the expert bias themselves."""
+    if is_recompute():
+        return
+    real = torch.ones_like(routing_map[:, :1], dtype=torch.bool) if padding is None else ~padding.reshape(-1, 1)
+    if routing_map.shape != probs.shape:  # ids, for some of the flex dispatcher's back ends
+        counts = count_slots(routing_map.long().masked_fill(~real, -1), len(router.weight))
+    elif router.config.moe_pad_expert_input_to_capacity:
+        counts = (routing_map.bool() & real & (probs != 0)).sum(0)
+    else:
+        counts = (routing_map.bool() & real).sum(0)
+    router._follow_weight()
+    totals = router.router_parts.statistics
+    add_to_totals(totals.counts, totals.losses, None, counts, real.sum(), router.topk, [])

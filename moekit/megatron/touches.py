@@ -1,0 +1,100 @@
+"""Noticing outside code in a part of the layer: a hook, a wrapper or a patch.
+
+The fast paths call neither stock's methods nor its linears, and would skip such code. So each call asks here first.
+A patch may be older than moekit's import, so it is known by where its code comes from, and not by a change.
+"""
+
+import dis
+import sys
+import warnings
+from collections.abc import Callable, Collection
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+# The packages whose code moekit's fast paths stand for.
+ORIGINAL_PACKAGES = ["megatron.core", "transformer_engine", "torch", "moekit"]
+# Their hooks only fetch parameters or keep track of modules, whatever the call's arguments and results are.
+_ENGINES = ("megatron.core.distributed", "megatron_fsdp", "torch.utils.module_tracker", "moekit.")
+
+_verdicts: dict[tuple, tuple[tuple, str | None]] = {}  # with the attributes' values that each was made for
+_said: set[str] = set()
+
+
+def has_hook(module: nn.Module) -> bool:
+    """Whether outside code sees the module's calls. A `forward` that is set on the instance counts too."""
+    own = module.__dict__
+    before = own["_forward_pre_hooks"]
+    after = own["_forward_hooks"]
+    if "forward" in own or own["_backward_hooks"] or own["_backward_pre_hooks"]:
+        return True
+    return bool(before or after) and _any_from_outside(before, after)
+
+
+def has_global_hook() -> bool:
+    return _any_from_outside(
+        torch_module._global_forward_pre_hooks,
+        torch_module._global_forward_hooks,
+        torch_module._global_backward_pre_hooks,
+        torch_module._global_backward_hooks,
+    )
+
+
+def _any_from_outside(*tables: dict[int, Callable]) -> bool:
+    for hooks in tables:
+        for hook in hooks.values():
+            if not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(_ENGINES):
+                return True
+    return False
+
+
+def patch_on(owner: Any, names: Collection[str] | None = None) -> str | None:
+    """The name of a function that outside code has put on a class or a Python module. `names` must be hashable."""
+    attributes = vars(owner)
+    values = tuple(attributes.values())
+    known = _verdicts.get((owner, names))
+    if known is None or known[0] != values:
+        watched = (name for name in attributes if (takes_part_in_a_call(name) if names is None else name in names))
+        name = next((name for name in watched if not _is_original(attributes[name])), None)
+        known = _verdicts[owner, names] = values, name and f"{owner.__name__.rpartition('.')[2]}.{name}"
+    return known[1]
+
+
+def takes_part_in_a_call(method: str) -> bool:
+    """The other methods build a module, or save it, and moekit's parts run them as stock's do."""
+    if method.startswith("__"):
+        return method == "__call__"
+    return method not in ("reset_parameters", "set_layer_number") and "state" not in method
+
+
+def _is_original(value: Any) -> bool:
+    value = getattr(value, "__func__", value) if isinstance(value, classmethod | staticmethod) else value
+    if isinstance(value, FunctionType):  # `functools.wraps` copies `__module__`, but not the globals
+        packages = [value.__globals__.get("__name__", ""), *_imports_of(value)]
+        return all(map(is_original_package, packages)) and _is_original(getattr(value, "__wrapped__", None))
+    if isinstance(value, type):
+        return is_original_package(value.__module__)
+    return not callable(value) or (is_original_package(type(value).__module__) and not hasattr(value, "func"))
+
+
+def _imports_of(function: FunctionType) -> list[str]:
+    """slime edits Megatron's source. What gives that away is an import of its own code inside the function."""
+    if not function.__globals__.get("__name__", "").endswith((".moe.router", ".moe.moe_utils")):
+        return []
+    steps = dis.get_instructions(function)
+    return [step.argval for step in steps if step.opname == "IMPORT_NAME" and "." in step.argval]
+
+
+def is_original_package(name: str) -> bool:
+    top = name.partition(".")[0]
+    in_library = top in sys.stdlib_module_names and top != "unittest"  # as a decorator or a helper, but not as a mock
+    return in_library or any(f"{name}.".startswith(f"{package}.") for package in ORIGINAL_PACKAGES)
+
+
+def say_once(message: str) -> None:
+    """Python's own memory of a warning is lost whenever anybody changes the filters."""
+    if message not in _said:
+        _said.add(message)
+        warnings.warn(message, stacklevel=2)
