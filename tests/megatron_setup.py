@@ -16,7 +16,7 @@ from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router_replay import RouterReplay
 from torch.distributed.distributed_c10d import _world
 
-from moekit.megatron import swap_moe
+from moekit.megatron import swap_moe, touches
 from moekit.megatron.compat import pop_logged_losses
 from tests.ranks import device
 
@@ -38,6 +38,7 @@ def start(ep=1, pp=1, seed=0, tp=1, etp=None, cp=1, vp=None):
     model_parallel_cuda_manual_seed(seed)
     MoEAuxLossAutoScaler.main_loss_backward_scale = None
     pop_logged_losses()
+    touches.said.clear()
     RouterReplay.clear_global_router_replay_instances()
 
 
@@ -90,7 +91,8 @@ def build_layer(spec, config):
 def _with_own_outputs(model):
     """At EP=1 stock adds an expert's bias in place to a view, which autograd refuses. A copy has the same values."""
     for module in model.modules():
-        if isinstance(module, RowParallelLinear) and module.is_expert:
+        adds_bias = isinstance(module, RowParallelLinear) and module.is_expert and module.bias is not None
+        if adds_bias and not module.explicit_expert_comm:
             module.register_forward_hook(lambda module, inputs, output: (output[0].clone(), output[1]))
     return model
 
@@ -99,9 +101,16 @@ def count_calls(model):
     """From now on, how often the model's routers and its shared experts run. A recompute is a second run."""
     calls = Counter()
     for path, module in model.named_modules():
-        if (name := path.rpartition(".")[2]) in ("router", "shared_experts"):
-            module.register_forward_pre_hook(lambda *_, name=name: calls.update([name]))
+        if path.endswith("shared_experts"):
+            module.register_forward_pre_hook(lambda *_: calls.update(["shared_experts"]))
+        elif path.endswith("router"):  # a hook on it would take it off its fast path
+            module.compose(observer=lambda *_: calls.update(["router"]))
     return calls
+
+
+def slow_paths():
+    """What moekit has said since `start` of its parts that outside code has touched."""
+    return sorted(touches.said)
 
 
 def build_gpt(config, ours, **options):

@@ -41,9 +41,13 @@ class AllGather(NamedTuple):
     def start(self, rows: Tensor) -> Wait:
         rows = rows.contiguous()
         size = self.group.size()
-        output = rows.new_empty(len(rows) // size if self.scatters else len(rows) * size, *rows.shape[1:])
-        collective = dist.reduce_scatter_tensor if self.scatters else dist.all_gather_into_tensor
-        return _wait_for(collective(output, rows, group=self.group, async_op=True), output, rows)
+        if not self.scatters:
+            output = rows.new_empty(len(rows) * size, *rows.shape[1:])
+            return _wait_for(dist.all_gather_into_tensor(output, rows, group=self.group, async_op=True), output, rows)
+        # A ring would round after each rank's part, in an order that differs from rank to rank. The bytes are the same.
+        parts = torch.empty_like(rows)
+        wait = _wait_for(dist.all_to_all_single(parts, rows, group=self.group, async_op=True), parts, rows)
+        return lambda: wait().unflatten(0, (size, len(rows) // size)).sum(0)  # which torch adds up in at least fp32
 
 
 Collective = AllToAll | AllGather

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from moekit.kernels import backends, eager, op, registered_op
 from moekit.kernels.activations import function_of
+from moekit.kernels.low_rank import Adapters
 from moekit.kernels.main_grad import main_grads, mark_added
 from moekit.kernels.operands import Call, ExpertWeights, Needs, as_stacked, dtype_of
 from moekit.kernels.permutation import Permutation
@@ -27,8 +28,8 @@ def run(x: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, 
         return op.forward(x, expert_ids, weights, experts, settings)[0]
     if eager.is_plain(x) or settings.backlog is not None:
         return _apply(x, expert_ids, weights, experts, settings)
-    if settings.into_main_grad and torch.compiler.is_compiling():
-        apply = torch.compiler.disable(_apply, reason="gradient_accumulation_fusion writes to main_grad")
+    if settings.adapters or (settings.into_main_grad and torch.compiler.is_compiling()):
+        apply = torch.compiler.disable(_apply, reason="the registered op has neither main_grad nor adapters")
         return apply(x, expert_ids, weights, experts, settings)
     return registered_op.forward(x, expert_ids, weights, experts, settings)
 
@@ -37,11 +38,12 @@ def _save(ctx: Any, call: Call, z: Tensor, settings: op.Settings, parameters: Ex
     """The call's experts are the `parameters`, or have copies in place of their matrices."""
     lists = parameters.as_lists()
     saved = lists if call.experts is parameters else call.experts.as_lists()
-    ctx.save_for_backward(call.x, call.weights, z, *call.permutation, *chain(*saved))
+    adapters = settings.adapters.tensors() if settings.adapters else ()
+    ctx.save_for_backward(call.x, call.weights, z, *call.permutation, *chain(*saved), *adapters)
     ctx.lengths = list(map(len, saved))
     ctx.stacked = [isinstance(each, Tensor) for each in parameters]
     ctx.parameter_dtype = None if call.experts is parameters else dtype_of(parameters.weight1)
-    ctx.settings = settings
+    ctx.settings = settings._replace(adapters=None) if adapters else settings
     ctx.function = function_of(settings.activation.key)  # keeps a user's function alive, and so its key valid
     # Saved tensors may come back without their flags and attributes.
     ctx.x_trains = call.x.requires_grad
@@ -57,6 +59,7 @@ class _InputGradients(NamedTuple):
     weight2: PerTensor
     bias1: PerTensor
     bias2: PerTensor
+    adapters: tuple[Tensor, ...]
 
 
 def _backward(ctx: Any, dy: Tensor | None) -> _InputGradients:
@@ -64,11 +67,12 @@ def _backward(ctx: Any, dy: Tensor | None) -> _InputGradients:
     call, z = _restore(ctx)
     if dy is None:
         dy = torch.zeros_like(call.x)
-    needs = _needs(ctx, len(call.experts.weight1))
+    needs = _needs(ctx, call)
     has_side_effects = any(each is not None for each in (needs.into1, needs.into2, needs.later))  # an op may have none
-    if has_side_effects and torch.is_grad_enabled():
+    bypasses_op = has_side_effects or needs.adapters
+    if bypasses_op and torch.is_grad_enabled():
         raise NotImplementedError("The fused experts have no second derivative. Use moe_grouped_gemm=False.")
-    backward = op.backward if has_side_effects or eager.is_plain_inference(dy) else registered_op.backward
+    backward = op.backward if bypasses_op or eager.is_plain_inference(dy) else registered_op.backward
     gradients = backward(call, z, dy, needs, settings.backend)
 
     trains1, trains2, trains_bias1, trains_bias2 = ctx.experts_train
@@ -85,6 +89,7 @@ def _backward(ctx: Any, dy: Tensor | None) -> _InputGradients:
         second.for_autograd() if settings.backlog is None else [],
         _split(gradients.bias1, trains_bias1, stacked_bias1),
         _split(gradients.bias2, trains_bias2, stacked_bias2),
+        gradients.adapters.tensors() if gradients.adapters else (),
     )
 
 
@@ -93,10 +98,13 @@ def _restore(ctx: Any) -> tuple[Call, Tensor]:
     x, weights, z = islice(saved, 3)
     permutation = Permutation(*islice(saved, len(Permutation._fields)))
     experts = ExpertWeights.from_lists(*(list(islice(saved, length)) for length in ctx.lengths))
-    return Call(x, weights, experts, permutation, ctx.settings.activation), z
+    rest = list(saved)
+    adapters = Adapters.of(*rest) if rest else None
+    return Call(x, weights, experts, permutation, ctx.settings.activation, adapters), z
 
 
-def _needs(ctx: Any, num_experts: int) -> Needs:
+def _needs(ctx: Any, call: Call) -> Needs:
+    num_experts = len(call.experts.weight1)
     weight1, weight2, bias1, bias2 = ctx.experts_train
     into1, into2 = map(main_grads, ctx.matrices) if ctx.settings.into_main_grad else (None, None)
     return Needs(
@@ -110,6 +118,7 @@ def _needs(ctx: Any, num_experts: int) -> Needs:
         into2=into2,
         later=None if ctx.settings.backlog is None else {},
         parameter_dtype=ctx.parameter_dtype,
+        adapters=call.adapters is not None,
     )
 
 
@@ -159,7 +168,8 @@ def _apply(x: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeight
         # The matrices stay out of the graph, where hooks would take their gradients for complete. So something
         # else has to make backward come this way.
         matrices = [torch.empty(0, requires_grad=any(each.requires_grad for each in matrices))]
-    return _FusedExperts.apply(experts, settings, expert_ids, x, weights, *matrices, *bias1, *bias2)
+    adapters = settings.adapters.tensors() if settings.adapters else ()
+    return _FusedExperts.apply(experts, settings, expert_ids, x, weights, *matrices, *bias1, *bias2, *adapters)
 
 
 def _cast_once(experts: ExpertWeights, x: Tensor, settings: op.Settings) -> ExpertWeights:
@@ -183,7 +193,7 @@ class _FusedExperts(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         grads = _backward(ctx, dy)
         matrices = grads.weight1 + grads.weight2 if ctx.settings.backlog is None else [None]
-        return None, None, None, grads.x, grads.weights, *matrices, *grads.bias1, *grads.bias2
+        return None, None, None, grads.x, grads.weights, *matrices, *grads.bias1, *grads.bias2, *grads.adapters
 
 
 # A traced call reaches them through the registered op.
@@ -197,8 +207,8 @@ def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) 
     _save(ctx, Call(x, weights, experts, Permutation(*permutation), settings.activation), z, settings, experts)
 
 
-def _backward_for_op(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Any, ...]:
-    dx, dweights, *experts = _backward(ctx, dy)
+def _backward_for_op(ctx: Any, dy: Tensor | None, *unused: None) -> tuple[Any, ...]:
+    dx, dweights, *experts, _ = _backward(ctx, dy)
     gradients = (dx, None, dweights, *experts)
     return *gradients, *(None for _ in ctx.needs_input_grad[len(gradients) :])
 

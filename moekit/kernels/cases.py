@@ -33,6 +33,7 @@ class ExpertsCase(NamedTuple):
     main_grad: torch.dtype | None = None
     tf32: bool = False  # torch's setting, which the kernels read for themselves
     tiling: Tiling | None = None  # if unset, the default for many rows
+    rank: int = 0  # of the adapters
 
     @classmethod
     def like(cls, call: Call, keep_z: bool, needs: Needs | None) -> Self:
@@ -58,6 +59,7 @@ class ExpertsCase(NamedTuple):
             main_grad=None if into is None else dtype_of(into),
             tf32=allows_tf32(),
             tiling=tiling,
+            rank=shrunk(call.adapters.first.a.shape[1]) if call.adapters else 0,
         )
 
 

@@ -11,6 +11,7 @@ from moekit.config import BACKENDS, check_choice
 from moekit.kernels import autograd, backends, eager, op
 from moekit.kernels.activations import NAMED, Activation, Elementwise, RowFunction, key_of
 from moekit.kernels.cpu import decode
+from moekit.kernels.low_rank import Adapters
 from moekit.kernels.operands import ExpertWeights, PerExpert, shape_of_one
 
 _MAX_ROUTES = 2**31 - 1  # the groups' ends are int32, as torch's grouped GEMM takes them
@@ -53,8 +54,9 @@ class Options(NamedTuple):
     backend: str
     clamp: float | None = None  # these two are those of an `Activation`
     offset: float = 0.0
-    into_main_grad: bool = False  # and these two those of the op's `Settings`
+    into_main_grad: bool = False  # and these three those of the op's `Settings`
     backlog: op.Backlog | None = None
+    adapters: Adapters | None = None
 
 
 def fused_experts(
@@ -76,7 +78,8 @@ def fused_experts(
     gated = _check_experts(x, experts, autocast)
     activation = _activation(x, experts, gated, options)
     check_choice("backend", options.backend, BACKENDS)
-    if eager.is_plain_inference(x) and x.shape[0] == 1 and backends.is_on_host(options.backend, x):
+    adapters = options.adapters and Adapters.of(*(each.to(x.dtype) for each in options.adapters.tensors()))
+    if eager.is_plain_inference(x) and x.shape[0] == 1 and backends.is_on_host(options.backend, x) and not adapters:
         (ids,) = expert_ids.tolist()
         if min(ids) >= 0 and max(ids) < len(experts.weight1):
             with eager.without_autocast(x):
@@ -89,6 +92,7 @@ def fused_experts(
         keep_z=torch.is_grad_enabled(),
         into_main_grad=options.into_main_grad,
         backlog=options.backlog if torch.is_grad_enabled() else None,
+        adapters=adapters,
     )
     return autograd.run(x, expert_ids, weights, experts, settings)
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moekit.kernels.low_rank import Gemms
 from moekit.kernels.operands import Call, Gradients, Needs, PerExpert
 from moekit.kernels.permutation import Permutation, sum_rows
 
@@ -26,12 +27,16 @@ def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
     z = _times_weight(x[permutation.row_to_token()], _stack(weight1, x), permutation, transpose=True)
     if bias1 is not None:
         z += _row_bias(bias1, call)
+    if call.adapters:
+        z += call.adapters.first.term(_gemms(permutation), x[permutation.row_to_token()])
     scaled = x.new_empty(len(z), weight2[0].shape[1])
     for block in _blocks(z):
         scaled[block] = call.activation(z[block]) * scale[block]
     rows = _times_weight(scaled, _stack(weight2, x), permutation, transpose=True)
     if bias2 is not None:
         rows.addcmul_(scale, _row_bias(bias2, call))
+    if call.adapters:
+        rows += call.adapters.second.term(_gemms(permutation), scaled)
     return sum_rows(rows, permutation.slot_to_row), z if keep_z else z.new_empty(0, z.shape[1])
 
 
@@ -44,9 +49,16 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
     scale = call.row_scale()
     width = weight2[0].shape[1]
     dx = ds = dw1 = dw2 = db1 = db2 = None
+    adapters = call.adapters
+    d_adapters = adapters and adapters.zeros()
+    gemms = _gemms(permutation)
 
     dy_rows = dy[row_to_token]
     g = _times_weight(dy_rows, _stack(weight2, x), permutation) if needs.g else x.new_empty(len(z), width)
+    if adapters:
+        narrow, more_g = adapters.second.pull_back(gemms, dy_rows)
+        g += more_g
+        del more_g
     dz = z.new_empty(z.shape if needs.dz else 0)
     ds_rows = scale.new_zeros(len(z))
     for block in _blocks(z):
@@ -57,7 +69,7 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
             ds_rows[block] += (dy_rows[block].to(a.dtype) * _row_bias(bias2, call, block)).sum(1)
         if needs.dz:
             dz[block] = pullback(g[block] * scale[block])
-        if any(needs.weight2):
+        if any(needs.weight2) or adapters:
             g[block] = a * scale[block]  # these rows of G are spent, so s ⊙ A takes their place
 
     if needs.weights:
@@ -66,15 +78,28 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
         dw2 = needs.now_or_later("weight2", _deliver, dy_rows, g, permutation, weight2, needs.into2)
     if needs.bias2 and bias2 is not None:
         db2 = _weight_gradient(dy_rows, scale.to(x.dtype), permutation).squeeze(2).to(bias2[0].dtype)
+    if adapters and d_adapters:
+        adapters.second.write_gradients(gemms, d_adapters.second, g, dy_rows, narrow)
     del dy_rows, g
 
+    if adapters and d_adapters:
+        narrow, more_dx = adapters.first.pull_back(gemms, dz)
+        adapters.first.write_gradients(gemms, d_adapters.first, x[row_to_token], dz, narrow)
     if needs.x:
-        dx = sum_rows(_times_weight(dz, _stack(weight1, x), permutation), slot_to_row)
+        dx = _times_weight(dz, _stack(weight1, x), permutation)
+        dx = sum_rows(dx.add_(more_dx) if adapters else dx, slot_to_row)
     if any(needs.weight1):
         dw1 = needs.now_or_later("weight1", _deliver, dz, x[row_to_token], permutation, weight1, needs.into1)
     if needs.bias1 and bias1 is not None:
         db1 = _weight_gradient(dz, dz.new_ones(len(dz), 1), permutation).squeeze(2).to(bias1[0].dtype)
-    return Gradients(dx, ds, dw1, dw2, db1, db2)
+    return Gradients(dx, ds, dw1, dw2, db1, db2, d_adapters)
+
+
+def _gemms(permutation: Permutation) -> Gemms:
+    def gradient(out: Tensor, left: Tensor, right: Tensor) -> None:
+        out.copy_(_weight_gradient(left, right, permutation))
+
+    return Gemms(lambda rows, matrices: _times_weight(rows, matrices, permutation), gradient)
 
 
 def _blocks(z: Tensor) -> list[slice]:

@@ -11,6 +11,7 @@ from moekit.kernels import backends
 from moekit.kernels import permutation as in_torch
 from moekit.kernels.activations import Activation
 from moekit.kernels.eager import without_autocast
+from moekit.kernels.low_rank import Adapters
 from moekit.kernels.operands import Call, ExpertWeights, Gradients, Needs
 from moekit.kernels.permutation import Permutation, check_ids
 
@@ -24,6 +25,7 @@ class Settings(NamedTuple):
     keep_z: bool  # whether backward may follow
     into_main_grad: bool = False  # add the weights' gradients straight to Megatron's buffers, if they have any
     backlog: Backlog | None = None  # leave the weights' gradients here, to be finished after backward
+    adapters: Adapters | None = None
 
 
 def forward(
@@ -35,7 +37,7 @@ def forward(
     if expert_ids.is_cpu or sorter is in_torch:  # Triton's sort checks them on the way
         check_ids(expert_ids, num_experts, settings.num_rows)
     permutation = sorter.sort_slots(expert_ids, num_experts, settings.num_rows)
-    call = Call(x, weights, experts, permutation, settings.activation)
+    call = Call(x, weights, experts, permutation, settings.activation, settings.adapters)
     with without_autocast(x):
         y, z = backends.for_experts(settings.backend, call, settings.keep_z).forward(call, settings.keep_z)
     return y, z, permutation

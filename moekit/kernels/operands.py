@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from moekit.kernels.activations import Activation, working_dtype
+from moekit.kernels.low_rank import Adapters
 from moekit.kernels.permutation import Permutation
 
 PerExpert = Tensor | Sequence[Tensor]  # stacked along the first dimension, or one tensor per expert
@@ -69,6 +70,7 @@ class Call(NamedTuple):
     experts: ExpertWeights
     permutation: Permutation
     activation: Activation
+    adapters: Adapters | None = None
 
     def row_scale(self, dtype: torch.dtype | None = None) -> Tensor:
         """s [R, 1], by default in the working dtype."""
@@ -92,6 +94,7 @@ class Needs(NamedTuple):
     later: dict[str, Callable[[], Tensor | None]] | None = None
     # If given, the call's matrices are autocast's copies of parameters in this dtype, which their gradients may have.
     parameter_dtype: torch.dtype | None = None
+    adapters: bool = False  # whether the call has any. They all get gradients
 
     def now_or_later(self, name: str, function: Callable[..., Tensor | None], *arguments: object) -> Tensor | None:
         if self.later is None:
@@ -101,7 +104,7 @@ class Needs(NamedTuple):
 
     @property
     def dz(self) -> bool:
-        return self.x or self.bias1 or any(self.weight1)
+        return self.x or self.bias1 or self.adapters or any(self.weight1)
 
     @property
     def g(self) -> bool:
@@ -117,3 +120,4 @@ class Gradients(NamedTuple):
     weight2: Tensor | None
     bias1: Tensor | None
     bias2: Tensor | None
+    adapters: Adapters | None = None

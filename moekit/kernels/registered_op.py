@@ -4,6 +4,7 @@ A schema has no tuples and no unions, so the arguments are spread out here, and 
 graphs hold these schemas, which therefore cannot change.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -77,7 +78,7 @@ def _backward(dy: Tensor, kept: list[Tensor], *rest: Any) -> list[Tensor]:
     wanted_x, wanted_weights, _, _, wanted_bias1, wanted_bias2 = wanted
     needs = Needs(wanted_x, wanted_weights, wanted_weight1, wanted_weight2, wanted_bias1, wanted_bias2)
     call = Call(x, weights, experts, Permutation(*permutation), activation)
-    return _only(wanted, op.backward(call, z, dy, needs, backend))
+    return _only(wanted, op.backward(call, z, dy, needs, backend)[:-1])  # without the adapters'
 
 
 def _backward_shapes(dy: Tensor, kept: list[Tensor], *rest: Any) -> list[Tensor]:
@@ -85,10 +86,10 @@ def _backward_shapes(dy: Tensor, kept: list[Tensor], *rest: Any) -> list[Tensor]
     *experts_and_activation, _, wanted, _, _ = rest
     experts, _ = _gather(*experts_and_activation)
     stacks = [None if each is None else each[0].new_empty(len(each), *each[0].shape) for each in experts]
-    return _only(wanted, Gradients(x.new_empty(x.shape), weights.new_empty(weights.shape), *stacks))
+    return _only(wanted, [x.new_empty(x.shape), weights.new_empty(weights.shape), *stacks])
 
 
-def _only(wanted: list[bool], gradients: Gradients) -> list[Tensor]:
+def _only(wanted: list[bool], gradients: Sequence[Any]) -> list[Tensor]:
     return [gradient for gradient, want in zip(gradients, wanted, strict=True) if want and gradient is not None]
 
 

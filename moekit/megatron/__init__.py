@@ -4,6 +4,7 @@ from moekit.megatron.conversion.provider import moefy_provider
 from moekit.megatron.host import cpu_host, torch_fallbacks
 from moekit.megatron.installation import install
 from moekit.megatron.layer import MoELayer
+from moekit.megatron.lora import add_lora, merge_lora
 from moekit.megatron.router import Router
 from moekit.megatron.specs import (
     get_gpt_layer_local_spec,
@@ -14,10 +15,12 @@ from moekit.megatron.specs import (
 __all__ = [
     "MoELayer",
     "Router",
+    "add_lora",
     "cpu_host",
     "get_gpt_layer_local_spec",
     "get_gpt_layer_with_transformer_engine_spec",
     "install",
+    "merge_lora",
     "moefy_provider",
     "swap_moe",
     "torch_fallbacks",

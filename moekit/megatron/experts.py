@@ -6,7 +6,7 @@ would load Megatron's default optimizer checkpoints scrambled and without an err
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -16,6 +16,7 @@ from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe import experts as stock
 from torch import Tensor, nn
 
+from moekit.kernels.low_rank import Adapters
 from moekit.kernels.op import Backlog
 from moekit.kernels.operands import ExpertWeights
 from moekit.megatron import compat
@@ -39,6 +40,7 @@ class MegatronExperts(experts.Experts):
     """`linears` is the `submodules` of stock's experts. With `stock_weights` the initial weights are stock's too."""
 
     config: TransformerConfig
+    local_experts: nn.ModuleList
     stock_class: ClassVar[Any] = stock.SequentialMLP
 
     def __init__(
@@ -91,6 +93,14 @@ class MegatronExperts(experts.Experts):
                 return f"{patch} is patched"
         return self._touch_on_modules()
 
+    def is_wrapped(self) -> bool:
+        """Whether an expert or a linear is no longer of the class that it was built with."""
+        return any(
+            (owner is not self and type(owner) is not MLP)
+            or [type(getattr(owner, name)) for name in LINEARS] != self._built_types
+            for owner in self._owners()
+        )
+
     @contextmanager
     def delaying(self) -> Iterator[None]:
         """Calls made in this context leave their weights' gradients to `backward_dw`."""
@@ -121,7 +131,22 @@ class MegatronExperts(experts.Experts):
             # Or DDP would drop these gradients, in a step in which the fused op has also written to `main_grad`.
             for parameter in self.parameters():
                 vars(parameter)["zero_out_wgrad"] = True
-        return self.stock_class.forward(self, rows, counts, weights)
+        lora: Any = self._modules.get("lora")
+        with nullcontext() if lora is None else lora.as_hooks(self._owners()):
+            return self.stock_class.forward(self, rows, counts, weights)
+
+    def _read_adapters(self) -> Adapters | None:
+        lora = self._modules.get("lora")
+        return None if lora is None else lora()
+
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: tuple = (), metadata: dict | None = None) -> Any:
+        without_lora = {name: module for name, module in self._modules.items() if name != "lora"}
+        with having(self, _modules=without_lora):
+            state = super().sharded_state_dict(prefix, sharded_offsets, metadata)  # type: ignore[misc]
+        lora: Any = self._modules.get("lora")
+        if lora is not None:
+            state |= lora.sharded_state_dict(f"{prefix}lora.", sharded_offsets)
+        return state
 
     def _create_parameters(self, *shapes_and_factory: Any) -> None:
         config = self.config

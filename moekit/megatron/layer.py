@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.moe import moe_layer as stock
@@ -16,9 +15,9 @@ from megatron.core.transformer.moe.router_replay import RouterReplay
 from torch import Tensor, nn
 
 from moekit.config import MoESpec
-from moekit.distributed.placement import ExpertPlacement
 from moekit.megatron import compat
 from moekit.megatron.announcement import announce
+from moekit.megatron.building import build_experts, build_router, check_config, placement_of
 from moekit.megatron.experts import MegatronExperts
 from moekit.megatron.router import Router
 from moekit.megatron.router_slot import RouterSlot
@@ -38,6 +37,7 @@ class MoELayer(Stages, stock.MoELayer):
     It is a subclass because `TransformerLayer` recognises MoE layers by their class.
     """
 
+    router: Any  # outside code may replace it
     installed: MoESubmodules | None = None  # the options of `install`, if the layer was built in stock's place
     _announced = False
 
@@ -62,9 +62,9 @@ class MoELayer(Stages, stock.MoELayer):
             raise ValueError("moekit does not support hash-routed layers.")
         options = keeping_custom_parts(self.installed, submodules) if self.installed else as_ours(submodules, config)
         groups = pg_collection or get_default_pg_collection()
-        _check_config(config, groups)
-        router = _build_router(config, options, groups, is_mtp_layer)
-        experts = _build_experts(config, options, groups, name)
+        check_config(config, groups)
+        router = build_router(config, options, groups, is_mtp_layer)
+        experts = build_experts(config, options, groups, name)
         self._assemble(config, options, groups, router, experts, name)
         self.submodules = options
         self.groups = groups
@@ -84,7 +84,7 @@ class MoELayer(Stages, stock.MoELayer):
         self.router = router
         self.experts = experts
         self.shared_experts = None
-        placement = _placement(config, groups)
+        placement = placement_of(config, groups)
         spec = MoESpec.resolve(config, placement.ep_size)
         spec = dataclasses.replace(
             spec, dispatcher_backend=options.backend, max_rows_per_pass=options.max_rows_per_pass
@@ -239,60 +239,3 @@ def _map_padding(router: Router, args: tuple, kwargs: dict[str, Any], maps: tupl
     tokens, experts = (torch.arange(size, device=probs.device) for size in routing_map.shape)
     spread = (experts + tokens[:, None]) % len(experts) < router.config.moe_router_topk
     return probs, routing_map | (spread & padding_mask.reshape(-1, 1))
-
-
-def _build_router(
-    config: TransformerConfig, options: MoESubmodules, groups: ProcessGroupCollection, is_mtp_layer: bool
-) -> nn.Module:
-    if "router" in options.kept:
-        arguments = compat.router_arguments(is_mtp_layer=is_mtp_layer, hash_moe_layer_threshold=None)
-        return options.stock_parts().router(config=config, pg_collection=groups, **arguments)
-    return options.router(
-        config,
-        groups,
-        is_mtp_layer=is_mtp_layer,
-        per_document_loss=options.per_document_loss,
-        stock_weights=options.initial_weights == "stock",
-        bias=options.has_router_bias(config),
-        group_score=options.group_score or ("topk_sum" if options.as_stock else None),
-        backend=options.backend,
-        device=torch.device("cpu" if config.use_cpu_initialization else torch.cuda.current_device()),
-    )
-
-
-def _build_experts(
-    config: TransformerConfig, options: MoESubmodules, groups: ProcessGroupCollection, name: str | None
-) -> nn.Module:
-    if options.why_stock_experts(config):
-        count = _placement(config, groups).experts_per_rank
-        slot = options.stock_parts().experts
-        return compat.build(slot, count, config, pg_collection=groups, name=name and f"{name}.experts")
-    stock_weights = options.initial_weights == "stock"
-    return options.experts(config, groups, options.linears(), stock_weights, backend=options.backend)
-
-
-def _placement(config: TransformerConfig, groups: ProcessGroupCollection) -> ExpertPlacement:
-    return ExpertPlacement.over(config.num_moe_experts, groups.ep, groups.expt_tp)
-
-
-def _check_config(config: TransformerConfig, groups: ProcessGroupCollection) -> None:
-    """Megatron's DDP scales gradients by the groups' sizes, so a config that disagrees is an error."""
-    for field, group in (
-        ("expert_model_parallel_size", groups.ep),
-        ("tensor_model_parallel_size", groups.tp),
-        ("expert_tensor_parallel_size", groups.expt_tp),
-        ("context_parallel_size", groups.cp),
-    ):
-        if getattr(config, field) != group.size():
-            raise ValueError(
-                f"The config has {field}={getattr(config, field)}, but that process group has "
-                f"{group.size()} ranks. Give initialize_model_parallel the same size."
-            )
-    if groups.tp_ep.rank() != _placement(config, groups).rank:
-        raise ValueError('moekit needs "tp" before "ep" in the order given to initialize_model_parallel.')
-    fused_swiglu = config.bias_activation_fusion and config.activation_func is F.silu
-    if fused_swiglu and config.activation_func_clamp_value is not None and not compat.FUSED_SWIGLU_CLAMPS:
-        raise ValueError(
-            "With bias_activation_fusion, this megatron-core ignores activation_func_clamp_value for SwiGLU, "
-            "and moekit would not. Unset one of them."
-        )

@@ -34,6 +34,9 @@ class Router(router.Router, TopKRouter):
     """
 
     config: TransformerConfig
+    layer_number: int | None
+    router_replay: Any
+    topk: int
     tensor_model_parallel = False  # tells Megatron-FSDP that each rank has the whole weight
 
     def __init__(
@@ -124,9 +127,11 @@ class Router(router.Router, TopKRouter):
         self._refuse_if_lost(patch, own_boundaries is not None, options.get("expert_ids") is not None)
         say_once(f"moekit routes with Megatron's own methods, which is slower, because {patch} is patched.")
         arguments = compat.router_arguments(input_ids=input_ids, packed_seq_params=packed_seq_params)
-        maps = TopKRouter.forward(self, x, padding_mask, **arguments)
-        stock_routing.count_routes(self, *maps, padding_mask)
-        return stock_routing.as_routing(*maps, padding_mask, self.topk) if options.get("as_ids") else maps
+        probs, routing_map = TopKRouter.forward(self, x, padding_mask, **arguments)
+        stock_routing.count_routes(self, probs, routing_map, padding_mask)
+        if options.get("as_ids"):
+            return stock_routing.as_routing(probs, routing_map, padding_mask, self.topk)
+        return probs, routing_map
 
     def routing(self, logits: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """Stock's, for outside code that has logits [s, b, E] of its own."""

@@ -48,7 +48,8 @@ class RouterSlot:
         arguments = compat.router_arguments(input_ids=input_ids, packed_seq_params=packed_seq_params)
         arguments |= {name: value for name, value in options.items() if value is not None}
         if not isinstance(own, Router):
-            return as_routing(*module(x, padding, **arguments), padding, k)
+            probs, routing_map = module(x, padding, **arguments)
+            return as_routing(probs, routing_map, padding, k)
 
         say_once("moekit's router gives [tokens, experts] maps, which is slower, because it has a hook or a wrapper.")
         calls = own.calls_with_maps

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from moekit.megatron.compat import SCHEDULE_FREES_INPUTS
@@ -26,7 +26,7 @@ class Stages:
     """Micro-batches may interleave. From `dispatch` on, a stage's tensors may be detached, but not copied."""
 
     config: TransformerConfig
-    router: nn.Module
+    router: Any
     token_dispatcher: Dispatcher
 
     def _local_experts(self) -> LocalExperts:

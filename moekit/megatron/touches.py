@@ -20,7 +20,7 @@ ORIGINAL_PACKAGES = ["megatron.core", "transformer_engine", "torch", "moekit"]
 _ENGINES = ("megatron.core.distributed", "megatron_fsdp", "torch.utils.module_tracker", "moekit.")
 
 _verdicts: dict[tuple, tuple[tuple, str | None]] = {}  # with the attributes' values that each was made for
-_said: set[str] = set()
+said: set[str] = set()
 
 
 def has_hook(module: nn.Module) -> bool:
@@ -95,6 +95,6 @@ def is_original_package(name: str) -> bool:
 
 def say_once(message: str) -> None:
     """Python's own memory of a warning is lost whenever anybody changes the filters."""
-    if message not in _said:
-        _said.add(message)
+    if message not in said:
+        said.add(message)
         warnings.warn(message, stacklevel=2)

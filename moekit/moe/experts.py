@@ -11,6 +11,7 @@ from moekit.distributed.placement import ExpertPlacement
 from moekit.distributed.seeds import draw_seed, reseeded
 from moekit.kernels.activations import working_dtype
 from moekit.kernels.fused import Options, autocast_input, fused_experts
+from moekit.kernels.low_rank import Adapters
 from moekit.kernels.op import Backlog
 from moekit.kernels.operands import ExpertWeights, PerExpert
 
@@ -61,7 +62,7 @@ class Experts(nn.Module):
     def first_expert(self) -> int:
         return self.placement.local_experts.start
 
-    # Megatron keeps a module per expert, so its experts override these two.
+    # Megatron keeps a module per expert, so its experts override these three.
 
     def _create_parameters(
         self, shape1: tuple[int, int], shape2: tuple[int, int], new: Callable[..., nn.Parameter]
@@ -75,6 +76,9 @@ class Experts(nn.Module):
 
     def _read_parameters(self) -> ExpertWeights:
         return ExpertWeights(self.weight1, self.weight2, self.bias1, self.bias2)
+
+    def _read_adapters(self) -> Adapters | None:
+        return None
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -160,5 +164,6 @@ class GroupedMLP(Experts):
             offset=float(config.glu_linear_offset),
             into_main_grad=config.gradient_accumulation_fusion and hasattr(next(self.parameters()), "main_grad"),
             backlog=self._backlog,
+            adapters=self._read_adapters(),
         )
         return fused_experts(x, expert_ids, weights, self._read_parameters(), options, num_routes)

@@ -13,6 +13,7 @@ from moekit.kernels.activations import working_dtype
 from moekit.kernels.cpu import blocks, memory
 from moekit.kernels.cpu.blocks import Block
 from moekit.kernels.cpu.gemm import elementwise_dtype, gemm_dtype, multiply
+from moekit.kernels.low_rank import Gemms
 from moekit.kernels.operands import Call, Gradients, Needs, PerExpert
 
 Share = tuple[Block, Tensor] | None  # with the rows [n, H] to add to the block's tokens
@@ -39,6 +40,8 @@ def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
             multiply(own_z, own_x, weight1[expert].T)
             if bias1 is not None:
                 own_z.add_(bias1[expert])
+        if call.adapters:
+            z += call.adapters.first.term(_gemms(block), rows)
         if keep_z and not in_place:
             block.write(all_z, z)
 
@@ -46,6 +49,8 @@ def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
         for expert, out, own_scaled in block.split(rows, scaled):  # X is spent, so the output takes its place
             multiply(out, own_scaled, weight2[expert].T)
         rows = rows.to(y.dtype)
+        if call.adapters:
+            rows += call.adapters.second.term(_gemms(block), scaled)
         if bias2 is not None:
             for expert, out, own_scale in block.split(rows, scale):
                 out.addcmul_(own_scale, bias2[expert])
@@ -70,6 +75,8 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
     db2 = new_stack(bias2, needs.bias2)
     into1 = dw1 if needs.into1 is None else needs.into1
     into2 = dw2 if needs.into2 is None else needs.into2
+    adapters = call.adapters
+    d_adapters = adapters and adapters.zeros()
 
     def work(block: Block) -> Share:
         tokens = block.tokens
@@ -79,6 +86,10 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
         g = a.new_empty(a.shape)
         for expert, own_g, own_dy in block.split(g, rows) if needs.g else ():
             multiply(own_g, own_dy, weight2[expert])
+        if adapters and d_adapters:
+            narrow, more_g = adapters.second.pull_back(_gemms(block), rows)
+            adapters.second.write_gradients(_gemms(block), d_adapters.second, (a * scale).to(dtype), rows, narrow)
+            g += more_g
         own_ds = torch.sum(g * a, 1, dtype=wide) if needs.weights else a.new_zeros(len(a), dtype=wide)
         if bias2 is not None:
             for expert, own_dy, own_scale, from_bias in block.split(rows.to(wide), scale.to(wide), own_ds):
@@ -94,7 +105,10 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
             return None
 
         dz = pullback(g.mul_(scale)).to(dtype)
-        rows = rows if into1 is None else x.index_select(0, tokens).to(dtype)
+        rows = rows if into1 is None and not adapters else x.index_select(0, tokens).to(dtype)
+        if adapters and d_adapters:
+            narrow, more_dx = adapters.first.pull_back(_gemms(block), dz)
+            adapters.first.write_gradients(_gemms(block), d_adapters.first, rows, dz, narrow)
         for expert, own_dz, own_x in block.split(dz, rows):
             if db1 is not None:
                 db1[expert] = own_dz.sum(0, dtype=wide)
@@ -102,11 +116,27 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
                 multiply(into1[expert], own_dz.T, own_x, accumulate=dw1 is None)
             if needs.x:
                 multiply(own_x, own_dz, weight1[expert])  # X is spent, so dX takes its place
-        return (block, rows.to(wide)) if needs.x else None
+        if not needs.x:
+            return None
+        return block, rows.to(wide).add_(more_dx) if adapters else rows.to(wide)
 
     blocks.run(work, partial(_add_share, dx), all_blocks, call)
     ds = ds[call.permutation.slot_to_row].to(call.weights.dtype)  # -1 reads the zero at the end
-    return Gradients(None if dx is None else memory.cast(dx, x.dtype), ds, dw1, dw2, db1, db2)
+    return Gradients(None if dx is None else memory.cast(dx, x.dtype), ds, dw1, dw2, db1, db2, d_adapters)
+
+
+def _gemms(block: Block) -> Gemms:
+    def times(rows: Tensor, matrices: Tensor) -> Tensor:
+        product = rows.new_empty(len(rows), matrices.shape[2])
+        for expert, out, own in block.split(product, rows):
+            multiply(out, own, matrices[expert])
+        return product
+
+    def gradient(out: Tensor, left: Tensor, right: Tensor) -> None:
+        for expert, own_left, own_right in block.split(left, right):
+            multiply(out[expert], own_left.T, own_right)
+
+    return Gemms(times, gradient)
 
 
 def _zero_sums(x: Tensor) -> Tensor:

@@ -9,11 +9,13 @@ from torch import Tensor
 from moekit.kernels import dispatch, permutation, routing, totals
 from moekit.kernels.cases import Case, DispatchCase, ExpertsCase, RoutingCase, RowsCase, SortingCase, TotalsCase
 from moekit.kernels.comparison import ROUNDING, compare
+from moekit.kernels.low_rank import Adapter, Gemms
 from moekit.kernels.operands import Call, ExpertWeights, PerExpert
 from moekit.kernels.triton import dispatch as dispatch_kernels
 from moekit.kernels.triton import route, rows, sort, tiles
 from moekit.kernels.triton import totals as totals_kernels
 from moekit.kernels.triton.down_backward import down_backward, down_backward_in_torch
+from moekit.kernels.triton.low_rank import narrow_gemms
 from moekit.kernels.triton.plan import Plan, plan_tiles, plan_tiles_in_torch
 from moekit.kernels.triton.project import project, project_in_torch
 from moekit.kernels.triton.up import up, up_in_torch
@@ -178,9 +180,30 @@ def _call(case: ExpertsCase, draw: _Draw) -> Call:
 
 def _forward(case: ExpertsCase, call: Call, plan: Plan, draw: _Draw) -> Iterator[Pair]:
     scaled = draw.normal(case.dtype, sum(_GROUP_SIZES), case.width)
-    _, weight2, _, bias2 = call.experts
-    yield _pair("up", up, up_in_torch, call, plan, case.keep_z)
+    weight1, weight2, _, bias2 = call.experts
+    more_z = draw.normal(case.dtype, len(scaled), len(weight1[0])) if case.rank else None
+    yield _pair("up", up, up_in_torch, call, plan, case.keep_z, more_z)
     yield _pair("down", project, project_in_torch, scaled, weight2, False, bias2, call.weights, plan)
+    if case.rank:
+        yield _adapter(case, call, draw)
+
+
+def _adapter(case: ExpertsCase, call: Call, draw: _Draw) -> Pair:
+    """Its forward and backward pass."""
+    experts = len(_GROUP_SIZES)
+    a = draw.normal(case.dtype, experts, case.rank, case.hidden, scale=case.hidden**-0.5)
+    b = draw.normal(case.dtype, experts, case.width, case.rank, scale=case.rank**-0.5)
+    x, grad = (draw.normal(case.dtype, sum(_GROUP_SIZES), width) for width in (case.hidden, case.width))
+
+    def run(gemms: Gemms) -> tuple[Tensor, ...]:
+        adapter = Adapter(a, b)
+        gradients = Adapter(torch.empty_like(a), torch.empty_like(b))
+        narrow, dx = adapter.pull_back(gemms, grad)
+        adapter.write_gradients(gemms, gradients, x, grad, narrow)
+        return adapter.term(gemms, x), dx, *gradients
+
+    twins = narrow_gemms(call, project_in_torch, weight_gradient_in_torch)
+    return Pair("adapter", lambda: run(narrow_gemms(call)), lambda: run(twins))
 
 
 def _backward(case: ExpertsCase, call: Call, plan: Plan, draw: _Draw) -> Iterator[Pair]:
@@ -188,7 +211,8 @@ def _backward(case: ExpertsCase, call: Call, plan: Plan, draw: _Draw) -> Iterato
     row_to_slot = plan.permutation.row_to_slot
     z, scaled = (draw.normal(case.dtype, len(row_to_slot), width) for width in (len(weight1[0]), case.width))
     dy = Rows(draw.normal(case.dtype, *call.x.shape), row_to_slot)
-    yield _pair("down backward", down_backward, down_backward_in_torch, call, z, dy.tensor, plan, case.needs_g)
+    more_g = draw.normal(case.dtype, *scaled.shape) if case.rank else None
+    yield _pair("down backward", down_backward, down_backward_in_torch, call, z, dy.tensor, plan, case.needs_g, more_g)
     yield _pair("dX", project, project_in_torch, z, weight1, True, None, call.weights, plan)
 
     def gradient(function: Callable[..., None], start: Tensor, left: Rows, right: Rows) -> Callable[[], Tensor]:

@@ -14,14 +14,22 @@ from moekit.kernels.triton.gemm import half, times_matrix, weight_loads
 from moekit.kernels.triton.plan import Plan, count_turns, find_tile, launch_over_tiles, tile_rows
 from moekit.kernels.triton.portable import cdiv, launch, rounded, steps
 from moekit.kernels.triton.stack import Stack, load_bias, stack_of
+from moekit.kernels.triton.tiles import ALL_REGISTERS
 
 _SLOTS = 256  # per program of the last sum
 
 
-def down_backward(call: Call, z: Tensor, dy: Tensor, plan: Plan, needs_g: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """dZ like `z`, ds [T, k] and `s ⊙ A` [R, F]. Without `needs_g` the GEMM is skipped, and only the last holds."""
+def down_backward(
+    call: Call, z: Tensor, dy: Tensor, plan: Plan, needs_g: bool, more_g: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """dZ like `z`, ds [T, k] and `s ⊙ A` [R, F]. Without `needs_g` the GEMM is skipped, and only the last holds.
+
+    `more_g` is an adapter's part of G.
+    """
     experts = call.experts
     tile = plan.tiling.down_backward
+    if more_g is not None:
+        tile = tile._replace(registers=ALL_REGISTERS)
     hidden, width = shape_of_one(experts.weight2)
     blocks = cdiv(width, tile.columns)
     dz = z.new_empty(z.shape if needs_g else 0)
@@ -38,6 +46,7 @@ def down_backward(call: Call, z: Tensor, dy: Tensor, plan: Plan, needs_g: bool) 
         call.weights,
         weight2,
         stack_of(experts.bias2, dy.dtype),
+        more_g,
         dz,
         ds_parts,
         scaled,
@@ -62,7 +71,7 @@ def _sum_by_slot(parts: Tensor, plan: Plan) -> Tensor:
 
 
 def down_backward_in_torch(
-    call: Call, z: Tensor, dy: Tensor, plan: Plan, needs_g: bool
+    call: Call, z: Tensor, dy: Tensor, plan: Plan, needs_g: bool, more_g: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     _, weight2, _, bias2 = call.experts
     permutation = plan.permutation
@@ -72,7 +81,7 @@ def down_backward_in_torch(
     g = a.new_zeros(a.shape)
     ds = a.new_zeros(call.weights.numel())
     for expert, rows in enumerate(permutation.group_rows() if needs_g else []):
-        g[rows] = gathered[rows] @ weight2[expert].double()
+        g[rows] = gathered[rows] @ weight2[expert].double() + (0 if more_g is None else more_g[rows])
         from_bias = 0 if bias2 is None else gathered[rows] @ bias2[expert].double()
         ds[permutation.row_to_slot[rows]] = (g[rows] * a[rows]).sum(1) + from_bias
     dz = pullback(g * scale).to(z.dtype) if needs_g else z.new_empty(0)
@@ -88,6 +97,7 @@ def _down_backward(
     weights: tl.tensor,
     weight2: Stack,
     bias2: Stack,
+    more_g: "tl.tensor | None",
     dz_out: tl.tensor,
     ds_parts: tl.tensor,
     scaled_out: tl.tensor,
@@ -134,6 +144,8 @@ def _down_backward(
                 tl.store(scaled_out + rows[:, None] * width + units, rounded(a * scale, z), real)
                 if weight2.base is not None:
                     g = half(half(product, part // 2), part % 2)
+                    if more_g is not None:
+                        g += tl.load(more_g + rows[:, None] * width + units, real, other=0).to(tl.float32)
                     ds += tl.sum(g * a, 1)
                     tl.store(dz_out + in_z, rounded(g * scale * slope, z), real)
                     if HALVES == 2:

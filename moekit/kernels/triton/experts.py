@@ -3,10 +3,12 @@
 from torch import Tensor
 
 from moekit.kernels import eager
+from moekit.kernels.low_rank import Adapters
 from moekit.kernels.operands import Call, Gradients, Needs, PerExpert, dtype_of, shape_of_one
 from moekit.kernels.permutation import Permutation
 from moekit.kernels.triton.choice import choose_tiling
 from moekit.kernels.triton.down_backward import down_backward
+from moekit.kernels.triton.low_rank import narrow_gemms
 from moekit.kernels.triton.plan import Plan, plan_tiles
 from moekit.kernels.triton.project import project
 from moekit.kernels.triton.rows import sum_rows
@@ -17,8 +19,14 @@ from moekit.kernels.triton.weight_gradient import Rows, bias_gradient, weight_gr
 
 def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
     call, plan = _prepare(call)
-    z, scaled = up(call, plan, keep_z)
+    adapters = call.adapters
+    gemms = adapters and narrow_gemms(call)
+    more_z = adapters.first.term(gemms, _sorted(call.x, plan)) if adapters and gemms else None
+    z, scaled = up(call, plan, keep_z, more_z)
+    del more_z
     rows = project(scaled, call.experts.weight2, False, call.experts.bias2, call.weights, plan)
+    if adapters and gemms:
+        rows += adapters.second.term(gemms, scaled)
     return sum_rows(rows, plan.permutation.slot_to_row), z
 
 
@@ -29,8 +37,12 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
     call, plan = _prepare(call)
     row_to_slot, slot_to_row, _ = plan.permutation
     dx = dw1 = dw2 = db1 = db2 = None
+    d_adapters = more_dx = None
 
-    dz, ds, scaled = down_backward(call, z.contiguous(), dy, plan, needs.g)
+    if call.adapters:
+        dz, ds, scaled, more_dx, d_adapters = _down_backward_with_adapters(call, call.adapters, z, dy, plan)
+    else:
+        dz, ds, scaled = down_backward(call, z.contiguous(), dy, plan, needs.g)
     if any(needs.weight2):
         dw2 = needs.now_or_later(
             "weight2", _weight_gradient, weight2, needs, needs.into2, Rows(dy, row_to_slot), Rows(scaled), plan
@@ -40,14 +52,35 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
     del scaled
 
     if needs.x:
-        dx = sum_rows(project(dz, weight1, True, None, call.weights, plan), slot_to_row)
+        dx = project(dz, weight1, True, None, call.weights, plan)
+        dx = sum_rows(dx if more_dx is None else dx.add_(more_dx), slot_to_row)
     if any(needs.weight1):
         dw1 = needs.now_or_later(
             "weight1", _weight_gradient, weight1, needs, needs.into1, Rows(dz), Rows(call.x, row_to_slot), plan
         )
     if needs.bias1 and bias1 is not None:
         db1 = bias_gradient(Rows(dz), None, plan).to(bias1[0].dtype)
-    return Gradients(dx, ds.to(ds_dtype), dw1, dw2, db1, db2)
+    return Gradients(dx, ds.to(ds_dtype), dw1, dw2, db1, db2, d_adapters)
+
+
+def _down_backward_with_adapters(
+    call: Call, adapters: Adapters, z: Tensor, dy: Tensor, plan: Plan
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Adapters]:
+    """`down_backward`'s results, then the first adapter's part of dX [R, H], and the adapters' gradients."""
+    gemms = narrow_gemms(call)
+    gradients = adapters.zeros()
+    dy_rows = _sorted(dy, plan)
+    narrow, more_g = adapters.second.pull_back(gemms, dy_rows)
+    dz, ds, scaled = down_backward(call, z.contiguous(), dy, plan, True, more_g)
+    adapters.second.write_gradients(gemms, gradients.second, scaled, dy_rows, narrow)
+    del dy_rows, more_g
+    narrow, more_dx = adapters.first.pull_back(gemms, dz)
+    adapters.first.write_gradients(gemms, gradients.first, _sorted(call.x, plan), dz, narrow)
+    return dz, ds, scaled, more_dx, gradients
+
+
+def _sorted(tokens: Tensor, plan: Plan) -> Tensor:
+    return tokens.index_select(0, plan.permutation.row_to_token())
 
 
 def _prepare(call: Call) -> tuple[Call, Plan]:

@@ -14,12 +14,12 @@ from moekit.kernels.triton.stack import Stack, load_bias, stack_of
 from moekit.kernels.triton.tiles import ALL_REGISTERS
 
 
-def up(call: Call, plan: Plan, keep_z: bool) -> tuple[Tensor, Tensor]:
-    """Z [R, 2F or F], which has no rows unless `keep_z`, and `s ⊙ A` [R, F]."""
+def up(call: Call, plan: Plan, keep_z: bool, more_z: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Z [R, 2F or F], which has no rows unless `keep_z`, and `s ⊙ A` [R, F]. `more_z` is an adapter's part of Z."""
     x = call.x
     experts = call.experts
     tile = plan.tiling.up
-    if not call.activation.gated:  # twice as many activations to a tile, which would spill from half an SM
+    if not call.activation.gated or more_z is not None:  # more values to a tile, which would spill from half an SM
         tile = tile._replace(registers=ALL_REGISTERS)
     row_to_slot = plan.permutation.row_to_slot
     hidden, width = shape_of_one(experts.weight2)
@@ -36,6 +36,7 @@ def up(call: Call, plan: Plan, keep_z: bool) -> tuple[Tensor, Tensor]:
         call.weights,
         weight1,
         stack_of(experts.bias1, x.dtype),
+        more_z,
         z if keep_z else None,
         scaled,
         row_to_slot,
@@ -50,7 +51,7 @@ def up(call: Call, plan: Plan, keep_z: bool) -> tuple[Tensor, Tensor]:
     return z, scaled
 
 
-def up_in_torch(call: Call, plan: Plan, keep_z: bool) -> tuple[Tensor, Tensor]:
+def up_in_torch(call: Call, plan: Plan, keep_z: bool, more_z: Tensor | None = None) -> tuple[Tensor, Tensor]:
     x = call.x
     weight1, _, bias1, _ = call.experts
     permutation = plan.permutation
@@ -58,7 +59,8 @@ def up_in_torch(call: Call, plan: Plan, keep_z: bool) -> tuple[Tensor, Tensor]:
     z = x.new_zeros(len(gathered), len(weight1[0]))
     for expert, rows in enumerate(permutation.group_rows()):
         bias = None if bias1 is None else bias1[expert].double()
-        z[rows] = torch.nn.functional.linear(gathered[rows], weight1[expert].double(), bias)
+        product = torch.nn.functional.linear(gathered[rows], weight1[expert].double(), bias)
+        z[rows] = product if more_z is None else product + more_z[rows]
     return z if keep_z else z[:0], (call.activation(z) * call.row_scale()).to(x.dtype)
 
 
@@ -70,6 +72,7 @@ def _up(
     weights: tl.tensor,
     weight1: Stack,
     bias1: Stack,
+    more_z: "tl.tensor | None",
     z_out: "tl.tensor | None",
     scaled_out: tl.tensor,
     row_to_slot: tl.tensor,
@@ -101,6 +104,10 @@ def _up(
             if bias1.base is not None:
                 columns, real_columns = block_columns(block, width, COLUMNS, HALVES)
                 z += load_bias(bias1, expert, columns, real_columns)[None, :]
+            if more_z is not None:
+                columns, real_columns = block_columns(block, width, COLUMNS, HALVES)
+                places = more_z + (rows[:, None] * (HALVES * width) + columns[None, :])
+                z += tl.load(places, real_rows[:, None] & real_columns[None, :], other=0).to(tl.float32)
             z = rounded(z, x)  # before the activation, so that backward recomputes the same A
 
             for side in tl.static_range(2 // HALVES):  # a whole tile of A would not fit in the registers

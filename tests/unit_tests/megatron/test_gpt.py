@@ -11,7 +11,7 @@ from megatron.core.tensor_parallel import RowParallelLinear
 
 import moekit
 from moekit.megatron.compat import IS_NEW
-from tests.megatron_setup import SEQUENCE, Training, build_gpt, count_calls, make_config, start
+from tests.megatron_setup import SEQUENCE, Training, build_gpt, count_calls, make_config, slow_paths, start
 from tests.ranks import run_on
 from tests.tensors import assert_near
 
@@ -28,6 +28,7 @@ def _three_steps(ep, pp, fields, options, fusion=False, layout=None, **swap):
     calls = count_calls(ours) if "recompute_granularity" in fields else None
     for step in range(3):
         assert_near(trainings[0].step(step), trainings[1].step(step), dtype, f"step {step}")
+    assert slow_paths() == []
     if calls is not None:
         assert calls["router"] == 2 * 3 * 2 * len(ours.decoder.layers)  # twice in each of 3 steps of 2 micro-batches
     biases = [{name: each for name, each in gpt.named_buffers() if "expert_bias" in name} for gpt in (ours, stock)]

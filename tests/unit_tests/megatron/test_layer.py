@@ -14,7 +14,7 @@ import moekit
 from moekit.megatron import MoELayer, get_gpt_layer_local_spec, swap_moe
 from moekit.megatron.compat import pop_logged_losses
 from tests.crossings import exhaustive
-from tests.megatron_setup import build_layer, make_config, start, stock_spec
+from tests.megatron_setup import build_layer, make_config, slow_paths, start, stock_spec
 from tests.ranks import device, run_on
 from tests.tensors import assert_near, gradients, randn
 
@@ -94,6 +94,7 @@ def _compare(ep, fields, kind, seed):
     shape = (9 + uneven * dist.get_rank(), 2, fields["hidden_size"])
     x, dy = randn(*shape), randn(*shape)
     assert_near(run(ours, x, dy), run(stock, x, dy))
+    assert slow_paths() == []
     return isinstance(ours, MoELayer) and not isinstance(stock, MoELayer)
 
 

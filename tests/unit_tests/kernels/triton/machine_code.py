@@ -22,6 +22,7 @@ from moekit.cli.tune.problem import Problem
 from moekit.cli.tune.trials import Trial
 from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels.activations import Activation
+from moekit.kernels.low_rank import Adapters
 from moekit.kernels.operands import Call, ExpertWeights, Needs
 from moekit.kernels.routing import TopKGradients, TopKRule
 from moekit.kernels.triton import choice, dispatch, experts, route, rows, sort, tiles, totals
@@ -48,7 +49,16 @@ def shifted(like, shift):
 
 
 def run_experts(
-    tokens, dtype, hidden=1536, width=256, activation=("silu", True), megatron=False, tf32=False, shift=0, load=1000
+    tokens,
+    dtype,
+    hidden=1536,
+    width=256,
+    activation=("silu", True),
+    megatron=False,
+    tf32=False,
+    shift=0,
+    load=1000,
+    rank=0,
 ):
     """With `megatron`: a tensor per expert, biases, and gradients added to fp32 buffers.
 
@@ -64,6 +74,9 @@ def run_experts(
     parameters = ExpertWeights(*(map(list, stacks) if megatron else stacks))
     x = torch.empty(tokens, hidden, dtype=dtype)
     call = Call(x, torch.empty(tokens, k), parameters, order, Activation(*activation))
+    if rank:
+        shapes = [(rank, hidden), (z_width, rank), (rank, width), (hidden, rank)]
+        call = call._replace(adapters=Adapters.of(*(torch.empty(count, *shape, dtype=dtype) for shape in shapes)))
     with patch.object(tiles, "allows_tf32", lambda: tf32), patch.object(choice, "rows_per_expert", lambda *_: load):
         y, z = experts.forward(call, keep_z=True)
         experts.backward(call, z, y, Needs(True, True, [True] * count, [True] * count, megatron, megatron, *into))
@@ -130,6 +143,7 @@ CONFIGURATIONS = {
     "bf16, few rows": (run_experts, {"dtype": torch.bfloat16, "load": 1}),
     "bf16, no gate": (run_experts, {"dtype": torch.bfloat16, "activation": ("gelu", False), "megatron": True}),
     "bf16, clamped": (run_experts, {"dtype": torch.bfloat16, "activation": ("quick_gelu", True, 7.0, 1.0)}),
+    "bf16, adapters": (run_experts, {"dtype": torch.bfloat16, "rank": 16}),
     "fp32": (run_experts, {"dtype": torch.float32, "megatron": True}),
     "tf32": (run_experts, {"dtype": torch.float32, "activation": ("squared_relu", False), "tf32": True}),
     "unaligned fp16": (run_experts, {"dtype": torch.float16, "hidden": 1001, "width": 250, "megatron": True}),

@@ -26,6 +26,7 @@ SHAPES = [
     ExpertsCase(FP32, 32, 24, 2, Activation("quick_gelu", True, clamp=0.75, offset=1.0)),
     ExpertsCase(BF16, 32, 16, aligned=False, per_expert=True),
     ExpertsCase(FP16, 32, 16, parameter_dtype=FP32),
+    ExpertsCase(BF16, 32, 16, per_expert=True, rank=5),
     ExpertsCase(BF16, 80, 48, per_expert=True, biases=(True, True), tiling=PERSISTENT),
     ExpertsCase(FP16, 16, 16, transposed=(True, True), tiling=PERSISTENT),
     ExpertsCase(FP32, 80, 48, 1, Activation("squared_relu", False), (True, False), transposed=(True, True)),

@@ -1,0 +1,162 @@
+"""LoRA on all routed experts, which stays inside the fused op. kernels/low_rank.py has the algebra."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
+from megatron.core.transformer.moe import moe_layer as stock
+from torch import Tensor, nn
+
+from moekit.config import check_count
+from moekit.distributed.seeds import draw_seed
+from moekit.kernels.low_rank import Adapters
+from moekit.megatron.experts import LINEARS, MegatronExperts
+from moekit.moe.experts import GroupedMLP
+
+Model = nn.Module | Iterable[nn.Module]  # one model, or a rank's virtual stages
+# The dimension of each parameter that expert tensor parallelism splits. The other two are whole on each of its ranks.
+_SPLIT_DIMS = {"fc1_b": 2, "fc2_a": 2}
+
+
+def add_lora(model: Model, rank: int, alpha: float | None = None) -> None:
+    """Freeze the routed experts, and give both linears of each an adapter `alpha / rank · B·A`, with B at zero.
+
+    Call it after loading the weights, and before building DDP and the optimizer. `alpha` is by default `rank`.
+    """
+    check_count("rank", rank)
+    alpha = rank if alpha is None else alpha
+    if isinstance(alpha, bool) or not isinstance(alpha, int | float) or not 0 < alpha < math.inf:
+        raise ValueError(f"alpha must be a positive number, but is {alpha!r}.")
+    found = _experts_of(model)
+    for name, experts in found:
+        if "lora" in experts._modules:
+            raise ValueError(f"{name} has adapters already. Call merge_lora first.")
+        if any(hasattr(each, "main_grad") for each in experts.parameters()):
+            raise ValueError("Call add_lora before wrapping the model in DDP, which would not train later adapters.")
+    for _, experts in found:
+        experts.lora = ExpertLoRA(experts, rank, alpha)
+        for parameter in _own_parameters(experts):
+            parameter.requires_grad_(False)
+
+
+@torch.no_grad()
+def merge_lora(model: Model) -> None:
+    """Add the adapters to the experts' weights, and remove them. The model has stock's parameters again."""
+    found = _experts_of(model)
+    if missing := [name for name, experts in found if "lora" not in experts._modules]:
+        raise ValueError(f"{missing[0]} has no adapters from add_lora to merge.")
+    for _, experts in found:
+        matrices = experts._read_parameters()[:2]
+        for weights, adapter in zip(matrices, experts.lora(torch.float32), strict=True):
+            for weight, a, b in zip(weights, *adapter, strict=True):
+                weight.copy_(weight + b @ a)  # rounded once
+        trained = experts.lora.trained_before
+        del experts.lora
+        for parameter, trains in zip(_own_parameters(experts), trained, strict=True):
+            parameter.requires_grad_(trains)
+
+
+class ExpertLoRA(nn.Module):
+    """This rank's adapters, stacked over its experts. `fc1_b` is [E, gate and up, F, r]."""
+
+    def __init__(self, experts: MegatronExperts, rank: int, alpha: float) -> None:
+        super().__init__()
+        spec = experts.spec
+        self.placement = placement = experts.placement
+        self.groups = experts.groups
+        self.scale = alpha / rank
+        self.trained_before = [parameter.requires_grad for parameter in _own_parameters(experts)]
+        like = experts._read_parameters().weight1[0]
+        count = placement.experts_per_rank
+        width = spec.expert_width // placement.tp_size
+        self.fc1_a = nn.Parameter(self._draw(rank, spec.hidden_size).to(like))
+        self.fc1_b = nn.Parameter(like.new_zeros(count, 1 + spec.gated, width, rank))
+        whole = self._draw(rank, spec.expert_width)
+        self.fc2_a = nn.Parameter(whole.chunk(placement.tp_size, dim=2)[placement.tp_rank].contiguous().to(like))
+        self.fc2_b = nn.Parameter(like.new_zeros(count, spec.hidden_size, rank))
+        for name, parameter in self.named_parameters():
+            vars(parameter).update(
+                allreduce=vars(like)["allreduce"],
+                # The gradient's norm counts a parameter without this mark on only one tensor-parallel rank.
+                tensor_model_parallel=name in _SPLIT_DIMS or placement.tp_size == 1,
+                partition_dim=_SPLIT_DIMS.get(name, -1),
+                partition_stride=1,
+            )
+
+    def _draw(self, rank: int, inputs: int) -> Tensor:
+        """As `nn.Linear` draws. An expert's values depend on the seed and its global id, and not on the layout."""
+        seed = draw_seed()
+        generators = (torch.Generator().manual_seed(seed + expert) for expert in self.placement.local_experts)
+        values = [torch.rand(rank, inputs, generator=generator, device="cpu") for generator in generators]
+        return (torch.stack(values) * 2 - 1) / math.sqrt(inputs)
+
+    def forward(self, dtype: torch.dtype | None = None) -> Adapters:
+        """Parameters must be read through a call, in which Megatron's DDP waits for their fresh values."""
+        if hasattr(self.fc1_a, "__fsdp_param__"):
+            raise ValueError("Megatron-FSDP knows only parameters of one expert each, and not add_lora's. Use DDP.")
+        fc1_a, fc1_b, fc2_a, fc2_b = (
+            each.to(dtype or each.dtype) for each in (self.fc1_a, self.fc1_b, self.fc2_a, self.fc2_b)
+        )
+        if self.placement.tp_size > 1:  # each rank has only its slice's part of these two gradients
+            fc1_a, fc2_b = (copy_to_tensor_model_parallel_region(each, self.groups.expt_tp) for each in (fc1_a, fc2_b))
+        return Adapters.of(fc1_a, fc1_b.flatten(1, 2) * self.scale, fc2_a, fc2_b * self.scale)
+
+    @contextmanager
+    def as_hooks(self, owners: list[nn.Module]) -> Iterator[None]:
+        """For a call that goes through stock's linears. Other hooks come later, and see the adapted outputs."""
+        with ExitStack() as handles:
+            for name, adapter in zip(LINEARS, self(), strict=True):
+                pairs = list(zip(adapter.a.unbind(), adapter.b.unbind(), strict=True))
+                share = len(pairs) // len(owners)
+                for index, owner in enumerate(owners):
+                    hook = partial(_add_terms, pairs[index * share : (index + 1) * share])
+                    handles.enter_context(getattr(owner, name).register_forward_hook(hook, prepend=True))
+            yield
+
+    def sharded_state_dict(self, prefix: str, sharded_offsets: tuple) -> dict[str, ShardedTensor]:
+        placement = self.placement
+        first = len(sharded_offsets)
+        state = {}
+        for name, parameter in self.named_parameters():
+            offsets = [*sharded_offsets, (first, placement.ep_rank, placement.ep_size)]
+            if name in _SPLIT_DIMS:
+                offsets.append((first + _SPLIT_DIMS[name], placement.tp_rank, placement.tp_size))
+            replica = (0, 0 if name in _SPLIT_DIMS else placement.tp_rank, self.groups.expt_dp.rank())
+            state[prefix + name] = ShardedTensor.from_rank_offsets(
+                prefix + name, parameter, *offsets, replica_id=replica, prepend_axis_num=first
+            )
+        return state
+
+
+def _add_terms(pairs: list[tuple[Tensor, Tensor]], linear: nn.Module, args: tuple, output: tuple) -> tuple:
+    """A linear of one expert takes rows. One of several experts also takes their counts."""
+    parts = args[0].split([int(count) for count in args[1]]) if len(pairs) > 1 else args[:1]
+    terms = [F.linear(F.linear(rows, a), b) for rows, (a, b) in zip(parts, pairs, strict=True)]
+    return output[0] + torch.cat(terms), *output[1:]
+
+
+def _own_parameters(experts: MegatronExperts) -> list[Any]:
+    return [tensor for tensors in experts._read_parameters().as_lists() for tensor in tensors]
+
+
+def _experts_of(model: Model) -> list[tuple[str, Any]]:
+    """By their layers' names. Only a pipeline stage may have none."""
+    parts = [model] if isinstance(model, nn.Module) else list(model)
+    modules = [pair for part in parts for pair in part.named_modules()]
+    found = [(name or "The layer", each.experts) for name, each in modules if isinstance(each, stock.MoELayer)]
+    for name, experts in found:
+        if not isinstance(experts, MegatronExperts) or not isinstance(experts, GroupedMLP):
+            kind = f"{type(experts).__module__}.{type(experts).__name__}"
+            raise ValueError(f"LoRA in the fused op needs moekit's fused experts, but {name} has {kind}.")
+        if experts.is_wrapped():
+            raise ValueError(f"{name} has wrappers on its experts. Leave those linears out of other adapters' targets.")
+    stages = (getattr(getattr(each, "config", None), "pipeline_model_parallel_size", 1) for _, each in modules)
+    if not found and max(stages, default=1) == 1:
+        raise ValueError("The model has no MoE layer, and so no experts for LoRA.")
+    return found

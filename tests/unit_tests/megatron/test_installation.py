@@ -1,0 +1,177 @@
+"""`install`: Megatron builds moekit's layer from its own specs."""
+
+import copy
+import dataclasses
+import io
+import os
+import warnings
+from contextlib import redirect_stdout
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, get_cuda_rng_tracker
+from megatron.core.transformer.mlp import MLPSubmodules
+from megatron.core.transformer.moe import experts as stock_experts
+from megatron.core.transformer.moe import moe_layer as stock
+from megatron.core.transformer.moe.router import TopKRouter
+from megatron.core.transformer.spec_utils import ModuleSpec
+
+from moekit.megatron import MoELayer, Router, announcement, install, swap_moe
+from moekit.megatron.compat import IS_NEW
+from tests.megatron_setup import Training, build_gpt, build_layer, make_config, slow_paths, start, stock_spec
+from tests.ranks import run_on
+from tests.tensors import assert_near, randn
+from tests.unit_tests.megatron.test_gpt import DEEPSEEK, FIELDS
+from tests.unit_tests.megatron.test_layer import run
+from tests.unit_tests.megatron.test_outside_code import changing, doubled
+from tests.unit_tests.megatron.test_specs import spec_with
+
+
+def printed_by(function):
+    announcement.said.clear()
+    with redirect_stdout(io.StringIO()) as output:
+        function()
+    return [line.partition(" | ")[2] for line in output.getvalue().splitlines() if line.startswith("moekit")]
+
+
+def _from_the_same_seed(layout, fields):
+    def build():
+        start(**layout, seed=5)
+        gpt = build_gpt(make_config(layout["ep"], **FIELDS | fields), ours=False)
+        return gpt, [torch.get_rng_state(), *get_cuda_rng_tracker().get_states().values()]
+
+    with install():
+        ours, our_streams = build()
+    theirs, their_streams = build()
+    kinds = [{type(each) for each in gpt.modules() if isinstance(each, stock.MoELayer)} for gpt in (ours, theirs)]
+    assert kinds in ([{MoELayer}, {stock.MoELayer}], [set(), set()])
+    assert vars(ours.config).keys() == vars(theirs.config).keys()
+    assert all(map(torch.equal, ours.parameters(), theirs.parameters()))
+    assert all(map(torch.equal, our_streams, their_streams))
+    trainings = [Training(gpt) for gpt in (ours, theirs)]
+    lines = printed_by(lambda: [assert_near(*(each.step(step) for each in trainings)) for step in range(2)])
+    assert slow_paths() == []
+    return lines
+
+
+@pytest.mark.parametrize(
+    ("layout", "fields", "printer", "dispatcher"),
+    [
+        ({"ep": 2}, {"mtp_num_layers": 1}, 0, "all-to-all"),
+        ({"ep": 1, "tp": 2}, DEEPSEEK | {"use_cpu_initialization": False}, 0, "all-to-all"),
+        ({"ep": 1, "pp": 2}, {"moe_layer_freq": [0, 1]}, 1, "local"),
+    ],
+    ids=["mtp", "drawn on the device", "a dense first stage"],
+)
+def test_a_model_starts_and_trains_as_stocks_and_one_rank_names_its_parts(layout, fields, printer, dispatcher):
+    lines = run_on(2, _from_the_same_seed, layout, fields)
+    (line,) = lines.pop(printer)
+    assert line.startswith(
+        f"router: moekit's | dispatcher: moekit's, {dispatcher} | experts: moekit's, fused | back end"
+    )
+    assert lines == [[]]
+
+
+class NegatedRouter(TopKRouter):
+    def gating(self, x):
+        return -super().gating(x)
+
+
+class DoubledLinear(ColumnParallelLinear):
+    def forward(self, x):
+        return doubled(super().forward(x))
+
+
+class DoubledLayer(stock.MoELayer):
+    def postprocess(self, *args):
+        return super().postprocess(*args) * 2
+
+
+def _custom(kind):
+    start(2)
+    config = make_config(2, add_bias_linear=False, moe_aux_loss_coeff=0.5)
+    linears = MLPSubmodules(DoubledLinear, RowParallelLinear)
+    parts = {
+        "router": {"router": NegatedRouter},
+        "linear": {"experts": ModuleSpec(stock_experts.SequentialMLP, submodules=linears)},
+    }
+    spec = spec_with(**parts.get(kind, {}))
+    if kind == "subclass":
+        spec.submodules.mlp = dataclasses.replace(spec.submodules.mlp, module=DoubledLayer)
+    with changing(stock.MoELayer, "combine", lambda y: y * 2) if kind == "patch" else mock.patch.dict({}):
+        with install():
+            ours = build_layer(spec, config)
+        theirs = build_layer(spec, config)
+        ours.load_state_dict(theirs.state_dict())
+        torch.manual_seed(dist.get_rank())
+        x, dy = randn(9, 2, 16), randn(9, 2, 16)
+        assert isinstance(ours, MoELayer)
+        return printed_by(lambda: assert_near(run(ours, x, dy), run(theirs, x, dy)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        ("router", "router: NegatedRouter, because the spec has its own, NegatedRouter | dispatcher: moekit's"),
+        ("linear", "experts: SequentialMLP, because the spec has DoubledLinear"),
+        (
+            "subclass",
+            "moekit's | dispatcher: MoEAlltoAllTokenDispatcher, because the layer is a DoubledLayer | experts: m",
+        ),
+        ("patch", "dispatcher: MoEAlltoAllTokenDispatcher, because MoELayer.combine is patched"),
+    ],
+)
+def test_a_custom_part_stays_and_the_line_says_why(kind, text):
+    (line,), silence = run_on(2, _custom, kind)
+    assert text in line
+    assert silence == []
+
+
+def _scope_and_options():
+    start()
+    config = make_config()
+    before = build_layer(stock_spec(config), config)
+    with install(backend="grouped_mm", router_bias=False):
+        ours = build_layer(stock_spec(config), config)
+        assert type(copy.copy(before)) is stock.MoELayer
+        assert build_layer(swap_moe(stock_spec(config)), config).router.bias is not None  # its own options
+        with install(experts="stock"):
+            assert type(build_layer(stock_spec(config), config).experts) is stock_experts.SequentialMLP
+    assert type(build_layer(stock_spec(config), config)) is stock.MoELayer
+    assert isinstance(ours.router, Router)
+    assert ours.router.bias is None
+    assert printed_by(lambda: ours(randn(3, 1, 16)))[0].endswith("back end: grouped_mm")
+    with changing(stock.MoELayer, "forward", doubled), pytest.raises(RuntimeError, match="patched after this layer"):
+        ours(randn(3, 1, 16))
+
+
+def test_options_apply_within_the_block():
+    run_on(1, _scope_and_options)
+
+
+def _warnings_of_an_idle_block():
+    with warnings.catch_warnings(record=True, action="always") as caught, mock.patch.dict(os.environ, RANK="0"):
+        with install():
+            pass
+        with pytest.raises(KeyError), install():  # the error says enough
+            raise KeyError
+    return [str(each.message).partition(",")[0] for each in caught]
+
+
+def test_a_block_that_builds_no_moe_layer_gets_a_warning():
+    assert run_on(1, _warnings_of_an_idle_block) == [["Megatron built no MoE layer in this process"]]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"backends": "cpu"}, "'backends' is not one of moekit's options, which are router_bias"),
+        ({"initial_weights": "mine"}, "initial_weights"),
+        *([] if IS_NEW else [({"per_document_loss": True}, "needs megatron-core 0.21")]),
+    ],
+)
+def test_bad_options_are_refused_at_once(options, message):
+    with pytest.raises(ValueError, match=message):
+        install(**options)

@@ -1,0 +1,149 @@
+"""`add_lora` against plain wrappers on stock's linears."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core import dist_checkpointing
+
+from moekit.megatron import add_lora, merge_lora, swap_moe
+from tests.megatron_setup import Training, build_gpt, build_layer, make_config, slow_paths, start, stock_spec
+from tests.ranks import run_on
+from tests.tensors import assert_near, randn
+from tests.unit_tests.megatron.test_layer import both_layers, run
+from tests.unit_tests.megatron.test_specs import te_grouped_spec
+
+GATED = {"gated_linear_unit": True, "activation_func": "silu", "add_bias_linear": False}
+RANK, ALPHA = 3, 5
+
+
+class Adapted(torch.nn.Module):
+    def __init__(self, base, a, b, scale=1.0):
+        super().__init__()
+        self.base = base.requires_grad_(False)
+        self.a, self.b = (torch.nn.Parameter(each.detach().clone()) for each in (a, b))
+        self.scale = scale
+
+    def forward(self, x):
+        y, bias = self.base(x)
+        return y + x @ self.a.T @ self.b.T * self.scale, bias
+
+
+def add_trained_lora(layer):
+    """With the same values in any layout."""
+    add_lora(layer, RANK, ALPHA)
+    lora, placement = layer.experts.lora, layer.experts.placement
+    generator = torch.Generator().manual_seed(0)
+    for parameter, slices in ((lora.fc1_b, placement.tp_size), (lora.fc2_b, 1)):
+        shape = [placement.num_experts, *parameter.shape[1:]]
+        shape[2] *= slices
+        whole = torch.randn(shape, generator=generator)[list(placement.local_experts)]
+        parameter.data.copy_(whole.chunk(slices, 2)[placement.tp_rank % slices] * 0.3)
+    return lora
+
+
+def _beside_wrappers(ep, fields, layout, hooked, options):
+    ours, stock = both_layers(ep, fields, layout=layout, **options)
+    torch.manual_seed(0)
+    lora = add_trained_lora(ours)
+    for index, expert in enumerate(stock.experts.local_experts):
+        expert.linear_fc1 = Adapted(expert.linear_fc1, lora.fc1_a[index], lora.fc1_b[index].flatten(0, 1), ALPHA / RANK)
+        expert.linear_fc2 = Adapted(expert.linear_fc2, lora.fc2_a[index], lora.fc2_b[index], ALPHA / RANK)
+    if hooked:
+        ours.experts.local_experts[0].linear_fc1.register_forward_hook(lambda *_: None)
+    torch.manual_seed(dist.get_rank())
+    x, dy = randn(9, 2, 16), randn(9, 2, 16)
+    actual, theirs = run(ours, x, dy), run(stock, x, dy)
+
+    expected = {name: each for name, each in theirs.items() if not name.startswith("experts")}
+    for name, parameter in lora.named_parameters():
+        parts = [getattr(getattr(each, f"linear_{name[:3]}"), name[-1]).grad for each in stock.experts.local_experts]
+        expected[f"experts.lora.{name}"] = torch.stack(parts).view_as(parameter)
+        if name in ("fc1_a", "fc2_b"):  # each slice of an expert has a part of these
+            dist.all_reduce(expected[f"experts.lora.{name}"], group=ours.groups.expt_tp)
+    assert_near(dict(sorted(actual.items())), dict(sorted(expected.items())))
+    assert len(slow_paths()) == hooked
+
+    merge_lora(ours)
+    assert_near(ours(x)[0], actual["y"])
+    assert all(each.requires_grad for each in ours.parameters())
+    build_layer(stock_spec(ours.config), ours.config).load_state_dict(ours.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("ep", "fields", "layout", "hooked", "options"),
+    [
+        (2, GATED, {}, False, {}),
+        (2, {}, {}, True, {}),
+        (1, GATED, {"etp": 2}, False, {}),
+        (2, GATED, {}, False, {"max_rows_per_pass": 7}),
+        (2, GATED, {}, False, {"dispatcher": "stock"}),
+    ],
+    ids=["fused", "with a hook and biases", "expert tp", "passes", "stock's dispatcher"],
+)
+def test_outputs_and_gradients_are_a_plain_wrappers_and_merging_keeps_the_output(ep, fields, layout, hooked, options):
+    run_on(2, _beside_wrappers, ep, fields, layout, hooked, options)
+
+
+def _grouped_with_and_without_a_hook():
+    start()
+    layer = build_layer(swap_moe(te_grouped_spec()), make_config())
+    add_trained_lora(layer)
+    x, dy = randn(9, 2, 16), randn(9, 2, 16)
+    fused = run(layer, x, dy)
+    layer.zero_grad()
+    layer.experts.linear_fc2.register_forward_hook(lambda *_: None)
+    assert_near(run(layer, x, dy), fused)
+    return len(slow_paths())
+
+
+def test_grouped_linears_keep_the_adapters_under_a_hook():
+    assert run_on(1, _grouped_with_and_without_a_hook) == [1]
+
+
+def _train(ep, etp, save=None, load=None):
+    """The gradient's norms of two steps, from the same model and batches in any layout."""
+    start(ep, etp=etp, seed=3)
+    gpt = build_gpt(make_config(ep, **GATED | {"activation_func": F.silu}), True).requires_grad_(False)
+    add_lora([gpt], RANK)
+    if load:
+        gpt.load_state_dict(dist_checkpointing.load(gpt.sharded_state_dict(), load, strict="raise_all"))
+    training = Training(gpt, distributed_optimizer=True, overlap=True)
+    frozen = {name: each.clone() for name, each in gpt.named_parameters() if "lora" not in name}
+    norms = [training.step(step)["grad_norm"] for step in range(2)]
+    assert all(torch.equal(gpt.get_parameter(name), each) for name, each in frozen.items())
+    if save:
+        training.models[0].disable_forward_pre_hook()
+        dist_checkpointing.save(gpt.sharded_state_dict(), save)
+    return norms
+
+
+def _in_three_layouts(folder):
+    fresh = _train(2, 1, save=folder)
+    resumed = [_train(*layout, load=folder) for layout in ((2, 1), (1, 2), (1, 1))]
+    assert_near(_train(1, 2), fresh)
+    assert_near(resumed[1:], resumed[:1] * 2)
+    assert abs(resumed[0][0] - fresh[0]) > 1e-3 * fresh[0]
+
+
+def test_adapters_train_under_ddp_and_reshard_in_a_checkpoint(tmp_path):
+    run_on(2, _in_three_layouts, str(tmp_path))
+
+
+def _refusals():
+    ours, stock = both_layers(1, {})
+    for call, message in (
+        (lambda: add_lora(stock, 2), "needs moekit's fused experts"),
+        (lambda: add_lora(torch.nn.Linear(1, 1), 2), "no MoE layer"),
+        (lambda: add_lora(ours, 0), "rank"),
+        (lambda: add_lora(ours, 2, float("nan")), "alpha must be a positive number"),
+        (lambda: merge_lora(ours), "no adapters"),
+        (lambda: [add_lora(ours, 2), add_lora(ours, 2)], "has adapters already"),
+        (lambda: add_lora(Training(build_gpt(make_config(), True)).models, 2), "before wrapping the model in DDP"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_refusals_name_their_cause():
+    run_on(1, _refusals)

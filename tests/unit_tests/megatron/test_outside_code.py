@@ -1,0 +1,371 @@
+"""Hooks, wrappers and patches do to moekit's layer what they do to stock's."""
+
+import copy
+import functools
+import warnings
+from contextlib import nullcontext
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.moe import experts as stock_experts
+from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.moe import router as stock_router
+from megatron.core.transformer.moe.router import TopKRouter
+
+import moekit
+from moekit.megatron import Router, swap_moe
+from tests.megatron_setup import Training, build_gpt, build_layer, make_config, slow_paths, start, stock_spec
+from tests.ranks import device, run_on
+from tests.tensors import assert_near, randn
+from tests.unit_tests.megatron.test_gpt import SMALL_BUCKETS
+from tests.unit_tests.megatron.test_layer import both_layers, run
+from tests.unit_tests.megatron.test_lora import Adapted
+from tests.unit_tests.megatron.test_specs import te_grouped_spec
+
+FIELDS = {
+    "gated_linear_unit": True,
+    "activation_func": "silu",
+    "add_bias_linear": False,
+    "moe_router_score_function": "sigmoid",
+    "moe_router_enable_expert_bias": True,
+    "moe_router_num_groups": 4,
+    "moe_router_group_topk": 2,
+    "moe_router_topk": 3,
+    "moe_router_load_balancing_type": ["aux_loss", "global_aux_loss"],
+    "moe_aux_loss_coeff": [0.5, 0.3],
+    "moe_z_loss_coeff": 0.1,
+}
+
+
+def changing(owner, name, change):
+    """Patches a function, so that `change` is applied to its result. The patch passes for the original."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def patched(*args, **kwargs):
+        return change(original(*args, **kwargs))
+
+    return mock.patch.object(owner, name, patched)
+
+
+def rolled(pair):
+    return tuple(each.roll(1, 1) for each in pair)
+
+
+def doubled(pair):
+    return pair[0] * 2, pair[1]
+
+
+def edited_source():
+    """As if a line had been added to Megatron's file, with an import of outside code inside the function."""
+    source = f"""
+def topk_routing_with_score_function(*args, **kwargs):
+    from {__name__} import rolled
+    return rolled(original(*args, **kwargs))
+"""
+    scope = {"__name__": moe_utils.__name__, "original": moe_utils.topk_routing_with_score_function}
+    exec(source, scope)
+    return mock.patch.object(
+        stock_router, "topk_routing_with_score_function", scope["topk_routing_with_score_function"]
+    )
+
+
+class AroundRouter(torch.nn.Module):
+    """Adds to the logits, and never calls the router itself."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+        self.shift = torch.nn.Parameter(torch.linspace(-1, 1, 8, device=device()))
+
+    def forward(self, x, *args, **kwargs):
+        return self.inner.routing(self.inner.gating(self.inner.apply_input_jitter(x)) + self.shift, *args, **kwargs)
+
+
+class AroundExpert(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, rows, probs):
+        return doubled(self.inner(rows, probs))
+
+
+class ReplayOfOurOwn:
+    def get_replay_topk(self, scores, k, *_, **__):
+        ids = torch.arange(k, device=scores.device).expand(len(scores), k)
+        return scores.gather(1, ids), ids
+
+
+def expert(layer):
+    return layer.experts.local_experts[1]
+
+
+def adapt(layer):
+    a, b = (torch.linspace(-1, 1, size, device=device()) for size in (2 * 16, 24 * 2))
+    expert(layer).linear_fc1 = Adapted(expert(layer).linear_fc1, a.view(2, 16), b.view(24, 2))
+
+
+def double_output(module, args, output):
+    return doubled(output)
+
+
+# Each changes one layer for good.
+CHANGES = {
+    "router hook": lambda layer: layer.router.register_forward_hook(lambda _, args, maps: rolled(maps)),
+    "router pre-hook": lambda layer: layer.router.register_forward_pre_hook(lambda _, args: (-args[0], *args[1:])),
+    "router backward hook": lambda layer: layer.router.register_full_backward_hook(
+        lambda _, grads, __: (grads[0] * 50, *grads[1:])
+    ),
+    "fewer routes": lambda layer: layer.router.register_forward_hook(
+        lambda _, args, maps: (maps[0] * (torch.arange(8, device=device()) > 1), maps[1])
+    ),
+    "instance forward": lambda layer: changing(layer.router, "forward", rolled).start(),
+    "instance routing": lambda layer: changing(layer.router, "routing", rolled).start(),
+    "instance gating": lambda layer: changing(layer.router, "gating", torch.neg).start(),
+    "instance setting": lambda layer: setattr(layer.router, "score_function", "softmax"),
+    "another replay": lambda layer: setattr(layer.router, "router_replay", ReplayOfOurOwn()),
+    "router wrapper": lambda layer: setattr(layer, "router", AroundRouter(layer.router)),
+    "experts hook": lambda layer: layer.experts.register_forward_hook(double_output),
+    "experts pre-hook": lambda layer: layer.experts.register_forward_pre_hook(lambda _, a: (a[0], a[1], a[2] ** 2)),
+    "expert hook": lambda layer: expert(layer).register_forward_hook(double_output),
+    "expert wrapper": lambda layer: layer.experts.local_experts.__setitem__(1, AroundExpert(expert(layer))),
+    "linear hook": lambda layer: expert(layer).linear_fc2.register_forward_hook(double_output),
+    "linear backward hook": lambda layer: expert(layer).linear_fc2.register_full_backward_hook(
+        lambda _, grads, __: (grads[0] * 3,)
+    ),
+    "linear forward": lambda layer: changing(expert(layer).linear_fc1, "forward", doubled).start(),
+    "linear wrapper": adapt,
+}
+# Each changes all layers, for the length of a block.
+PATCHES = {
+    "TopKRouter.forward": lambda: changing(TopKRouter, "forward", rolled),
+    "TopKRouter.routing": lambda: changing(TopKRouter, "routing", rolled),
+    "Router.gating": lambda: changing(stock_router.Router, "gating", torch.neg),
+    "router.topk_routing_with_score_function": lambda: changing(
+        stock_router, "topk_routing_with_score_function", rolled
+    ),
+    "router.switch_load_balancing_loss_func": lambda: mock.patch.object(
+        stock_router, "switch_load_balancing_loss_func", side_effect=lambda probs, **_: probs.square().sum()
+    ),
+    "moe_utils.group_limited_topk": lambda: changing(moe_utils, "group_limited_topk", lambda r: (r[0], 7 - r[1])),
+    "topk_routing_with_score_function": edited_source,
+    "SequentialMLP.forward": lambda: changing(stock_experts.SequentialMLP, "forward", doubled),
+    "MLP.forward": lambda: changing(MLP, "forward", doubled),
+    "ColumnParallelLinear.forward": lambda: changing(ColumnParallelLinear, "forward", doubled),
+    "a hook on all modules": lambda: torch.nn.modules.module.register_module_forward_hook(
+        lambda module, args, output: doubled(output) if isinstance(module, RowParallelLinear) else None
+    ),
+}
+
+
+def results_of(layer, x, dy):
+    layer.zero_grad()
+    found = run(layer, x, dy)
+    router = next(each for each in layer.modules() if isinstance(each, TopKRouter))
+    for name in ("local_tokens_per_expert", "global_tokens_per_expert", "ga_steps"):
+        found[name] = getattr(router, name).clone()
+    router.local_tokens_per_expert.zero_()
+    router.reset_global_aux_loss_tracker()
+    return found
+
+
+def _touched(name, options):
+    ours, stock = both_layers(2, FIELDS, **options)
+    x, dy = randn(9, 2, 16), randn(9, 2, 16)
+    before = results_of(ours, x, dy)
+    assert slow_paths() == []
+    moekit.collect_stats(ours)
+    for layer in (ours, stock) if name in CHANGES else ():
+        CHANGES[name](layer)
+    with PATCHES.get(name, nullcontext)(), warnings.catch_warnings(record=True, action="always") as caught:
+        after = results_of(ours, x, dy)
+        assert_near(after, results_of(stock, x, dy))
+        assert_near(results_of(ours, x, dy), after)
+    assert (after["dx"] - before["dx"]).abs().max() > 1e-3
+    assert int(moekit.collect_stats(ours)[0].tokens_per_expert.sum()) == 2 * 18 * 3
+    said = [str(each.message) for each in caught if "moekit" in str(each.message)]
+    assert sorted(said) == slow_paths()  # each of them once
+    if name in PATCHES:
+        assert any(name in line for line in said)
+        assert_near(results_of(ours, x, dy), before)
+        assert not ours.experts.is_touched()
+
+
+@pytest.mark.parametrize("name", [*CHANGES, *PATCHES])
+def test_it_takes_effect_as_on_stock(name):
+    run_on(2, _touched, name, {})
+
+
+@pytest.mark.parametrize("options", [{"dispatcher": "stock"}, {"max_rows_per_pass": 7}], ids=str)
+@pytest.mark.parametrize("name", ["router hook", "TopKRouter.routing", "linear wrapper"])
+def test_it_takes_effect_with_other_dispatchers(name, options):
+    run_on(2, _touched, name, options)
+
+
+def _patched_constructor():
+    original = TopKRouter.__init__
+
+    def construct(self, *args, **kwargs):
+        original(self, *args, **kwargs)
+        self.weight.requires_grad_(False)
+        self.register_forward_hook(lambda _, args, maps: rolled(maps))
+
+    with mock.patch.object(TopKRouter, "__init__", construct):
+        ours, stock = both_layers(1, FIELDS)
+    x, dy = randn(9, 2, 16), randn(9, 2, 16)
+    assert_near(run(ours, x, dy), run(stock, x, dy))
+    return ours.router.weight.requires_grad
+
+
+def test_a_patch_to_the_routers_constructor_takes_effect():
+    assert run_on(1, _patched_constructor) == [False]
+
+
+def _attributes():
+    ours, stock = both_layers(1, FIELDS, initial_weights="stock")
+    for mine, theirs in zip(ours.modules(), stock.modules(), strict=True):
+        assert isinstance(mine, type(theirs))
+        if mine is not ours:
+            missing = [name for name in dir(theirs) if hasattr(theirs, name) and not hasattr(mine, name)]
+            assert not missing, missing
+    assert [type(each) for each in expert(ours).modules()] == [MLP, ColumnParallelLinear, RowParallelLinear]
+    linear = expert(ours).linear_fc1
+    assert (linear.input_size, linear.output_size, linear.config) == (16, 24, ours.config)
+    assert ours.config.perform_initialization  # which an adapter reads from the linear's config
+
+
+def test_the_parts_have_stocks_types_and_attributes():
+    run_on(1, _attributes)
+
+
+def _with_padding():
+    ours, stock = both_layers(1, FIELDS)
+    x, mask, seen = randn(9, 2, 16), torch.arange(18, device=device()).view(2, 9) % 4 == 0, []
+    expected = ours(x, padding_mask=mask)[0]
+    for layer in (ours, stock):
+        layer.router.register_forward_hook(lambda _, *call: seen.append(call), with_kwargs=True)
+    assert_near(ours(x, padding_mask=mask)[0], expected)
+    stock(x, padding_mask=mask)
+    (args, kwargs, maps), (stock_args, stock_kwargs, stock_maps) = seen
+    assert kwargs == stock_kwargs
+    for actual, wanted in zip((*args, *maps), (*stock_args, *stock_maps), strict=True):
+        assert_near(actual, wanted)
+
+
+def test_a_router_hook_gets_stocks_arguments_and_maps_with_padding_too():
+    run_on(1, _with_padding)
+
+
+def _refusals():
+    start()
+    config = make_config(add_bias_linear=False, moe_router_num_groups=2, moe_router_group_topk=1)
+    x = randn(9, 2, 16)
+    layer = build_layer(swap_moe(stock_spec(config)), config)
+    with changing(TopKRouter, "routing", rolled):
+        with pytest.raises(ValueError, match=r"TopKRouter\.routing needs .* cannot do a group_score"):
+            build_layer(swap_moe(stock_spec(config), group_score="max"), config)(x)
+        with pytest.raises(ValueError, match="cannot do record_routing"), moekit.record_routing(layer):
+            layer(x)
+    layer.router.register_forward_hook(lambda _, args, maps: (maps[0] + 1, torch.ones_like(maps[1])))
+    with pytest.raises(ValueError, match="more than moe_router_topk=2 experts"):
+        layer(x)
+
+
+def test_what_cannot_take_effect_raises():
+    run_on(1, _refusals)
+
+
+def _own_subclass():
+    class Negated(Router):
+        def gating(self, x):
+            return -super().gating(x)
+
+    ours, stock = both_layers(1, FIELDS)
+    ours.router.__class__ = Negated
+    changing(stock.router, "gating", torch.neg).start()
+    x = randn(9, 2, 16)
+    assert_near(ours(x)[0], stock(x)[0])
+
+
+def test_a_subclass_may_override_stocks_methods():
+    run_on(1, _own_subclass)
+
+
+def _grouped_linears():
+    start(2)
+    config = make_config(2, gated_linear_unit=True, activation_func=F.silu)
+    ours, stock = (build_layer(spec, config) for spec in (swap_moe(te_grouped_spec()), te_grouped_spec()))
+    ours.load_state_dict(stock.state_dict())
+    torch.manual_seed(dist.get_rank())
+    x, dy, counts = randn(9, 2, 16), randn(9, 2, 16), []
+    assert not ours.experts.is_touched()
+    for layer in (ours, stock):
+        layer.experts.linear_fc1.register_forward_hook(lambda _, args, output: counts.append(args[1]))
+        layer.experts.linear_fc2.register_forward_hook(double_output)
+    assert_near(run(ours, x, dy), run(stock, x, dy))
+    assert counts[0] == counts[1]  # a list, which is what the dump of tokens per expert records
+
+
+def test_hooks_on_grouped_linears_get_the_tokens_per_expert():
+    run_on(2, _grouped_linears)
+
+
+def _training_with_adapters(fusion):
+    """A hook that comes and goes makes the two paths share a step."""
+    start(2)
+    config = make_config(2, gated_linear_unit=True, activation_func=F.silu, moe_aux_loss_coeff=0.1)
+    ours, stock = (build_gpt(copy.copy(config), ours) for ours in (True, False))
+    ours.load_state_dict(stock.state_dict())
+    for gpt in (ours, stock):
+        adapt(gpt.decoder.layers[0].mlp)
+        for parameter in (expert(gpt.decoder.layers[0].mlp).linear_fc1.get_parameter(name) for name in "ab"):
+            parameter.allreduce = False
+    handles = []
+
+    def toggle(*_):
+        linear = expert(ours.decoder.layers[1].mlp).linear_fc1
+        handles.pop().remove() if handles else handles.append(linear.register_forward_hook(lambda *_: None))
+
+    ours.register_forward_hook(toggle)
+    trainings = [Training(gpt, **SMALL_BUCKETS) for gpt in (ours, stock)]
+    ours.config.gradient_accumulation_fusion = fusion
+    for step in range(3):
+        assert_near(*(each.step(step) for each in trainings))
+
+
+@pytest.mark.parametrize("fusion", [False, True])
+def test_training_with_wrappers_matches_stock(fusion):
+    run_on(4, _training_with_adapters, fusion)
+
+
+def _same_input(dtype):
+    start(tp=4)
+    fields = {"moe_token_dispatcher_type": "allgather", "moe_router_dtype": "fp32", "add_bias_linear": False}
+    config = make_config(num_attention_heads=4, sequence_parallel=False, params_dtype=dtype, **fields)
+    layer = build_layer(swap_moe(stock_spec(config)), config).eval()
+    with torch.no_grad():
+        return layer(randn(50, 2, 16, dtype=dtype))[0].cpu()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_tensor_parallel_ranks_with_one_input_get_the_same_bits(dtype):
+    first, *others = run_on(4, _same_input, dtype)
+    assert first.any()
+    assert all(torch.equal(first, other) for other in others)
+
+
+def _compiled():
+    ours, _ = both_layers(1, {"moe_aux_loss_coeff": 0.0})
+    x = randn(9, 2, 16)
+    with torch.compiler.set_stance("default"):
+        assert_near(torch.compile(ours.eval(), backend="eager", fullgraph=True)(x)[0], ours(x)[0])
+
+
+def test_an_untouched_layer_compiles_as_one_graph():
+    run_on(1, _compiled)
