@@ -18,7 +18,7 @@ READY := $(VENV)/.installed
 UV_INSTALL := uv pip install $(if $(PYTHONDONTWRITEBYTECODE),--compile-bytecode) --python $(BIN)/python
 INSTALL := $(if $(shell uv --version 2>/dev/null),$(UV_INSTALL),$(BIN)/python -m pip install)
 
-.PHONY: train test test-slow test-candidates test-gpu lint bench bench-hf bench-host bench-reshard bench-sharding bench-skew install
+.PHONY: train test test-slow test-candidates test-gpu lint bench bench-hf bench-host bench-lora bench-reshard bench-sharding bench-skew install
 
 train: $(RUNNABLE)
 	$(BIN)/python -m moekit train $(ARGS)
@@ -49,6 +49,9 @@ bench-hf: $(READY)
 
 bench-host: $(READY)
 	$(BIN)/python -m benchmarks.host_work $(ARGS)
+
+bench-lora: $(READY)
+	$(BIN)/python benchmarks/lora.py $(ARGS)
 
 bench-reshard: $(READY)
 	$(BIN)/python benchmarks/reshard.py $(ARGS)

@@ -21,6 +21,7 @@ from moekit.cli.bench.machine import choose_device, this_machine
 from moekit.cli.bench.problem import Problem
 from moekit.cli.bench.workloads import Workload
 from moekit.kernels.comparison import ROUNDING, compare
+from moekit.token_dispatcher.base import LocalExperts
 
 EP = 8
 MOST = 2
@@ -42,7 +43,9 @@ def compare_loads(rank, tokens, k):
     problem = Problem(Workload("skew", tokens, 1024, 256, 64, k, ep=EP), rank)
     balanced = MoekitLayer(problem, "auto")
     routing = balanced.module.router.route(problem.x)
-    most_rows = max(rank.gather(len(balanced.module.token_dispatcher.dispatch(problem.x, routing).rows)))
+    experts = balanced.module.experts
+    arrival, _ = balanced.module.token_dispatcher.dispatch(problem.x, routing, LocalExperts(experts, experts))
+    most_rows = max(rank.gather(len(arrival().rows)))
     peaks = [measure(layer)[0] for layer in (Sequential(problem), balanced)]
 
     problem.router[: problem.workload.local_experts, 0] = 12  # every token's first feature is 1

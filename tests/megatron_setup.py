@@ -16,7 +16,7 @@ from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router_replay import RouterReplay
 from torch.distributed.distributed_c10d import _world
 
-from moekit.megatron import swap_moe, touches
+from moekit.megatron import Router, swap_moe, touches
 from moekit.megatron.compat import pop_logged_losses
 from tests.ranks import device
 
@@ -101,10 +101,10 @@ def count_calls(model):
     """From now on, how often the model's routers and its shared experts run. A recompute is a second run."""
     calls = Counter()
     for path, module in model.named_modules():
-        if path.endswith("shared_experts"):
-            module.register_forward_pre_hook(lambda *_: calls.update(["shared_experts"]))
-        elif path.endswith("router"):  # a hook on it would take it off its fast path
+        if isinstance(module, Router):  # a hook on it would take it off its fast path
             module.compose(observer=lambda *_: calls.update(["router"]))
+        elif (name := path.rpartition(".")[2]) in ("router", "shared_experts"):
+            module.register_forward_pre_hook(lambda *_, name=name: calls.update([name]))
     return calls
 
 

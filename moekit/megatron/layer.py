@@ -22,6 +22,7 @@ from moekit.megatron.experts import MegatronExperts
 from moekit.megatron.router import Router
 from moekit.megatron.router_slot import RouterSlot
 from moekit.megatron.stages import Stages, delayed_wgrad, sequence_first
+from moekit.megatron.stock_dispatch import check_unpatched, with_stock_steps
 from moekit.megatron.stock_experts import run_stock_experts
 from moekit.megatron.submodules import MoESubmodules, as_ours, keeping_custom_parts
 from moekit.megatron.touches import patch_on
@@ -91,7 +92,8 @@ class MoELayer(Stages, stock.MoELayer):
         )
         # As in stock, the rows go over `ep`, for which users set NCCL's options, and the counts over `tp_ep`.
         sending_group = groups.ep if placement.tp_size == 1 else groups.tp_ep
-        self.token_dispatcher = build_dispatcher(config, spec, placement, sending_group, counting_group=groups.tp_ep)
+        dispatcher = build_dispatcher(config, spec, placement, sending_group, counting_group=groups.tp_ep)
+        self.token_dispatcher = with_stock_steps(dispatcher, config, groups, placement.local_experts)
         if config.moe_shared_expert_intermediate_size is not None:
             whole = copy.copy(config)
             whole.moe_shared_expert_overlap = False  # or it would leave its collectives to stock's dispatcher
@@ -129,6 +131,7 @@ class MoELayer(Stages, stock.MoELayer):
                 f"{patch} was patched after this layer was built, and moekit's dispatcher would skip the patch. "
                 "Apply it before building the model, or pass dispatcher='stock'."
             )
+        check_unpatched(self.token_dispatcher)
         padding = sequence_first(padding_mask)
         replay = getattr(self.router, "router_replay", None)
 

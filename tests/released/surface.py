@@ -53,8 +53,8 @@ def _add_class(surface, name, cls):
     own = [base for base in cls.__mro__ if base.__module__.partition(".")[0] == name.partition(".")[0]]
     members = {member for base in own for member in vars(base) if not member.startswith("_") or member in _PROTOCOLS}
     members |= {field.name for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
-    base = next(each for each in cls.__mro__ if each not in own)
-    surface["facts"][name] = [*sorted(members), *[f"extends {base.__name__}"] * (base is not object)]
+    bases = [f"extends {base.__name__}" for base in cls.__mro__[:-1] if base not in own]
+    surface["facts"][name] = [*sorted(members), *bases]
     if issubclass(cls, tuple):  # one more field would break unpacking
         surface["exact"][name] = list(cls._fields)
     if not issubclass(cls, Exception):

@@ -86,7 +86,7 @@ def _routes_of_equal_tokens(gate):
     gpt = moefy_provider(dense_gpt, 4, gate=gate, layers=[0])(dense_config(**GATED))
     router, x, weights = gpt.decoder.layers[0].mlp.router, randn(4, 2, 16), []
     router.register_forward_pre_hook(lambda _, inputs: (x, *inputs[1:]))
-    router.register_forward_hook(lambda _, inputs, routing: weights.append(routing.weights.tolist()))
+    router.register_forward_hook(lambda _, inputs, maps: weights.append(maps[0].tolist()))
     for training in (True, False, False):
         logits(gpt.train(training))
     return weights

@@ -344,6 +344,27 @@ def test_training_with_wrappers_matches_stock(fusion):
     run_on(4, _training_with_adapters, fusion)
 
 
+def _by_hand(kind):
+    ours, _ = both_layers(2, FIELDS | {"moe_token_dispatcher_type": kind})
+    x, dispatcher = randn(9, 2, 16), ours.token_dispatcher
+    probs, routing_map = ours.router(x)
+    sent = dispatcher.token_dispatch(*dispatcher.dispatch_preprocess(x, routing_map, probs))
+    rows, _ = ours.experts(*dispatcher.dispatch_postprocess(*sent))
+    assert_near(
+        dispatcher.combine_postprocess(dispatcher.token_combine(dispatcher.combine_preprocess(rows))), ours(x)[0]
+    )
+    with (
+        changing(dispatcher, "token_combine", torch.neg),
+        pytest.raises(RuntimeError, match="token_combine is patched"),
+    ):
+        ours(x)
+
+
+@pytest.mark.parametrize("kind", ["alltoall", "allgather"])
+def test_the_dispatcher_has_stocks_six_steps(kind):
+    run_on(2, _by_hand, kind)
+
+
 def _same_input(dtype):
     start(tp=4)
     fields = {"moe_token_dispatcher_type": "allgather", "moe_router_dtype": "fp32", "add_bias_linear": False}

@@ -9,11 +9,12 @@ import torch.distributed as dist
 from megatron.core.parallel_state import get_expert_model_parallel_group, get_expert_tensor_and_model_parallel_group
 from megatron.core.pipeline_parallel.utils import ScheduleNode
 
+from moekit.kernels.fused import fused_experts
 from tests.ranks import run_on
 from tests.tensors import assert_near, gradients, randn
 from tests.unit_tests.megatron.test_layer import both_layers
 from tests.unit_tests.megatron.test_options import BASE, SHARED
-from tests.unit_tests.token_dispatcher.test_all_to_all import count_syncs, narrow_weights
+from tests.unit_tests.token_dispatcher.test_all_to_all import count_syncs
 
 
 def stages(layer, x):
@@ -109,7 +110,7 @@ def test_dispatch_has_the_only_sync_and_needs_only_the_tensors_from_preprocess(e
 
 def _with_16_bit_weights():
     layer, _ = both_layers(2, BASE)
-    layer.router.register_forward_hook(narrow_weights)
+    layer.router.register_forward_hook(lambda _, inputs, maps: (maps[0].bfloat16(), maps[1]))
     x = randn(401, 2, 16)
     *_, y = stages(layer, x)
     assert_near(y, layer(x)[0])
@@ -140,11 +141,10 @@ def test_rows_and_counts_use_the_groups_that_stock_does(tp, etp, rows):
 def _copies_its_tokens():
     layer, _ = both_layers(1, BASE)
     layer.config.overlap_moe_expert_parallel_comm = True
-    seen = []
-    layer.experts.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0]))
     x = randn(5, 2, 16)
-    list(stages(layer, x))
-    return seen[0].data_ptr() != x.data_ptr()
+    with patch("moekit.moe.experts.fused_experts", wraps=fused_experts) as op:
+        list(stages(layer, x))
+    return op.call_args.args[0].data_ptr() != x.data_ptr()
 
 
 def test_the_tokens_are_copied_only_for_a_schedule_that_frees_them():
