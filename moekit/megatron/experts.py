@@ -167,6 +167,9 @@ class MegatronExperts(experts.Experts):
         for name, tensors in zip(ExpertWeights._fields, self._read_parameters(), strict=True):
             for parameter in tensors or ():
                 vars(parameter).update(self._attributes(f"linear_fc{name[-1]}", name[:-1]))
+        for module in self.modules():
+            if hasattr(module, "is_first_microbatch"):  # with which Transformer Engine overwrites `main_grad`
+                vars(module)["is_first_microbatch"] = False
         for owner in self._owners() if config.add_bias_linear else ():
             # Or, at EP=1, its output would be a view, to which stock cannot add the bias in place.
             owner.linear_fc2.explicit_expert_comm = True
