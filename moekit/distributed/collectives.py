@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moekit.distributed.traffic import ByteCounter
+
 Wait = Callable[[], Tensor]  # waits for a collective, and returns its output
 
 
@@ -16,14 +18,18 @@ class AllToAll(NamedTuple):
     group: dist.ProcessGroup | None  # None for a rank that is alone
     send_counts: list[int]
     receive_counts: list[int]
+    sent: ByteCounter
 
     def reversed(self) -> "AllToAll":
-        return AllToAll(self.group, self.receive_counts, self.send_counts)
+        return AllToAll(self.group, self.receive_counts, self.send_counts, self.sent)
 
     def start(self, rows: Tensor) -> Wait:
         if self.group is None:
             return rows.detach
+        if torch.compiler.is_compiling():  # the collective breaks the graph, and counting would break it again
+            return torch.compiler.disable(self.start)(rows)
         rows = rows.contiguous()
+        self.sent.add_rows(len(rows) - self.send_counts[self.group.rank()], rows)
         output = rows.new_empty(sum(self.receive_counts), *rows.shape[1:])
         work = dist.all_to_all_single(output, rows, self.receive_counts, self.send_counts, self.group, async_op=True)
         return _wait_for(work, output, rows)
@@ -33,14 +39,18 @@ class AllGather(NamedTuple):
     """An all-gather of as many rows from each rank, or its opposite, a reduce-scatter."""
 
     group: dist.ProcessGroup
+    sent: ByteCounter
     scatters: bool = False
 
     def reversed(self) -> "AllGather":
-        return AllGather(self.group, not self.scatters)
+        return AllGather(self.group, self.sent, not self.scatters)
 
     def start(self, rows: Tensor) -> Wait:
+        if torch.compiler.is_compiling():  # as in `AllToAll`
+            return torch.compiler.disable(self.start)(rows)
         rows = rows.contiguous()
         size = self.group.size()
+        self.sent.add_rows((size - 1) * (len(rows) // size if self.scatters else len(rows)), rows)
         output = rows.new_empty(len(rows) // size if self.scatters else len(rows) * size, *rows.shape[1:])
         collective = dist.reduce_scatter_tensor if self.scatters else dist.all_gather_into_tensor
         return _wait_for(collective(output, rows, group=self.group, async_op=True), output, rows)

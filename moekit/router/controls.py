@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from moekit.router.collection import pop_over, pop_own, sources_of
 from moekit.router.replay import Tape
 from moekit.router.router import Router
 from moekit.router.statistics import LayerStats
@@ -21,9 +22,14 @@ def set_aux_loss_scale(model: nn.Module, scale: float | Tensor) -> None:
         router.router_parts.balancer.set_scale(scale.detach().reshape(()) if isinstance(scale, Tensor) else scale)
 
 
-def collect_stats(model: nn.Module) -> list[LayerStats]:
-    """One record per MoE layer, in the model's order, covering the calls since the last collection."""
-    return [router.router_parts.statistics.pop(name) for name, router in routers_of(model).items()]
+def collect_stats(model: nn.Module, group: dist.ProcessGroup | None = None) -> list[LayerStats]:
+    """One record per MoE layer, in the model's order, covering the calls since the last collection.
+
+    Without `group` it covers this rank's tokens, and runs no collective. With one it covers those of all the group's
+    ranks, which must hold the same layers and all call it.
+    """
+    sources = sources_of(model, routers_of(model))
+    return list(map(pop_own, sources)) if group is None else pop_over(sources, group)
 
 
 @torch.no_grad()

@@ -16,7 +16,7 @@ from moekit.router.recompute import backward_may_follow, is_recompute
 
 @dataclass(frozen=True, kw_only=True)
 class LayerStats:
-    """One MoE layer's routing of this rank's tokens, since the last `collect_stats`."""
+    """One MoE layer's routing of this rank's tokens, or of a group's, since the last `collect_stats`."""
 
     name: str  # the layer's name in the model
     tokens_per_expert: Tensor  # [E] int64, on the CPU, summed over calls
@@ -24,6 +24,13 @@ class LayerStats:
     aux_loss: float | None  # the mean over calls in training mode, with no coefficient; None without any
     z_loss: float | None  # likewise
     gate_losses: dict[str, float] = field(default_factory=dict)  # likewise, those of a noisy or GShard gate, by name
+
+    # A load is a number of routes, as a multiple of the mean. These four are None if there were no routes.
+    max_expert_load: float | None = None
+    max_rank_load: float | None = None
+    dead_experts: int | None = None  # how many have a load under 0.05
+    dropped_share: float | None = None  # of the routes that were asked for
+    bytes_sent: int | None = None  # to other ranks, backward and recompute included. None without moekit's dispatcher
 
 
 class RunningStats:
@@ -33,11 +40,14 @@ class RunningStats:
         self.num_experts = num_experts
         self.gate_loss_names = gate_loss_names
         with torch.inference_mode(False):  # they change in any mode
-            self.counts = torch.zeros(num_experts + 2, dtype=torch.int64, device="cpu")
+            self.counts = torch.zeros(num_experts + 2, dtype=torch.int64, device="cpu")  # of the calls in training mode
+            self.eval_counts = torch.zeros_like(self.counts)
+            self._popped_counts = torch.zeros_like(self.counts)  # all that has been taken out of `counts`, on the CPU
             self.losses = torch.zeros(2 + len(gate_loss_names), dtype=torch.float64, device="cpu")
 
     def move_to(self, device: torch.device) -> None:
         self.counts = self.counts.to(device)
+        self.eval_counts = self.eval_counts.to(device)
         self.losses = self.losses.to(device)
 
     def add(self, routing: Routing, batch: Batch, losses: list[Tensor], load: Tensor | None) -> None:
@@ -49,21 +59,29 @@ class RunningStats:
             load = None
         num_tokens = batch.num_tokens
         k = batch.rule.k
+        totals = self.counts if batch.training else self.eval_counts
         if not eager.is_plain(batch.logits):
             num_tokens = num_tokens if isinstance(num_tokens, Tensor) else counts.new_full((), num_tokens)
-            _add_op(self.counts, self.losses, [] if load is None else [load], counts, num_tokens, k, losses)
+            _add_op(totals, self.losses, [] if load is None else [load], counts, num_tokens, k, losses)
         elif not is_recompute():
             case = partial(TotalsCase, self.num_experts, k, len(losses), load is not None, batch.padding is not None)
             kernels = backends.for_totals(batch.options.backend, counts, case)
-            kernels.add_to_totals(self.counts, self.losses, load, counts, num_tokens, k, losses)
+            kernels.add_to_totals(totals, self.losses, load, counts, num_tokens, k, losses)
+
+    def training_counts(self) -> Tensor:
+        """`counts` as they would be without any `pop`, on the CPU. It is for a reader that keeps its own place."""
+        return self._popped_counts + self.counts.cpu()
 
     def pop(self, name: str) -> LayerStats:
-        counts = self.counts.to("cpu", copy=True)
+        in_training = self.counts.cpu()
+        self._popped_counts += in_training
+        counts = in_training + self.eval_counts.cpu()
         totals = counts.tolist()
         calls = totals[CALLS_WITH_LOSSES]
         means = [total / calls for total in self.losses.tolist()] if calls else []
         aux_loss, z_loss = means[:2] or (None, None)
         self.counts.zero_()
+        self.eval_counts.zero_()
         self.losses.zero_()
         return LayerStats(
             name=name,

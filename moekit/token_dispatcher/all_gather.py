@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from moekit.distributed.collectives import AllGather
+from moekit.distributed.traffic import ByteCounter
 from moekit.kernels.permutation_ops import permute, unpermute
 from moekit.router.batch import Routing
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher, DispatchHandle
@@ -19,14 +20,14 @@ class AllGatherDispatcher(AllToAllDispatcher):
     def rows_for_each_rank(self, token_counts: Tensor, tokens: Tensor) -> Tensor:
         return torch.full_like(token_counts, len(tokens))
 
-    def plan(self, tokens: Tensor, routing: Routing, counts: Tensor) -> DispatchHandle:
+    def plan(self, tokens: Tensor, routing: Routing, counts: Tensor, sent: ByteCounter) -> DispatchHandle:
         assert self.group is not None
-        token_counts = self.count_exchange.read(counts, CallForm.of(tokens, routing))
+        token_counts = self.count_exchange.read(counts, CallForm.of(tokens, routing), sent)
         rows = torch.arange(int(token_counts.rows.max()), dtype=torch.int32, device=tokens.device)
         token_to_row = rows[: len(tokens)]
         row_to_token = rows.masked_fill(rows >= len(tokens), -1)[:, None]
         top_k = routing.expert_ids.shape[1]
-        return DispatchHandle(token_counts, AllGather(self.group), token_to_row, row_to_token, top_k)
+        return DispatchHandle(token_counts, AllGather(self.group, sent), token_to_row, row_to_token, top_k)
 
     def gather_rows(self, per_token: Tensor, handle: DispatchHandle) -> Tensor:
         return unpermute(per_token, handle.row_to_token, handle.slot_to_row, self.backend)

@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 
 from moekit.distributed.collectives import AllToAll, Collective, join_backward, start_transfer, transfer
 from moekit.distributed.placement import ExpertPlacement
+from moekit.distributed.traffic import ByteCounter, Traffic
 from moekit.kernels import backends
 from moekit.kernels.dispatch import join_routes
 from moekit.kernels.permutation_ops import permute, sort_slots, unpermute
@@ -49,6 +50,7 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
         self.placement = placement
         self.group = group if placement.num_ranks > 1 else None
         self.backend = backend
+        self.traffic = Traffic()
         own_terms = {"num_moe_experts": placement.num_experts, "the dispatcher": type(self).__name__}
         self.count_exchange = CountExchange(
             self.group and (counting_group or self.group), own_terms | (must_agree or {})
@@ -61,7 +63,7 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
         if counts is None:
             counts = self.count(tokens, routing, experts)
         routes = join_routes(*routing)
-        handle = self.plan(tokens, routing, counts)
+        handle = self.plan(tokens, routing, counts, self.traffic.counter(experts.module.training))
         payload = self.pack(tokens, routes, handle, coalesce=_should_coalesce(tokens, routing, handle.counts))
         wait = start_transfer(handle.collective, *payload)
         return lambda: self.unpack(handle, *wait()), handle
@@ -87,16 +89,16 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
         """`token_counts` [ranks] are the tokens that have an expert on each rank. Only those go there."""
         return token_counts
 
-    def plan(self, tokens: Tensor, routing: Routing, counts: Tensor) -> DispatchHandle:
+    def plan(self, tokens: Tensor, routing: Routing, counts: Tensor, sent: ByteCounter) -> DispatchHandle:
         """Sort the tokens by destination, and only then wait for the `counts`."""
         owners = self._kernels(routing.expert_ids).distinct_owners(routing.expert_ids, self.placement)
         permutation = sort_slots(self.placement.owner_to_ranks(owners), self.placement.num_ranks, self.backend)
-        token_counts = self.count_exchange.read(counts, CallForm.of(tokens, routing))
+        token_counts = self.count_exchange.read(counts, CallForm.of(tokens, routing), sent)
         send_counts = token_counts.rows[self.placement.rank].tolist()
         receive_counts = token_counts.rows[:, self.placement.rank].tolist()
         return DispatchHandle(
             token_counts,
-            AllToAll(self.group, send_counts, receive_counts),
+            AllToAll(self.group, send_counts, receive_counts, sent),
             permutation.row_to_token(sum(send_counts)),
             permutation.slot_to_row,
             top_k=routing.expert_ids.shape[1],

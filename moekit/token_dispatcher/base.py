@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from moekit.distributed.traffic import Traffic
 from moekit.router.batch import Routing
 
 Handle = TypeVar("Handle")
@@ -40,6 +41,7 @@ class Dispatcher(ABC, Generic[Handle]):
 
     group: ProcessGroup | None = None  # None for a rank that is alone
     counts_length = 0  # of what `count` returns
+    traffic: Traffic  # a wrapper shares that of the dispatcher inside it
 
     @abstractmethod
     def dispatch(

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moekit.distributed.agreement import from_group
+from moekit.distributed.traffic import ByteCounter
 from moekit.router.batch import Routing
 
 _FLAG_BITS = 8
@@ -79,9 +80,10 @@ class CountExchange:
         dist.all_gather_into_tensor(table, line, group=self.group)
         return table
 
-    def read(self, table: Tensor, form: CallForm | None) -> TokenCounts:
-        """The dispatcher's one host sync."""
+    def read(self, table: Tensor, form: CallForm | None, sent: ByteCounter) -> TokenCounts:
+        """The dispatcher's one host sync. The bytes are counted here, since a CUDA graph may stand in for `start`."""
         table = table.view(self.size, -1)
+        sent.add_rows(self.size - 1, table)
         on_host = table.numpy(force=True)
         headers = on_host[:, -1].tolist()
         if len({header >> _FLAG_BITS for header in headers}) > 1:
@@ -95,7 +97,7 @@ class CountExchange:
         """Only the first time. A rank that has no reason to call this meets it with its first counts."""
         if not self._agreed:
             nothing = torch.zeros(self.size, dtype=torch.int64, device=device)
-            self.read(self.start(nothing, nothing, 0, None), None)
+            self.read(self.start(nothing, nothing, 0, None), None, ByteCounter())
             self._agreed = True
 
     def _terms(self, form: CallForm | None) -> dict[str, Any]:

@@ -2,12 +2,16 @@
 
 from torch import Tensor
 
+from moekit.distributed.traffic import Traffic
 from moekit.router.batch import Routing
 from moekit.token_dispatcher.base import Arrival, Dispatcher, LocalExperts, Received
 
 
 class LocalDispatcher(Dispatcher[None]):
     """Moves nothing: the experts gather their own rows and sum their own outputs."""
+
+    def __init__(self) -> None:
+        self.traffic = Traffic()
 
     def dispatch(
         self, tokens: Tensor, routing: Routing, experts: LocalExperts, counts: Tensor | None = None

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moekit.distributed.collectives import AllToAll, Wait, start_transfer
+from moekit.distributed.traffic import ByteCounter
 from moekit.kernels.dispatch import join_routes
 from moekit.router.batch import Routing
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher, DispatchHandle
@@ -33,16 +34,18 @@ class BoundedPasses(Dispatcher[PassesHandle]):
         self.inner = inner
         self.max_rows = max_rows
         self.group = inner.group
+        self.traffic = inner.traffic
 
     def dispatch(
         self, tokens: Tensor, routing: Routing, experts: LocalExperts, counts: Tensor | None = None
     ) -> tuple[Arrival, PassesHandle]:
         inner = self.inner
-        handle = inner.plan(tokens, routing, inner.count(tokens, routing, experts))
+        sent = self.traffic.counter(experts.module.training)
+        handle = inner.plan(tokens, routing, inner.count(tokens, routing, experts), sent)
         num_passes = count_passes(handle.counts, self.max_rows)
         earlier: list[AllToAll] = []
         if num_passes > 1:
-            *earlier, last = self._deal(handle.counts, num_passes)
+            *earlier, last = self._deal(handle.counts, num_passes, sent)
             handle = self._order_by_pass(handle, num_passes)._replace(collective=last)
         routes, rows = inner.pack(tokens, join_routes(*routing), handle)
 
@@ -65,7 +68,7 @@ class BoundedPasses(Dispatcher[PassesHandle]):
     def check_agreement(self, device: torch.device) -> None:
         self.inner.check_agreement(device)
 
-    def _deal(self, counts: TokenCounts, num_passes: int) -> list[AllToAll]:
+    def _deal(self, counts: TokenCounts, num_passes: int, sent: ByteCounter) -> list[AllToAll]:
         """This rank's traffic in each pass."""
         rank = self.inner.placement.rank
         ends = counts.rows.cumsum(0)  # of each source's run, among all the rows for a destination
@@ -75,9 +78,9 @@ class BoundedPasses(Dispatcher[PassesHandle]):
             """How many of the places from `ends - sizes` up to `ends` have each pass's remainder."""
             return ((passes - ends + sizes) // num_passes - (passes - ends) // num_passes).tolist()
 
-        sent = in_each_pass(ends[rank], counts.rows[rank])
-        received = in_each_pass(ends[:, rank], counts.rows[:, rank])
-        return [AllToAll(self.group, *each) for each in zip(sent, received, strict=True)]
+        send_counts = in_each_pass(ends[rank], counts.rows[rank])
+        receive_counts = in_each_pass(ends[:, rank], counts.rows[:, rank])
+        return [AllToAll(self.group, out, back, sent) for out, back in zip(send_counts, receive_counts, strict=True)]
 
     def _order_by_pass(self, handle: DispatchHandle, num_passes: int) -> DispatchHandle:
         """From rows by destination to rows by pass and then by destination."""

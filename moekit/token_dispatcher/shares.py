@@ -1,5 +1,6 @@
 """Tokens that all ranks of a tensor-parallel mesh hold, as a share for each."""
 
+from functools import partial
 from typing import Generic, NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from moekit.distributed.traffic import ByteCounter
 from moekit.router.batch import Routing
 from moekit.token_dispatcher.base import Arrival, Dispatcher, Handle, LocalExperts
 
@@ -32,6 +34,7 @@ def sharded(share: Tensor, mesh: DeviceMesh, length: int, dim: int) -> DTensor:
 class SharingHandle(NamedTuple, Generic[Handle]):
     inner: Handle
     num_tokens: int  # in all the shares
+    sent: ByteCounter
 
 
 class SharingDispatcher(Dispatcher[SharingHandle[Handle]]):
@@ -41,22 +44,36 @@ class SharingDispatcher(Dispatcher[SharingHandle[Handle]]):
         self.inner = inner
         self.mesh = mesh
         self.group = inner.group
+        self.traffic = inner.traffic
         self.counts_length = inner.counts_length
 
     def dispatch(
         self, tokens: Tensor, routing: Routing, experts: LocalExperts, counts: Tensor | None = None
     ) -> tuple[Arrival, SharingHandle[Handle]]:
-        arrival, handle = self.inner.dispatch(*self._share(tokens, routing), experts, counts)
-        return arrival, SharingHandle(handle, len(tokens))
+        sent = self.traffic.counter(experts.module.training)
+        own_tokens, own_routing = self._share(tokens, routing)
+        for share in (own_tokens, own_routing.weights):
+            if share.requires_grad and self.mesh.size() > 1:  # backward gathers the shares' gradients
+                share.register_hook(partial(self._count_gather, sent, len(tokens)))
+        arrival, handle = self.inner.dispatch(own_tokens, own_routing, experts, counts)
+        return arrival, SharingHandle(handle, len(tokens), sent)
 
     def combine(self, rows: Tensor, handle: SharingHandle[Handle]) -> Tensor:
-        return all_shares(self.inner.combine(rows, handle.inner), self.mesh, handle.num_tokens)
+        share = self.inner.combine(rows, handle.inner)
+        self._count_gather(handle.sent, handle.num_tokens, share)
+        return all_shares(share, self.mesh, handle.num_tokens)
 
     def count(self, tokens: Tensor, routing: Routing, experts: LocalExperts) -> Tensor:
         return self.inner.count(*self._share(tokens, routing), experts)
 
     def check_agreement(self, device: torch.device) -> None:
         self.inner.check_agreement(device)
+
+    def _count_gather(self, sent: ByteCounter, num_tokens: int, share: Tensor) -> None:
+        """DTensor pads each share to the length of the longest."""
+        size = self.mesh.size()
+        longest = -(-num_tokens // size)
+        sent.add_rows((size - 1) * longest, share)
 
     def _share(self, tokens: Tensor, routing: Routing) -> tuple[Tensor, Routing]:
         return my_share(tokens, self.mesh), Routing(*(my_share(each, self.mesh) for each in routing))
