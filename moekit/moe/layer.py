@@ -20,6 +20,7 @@ from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels.fused import autocast_input
 from moekit.moe.data_parallel import check_not_replicated
 from moekit.moe.experts import GroupedMLP, SequentialMLP
+from moekit.moe.profiling import stage_range
 from moekit.moe.shared import SharedExpert, run_shared_expert
 from moekit.router.batch import Routing, widened
 from moekit.router.router import Router
@@ -91,7 +92,8 @@ def run_moe(
     x = x.contiguous()  # so that the router and the experts keep one tensor between them
     if router.router_parts.balancer.has_collectives:
         dispatcher.check_agreement(x.device)
-    routing = widened(router(x, padding_mask, as_ids=True, **router_arguments))
+    with stage_range("route"):
+        routing = widened(router(x, padding_mask, as_ids=True, **router_arguments))
     if shared_expert is None:
         return run_routed_experts(x, routing, dispatcher, experts)
 
@@ -112,11 +114,14 @@ def run_routed_experts(
 
     `meanwhile` runs while the tokens travel, and its result is added.
     """
-    arrival, handle = dispatcher.dispatch(as_tokens(x), routing, experts)
-    extra = None if meanwhile is None else meanwhile()
-    received = arrival()
-    rows = experts.compute(received.rows, received.expert_ids, received.weights, received.num_routes)
-    y = dispatcher.combine(rows, handle)
+    with stage_range("dispatch"):
+        arrival, handle = dispatcher.dispatch(as_tokens(x), routing, experts)
+        extra = None if meanwhile is None else meanwhile()
+        received = arrival()
+    with stage_range("experts"):
+        rows = experts.compute(received.rows, received.expert_ids, received.weights, received.num_routes)
+    with stage_range("combine"):
+        y = dispatcher.combine(rows, handle)
     if x.ndim != 2:
         y = y.view(x.shape)
     return y if extra is None else y + extra

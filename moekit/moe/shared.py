@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from moekit.config import Config, init_methods
 from moekit.moe.experts import activate
+from moekit.moe.profiling import in_stage_range
 from moekit.router.padding import without_padding
 
 
@@ -38,6 +39,7 @@ class SharedExpert(nn.Module):
                 (second if name.startswith("linear_fc2") else first)(drawn)
             parameter.copy_(drawn)
 
+    @in_stage_range("shared_expert")
     def forward(self, x: Tensor) -> Tensor:
         y = self.linear_fc2(activate(self.linear_fc1(x), self.config))
         return y if self.gate_weight is None else y * nn.functional.linear(x, self.gate_weight).sigmoid()

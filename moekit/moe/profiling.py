@@ -1,0 +1,51 @@
+"""Named ranges around the layer's stages, for torch.profiler and Nsight."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Literal, ParamSpec, TypeVar
+
+import torch
+from torch._C._profiler import ActiveProfilerType
+
+Stage = Literal["route", "dispatch", "experts", "combine", "shared_expert"]
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_wants_nvtx: Callable[[], bool] = bool
+
+
+def follow_nvtx_switch(is_on: Callable[[], bool]) -> None:
+    """For a framework that turns NVTX ranges on without telling torch's profiler."""
+    global _wants_nvtx
+    _wants_nvtx = is_on
+
+
+def stage_range(stage: Stage) -> AbstractContextManager:
+    """Compiled code has none, so that starting a profiler changes no graph."""
+    if torch.compiler.is_compiling() or not (torch.autograd._profiler_enabled() or _wants_nvtx()):
+        return nullcontext()
+    return _recorded(f"moekit.{stage}")
+
+
+def in_stage_range(stage: Stage) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """`stage_range` around a whole function."""
+
+    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            with stage_range(stage):
+                return function(*args, **kwargs)
+
+        # The compiler keeps its graphs by code object. With one for all stages, each would count as a recompile.
+        run.__code__ = run.__code__.replace(co_name=function.__name__)
+        return functools.wraps(function)(run)
+
+    return decorate
+
+
+@contextmanager
+def _recorded(name: str) -> Iterator[None]:
+    torch_emits_nvtx = torch._C._autograd._profiler_type() == ActiveProfilerType.NVTX
+    nvtx = torch.cuda.nvtx.range(name) if _wants_nvtx() and not torch_emits_nvtx else nullcontext()
+    with nvtx, torch.profiler.record_function(name):
+        yield
