@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from megatron.core import tensor_parallel
+from megatron.core import tensor_parallel, utils
 from megatron.core.transformer.mlp import apply_swiglu_sharded_factory
 from megatron.core.transformer.moe import experts, moe_layer, moe_utils
 from megatron.core.transformer.moe.router_replay import RouterReplay
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 try:
-    from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
+    from megatron.core.transformer.moe.moe_logging import MoEMetricsTracker, get_moe_metrics_tracker
 except ImportError:  # 0.16.1 keeps its log in a dictionary
     get_moe_metrics_tracker = None
 
@@ -103,6 +103,16 @@ def pop_logged_losses() -> dict[str, Tensor]:
     sums = {name: entry.values if IS_NEW else entry["values"] for name, entry in log.items()}
     log.clear()
     return sums
+
+
+def loss_reporter() -> tuple[object, str]:
+    """The owner and name of the function with which a training loop reports its MoE losses, after each step."""
+    return (MoEMetricsTracker, "report") if IS_NEW else (moe_utils, "track_moe_metrics")
+
+
+def nvtx_is_on() -> bool:
+    """What `--nvtx-ranges` sets for the profiled steps. Neither version has a public way to ask."""
+    return utils._nvtx_enabled
 
 
 def split_gate_and_up(
