@@ -10,12 +10,10 @@ from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from moekit.io.figures import DEAD, OVERLOADED
 from moekit.io.messages import RunError, printable
 from moekit.io.run_folder import read_metrics
 
-# A load is an expert's share of its layer's routes, as a multiple of an even share.
-DEAD = 0.05
-OVERLOADED = 2.0
 RECENT_SHARE = 0.1  # of the steps: the load is judged on the last ones
 _MOST_NAMED = 12
 
@@ -38,11 +36,7 @@ def write_report(folder: Path) -> list[str]:
     _draw_balance(panels["balance"], steps)
     _draw_load(panels["load"], loads, span)
     figure.supxlabel("\n".join(map(printable, findings)), fontsize="medium", wrap=True, parse_math=False)
-    picture = folder / "report.png"
-    try:
-        figure.savefig(picture, dpi=110)
-    except OSError as error:
-        raise RunError(f"Cannot write {picture}: {error.strerror}.") from None
+    picture = save_picture(figure, folder)
 
     first = steps[0]
     last = steps[-1]
@@ -50,6 +44,15 @@ def write_report(folder: Path) -> list[str]:
     if held_out := _series(steps, "held_out_loss")[1]:
         summary += f"; last held-out loss {held_out[-1]:.3f}"
     return [f"{summary}.", *findings, f"Report: {picture}"]
+
+
+def save_picture(figure: Figure, folder: Path) -> Path:
+    picture = folder / "report.png"
+    try:
+        figure.savefig(picture, dpi=110)
+    except OSError as error:
+        raise RunError(f"Cannot write {picture}: {error.strerror}.") from None
+    return picture
 
 
 def expert_loads(steps: Steps) -> dict[str, np.ndarray]:
