@@ -25,6 +25,7 @@ from moekit.megatron.stages import Stages, delayed_wgrad, sequence_first
 from moekit.megatron.stock_experts import run_stock_experts
 from moekit.megatron.submodules import MoESubmodules, as_ours
 from moekit.moe.layer import run_moe
+from moekit.moe.profiling import in_stage_range
 from moekit.router.padding import without_padding
 from moekit.token_dispatcher.base import LocalExperts
 from moekit.token_dispatcher.build import build_dispatcher
@@ -156,6 +157,7 @@ class MoELayer(Stages, stock.MoELayer):
             return compat.checkpoint(compute, self.config, self.tp_group, hidden_states), None
         return compute(hidden_states), None
 
+    @in_stage_range("shared_expert")
     def shared_experts_compute(self, hidden_states: Tensor) -> Tensor | None:
         if self.shared_experts is None:
             return None
@@ -174,12 +176,12 @@ class MoELayer(Stages, stock.MoELayer):
 class _OnStockDispatcher(MoELayer):
     """Stock's layer, with its dispatcher, shared expert and stages, around moekit's router and experts."""
 
-    route = stock.MoELayer.route
-    preprocess = stock.MoELayer.preprocess
-    dispatch = stock.MoELayer.dispatch
-    combine = stock.MoELayer.combine
+    route = in_stage_range("route")(stock.MoELayer.route)
+    preprocess = in_stage_range("dispatch")(stock.MoELayer.preprocess)
+    dispatch = in_stage_range("dispatch")(stock.MoELayer.dispatch)
+    combine = in_stage_range("combine")(stock.MoELayer.combine)
     postprocess = stock.MoELayer.postprocess
-    shared_experts_compute = stock.MoELayer.shared_experts_compute
+    shared_experts_compute = in_stage_range("shared_expert")(stock.MoELayer.shared_experts_compute)
 
     def _assemble(
         self,
@@ -206,6 +208,7 @@ class _OnStockDispatcher(MoELayer):
         )
         return without_padding(y, padding), None
 
+    @in_stage_range("experts")
     def routed_experts_compute(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, None]:
         with delayed_wgrad(self.experts, self.config):  # in `forward` too, as stock's experts do
             return stock.MoELayer.routed_experts_compute(self, hidden_states, probs)

@@ -13,13 +13,16 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from moekit.megatron.compat import SCHEDULE_FREES_INPUTS
+from moekit.megatron.compat import SCHEDULE_FREES_INPUTS, nvtx_is_on
 from moekit.megatron.experts import MegatronExperts
 from moekit.megatron.router import Router
 from moekit.moe.layer import as_tokens
+from moekit.moe.profiling import follow_nvtx_switch, in_stage_range
 from moekit.router.batch import Routing, widened
 from moekit.router.padding import without_padding
 from moekit.token_dispatcher.base import Dispatcher, LocalExperts
+
+follow_nvtx_switch(nvtx_is_on)
 
 
 class Stages:
@@ -32,6 +35,7 @@ class Stages:
     def _local_experts(self) -> LocalExperts:
         raise NotImplementedError
 
+    @in_stage_range("route")
     def route(
         self, hidden_states: Tensor, padding_mask: Tensor | None = None, input_ids: Tensor | None = None, **options: Any
     ) -> tuple[Tensor, Tensor]:
@@ -39,6 +43,7 @@ class Stages:
         ids, weights = self.router(hidden_states, sequence_first(padding_mask), as_ids=True, **options)
         return weights, ids
 
+    @in_stage_range("dispatch")
     def preprocess(
         self, hidden_states: Tensor, probs: Tensor, routing_map: Tensor, padding_mask: Tensor | None = None, **_: Any
     ) -> tuple[Tensor, Tensor]:
@@ -51,6 +56,7 @@ class Stages:
             padding = tokens.new_zeros(len(tokens), dtype=torch.bool)
         return self._expendable(tokens).view(hidden_states.shape), _Preprocessed(routing, padding, counts).as_tensor()
 
+    @in_stage_range("dispatch")
     def dispatch(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
         """Waits for the counts. Returns the rows [R, H] that this rank receives, and their weights [R, k]."""
         dispatcher = self.token_dispatcher
@@ -61,6 +67,7 @@ class Stages:
         note = _Note(handle, received.expert_ids, received.num_routes, padding.view(hidden_states.shape[:-1]))
         return received.rows, _with_note(received.weights, note)
 
+    @in_stage_range("experts")
     def routed_experts_compute(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, None]:
         note = _note_of(probs)
         if note.expert_ids.is_cuda:  # the schedule runs this stage on another stream than the others
@@ -70,6 +77,7 @@ class Stages:
             rows = experts.compute(self._expendable(hidden_states), note.expert_ids, probs, note.num_routes)
         return _with_note(rows, note), None
 
+    @in_stage_range("combine")
     def combine(self, output: Tensor) -> Tensor:
         """[R, H] -> [s, b, H]."""
         note = _note_of(output)
