@@ -22,6 +22,7 @@ from moekit.megatron.monitor import watch
 from moekit.megatron.watching import display
 from moekit.megatron.watching.gathering import Place
 from moekit.router.controls import routers_of
+from tests.crossings import exhaustive
 from tests.megatron_setup import Training, build_gpt, make_config, start
 from tests.ranks import run_on
 from tests.tensors import randn
@@ -96,8 +97,8 @@ DROPPING = {"moe_expert_capacity_factor": 1.0}
 JOBS = {
     "replicas and mtp": (2, 1, {}, DROPPING | {"mtp_num_layers": 1}, {}, ["0", "1", "mtp0"]),
     "dense last stage": (2, 2, {}, {"moe_layer_freq": [1, 0], "num_moe_experts": 32}, {}, ["0"]),
-    "virtual stages": (1, 2, {"vp": 2}, {"num_layers": 4, "moe_layer_freq": [0, 1, 1, 1]}, {}, ["1", "2", "3"]),
-    "tensor parallel, stock's dispatcher": (2, 1, {"tp": 2}, {}, {"dispatcher": "stock"}, ["0", "1"]),
+    "virtual stages": exhaustive(1, 2, {"vp": 2}, {"num_layers": 4}, {}, ["0", "1", "2", "3"]),
+    "tensor parallel, stock's dispatcher": exhaustive(2, 1, {"tp": 2}, {}, {"dispatcher": "stock"}, ["0", "1"]),
 }
 
 
