@@ -1,10 +1,11 @@
-"""moekit inside Megatron-Core: put `swap_moe` around a layer spec, or take a spec from here."""
+"""moekit inside Megatron-Core: call `install`, put `swap_moe` around a layer spec, or take a spec from here."""
 
 from moekit.megatron.conversion.provider import moefy_provider
 from moekit.megatron.host import cpu_host, torch_fallbacks
 from moekit.megatron.installation import install
 from moekit.megatron.layer import MoELayer
 from moekit.megatron.lora import add_lora, merge_lora
+from moekit.megatron.monitor import watch
 from moekit.megatron.router import Router
 from moekit.megatron.specs import (
     get_gpt_layer_local_spec,
@@ -24,4 +25,5 @@ __all__ = [
     "moefy_provider",
     "swap_moe",
     "torch_fallbacks",
+    "watch",
 ]

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from megatron.core import tensor_parallel
+from megatron.core import tensor_parallel, utils
 from megatron.core.transformer.moe import experts, moe_layer, moe_utils
 from megatron.core.transformer.spec_utils import ModuleSpec, build_module
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 try:
-    from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
+    from megatron.core.transformer.moe.moe_logging import MoEMetricsTracker, get_moe_metrics_tracker
 except ImportError:  # 0.16.1 keeps its log in a dictionary
     get_moe_metrics_tracker = None
 
@@ -107,3 +107,13 @@ def can_fuse_gradients(linear: object) -> bool:
 def router_arguments(**arguments: Any) -> dict[str, Any]:
     """The keywords of a stock router's constructor or call. 0.16.1 has none of them."""
     return arguments if IS_NEW else {}
+
+
+def loss_reporter() -> tuple[object, str]:
+    """The owner and name of the function with which a training loop reports its MoE losses, after each step."""
+    return (MoEMetricsTracker, "report") if IS_NEW else (moe_utils, "track_moe_metrics")
+
+
+def nvtx_is_on() -> bool:
+    """What `--nvtx-ranges` sets for the profiled steps. Neither version has a public way to ask."""
+    return utils._nvtx_enabled

@@ -5,6 +5,7 @@ import dataclasses
 import os
 import warnings
 import weakref
+from contextlib import ExitStack
 from functools import cache
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_layer as stock
 
 from moekit.megatron.layer import MoELayer, OnStockDispatcher
+from moekit.megatron.monitor import watch
 from moekit.megatron.specs import swap_keywords, swap_options
 from moekit.megatron.submodules import MoESubmodules, keeping_custom_parts
 from moekit.megatron.touches import patch_on
@@ -23,6 +25,7 @@ def install(**options: Any) -> "Installation":
     """From now on, the MoE layers that Megatron builds in this process are moekit's.
 
     `options` are `swap_moe`'s keywords, and `initial_weights` is "stock" unless it is given.
+    The layers' load and traffic go to Megatron's logs, for which every rank must call this.
     As a context manager, it lasts until the end of the block.
     """
     if unknown := sorted(options.keys() - swap_keywords()):
@@ -37,6 +40,8 @@ class Installation:
         self._options = options
         self._layers: weakref.WeakSet[MoELayer] = weakref.WeakSet()
         self._has_built = False
+        self._watching = ExitStack()
+        self._monitor = self._watching.enter_context(watch(self._layers))
         stock.MoELayer.__new__ = staticmethod(_new)  # for good: CPython cannot give a class its inherited one back
         _installations.append(self)
         atexit.register(self.uninstall)
@@ -56,7 +61,9 @@ class Installation:
             return
         _installations.remove(self)
         atexit.unregister(self.uninstall)
-        if warn and not self._has_built and os.environ.get("RANK", "0") == "0":
+        self._watching.close()
+        was_used = self._has_built or self._monitor.saw_layers  # perhaps only on another pipeline stage
+        if warn and not was_used and os.environ.get("RANK", "0") == "0":
             warnings.warn(
                 "Megatron built no MoE layer in this process, so moekit did nothing here. Does the model have experts? "
                 "Workers that are started in another way, as Ray's are, each need moekit.megatron.install().",

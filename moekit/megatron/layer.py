@@ -27,6 +27,7 @@ from moekit.megatron.stock_experts import run_stock_experts
 from moekit.megatron.submodules import MoESubmodules, as_ours, keeping_custom_parts
 from moekit.megatron.touches import patch_on
 from moekit.moe.layer import run_moe
+from moekit.moe.profiling import in_stage_range
 from moekit.router.padding import without_padding
 from moekit.token_dispatcher.base import LocalExperts
 from moekit.token_dispatcher.build import build_dispatcher
@@ -157,6 +158,7 @@ class MoELayer(Stages, stock.MoELayer):
         self._announce()
         return output, None
 
+    @in_stage_range("shared_expert")
     def shared_experts_compute(self, hidden_states: Tensor) -> Tensor | None:
         if self.shared_experts is None:
             return None
@@ -186,12 +188,12 @@ def _stocks(method: str) -> Any:
 class OnStockDispatcher(MoELayer):
     """Stock's layer, with its dispatcher, shared expert and stages, around moekit's router and experts."""
 
-    route = _stocks("route")
-    preprocess = _stocks("preprocess")
-    dispatch = _stocks("dispatch")
-    combine = _stocks("combine")
+    route = in_stage_range("route")(_stocks("route"))
+    preprocess = in_stage_range("dispatch")(_stocks("preprocess"))
+    dispatch = in_stage_range("dispatch")(_stocks("dispatch"))
+    combine = in_stage_range("combine")(_stocks("combine"))
     postprocess = _stocks("postprocess")
-    shared_experts_compute = _stocks("shared_experts_compute")
+    shared_experts_compute = in_stage_range("shared_expert")(_stocks("shared_experts_compute"))
 
     def _assemble(
         self,
@@ -221,6 +223,7 @@ class OnStockDispatcher(MoELayer):
         y, _ = stock.MoELayer.forward(self, x, intermediate_tensors, padding_mask, *args, **options)
         return without_padding(y, padding), None
 
+    @in_stage_range("experts")
     def routed_experts_compute(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, None]:
         with delayed_wgrad(self.experts, self.config):  # in `forward` too, as stock's experts do
             output = stock.MoELayer.routed_experts_compute(self, hidden_states, probs)

@@ -100,4 +100,5 @@ def count_routes(router: Any, probs: Tensor, routing_map: Tensor, padding: Tenso
         counts = (routing_map.bool() & real).sum(0)
     router._follow_weight()
     totals = router.router_parts.statistics
-    add_to_totals(totals.counts, totals.losses, None, counts, real.sum(), router.topk, [])
+    count_totals = totals.counts if router.training else totals.eval_counts
+    add_to_totals(count_totals, totals.losses, None, counts, real.sum(), router.topk, [])
