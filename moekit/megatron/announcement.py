@@ -5,7 +5,6 @@ from typing import Any
 
 import torch.distributed as dist
 
-import moekit
 from moekit.kernels import backends
 from moekit.megatron.experts import MegatronExperts
 from moekit.megatron.router import Router
@@ -28,7 +27,7 @@ def announce(layer: Any) -> None:
 
 def describe(layer: Any) -> str:
     parts = {"router": _router(layer), "dispatcher": _dispatcher(layer), "experts": _experts(layer)}
-    return f"moekit {moekit.__version__} | " + " | ".join(f"{part}: {text}" for part, text in parts.items())
+    return "moekit | " + " | ".join(f"{part}: {text}" for part, text in parts.items())
 
 
 def _router(layer: Any) -> str:
