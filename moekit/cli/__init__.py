@@ -10,6 +10,7 @@ from moekit.cli.bench import command as bench_command
 from moekit.cli.checkpoint import checkpoint
 from moekit.cli.doctor import command as doctor_command
 from moekit.cli.report import report
+from moekit.cli.run import command as run_command
 from moekit.cli.train import command as train_command
 from moekit.cli.tune import command as tune_command
 from moekit.cli.upcycle import command as upcycle_command
@@ -17,6 +18,7 @@ from moekit.io.console import console
 from moekit.io.messages import RunError, one_line
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command(context_settings=run_command.CONTEXT_SETTINGS)(run_command.run)
 app.command()(train_command.train)
 app.command()(report)
 app.command()(bench_command.bench)

@@ -1,12 +1,14 @@
 """Run Megatron without a GPU, or without Transformer Engine and Apex.
 
-This is the only module of moekit that patches another library. Both context managers are opt-in, undo
-themselves, and leave Megatron's MoE maths alone, so that stock remains something to compare against.
+Both context managers are opt-in, undo themselves, and leave Megatron's MoE maths alone, so that stock remains
+something to compare against.
 """
 
 import copy
 import functools
+import inspect
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -14,6 +16,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.models.common.embeddings import rotary_pos_embedding
 from megatron.core.optimizer import distrib_optimizer
@@ -28,7 +31,7 @@ Patches = Iterator[tuple[object, str, object]]  # (owner, name, replacement)
 
 @contextmanager
 def cpu_host() -> Iterator[None]:
-    """Within this context "cuda" means the CPU, so Megatron builds, trains and saves over gloo.
+    """Within this context "cuda" means the CPU and "nccl" means gloo, so Megatron builds, trains and saves.
 
     It includes `torch_fallbacks`, and turns `torch.compile` off. It affects the whole process.
     """
@@ -37,9 +40,10 @@ def cpu_host() -> Iterator[None]:
     with torch.device("cpu"):
         torch.empty(0)
     with (
+        _fresh_compiler_rules_afterwards(),
         torch.compiler.set_stance("force_eager"),
         torch_fallbacks(),
-        _applied(_device(), _streams(), _random_numbers(), _tensors(), _collectives()),
+        applied(_device(), _streams(), _random_numbers(), _tensors(), _groups(), _collectives()),
     ):
         yield
 
@@ -52,12 +56,23 @@ def torch_fallbacks() -> Iterator[None]:
     parallelism, and multi-token prediction does not build.
     """
     undefined = ((module, name, None) for module, name in UNDEFINED_NAMES)
-    with _applied(_norm(), _adam(), _mtp(), undefined):
+    with applied(_norm(), _adam(), _mtp(), undefined):
         yield
 
 
 @contextmanager
-def _applied(*groups: Patches) -> Iterator[None]:
+def _fresh_compiler_rules_afterwards() -> Iterator[None]:
+    """`init_process_group` has the compiler make its table again, which then holds our functions for torch's."""
+    had_group = dist.is_initialized()
+    try:
+        yield
+    finally:
+        if not had_group:
+            torch._dynamo.trace_rules.clear_lru_cache()
+
+
+@contextmanager
+def applied(*groups: Patches) -> Iterator[None]:
     with ExitStack() as undo:
         for group in groups:
             for owner, name, replacement in group:
@@ -79,24 +94,41 @@ class _TorchWithOneDevice:
 def _device() -> Patches:
     yield rotary_pos_embedding, "torch", _TorchWithOneDevice()
     yield torch.cuda, "current_device", lambda: "cpu"
-    yield torch.cuda, "set_device", _nothing
-    yield torch.cuda, "synchronize", _nothing
+    # A function each: the compiler's table refuses one that stands for two of torch's.
+    yield torch.cuda, "set_device", lambda device: None
+    yield torch.cuda, "synchronize", lambda device=None: None
     yield torch.cuda, "is_current_stream_capturing", lambda: False
 
 
 class _InOrder:
-    """A stream or an event. There is nothing to wait for, since CPU work is done when its call returns."""
+    """There is nothing to wait for, since CPU work is done when its call returns."""
 
-    __init__ = wait_stream = wait_event = wait = record = synchronize = _nothing
+    __init__ = wait_stream = wait_event = wait = synchronize = _nothing
 
-    def record_event(self, event: object = None) -> object:
-        return event or self
+    def query(self) -> bool:
+        return True
+
+
+class _Event(_InOrder):
+    def record(self, stream: object = None) -> None:
+        self.seconds = time.perf_counter()
+
+    def elapsed_time(self, end_event: "_Event") -> float:
+        """In milliseconds."""
+        return 1000 * (end_event.seconds - self.seconds)
+
+
+class _Stream(_InOrder):
+    def record_event(self, event: _Event | None = None) -> _Event:
+        event = event or _Event()
+        event.record()
+        return event
 
 
 def _streams() -> Patches:
-    only = _InOrder()
-    yield torch.cuda, "Stream", _InOrder
-    yield torch.cuda, "Event", _InOrder
+    only = _Stream()
+    yield torch.cuda, "Stream", _Stream
+    yield torch.cuda, "Event", _Event
     yield torch.cuda, "current_stream", lambda device=None: only
     yield torch.cuda, "default_stream", lambda device=None: only
     yield torch.cuda, "stream", nullcontext
@@ -110,14 +142,19 @@ def _random_numbers() -> Patches:
     yield torch.cuda, "default_generators", {"cpu": generator}  # indexed by current_device()
     for module in (torch.cuda, torch.cuda.random):
         yield module, "get_rng_state", lambda device=None: generator.get_state()
+        yield module, "set_rng_state", lambda new_state, device=None: generator.set_state(new_state)
     yield megatron_random, "_lazy_call", lambda callback: callback()
+
+
+def _is_cuda(device: object) -> bool:
+    return str(device).startswith("cuda")
 
 
 def _tensors() -> Patches:
     def on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
         @functools.wraps(factory)
         def create(*args: Any, **kwargs: Any) -> torch.Tensor:
-            if str(kwargs.get("device")).startswith("cuda"):
+            if _is_cuda(kwargs.get("device")):
                 kwargs["device"] = "cpu"
             return factory(*args, **kwargs)
 
@@ -132,10 +169,35 @@ def _tensors() -> Patches:
         asked_by_optimizer = isinstance(result, str) and caller.startswith("megatron.core.optimizer")
         return result.replace("torch.", "torch.cuda.") if asked_by_optimizer else result
 
-    for name in ("tensor", "empty", "zeros", "ones", "full", "arange", "empty_like"):
+    real_init_data = ShardedTensor.init_data
+
+    def init_data(shard: ShardedTensor, device: object, *args: Any, **kwargs: Any) -> None:
+        """Its default factory is the real `torch.empty`, bound when Megatron was imported."""
+        real_init_data(shard, "cpu" if _is_cuda(device) else device, *args, **kwargs)
+
+    for name in ("tensor", "empty", "zeros", "ones", "full", "arange", "empty_like", "rand", "randn", "randint"):
         yield torch, name, on_cpu(getattr(torch, name))
+    yield ShardedTensor, "init_data", init_data
     yield torch.Tensor, "cuda", lambda tensor, *args, **kwargs: tensor
     yield torch.Tensor, "type", type_name
+
+
+def _groups() -> Patches:
+    def over_gloo(create: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(create)
+        def create_group(*args: Any, **kwargs: Any) -> Any:
+            given = inspect.signature(create).bind(*args, **kwargs).arguments
+            if "nccl" in str(given.get("backend")):
+                given["backend"] = "gloo"
+                given.pop("pg_options", None)
+            if _is_cuda(given.get("device_id")):
+                del given["device_id"]
+            return create(**given)
+
+        return create_group
+
+    yield dist, "init_process_group", over_gloo(dist.init_process_group)
+    yield dist, "new_group", over_gloo(dist.new_group)
 
 
 def _collectives() -> Patches:

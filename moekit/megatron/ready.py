@@ -5,6 +5,7 @@ It is made at import, before there is a config. So what a config asks of a spec 
 """
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 from megatron.core.extensions.transformer_engine import HAVE_TE
@@ -13,6 +14,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 
+from moekit.megatron.compat import IS_NEW
 from moekit.megatron.specs import swap_moe
 
 __all__ = ["gpt_layer_spec"]
@@ -25,6 +27,14 @@ _NEED_ANOTHER_SPEC = (
     "use_kitchen",
 )
 
+# Other values give the parameters another order. They cannot be followed: 0.1.0 ignored them, and a default
+# optimizer checkpoint that it wrote would then load scrambled, with no error.
+_WITH_TRANSFORMER_ENGINE = {
+    "transformer_impl": "transformer_engine",
+    "moe_grouped_gemm": True,
+    "moe_use_legacy_grouped_gemm": False,  # only 0.16.1 has it
+}
+
 
 def _stock_layer(normalization: str | None = None, **qk_norms: bool) -> ModuleSpec:
     # `num_experts` says only that the layer has some. Their number comes from the config.
@@ -33,15 +43,32 @@ def _stock_layer(normalization: str | None = None, **qk_norms: bool) -> ModuleSp
     return gpt_layer_specs.get_gpt_layer_local_spec(1, moe_grouped_gemm=False, normalization=normalization, **qk_norms)
 
 
-def _check_fits(config: TransformerConfig) -> None:
-    refused = [name for name in _NEED_ANOTHER_SPEC if getattr(config, name)]
+def _misfits(config: TransformerConfig) -> Iterator[str]:
+    """The fields for which Megatron's own spec would differ from this one, other than in the norms of attention."""
+    yield from (name for name in _NEED_ANOTHER_SPEC if getattr(config, name))
+    if not config.num_moe_experts:
+        yield "num_moe_experts"
     if config.moe_layer_freq not in (1, [1] * config.num_layers):
-        refused.append("moe_layer_freq")
-    if refused:
-        settings = ", ".join(f"{name}={getattr(config, name)!r}" for name in refused)
+        yield "moe_layer_freq"
+    if HAVE_TE:
+        yield from (name for name, value in _WITH_TRANSFORMER_ENGINE.items() if getattr(config, name, value) != value)
+        return
+    # Without Transformer Engine the default `transformer_impl` can only mean "local".
+    if config.transformer_impl == "inference_optimized":
+        yield "transformer_impl"
+    if config.moe_grouped_gemm and not IS_NEW:  # 0.16.1's legacy experts, whose parameters are others
+        yield "moe_grouped_gemm"
+    norm = _stock_layer(config.normalization).submodules.input_layernorm
+    if norm is not gpt_layer_spec.submodules.input_layernorm:  # Apex's, which has no RMSNorm
+        yield "normalization"
+
+
+def _check_fits(config: TransformerConfig) -> None:
+    if settings := ", ".join(f"{name}={getattr(config, name)!r}" for name in _misfits(config)):
         raise ValueError(
             f"moekit.megatron.ready's gpt_layer_spec is one kind of layer, and cannot follow {settings}. "
-            "Give swap_moe the spec that Megatron builds for this config, or the function that builds it."
+            "Give swap_moe the spec that Megatron builds for this config, "
+            "or leave out --spec and start the script with `moekit run`."
         )
 
 

@@ -28,17 +28,22 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def _parse(assignment: str) -> tuple[str, Any]:
-    name, equals, text = (part.strip() for part in assignment.partition("="))
-    if not equals:
-        raise RunError(f"--set {assignment} must have the form name=value.")
     with quietly():
         from megatron.core.transformer import TransformerConfig
     hints = {field.name: field.type for field in dataclasses.fields(TransformerConfig) if field.init}
+    return parse_assignment(assignment, hints, "TransformerConfig has no such field.")
+
+
+def parse_assignment(assignment: str, hints: dict[str, Any], unknown: str) -> tuple[str, Any]:
+    """`hints` has the type of each name, and `unknown` is what to say of any other name."""
+    name, equals, text = (part.strip() for part in assignment.partition("="))
+    if not equals:
+        raise RunError(f"--set {assignment} must have the form name=value.")
     name = name.replace("-", "_")
     if name not in hints:
         close = difflib.get_close_matches(name, hints, n=1)
         advice = f" Did you mean {close[0]}?" if close else ""
-        raise RunError(f"--set {name}: TransformerConfig has no such field.{advice}")
+        raise RunError(f"--set {name}: {unknown}{advice}")
 
     named = _named_values(name, hints[name])
     if text in named:

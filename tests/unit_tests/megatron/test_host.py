@@ -1,8 +1,12 @@
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
+from torch._dynamo import trace_rules
 
 from moekit.megatron import cpu_host, torch_fallbacks
 from tests.megatron_setup import make_config
@@ -45,3 +49,44 @@ def _gather_uneven():
 
 def test_all_gather_takes_uneven_sizes():
     assert run_on(2, _gather_uneven) == [[1, 2, 2]] * 2
+
+
+def test_events_measure_the_milliseconds_between_them():
+    with cpu_host():
+        before = time.perf_counter()
+        start = torch.cuda.Event(enable_timing=True)
+        start.record()
+        time.sleep(0.02)
+        end = torch.cuda.current_stream().record_event()
+        assert end.query()
+        assert 20 <= start.elapsed_time(end) <= 1000 * (time.perf_counter() - before)
+
+
+def test_a_shard_that_asks_for_a_gpu_gets_the_cpu():
+    shard = ShardedTensor.from_rank_offsets("weight", torch.ones(2, 3)).without_data()
+    with cpu_host():
+        shard.init_data("cuda")
+    assert shard.data.device.type == "cpu"
+    assert shard.data.shape == (2, 3)
+
+
+def test_the_random_state_can_be_put_back():
+    with cpu_host():
+        state = torch.cuda.get_rng_state()
+        first = torch.rand(3, device="cuda")
+        torch.cuda.set_rng_state(state)
+        assert torch.equal(torch.rand(3, device="cuda"), first)
+
+
+def test_process_groups_can_be_made_inside_and_nccl_means_gloo(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    with cpu_host():
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=torch.device("cuda:0"))
+        try:
+            assert dist.get_backend() == dist.get_backend(dist.new_group(backend="nccl")) == "gloo"
+            # Building a config can reach the compiler, which then makes its table of torch's functions again.
+            make_config()
+            trace_rules.get_torch_obj_rule_map()
+        finally:
+            dist.destroy_process_group()
+    assert torch.cuda.synchronize in trace_rules.get_torch_obj_rule_map()

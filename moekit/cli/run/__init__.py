@@ -1,0 +1,1 @@
+"""`moekit run`: an unedited Megatron script, on moekit's layer."""

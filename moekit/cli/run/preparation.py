@@ -1,0 +1,57 @@
+"""What `moekit run` does to Megatron, and when.
+
+It waits for the script's own import of Megatron. Until then the script may set environment variables and
+`sys.path`, which torch and Megatron read as they are imported.
+"""
+
+import atexit
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from moekit.cli.run.first_import import BeforeImport
+from moekit.cli.run.gpu_packages import PACKAGES, has_gpu, hide_without_gpu
+
+
+@contextmanager
+def prepared(options: dict[str, Any] | None) -> Iterator[None]:
+    """`options` are for `install`. With None, the MoE layer stays stock's."""
+
+    def prepare() -> None:
+        hidden = hide_without_gpu()
+        from moekit.megatron import install
+        from moekit.megatron.launch import easy_launch
+        from moekit.megatron.rehearsal import rehearsal
+
+        until_exit.enter_context(easy_launch())
+        if not has_gpu():
+            until_exit.enter_context(rehearsal(_say, hidden))
+        if options is not None:
+            while_script_runs.enter_context(install(**options))
+
+    until_exit = ExitStack()
+    atexit.register(until_exit.close)  # so it runs after the script's own handlers, which may still use Megatron
+    BeforeImport(PACKAGES, hide_without_gpu)
+    # `moekit.megatron` imports Megatron, and could not then be used while it is half imported.
+    megatron = BeforeImport(("megatron", "moekit.megatron"), prepare)
+    with ExitStack() as while_script_runs:
+        try:
+            yield
+        except SystemExit as end:
+            if not end.code:
+                _warn_if_unused(megatron, options)
+            raise
+        _warn_if_unused(megatron, options)
+
+
+def _warn_if_unused(megatron: BeforeImport, options: dict[str, Any] | None) -> None:
+    if options is not None and not megatron.has_acted:
+        _say("warning: the script did not import Megatron in this process, so no MoE layer was moekit's.")
+
+
+def _say(line: str) -> None:
+    """On rank 0, as the launcher numbers them. There may be no process group yet."""
+    if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
+        print(f"moekit: {line}", file=sys.stderr, flush=True)

@@ -1,0 +1,44 @@
+"""Two things that would stop Megatron's training loop before its first step, on any device."""
+
+import functools
+import inspect
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from megatron.core.datasets import utils as dataset_utils
+
+from moekit.megatron.host import Patches, applied
+
+
+@contextmanager
+def easy_launch() -> Iterator[None]:
+    """One rank needs no launcher, and the loop runs from the megatron-core wheel as it does from a checkout."""
+    with applied(_one_rank(), _built_helpers()):
+        yield
+
+
+def _one_rank() -> Patches:
+    real_init = dist.init_process_group
+
+    @functools.wraps(real_init)
+    def init_process_group(*args: Any, **kwargs: Any) -> Any:
+        """A rank that is alone has nobody to meet, so it needs no address."""
+        given = inspect.signature(real_init).bind(*args, **kwargs).arguments
+        size = given.get("world_size", -1)
+        is_alone = size == 1 or (size == -1 and os.environ.get("WORLD_SIZE", "1") == "1")
+        has_address = "MASTER_ADDR" in os.environ or given.get("init_method") not in (None, "env://")
+        if is_alone and not has_address and given.get("store") is None:
+            given |= {"init_method": None, "store": dist.HashStore(), "rank": 0, "world_size": 1}
+        return real_init(**given)
+
+    yield dist, "init_process_group", init_process_group
+
+
+def _built_helpers() -> Patches:
+    """The loop runs `make` for the datasets' C++ helpers. The wheel has them built, and has no Makefile."""
+    if not Path(dataset_utils.__file__).with_name("Makefile").exists():
+        yield dataset_utils, "compile_helpers", lambda: None

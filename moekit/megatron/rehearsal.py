@@ -1,0 +1,100 @@
+"""A recipe for GPUs, in Megatron's own training loop, on a CPU: `cpu_host`, and what the loop needs beyond it."""
+
+import functools
+import importlib
+import importlib.util
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from megatron.core.transformer import TransformerConfig
+
+from moekit.megatron.cpu_settings import fit_to_cpu
+from moekit.megatron.host import Patches, applied, cpu_host
+from moekit.megatron.stand_ins import stand_ins
+
+# The loop tests for a GPU here. All other code, moekit's included, must go on seeing that there is none.
+_NEEDS_A_GPU = "megatron.training.initialize"
+
+
+@contextmanager
+def rehearsal(say: Callable[[str], None], hidden: Sequence[str] = ()) -> Iterator[None]:
+    """`say` is given a line about what was changed, which names the `hidden` packages too."""
+    changes = _Changes(say, hidden)
+    # The arguments come first, so that `megatron.training` is imported with torch as it really is.
+    with applied(_arguments(changes), _config(changes)), cpu_host(), applied(_gpu(), _log(), stand_ins()):
+        yield
+
+
+class _Changes:
+    """The arguments are changed before the config is. One line tells of both."""
+
+    def __init__(self, say: Callable[[str], None], hidden: Sequence[str]) -> None:
+        self.say = say
+        self.untold = ["gloo for nccl", "torch.compile off", *(f"{name} hidden" for name in hidden)]
+        self.known: set[str] = set()
+
+    def fit(self, settings: object) -> None:
+        for name, value in fit_to_cpu(settings).items():
+            if name not in self.known:
+                self.known.add(name)
+                self.untold.append(f"{name}={value}")
+
+    def tell(self) -> None:
+        if self.untold:
+            self.say(f"no GPU, so this is a rehearsal on the CPU, with {', '.join(self.untold)}")
+            self.untold = []
+
+
+def _arguments(changes: _Changes) -> Patches:
+    if not importlib.util.find_spec("megatron.training"):  # 0.16.1's wheel has none
+        return
+    arguments = importlib.import_module("megatron.training.arguments")
+    real_validate = arguments.validate_args
+
+    @functools.wraps(real_validate)
+    def validate_args(args: Any, *more: Any, **options: Any) -> Any:
+        changes.fit(args)
+        return real_validate(args, *more, **options)
+
+    for module in (arguments, importlib.import_module("megatron.training.initialize")):
+        if hasattr(module, "validate_args"):
+            yield module, "validate_args", validate_args
+
+
+def _config(changes: _Changes) -> Patches:
+    real_post_init = TransformerConfig.__post_init__
+
+    def post_init(config: TransformerConfig) -> None:
+        changes.fit(config)
+        changes.tell()
+        real_post_init(config)
+
+    yield TransformerConfig, "__post_init__", post_init
+
+
+def _gpu() -> Patches:
+    def for_the_loop(real: Callable[[], object], answer: object) -> Callable[[], object]:
+        return lambda: answer if sys._getframe(1).f_globals.get("__name__") == _NEEDS_A_GPU else real()
+
+    # From compute capability 10, Megatron asks nothing of CUDA_DEVICE_MAX_CONNECTIONS.
+    properties = SimpleNamespace(name="CPU", major=10, minor=0, total_memory=0)
+    yield torch.cuda, "is_available", for_the_loop(torch.cuda.is_available, True)
+    yield torch.cuda, "device_count", for_the_loop(torch.cuda.device_count, 1)
+    yield torch.cuda, "get_device_properties", lambda device=None: properties
+    yield torch.cuda, "get_device_capability", lambda device=None: (properties.major, properties.minor)
+    yield torch.cuda, "device_memory_used", lambda device=None: 0
+
+
+def _log() -> Patches:
+    """The CPU's generator stands for the GPU's, and Megatron would warn each time that it is used."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return record.msg != "CPU RNG state changed within GPU RNG context"
+
+    logger = logging.getLogger("megatron.core.tensor_parallel.random")
+    yield logger, "filters", [*logger.filters, is_news]
