@@ -5,7 +5,7 @@ The names are those of `TransformerConfig`'s fields and of the training loop's a
 
 from typing import Any
 
-# These choose a kernel or a way to communicate, and change the numbers only by rounding: {name: (on a GPU, on a CPU)}.
+# These choose a kernel, or a way to send or save, and leave the maths alone: {name: (on a GPU, on a CPU)}.
 REPLACED: dict[str, tuple[object, object]] = {
     "transformer_impl": ("transformer_engine", "local"),
     "cross_entropy_fusion_impl": ("te", "native"),
@@ -14,6 +14,7 @@ REPLACED: dict[str, tuple[object, object]] = {
     **dict.fromkeys(
         (
             "apply_rope_fusion",
+            "async_save",
             "delay_wgrad_compute",
             "fused_residual_rmsnorm",
             "fused_single_qkv_rope",
@@ -31,6 +32,8 @@ REPLACED: dict[str, tuple[object, object]] = {
             "tp_comm_overlap",
             "use_grouped_gemm_for_dense_mlp",
             "use_grouped_gemm_for_shared_expert",
+            "use_persistent_ckpt_worker",
+            "use_precision_aware_optimizer",  # with fp32 state, the only kind that is not refused below
             "use_te_rng_tracker",
             "use_transformer_engine_op_fuser",
         ),
@@ -38,21 +41,16 @@ REPLACED: dict[str, tuple[object, object]] = {
     ),
 }
 
-# Refused unless they have one of these values. Without the first group the maths would be another.
-# The second group is refused by moekit's layer on GPUs too, which a rehearsal must not hide.
+# Refused unless they are unset or have one of these values.
 REFUSED: dict[str, tuple[object, ...]] = {
-    "fp8": (None,),
-    "fp4": (None,),
+    # Without these it would be another model, optimizer or layout.
+    **dict.fromkeys(("fp4", "fp8"), ()),
+    **dict.fromkeys(("layernorm_zero_centered_gamma", "qk_clip", "use_kitchen", "use_te_activation_func"), (False,)),
+    **dict.fromkeys(("exp_avg_dtype", "exp_avg_sq_dtype", "main_grads_dtype", "main_params_dtype"), ("fp32",)),
     "context_parallel_size": (1,),
-    "layernorm_zero_centered_gamma": (False,),
-    "qk_clip": (False,),
-    "use_kitchen": (False,),
-    "use_precision_aware_optimizer": (False,),
-    "use_te_activation_func": (False,),
+    # moekit's layer refuses these on GPUs too, which a rehearsal must not hide.
+    **dict.fromkeys(("enable_cuda_graph", "external_cuda_graph", "fine_grained_activation_offloading"), (False,)),
     "cuda_graph_impl": ("none",),
-    "enable_cuda_graph": (False,),
-    "external_cuda_graph": (False,),
-    "fine_grained_activation_offloading": (False,),
     "transformer_impl": ("transformer_engine", "local"),
 }
 
@@ -60,7 +58,7 @@ REFUSED: dict[str, tuple[object, ...]] = {
 def fit_to_cpu(settings: Any) -> dict[str, object]:
     """Change a config or parsed arguments in place, and return the new values."""
     values = vars(settings)
-    refused = [f"{name}={values[name]!r}" for name, fits in REFUSED.items() if values.get(name, fits[0]) not in fits]
+    refused = [f"{name}={values[name]!r}" for name, fits in REFUSED.items() if values.get(name) not in (None, *fits)]
     if refused:
         raise ValueError(
             f"There is no GPU, and Megatron cannot run {', '.join(refused)} on a CPU. "

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from megatron.core.extensions import transformer_engine as te
 from megatron.core.fusions.fused_layer_norm import FusedLayerNorm
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import TransformerConfig, multi_latent_attention
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionLayer
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
@@ -60,7 +60,20 @@ def stand_ins() -> Patches:
     def torch_norm(cls: type, config: TransformerConfig, hidden_size: int, eps: float = 1e-5, **_: Any) -> nn.Module:
         return WrappedTorchNorm(config, hidden_size, eps)
 
+    real_attention_init = DotProductAttention.__init__
+
+    def attention_init(
+        attention: Any, *args: Any, k_channels: int | None = None, v_channels: int | None = None, **kwargs: Any
+    ) -> None:
+        """Latent attention passes the widths of its heads, which only Transformer Engine's attention takes."""
+        real_attention_init(attention, *args, **kwargs)
+        if v_channels:  # its own scale comes with it, so the keys' width is not needed
+            attention.hidden_size_per_partition = v_channels * attention.num_attention_heads_per_partition
+
     yield te.TENorm, "__new__", torch_norm
+    yield DotProductAttention, "__init__", attention_init
+    for name in ("QuantizedTensor", "TELinear"):  # Megatron sets them to None, and then gives them to `isinstance`
+        yield multi_latent_attention, name, ()
     for layer in (TransformerLayer, MultiTokenPredictionLayer):
         yield layer, "__init__", _built_from_stand_ins(layer.__init__)
 

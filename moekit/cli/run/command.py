@@ -1,6 +1,5 @@
 """The flags of `moekit run`."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
 import typer

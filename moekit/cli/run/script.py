@@ -39,7 +39,6 @@ class Script:
         except SystemExit:
             raise
         except BaseException as error:
-            assert error.__traceback__ is not None
-            below_this_frame = error.__traceback__.tb_next
+            below_this_frame = error.__traceback__ and error.__traceback__.tb_next
             sys.excepthook(type(error), error.with_traceback(below_this_frame), below_this_frame)
             sys.exit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)

@@ -9,7 +9,9 @@ from unittest import mock
 
 import pytest
 import torch
+from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec_for_backend
 from megatron.core.transformer.spec_utils import import_module
 
 from moekit.megatron import MoELayer, ready
@@ -146,11 +148,8 @@ def test_it_refuses_a_normalization_that_needs_another_class_of_norm():
 
 
 def test_stocks_moe_spec_is_the_same_with_transformer_engines_activation():
-    from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
-    from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec_for_backend
-
-    backend = TESpecProvider()
-    backend.activation_func = lambda: "the activation"  # which is None where the package is missing
+    backend = LocalSpecProvider()
+    backend.activation_func = lambda: "the activation"  # as Transformer Engine's back end has one
     on, off = (get_moe_module_spec_for_backend(backend, 8, use_te_activation_func=each) for each in (True, False))
     assert "the activation" in repr(off)
     assert repr(on) == repr(off)
