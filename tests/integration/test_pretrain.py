@@ -74,6 +74,7 @@ def test_either_layer_resumes_the_other(flags, tmp_path):
         out = succeed(*command, "--num-workers=0", environment=NO_GPU, cwd=tmp_path)
         owner = "megatron" if layer == "stock" else layer
         assert set(re.findall("<MoE layers: (.*?)>", out)) == {f"{owner} {owner}"}  # the decoder's and MTP's
+        assert out.count("experts: moekit's, fused") == (layer == "moekit")
         return logged(out)
 
     expected = train("stock", "--save=first", "--save-interval=2")

@@ -28,7 +28,7 @@ def _read(assignments: list[str]) -> dict[str, Any]:
         unknown = f"swap_moe takes only {', '.join(hints)}."
         options = dict(parse_assignment(each, hints, unknown) for each in assignments)
         try:
-            install(**options)
+            install(**options).uninstall()
         except (TypeError, ValueError) as error:
             raise RunError(f"--set: {error}") from None
     return options

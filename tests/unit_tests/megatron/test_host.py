@@ -89,4 +89,4 @@ def test_process_groups_can_be_made_inside_and_nccl_means_gloo(monkeypatch):
             trace_rules.get_torch_obj_rule_map()
         finally:
             dist.destroy_process_group()
-    assert torch.cuda.synchronize in trace_rules.get_torch_obj_rule_map()
+    assert torch.cuda.set_device in trace_rules.get_torch_obj_rule_map()
