@@ -1,5 +1,7 @@
 """Every difference between megatron-core 0.16.1 and 0.21 that moekit has to know about."""
 
+import importlib.util
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,6 +21,13 @@ IS_NEW = get_moe_metrics_tracker is not None
 LAYERS_SEE_PACKED_SEQUENCES = IS_NEW
 FUSED_SWIGLU_CLAMPS = IS_NEW
 SCHEDULE_FREES_INPUTS = not IS_NEW  # 0.21 only drops its own reference
+
+HAS_TENSOR_METRICS = importlib.util.find_spec("megatron.core.tensor_observation") is not None
+# From the protocols, which nobody patches.
+_ROUTER_KEYWORDS = {
+    *inspect.signature(moe_layer.RouterBuilder.__call__).parameters,
+    *inspect.signature(moe_layer.RouterInterface.forward).parameters,
+}
 
 # Without Transformer Engine, 0.16.1's own router tests this name for None and never defines it.
 UNDEFINED_NAMES = [(moe_utils, name) for name in ("te_general_gemm",) if not hasattr(moe_utils, name)]
@@ -105,8 +114,8 @@ def can_fuse_gradients(linear: object) -> bool:
 
 
 def router_arguments(**arguments: Any) -> dict[str, Any]:
-    """The keywords of a stock router's constructor or call. 0.16.1 has none of them."""
-    return arguments if IS_NEW else {}
+    """Those that stock's layer gives to its router's constructor or call. They came one by one after 0.16.1."""
+    return {name: value for name, value in arguments.items() if name in _ROUTER_KEYWORDS}
 
 
 def loss_reporter() -> tuple[object, str]:

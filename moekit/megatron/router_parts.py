@@ -7,13 +7,13 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 from torch import Tensor
 
-from moekit.megatron.compat import IS_NEW
+from moekit.megatron.compat import HAS_TENSOR_METRICS
 from moekit.router import gating, selector, statistics
 from moekit.router.batch import Batch, Routing
 from moekit.router.options import RouterOptions
 from moekit.router.recompute import backward_may_follow
 
-if IS_NEW:
+if HAS_TENSOR_METRICS:
     from moekit.megatron.observer import Observer
 else:
     from moekit.router.observer import Observer  # type: ignore[assignment]
