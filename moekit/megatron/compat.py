@@ -23,10 +23,16 @@ FUSED_SWIGLU_CLAMPS = IS_NEW
 SCHEDULE_FREES_INPUTS = not IS_NEW  # 0.21 only drops its own reference
 
 HAS_TENSOR_METRICS = importlib.util.find_spec("megatron.core.tensor_observation") is not None
-# From the protocols, which nobody patches.
+# The layer passes its own on. The protocols may lag behind, but unlike the layer they are never patched.
 _ROUTER_KEYWORDS = {
-    *inspect.signature(moe_layer.RouterBuilder.__call__).parameters,
-    *inspect.signature(moe_layer.RouterInterface.forward).parameters,
+    name
+    for function in (
+        moe_layer.MoELayer.__init__,
+        moe_layer.MoELayer.route,
+        moe_layer.RouterBuilder.__call__,
+        moe_layer.RouterInterface.forward,
+    )
+    for name in inspect.signature(function).parameters
 }
 
 # Without Transformer Engine, 0.16.1's own router tests this name for None and never defines it.
