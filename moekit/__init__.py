@@ -1,7 +1,7 @@
 """A Mixture-of-Experts layer: router, all-to-all token dispatcher and fused experts.
 
 Shapes throughout: T tokens, H hidden size, F expert width, E experts, k experts per token.
-The Megatron-Core side is `moekit.megatron`, which this module does not import.
+The Megatron-Core side is `moekit.megatron`, which is imported only when it is used.
 """
 
 from typing import TYPE_CHECKING
@@ -11,6 +11,7 @@ from moekit.io.lazy_imports import lazy_names
 
 if TYPE_CHECKING:
     from moekit import checkpoint as checkpoint
+    from moekit import megatron as megatron
     from moekit import sharding as sharding
     from moekit.config import MoEConfig
     from moekit.conversion.mlps import DenseMLP, register_mlp
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from moekit.moe.block import MoEBlock
     from moekit.moe.experts import GroupedMLP, SequentialMLP
     from moekit.moe.layer import MoELayer
+    from moekit.moe.state import distributed_state_dict
     from moekit.router.controls import (
         collect_stats,
         record_routing,
@@ -43,6 +45,7 @@ __all__ = [
     "Routing",
     "SequentialMLP",
     "collect_stats",
+    "distributed_state_dict",
     "expert_mlp",
     "load_moefied",
     "moefy",
@@ -66,6 +69,7 @@ _HOMES = {
     "Routing": "router.router",
     "SequentialMLP": "moe.experts",
     "collect_stats": "router.controls",
+    "distributed_state_dict": "moe.state",
     "expert_mlp": "kernels.fused",
     "load_moefied": "conversion.storage",
     "moefy": "conversion.moefy",
@@ -76,4 +80,4 @@ _HOMES = {
     "set_aux_loss_scale": "router.controls",
     "update_expert_bias": "router.controls",
 }
-__getattr__, __dir__ = lazy_names(globals(), _HOMES, packages=("checkpoint", "sharding"))
+__getattr__, __dir__ = lazy_names(globals(), _HOMES, packages=("checkpoint", "megatron", "sharding"))

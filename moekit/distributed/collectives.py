@@ -87,9 +87,16 @@ class _Transfer(torch.autograd.Function):
         return collective.start(rows)()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        return None, ctx.collective.reversed().start(grad)()
+        return None, _send_back(ctx.collective, grad)()
+
+
+def _send_back(collective: Collective, grad: Tensor) -> Wait:
+    """With `create_graph`, the way back has a gradient of its own, in which every rank takes part."""
+    if not torch.is_grad_enabled():
+        return collective.reversed().start(grad)
+    moved = transfer(collective.reversed(), join_backward(grad, True))
+    return lambda: moved
 
 
 def start_transfer(
@@ -128,7 +135,6 @@ class _Start(torch.autograd.Function):
         return tensors[0].new_empty(0)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         return None, *ctx.pending.wait()
 
@@ -142,14 +148,13 @@ class _Finish(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
         pending = ctx.pending
-        back = pending.collective.reversed()
         pending.waits = [
-            back.start(grad) if need else None for grad, need in zip(grads, pending.need_grad, strict=True)
+            _send_back(pending.collective, grad) if need else None
+            for grad, need in zip(grads, pending.need_grad, strict=True)
         ]
-        if not pending.overlap_backward:
+        if not (pending.overlap_backward or torch.is_grad_enabled()):
             pending.waits = [None if each is None else each.detach for each in pending.wait()]
         return None, grads[0].new_empty(0)
 

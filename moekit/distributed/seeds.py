@@ -1,7 +1,7 @@
 """Drawing from a seed of one's own, and leaving the user's random streams where they were."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 import torch.distributed as dist
@@ -36,6 +36,20 @@ def reseeded(seed: int, device: torch.device) -> Iterator[None]:
     finally:
         for generator, state in states:
             generator.set_state(state)
+
+
+def draws_as_now(device: torch.device) -> Callable[[], AbstractContextManager]:
+    """Gives a context in which the streams are where they are now, for a recompute."""
+    states = [(generator, generator.get_state()) for generator in _generators(device)]
+
+    @contextmanager
+    def replaying() -> Iterator[None]:
+        with reseeded(0, device):
+            for generator, state in states:
+                generator.set_state(state)
+            yield
+
+    return replaying
 
 
 def _generators(device: torch.device) -> list[torch.Generator]:

@@ -7,7 +7,7 @@ after it: Megatron's overlap schedule first wants what earlier layers wait for, 
 from functools import partial
 from itertools import chain, islice
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -64,6 +64,8 @@ class _InputGradients(NamedTuple):
 
 def _backward(ctx: Any, dy: Tensor | None) -> _InputGradients:
     settings: op.Settings = ctx.settings
+    if not settings.keep_z:
+        raise RuntimeError("These experts were exported or traced with gradients off, and keep nothing for backward.")
     call, z = _restore(ctx)
     if dy is None:
         dy = torch.zeros_like(call.x)
@@ -71,7 +73,7 @@ def _backward(ctx: Any, dy: Tensor | None) -> _InputGradients:
     has_side_effects = any(each is not None for each in (needs.into1, needs.into2, needs.later))  # an op may have none
     bypasses_op = has_side_effects or needs.adapters
     if bypasses_op and torch.is_grad_enabled():
-        raise NotImplementedError("The fused experts have no second derivative. Use moe_grouped_gemm=False.")
+        _refuse_second_derivative()
     backward = op.backward if bypasses_op or eager.is_plain_inference(dy) else registered_op.backward
     gradients = backward(call, z, dy, needs, settings.backend)
 
@@ -91,6 +93,10 @@ def _backward(ctx: Any, dy: Tensor | None) -> _InputGradients:
         _split(gradients.bias2, trains_bias2, stacked_bias2),
         gradients.adapters.tensors() if gradients.adapters else (),
     )
+
+
+def _refuse_second_derivative(*_: object) -> NoReturn:
+    raise NotImplementedError("The fused experts have no second derivative. Use moe_grouped_gemm=False.")
 
 
 def _restore(ctx: Any) -> tuple[Call, Tensor]:
@@ -214,3 +220,4 @@ def _backward_for_op(ctx: Any, dy: Tensor | None, *unused: None) -> tuple[Any, .
 
 
 registered_op.forward_op.register_autograd(_backward_for_op, setup_context=_save_for_op)
+registered_op.backward_op.register_autograd(_refuse_second_derivative)

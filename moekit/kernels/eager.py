@@ -29,6 +29,26 @@ def is_plain_inference(tensor: Tensor) -> bool:
     return not torch.is_grad_enabled() and is_plain(tensor)
 
 
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode AD is at work. Both need plain autograd, or Functions written for them."""
+    if torch.compiler.is_compiling():
+        return False
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+@contextmanager
+def outside_transforms(*tensors: Tensor) -> Iterator[list[Tensor]]:
+    """For counting and planning. It gives the tensors' plain values, with no gradient."""
+    values = [torch.func.debug_unwrap(each.detach()) for each in tensors]
+    with torch._C._DisableFuncTorch():
+        yield [each.detach() for each in values]
+
+
+def refuse_export(what: str) -> None:
+    if torch.compiler.is_exporting():
+        raise NotImplementedError(f"torch.export cannot capture {what}. torch.compile can, with graph breaks.")
+
+
 _in_traced_graph = ContextVar("in_traced_graph", default=False)
 
 

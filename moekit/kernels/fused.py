@@ -71,8 +71,10 @@ def fused_experts(
 
     Z then has that many rows instead of T·k, which matters after a dispatch, where most slots are unused.
     """
-    if torch.autograd.forward_ad._current_level >= 0:  # the op would answer with a tangent of zero
-        raise NotImplementedError("The fused experts have no forward-mode derivative. Use moe_grouped_gemm=False.")
+    if eager.is_transformed():  # in forward mode, the op would answer with a tangent of zero
+        raise NotImplementedError(
+            "The fused experts have no forward-mode derivative, and no rule for torch.func. Use moe_grouped_gemm=False."
+        )
     _check_routing(x, expert_ids, weights)
     x, autocast = autocast_input(x)
     gated = _check_experts(x, experts, autocast)
@@ -120,10 +122,10 @@ def autocast_input(x: Tensor) -> tuple[Tensor, bool]:
 
 
 def _check_routing(x: Tensor, expert_ids: Tensor, weights: Tensor) -> None:
-    if x.ndim != 2 or expert_ids.ndim != 2 or len(expert_ids) != len(x) or weights.shape != expert_ids.shape:
+    if x.ndim != 2 or expert_ids.ndim != 2 or expert_ids.shape[0] != x.shape[0] or weights.shape != expert_ids.shape:
         shapes = f"{list(x.shape)}, {list(expert_ids.shape)} and {list(weights.shape)}"
         raise ValueError(f"x, expert_ids and weights must be [T, H], [T, k] and [T, k], but are {shapes}.")
-    if expert_ids.shape[1] < 1 or expert_ids.numel() > _MAX_ROUTES:
+    if expert_ids.shape[1] < 1 or (not torch.compiler.is_exporting() and expert_ids.numel() > _MAX_ROUTES):
         raise ValueError(f"expert_ids is {list(expert_ids.shape)}, but needs k >= 1 and T·k < 2**31.")
     if expert_ids.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"expert_ids must be int32 or int64, but is {expert_ids.dtype}.")

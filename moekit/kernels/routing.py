@@ -107,6 +107,17 @@ def probabilities(logits: Tensor, rule: TopKRule) -> Tensor:
     return logits.softmax(1) if rule.score == "softmax" else _shares(scores_of(logits, rule))
 
 
+def by_autograd(logits: Tensor, ids: Tensor, rule: TopKRule) -> TopKGradients:
+    """Those of `route`'s results that have a gradient, given its `ids`, in ops that have derivatives of any order."""
+    padding = ids[:, 0] < 0
+    logits = fill_padding(logits.to(working_dtype(logits.dtype)), padding)
+    return TopKGradients(
+        fill_padding(weights_of(scores_of(logits, rule), ids.clamp(min=0), rule), padding),
+        fill_padding(probabilities(logits, rule), padding).sum(0),
+        fill_padding(logits.logsumexp(1, keepdim=True).square(), padding).sum(),
+    )
+
+
 def route_backward(logits: Tensor, ids: Tensor, gradients: TopKGradients, rule: TopKRule) -> Tensor:
     """The logits' gradient, in their dtype."""
     wide = logits.to(gradients.weights.dtype)

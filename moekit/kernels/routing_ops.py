@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moekit.kernels import backends, eager
 from moekit.kernels.activations import working_dtype
-from moekit.kernels.routing import TopK, TopKGradients, TopKRule
+from moekit.kernels.routing import TopK, TopKGradients, TopKRule, by_autograd
 
 _RESULTS = ", ".join(["Tensor"] * len(TopK._fields))
 _SETTINGS = (
@@ -17,6 +17,10 @@ _SETTINGS = (
 
 def choose_top_k(logits: Tensor, padding: Tensor | None, bias: Tensor | None, backend: str, rule: TopKRule) -> TopK:
     """`routing.route`, on a back end and with its gradient: `logits` [T, E], `padding` [T] and `bias` [E]."""
+    if eager.is_transformed():
+        with eager.outside_transforms(logits) as (plain,):
+            chosen = TopK(*_route(plain, padding, bias, backend, *rule))
+        return chosen._replace(**by_autograd(logits, chosen.ids, rule)._asdict())
     return TopK(*_route_op(logits, padding, bias, backend, *rule))
 
 
@@ -65,6 +69,11 @@ def _backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
     given = TopK(*grads)
     dweights = ids.new_zeros(ids.shape, dtype=working_dtype(logits.dtype)) if given.weights is None else given.weights
     gradients = [dweights, given.prob_sums, given.square_sum] if ctx.rule.losses else [dweights, None, None]
+    if torch.is_grad_enabled() and logits.requires_grad and not torch.compiler.is_compiling():  # create_graph=True
+        pairs = zip(by_autograd(logits, ids, ctx.rule), gradients, strict=True)
+        outputs, used = zip(*(pair for pair in pairs if pair[1] is not None), strict=True)
+        (dlogits,) = torch.autograd.grad(outputs, logits, used, create_graph=True)  # type: ignore[arg-type]
+        return dlogits, *(None for _ in ctx.needs_input_grad[1:])
     backward = _route_backward if eager.is_plain_inference(logits) else _route_backward_op
     dlogits = backward(logits, ids, gradients, ctx.padded, ctx.biased, ctx.backend, *ctx.rule)
     return dlogits, *(None for _ in ctx.needs_input_grad[1:])

@@ -23,11 +23,12 @@ _LOGGED_AS = {
 class Balancer(balancer.Balancer):
     """The input is [s, b, H]."""
 
+    config: TransformerConfig
+
     def __init__(
         self, config: TransformerConfig, sequence_group: ProcessGroup | None, batch_group: ProcessGroup | None
     ) -> None:
         super().__init__(config, sequence_group, batch_group)
-        self.config = config
         self.layer_number: int | None = None  # in the log
         self.repeats = 1  # how often one micro-batch goes through the layer
 

@@ -1,5 +1,7 @@
 """A layer's router and experts, from its spec, config and process groups."""
 
+from contextlib import nullcontext
+
 import torch
 import torch.nn.functional as F
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -38,7 +40,8 @@ def build_experts(
         slot = options.stock_parts().experts
         return compat.build(slot, count, config, pg_collection=groups, name=name and f"{name}.experts")
     stock_weights = options.initial_weights == "stock"
-    return options.experts(config, groups, options.linears(), stock_weights, backend=options.backend)
+    with nullcontext() if stock_weights else torch.device("cpu"):  # which stock takes for the default device
+        return options.experts(config, groups, options.linears(), stock_weights, backend=options.backend)
 
 
 def placement_of(config: TransformerConfig, groups: ProcessGroupCollection) -> ExpertPlacement:

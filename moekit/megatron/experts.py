@@ -5,13 +5,14 @@ would load Megatron's default optimizer checkpoints scrambled and without an err
 """
 
 import copy
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import TransformerConfig, mlp
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe import experts as stock
 from torch import Tensor, nn
@@ -21,12 +22,14 @@ from moekit.kernels.op import Backlog
 from moekit.kernels.operands import ExpertWeights
 from moekit.megatron import compat
 from moekit.megatron.temporary import having
-from moekit.megatron.touches import has_global_hook, has_hook, patch_on, say_once
+from moekit.megatron.touches import has_global_hook, has_hook, has_own_method, patch_on, say_once
 from moekit.moe import experts
 
 LINEARS = ("linear_fc1", "linear_fc2")
 # The dimension of each parameter that expert tensor parallelism splits. The second bias stays whole.
 _SPLIT_DIMS = {"linear_fc1": {"weight": 0, "bias": 0}, "linear_fc2": {"weight": 1}}
+# The functions with which stock's experts apply an activation.
+_ACTIVATIONS = frozenset(name for module in (mlp, stock) for name in vars(module) if re.search("glu|elu", name))
 # How stock's modules are built, whatever the config says. Each would change how gradients arrive, or refuse a config.
 _PLAIN = {
     "bias_dropout_fusion": False,
@@ -41,6 +44,7 @@ class MegatronExperts(experts.Experts):
 
     config: TransformerConfig
     local_experts: nn.ModuleList
+    num_local_experts = 0  # stock sets it
     stock_class: ClassVar[Any] = stock.SequentialMLP
 
     def __init__(
@@ -91,6 +95,8 @@ class MegatronExperts(experts.Experts):
         for owner in self._watched_classes:
             if patch := patch_on(owner):
                 return f"{patch} is patched"
+        if patch := patch_on(mlp, _ACTIVATIONS) or patch_on(stock, _ACTIVATIONS):
+            return f"{patch} is patched"
         return self._touch_on_modules()
 
     def is_wrapped(self) -> bool:
@@ -158,7 +164,8 @@ class MegatronExperts(experts.Experts):
         }
         # Stock warns that `SequentialMLP` is deprecated, which is about its way to compute.
         with having(config, **fields), having(stock, _warn_sequential_mlp_deprecated=_no_output):
-            self.stock_class.__init__(self, self.num_local_experts, config, self._linears, pg_collection=self.groups)
+            count = self.placement.experts_per_rank
+            self.stock_class.__init__(self, count, config, self._linears, pg_collection=self.groups)
         first_owner = self._owners()[0]
         self._built_types = [type(getattr(first_owner, name)) for name in LINEARS]
         self._built_activation = first_owner.activation_func
@@ -191,6 +198,8 @@ class MegatronExperts(experts.Experts):
             second = owner._modules["linear_fc2"]
             if type(first) is not first_type or type(second) is not second_type or has_hook(first) or has_hook(second):
                 return "an expert's linear has a hook or a wrapper"
+            if has_own_method(first) or has_own_method(second):
+                return "a method of an expert's linear is replaced"
             if owner.activation_func is not self._built_activation:
                 return "an expert's activation_func is replaced"
         return None

@@ -77,7 +77,7 @@ class Installation:
             options = _keeping_dispatcher(options, f"the layer is a {cls.__name__}")
             kind = _subclass_on_our_parts(cls)
         else:
-            if patch := patch_on(cls) or patch_on(cls, ("__init__",)):
+            if patch := patch_on(cls, ("__init__",)):
                 options = _keeping_dispatcher(options, f"{patch} is patched")
             kind = OnStockDispatcher if _wants_stock_dispatcher(options, *args, **kwargs) else MoELayer
         layer: MoELayer = object.__new__(kind)

@@ -15,6 +15,7 @@ from megatron.core.transformer.moe.router_replay import RouterReplay
 from torch import Tensor, nn
 
 from moekit.config import MoESpec
+from moekit.distributed.copying import SharesGroups
 from moekit.megatron import compat
 from moekit.megatron.announcement import announce
 from moekit.megatron.building import build_experts, build_router, check_config, placement_of
@@ -23,17 +24,17 @@ from moekit.megatron.router import Router
 from moekit.megatron.router_slot import RouterSlot
 from moekit.megatron.stages import Stages, delayed_wgrad, sequence_first
 from moekit.megatron.stock_dispatch import check_unpatched, with_stock_steps
-from moekit.megatron.stock_experts import run_stock_experts
+from moekit.megatron.stock_experts import draws_as_now, run_stock_experts
 from moekit.megatron.submodules import MoESubmodules, as_ours, keeping_custom_parts
-from moekit.megatron.touches import patch_on
 from moekit.moe.layer import run_moe
+from moekit.moe.peers import check_not_replicated
 from moekit.moe.profiling import in_stage_range
 from moekit.router.padding import without_padding
 from moekit.token_dispatcher.base import LocalExperts
 from moekit.token_dispatcher.build import build_dispatcher
 
 
-class MoELayer(Stages, stock.MoELayer):
+class MoELayer(SharesGroups, Stages, stock.MoELayer):
     """Megatron's `MoELayer` by its parameters, arguments and results, computed by moekit.
 
     It is a subclass because `TransformerLayer` recognises MoE layers by their class.
@@ -127,12 +128,8 @@ class MoELayer(Stages, stock.MoELayer):
         """[s, b, H] -> `(output, None)`: the bias is already added. `padding_mask` is [b, s], True = padding."""
         if self.training and self.tp_group.size() > 1 and not self.config.sequence_parallel:
             raise ValueError("To train an MoE layer with tensor parallelism, set sequence_parallel=True.")
-        if self.installed and (patch := patch_on(stock.MoELayer)):
-            raise RuntimeError(
-                f"{patch} was patched after this layer was built, and moekit's dispatcher would skip the patch. "
-                "Apply it before building the model, or pass dispatcher='stock'."
-            )
-        check_unpatched(self.token_dispatcher)
+        check_unpatched(self)
+        check_not_replicated(self.experts, self.token_dispatcher.group)
         padding = sequence_first(padding_mask)
         replay = getattr(self.router, "router_replay", None)
 
@@ -171,7 +168,7 @@ class MoELayer(Stages, stock.MoELayer):
         if isinstance(experts, MegatronExperts) and not experts.is_touched():
             return LocalExperts(module=experts, compute=experts)
         compute = partial(run_stock_experts, experts, self.num_local_experts, self.submodules.backend)
-        return LocalExperts(module=experts, compute=compute)
+        return LocalExperts(module=experts, compute=compute, replay_draws=draws_as_now)
 
     def _announce(self) -> None:
         """After a call, since only then is the back end known."""
@@ -242,6 +239,9 @@ def _map_padding(router: Router, args: tuple, kwargs: dict[str, Any], maps: tupl
     if padding_mask is None or kwargs.get("as_ids") or router.config.moe_expert_capacity_factor is not None:
         return None
     probs, routing_map = maps
+    if routing_map.shape != probs.shape:  # stock's own routing has given ids
+        return None
     tokens, experts = (torch.arange(size, device=probs.device) for size in routing_map.shape)
     spread = (experts + tokens[:, None]) % len(experts) < router.config.moe_router_topk
-    return probs, routing_map | (spread & padding_mask.reshape(-1, 1))
+    unrouted = padding_mask.reshape(-1, 1) & ~routing_map.any(1, keepdim=True)  # stock's own routing has served them
+    return probs, routing_map | (spread & unrouted)

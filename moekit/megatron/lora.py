@@ -83,8 +83,10 @@ class ExpertLoRA(nn.Module):
         for name, parameter in self.named_parameters():
             vars(parameter).update(
                 allreduce=vars(like)["allreduce"],
-                # The gradient's norm counts a parameter without this mark on only one tensor-parallel rank.
-                tensor_model_parallel=name in _SPLIT_DIMS or placement.tp_size == 1,
+                # With these two, the gradient's norm counts each value once. Left to itself, 0.16.1 would pick the
+                # copy on the first rank of tensor parallelism, and not of expert tensor parallelism.
+                tensor_model_parallel=True,
+                shared=name not in _SPLIT_DIMS and placement.tp_rank > 0,
                 partition_dim=_SPLIT_DIMS.get(name, -1),
                 partition_stride=1,
             )

@@ -26,7 +26,7 @@ def rehearsal(say: Callable[[str], None], hidden: Sequence[str] = ()) -> Iterato
     """`say` is given a line about what was changed, which names the `hidden` packages too."""
     changes = _Changes(say, hidden)
     # The arguments come first, so that `megatron.training` is imported with torch as it really is.
-    with applied(_arguments(changes), _config(changes)), cpu_host(), applied(_gpu(), _log(), stand_ins()):
+    with applied(_arguments(changes), _config(changes)), cpu_host(), applied(_gpu(), _log(), _dumps(), stand_ins()):
         yield
 
 
@@ -88,6 +88,14 @@ def _gpu() -> Patches:
     yield torch.cuda, "get_device_properties", lambda device=None: properties
     yield torch.cuda, "get_device_capability", lambda device=None: (properties.major, properties.minor)
     yield torch.cuda, "device_memory_used", lambda device=None: 0
+
+
+def _dumps() -> Patches:
+    """Without Transformer Engine, some of the classes whose activations and gradients are to be saved are None."""
+    for name in ("activation_logging", "dgrad_logging"):
+        if module := sys.modules.get(f"megatron.training.{name}"):
+            for table in ("LINEAR_TYPES", "_GROUPED_LINEAR_TYPES"):
+                yield module, table, tuple(each for each in getattr(module, table, ()) if isinstance(each, type))
 
 
 def _log() -> Patches:

@@ -77,6 +77,7 @@ class Router(router.Router, TopKRouter):
             having(config, add_bias_linear=has_bias, perform_initialization=self._draws_as_stock),
             having(self, reset_parameters=partial(TopKRouter.reset_parameters, self)),
             without_gpu,
+            nullcontext() if device is None or self._draws_as_stock else torch.device(device),
         ):
             TopKRouter.__init__(self, config, self._groups, **compat.router_arguments(is_mtp_layer=self.is_mtp_layer))
         self.built_settings = stock_routing.settings_of(self)
@@ -87,9 +88,16 @@ class Router(router.Router, TopKRouter):
         self.ga_steps: Tensor | None = None
         self._viewed_counts: Tensor | None = None
         for parameter in self.parameters():
-            parameter.data = parameter.data.to(device)
+            if not parameter.is_meta:  # stock draws on the CPU
+                parameter.data = parameter.data.to(device)
         if self.bias is not None and not self._draws_as_stock:
             self.bias.data.zero_()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A subclass's `self.gating = nn.Linear(...)` would otherwise stay hidden behind stock's method."""
+        super().__setattr__(name, value)
+        if isinstance(value, torch.nn.Module) and hasattr(TopKRouter, name):
+            vars(self)[name] = value
 
     def _mark_parameters(self) -> None:
         for parameter in self.parameters():

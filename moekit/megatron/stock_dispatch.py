@@ -6,11 +6,13 @@ Their tensors have a row for each route, which moekit's dispatcher never makes. 
 from functools import cache, cached_property
 from typing import Any
 
+import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import token_dispatcher as stock
+from megatron.core.transformer.moe.moe_layer import MoELayer
 
-from moekit.megatron.touches import say_once
+from moekit.megatron.touches import patch_on, say_once
 from moekit.token_dispatcher.base import Dispatcher
 
 STEPS = frozenset(
@@ -19,6 +21,7 @@ STEPS = frozenset(
         *("combine_preprocess", "token_combine", "combine_postprocess"),
     )
 )
+_STAGES = frozenset(("route", "preprocess", "dispatch", "routed_experts_compute", "combine", "postprocess"))
 
 
 def with_stock_steps(
@@ -29,12 +32,30 @@ def with_stock_steps(
     return dispatcher
 
 
-def check_unpatched(dispatcher: object) -> None:
-    if isinstance(dispatcher, _StockSteps) and not STEPS.isdisjoint(dispatcher.__dict__):
+@torch.compiler.assume_constant_result
+def class_patch() -> str | None:
+    """A patch that needs stock's layer and dispatcher, whose tensors it was written for."""
+    patches = (
+        patch_on(owner, STEPS) for owner in (stock.MoEAlltoAllTokenDispatcher, stock.MoEAllGatherTokenDispatcher)
+    )
+    return patch_on(MoELayer) or next(filter(None, patches), None)
+
+
+def check_unpatched(layer: Any) -> None:
+    if patch := _late_patch(layer):
         raise RuntimeError(
-            f"token_dispatcher.{min(STEPS & vars(dispatcher).keys())} is patched, and moekit's layer does not call it. "
-            "Pass dispatcher='stock'."
+            f"{patch} is patched, and moekit's layer would skip the patch. "
+            "Pass dispatcher='stock', or patch Megatron's class before the layer is built."
         )
+
+
+@torch.compiler.assume_constant_result
+def _late_patch(layer: Any) -> str | None:
+    dispatcher = layer.token_dispatcher
+    for name, owner, methods in (("layer", layer, _STAGES), ("token_dispatcher", dispatcher, STEPS)):
+        if not methods.isdisjoint(owner.__dict__):
+            return f"{name}.{min(methods.intersection(owner.__dict__))}"
+    return patch_on(type(dispatcher), STEPS) or class_patch()
 
 
 class _StockSteps:

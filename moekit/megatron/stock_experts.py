@@ -1,8 +1,14 @@
 """Megatron's own experts behind moekit's dispatcher. They want a row per route, sorted by expert."""
 
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from torch import Tensor, nn
 
 from moekit.config import ROUTER_DTYPES
+from moekit.distributed import seeds
 from moekit.kernels.permutation_ops import permute, sort_slots, unpermute
 
 
@@ -18,3 +24,22 @@ def run_stock_experts(
     dtype = ROUTER_DTYPES[experts.config.moe_router_dtype] or x.dtype  # type: ignore[index, union-attr]
     rows, _ = experts(permute(x, *maps, backend), loads, probs.flatten().to(dtype))
     return unpermute(rows.to(x.dtype), *maps, backend)
+
+
+def draws_as_now(device: torch.device) -> Callable[[], AbstractContextManager]:
+    """As `seeds.draws_as_now`, with the streams that Megatron's linears fork."""
+    plain = seeds.draws_as_now(device)
+    tracker = get_cuda_rng_tracker()
+    states = tracker.get_states()
+
+    @contextmanager
+    def replaying() -> Iterator[None]:
+        later = tracker.get_states()
+        tracker.set_states(dict(states))
+        try:
+            with plain():
+                yield
+        finally:
+            tracker.set_states(later)
+
+    return replaying

@@ -35,13 +35,18 @@ def settings_of(router: Any) -> list:
 @torch.compiler.assume_constant_result
 def find_patch(router: Any) -> str | None:
     """The name of something that stock's routing would use, that outside code has changed, and that moekit's skips."""
+    replay = router.router_replay
+    if replay is not None and not is_original_package(type(replay).__module__):
+        return "router.router_replay"
+    if replay is not None and (patch := patch_on(type(replay))):
+        return patch
+    if own_gate(router):  # it may have been written without stock's names in mind, so its own use of them is no patch
+        return patch_on(stock.TopKRouter) or patch_on(stock.Router) or patch_on(stock) or patch_on(moe_utils, _HELPERS)
     if not _METHODS.isdisjoint(router.__dict__):
         return f"router.{min(_METHODS.intersection(router.__dict__))}"
     if (settings := settings_of(router)) != router.built_settings:
         changed = zip(_SETTINGS, settings, router.built_settings, strict=True)
         return next(f"router.{name}" for name, now, before in changed if now != before)
-    if router.router_replay is not None and not is_original_package(type(router.router_replay).__module__):
-        return "router.router_replay"
     for owner in type(router).__mro__:
         if patch := patch_on(owner, None if owner in _STOCK_CLASSES else _METHODS):
             return patch
@@ -50,16 +55,26 @@ def find_patch(router: Any) -> str | None:
     return patch_on(stock) or patch_on(moe_utils, _HELPERS)
 
 
+def own_gate(router: Any) -> str | None:
+    """The name of a user's subclass that overrides `logits` or `route`."""
+    for owner in type(router).__mro__:
+        if owner is core.Router:
+            break
+        if ("logits" in vars(owner) or "route" in vars(owner)) and not is_original_package(owner.__module__):
+            return owner.__name__
+    return None
+
+
 def lost_on_stock(router: Any) -> str | None:
     """What this router does that stock's methods would not."""
     tape = router.router_parts.selector.tape
     if tape.recording is not None or tape.playing is not None:
         return "record_routing and replay_routing"
     for owner in type(router).__mro__:
-        is_gate = core.Router in owner.__bases__ and stock.TopKRouter not in owner.__mro__
-        has_own_rule = not is_original_package(owner.__module__) and vars(owner).keys() & {"logits", "route"}
-        if is_gate or has_own_rule:
+        if core.Router in owner.__bases__ and stock.TopKRouter not in owner.__mro__:
             return f"the gate {owner.__name__}"
+    if gate := own_gate(router):
+        return f"the gate {gate}"
     rule = router._read_options().eval_rule
     group_size = len(router.weight) // rule.num_groups
     if rule.limits_groups and rule.experts_per_group_score != min(max(rule.k // rule.kept_groups, 1), group_size):

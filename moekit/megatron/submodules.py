@@ -15,6 +15,7 @@ from moekit.config import BACKENDS, GROUP_SCORES, check_choice, check_count, che
 from moekit.megatron.compat import is_legacy_grouped_mlp, open_slot
 from moekit.megatron.experts import LINEARS, GroupedMLP, MegatronExperts, SequentialMLP, TEGroupedMLP
 from moekit.megatron.router import Router
+from moekit.megatron.stock_dispatch import class_patch
 
 _OWNERS = ("auto", "moekit", "stock")
 _FUSED_LIKE: dict[object, type[MegatronExperts]] = {
@@ -68,6 +69,8 @@ class MoESubmodules:
         if config.moe_router_padding_for_quantization and self.why_stock_experts(config):
             field = "moe_router_padding_for_quantization"  # with which the experts leave the padding to it
         keeps = self._why_stock("dispatcher", self.whose_dispatcher, field, config)
+        if not keeps and self.whose_dispatcher == "auto" and (patch := class_patch()):
+            keeps = f"{patch} is patched"
         if self.max_rows_per_pass and (keeps or config.overlap_moe_expert_parallel_comm):
             raise ValueError("max_rows_per_pass needs moekit's dispatcher, and overlap_moe_expert_parallel_comm=False.")
         if self.max_rows_per_pass:  # its recompute would run outside Transformer Engine's autocast

@@ -8,6 +8,7 @@ import dis
 import sys
 import warnings
 from collections.abc import Callable, Collection
+from functools import partial, partialmethod
 from types import FunctionType
 from typing import Any
 
@@ -31,6 +32,18 @@ def has_hook(module: nn.Module) -> bool:
     if "forward" in own or own["_backward_hooks"] or own["_backward_pre_hooks"]:
         return True
     return bool(before or after) and _any_from_outside(before, after)
+
+
+def has_own_method(module: nn.Module) -> bool:
+    """Whether an attribute of the instance hides a method. Only a change in their number makes it look again."""
+    own = module.__dict__
+    if own.get("_moekit_attributes") == len(own):
+        return False
+    kind = type(module)
+    if any(takes_part_in_a_call(name) and isinstance(getattr(kind, name, None), FunctionType) for name in own):
+        return True
+    own["_moekit_attributes"] = len(own.keys() | {"_moekit_attributes"})
+    return False
 
 
 def has_global_hook() -> bool:
@@ -73,18 +86,29 @@ def _is_original(value: Any) -> bool:
     value = getattr(value, "__func__", value) if isinstance(value, classmethod | staticmethod) else value
     if isinstance(value, FunctionType):  # `functools.wraps` copies `__module__`, but not the globals
         packages = [value.__globals__.get("__name__", ""), *_imports_of(value)]
-        return all(map(is_original_package, packages)) and _is_original(getattr(value, "__wrapped__", None))
+        inner = getattr(value, "__wrapped__", None)
+        if packages[0] == "torch.utils._contextlib" and _is_routing(
+            inner
+        ):  # `no_grad`, say, which stock puts on none of it
+            return False
+        return all(map(is_original_package, packages)) and _is_original(inner)
+    if isinstance(value, partial | partialmethod):
+        return False
     if isinstance(value, type):
         return is_original_package(value.__module__)
-    return not callable(value) or (is_original_package(type(value).__module__) and not hasattr(value, "func"))
+    return not callable(value) or is_original_package(type(value).__module__)
 
 
 def _imports_of(function: FunctionType) -> list[str]:
     """slime edits Megatron's source. What gives that away is an import of its own code inside the function."""
-    if not function.__globals__.get("__name__", "").endswith((".moe.router", ".moe.moe_utils")):
+    if not _is_routing(function):
         return []
     steps = dis.get_instructions(function)
     return [step.argval for step in steps if step.opname == "IMPORT_NAME" and "." in step.argval]
+
+
+def _is_routing(function: object) -> bool:
+    return getattr(function, "__globals__", {}).get("__name__", "").endswith((".moe.router", ".moe.moe_utils"))
 
 
 def is_original_package(name: str) -> bool:

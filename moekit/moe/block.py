@@ -6,12 +6,13 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from moekit.config import Config
+from moekit.distributed.copying import SharesGroups
 from moekit.moe.layer import MoELayer
 from moekit.router.batch import check_input
 from moekit.router.padding import without_padding
 
 
-class MoEBlock(nn.Module):
+class MoEBlock(SharesGroups, nn.Module):
     """`norm(x + dropout(moe(x)))`, or with `pre_norm` `x + dropout(moe(norm(x)))`.
 
     `ep_group` and the `layer_options` are those of `MoELayer`.
@@ -34,6 +35,10 @@ class MoEBlock(nn.Module):
         self.moe = MoELayer(config, ep_group, **layer_options)
         self.norm = nn.LayerNorm(config.hidden_size, eps, dtype=config.params_dtype)
         self.dropout = nn.Dropout(dropout)
+
+    def reset_parameters(self) -> None:
+        self.moe.reset_parameters()
+        self.norm.reset_parameters()
 
     def forward(self, x: Tensor, padding_mask: Tensor | None = None, cu_seqlens: Tensor | None = None) -> Tensor:
         """[..., H] -> [..., H], with the arguments of `MoELayer`. Padding's output is zero."""

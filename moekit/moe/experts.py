@@ -1,12 +1,14 @@
 """One rank's experts: `SequentialMLP` says what they compute, and `GroupedMLP` computes it fast."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moekit.config import BACKENDS, Config, MoESpec, check_choice, init_methods
+from moekit.distributed.filling import fill, is_sharded
 from moekit.distributed.placement import ExpertPlacement
 from moekit.distributed.seeds import draw_seed, reseeded
 from moekit.kernels.activations import working_dtype
@@ -14,6 +16,7 @@ from moekit.kernels.fused import Options, autocast_input, fused_experts
 from moekit.kernels.low_rank import Adapters
 from moekit.kernels.op import Backlog
 from moekit.kernels.operands import ExpertWeights, PerExpert
+from moekit.moe.peers import check_not_spread
 
 
 class Experts(nn.Module):
@@ -22,6 +25,8 @@ class Experts(nn.Module):
     Under expert tensor parallelism it holds slice `tp_rank` of `tp_size` of their width.
     `backend`, which only the fused experts use, defaults to the config's.
     """
+
+    peers: frozenset[int] = frozenset()  # the ranks of the layer's `ep_group`
 
     def __init__(
         self,
@@ -39,7 +44,6 @@ class Experts(nn.Module):
         self.config = config
         self.spec = spec = MoESpec.resolve(config, ep_size)
         self.placement = ExpertPlacement(spec.num_experts, ep_rank, ep_size, tp_rank, tp_size)
-        self.num_local_experts = self.placement.experts_per_rank
         self._backend = backend
         self._backlog: Backlog | None = None  # while set, the fused experts leave their weights' gradients in it
         if spec.expert_width % tp_size or (tp_size > 1 and spec.has_linear_bias):
@@ -59,8 +63,21 @@ class Experts(nn.Module):
             self.reset_parameters()
 
     @property
+    def num_local_experts(self) -> int:
+        return self.placement.experts_per_rank
+
+    @property
     def first_expert(self) -> int:
         return self.placement.local_experts.start
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """FSDP2 writes past `register_parameter`, unless a module has this method of its own."""
+        super().__setattr__(name, value)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if self.peers:
+            check_not_spread(param, self.num_local_experts, self.peers)
+        super().register_parameter(name, param)
 
     # Megatron keeps a module per expert, so its experts override these three.
 
@@ -87,18 +104,24 @@ class Experts(nn.Module):
         Every rank takes one number from the CPU generator, and each expert is drawn from that plus its id.
         """
         seed = draw_seed()
-        weight1, weight2, *biases = self._read_parameters()
-        device = weight1[0].device
+        parameters: Any = self._read_parameters()
+        weight1, weight2, *biases = parameters
+        device = (weight1 if isinstance(weight1, Tensor) else weight1[0]).device
         if device.type == "meta":
             return
+        # A shard cannot be written expert by expert.
+        matrices = [torch.empty(each.shape, device="cpu") if is_sharded(each) else each for each in (weight1, weight2)]
         device = device if device.type == "cuda" else torch.device("cpu")
         for expert, global_id in enumerate(self.placement.local_experts):
             with reseeded(seed + global_id, device):
-                for weight, whole in zip((weight1, weight2), self._draw_expert(device), strict=True):
-                    weight[expert].copy_(whole)
-            for bias in biases:
-                if bias is not None:
-                    bias[expert].zero_()
+                for matrix, whole in zip(matrices, self._draw_expert(device), strict=True):
+                    matrix[expert].copy_(whole)
+        for weight, matrix in zip((weight1, weight2), matrices, strict=True):
+            if matrix is not weight:
+                fill(weight, matrix)
+        for tensors in ExpertWeights([], [], *biases).as_lists():
+            for bias in tensors:
+                bias.zero_()
 
     def _draw_expert(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """Both weights are drawn whole, and then cut to this rank's slice."""

@@ -11,24 +11,29 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from moekit.config import Config, MoESpec, check_values
 from moekit.config.megatron_fields import ONLY_UNDER_MEGATRON
+from moekit.distributed.copying import SharesGroups
 from moekit.distributed.placement import ExpertPlacement
+from moekit.kernels import eager
 from moekit.kernels.fused import autocast_input
-from moekit.moe.data_parallel import check_not_replicated
+from moekit.kernels.selective import only_products_saved
 from moekit.moe.experts import GroupedMLP, SequentialMLP
+from moekit.moe.peers import Audit, check_not_replicated
 from moekit.moe.profiling import stage_range
 from moekit.moe.shared import SharedExpert, run_shared_expert
 from moekit.router.batch import Routing, widened
 from moekit.router.router import Router
 from moekit.token_dispatcher.base import Dispatcher, LocalExperts
 from moekit.token_dispatcher.build import build_dispatcher
+from moekit.token_dispatcher.transformed import for_transforms
 
 
-class MoELayer(nn.Module):
+class MoELayer(SharesGroups, nn.Module):
     """A Mixture-of-Experts feed-forward layer, with its experts spread over the ranks of `ep_group`.
 
     Every rank of the group holds the whole router, passes its own tokens, and must call the layer, and
@@ -57,6 +62,16 @@ class MoELayer(nn.Module):
         self.token_dispatcher = build_dispatcher(config, self.spec, placement, ep_group)
         self.experts = experts(config, ep_rank=placement.ep_rank, ep_size=placement.ep_size)
         self.shared_experts = SharedExpert(config) if config.moe_shared_expert_intermediate_size else None
+        self._audit = None
+        if ep_group is not None and placement.ep_size > 1:
+            self._audit = Audit(ep_group)
+            self.experts.peers = frozenset(dist.get_process_group_ranks(ep_group))
+
+    def reset_parameters(self) -> None:
+        """After `to_empty`, one seed gives the weights that it gives to a layer that is built on a real device."""
+        for part in (self.router, self.experts, self.shared_experts):
+            if part is not None:
+                part.reset_parameters()
 
     def forward(
         self,
@@ -67,6 +82,8 @@ class MoELayer(nn.Module):
     ) -> Tensor:
         """[..., H] -> [..., H]. Padding's output is zero. `Router.route` describes the other arguments."""
         check_not_replicated(self.experts, self.token_dispatcher.group)
+        if self._audit is not None:
+            self._check_peers(self._audit, x)
         return run_moe(
             x,
             padding_mask,
@@ -77,6 +94,14 @@ class MoELayer(nn.Module):
             cu_seqlens=cu_seqlens,
             expert_ids=expert_ids,
         )
+
+    def _check_peers(self, audit: Audit, x: Tensor) -> None:
+        eager.refuse_export("a layer with ep_group")
+        with only_products_saved():
+            if not audit.is_over:
+                audit({"router": self.router, "shared_experts": self.shared_experts}, self.experts)
+            if self.router.router_parts.balancer.has_collectives:  # which a rank in evaluation mode would not join
+                self.token_dispatcher.check_agreement(x.device, self.router.training)
 
 
 def run_moe(
@@ -91,7 +116,8 @@ def run_moe(
     """The forward pass of this layer and of Megatron's."""
     x = x.contiguous()  # so that the router and the experts keep one tensor between them
     if router.router_parts.balancer.has_collectives:
-        dispatcher.check_agreement(x.device)
+        with only_products_saved():
+            dispatcher.check_agreement(x.device)
     with stage_range("route"):
         routing = widened(router(x, padding_mask, as_ids=True, **router_arguments))
     if shared_expert is None:
@@ -114,14 +140,17 @@ def run_routed_experts(
 
     `meanwhile` runs while the tokens travel, and its result is added.
     """
-    with stage_range("dispatch"):
-        arrival, handle = dispatcher.dispatch(as_tokens(x), routing, experts)
-        extra = None if meanwhile is None else meanwhile()
-        received = arrival()
-    with stage_range("experts"):
-        rows = experts.compute(received.rows, received.expert_ids, received.weights, received.num_routes)
-    with stage_range("combine"):
-        y = dispatcher.combine(rows, handle)
+    if eager.is_transformed():
+        dispatcher = for_transforms(dispatcher)
+    with only_products_saved():
+        with stage_range("dispatch"):
+            arrival, handle = dispatcher.dispatch(as_tokens(x), routing, experts)
+            extra = None if meanwhile is None else meanwhile()
+            received = arrival()
+        with stage_range("experts"):
+            rows = experts.compute(received.rows, received.expert_ids, received.weights, received.num_routes)
+        with stage_range("combine"):
+            y = dispatcher.combine(rows, handle)
     if x.ndim != 2:
         y = y.view(x.shape)
     return y if extra is None else y + extra

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from moekit.config import Config, init_methods
+from moekit.distributed.filling import fill
 from moekit.moe.experts import activate
 from moekit.moe.profiling import in_stage_range
 from moekit.router.padding import without_padding
@@ -37,7 +38,7 @@ class SharedExpert(nn.Module):
             drawn = torch.zeros(parameter.shape, dtype=torch.float32, device="cpu")
             if not name.endswith("bias"):
                 (second if name.startswith("linear_fc2") else first)(drawn)
-            parameter.copy_(drawn)
+            fill(parameter, drawn)
 
     @in_stage_range("shared_expert")
     def forward(self, x: Tensor) -> Tensor:

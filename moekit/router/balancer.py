@@ -1,15 +1,18 @@
 """Which of the router's losses apply, over which ranks' tokens, and how heavily. losses.py has the formulas."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from moekit.config import Config, balance_coefficients
 from moekit.distributed.collectives import summed
+from moekit.kernels import eager
 from moekit.kernels.routing import fill_padding, probabilities, scores_of
 from moekit.kernels.selection import top_k
 from moekit.router.batch import Batch, Count, Routing, at_least_one
-from moekit.router.losses import AttachLoss, GateLosses, RunningBalance, balance_slopes, sequence_balance_loss
+from moekit.router.losses import GateLosses, RunningBalance, attach_loss, balance_slopes, sequence_balance_loss
 
 
 class Balancer:
@@ -22,12 +25,16 @@ class Balancer:
         self.sequence_group = sequence_group
         self.batch_group = batch_group
         self.splits = 1 if sequence_group is None else sequence_group.size()
-        self.has_collectives = self.splits > 1 or "global_aux_loss" in balance_coefficients(config)
+        self.config = config
         self.has_expert_bias = config.moe_router_enable_expert_bias
         with torch.inference_mode(False):  # these change in place, in any mode
             self.scale = torch.ones((), dtype=torch.float64, device="cpu")
             # For `global_aux_loss`: a count per expert since the step began, and then the number of micro-batches.
             self.step_counts = torch.zeros(config.num_moe_experts + 1, dtype=torch.int64, device="cpu")
+
+    @property
+    def has_collectives(self) -> bool:
+        return self.splits > 1 or "global_aux_loss" in balance_coefficients(self.config)
 
     def move_to(self, device: torch.device) -> None:
         self.scale = self.scale.to(device)
@@ -53,6 +60,7 @@ class Balancer:
             losses["seq_aux_loss"] = self._by_sequence(batch)
         self.log_first_pass({name: losses[name] for name in coefficients if name in losses})
         if "global_aux_loss" in coefficients:
+            eager.refuse_export("global_aux_loss in training mode")
             all_counts = summed(sums.free_counts, self.batch_group)  # in any grad mode, which ranks may differ in
             if torch.is_grad_enabled():
                 losses["global_aux_loss"] = self._over_the_step(batch, all_counts)
@@ -60,7 +68,7 @@ class Balancer:
         terms = [
             losses[name] * (coefficient * self.factor(name, batch, group_tokens))
             for name, coefficient in coefficients.items()
-            if name in losses and losses[name].requires_grad
+            if name in losses and (losses[name].requires_grad or torch.compiler.is_exporting())
         ]
         if terms:
             routing = Routing(routing.expert_ids, self.attach(routing.weights, sum(terms[1:], terms[0])))
@@ -81,7 +89,7 @@ class Balancer:
             free_ids = fill_padding(top_k(scores_of(logits.detach(), rule), rule.k), batch.padding, -1)
         positions, length = self.positions(batch.shape, logits.device)
         if batch.cu_seqlens is None:
-            sequences = positions // max(length, 1)
+            sequences = positions // torch.sym_max(length, 1)
             count = self.num_sequences(batch.shape)
         else:
             _check_boundaries(batch.cu_seqlens, len(logits))
@@ -92,6 +100,8 @@ class Balancer:
 
     def _over_the_step(self, batch: Batch, counts: Tensor) -> Tensor:
         """The balance loss with each expert's mean count over the step so far, on all ranks."""
+        if torch.compiler.is_compiling():  # which would look past the cache that makes a micro-batch count once
+            return torch.compiler.disable(self._over_the_step)(batch, counts)
         prob_sums = batch.top_k.prob_sums.detach()
         k = batch.rule.k
 
@@ -102,16 +112,20 @@ class Balancer:
             self.log("global_aux_loss", (prob_sums * slopes).sum())
             return slopes
 
+        if eager.is_transformed():
+            with eager.outside_transforms(prob_sums, counts) as (prob_sums, counts):
+                slopes = take_slopes()
+            return (batch.top_k.prob_sums * slopes).sum()
         return RunningBalance.apply(batch.top_k.prob_sums, take_slopes)
 
     # The conventions of plain PyTorch. Megatron's balancer and `shard`'s have others.
 
     def positions(self, shape: torch.Size, device: torch.device) -> tuple[Tensor, int]:
         """Each token's place [T] if the sequences are laid end to end, and their length. The input is [..., S, H]."""
-        return torch.arange(shape.numel(), device=device), shape[-1] if shape else 1
+        return torch.arange(math.prod(shape), device=device), shape[-1] if shape else 1
 
     def num_sequences(self, shape: torch.Size) -> int:
-        return shape[:-1].numel()
+        return math.prod(shape[:-1])
 
     def z_divisor(self, batch: Batch, group_tokens: Count) -> Count:
         return group_tokens
@@ -121,7 +135,7 @@ class Balancer:
         return group_tokens if batch.options.per_token_loss else 1
 
     def attach(self, carrier: Tensor, loss: Tensor) -> Tensor:
-        return AttachLoss.apply(carrier, loss, self.scale)
+        return attach_loss(carrier, loss, self.scale)
 
     def set_scale(self, scale: float | Tensor) -> None:
         # Through `data`, or a compiled backward pass would refuse a scale that was set after its forward pass.

@@ -31,7 +31,7 @@ def over_capacity(ids: Tensor, weights: Tensor, batch: Batch) -> Tensor:
     """
     capacity = _capacity(batch.num_tokens, batch.logits.shape[1], batch.options)
     flat = ids.flatten()
-    order = places = torch.arange(len(flat), device=ids.device)
+    order = places = torch.arange(flat.shape[0], device=ids.device)
     if batch.options.drop_policy == "probs":
         # A NaN would sort first, and take a place from a token that can use it.
         order = weights.detach().flatten().nan_to_num(-1).argsort(descending=True, stable=True)

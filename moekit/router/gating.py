@@ -42,6 +42,9 @@ class NoNoise:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Tensor | None, dtype: torch.dtype) -> Tensor:
     """`x` [T, H] · `weight`ᵀ + `bias` in `dtype`, whatever autocast says, with `padding` [T] read as zeros."""
+    if eager.is_transformed() or torch.compiler.is_exporting():  # an export drops a Function's backward
+        with eager.without_autocast(x):
+            return _plain_linear(x, weight, bias, padding, dtype)
     function = _linear if eager.is_plain_inference(x) else _Linear.apply
     return function(x, weight, bias, padding, dtype)
 
@@ -50,8 +53,12 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Tensor | No
     with eager.without_autocast(x):
         if mixed_gemm.suits(x, weight, dtype):
             logits = mixed_gemm.linear(fill_padding(x, padding), weight)
-            return logits if bias is None else logits.add_(bias)
-        return F.linear(fill_padding(x, padding).to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+            return logits if bias is None else logits + bias
+        return _plain_linear(x, weight, bias, padding, dtype)
+
+
+def _plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return F.linear(fill_padding(x, padding).to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
 
 
 class _Linear(torch.autograd.Function):
@@ -69,7 +76,10 @@ class _Linear(torch.autograd.Function):
         x, weight, padding = ctx.saved_tensors
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         with eager.without_autocast(x):
-            if mixed_gemm.suits_backward(x, weight, grad.dtype):
+            if torch.is_grad_enabled():  # create_graph=True, and the quicker GEMMs have no derivative
+                dx = grad.mm(weight.to(grad.dtype)).to(x.dtype) if needs_x else None
+                dweight = grad.T.mm(fill_padding(x, padding).to(grad.dtype)) if needs_weight else None
+            elif mixed_gemm.suits_backward(x, weight, grad.dtype):
                 parts = mixed_gemm.split(grad)
                 dx = mixed_gemm.input_gradient(parts, weight) if needs_x else None
                 dweight = mixed_gemm.weight_gradient(parts, fill_padding(x, padding)) if needs_weight else None

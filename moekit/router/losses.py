@@ -79,9 +79,14 @@ class RunningBalance(torch.autograd.Function):
         return grad * ctx.take_slopes(), None
 
 
-class AttachLoss(torch.autograd.Function):
+def attach_loss(carrier: Tensor, loss: Tensor, scale: Tensor) -> Tensor:
     """Returns `carrier`. Any backward pass through it also minimises `scale * loss`."""
+    if torch.compiler.is_exporting():  # which keeps an op's backward, and drops a Function's
+        return _attach_op(carrier, loss, scale)
+    return (_AttachUnderTransforms if eager.is_transformed() else _AttachLoss).apply(carrier, loss, scale)
 
+
+class _AttachLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, carrier: Tensor, loss: Tensor, scale: Tensor) -> Tensor:
         ctx.scale = scale  # not saved: it may still change, since a loss scaler may only know it by backward
@@ -93,6 +98,28 @@ class AttachLoss(torch.autograd.Function):
         return grad, read(ctx.scale, grad), None
 
 
+class _AttachUnderTransforms(torch.autograd.Function):
+    """The same in the form that `torch.func` needs, which costs more host time."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(carrier: Tensor, loss: Tensor, scale: Tensor) -> Tensor:
+        return carrier.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.scale = inputs[2]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        return grad, _read_late(ctx.scale, grad), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: Tensor) -> Tensor:
+        return tangent
+
+
 def _read_late(scale: Tensor, grad: Tensor) -> Tensor:
     """`scale` in `grad`'s dtype. An op that takes a gradient is one that no compiler moves into the forward pass."""
     return scale.to(grad.dtype, copy=True)
@@ -100,3 +127,7 @@ def _read_late(scale: Tensor, grad: Tensor) -> Tensor:
 
 _read_late_op = torch.library.custom_op("moekit::read_late", _read_late, mutates_args=())
 _read_late_op.register_fake(lambda scale, grad: grad.new_empty(()))
+
+_attach_op = torch.library.custom_op("moekit::attach_loss", _AttachUnderTransforms.forward, mutates_args=())
+_attach_op.register_fake(_AttachUnderTransforms.forward)
+_attach_op.register_autograd(_AttachLoss.backward, setup_context=_AttachUnderTransforms.setup_context)

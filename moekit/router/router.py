@@ -9,7 +9,10 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from moekit.config import BACKENDS, GROUP_SCORES, Config, MoESpec, check_choice, init_methods
+from moekit.distributed.copying import SharesGroups
+from moekit.distributed.filling import fill
 from moekit.kernels.routing_ops import choose_top_k
+from moekit.kernels.selective import only_products_saved
 from moekit.router.balancer import Balancer
 from moekit.router.batch import Batch, Routing, check_input, count_tokens
 from moekit.router.capacity import fill_to_capacity
@@ -19,7 +22,7 @@ from moekit.router.parts import RouterParts
 from moekit.router.statistics import RunningStats
 
 
-class Router(nn.Module):
+class Router(SharesGroups, nn.Module):
     """Top-k routing, with optional limits on groups or devices and on each expert's load.
 
     In training mode the aux and z losses ride on the weights' autograd graph, so the caller adds nothing
@@ -130,7 +133,8 @@ class Router(nn.Module):
         A layer passes `as_ids` instead of calling `route`, because wrappers that gather parameters just
         in time (Megatron's DDP, FSDP) do so in a module's call hooks.
         """
-        routing = self.route(x, padding_mask, **options)
+        with only_products_saved():
+            routing = self.route(x, padding_mask, **options)
         return routing if as_ids else self._as_maps(routing, x.dtype)
 
     def compose(self, **parts: Any) -> None:
@@ -143,7 +147,7 @@ class Router(nn.Module):
         """Draws from the CPU generator, so ranks with one seed get one router."""
         weight = torch.empty(self.weight.shape, dtype=torch.float32, device="cpu")
         init_methods(self.config)[0](weight)
-        self.weight.copy_(weight)
+        fill(self.weight, weight)
         if self.bias is not None:
             self.bias.zero_()
         if self.expert_bias is not None:
@@ -158,7 +162,7 @@ class Router(nn.Module):
     def _as_maps(self, routing: Routing, input_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         ids, weights = routing
         options = self._read_options()
-        shape = (len(ids), len(self.weight))
+        shape = (ids.shape[0], len(self.weight))
         columns = ids.clamp(min=0)
         probs = weights.new_zeros(shape).scatter_add(1, columns, weights)
         routing_map = ids.new_zeros(shape).scatter_add_(1, columns, (ids >= 0).long()).bool()
@@ -170,6 +174,9 @@ class Router(nn.Module):
         """Keep the router's own state on its weight's device. As buffers it would be cast, saved and broadcast."""
         device = self.weight.device
         parts = self.router_parts
+        if self.expert_bias is not None and self.expert_bias.dtype != torch.float32:  # from `assign=True`, say
+            with torch.inference_mode(False):
+                self.expert_bias = self.expert_bias.float()
         in_place = parts.balancer.scale.device == parts.statistics.counts.device == device
         if in_place or device.type == "meta":
             return
@@ -178,6 +185,10 @@ class Router(nn.Module):
             parts.statistics.move_to(device)
             if self.local_tokens_per_expert is not None:
                 self.local_tokens_per_expert = self.local_tokens_per_expert.to(device)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._follow_weight()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """What `to`, `cuda` and `bfloat16` call."""

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from moekit.kernels import eager
 from moekit.kernels.selection import top_k
 
 # These two are Megatron's, since the choice depends on where the iteration stops.
@@ -14,6 +15,7 @@ _MOST_ROUNDS = 10_000
 @torch.no_grad()
 def sinkhorn_ids(logits: Tensor, padding: Tensor | None, k: int) -> Tensor:
     """[T, E] -> ids [T, k]. Padding and tokens that are not finite sway nothing. Each round waits for the device."""
+    eager.refuse_export("Sinkhorn in training mode")
     cost = logits.float().exp()
     counted = cost.isfinite().all(1) if padding is None else cost.isfinite().all(1) & ~padding
     known = cost[counted]

@@ -55,6 +55,8 @@ class RunningStats:
         counts = batch.top_k.counts
         if routing.expert_ids is not batch.top_k.ids:
             counts = count_slots(routing.expert_ids, self.num_experts)
+        # A graph cannot see a checkpoint around it, nor an exported one the grad mode. Then the op asks as it runs.
+        asks_later = torch.compiler.is_exporting() or (torch.compiler.is_compiling() and not torch.is_grad_enabled())
         if not (batch.training and backward_may_follow()):
             load = None
         num_tokens = batch.num_tokens
@@ -62,7 +64,12 @@ class RunningStats:
         totals = self.counts if batch.training else self.eval_counts
         if not eager.is_plain(batch.logits):
             num_tokens = num_tokens if isinstance(num_tokens, Tensor) else counts.new_full((), num_tokens)
-            _add_op(totals, self.losses, [] if load is None else [load], counts, num_tokens, k, losses)
+            loads = [] if load is None else [load]
+            if eager.is_transformed():
+                with eager.outside_transforms(counts, num_tokens, *losses) as (counts, num_tokens, *losses):
+                    _add_unless_recomputing(totals, self.losses, loads, counts, num_tokens, k, losses)
+            else:
+                _add_op(totals, self.losses, loads, counts, num_tokens, k, losses, asks_later)
         elif not is_recompute():
             case = partial(TotalsCase, self.num_experts, k, len(losses), load is not None, batch.padding is not None)
             kernels = backends.for_totals(batch.options.backend, counts, case)
@@ -101,7 +108,10 @@ def _add_unless_recomputing(
     num_tokens: Count,
     k: int,
     losses: list[Tensor],
+    loads_only_before_backward: bool = False,
 ) -> None:
+    if loads_only_before_backward and not backward_may_follow():
+        loads = []
     if not is_recompute():
         add_to_totals(count_totals, loss_totals, loads[0] if loads else None, counts, num_tokens, k, losses)
 
@@ -112,5 +122,5 @@ _add_op = torch.library.custom_op(
     _add_unless_recomputing,
     mutates_args=("count_totals", "loss_totals", "loads"),
     schema="(Tensor(a0!) count_totals, Tensor(a1!) loss_totals, Tensor(a2!)[] loads, Tensor counts, "
-    "Tensor num_tokens, SymInt k, Tensor[] losses) -> ()",
+    "Tensor num_tokens, SymInt k, Tensor[] losses, bool loads_only_before_backward=False) -> ()",
 )

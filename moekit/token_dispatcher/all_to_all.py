@@ -4,6 +4,7 @@ The receiver runs all of its experts that the token chose, sums their weighted o
 S is the number of rows that a rank sends, and R the number that it receives. A route is a (token, expert) pair.
 """
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from torch.distributed import ProcessGroup
 from moekit.distributed.collectives import AllToAll, Collective, join_backward, start_transfer, transfer
 from moekit.distributed.placement import ExpertPlacement
 from moekit.distributed.traffic import ByteCounter, Traffic
-from moekit.kernels import backends
+from moekit.kernels import backends, eager
 from moekit.kernels.dispatch import join_routes
 from moekit.kernels.permutation_ops import permute, sort_slots, unpermute
 from moekit.router.batch import Routing
@@ -44,7 +45,7 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
         placement: ExpertPlacement,
         group: ProcessGroup | None,
         backend: str = "auto",
-        must_agree: dict[str, Any] | None = None,
+        must_agree: Callable[[], dict[str, Any]] = dict,
         counting_group: ProcessGroup | None = None,
     ) -> None:
         self.placement = placement
@@ -52,9 +53,7 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
         self.backend = backend
         self.traffic = Traffic()
         own_terms = {"num_moe_experts": placement.num_experts, "the dispatcher": type(self).__name__}
-        self.count_exchange = CountExchange(
-            self.group and (counting_group or self.group), own_terms | (must_agree or {})
-        )
+        self.count_exchange = CountExchange(self.group and (counting_group or self.group), own_terms, must_agree)
         self.counts_length = self.count_exchange.length
 
     def dispatch(
@@ -75,6 +74,7 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
 
     def count(self, tokens: Tensor, routing: Routing, experts: LocalExperts) -> Tensor:
         """Tell every rank how many rows and routes this one has for each."""
+        eager.refuse_export("ep_group or max_rows_per_pass")
         by_owner = self._kernels(routing.expert_ids).count_by_owner(routing.expert_ids, self.placement)
         token_counts, route_counts = self.placement.for_each_rank(by_owner).unbind()
         needs_grad = 0
@@ -137,8 +137,8 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
         """[S, H] -> [T, H]."""
         return unpermute(rows, handle.row_to_token, handle.slot_to_row, self.backend)
 
-    def check_agreement(self, device: torch.device) -> None:
-        self.count_exchange.check_agreement(device)
+    def check_agreement(self, device: torch.device, training: bool | None = None) -> None:
+        self.count_exchange.check_agreement(device, training)
 
     def _kernels(self, per_slot: Tensor, k: int | None = None) -> ModuleType:
         return backends.for_dispatch(self.backend, per_slot, self.placement, k or per_slot.shape[1])

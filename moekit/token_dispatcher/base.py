@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from moekit.distributed.seeds import draws_as_now
 from moekit.distributed.traffic import Traffic
 from moekit.router.batch import Routing
 
@@ -31,6 +33,7 @@ class LocalExperts(NamedTuple):
 
     module: nn.Module  # has their parameters
     compute: Callable[[Tensor, Tensor, Tensor, int | None], Tensor]  # the fields of `Received` -> [R, H]
+    replay_draws: Callable[[torch.device], Callable[[], AbstractContextManager]] = draws_as_now  # for a recompute
 
     def need_grad(self) -> bool:
         return any(parameter.requires_grad for parameter in self.module.parameters())
@@ -63,5 +66,8 @@ class Dispatcher(ABC, Generic[Handle]):
         """
         return tokens.new_empty(0, dtype=torch.int64)
 
-    def check_agreement(self, device: torch.device) -> None:
-        """Raise if the ranks' configs differ. `dispatch` does too, which is too late for a router with collectives."""
+    def check_agreement(self, device: torch.device, training: bool | None = None) -> None:
+        """Raise if the ranks' configs differ. `dispatch` does too, which is too late for a router with collectives.
+
+        Only the first call checks, unless `training` is given, in which the ranks must then agree too.
+        """

@@ -5,6 +5,7 @@ which gradients it needs, and has a checksum of all that the ranks must agree on
 """
 
 import zlib
+from collections.abc import Callable
 from enum import IntFlag
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from moekit.distributed.agreement import from_group
 from moekit.distributed.traffic import ByteCounter
+from moekit.kernels import eager
 from moekit.router.batch import Routing
 
 _FLAG_BITS = 8
@@ -57,22 +59,27 @@ class CallForm(NamedTuple):
         }
 
 
-class CountExchange:
-    """If the ranks of `group` differ in `must_agree`, or in the form of a call, `read` raises on all of them."""
+Form = CallForm | bool | None  # or, for a check before the call, the training mode or nothing
 
-    def __init__(self, group: dist.ProcessGroup | None, must_agree: dict[str, Any]) -> None:
+
+class CountExchange:
+    """If the ranks of `group` differ in their terms, or in the form of a call, `read` raises on all of them."""
+
+    def __init__(
+        self, group: dist.ProcessGroup | None, fixed_terms: dict[str, Any], live_terms: Callable[[], dict[str, Any]]
+    ) -> None:
         self.group = group
         self.size = 1 if group is None else group.size()
         self.length = self.size * (2 * self.size + 1)  # of the table
-        self._must_agree = must_agree
-        self._checksums: dict[CallForm | None, int] = {}
+        self._fixed_terms = fixed_terms
+        self._live_terms = live_terms
+        self._last_terms: dict[str, Any] = {}
+        self._checksums: dict[Form, int] = {}
         self._agreed = False
 
-    def start(self, rows: Tensor, routes: Tensor, needs_grad: int, form: CallForm | None) -> Tensor:
+    def start(self, rows: Tensor, routes: Tensor, needs_grad: int, form: Form) -> Tensor:
         """This rank's `rows` and `routes` [size] -> the flat table, on the device. The host does not wait."""
-        if form not in self._checksums:
-            self._checksums[form] = zlib.crc32(repr(self._terms(form)).encode())
-        header = self._checksums[form] << _FLAG_BITS | needs_grad  # one number, which reaches a GPU without a copy
+        header = self._checksum(form) << _FLAG_BITS | needs_grad  # one number, which reaches a GPU without a copy
         line = torch.cat([rows, routes, routes.new_full((1,), header)])
         if self.group is None:
             return line
@@ -80,7 +87,7 @@ class CountExchange:
         dist.all_gather_into_tensor(table, line, group=self.group)
         return table
 
-    def read(self, table: Tensor, form: CallForm | None, sent: ByteCounter) -> TokenCounts:
+    def read(self, table: Tensor, form: Form, sent: ByteCounter) -> TokenCounts:
         """The dispatcher's one host sync. The bytes are counted here, since a CUDA graph may stand in for `start`."""
         table = table.view(self.size, -1)
         sent.add_rows(self.size - 1, table)
@@ -93,17 +100,31 @@ class CountExchange:
             flags |= header % 2**_FLAG_BITS
         return TokenCounts(on_host[:, : self.size], on_host[:, self.size : -1], table, NeedsGrad(flags))
 
-    def check_agreement(self, device: torch.device) -> None:
-        """Only the first time. A rank that has no reason to call this meets it with its first counts."""
-        if not self._agreed:
-            nothing = torch.zeros(self.size, dtype=torch.int64, device=device)
-            self.read(self.start(nothing, nothing, 0, None), None, ByteCounter())
+    def check_agreement(self, device: torch.device, training: bool | None) -> None:
+        """A rank that has no reason to call this meets it with its next counts."""
+        if training is not None or not self._agreed:
+            if torch.compiler.is_compiling():
+                return torch.compiler.disable(self.check_agreement)(device, training)
+            with eager.outside_transforms():
+                nothing = torch.zeros(self.size, dtype=torch.int64, device=device)
+                self.read(self.start(nothing, nothing, 0, training), training, ByteCounter())
             self._agreed = True
 
-    def _terms(self, form: CallForm | None) -> dict[str, Any]:
-        return self._must_agree if form is None else self._must_agree | form.by_name()
+    def _checksum(self, form: Form) -> int:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._checksum)(form)
+        if (terms := self._live_terms()) != self._last_terms:
+            self._last_terms = terms
+            self._checksums.clear()
+        if form not in self._checksums:
+            self._checksums[form] = zlib.crc32(repr(self._terms(form)).encode())
+        return self._checksums[form]
 
-    def _disagreement(self, form: CallForm | None) -> str:
+    def _terms(self, form: Form) -> dict[str, Any]:
+        of_call = form.by_name() if isinstance(form, CallForm) else {} if form is None else {"layer.training": form}
+        return self._fixed_terms | self._last_terms | of_call
+
+    def _disagreement(self, form: Form) -> str:
         by_rank = from_group({name: repr(value) for name, value in self._terms(form).items()}, self.group)
         first = by_rank[0]
         rank, other = next((rank, terms) for rank, terms in enumerate(by_rank) if terms != first)

@@ -6,6 +6,7 @@ the earlier ones, each while the next one travels, and they run again in backwar
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,8 +66,8 @@ class BoundedPasses(Dispatcher[PassesHandle]):
     def count(self, tokens: Tensor, routing: Routing, experts: LocalExperts) -> Tensor:
         raise ValueError("max_rows_per_pass needs the layer's own forward, and cannot run in stages.")
 
-    def check_agreement(self, device: torch.device) -> None:
-        self.inner.check_agreement(device)
+    def check_agreement(self, device: torch.device, training: bool | None = None) -> None:
+        self.inner.check_agreement(device, training)
 
     def _deal(self, counts: TokenCounts, num_passes: int, sent: ByteCounter) -> list[AllToAll]:
         """This rank's traffic in each pass."""
@@ -104,7 +105,8 @@ class BoundedPasses(Dispatcher[PassesHandle]):
 
         anchor = rows.new_empty(0).requires_grad_(bool(handle.counts.needs_grad))  # every rank has to join in backward
         parameters = [each for each in experts.module.parameters() if each.requires_grad]
-        return _RecomputedPasses.apply(rows, routes, passes, compute, anchor, *parameters)
+        same_draws = experts.replay_draws(rows.device)
+        return _RecomputedPasses.apply(rows, routes, passes, compute, same_draws, anchor, *parameters)
 
 
 def count_passes(counts: TokenCounts, max_rows: int) -> int:
@@ -125,20 +127,23 @@ class _RecomputedPasses(torch.autograd.Function):
         routes: Tensor,
         passes: Sequence[AllToAll],
         compute: Callable[[Tensor, Tensor], Tensor],
+        same_draws: Callable[[], AbstractContextManager],
         anchor: Tensor,
         *parameters: Tensor,
     ) -> Tensor:
         ctx.save_for_backward(rows, routes)
         ctx.passes = passes
         ctx.compute = compute
+        ctx.same_draws = same_draws
         ctx.parameters = parameters
         device = rows.device.type
         ctx.autocast = torch.autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
         return _round_trips(passes, lambda *received: [compute(*received)], rows, routes)[0]
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("max_rows_per_pass has no second derivative. Unset it.")
         rows, routes = ctx.saved_tensors
         needs = ctx.needs_input_grad[:2]  # of those two
         totals: list[Tensor | None] = [None] * len(ctx.parameters)
@@ -149,6 +154,7 @@ class _RecomputedPasses(torch.autograd.Function):
                 return []
             with torch.enable_grad(), ctx.autocast:
                 edge = torch.autograd.graph.get_gradient_edge(ctx.compute(rows, routes))  # the output can go
+            _check_leaves(edge.node, [*leaves, *ctx.parameters])
             grads = torch.autograd.grad([edge], [*leaves, *ctx.parameters], grad, allow_unused=True)
             if any(each is None for each in grads):  # even an idle expert has a gradient
                 raise RuntimeError(
@@ -160,10 +166,42 @@ class _RecomputedPasses(torch.autograd.Function):
                 totals[index] = part if total is None else total.add_(part)
             return grads[: len(leaves)]
 
-        results = iter(_round_trips(ctx.passes, recompute, rows, routes, grad))
+        with ctx.same_draws(), _without_hooks(ctx.parameters):
+            results = iter(_round_trips(ctx.passes, recompute, rows, routes, grad))
         in_last_pass = len(rows) - len(grad)
         drows, droutes = (F.pad(next(results), (0, 0, 0, in_last_pass)) if need else None for need in needs)
-        return drows, droutes, None, None, None, *totals
+        return drows, droutes, None, None, None, None, *totals
+
+
+@contextmanager
+def _without_hooks(parameters: Sequence[Tensor]) -> Iterator[None]:
+    """A gradient's hooks are to run once, on the sum over all passes."""
+    tables = [(each._backward_hooks, dict(each._backward_hooks)) for each in parameters if each._backward_hooks]
+    for table, _ in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in tables:
+            table.update(hooks)
+
+
+def _check_leaves(root: Any, known: list[Tensor]) -> None:
+    """A hook on the experts may bring in a tensor that trains, and the earlier passes have no way to its gradient."""
+    seen = {root}
+    waiting = [root]
+    known_ids = set(map(id, known))
+    while waiting:
+        node = waiting.pop()
+        if hasattr(node, "variable") and node.variable.numel() and id(node.variable) not in known_ids:
+            raise RuntimeError(
+                "max_rows_per_pass cannot recompute experts whose call uses a tensor that needs a gradient and is not "
+                "one of their parameters. Hooks may do that, and so do functional_call and fully_shard(layer.experts). "
+                "Register it on layer.experts, shard the whole layer, or unset max_rows_per_pass."
+            )
+        fresh = {each for each, _ in node.next_functions if each is not None} - seen
+        seen |= fresh
+        waiting += fresh
 
 
 def _round_trips(passes: Sequence[AllToAll], work: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> list[Tensor]:

@@ -66,8 +66,8 @@ class SharingDispatcher(Dispatcher[SharingHandle[Handle]]):
     def count(self, tokens: Tensor, routing: Routing, experts: LocalExperts) -> Tensor:
         return self.inner.count(*self._share(tokens, routing), experts)
 
-    def check_agreement(self, device: torch.device) -> None:
-        self.inner.check_agreement(device)
+    def check_agreement(self, device: torch.device, training: bool | None = None) -> None:
+        self.inner.check_agreement(device, training)
 
     def _count_gather(self, sent: ByteCounter, num_tokens: int, share: Tensor) -> None:
         """DTensor pads each share to the length of the longest."""

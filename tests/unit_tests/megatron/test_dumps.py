@@ -8,7 +8,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
+from moekit.megatron import rehearsal
 from moekit.megatron.compat import IS_NEW
+from moekit.megatron.host import applied
 from tests.megatron_setup import SEQUENCE, VOCAB, build_gpt, make_config, slow_paths, start
 from tests.ranks import device, run_on
 from tests.tensors import assert_near, randn
@@ -34,13 +36,12 @@ def step(gpt):
 def _dumps():
     from megatron.training import activation_logging, dgrad_logging
 
-    for module in (activation_logging, dgrad_logging):  # without Transformer Engine, some of these are no types
-        module.LINEAR_TYPES = tuple(each for each in module.LINEAR_TYPES if isinstance(each, type))
     found = []
     for gpt in both_models():
         activations, gradients = activation_logging.ActivationLogger(""), dgrad_logging.DataGradLogger("")
-        activations.register_activation_hooks([gpt])
-        gradients.register_hooks([gpt])
+        with applied(rehearsal._dumps()):
+            activations.register_activation_hooks([gpt])
+            gradients.register_hooks([gpt])
         step(gpt)
         dumps = {"activation": activations._activations_state_dict, "gradient": gradients._dgrads_state_dict}
         found.append(

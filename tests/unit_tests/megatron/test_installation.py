@@ -143,7 +143,10 @@ def _scope_and_options():
     assert isinstance(ours.router, Router)
     assert ours.router.bias is None
     assert printed_by(lambda: ours(randn(3, 1, 16)))[0].endswith("back end: grouped_mm")
-    with changing(stock.MoELayer, "forward", doubled), pytest.raises(RuntimeError, match="patched after this layer"):
+    with (
+        changing(stock.MoELayer, "forward", doubled),
+        pytest.raises(RuntimeError, match=r"MoELayer\.forward is patched"),
+    ):
         ours(randn(3, 1, 16))
 
 

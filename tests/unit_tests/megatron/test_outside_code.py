@@ -15,7 +15,9 @@ from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe import experts as stock_experts
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe import router as stock_router
+from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.router import TopKRouter
+from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher as StockDispatcher
 
 import moekit
 from moekit.megatron import Router, swap_moe
@@ -140,12 +142,17 @@ CHANGES = {
         lambda _, grads, __: (grads[0] * 3,)
     ),
     "linear forward": lambda layer: changing(expert(layer).linear_fc1, "forward", doubled).start(),
+    "linear method": lambda layer: changing(expert(layer).linear_fc1, "_forward_impl", torch.neg).start(),
     "linear wrapper": adapt,
 }
 # Each changes all layers, for the length of a block.
 PATCHES = {
     "TopKRouter.forward": lambda: changing(TopKRouter, "forward", rolled),
     "TopKRouter.routing": lambda: changing(TopKRouter, "routing", rolled),
+    "Router.gating is": lambda: mock.patch.object(stock_router.Router, "gating", torch.no_grad()(TopKRouter.gating)),
+    "TopKRouter.apply_input_jitter": lambda: mock.patch.object(
+        TopKRouter, "apply_input_jitter", functools.partialmethod(lambda self, factor, x: x * factor, -1)
+    ),
     "Router.gating": lambda: changing(stock_router.Router, "gating", torch.neg),
     "router.topk_routing_with_score_function": lambda: changing(
         stock_router, "topk_routing_with_score_function", rolled
@@ -206,6 +213,49 @@ def test_it_takes_effect_as_on_stock(name):
 @pytest.mark.parametrize("name", ["router hook", "TopKRouter.routing", "linear wrapper"])
 def test_it_takes_effect_with_other_dispatchers(name, options):
     run_on(2, _touched, name, options)
+
+
+def _patched_layer():
+    x = randn(9, 2, 16)
+    for patch in (changing(MoELayer, "postprocess", torch.neg), changing(StockDispatcher, "token_combine", torch.neg)):
+        earlier, _ = both_layers(1, FIELDS)
+        with patch:
+            ours, stock = both_layers(1, FIELDS)
+            assert_near(ours(x)[0], stock(x)[0])
+            with pytest.raises(RuntimeError, match="is patched, and moekit's layer would skip"):
+                earlier(x)
+    with changing(earlier, "route", rolled), pytest.raises(RuntimeError, match=r"layer\.route is patched"):
+        earlier(x)
+
+    mask = torch.arange(18, device=device()).view(2, 9) % 4 == 0
+    ours, stock = both_layers(1, FIELDS, dispatcher="stock")
+    with changing(TopKRouter, "routing", rolled):
+        assert_near(*(layer(x, padding_mask=mask)[0][~mask.T] for layer in (ours, stock)))
+
+
+def test_a_patch_to_the_layer_or_its_dispatcher_keeps_stocks_or_raises():
+    run_on(1, _patched_layer)
+
+
+def _gate_with_stocks_names():
+    class Gate(Router):
+        def __init__(self, config):
+            super().__init__(config)
+            self.gating = torch.nn.Linear(16, 8)
+            self.topk = "its own"
+
+        def logits(self, tokens, padding=None):
+            return self.gating(tokens)
+
+    start()
+    router = Gate(make_config()).to(device())
+    router(randn(9, 2, 16))[0].square().sum().backward()
+    assert router.gating.weight.grad.any()
+    assert Router(make_config(), device="meta").weight.is_meta
+
+
+def test_a_gate_that_was_written_without_stocks_names_in_mind_keeps_its_own():
+    run_on(1, _gate_with_stocks_names)
 
 
 def _patched_constructor():
@@ -379,6 +429,19 @@ def test_tensor_parallel_ranks_with_one_input_get_the_same_bits(dtype):
     first, *others = run_on(4, _same_input, dtype)
     assert first.any()
     assert all(torch.equal(first, other) for other in others)
+
+
+def _copied():
+    ours, _ = both_layers(2, FIELDS)
+    x, dy = randn(9, 2, 16), randn(9, 2, 16)
+    with torch.inference_mode():
+        twin = copy.deepcopy(ours)
+    assert_near(results_of(twin, x, dy), results_of(ours, x, dy))
+    assert slow_paths() == []
+
+
+def test_a_deep_copy_talks_over_the_same_groups():
+    run_on(2, _copied)
 
 
 def _compiled():

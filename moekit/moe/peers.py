@@ -1,0 +1,90 @@
+"""Across an expert-parallel group, routers must be copies of each other, and experts must never be treated as such."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.nn.parallel import DistributedDataParallel
+
+from moekit.distributed.agreement import from_group
+from moekit.kernels import eager
+from moekit.router.recompute import is_recompute
+
+_ADVICE = "Leave the experts out of it, or give it only ranks that hold the same experts."
+_SAMPLE = 2**12  # elements of each parameter that go into a fingerprint
+
+
+def check_not_replicated(experts: nn.Module, ep_group: ProcessGroup | None) -> None:
+    if ep_group is None or torch.compiler.is_compiling():
+        return
+    wrapper = DistributedDataParallel._get_active_ddp_module()
+    if wrapper is None or set(experts.parameters()).isdisjoint(wrapper._module_parameters):
+        return
+    replicas, peers = (set(dist.get_process_group_ranks(each)) for each in (wrapper.process_group, ep_group))
+    if len(replicas & peers) > 1:
+        raise RuntimeError(
+            f"DistributedDataParallel spans ranks {sorted(replicas & peers)} of ep_group, whose experts differ. It "
+            f"overwrites them with the first rank's and averages their gradients. {_ADVICE}"
+        )
+
+
+def check_not_spread(parameter: Tensor | None, num_local_experts: int, peers: frozenset[int]) -> None:
+    """FSDP2 and tensor parallelism take a rank's experts for the whole tensor, and cut that up over a mesh."""
+    mesh = getattr(parameter, "device_mesh", None)
+    if parameter is None or mesh is None or len(parameter) != num_local_experts:
+        return
+    if len(shared := peers.intersection(mesh.mesh.flatten().tolist())) > 1:
+        raise RuntimeError(
+            f"A device mesh, such as fully_shard's, spans ranks {sorted(shared)} of ep_group, whose experts differ. "
+            f"It would mix them up as parts of one tensor. {_ADVICE}"
+        )
+
+
+class Audit:
+    """Compares the ranks' parameters at the first call, which catches any wrapper by what it does.
+
+    Experts may start alike, as upcycled ones do. Then it looks again at calls 2, 4, 8 and so on, until they differ.
+    """
+
+    def __init__(self, group: ProcessGroup) -> None:
+        self.group = group
+        self.is_over = False
+        self._calls = 0
+        self._common_values: set[tuple] = set()  # that all ranks' experts have had
+
+    def __call__(self, copied: dict[str, nn.Module | None], experts: nn.Module) -> None:
+        """`copied` are the parts that every rank holds whole, by name."""
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.__call__)(copied, experts)
+        if is_recompute() or eager.is_transformed():
+            return
+        self._calls += 1
+        if self._calls & (self._calls - 1):
+            return
+        own = [_fingerprint(part) for part in (*copied.values(), experts)]
+        *by_part, of_experts = zip(*from_group(own, self.group), strict=True)
+        for name, prints in zip(copied, by_part, strict=True):
+            if self._calls == 1 and len(set(prints)) > 1:
+                self._calls = 0  # so that a call after the mending is checked as well
+                raise ValueError(
+                    f"The ranks of ep_group start with different weights in layer.{name}, of which each needs a copy. "
+                    "Build the layer with one torch.manual_seed on all of them, or broadcast those weights."
+                )
+        self.is_over = len(set(of_experts)) > 1 or not of_experts[0]
+        self._common_values.add(of_experts[0])
+        if not self.is_over and len(self._common_values) > 2:  # a cast or a load explains one change
+            raise RuntimeError(
+                "The ranks of ep_group keep getting the same updates for different experts, so a wrapper or an "
+                f"all-reduce is treating those as copies. {_ADVICE}"
+            )
+
+
+@torch.no_grad()
+def _fingerprint(module: nn.Module | None) -> tuple:
+    """It is the same on any device. A parameter that is sharded just now has no part in it."""
+    sums = []
+    for parameter in module.parameters() if module else ():
+        if type(parameter.data) is Tensor and not parameter.is_meta:
+            values = parameter.flatten()[:: parameter.numel() // _SAMPLE + 1].to("cpu", torch.float64)
+            sums.append(hash(tuple(values.nan_to_num().tolist())))
+    return tuple(sums)
