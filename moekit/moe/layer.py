@@ -98,10 +98,11 @@ class MoELayer(SharesGroups, nn.Module):
     def _check_peers(self, audit: Audit, x: Tensor) -> None:
         eager.refuse_export("a layer with ep_group")
         with only_products_saved():
+            # A rank in evaluation mode would not join the collectives of the router's losses.
+            training = self.router.training if self.router.router_parts.balancer.has_collectives else None
+            self.token_dispatcher.check_agreement(x.device, training)
             if not audit.is_over:
                 audit({"router": self.router, "shared_experts": self.shared_experts}, self.experts)
-            if self.router.router_parts.balancer.has_collectives:  # which a rank in evaluation mode would not join
-                self.token_dispatcher.check_agreement(x.device, self.router.training)
 
 
 def run_moe(

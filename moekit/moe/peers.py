@@ -5,6 +5,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import _disable_current_modes
 
 from moekit.distributed.agreement import from_group
 from moekit.kernels import eager
@@ -61,10 +62,12 @@ class Audit:
         self._calls += 1
         if self._calls & (self._calls - 1):
             return
-        own = [_fingerprint(part) for part in (*copied.values(), experts)]
-        *by_part, of_experts = zip(*from_group(own, self.group), strict=True)
+        with _disable_current_modes():  # this is no part of the model's work
+            own = [_fingerprint(part) for part in (*copied.values(), experts)]
+            *by_part, of_experts = zip(*from_group(own, self.group), strict=True)
         for name, prints in zip(copied, by_part, strict=True):
-            if self._calls == 1 and len(set(prints)) > 1:
+            dtypes = {tuple(dtype for dtype, _ in each) for each in prints}  # if those differ, the dispatcher says so
+            if self._calls == 1 and len(dtypes) == 1 and len(set(prints)) > 1:
                 self._calls = 0  # so that a call after the mending is checked as well
                 raise ValueError(
                     f"The ranks of ep_group start with different weights in layer.{name}, of which each needs a copy. "
@@ -84,7 +87,7 @@ def _fingerprint(module: nn.Module | None) -> tuple:
     """It is the same on any device. A parameter that is sharded just now has no part in it."""
     sums = []
     for parameter in module.parameters() if module else ():
-        if type(parameter.data) is Tensor and not parameter.is_meta:
+        if type(parameter) in (nn.Parameter, Tensor) and not parameter.is_meta:
             values = parameter.flatten()[:: parameter.numel() // _SAMPLE + 1].to("cpu", torch.float64)
-            sums.append(hash(tuple(values.nan_to_num().tolist())))
+            sums.append((str(parameter.dtype), hash(tuple(values.nan_to_num().tolist()))))
     return tuple(sums)

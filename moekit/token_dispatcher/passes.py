@@ -22,6 +22,12 @@ from moekit.token_dispatcher.all_to_all import AllToAllDispatcher, DispatchHandl
 from moekit.token_dispatcher.base import Arrival, Dispatcher, LocalExperts
 from moekit.token_dispatcher.counts import TokenCounts
 
+_NOT_THEIR_OWN = (
+    "max_rows_per_pass cannot recompute experts whose parameters are swapped around their call, as functional_call and "
+    "fully_shard(layer.experts) do, or whose hook trains a tensor that is not one of their parameters. "
+    "Shard the whole layer, register that tensor on layer.experts, or unset max_rows_per_pass."
+)
+
 
 class PassesHandle(NamedTuple):
     last_pass: DispatchHandle  # whose maps cover the rows of all passes
@@ -157,10 +163,7 @@ class _RecomputedPasses(torch.autograd.Function):
             _check_leaves(edge.node, [*leaves, *ctx.parameters])
             grads = torch.autograd.grad([edge], [*leaves, *ctx.parameters], grad, allow_unused=True)
             if any(each is None for each in grads):  # even an idle expert has a gradient
-                raise RuntimeError(
-                    "max_rows_per_pass cannot recompute experts whose parameters are swapped around their call, as "
-                    "functional_call and fully_shard(layer.experts) do. Shard the whole layer, or unset it."
-                )
+                raise RuntimeError(_NOT_THEIR_OWN)
             for index, part in enumerate(grads[len(leaves) :]):
                 total = totals[index]
                 totals[index] = part if total is None else total.add_(part)
@@ -194,11 +197,7 @@ def _check_leaves(root: Any, known: list[Tensor]) -> None:
     while waiting:
         node = waiting.pop()
         if hasattr(node, "variable") and node.variable.numel() and id(node.variable) not in known_ids:
-            raise RuntimeError(
-                "max_rows_per_pass cannot recompute experts whose call uses a tensor that needs a gradient and is not "
-                "one of their parameters. Hooks may do that, and so do functional_call and fully_shard(layer.experts). "
-                "Register it on layer.experts, shard the whole layer, or unset max_rows_per_pass."
-            )
+            raise RuntimeError(_NOT_THEIR_OWN)
         fresh = {each for each, _ in node.next_functions if each is not None} - seen
         seen |= fresh
         waiting += fresh

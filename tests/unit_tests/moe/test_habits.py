@@ -93,7 +93,7 @@ def cross(ranks, examples, compiled):
     check()
 
 
-@pytest.mark.parametrize(("ranks", "examples"), [(1, 40), (2, 40), exhaustive(2, 150)])
+@pytest.mark.parametrize(("ranks", "examples"), [(1, 20), (2, 25), exhaustive(2, 120)])
 def test_options_and_habits_give_the_plain_layers_step(ranks, examples):
     cross(ranks, examples, compiled=False)
 

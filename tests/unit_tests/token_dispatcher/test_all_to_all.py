@@ -260,6 +260,7 @@ def _count_traffic(hidden_size, input_trains):
     x = randn(64, hidden_size, grad=input_trains)
     padding = randn(64) > 1
     widths = []
+    layer(x, padding)  # the first call also compares the ranks' configs and weights
 
     def counted(name):
         real = getattr(dist, name)
