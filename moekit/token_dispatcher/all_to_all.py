@@ -138,7 +138,8 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
         return unpermute(rows, handle.row_to_token, handle.slot_to_row, self.backend)
 
     def check_agreement(self, device: torch.device, training: bool | None = None) -> None:
-        self.count_exchange.check_agreement(device, training)
+        sent = ByteCounter() if training is None else self.traffic.counter(training)  # a first check is only set-up
+        self.count_exchange.check_agreement(device, training, sent)
 
     def _kernels(self, per_slot: Tensor, k: int | None = None) -> ModuleType:
         return backends.for_dispatch(self.backend, per_slot, self.placement, k or per_slot.shape[1])

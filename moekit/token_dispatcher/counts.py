@@ -100,14 +100,14 @@ class CountExchange:
             flags |= header % 2**_FLAG_BITS
         return TokenCounts(on_host[:, : self.size], on_host[:, self.size : -1], table, NeedsGrad(flags))
 
-    def check_agreement(self, device: torch.device, training: bool | None) -> None:
+    def check_agreement(self, device: torch.device, training: bool | None, sent: ByteCounter) -> None:
         """A rank that has no reason to call this meets it with its next counts."""
         if training is not None or not self._agreed:
             if torch.compiler.is_compiling():
-                return torch.compiler.disable(self.check_agreement)(device, training)
+                return torch.compiler.disable(self.check_agreement)(device, training, sent)
             with eager.outside_transforms():
                 nothing = torch.zeros(self.size, dtype=torch.int64, device=device)
-                self.read(self.start(nothing, nothing, 0, training), training, ByteCounter())
+                self.read(self.start(nothing, nothing, 0, training), training, sent)
             self._agreed = True
 
     def _checksum(self, form: Form) -> int:

@@ -30,7 +30,7 @@ def both_models():
 
 def step(gpt):
     tokens = torch.randint(VOCAB, (2, SEQUENCE), generator=torch.Generator().manual_seed(dist.get_rank())).to(device())
-    gpt(tokens, torch.arange(SEQUENCE, device=device())[None], None, labels=tokens).sum().backward()
+    gpt(tokens, torch.arange(SEQUENCE, device=device())[None], None).square().sum().backward()
 
 
 def _dumps():

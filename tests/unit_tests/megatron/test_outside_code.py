@@ -173,7 +173,7 @@ PATCHES = {
 
 def results_of(layer, x, dy):
     layer.zero_grad()
-    found = run(layer, x, dy)
+    found = {name: 0 if each is None else each for name, each in run(layer, x, dy).items()}
     router = next(each for each in layer.modules() if isinstance(each, TopKRouter))
     for name in ("local_tokens_per_expert", "global_tokens_per_expert", "ga_steps"):
         found[name] = getattr(router, name).clone()

@@ -82,8 +82,16 @@ def test_worked_figures_of_a_rank_a_replica_and_the_job():
         assert each["all"].z_loss == pytest.approx(sum(rank["own"].z_loss for rank in ranks) / 4)
 
 
+def past_its_first_call(layer):
+    """Which also compares the ranks' configs and weights."""
+    layer(randn(1, 6))
+    moekit.collect_stats(layer)
+    return layer
+
+
 def _counted(fields, mode):
-    layer = make_layer(dataclasses.replace(CONFIG, **fields), dist.group.WORLD).train(mode != "evaluation")
+    layer = past_its_first_call(make_layer(dataclasses.replace(CONFIG, **fields), dist.group.WORLD))
+    layer.train(mode != "evaluation")
     torch.manual_seed(dist.get_rank())
     x = randn(3 * dist.get_rank(), 6, grad=mode != "frozen input")
     with bytes_leaving() as sent, torch.autocast(device().type, torch.bfloat16, enabled=mode == "autocast"):
@@ -117,7 +125,7 @@ class _DTensorGathers(TorchDispatchMode):
 
 
 def _in_shares():
-    layer = make_layer(CONFIG, dist.group.WORLD)
+    layer = past_its_first_call(make_layer(CONFIG, dist.group.WORLD))
     layer.token_dispatcher = SharingDispatcher(layer.token_dispatcher, init_device_mesh(device().type, (4,)))
     with bytes_leaving() as sent, _DTensorGathers() as gathers:
         layer(randn(5, 6, grad=True)).sum().backward()  # shares of 2, 2, 1 and 0 tokens
