@@ -97,7 +97,7 @@ class Router(router.Router, TopKRouter):
         """A subclass's `self.gating = nn.Linear(...)` would otherwise stay hidden behind stock's method."""
         super().__setattr__(name, value)
         if isinstance(value, torch.nn.Module) and hasattr(TopKRouter, name):
-            vars(self)[name] = value
+            self.__dict__[name] = value
 
     def _mark_parameters(self) -> None:
         for parameter in self.parameters():
