@@ -1,4 +1,4 @@
-"""The six methods of Megatron's dispatchers, for outside code that takes a batch through them by hand.
+"""The layout and the six methods of Megatron's dispatchers, for outside code that takes a batch through by hand.
 
 Their tensors have a row for each route, which moekit's dispatcher never makes. So one of stock's serves such code.
 """
@@ -25,7 +25,18 @@ def with_stock_steps(
     dispatcher: Dispatcher, config: TransformerConfig, groups: ProcessGroupCollection, local_experts: range
 ) -> Dispatcher:
     dispatcher.__class__ = _subclass(type(dispatcher))
-    vars(dispatcher)["_stock_arguments"] = (len(local_experts), list(local_experts), config, groups)
+    vars(dispatcher).update(
+        _groups=groups,
+        config=config,
+        num_local_experts=len(local_experts),
+        local_expert_indices=list(local_experts),
+        ep_group=groups.ep,
+        ep_size=groups.ep.size(),
+        tp_group=groups.expt_tp,
+        tp_size=groups.expt_tp.size(),
+        tp_rank=groups.expt_tp.rank(),
+        tp_ep_group=groups.tp_ep,
+    )
     return dispatcher
 
 
@@ -38,15 +49,24 @@ def check_unpatched(dispatcher: object) -> None:
 
 
 class _StockSteps:
-    _stock_arguments: tuple
+    config: TransformerConfig
+    num_local_experts: int
+    local_expert_indices: list[int]
+    _groups: ProcessGroupCollection
+    shared_experts = None  # the layer runs them, also with `moe_shared_expert_overlap`
+
+    def __getattr__(self, name: str) -> Any:
+        """Stock's dispatchers keep a batch's splits and order, which Megatron-Bridge's multi-LoRA reads."""
+        raise AttributeError(
+            f"moekit's token_dispatcher has no attribute {name!r}. If Megatron's has, pass dispatcher='stock'."
+        )
 
     @cached_property
     def _stock(self) -> Any:
-        count, experts, config, groups = self._stock_arguments
-        gathers = config.moe_token_dispatcher_type == "allgather"
+        gathers = self.config.moe_token_dispatcher_type == "allgather"
         kind = stock.MoEAllGatherTokenDispatcher if gathers else stock.MoEAlltoAllTokenDispatcher
         say_once("Calls of token_dispatcher's own steps go to Megatron's dispatcher, with its traffic.")
-        return kind(count, experts, config=config, pg_collection=groups)
+        return kind(self.num_local_experts, self.local_expert_indices, config=self.config, pg_collection=self._groups)
 
 
 def _step(name: str) -> Any:

@@ -365,6 +365,20 @@ def test_the_dispatcher_has_stocks_six_steps(kind):
     run_on(2, _by_hand, kind)
 
 
+def _read_dispatcher(ep, layout):
+    ours, stock = both_layers(ep, FIELDS, layout=layout)
+    groups = ("ep_group", "ep_size", "tp_group", "tp_size", "tp_rank", "tp_ep_group")
+    for name in ("config", "num_local_experts", "local_expert_indices", "shared_experts", *groups):
+        assert getattr(ours.token_dispatcher, name) == getattr(stock.token_dispatcher, name), name
+    with pytest.raises(AttributeError, match=r"'input_splits'.*dispatcher='stock'"):
+        _ = ours.token_dispatcher.input_splits
+
+
+@pytest.mark.parametrize(("ep", "layout"), [(2, {"tp": 2, "etp": 1}), (1, {"tp": 2})], ids=["ep", "expert tp"])
+def test_the_dispatcher_has_stocks_layout_and_says_how_to_get_the_rest(ep, layout):
+    run_on(2, _read_dispatcher, ep, layout)
+
+
 def _same_input(dtype):
     start(tp=4)
     fields = {"moe_token_dispatcher_type": "allgather", "moe_router_dtype": "fp32", "add_bias_linear": False}
