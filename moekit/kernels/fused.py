@@ -11,6 +11,7 @@ from moekit.config import BACKENDS, check_choice
 from moekit.kernels import autograd, backends, eager, op
 from moekit.kernels.activations import NAMED, Activation, Elementwise, RowFunction, key_of
 from moekit.kernels.cpu import decode
+from moekit.kernels.ids import as_int64, is_integer
 from moekit.kernels.low_rank import Adapters
 from moekit.kernels.operands import ExpertWeights, PerExpert, shape_of_one
 
@@ -35,7 +36,7 @@ def expert_mlp(
 
     Args:
         x: [T, H] tokens.
-        expert_ids: [T, k] int32 or int64. -1 marks an unused slot, whose weight is never read.
+        expert_ids: [T, k] in any integer dtype. -1 marks an unused slot, whose weight is never read.
         weights: [T, k] routing weights, in any float dtype.
         weight1: [E, 2F, H], gate rows then up rows, or [E, F, H] without a gate.
         weight2: [E, H, F].
@@ -74,6 +75,8 @@ def fused_experts(
     if torch.autograd.forward_ad._current_level >= 0:  # the op would answer with a tangent of zero
         raise NotImplementedError("The fused experts have no forward-mode derivative. Use moe_grouped_gemm=False.")
     _check_routing(x, expert_ids, weights)
+    if expert_ids.dtype not in (torch.int32, torch.int64):  # which the kernels read as they are
+        expert_ids = as_int64(expert_ids)
     x, autocast = autocast_input(x)
     gated = _check_experts(x, experts, autocast)
     activation = _activation(x, experts, gated, options)
@@ -125,8 +128,8 @@ def _check_routing(x: Tensor, expert_ids: Tensor, weights: Tensor) -> None:
         raise ValueError(f"x, expert_ids and weights must be [T, H], [T, k] and [T, k], but are {shapes}.")
     if expert_ids.shape[1] < 1 or expert_ids.numel() > _MAX_ROUTES:
         raise ValueError(f"expert_ids is {list(expert_ids.shape)}, but needs k >= 1 and T·k < 2**31.")
-    if expert_ids.dtype not in (torch.int32, torch.int64):
-        raise ValueError(f"expert_ids must be int32 or int64, but is {expert_ids.dtype}.")
+    if not is_integer(expert_ids):
+        raise ValueError(f"expert_ids must be integers, but are {expert_ids.dtype}.")
     if not (x.is_floating_point() and weights.is_floating_point()):
         raise ValueError(f"x and weights must be floating point, but are {x.dtype} and {weights.dtype}.")
     if not x.device == expert_ids.device == weights.device:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moekit.kernels.activations import working_dtype
+from moekit.kernels.ids import as_routes
 from moekit.kernels.permutation import check_ids
 from moekit.kernels.routing import fill_padding, scores_of, weights_of
 from moekit.router.batch import Batch, Routing
@@ -39,10 +40,7 @@ def _routing_to(ids: Tensor, batch: Batch) -> Routing:
     """`ids` [..., k], in which -1 is no expert."""
     rule = batch.rule
     count, num_experts = batch.logits.shape
-    is_integer = ids.dtype in (torch.int64, torch.int32, torch.int16)
-    if not is_integer or ids.shape[-1:] != (rule.k,) or ids.numel() != count * rule.k:
-        raise ValueError(f"expert_ids must be integers [{count}, {rule.k}], but are {ids.dtype} {list(ids.shape)}.")
-    ids = fill_padding(ids.reshape(count, rule.k).to(batch.logits.device, torch.int64), batch.padding, -1)
+    ids = fill_padding(as_routes(ids, count, rule.k, batch.logits.device), batch.padding, -1)
     if not torch.compiler.is_compiling():
         check_ids(ids, num_experts)
     scores = scores_of(batch.logits.to(working_dtype(batch.logits.dtype)), rule)

@@ -288,7 +288,7 @@ def test_a_temporary_activation_lives_until_backward():
     [
         (lambda: {"x": randn(3, 3, 8)}, r"must be \[T, H\]"),
         (lambda: {"weights": randn(9, 3)}, r"\[9, 2\] and \[9, 3\]"),
-        (lambda: {"expert_ids": randn(9, 2)}, "int32 or int64"),
+        (lambda: {"expert_ids": randn(9, 2)}, "must be integers"),
         (lambda: {"x": randn(9, 8, dtype=torch.bfloat16)}, "weight1 is torch.float32 .* input is torch.bfloat16"),
         (lambda: {"weight1": randn(16, 8)}, "one matrix per expert"),
         (lambda: {"weight1": randn(4, 16, 7)}, r"weight1 must be \[16, 8\]"),
