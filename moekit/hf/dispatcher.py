@@ -8,10 +8,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers.distributed.expert_parallel import EPImplementation
 
 from moekit.distributed.placement import ExpertPlacement
+from moekit.hf.counting import count_calls
 from moekit.hf.experts import NAME
 from moekit.hf.routes import as_routing, route_by_route
 from moekit.kernels.permutation import check_ids
 from moekit.moe.layer import run_routed_experts
+from moekit.router.tally import tally_of
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
 from moekit.token_dispatcher.base import LocalExperts
 from moekit.token_dispatcher.shares import SharingDispatcher
@@ -26,6 +28,8 @@ class ExpertParallel(EPImplementation):
         self.experts = experts
         self.placement = ExpertPlacement.over(self.num_local_experts * group.size(), group)
         self.dispatcher = SharingDispatcher(AllToAllDispatcher(self.placement, group), tp_mesh)
+        count_calls(experts)
+        tally_of(experts).dispatcher = self.dispatcher
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[T, H], [T, k] and [T, k] -> [T, H]."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moekit.conversion.activations import plain_activation
+from moekit.hf.counting import count_first_call
 from moekit.hf.routes import route_by_route
 from moekit.kernels.activations import Elementwise, RowFunction, is_named
 from moekit.kernels.fused import Options, autocast_input, fused_experts
@@ -28,6 +29,7 @@ def experts_forward(
     experts = _parameters(module)
     activation = _activation(module)
     count = len(experts.weight1)
+    count_first_call(module, top_k_index)
     # An id just past the last expert means none. Under expert parallelism so does any higher one.
     unused = top_k_index >= count if getattr(module, "_is_expert_parallel", False) else top_k_index == count
     x, autocast = autocast_input(hidden_states)

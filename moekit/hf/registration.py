@@ -1,10 +1,15 @@
 """Entering moekit in transformers' registries."""
 
 import warnings
-from functools import partial
+from functools import cache, partial
+from typing import Any
+
+from torch import nn
 
 from moekit.config import BACKENDS, check_choice
+from moekit.hf.counting import count_calls
 from moekit.hf.experts import NAME, experts_forward
+from moekit.router.tally import is_transformers_experts
 
 
 def register(backend: str = "auto") -> None:
@@ -24,6 +29,7 @@ def register(backend: str = "auto") -> None:
     from transformers.integrations.moe import ExpertsInterface
 
     ExpertsInterface.register(NAME, partial(experts_forward, backend=backend))
+    _count_in_new_models()
 
     try:
         from transformers.distributed.expert_parallel import EPImplementationInterface
@@ -37,3 +43,15 @@ def register(backend: str = "auto") -> None:
     from moekit.hf.dispatcher import ExpertParallel
 
     EPImplementationInterface.register(NAME, ExpertParallel)
+
+
+@cache
+def _count_in_new_models() -> None:
+    """Behind transformers' own dispatchers the experts get local ids, so their first call is too late to start."""
+
+    def on_new_child(parent: nn.Module, name: str, child: Any) -> None:
+        is_experts = name == "experts" and child is not None and is_transformers_experts(child)
+        if is_experts and child.config._experts_implementation == NAME:
+            count_calls(child)
+
+    nn.modules.module.register_module_module_registration_hook(on_new_child)

@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moekit.router.collection import pop_over, pop_own, sources_of
-from moekit.router.replay import Tape
+from moekit.router.foreign import ForeignRouter, attached_routers_of, foreign_routers_of
+from moekit.router.replay import Tape, playing_from, recording_into
 from moekit.router.router import Router
 from moekit.router.statistics import LayerStats
 
@@ -18,7 +19,7 @@ def set_aux_loss_scale(model: nn.Module, scale: float | Tensor) -> None:
 
     Megatron's schedules do this themselves.
     """
-    for router in routers_of(model).values():
+    for router in _own_routers(model, "set_aux_loss_scale").values():
         router.router_parts.balancer.set_scale(scale.detach().reshape(()) if isinstance(scale, Tensor) else scale)
 
 
@@ -28,7 +29,7 @@ def collect_stats(model: nn.Module, group: dist.ProcessGroup | None = None) -> l
     Without `group` it covers this rank's tokens, and runs no collective. With one it covers those of all the group's
     ranks, which must hold the same layers and all call it.
     """
-    sources = sources_of(model, routers_of(model))
+    sources = sources_of(model, _all_routers(model, "collect_stats"))
     return list(map(pop_own, sources)) if group is None else pop_over(sources, group)
 
 
@@ -38,46 +39,101 @@ def update_expert_bias(model: nn.Module, group: dist.ProcessGroup | None = None)
 
     It also starts `global_aux_loss` anew. Loads are summed over `group`, which is by default all ranks, and which
     must be those that hold these routers. Megatron's `finalize_model_grads` does all this itself.
+
+    Under PEFT only the routers in `modules_to_save` change, since the adapter's files hold no other's bias.
     """
-    for router in routers_of(model).values():
+    saved = _in_adapter_files(model)
+    for router in _own_routers(model, "update_expert_bias").values():
         router.reset_global_aux_loss_tracker()
         if router.expert_bias is not None and router.local_tokens_per_expert is not None:
-            rate = 0 if router.frozen_expert_bias else router.config.moe_router_bias_update_rate
+            is_frozen = router.frozen_expert_bias or (saved is not None and router not in saved)
+            rate = 0 if is_frozen else router.config.moe_router_bias_update_rate
             router.router_parts.bias_rule.update(router.expert_bias, router.local_tokens_per_expert, rate, group)
 
 
 @contextmanager
 def record_routing(model: nn.Module) -> Iterator[dict[str, Tensor]]:
     """Gives a dictionary that one forward pass fills with each layer's expert ids [T, k], before any are dropped."""
-    tapes = _tapes_of(model)
     recording: dict[str, Tensor] = {}
-    for name, tape in tapes.items():
-        tape.name = name
-        tape.recording = recording
-    try:
+    with recording_into(_tapes_of(_all_routers(model, "record_routing")), recording):
         yield recording
-    finally:
-        for tape in tapes.values():
-            tape.recording = None
 
 
 @contextmanager
 def replay_routing(model: nn.Module, recording: Mapping[str, Tensor]) -> Iterator[None]:
-    """Make each layer use its ids in `recording`. With activation checkpointing, run backward inside this too."""
-    tapes = _tapes_of(model)
-    if set(recording) != set(tapes):
-        raise ValueError(f"The recording has the layers {list(recording)}, but the model has {list(tapes)}.")
-    for name, tape in tapes.items():
-        tape.playing = recording[name]
-    try:
+    """Make each layer use its ids in `recording`. A recompute uses its own forward pass's, in this context or not."""
+    routers = _all_routers(model, "replay_routing")
+    for router in routers.values():
+        if isinstance(router, ForeignRouter):
+            router.check_replayable()
+    elsewhere = tuple(f"{name}." for name, module in model.named_modules() if "is_on_another_stage" in vars(module))
+    if {name for name in recording if not name.startswith(elsewhere)} != set(routers):
+        raise ValueError(f"The recording has the layers {list(recording)}, but the model has {list(routers)}.")
+    for name in routers:
+        if not isinstance(recording[name], Tensor):
+            raise ValueError(f"The ids of layer {name!r} must be a tensor, but are a {type(recording[name]).__name__}.")
+    with playing_from(_tapes_of(routers), recording):
         yield
-    finally:
-        for tape in tapes.values():
-            tape.playing = None
 
 
-def _tapes_of(model: nn.Module) -> dict[str, Tape]:
-    return {name: router.router_parts.selector.tape for name, router in routers_of(model).items()}
+def tapes_in_use(model: nn.Module) -> list[Tape]:
+    """Those that are recording or playing."""
+    tapes = _tapes_of({**routers_of(model), **attached_routers_of(model)}).values()
+    return [tape for tape in tapes if tape.recording is not None or tape.playing is not None]
+
+
+def _tapes_of(routers: Mapping[str, Router | ForeignRouter]) -> dict[str, Tape]:
+    return {
+        name: router.router_parts.selector.tape if isinstance(router, Router) else router.tape
+        for name, router in routers.items()
+    }
+
+
+def _own_routers(model: nn.Module, control: str) -> dict[str, Router]:
+    routers = routers_of(model)
+    if not routers and not _may_be_a_stage(model):
+        raise ValueError(
+            f"{control} found none of moekit's routers in this {type(model).__name__}. "
+            "It does not act on transformers' or Megatron's own."
+        )
+    return routers
+
+
+def _all_routers(model: nn.Module, control: str) -> dict[str, Router | ForeignRouter]:
+    """moekit's and transformers', in the model's order."""
+    own = routers_of(model)
+    foreign = foreign_routers_of(model)
+    if own and foreign:
+        places = {module: place for place, module in enumerate(model.modules())}
+        both: list[tuple[int, str, Router | ForeignRouter]] = [(places[each], name, each) for name, each in own.items()]
+        both += [(places[each.experts], name, each) for name, each in foreign.items()]
+        return {name: router for _, name, router in sorted(both)}
+    if not (own or foreign):
+        _check_is_dense_stage(model, control)
+    return {**own, **foreign}
+
+
+def _check_is_dense_stage(model: nn.Module, control: str) -> None:
+    for kind in map(type, model.modules()):
+        if kind.__module__.startswith("transformers") and kind.__name__.endswith(("Experts", "Router", "MoE")):
+            raise ValueError(
+                f"{control} cannot follow {kind.__name__}. Of transformers' MoE layers it takes those with a router "
+                "module beside experts that accept `experts_implementation`."
+            )
+    if not _may_be_a_stage(model):
+        raise ValueError(f"{control} found no MoE layer of moekit's or transformers' in this {type(model).__name__}.")
+
+
+def _may_be_a_stage(model: nn.Module) -> bool:
+    """Whether the MoE layers may be in another part of the model. A loop calls the controls on every stage."""
+    return dist.is_initialized() and dist.get_world_size() > 1
+
+
+def _in_adapter_files(model: nn.Module) -> set[nn.Module] | None:
+    """The modules that PEFT saves whole. None without PEFT, where everything is saved."""
+    if not any(type(module).__module__.startswith("peft.") for module in model.modules()):
+        return None
+    return {module for name, module in model.named_modules() if "modules_to_save" in name.split(".")}
 
 
 def routers_of(model: nn.Module) -> dict[str, Router]:

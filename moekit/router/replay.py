@@ -1,8 +1,33 @@
-"""Recording a router's choices, and playing them back."""
+"""Recording a router's choices, and playing them back, in a forward pass and again in its recompute."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
+from moekit.router import regions
 from moekit.router.recompute import is_recompute
+from moekit.router.regions import Region
+
+
+class Start(NamedTuple):
+    """Where a `replay_routing` context was entered."""
+
+    regions: list[Region]  # around it. Their recompute enters it again
+    graph_task: int  # the backward pass that was running, or -1
+    sequence_nr: int  # of the first autograd node that is made inside it
+
+    @classmethod
+    def here(cls) -> "Start":
+        return cls(regions.open_regions(), torch._C._current_graph_task_id(), torch.autograd._get_sequence_nr())
+
+
+# For each checkpointed region, what its first pass was given: ids, or None where a tape only recorded.
+_GIVEN: WeakKeyDictionary[Region, dict["Tape", Tensor | None]] = WeakKeyDictionary()
 
 
 class Tape:
@@ -12,19 +37,131 @@ class Tape:
         self.name = ""  # of the layer
         self.recording: dict[str, Tensor] | None = None
         self.playing: Tensor | None = None
-        self.last_call_played = False
+        self.start: Start | None = None  # of the context that is playing
+        self._played_until: int | None = None  # the autograd sequence number at which the last one ended
+        self._is_awaited = False  # by a recompute that is running. A compiled call can ask nothing else
+
+    def __reduce__(self) -> tuple:
+        """A copy of the model is in none of the original's contexts."""
+        return Tape, ()
 
     def note(self, ids: Tensor) -> Tensor | None:
         """Given the router's own choice, returns the ids to use instead."""
-        if self.recording is None and self.playing is None and not self.last_call_played:
+        if self.is_idle():
             return None
-        if is_recompute():
-            if self.last_call_played and self.playing is None:
-                raise RuntimeError("A checkpointed layer would route anew. Call backward inside `replay_routing`.")
-            return self.playing if self.last_call_played else None
-        self.last_call_played = self.playing is not None
-        if self.recording is not None:
-            if self.name in self.recording:
-                raise RuntimeError(f"Layer {self.name!r} ran twice in one `record_routing`. Use one for each pass.")
-            self.recording[self.name] = ids if self.playing is None else self.playing
+        given = self.given()
+        self.record(ids if given is None else given)
+        return given
+
+    def is_idle(self) -> bool:
+        if self.recording is not None or self.playing is not None or self._is_awaited:
+            return False
+        return torch.compiler.is_compiling() or self._played_until is None or not is_recompute()
+
+    def given(self) -> Tensor | None:
+        """The ids that this call must use, if any."""
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._given)(is_compiled=True)
+        return self._given(is_compiled=False)
+
+    def record(self, ids: Tensor) -> None:
+        (torch.compiler.disable(self._record) if torch.compiler.is_compiling() else self._record)(ids)
+
+    def _record(self, ids: Tensor) -> None:
+        if self.recording is None or is_recompute():
+            return
+        if self.name in self.recording:
+            raise RuntimeError(f"Layer {self.name!r} ran twice in one `record_routing`. Use one for each pass.")
+        self.recording[self.name] = ids
+
+    def _given(self, is_compiled: bool) -> Tensor | None:
+        start = self.start
+        # A context that was open before backward began says nothing about the passes that backward repeats.
+        if is_recompute() and (start is None or start.graph_task != torch._C._current_graph_task_id()):
+            ids = self._of_first_pass(is_compiled)
+            self._keep(ids, regions.open_regions())
+            return ids
+        entered_again = [] if start is None else start.regions
+        self._keep(self.playing, [each for each in regions.open_regions() if each not in entered_again])
         return self.playing
+
+    def _keep(self, ids: Tensor | None, around: list[Region]) -> None:
+        if ids is not None and around:
+            with _disable_current_modes():  # selective checkpointing expects the same ops in both passes
+                ids = ids.clone()  # the caller may fill the same tensor for the next batch
+        for region in around:
+            given = _GIVEN.setdefault(region, {})
+            if self not in given:
+                self._wake_for(region)
+            given[self] = ids
+
+    def _wake_for(self, region: Region) -> None:
+        earlier: list[bool] = []
+
+        def before() -> None:
+            earlier.append(self._is_awaited)
+            self._is_awaited = True
+
+        def after() -> None:
+            self._is_awaited = earlier.pop()
+
+        regions.around_recompute(region, before, after)
+
+    def _of_first_pass(self, is_compiled: bool) -> Tensor | None:
+        region = regions.recomputed_region()
+        if region is None:
+            return self._by_sequence_nr()
+        if self in _GIVEN.get(region, ()):
+            return _GIVEN[region][self]
+        if regions.is_reentrant(region):
+            return self._by_sequence_nr() if regions.may_be_unpacking() else None
+        if is_compiled:
+            raise RuntimeError(
+                f"Layer {self.name!r} is compiled, and cannot repeat inside `replay_routing` or `record_routing` "
+                "a checkpointed pass that ran outside them. Call backward outside them."
+            )
+        return None
+
+    def _by_sequence_nr(self) -> Tensor | None:
+        """For an unknown kind of checkpoint: whether the running node was made in this context, or after the last."""
+        node = torch._C._current_autograd_node()
+        made_at = -1 if node is None else node._sequence_nr()
+        if self.start is not None and made_at >= max(self.start.sequence_nr, self._played_until or 0):
+            return self.playing
+        is_pending = any(given.get(self) is not None for given in _GIVEN.values())
+        if self.start is None and made_at >= (self._played_until or -1) and not is_pending:
+            return None
+        raise RuntimeError(
+            f"A recompute of layer {self.name!r} cannot tell which routes its forward pass took. With this kind of "
+            "checkpointing, run each batch's forward and backward inside its own `replay_routing`."
+        )
+
+
+@contextmanager
+def recording_into(tapes: Mapping[str, Tape], recording: dict[str, Tensor]) -> Iterator[None]:
+    earlier = {tape: (tape.name, tape.recording) for tape in tapes.values()}
+    for name, tape in tapes.items():
+        tape.name = name
+        tape.recording = recording
+    try:
+        yield
+    finally:
+        for tape, state in earlier.items():
+            tape.name, tape.recording = state
+
+
+@contextmanager
+def playing_from(tapes: Mapping[str, Tape], recording: Mapping[str, Tensor]) -> Iterator[None]:
+    earlier = {tape: (tape.playing, tape.start) for tape in tapes.values()}
+    start = Start.here()
+    for name, tape in tapes.items():
+        if tape.recording is None:
+            tape.name = name
+        tape.playing = recording[name]
+        tape.start = start
+    try:
+        yield
+    finally:
+        for tape, state in earlier.items():
+            tape.playing, tape.start = state
+            tape._played_until = torch.autograd._get_sequence_nr()

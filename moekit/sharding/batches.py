@@ -60,7 +60,7 @@ def take_rows(batch: Batch, start: int, count: int) -> Batch:
     return {name: value[start : start + count] if is_split[name] else value for name, value in batch.items()}
 
 
-def my_microbatches(batch: Batch, count: int, layout: Layout) -> list[Batch]:
+def my_microbatches(batch: Batch, count: int, layout: Layout) -> list[range]:
     """The batch is cut into `count` runs of rows, and each of those over the ranks of `dp` and `ep`."""
     rows = count_rows(batch)
     ranks = layout.data.size()
@@ -69,7 +69,8 @@ def my_microbatches(batch: Batch, count: int, layout: Layout) -> list[Batch]:
     if rows % (count * ranks):
         raise ValueError(f"The batch's {rows} rows must divide by num_microbatches · dp · ep = {count} · {ranks}.")
     size = rows // (count * ranks)
-    return [take_rows(batch, (index * ranks + layout.data.get_local_rank()) * size, size) for index in range(count)]
+    starts = range(layout.data.get_local_rank() * size, rows, ranks * size)
+    return [range(start, start + size) for start in starts]
 
 
 def _check_agreement(batch: Batch, device: torch.device) -> None:

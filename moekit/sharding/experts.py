@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from moekit.distributed.placement import ExpertPlacement
+from moekit.hf.counting import count_calls
 from moekit.hf.experts import experts_forward
 from moekit.hf.routes import as_routing
 from moekit.moe.layer import MoELayer, run_routed_experts
 from moekit.router.balancer import Balancer
 from moekit.router.expert_bias import BiasRule
+from moekit.router.tally import tally_of
 from moekit.sharding.layout import Layout
 from moekit.sharding.plan import Plan
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
@@ -44,8 +46,13 @@ def _spread_layer(layer: MoELayer, layout: Layout) -> None:
 def _spread_stock_experts(experts: nn.Module, layout: Layout) -> None:
     group = layout.experts.get_group()
     placement = ExpertPlacement.over(len(next(experts.parameters())), group)
-    dispatcher = LocalDispatcher() if placement.num_ranks == 1 else AllToAllDispatcher(placement, group)
-    experts.forward = partial(_run_stock_experts, experts, _with_shares(dispatcher, layout))
+    plain = LocalDispatcher() if placement.num_ranks == 1 else AllToAllDispatcher(placement, group)
+    dispatcher = _with_shares(plain, layout)
+    experts.forward = partial(_run_stock_experts, experts, dispatcher)
+    count_calls(experts)
+    tally = tally_of(experts)
+    tally.dispatcher = dispatcher
+    tally.ep_size = placement.ep_size
 
 
 def _with_shares(dispatcher: Dispatcher, layout: Layout) -> Dispatcher:

@@ -4,6 +4,7 @@ import inspect
 import os
 import weakref
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,13 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from moekit.distributed.seeds import common_seed
-from moekit.router.controls import routers_of, set_aux_loss_scale, update_expert_bias
+from moekit.router.controls import routers_of, set_aux_loss_scale, tapes_in_use, update_expert_bias
 from moekit.sharding import batches, checkpoints, outputs, pretrained
 from moekit.sharding.batches import Batch
 from moekit.sharding.gradients import Gradients
 from moekit.sharding.losses import LossFunction, LossWeight, Objective, has_targets
 from moekit.sharding.plan import Plan
+from moekit.sharding.replay import Place, at_place
 from moekit.sharding.schedules import Schedules, summed_loss
 from moekit.sharding.stage import Microbatch, Stage
 from moekit.sharding.weights import fill_from_first_rank, first_names, named_tensors
@@ -94,9 +96,16 @@ class ShardedModel:
             losses.append(loss.detach())
             return loss[None] * ranks  # gradients.py says why
 
-        set_aux_loss_scale(self.model, ranks * balance_scale)
+        if routers_of(self.model):
+            set_aux_loss_scale(self.model, ranks * balance_scale)
+        tapes = tapes_in_use(self.model)
+        microbatches = []
+        for number, part in enumerate(parts):
+            rows = batches.take_rows(whole, part.start, len(part))
+            routes = at_place(tapes, Place(number, num_microbatches, part, batches.main_input(whole).shape[:2]))
+            microbatches.append(self._microbatch(rows, number, routes, partial(finish, rows)))
         with self._gradients.accumulating():
-            self._schedules.train([self._microbatch(rows, i, partial(finish, rows)) for i, rows in enumerate(parts)])
+            self._schedules.train(microbatches)
         self._random["batches"] += 1
         self._has_trained = True
         return summed_loss(losses, self._stage)
@@ -111,7 +120,8 @@ class ShardedModel:
         size = -(-total // data.size())
         start = size * data.get_local_rank()
         count = max(min(size, total - start), 0)
-        rows = batches.take_rows(whole, start if count else 0, count or 1)  # a rank with no rows must still take part
+        part = range(start, start + count) or range(1)  # a rank with no rows must still take part
+        rows = batches.take_rows(whole, part.start, len(part))
 
         def over_data(part: Tensor) -> Tensor:
             total = part.double() if count else torch.zeros_like(part, dtype=torch.float64)
@@ -125,7 +135,8 @@ class ShardedModel:
             output = outputs.whole_over_data(outputs.whole_over_tp(output), data, count, total)
             return type(output)(**dict(output) | totals) if totals else output
 
-        microbatch = self._microbatch(rows, 0, finish)
+        routes = at_place(tapes_in_use(self.model), Place(0, 1, part, batches.main_input(whole).shape[:2]))
+        microbatch = self._microbatch(rows, 0, routes, finish)
         if microbatch.counted is not None and not count:
             microbatch.counted.zero_()
         return outputs.from_last_stage(self._schedules.evaluate(microbatch), self._layout.pp, self._layout.device)
@@ -167,7 +178,7 @@ class ShardedModel:
         if self._unfilled:
             raise RuntimeError(f"{min(self._unfilled)} was on the meta device. Call load_pretrained or load first.")
 
-    def _microbatch(self, rows: Batch, index: int, finish: Any) -> Microbatch:
+    def _microbatch(self, rows: Batch, index: int, routes: AbstractContextManager, finish: Any) -> Microbatch:
         """Its seed is the same on all `tp` ranks, and differs in every other way."""
         place = index, self._layout.stage, self._layout.data.get_local_rank()
         seed = np.random.SeedSequence([self._random["seed"], self._random["batches"], *place]).generate_state(1)[0]
@@ -175,7 +186,7 @@ class ShardedModel:
         if self._stage.balance.applies(rows):
             everything = torch.ones(batches.main_input(rows).shape[:2], device=self._layout.device)
             counted = (rows.get("attention_mask", everything) != 0).flatten()
-        return Microbatch(rows, int(seed), counted, finish)
+        return Microbatch(rows, int(seed), routes, counted, finish)
 
     def _weigh(self, balance: Tensor | None) -> Any:
         return 0 if balance is None else balance * self._stage.balance.model.router_aux_loss_coef

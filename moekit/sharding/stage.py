@@ -5,6 +5,7 @@ name and index, and only the hidden states cross between stages.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ from moekit.sharding.wrapping import with_input
 class Microbatch(NamedTuple):
     rows: Batch
     seed: int
+    routes: AbstractContextManager  # in which recording and replay cover just these rows
     counted: Tensor | None  # [T]: the tokens that count in transformers' balance loss, if that applies
     finish: Callable[[Any, Tensor | None], Any]  # makes the last stage's result from the output and that loss
 
@@ -47,13 +49,13 @@ class Stage(nn.Module):
             self._cut(plan)
 
     def forward(self, *received: Tensor) -> Any:
-        rows, seed, counted, finish = next(self.pending)
+        rows, seed, routes, counted, finish = next(self.pending)
         self._received = received
         self._shape = main_input(rows).shape[:2]
         self.tp.length = self._shape[-1]
         self.balance.routed = None if counted is None else []
         arguments = {name: value for name, value in rows.items() if name != STEP_COUNT} | self._fixed
-        with reseeded(seed, self.layout.device):
+        with reseeded(seed, self.layout.device), routes:
             try:
                 output = self.model(**arguments)
             except _LeftTheStage as left:
@@ -99,6 +101,7 @@ class Elsewhere(nn.Module):
     def __init__(self, act: Callable[[Tensor], Any]) -> None:
         super().__init__()
         self._act = act
+        self.is_on_another_stage = True  # so `replay_routing` takes a recording of the whole model
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         return self._act(hidden_states)

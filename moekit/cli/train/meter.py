@@ -11,6 +11,7 @@ from torch import Tensor, nn
 import moekit
 from moekit.config import balance_coefficients
 from moekit.megatron.compat import pop_logged_losses
+from moekit.router.controls import routers_of
 from moekit.router.recompute import is_recompute
 
 
@@ -30,16 +31,20 @@ class RoutingMeter:
         if not is_recompute():
             self.counts[row] += output[1].sum(0)
 
+    def _collect(self) -> list[moekit.LayerStats]:
+        """Nothing from stock's routers, or on a stage with only dense layers."""
+        return moekit.collect_stats(self._stats_source) if routers_of(self._stats_source) else []
+
     def reset(self) -> None:
         """Forget the passes so far, such as an evaluation's."""
-        moekit.collect_stats(self._stats_source)
+        self._collect()
         pop_logged_losses()
         self.counts.zero_()
 
     def read(self, num_microbatches: int) -> dict[str, Any]:
         """Over all ranks since `reset`: the load by layer, and the losses' means over layers."""
         config = self.config
-        stats = moekit.collect_stats(self._stats_source)
+        stats = self._collect()
         for layer, each in zip(self.routers, stats, strict=False):
             self.counts[layer] = each.tokens_per_expert
         dist.all_reduce(self.counts)

@@ -115,6 +115,23 @@ def test_a_run_resumes(tmp_path):
     assert_near([line["loss"] for line in lines(tmp_path)], losses)
 
 
+@pytest.mark.parametrize(
+    ("adapted", "moves"),
+    [({}, False), ({"target_parameters": ["router.weight"]}, False), ({"modules_to_save": ["router"]}, True)],
+    ids=["frozen", "adapted", "saved whole"],
+)
+def test_a_reloaded_adapter_gives_the_trained_logits(adapted, moves, tmp_path):
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    base = converted(**BIASED, moe_router_bias_update_rate=0.3)
+    model = get_peft_model(copy.deepcopy(base), LoraConfig(r=2, target_modules=["q_proj"], **adapted))
+    trainer_for(model, tmp_path, remove_unused_columns=False).train()
+    model.save_pretrained(tmp_path / "adapter")
+    reloaded = PeftModel.from_pretrained(base, tmp_path / "adapter")
+    assert_near(reloaded.eval()(**batch()).logits, model.eval()(**batch()).logits)
+    assert any(each.any() for name, each in model.named_buffers() if name.endswith("expert_bias")) == moves
+
+
 def test_refusals(tmp_path):
     with pytest.raises(ValueError, match="takes the trainer"):
         moekit.hf.MoECallback(tmp_path)

@@ -192,18 +192,6 @@ def test_record_and_replay(fields):
     assert not torch.allclose(other["y"], layer(-x, padding))
 
 
-def test_a_replay_that_ends_before_a_recompute_is_an_error():
-    layer, x = make_layer(), randn(20, 10, grad=True)
-    with moekit.replay_routing(layer, {"": tensor([[0, 1]] * 20)}):
-        checkpoint(layer, x, use_reentrant=False).sum().backward()
-        y = checkpoint(layer, x, use_reentrant=False)
-    assert not layer.experts.weight1.grad[2:].any()
-    with pytest.raises(RuntimeError, match="inside `replay_routing`"):
-        y.sum().backward()
-    with pytest.raises(ValueError, match="has the layers"):
-        moekit.replay_routing(layer, {}).__enter__()
-
-
 def test_jitter_only_in_training_and_forced_balance():
     router, x = top_1(moe_input_jitter_eps=0.5), tensor([[1.0, 0.9]] * 400)
     assert 100 < router.route(x).expert_ids.sum() < 200
