@@ -1,6 +1,6 @@
 """Sample from a Granite MoE, and train on the sample with the very experts that produced it, as in RL.
 
-    pip install '.[hf]'
+    pip install '.[hf]' 'transformers>=5.27'
     python examples/replay_granite.py
 
 It downloads 2.7 GB, and needs 8 GB of memory. Only the routers train, which keeps it small enough for a CPU.
@@ -33,9 +33,9 @@ passes = []
 cache = None
 for _ in range(args.tokens):
     with torch.no_grad(), moekit.record_routing(model) as recording:
-        output = model(text if cache is None else text[:, -1:], past_key_values=cache, use_cache=True)
+        output = model(text if cache is None else text[:, -1:], cache=cache, use_cache=True)
     passes.append(recording)
-    cache = output.past_key_values
+    cache = output.cache
     text = torch.cat([text, output.logits[:, -1].softmax(-1).multinomial(1)], dim=1)
 routes = {name: torch.cat([each[name] for each in passes]).to(torch.uint8) for name in passes[0]}
 print(tokenizer.decode(text[0]))
@@ -56,7 +56,7 @@ def share_of_other_experts(recording: dict[str, torch.Tensor]) -> float:
 for name, parameter in model.named_parameters():
     parameter.requires_grad_(".router." in name)
 optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], lr=1e-4)
-model.gradient_checkpointing_enable({"use_reentrant": False})
+model.activation_checkpointing_enable()
 model.train()
 for step in range(args.steps):
     with moekit.replay_routing(model, routes):

@@ -1,6 +1,7 @@
 """transformers' own MoE layers, as the controls see them: a tape and a tally around the family's router."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from moekit.kernels.ids import as_routes
 from moekit.router.forced_top_k import ForcedTopK
-from moekit.router.replay import Tape
+from moekit.router.replay import Tape, run_eagerly
 from moekit.router.tally import has_tally, is_transformers_experts, tally_of
 
 _ATTRIBUTE = "_moekit_router"
@@ -43,7 +44,7 @@ class ForeignRouter:
         if self.tape.is_idle():
             output = self._own_forward(*args, **kwargs)
         else:
-            output = self._on_tape(self.tape.given(), *args, **kwargs)
+            output = run_eagerly(self._on_tape, partial(self._own_forward, *args, **kwargs))
         if (ids := _find_ids(output)) is None:  # in older versions of transformers, some blocks choose by themselves
             self.tally.is_fed_by_router = False
         elif self.counts_routes:
@@ -55,18 +56,15 @@ class ForeignRouter:
             if kind in _CANNOT_REPLAY:
                 raise ValueError(f"replay_routing cannot follow {kind}: {_CANNOT_REPLAY[kind]}.")
 
-    def _on_tape(self, given: Tensor | None, /, *args: Any, **kwargs: Any) -> Any:
-        if given is None:
-            output = self._own_forward(*args, **kwargs)
-        else:
-            forced = torch.compiler.disable(self._forced) if torch.compiler.is_compiling() else self._forced
-            output = forced(given, *args, **kwargs)
+    def _on_tape(self, is_compiled: bool, route: Callable[[], Any]) -> Any:
+        given = self.tape.given(is_compiled)
+        output = route() if given is None else self._forced(given, route)
         self.tape.record(self._ids_in(output))
         return output
 
-    def _forced(self, given: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    def _forced(self, given: Tensor, route: Callable[[], Any]) -> Any:
         with ForcedTopK(given, self.tally.num_experts) as mode:
-            output = self._own_forward(*args, **kwargs)
+            output = route()
         ids = self._ids_in(output)
         if ids is mode.answer:
             return output

@@ -1,8 +1,8 @@
 """Recording a router's choices, and playing them back, in a forward pass and again in its recompute."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -49,32 +49,27 @@ class Tape:
         """Given the router's own choice, returns the ids to use instead."""
         if self.is_idle():
             return None
-        given = self.given()
-        self.record(ids if given is None else given)
-        return given
+        return run_eagerly(self._note, ids)
 
     def is_idle(self) -> bool:
         if self.recording is not None or self.playing is not None or self._is_awaited:
             return False
         return torch.compiler.is_compiling() or self._played_until is None or not is_recompute()
 
-    def given(self) -> Tensor | None:
-        """The ids that this call must use, if any."""
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._given)(is_compiled=True)
-        return self._given(is_compiled=False)
+    def _note(self, is_compiled: bool, ids: Tensor) -> Tensor | None:
+        given = self.given(is_compiled)
+        self.record(ids if given is None else given)
+        return given
 
     def record(self, ids: Tensor) -> None:
-        (torch.compiler.disable(self._record) if torch.compiler.is_compiling() else self._record)(ids)
-
-    def _record(self, ids: Tensor) -> None:
         if self.recording is None or is_recompute():
             return
         if self.name in self.recording:
             raise RuntimeError(f"Layer {self.name!r} ran twice in one `record_routing`. Use one for each pass.")
         self.recording[self.name] = ids
 
-    def _given(self, is_compiled: bool) -> Tensor | None:
+    def given(self, is_compiled: bool) -> Tensor | None:
+        """The ids that this call must use, if any."""
         start = self.start
         # A context that was open before backward began says nothing about the passes that backward repeats.
         if is_recompute() and (start is None or start.graph_task != torch._C._current_graph_task_id()):
@@ -135,6 +130,18 @@ class Tape:
             f"A recompute of layer {self.name!r} cannot tell which routes its forward pass took. With this kind of "
             "checkpointing, run each batch's forward and backward inside its own `replay_routing`."
         )
+
+
+def run_eagerly(function: Callable, /, *args: Any) -> Any:
+    """Outside any compiled graph, which cannot see the checkpoints. `function` is first told whether it left one."""
+    if torch.compiler.is_compiling():
+        return _outside_graph(function, *args)
+    return function(False, *args)
+
+
+@torch._disable_dynamo  # unlike `torch.compiler.disable`, it does not import the compiler
+def _outside_graph(function: Callable, /, *args: Any) -> Any:
+    return function(True, *args)
 
 
 @contextmanager

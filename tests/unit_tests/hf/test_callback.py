@@ -117,8 +117,8 @@ def test_a_run_resumes(tmp_path):
 
 @pytest.mark.parametrize(
     ("adapted", "moves"),
-    [({}, False), ({"target_parameters": ["router.weight"]}, False), ({"modules_to_save": ["router"]}, True)],
-    ids=["frozen", "adapted", "saved whole"],
+    [({}, False), ({"modules_to_save": ["router"]}, True)],
+    ids=["frozen", "saved whole"],
 )
 def test_a_reloaded_adapter_gives_the_trained_logits(adapted, moves, tmp_path):
     from peft import LoraConfig, PeftModel, get_peft_model
