@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moekit.router.tally import has_tally, tally_of
+from moekit.router.tally import TRACED_KINDS, has_tally, tally_of
 
 
 def count_calls(experts: nn.Module) -> None:
@@ -18,25 +18,27 @@ def count_calls(experts: nn.Module) -> None:
 def count_first_call(experts: nn.Module, ids: Tensor) -> None:
     """For experts that `set_experts_implementation` gave to moekit after they were built."""
     if torch.compiler.is_compiling():
-        _miss_calls(experts)
+        _note_traced(type(experts).__name__)
     elif not has_tally(experts):
         count_calls(experts)
         if getattr(experts, "_is_expert_parallel", False):  # these ids are local
-            _miss_calls(experts)
+            tally_of(experts).has_missed_calls = True
         else:
             _count(experts, (), {"top_k_index": ids})
 
 
 def _count(experts: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
     ids = args[1] if len(args) > 1 else kwargs.get("top_k_index")
-    if torch.compiler.is_compiling() or type(ids) is not Tensor:
-        _miss_calls(experts)
+    if torch.compiler.is_compiling():
+        _note_traced(type(experts).__name__)
     elif not (tally := tally_of(experts)).is_fed_by_router:
-        tally.add(ids)
+        if type(ids) is Tensor:
+            tally.add(ids)
+        else:
+            tally.has_missed_calls = True
 
 
 @torch.compiler.assume_constant_result
-def _miss_calls(experts: nn.Module) -> None:
+def _note_traced(kind: str) -> None:
     """Runs as a graph is traced. A compiled model that nobody has asked for statistics pays nothing for them."""
-    tally = tally_of(experts)
-    tally.has_missed_calls |= not tally.is_fed_by_router
+    TRACED_KINDS.add(kind)

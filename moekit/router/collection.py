@@ -50,8 +50,8 @@ def _foreign_source(name: str, router: ForeignRouter) -> Source:
     if tally.has_missed_calls:
         tally.has_missed_calls = False
         warnings.warn(
-            "collect_stats counts this model's routes from now on. Earlier calls are left out, because they were "
-            "compiled or did not run on moekit's experts.",
+            "collect_stats counts this model's routes from now on. Earlier calls are left out if they were "
+            "compiled, or did not run on moekit's experts.",
             stacklevel=4,
         )
     return Source(name, tally.pop, (), router.ep_size, router.experts.down_proj.device, tally.dispatcher)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from moekit.kernels.ids import as_routes
 from moekit.router.forced_top_k import ForcedTopK
 from moekit.router.replay import Tape, run_eagerly
-from moekit.router.tally import has_tally, is_transformers_experts, tally_of
+from moekit.router.tally import TRACED_KINDS, has_tally, is_transformers_experts, tally_of
 
 _ATTRIBUTE = "_moekit_router"
 _CANNOT_REPLAY = {
@@ -29,7 +29,7 @@ class ForeignRouter:
         self._own_forward: Callable = router.forward
         was_counted = has_tally(experts) or experts.config._experts_implementation == "moekit"
         self.tally = tally_of(experts)
-        self.tally.has_missed_calls |= not was_counted
+        self.tally.has_missed_calls |= not was_counted or type(experts).__name__ in TRACED_KINDS
         self.tally.is_fed_by_router = True
         self.tally.move_to(experts.down_proj.device)  # now and not in the next call, which may be compiled
         self.counts_routes = True

@@ -11,6 +11,8 @@ from moekit.router.recompute import is_recompute
 from moekit.router.statistics import LayerStats
 
 _ATTRIBUTE = "_moekit_tally"
+# The names of experts' classes that have run uncounted in a compiled graph, which may serve any module of the class.
+TRACED_KINDS: set[str] = set()
 
 
 class Tally:
