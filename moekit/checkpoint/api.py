@@ -19,7 +19,7 @@ from moekit.checkpoint.summary import summarize
 from moekit.checkpoint.transform import choose_layout, transform
 from moekit.checkpoint.view import Checkpoint, Format, Hints
 from moekit.io.messages import RunError
-from moekit.io.staging import check_target, leftovers
+from moekit.io.staging import check_target, leftover_note, leftovers
 
 Place = str | os.PathLike[str]
 _DIVISOR = "make_vocab_size_divisible_by"
@@ -86,8 +86,7 @@ def convert(
     layout = choose_layout(old, *sizes)
     plan = make_plan(old, transform(old, layout, to or old.format, drop_optimizer), stack_experts, max_shard_bytes)
     drafts = [each for place in (folder, *(folder / name for name in plan.rank_folders)) for each in leftovers(place)]
-    stale = (f"{each} is from a run that was killed, or is still going. If killed, delete it." for each in drafts)
-    plan = replace(plan, notes=(*plan.notes, *stale))
+    plan = replace(plan, notes=(*plan.notes, *map(leftover_note, drafts)))
     files = (
         plan.files
         if only_ranks is None

@@ -15,7 +15,7 @@ from moekit.checkpoint.transform import refusal_of_optimizer
 from moekit.checkpoint.view import Checkpoint, Output
 from moekit.distributed.placement import ExpertPlacement
 from moekit.io.messages import RunError
-from moekit.io.staging import staged_folder
+from moekit.io.staging import remove_leftovers, staged_folder
 from moekit.io.text_files import read_json_object
 
 Advance = Callable[[float], None]
@@ -110,6 +110,8 @@ def write_ranks(plan: Plan, folder: Path, ranks: Collection[int], advance: Advan
             advance(sum(file.nbytes for file in files))
         else:
             write_files(folder / name, [file._replace(name=file.name.rpartition("/")[2]) for file in files], advance)
+    for whole in filter(Path.exists, (folder, *(folder / name for name in plan.rank_folders))):
+        remove_leftovers(whole)  # a copy from another disk may have brought some
     left = tuple(rank for rank, name in enumerate(plan.rank_folders) if not (folder / name).exists())
     if not left:
         if absent := [file.name for file in plan.files[:-1] if not (folder / file.name).is_file()]:  # lost in a copy

@@ -2,8 +2,10 @@
 
 import glob
 import os
+import re
 import secrets
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -57,7 +59,19 @@ def check_target(target: Path) -> None:
 def leftovers(target: Path) -> list[Path]:
     """The unfinished folders of other runs for this target, which were killed or are still going."""
     place = real_place(target)
-    return sorted(place.parent.glob(f"{glob.escape(_prefix(place))}*"))
+    prefix = _prefix(place)
+    found = place.parent.glob(f"{glob.escape(prefix)}*")
+    return sorted(each for each in found if re.fullmatch("[0-9a-f]+", each.name.removeprefix(prefix)))
+
+
+def remove_leftovers(target: Path) -> None:
+    """For a target that is whole. A run that is still going loses nothing, since its folder could not get the name."""
+    for folder in leftovers(target):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def leftover_note(folder: Path) -> str:
+    return f"{folder} is from a run that was killed, or is still going. It is removed when its target is whole."
 
 
 @contextmanager
@@ -72,7 +86,9 @@ def staged_folder(target: Path, nbytes: int) -> Iterator[Path]:
         yield staged.draft
         check_target(target)
         staged.commit()
+        remove_leftovers(target)
     except OSError as error:
+        check_target(target)  # a run that finished first has removed this one's draft
         raise RunError(f"Cannot make {target}: {error}") from None
     finally:
         shutil.rmtree(staged.draft, ignore_errors=True)
@@ -92,4 +108,7 @@ def _check_room(target: Path, nbytes: int) -> None:
 
 
 def _prefix(place: Path) -> str:
-    return f".{place.name[:50]}.partial-"  # a name may have 255 bytes
+    name = place.name
+    if len(name) > 50:  # a name may have 255 bytes, and two targets must not share their drafts
+        name = f"{name[:50]}-{zlib.crc32(os.fsencode(name)):08x}"
+    return f".{name}.partial-"

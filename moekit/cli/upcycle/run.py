@@ -20,7 +20,7 @@ from moekit.cli.upcycle.tensors import Upcycler, is_recomputed, match_config
 from moekit.conversion.recipe import Recipe, choose_layers
 from moekit.io.console import console
 from moekit.io.messages import RunError, one_line
-from moekit.io.staging import check_target, leftovers, staged_folder
+from moekit.io.staging import check_target, leftover_note, leftovers, staged_folder
 from moekit.io.text_files import read_json_object
 
 _FLAGS = {
@@ -101,8 +101,7 @@ def _cautions(recipe: Recipe, out: Path) -> Iterator[str]:
         yield "With --granularity, load the result in fp32 to keep the logits: in 16 bits, router scores often tie."
     if recipe.granularity.bit_count() > 1:
         yield f"Down projections are multiplied by {recipe.granularity} and rounded. A power of two would be exact."
-    for folder in leftovers(out):
-        yield f"{folder} is from a run that was killed, or is still going. If it was killed, delete the folder."
+    yield from map(leftover_note, leftovers(out))
 
 
 def _left_behind(source: Path, companions: list[Path], stored: dict[str, LazyTensor]) -> Iterator[str]:

@@ -36,6 +36,19 @@ def test_a_rank_that_was_half_copied_gets_no_tracker_and_a_killed_one_is_not_car
     shutil.copytree(new / "iter_0000007/mp_rank_00_000", new / "iter_0000007/.mp_rank_00_001.partial-1234")
     assert any("was killed" in note for note in checkpoint.reshard(old, new, pp=2, only_ranks=[1]).notes)
     assert checkpoint.read(new).side_files == {}
+    assert not list(tmp_path.rglob("*.partial-*"))
+
+
+def test_a_rerun_removes_the_drafts_of_whole_ranks_and_no_others(tmp_path):
+    old = save(tmp_path / "old", states(random_model()))
+    new = tmp_path / "new"
+    (tmp_path / ".new.partial-1234").mkdir()
+    checkpoint.reshard(old, new, pp=2, only_ranks=[0])
+    drafts = [new / f"iter_0000007/.mp_rank_00_00{stage}.partial-1234" for stage in range(2)]
+    for draft in drafts:
+        draft.mkdir()
+    checkpoint.reshard(old, new, pp=2, only_ranks=[0])
+    assert list(tmp_path.rglob("*.partial-*")) == drafts[1:], "another machine may be writing rank 1"
 
 
 def test_layers_may_have_different_kinds_of_attention(tmp_path):

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from moekit.io.staging import StagedFolder
+from moekit.io.messages import RunError
+from moekit.io.staging import StagedFolder, staged_folder
 
 
 def fill(folder, text):
@@ -52,6 +53,27 @@ def test_the_replaced_folder_lasts_until_a_new_one_has_its_name(staged, tmp_path
     fill(staged.draft, "new")
     staged.commit(replaced=tmp_path / "replaced")
     assert contents(tmp_path) == {"place": ["new.txt"]}
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("a" * 60, "a" * 61), ("a", "a.partial-1")])
+def test_a_finished_target_leaves_the_drafts_of_a_similar_name(tmp_path, ours, theirs):
+    with staged_folder(tmp_path / theirs, 0) as other:
+        fill(other, "theirs")
+        with staged_folder(tmp_path / ours, 0) as draft:
+            fill(draft, "ours")
+    assert contents(tmp_path) == {ours: ["ours.txt"], theirs: ["theirs.txt"]}
+
+
+def test_the_slower_of_two_runs_is_told_why_its_draft_is_gone(tmp_path):
+    def overtaken():
+        with staged_folder(tmp_path / "a", 0) as slower:
+            with staged_folder(tmp_path / "a", 0) as quicker:
+                fill(quicker, "first")
+            (slower / "second.txt").touch()
+
+    with pytest.raises(RunError, match="already exists"):
+        overtaken()
+    assert contents(tmp_path) == {"a": ["first.txt"]}
 
 
 def test_it_does_not_load_rich():
