@@ -8,9 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, Formatter, MaxNLocator, PercentFormatter, ScalarFormatter
 
-from moekit.cli.train.report import save_picture
+from moekit.cli.pictures import LITERAL, drawable, name_report, save_report
 from moekit.io.figures import DEAD, TITLES, by_layer, of_model, short
-from moekit.io.messages import printable
 from moekit.io.routing_log import Record, read_records
 
 _UNITS = {
@@ -33,7 +32,7 @@ def write_routing_report(folder: Path) -> list[str]:
     steps = np.array([record.step for record in records], dtype=float)
 
     picture = Figure(figsize=(13, 13), layout="constrained")
-    picture.suptitle(printable(folder.resolve().name), fontweight="bold", parse_math=False)
+    name_report(picture, folder)
     panels = picture.subplots(len(TITLES), 2, sharex=True, width_ratios=(2, 3))
     for figure, (curves, heat_map) in zip(TITLES, panels, strict=True):
         columns = [by_layer(record.layers, figure) for record in records]
@@ -47,7 +46,7 @@ def write_routing_report(folder: Path) -> list[str]:
     for axes in panels[-1]:
         axes.set_xlabel("step")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-    return [*_findings(records[-1]), f"Report: {save_picture(picture, folder)}"]
+    return [*_findings(records[-1]), f"Report: {save_report(picture, folder)}"]
 
 
 def _findings(last: Record) -> list[str]:
@@ -93,7 +92,7 @@ def _draw_map(axes: Axes, figure: str, edges: np.ndarray, grid: np.ndarray, name
     ticks = MaxNLocator(5, integer=figure in ("dead_experts", "bytes_sent"))
     axes.figure.colorbar(mesh, ticks=ticks, format=_formatter(figure), pad=0.01)
     shown = range(0, len(names), math.ceil(len(names) / 8))
-    axes.set_yticks(shown, [printable(names[row]) for row in shown], parse_math=False)
+    axes.set_yticks(shown, [drawable(names[row], 40) for row in shown], **LITERAL)
     axes.set_ylabel("layer")
     axes.invert_yaxis()
 

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from moekit.cli.bench.report import heading
 from moekit.cli.bench.results import Result, Row
 from moekit.cli.bench.tables import number
+from moekit.cli.pictures import LITERAL, drawable
 
 _COLOURS = {"moekit": "#0072b2", "baseline": "#e69f00", "peer": "#009e73", "bound": "#999999"}
 _MIB = 2**-20
@@ -28,15 +29,17 @@ def write_chart(path: Path, machine: str, results: Sequence[Result]) -> None:
     shown = [[row for row in result.rows if row.status != "missing"] for result in results]
     heights = [0.9 + 0.28 * len(rows) for rows in shown]
     figure = Figure(figsize=(1.5 + 2.6 * len(panels), 0.5 + sum(heights)), layout="constrained")
-    figure.supxlabel(textwrap.fill(f"Shorter is better. {machine}", 160), fontsize=8, color="#555555")
+    figure.supxlabel(
+        textwrap.fill(drawable(f"Shorter is better. {machine}"), 160), fontsize=8, color="#555555", **LITERAL
+    )
     strips = figure.subfigures(len(results), squeeze=False, height_ratios=heights)[:, 0]
     for strip, result, rows in zip(strips, results, shown, strict=True):
-        strip.suptitle(heading(result), fontsize=10, fontweight="bold")
+        strip.suptitle(drawable(heading(result)), fontsize=10, fontweight="bold", **LITERAL)
         all_axes = strip.subplots(1, len(panels), sharey=True)
         for axes, (title, read, scale) in zip(all_axes, panels, strict=True):
             values = [read(row) if row.status == "ok" else None for row in rows]
             _draw_panel(axes, title, rows, [value and value * scale for value in values])
-        all_axes[0].set_yticks(range(len(rows)), [row.name for row in rows], fontsize=9)
+        all_axes[0].set_yticks(range(len(rows)), [drawable(row.name, 40) for row in rows], fontsize=9, **LITERAL)
         all_axes[0].invert_yaxis()
     figure.savefig(path, format="png", dpi=120)
 

@@ -1,6 +1,7 @@
 """A run's report: its losses and expert load as a picture, and the experts that need attention."""
 
 import math
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,8 @@ from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from moekit.cli.pictures import LITERAL, drawable, name_report, save_report
 from moekit.io.figures import DEAD, OVERLOADED
-from moekit.io.messages import RunError, printable
 from moekit.io.run_folder import read_metrics
 
 RECENT_SHARE = 0.1  # of the steps: the load is judged on the last ones
@@ -31,12 +32,13 @@ def write_report(folder: Path) -> list[str]:
 
     figure = Figure(figsize=(11, 8), layout="constrained")
     panels = figure.subplot_mosaic([["loss", "balance"], ["load", "load"]])
-    figure.suptitle(printable(folder.resolve().name), fontweight="bold", parse_math=False)
+    name_report(figure, folder)
     _draw_loss(panels["loss"], steps)
     _draw_balance(panels["balance"], steps)
     _draw_load(panels["load"], loads, span)
-    figure.supxlabel("\n".join(map(printable, findings)), fontsize="medium", wrap=True, parse_math=False)
-    picture = save_picture(figure, folder)
+    caption = "\n".join(textwrap.fill(drawable(line, 600), 120) for line in findings)
+    figure.supxlabel(caption, fontsize="medium", **LITERAL)
+    picture = save_report(figure, folder)
 
     first = steps[0]
     last = steps[-1]
@@ -44,15 +46,6 @@ def write_report(folder: Path) -> list[str]:
     if held_out := _series(steps, "held_out_loss")[1]:
         summary += f"; last held-out loss {held_out[-1]:.3f}"
     return [f"{summary}.", *findings, f"Report: {picture}"]
-
-
-def save_picture(figure: Figure, folder: Path) -> Path:
-    picture = folder / "report.png"
-    try:
-        figure.savefig(picture, dpi=110)
-    except OSError as error:
-        raise RunError(f"Cannot write {picture}: {error.strerror}.") from None
-    return picture
 
 
 def expert_loads(steps: Steps) -> dict[str, np.ndarray]:
@@ -119,7 +112,7 @@ def _draw_load(axes: Axes, loads: dict[str, np.ndarray], span: str) -> None:
     axes.figure.colorbar(image, label="multiple of an even load", pad=0.01)
     axes.set(title=f"Expert load, {span}", xlabel="expert", ylabel="layer")
     rows = range(0, len(loads), math.ceil(len(loads) / 16))
-    axes.set_yticks(rows, [printable(list(loads)[row]) for row in rows], parse_math=False)
+    axes.set_yticks(rows, [drawable(list(loads)[row], 40) for row in rows], **LITERAL)
     axes.set_xticks(range(0, grid.shape[1], math.ceil(grid.shape[1] / 16)))
     if max(grid.shape) <= 16:
         for (row, expert), load in np.ndenumerate(grid):
