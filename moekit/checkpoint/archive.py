@@ -29,7 +29,7 @@ MAX_PICKLE_BYTES = 2**30  # of what is not a tensor
 _STORAGES = {
     **{"Double": torch.float64, "Float": torch.float32, "Half": torch.float16, "BFloat16": torch.bfloat16},
     **{"Long": torch.int64, "Int": torch.int32, "Short": torch.int16, "Char": torch.int8, "Byte": torch.uint8},
-    **{"Bool": torch.bool, "ComplexFloat": torch.complex64},
+    **{"Bool": torch.bool, "ComplexFloat": torch.complex64, "ComplexDouble": torch.complex128},
 }
 _STORAGE_NAMES = {dtype: f"{name}Storage" for name, dtype in _STORAGES.items()}
 _HEADER_BYTES = 30

@@ -9,9 +9,12 @@ import codecs
 import collections
 import copyreg
 import pickle
+import re
 import types
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import IO, Any
 
 import torch
@@ -41,6 +44,12 @@ _CARRIED = {
     "megatron.core.transformer.enums.InferenceCudaGraphScope",
     *(f"megatron.core.rerun_state_machine.Rerun{name}" for name in ("Diagnostic", "Mode", "State")),
 }
+
+
+class NotAllowed(RunError):
+    """A pickle names a class that is not on the allowlist."""
+
+    finding: str  # the message without its advice, for a reader that takes no further classes
 
 
 class Foreign:
@@ -99,10 +108,13 @@ class Unpickler(pickle.Unpickler):
         if self.allowed is None or full in _CARRIED or full in self.allowed or full in _allowed_in_torch():
             self.met.add(full)
             return foreign(module, name)
-        raise RunError(
-            f"{self.label} holds {full}, which is not on the allowlist. If you trust it, pass --allow-class {full}, or "
-            "in Python use torch.serialization.add_safe_globals. It is then carried along, and still never run."
+        finding = f"{self.label} holds {full}, which is not on the allowlist."
+        refusal = NotAllowed(
+            f"{finding} If you trust it, pass --allow-class {full}, or in Python use "
+            "torch.serialization.add_safe_globals. It is then carried along, and still never run."
         )
+        refusal.finding = finding
+        raise refusal
 
     def load(self) -> Any:
         try:
@@ -124,6 +136,27 @@ class Pickler(pickle._Pickler):
             self.write(pickle.GLOBAL + "{}\n{}\n".format(*obj.origin).encode())  # type: ignore[attr-defined]
         else:
             super().save_global(obj, name)  # type: ignore[misc]
+
+
+@contextmanager
+def no_further_classes() -> Iterator[None]:
+    """Around the reading of a file that moekit wrote itself, where --allow-class is no remedy."""
+    try:
+        yield
+    except NotAllowed as refusal:
+        raise RunError(f"{refusal.finding} It was not run.") from None
+
+
+def load_values(source: Path | IO[bytes], label: object) -> Any:
+    """For a user's own values, which must come back as real objects: only those of torch's safe globals are built."""
+    try:
+        return torch.load(source, "cpu", weights_only=True)
+    except OSError:
+        raise
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        named = re.search(r"GLOBAL (\S+)", str(error))
+        cause = f"holds {named[1]}, which is not on the allowlist. It was not run" if named else "is damaged"
+        raise RunError(f"{label} {cause}.") from error
 
 
 def equal_trees(a: Any, b: Any) -> bool:

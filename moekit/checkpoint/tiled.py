@@ -12,6 +12,7 @@ from torch import Tensor
 from moekit.io.messages import RunError
 
 Shape = tuple[int, ...]
+_MAX_PARTS = 2**16
 
 
 class Tile(NamedTuple):
@@ -81,11 +82,20 @@ class Tiled:
                 tiles.append(Tile(_with(offset, axis, first - start), _with(shape, axis, last - first), part))
         return Tiled(_with(self.shape, axis, length), self.dtype, tuple(tiles))
 
+    def box(self, starts: Sequence[int], sizes: Sequence[int]) -> "Tiled":
+        """`narrow`, along every axis."""
+        part = self
+        for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
+            part = part.narrow(axis, start, size)
+        return part
+
     def chunk(self, count: int, axis: int = 0) -> list["Tiled"]:
         size = self.shape[axis] // count
         return [self.narrow(axis, index * size, size) for index in range(count)]
 
     def unbind(self) -> list["Tiled"]:
+        if self.shape[0] > _MAX_PARTS:  # a tensor with an empty axis can claim any number, in a file of no size
+            raise RunError(f"A {list(self.shape)} tensor is over the limit of {_MAX_PARTS:,} layers or experts.")
         rows: list[list[Tile]] = [[] for _ in range(self.shape[0])]
         for offset, shape, load in self.tiles:
             for row in range(shape[0]):

@@ -20,11 +20,15 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from moekit.checkpoint.formats.dcp import read_own
+from moekit.checkpoint.pickles import load_values, no_further_classes
+from moekit.checkpoint.tiled import Tiled
 from moekit.conversion.settings import check_same_routing, settings_of
 from moekit.distributed.agreement import failing_together, on_first_rank
 from moekit.io.messages import as_value_error
 from moekit.io.staging import StagedFolder, check_target, real_place
 from moekit.io.text_files import read_json_object
+from moekit.sharding.parameters import local, my_box
 from moekit.sharding.weights import first_names
 
 FORMAT_VERSION = 1
@@ -73,20 +77,19 @@ def save(
 
 
 def load(path: Path, state: dict[str, Tensor], skeleton: nn.Module, optimizer: Optimizer | None) -> tuple[dict, Any]:
-    """Returns the state of the dropout, and `extra`. Everything is checked before anything is changed."""
+    """Returns the state of the dropout, and `extra`. Names, shapes and sizes are checked before anything changes."""
     with failing_together(), as_value_error():
         random = _read_marker(path, skeleton)
-        reader = dcp.FileSystemReader(path)
-        metadata = reader.read_metadata()
-        values = torch.load(path / _VALUES, "cpu", weights_only=True)
-        _check_files(path, metadata)
-        stored: dict[str, Any] = metadata.state_dict_metadata
+        stored = read_own(path).tensors
+        values = load_values(path / _VALUES, path / _VALUES)
         _check_model(path, stored, skeleton)
         tensors = {f"model/{name}": tensor.detach() for name, tensor in state.items()}
         if optimizer is not None:
             packed, optimizer_tensors = _empty_optimizer_state(path, optimizer, state, stored, values)
             tensors |= optimizer_tensors
-    dcp.load(tensors, storage_reader=reader)
+    with failing_together(), as_value_error(), no_further_classes(), torch.no_grad():
+        for key, tensor in tensors.items():
+            _fill(tensor, stored[key])
     if optimizer is not None:
         optimizer.load_state_dict(packed)
     return random, values["extra"]
@@ -105,7 +108,7 @@ def _optimized(optimizer: Optimizer, state: dict[str, Tensor]) -> dict[str, tupl
 
 
 def _empty_optimizer_state(
-    path: Path, optimizer: Optimizer, state: dict[str, Tensor], stored: dict[str, Any], values: dict[str, Any]
+    path: Path, optimizer: Optimizer, state: dict[str, Tensor], stored: dict[str, Tiled], values: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """A state dictionary for the optimizer, and its tensors, which are still to be read, by their keys."""
     if not values["optimizer"]:
@@ -134,12 +137,12 @@ def _empty_optimizer_state(
     return packed, tensors
 
 
-def _empty_like(stored: Any, parameter: Tensor, key: str) -> Tensor:
-    if stored.size == parameter.shape and isinstance(parameter, DTensor):
-        return torch.empty_like(parameter, dtype=stored.properties.dtype)
-    if stored.size.numel() != 1:
+def _empty_like(stored: Tiled, parameter: Tensor, key: str) -> Tensor:
+    if stored.shape == parameter.shape and isinstance(parameter, DTensor):
+        return torch.empty_like(parameter, dtype=stored.dtype)
+    if stored.numel != 1:
         raise ValueError(f"{key} is neither a number nor shaped as its parameter, so it has no place in a layout.")
-    return torch.empty(stored.size, dtype=stored.properties.dtype)
+    return torch.empty(stored.shape, dtype=stored.dtype)
 
 
 def _beside(path: Path, ending: str) -> Path:
@@ -165,19 +168,18 @@ def _read_marker(path: Path, skeleton: nn.Module) -> dict[str, int]:
     return random  # type: ignore[return-value]
 
 
-def _check_files(path: Path, metadata: Any) -> None:
-    ends: dict[str, int] = {}
-    for piece in metadata.storage_data.values():
-        ends[piece.relative_path] = max(ends.get(piece.relative_path, 0), piece.offset + piece.length)
-    for file, end in ends.items():
-        if not (path / file).is_file() or (path / file).stat().st_size < end:
-            raise ValueError(f"{path / file} is missing or truncated.")
+def _fill(tensor: Tensor, whole: Tiled) -> None:
+    """With this rank's share. `dcp.load` would run any pickle that the files hold."""
+    target = local(tensor)
+    if target.numel():
+        starts = [each.start for each in my_box(tensor)]
+        target.copy_(whole.box(starts, target.shape).load())
 
 
-def _check_model(path: Path, stored: dict[str, Any], skeleton: nn.Module) -> None:
+def _check_model(path: Path, stored: dict[str, Tiled], skeleton: nn.Module) -> None:
     names = first_names(skeleton)
     ours = {name: list(each.shape) for name, each in skeleton.state_dict().items() if names[name] == name}
-    theirs = {key[len("model/") :]: list(each.size) for key, each in stored.items() if key.startswith("model/")}
+    theirs = {key[len("model/") :]: list(each.shape) for key, each in stored.items() if key.startswith("model/")}
     for name in ours | theirs:
         if ours.get(name) != theirs.get(name):
             shapes = [each.get(name, "absent") for each in (theirs, ours)]
@@ -210,4 +212,4 @@ def _dumps(value: Any) -> bytes:
 
 
 def _loads(data: bytes) -> Any:
-    return torch.load(io.BytesIO(data), "cpu", weights_only=True)
+    return load_values(io.BytesIO(data), _VALUES)

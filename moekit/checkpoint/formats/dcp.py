@@ -54,6 +54,14 @@ def read(folder: Path, allowed: Collection[str]) -> Contents:
     return contents._replace(notes=[f"{path} holds {some(unknown)}, which was not run."] if unknown else [])
 
 
+def read_own(folder: Path) -> Contents:
+    """For a checkpoint that moekit wrote itself, in whose index an unknown class means that someone changed it."""
+    contents = read(folder, allowed=())
+    if contents.notes:
+        raise RunError(contents.notes[0])
+    return contents
+
+
 def outputs(tensors: Mapping[str, Stacked], objects: Mapping[str, Any], max_shard_bytes: int) -> list[Output]:
     """The index is the last, as it needs the others to have been written."""
     from torch.distributed.checkpoint import filesystem, metadata  # takes a second
@@ -112,7 +120,12 @@ def _contents(folder: Path, index: dict, allowed: Collection[str]) -> Contents:
         for chunk in entry.state["chunks"]:
             offset = tuple(chunk.state["offsets"])
             shape = tuple(chunk.state["sizes"])
-            tiles.append(Tile(offset, shape, partial(_chunk, spans[key, offset], shape, dtype)))
+            if 0 in shape:  # of a rank that an uneven split left nothing
+                continue
+            span = spans[key, offset]
+            if math.prod(shape) * dtype.itemsize > span.nbytes:
+                raise RunError(f"{span.path} has {span.nbytes:,} bytes for a {list(shape)} chunk of {key}: too few.")
+            tiles.append(Tile(offset, shape, partial(_chunk, span, shape, dtype)))
         contents.tensors[key] = Tiled(tuple(entry.state["size"]), dtype, tuple(tiles))
         if sum(math.prod(tile.shape) for tile in tiles) != contents.tensors[key].numel:
             raise RunError(f"{folder} lacks parts of {key}.")

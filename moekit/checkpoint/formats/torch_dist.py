@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,13 +32,7 @@ T = TypeVar("T")
 
 def read(folder: Path, iteration: int | None, hints: Hints, weights_only: bool) -> Checkpoint:
     tensors, objects, notes = dcp.read(folder, hints.allow_classes)
-    common = (
-        objects.pop(_COMMON_KEY)()
-        if _COMMON_KEY in objects
-        else read_archive(folder / COMMON_FILE, hints.allow_classes)
-    )
-    if not isinstance(common, dict):
-        raise RunError(f"{folder} has no dictionary for its common state.")
+    common = take_common(folder, objects, hints.allow_classes)
     run_config = arguments.read_run_config(folder)
     args = arguments.saved_args(common, run_config, hints)
     stored = {key: each for key, each in tensors.items() if not _OF_OPTIMIZER.match(key)}
@@ -88,6 +82,14 @@ def read(folder: Path, iteration: int | None, hints: Hints, weights_only: bool) 
         return checkpoint
     saved = optimizer_state.Saved(common.get("optimizer"), states, objects, lambda each: unstacked(each)[0])
     return with_optimizer(checkpoint, lambda: optimizer_state.read(checkpoint, saved, hints))
+
+
+def take_common(folder: Path, objects: dict[str, Callable[[], Any]], allowed: Collection[str]) -> dict[str, Any]:
+    """The state that no rank owns. Newer Megatrons keep it among the `objects`, and older ones in a file."""
+    common = objects.pop(_COMMON_KEY)() if _COMMON_KEY in objects else read_archive(folder / COMMON_FILE, allowed)
+    if not isinstance(common, dict):
+        raise RunError(f"{folder} has no dictionary for its common state.")
+    return common
 
 
 def outputs(checkpoint: Checkpoint, max_shard_bytes: int) -> list[Output]:

@@ -15,6 +15,8 @@ from megatron.core.models.gpt import GPTModel
 from torch.distributed.checkpoint import CheckpointException
 
 from moekit.checkpoint.arguments import own_entry
+from moekit.checkpoint.pickles import no_further_classes
+from moekit.cli.train.restore import restore
 from moekit.io.messages import RunError, one_line
 from moekit.io.run_folder import CHECKPOINTS, checkpoint_folder, saved_steps
 from moekit.io.staging import StagedFolder
@@ -44,8 +46,8 @@ def save(out: Path, step: int, gpt: GPTModel, optimizer: Any, vocab_size: int) -
 def load(out: Path, step: int, gpt: GPTModel, optimizer: Any) -> None:
     wanted = _state(gpt, optimizer, is_loading=True)
     folder = checkpoint_folder(out, step)
-    with _explained(f"Cannot read the checkpoint {folder}, which may be damaged"):
-        state = dist_checkpointing.load(wanted, str(folder))
+    with _explained(f"Cannot read the checkpoint {folder}, which may be damaged"), no_further_classes():
+        state = restore(wanted, folder)
     gpt.load_state_dict(state["model"])
     optimizer.load_state_dict(state["optimizer"])
 
@@ -54,6 +56,8 @@ def load(out: Path, step: int, gpt: GPTModel, optimizer: Any) -> None:
 def _explained(problem: str) -> Iterator[None]:
     try:
         yield
+    except RunError as error:
+        raise RunError(f"{problem}. {error}") from None
     except (Exception, CheckpointException) as error:  # torch's is no `Exception`, and holds each rank's own
         cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
         raise RunError(f"{problem} ({type(cause).__name__}: {one_line(cause):.300}).") from None

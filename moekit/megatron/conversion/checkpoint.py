@@ -75,9 +75,8 @@ def _values(stored: Checkpoint, shard: ShardedTensor, parts: int) -> Tensor:
     free = int(shard.allow_shape_mismatch)  # vocabularies are padded by layout
     if whole.shape[free:] != shape[free:]:
         raise ValueError(f"{name} is {list(whole.shape)} in the checkpoint, but {list(shape)} in the model.")
-    for axis, (start, size) in enumerate(zip(shard.global_offset[skip:], shard.local_shape, strict=True)):
-        whole = whole.narrow(axis, start, size)
-    return whole.load().clone()  # a view would keep its file open
+    own = whole.box(shard.global_offset[skip:], shard.local_shape)
+    return own.load().clone()  # a view would keep its file open
 
 
 def _joined(shards: list[Tiled], shape: tuple[int, ...], parts: int) -> Tiled:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 import moekit
 from tests.crossings import crossed, exhaustive
 from tests.tensors import assert_near
+from tests.traps import TRAP_NAME, MakesFolder, trap_entry, trap_index
 from tests.unit_tests.sharding.models import batch_for, build, mesh_of, on_mesh, one_process
 
 BIASED = {"moefy": {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}}
@@ -191,6 +193,22 @@ def _foreign(model):
     return adam(torch.nn.Linear(2, 2))
 
 
+def test_no_pickle_in_a_checkpoint_is_run(tmp_path):
+    sizes = {"pp": 2, "dp": 2}
+    marker = tmp_path / "ran"
+    on_mesh(sizes, _save, tmp_path)
+    spoilers = {
+        ".metadata": lambda folder: trap_index(folder, marker),
+        "trap.distcp": lambda folder: trap_entry(folder, marker, "h.0.input_layernorm.weight"),
+        "values.pt": lambda folder: torch.save(MakesFolder(marker), folder / "values.pt"),
+    }
+    for number, (file, spoil) in enumerate(spoilers.items()):
+        folder = shutil.copytree(tmp_path / "run", tmp_path / str(number))
+        spoil(folder)
+        on_mesh(sizes, _refused, folder, f"{file} holds {TRAP_NAME}")
+        assert not marker.exists()
+
+
 def test_checkpoints_that_do_not_fit(tmp_path):
     sizes, run = {"pp": 2, "dp": 2}, tmp_path / "run"
     on_mesh(sizes, _save, tmp_path)
@@ -204,6 +222,6 @@ def test_checkpoints_that_do_not_fit(tmp_path):
     (tmp_path / "bare").rename(tmp_path / ".bare.replaced")
     on_mesh(sizes, _refused, tmp_path / "bare", "The checkpoint before it is")
     (run / "__1_0.distcp").write_bytes((run / "__1_0.distcp").read_bytes()[:-1])
-    on_mesh(sizes, _refused, run, "__1_0.distcp is missing or truncated")
+    on_mesh(sizes, _refused, run, "__1_0.distcp is truncated")
     (run / "moekit.json").write_text(json.dumps({"format_version": 2}), encoding="utf-8-sig")
     on_mesh(sizes, _refused, run, "has format version 2, and this moekit reads 1")

@@ -1,5 +1,6 @@
 """The trainer on ranks that are already running, which is much quicker than through the command."""
 
+import dataclasses
 import math
 
 import pytest
@@ -75,3 +76,31 @@ def test_16_bit_training_follows_fp32(train, dtype):
     assert steps[-1]["held_out_loss"] < math.log(257) - 0.05
     for name in ("loss", "grad_norm"):
         assert [step[name] for step in steps] == pytest.approx([step[name] for step in exact], rel=0.03)
+
+
+def _unbroken_and_resumed(settings, corpus):
+    job = plan_job(settings, corpus, dist.get_world_size())
+    start(job.ep, tp=job.layout.tp, pp=job.layout.pp)
+    trainer = Trainer(job)
+    trainer.step(1)
+    trainer.save(1)
+    dist.barrier()
+    unbroken = [trainer.step(step) for step in (2, 3)]
+    trainer = Trainer(dataclasses.replace(job, steps_done=1))
+    return unbroken, [trainer.step(step) for step in (2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags"),
+    [
+        (4, {"ep": 2, "dtype": "fp16"}),
+        pytest.param(4, {"ep": 1, "tp": 2, "pp": 2, "dtype": "bf16"}, marks=pytest.mark.exhaustive),
+        pytest.param(2, {"layer": "stock", "overrides": ("moe_layer_freq=[0,1]",)}, marks=pytest.mark.exhaustive),
+    ],
+    ids=str,
+)
+def test_a_checkpoint_restores_every_bit(settings, tmp_path, ranks, flags):
+    (tmp_path / "a.txt").write_text("The quick brown fox jumps over the lazy dog. " * 40)
+    chosen = settings(data=tmp_path / "a.txt", **SMALL | flags)
+    unbroken, resumed = run_on_cpu(ranks, _unbroken_and_resumed, chosen, prepare_corpus(chosen, tmp_path))[0]
+    assert resumed == unbroken
