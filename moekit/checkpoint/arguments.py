@@ -35,6 +35,7 @@ _IN_RUN_CONFIG = {
 }
 _NEGATED_IN_RUN_CONFIG = {"no_save_optim": "save_optim", "no_save_rng": "save_rng"}
 _MAX_RUN_CONFIG_BYTES = 4 * 2**20
+_MAX_LAYOUT_LENGTH = 4 * MAX_RANKS  # written out: a letter for each layer, and a bar for each stage
 
 
 def read_run_config(folder: Path) -> dict[str, Any] | None:
@@ -80,7 +81,7 @@ def saved_args(common: Mapping[str, Any], run_config: dict[str, Any] | None, hin
 
 
 def check_counts(args: Mapping[str, Any]) -> None:
-    for name in ("num_layers", "num_experts", "num_attention_heads", "num_query_groups", *SIZES):
+    for name in ("num_layers", "num_experts", "num_attention_heads", "num_query_groups", "mtp_num_layers", *SIZES):
         _check_count(args, name, MAX_RANKS)
     for name in ("vocab_size", "make_vocab_size_divisible_by", "ddp_bucket_size", "data_parallel_size"):
         _check_count(args, name, 2**40)
@@ -89,6 +90,8 @@ def check_counts(args: Mapping[str, Any]) -> None:
 def saved_layout(args: Mapping[str, Any], layers: int, has_experts: bool) -> Layout:
     """For a format that does not itself show where the layers were."""
     tp, pp, virtual = (args.get(name) or 1 for name in (TP, PP, VIRTUAL))
+    if pp * virtual > MAX_RANKS:
+        raise RunError(f"{PP}={pp} with {VIRTUAL}={virtual} is over the limit of {MAX_RANKS:,} stages.")
     first, last = (args.get(name) for name in _ENDS)
     if isinstance(args.get(LAYOUT), str):
         stages = _parse_layout(args[LAYOUT])
@@ -176,6 +179,9 @@ def _check_count(args: Mapping[str, Any], name: str, limit: int) -> None:
 
 def _parse_layout(text: str) -> list[int]:
     """Such as `Et*3|(tt|)*2,L`: a t for each layer, and a bar between stages."""
-    text = re.sub(r"\(([^()]*)\)\*(\d{1,4})", lambda match: match[1] * int(match[2]), text.replace(",", ""))
-    text = re.sub(r"(.)\*(\d{1,4})", lambda match: match[1] * int(match[2]), text)
+    text = text.replace(",", "")
+    for repeat in (r"\(([^()]*)\)\*(\d{1,4})", r"(.)\*(\d{1,4})"):
+        if sum(len(part) * int(count) for part, count in re.findall(repeat, text)) > _MAX_LAYOUT_LENGTH:
+            raise RunError(f"{LAYOUT} is over the limit of {_MAX_LAYOUT_LENGTH:,} layers and stages.")
+        text = re.sub(repeat, lambda match: match[1] * int(match[2]), text)
     return [stage.count("t") for stage in text.split("|")]

@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from moekit.checkpoint.reader import INDEX_FILE, SINGLE_FILE, LazyTensor
+from moekit.io.memory import check_room, host_room
 from moekit.io.messages import RunError
 
 
@@ -17,6 +18,9 @@ def write_tensors(
 ) -> None:
     """`advance` is told of progress in bytes: half of a tensor's when it is made, and half when it is written."""
     shards = plan_shards({name: tensor.nbytes for name, tensor in tensors.items()}, max_shard_bytes)
+    largest = max((sum(tensors[name].nbytes for name in names) for names in shards.values()), default=0)
+    advice = "A file is built in memory, and holds whole tensors up to --max-shard-size."
+    check_room("The largest weights file", largest, "host", host_room(), advice)
     for file, names in shards.items():
         _write_shard(folder / file, {name: tensors[name] for name in names}, advance)
     if len(shards) > 1:

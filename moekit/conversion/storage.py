@@ -1,6 +1,7 @@
 """A converted model on disk: safetensors with all the experts, and config.json with the MoE settings."""
 
 import json
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,9 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from moekit.checkpoint.hf_counts import check_config_counts
 from moekit.checkpoint.reader import SINGLE_FILE, LazyTensor, read_tensors
+from moekit.config import MoEConfig
 from moekit.conversion.converted import ConvertedMLP
 from moekit.conversion.moefy import config_for, dense_sites, install
 from moekit.conversion.pretrained import load_without_mlps, local_folder
@@ -91,6 +94,7 @@ def load_moefied(
     with as_value_error():
         folder = local_folder(source, options)
         config = read_json_object(folder / "config.json")
+        check_config_counts(config, folder / "config.json")
         settings = parse_settings(config.get(KEY), source, gate)
         stored = read_tensors(folder)
 
@@ -98,11 +102,24 @@ def load_moefied(
         sites = dense_sites(model, settings)
     else:
         model, sites = load_without_mlps(folder, config, model, list(settings), options)
+    saved_values = sum(math.prod(tensor.shape) for tensor in stored.values())
+    for site in sites:
+        _check_size(config_for(site, settings[site.index].config), saved_values)
     layers = {site: _load_layer(site, settings[site.index], stored, ep_group) for site in sites}
     if is_built:
         _load_the_rest(model, sites, stored)
     install(model, layers)
     return model if is_built else model.eval()
+
+
+def _check_size(config: MoEConfig, saved_values: int) -> None:
+    """A layer is given its memory before its shapes can be compared with the saved ones."""
+    names = ("num_moe_experts", "moe_ffn_hidden_size", "moe_shared_expert_intermediate_size")
+    sizes = {name: size for name in names if isinstance(size := getattr(config, name), int)}
+    experts, width, shared_width = (sizes.get(name, 1) for name in names)
+    if config.hidden_size * max(experts * width, shared_width) > saved_values:
+        asked = ", ".join(f"{name}={size}" for name, size in sizes.items())
+        raise ValueError(f"config.json has {asked}, which is more than all the {saved_values:,} saved values.")
 
 
 @torch.no_grad()

@@ -33,7 +33,10 @@ def check_unused(folder: Path) -> None:
 
 @contextmanager
 def claim(folder: Path, description: dict[str, Any], resume: bool = False) -> Iterator[None]:
-    """Make `folder` this run's, for as long as the context lasts. Of two runs that ask at once, one gets it."""
+    """Make `folder` this run's, for as long as the context lasts. Of two runs that ask at once, one gets it.
+
+    A run that is resumed keeps its run.json, which the caller replaces once the run is under way.
+    """
     if not (resume and (folder / RUN_FILE).exists()):
         check_unused(folder)
     with ExitStack() as held:
@@ -43,7 +46,8 @@ def claim(folder: Path, description: dict[str, Any], resume: bool = False) -> It
             lock = os.open(folder, os.O_RDONLY)
             held.callback(os.close, lock)
             _lock(lock)
-            write_header(folder, description)
+            if not (folder / RUN_FILE).stat().st_size:
+                write_header(folder, description)
         except FileExistsError:
             raise _in_use(folder) from None
         except BlockingIOError:
@@ -88,15 +92,18 @@ def saved_steps(folder: Path) -> list[int]:
     return sorted(int(name[5:]) for name in names if re.fullmatch(r"iter_\d{7,}", name, re.ASCII))
 
 
-def rewind_metrics(folder: Path, step: int) -> float:
-    """Drop the steps after `step`, which are about to be made again. Returns the seconds spent on the others."""
+def metrics_until(folder: Path, step: int) -> list[dict[str, Any]]:
     path = folder / METRICS_FILE
-    kept = []
-    if step and path.exists() and path.stat().st_size:
-        kept = [each for each in read_metrics(folder) if each["step"] <= step]
+    if not (step and path.exists() and path.stat().st_size):
+        return []
+    return [each for each in read_metrics(folder) if each["step"] <= step]
+
+
+def rewind_metrics(folder: Path, step: int) -> None:
+    """Drop the steps after `step`, which are being made again."""
+    path = folder / METRICS_FILE
     if path.exists():
-        write_whole(path, "".join(json.dumps(each) + "\n" for each in kept))
-    return kept[-1].get("seconds", 0.0) if kept else 0.0
+        write_whole(path, "".join(json.dumps(each) + "\n" for each in metrics_until(folder, step)))
 
 
 def _in_use(folder: Path) -> RunError:

@@ -11,6 +11,7 @@ import torch
 
 import moekit
 from moekit.cli.bench.workloads import Workload
+from moekit.io.memory import check_room, host_room
 from moekit.io.messages import RunError
 
 _PACKAGES = (
@@ -68,22 +69,8 @@ def check_fits(workload: Workload, device: str) -> None:
         room = min(torch.cuda.get_device_properties(index).total_memory for index in range(workload.ep))
     else:
         needed *= workload.ep
-        room = _host_room()
-    if room is not None and needed > room:
-        raise RunError(
-            f"{workload.name} needs at least {needed >> 20:,} MiB, and the {device} has {room >> 20:,} MiB. "
-            "Lower --tokens, --experts, --hidden-size or --expert-size."
-        )
-
-
-def _host_room() -> int | None:
-    """The memory that is available, or a container's limit if that is lower."""
-    sources = (
-        ("/proc/meminfo", r"MemAvailable:\s*(\d+) kB", 1024),
-        ("/sys/fs/cgroup/memory.max", r"(\d+)", 1),
-        ("/sys/fs/cgroup/memory/memory.limit_in_bytes", r"(\d+)", 1),
-    )
-    return min((unit * int(size) for path, pattern, unit in sources if (size := _find(path, pattern))), default=None)
+        room = host_room()
+    check_room(workload.name, needed, device, room, "Lower --tokens, --experts, --hidden-size or --expert-size.")
 
 
 def _find(path: str, pattern: str) -> str | None:

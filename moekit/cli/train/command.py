@@ -19,6 +19,8 @@ from moekit.io.console import console
 from moekit.io.messages import RunError, printable
 from moekit.io.run_folder import METRICS_FILE
 
+_MAX_SAMPLE_TOKENS = 2**20  # each takes a forward pass, and nothing shows until the last
+
 
 def train(
     context: typer.Context,
@@ -87,6 +89,8 @@ def train(
     del flags["context"]
     if resume and out is None:
         raise RunError("--resume needs --out, the folder of the run to continue.")
+    if sample_tokens > _MAX_SAMPLE_TOKENS:
+        raise RunError(f"--sample-tokens {sample_tokens} is over the limit of {_MAX_SAMPLE_TOKENS:,}.")
     if not math.isfinite(lr + aux_loss + z_loss):
         raise RunError("--lr, --aux-loss and --z-loss must be finite numbers.")
     folder = out or Path("runs") / time.strftime("%Y%m%d-%H%M%S")

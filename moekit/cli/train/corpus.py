@@ -1,5 +1,6 @@
 """The tokens of a run: one flat file on disk, of which the end is held out."""
 
+import hashlib
 import zlib
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +16,8 @@ from moekit.io.messages import RunError, quietly
 HELD_OUT_SHARE = 0.05
 MAX_VOCAB_SIZE = 2**21
 MAX_SCANNED_TOKENS = 2**28  # to find the vocabulary size of a .bin file
+HASHED_BLOCK_BYTES = 2**20
+MAX_HASHED_BLOCKS = 2**12
 
 
 @dataclass(frozen=True)
@@ -39,13 +42,29 @@ class Corpus:
         """[count, window], spread evenly over the held-out tokens."""
         return self._windows(np.linspace(self.split, self.size - self.window, count).astype(np.int64))
 
-    def fingerprint(self) -> tuple[int, int, int]:
-        """Cheap at any size, and enough to notice that two machines hold different data."""
-        sample = self._tokens[:: max(self.size // 4096, 1)]
+    @cached_property
+    def sha256(self) -> str:
+        """Of all the tokens, or in a file too large to read at every start, of blocks spread evenly over it."""
+        nbytes = self.size * self.dtype.itemsize
+        blocks = -(-nbytes // HASHED_BLOCK_BYTES)
+        digest = hashlib.sha256()
+        with self.path.open("rb") as file:
+            for block in np.linspace(0, blocks - 1, min(blocks, MAX_HASHED_BLOCKS)).round():
+                file.seek(int(block) * HASHED_BLOCK_BYTES)
+                digest.update(file.read(HASHED_BLOCK_BYTES))
+        return digest.hexdigest()
+
+    def sampled_fingerprint(self) -> tuple[int, int, int]:
+        """All that the run folders of moekit 0.1.0 know of their data."""
+        sample = self._mapped()[:: max(self.size // 4096, 1)]
         return self.size, self.vocab_size, zlib.crc32(sample.tobytes())
 
     @cached_property
     def _tokens(self) -> np.ndarray:
+        """Only for the ranks: a job is pickled on its way to them, and would take a copy of every token along."""
+        return self._mapped()
+
+    def _mapped(self) -> np.ndarray:
         return np.memmap(self.path, self.dtype, mode="r", shape=(self.size,))
 
     def _windows(self, starts: np.ndarray) -> np.ndarray:

@@ -29,6 +29,7 @@ class Job:
     micro_batch_size: int
     steps_done: int = 0  # by the checkpoint to start from
     seconds_spent: float = 0.0  # on those
+    description: dict[str, Any] = dataclasses.field(default_factory=dict)  # for run.json, once the folder is claimed
 
     @property
     def ep(self) -> int:
@@ -56,13 +57,15 @@ class Job:
             "layout": self.layout._asdict(),
             "world_size": self.world_size,
             "tokens": self.corpus.size,
-            "data": repr(self.corpus.fingerprint()),
+            "data": repr(self.corpus.sampled_fingerprint()),
+            "data_sha256": self.corpus.sha256,
         }
 
     def must_agree(self) -> dict[str, Any]:
         """What all ranks of a run must have in common, by flag. Paths may differ between machines."""
         flags = {name: value for name, value in vars(self.settings).items() if name not in ("out", "tokenizer")}
-        flags |= {"data": self.corpus.fingerprint(), "set": flags.pop("overrides")}
+        data = (self.corpus.size, self.corpus.vocab_size, self.corpus.sha256)
+        flags |= {"data": data, "set": flags.pop("overrides")}
         return {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
 
 

@@ -16,7 +16,7 @@ from moekit.cli.train.resume import check_same_run
 from moekit.cli.train.settings import Settings
 from moekit.io.console import console
 from moekit.io.messages import RunError, printable
-from moekit.io.run_folder import RUN_FILE, check_unused, claim, rewind_metrics, saved_steps
+from moekit.io.run_folder import RUN_FILE, check_unused, claim, metrics_until, saved_steps
 
 if TYPE_CHECKING:
     from moekit.cli.launcher import RankFailed
@@ -42,8 +42,10 @@ def run(settings: Settings) -> bool:
 def _prepare(settings: Settings, scratch: Path, world_size: int | None = None) -> "Job":
     corpus = prepare_corpus(settings, scratch)
     from moekit.cli.train.job import plan_job
+    from moekit.cli.train.memory import check_fits
 
     job = plan_job(settings, corpus, world_size)
+    check_fits(job, int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if world_size else job.world_size)
     from megatron.core.optimizer.distrib_optimizer import HAVE_APEX_OR_TE
 
     if job.device == "cpu" and HAVE_APEX_OR_TE:
@@ -63,7 +65,9 @@ def _open(job: "Job", held: ExitStack) -> "Job":
             raise RunError(f"{settings.out} is already at step {done}, past --steps {settings.steps}.")
     held.enter_context(claim(settings.out, description, settings.resume))
     done = max(saved_steps(settings.out), default=0)
-    job = dataclasses.replace(job, steps_done=done, seconds_spent=rewind_metrics(settings.out, done))
+    kept = metrics_until(settings.out, done)
+    seconds = kept[-1].get("seconds", 0.0) if kept else 0.0
+    job = dataclasses.replace(job, steps_done=done, seconds_spent=seconds, description=description)
     splits = "".join(f", {name}={size}" for name, size in (("TP", layout.tp), ("PP", layout.pp)) if size > 1)
     start = f", from step {done}" if done else ", from the start: it has no checkpoint" if settings.resume else ""
     summary = (

@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -14,11 +15,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from moekit.cli.launcher import Worker
 from moekit.cli.train.job import Job
-from moekit.cli.train.settings import Settings
 from moekit.cli.train.tokenizer import ByteTokenizer, load_tokenizer
 from moekit.io.console import console
 from moekit.io.messages import RunError, printable, quietly
-from moekit.io.run_folder import append_metrics
+from moekit.io.run_folder import append_metrics, rewind_metrics, write_header
 
 with quietly():
     from megatron.core import parallel_state
@@ -65,7 +65,7 @@ def train(job: Job) -> None:
             parallel_state.initialize_model_parallel(**job.layout.sizes())
             trainer = Trainer(job)
         steps = _steps(trainer, job)
-        for _ in _recorded(steps, job.settings, job.steps_done) if dist.get_rank() == 0 else steps:
+        for _ in _recorded(steps, job) if dist.get_rank() == 0 else steps:
             pass
         prompt, continuation = trainer.sample()
         parallel_state.destroy_model_parallel()
@@ -92,13 +92,18 @@ def _steps(trainer: Trainer, job: Job) -> Iterator[dict[str, Any]]:
                 trainer.save(step)
 
 
-def _recorded(steps: Iterator[dict[str, Any]], settings: Settings, done: int) -> Iterator[dict[str, Any]]:
+def _recorded(steps: Iterator[dict[str, Any]], job: Job) -> Iterator[dict[str, Any]]:
     """The same steps, written to the run folder and shown on a progress bar as they pass."""
+    settings = job.settings
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
     terminal = console()  # a log file gets the held-out lines alone
     with Progress(*columns, console=terminal, refresh_per_second=2, disable=not terminal.is_terminal) as bar:
-        task = bar.add_task("", total=settings.steps, completed=done)
-        for metrics in steps:
+        task = bar.add_task("", total=settings.steps, completed=job.steps_done)
+        # Until a step has worked, a resumed run's folder stays as it was.
+        first = list(islice(steps, 1))
+        write_header(settings.out, job.description)
+        rewind_metrics(settings.out, job.steps_done)
+        for metrics in chain(first, steps):
             append_metrics(settings.out, metrics)
             loss = f"loss {metrics['loss']:.3f}"
             bar.update(task, advance=1, description=loss)

@@ -36,7 +36,8 @@ def resumed_settings(settings: Settings, given: Collection[str]) -> Settings:
 def check_same_run(folder: Path, description: dict[str, Any]) -> None:
     """What the flags left open must have come out as before."""
     header = read_header(folder) or description
-    if header.get("data") != description["data"]:
+    sha256 = header.get("data_sha256", description["data_sha256"])  # moekit 0.1.0 wrote none
+    if header.get("data") != description["data"] or sha256 != description["data_sha256"]:
         raise RunError(f"{folder} was trained on other data, or with another tokenizer.")
     if header.get("layout") != description["layout"]:
         raise RunError(f"{folder} was trained in the layout {header.get('layout')}, not {description['layout']}.")

@@ -13,6 +13,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
+from moekit.checkpoint.hf_counts import check_config_counts
 from moekit.cli.upcycle.families import FAMILIES, MIXTRAL, QWEN2_MOE, QWEN3_MOE
 from moekit.conversion.recipe import Recipe
 from moekit.io.messages import RunError
@@ -33,6 +34,7 @@ def dense_config(fields: dict[str, Any], path: Path) -> PreTrainedConfig:
     for name, reason in _REFUSED.items():
         if fields.get(name):
             raise RunError(f"{path} has {name}: {reason}.")
+    check_config_counts(fields, path)
     try:
         dense = CONFIG_MAPPING[kind].from_dict(copy.deepcopy(fields))
     except Exception as error:  # its checks raise several kinds

@@ -27,6 +27,8 @@ def is_recomputed(name: str) -> bool:
 
 def match_config(stored: dict[str, LazyTensor], dense: PreTrainedConfig) -> dict[str, LazyTensor]:
     """The stored tensors in the model's order, once they are shown to be just those that the config describes."""
+    if dense.num_hidden_layers > len(stored):  # building that many would take long, even with no weights
+        raise RunError(f"config.json has {dense.num_hidden_layers:,} layers, but there are only {len(stored)} tensors.")
     try:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(dense, trust_remote_code=False)

@@ -12,19 +12,10 @@ import pytest
 import torch
 
 from moekit import checkpoint
+from tests.traps import MakesFolder, edit_index
 from tests.unit_tests.checkpoint.files import TRACKER, assert_same, load, random_model, save, states
 
 SHARD = "iter_0000007/mp_rank_01_001/model_optim_rng.pt"
-
-
-class MakesFolder:
-    """Unpickling this runs code."""
-
-    def __init__(self, path):
-        self.path = str(path)
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
 
 
 class Schedule(enum.Enum):
@@ -105,6 +96,7 @@ def test_a_damaged_source(tmp_path, source, refusal, spoil, message):
         ("--stage-layers 1;1", "such as 3,2,2"),
         ("--arg num_layers=3", "should have layers 0 to 2"),
         ("--arg num_layers=many", "should be a whole number"),
+        ("--arg mtp_num_layers=1000000000000", "should be a whole number up to 65,536"),
         ("--arg swiglu", "an equals sign"),
         ("--split weight=up", "should end in an axis"),
         ("--split weight=5", "gives axis 5"),
@@ -120,12 +112,6 @@ def test_a_layer_that_lacks_what_the_others_have(tmp_path, refusal):
     assert "lacks decoder.layers.1.input_layernorm.weight" in refusal("inspect", save(tmp_path / "a", states(model)))
 
 
-def _reindex(folder, change):
-    index = pickle.loads((folder / ".metadata").read_bytes())
-    change(index)
-    (folder / ".metadata").write_bytes(pickle.dumps(index))
-
-
 def _point_outside(index):
     next(iter(index.storage_data.values())).relative_path = "../../source/__0_0.distcp"
 
@@ -138,9 +124,9 @@ def _point_outside(index):
         (lambda folder: (folder / ".metadata").unlink(), "the save did not finish"),
         (lambda folder: _cut(folder / ".metadata"), ".metadata is damaged"),
         (lambda folder: (folder / "common.pt").unlink(), "common.pt is missing"),
-        (lambda folder: _reindex(folder, _point_outside), "points outside its folder"),
+        (lambda folder: edit_index(folder, _point_outside), "points outside its folder"),
         (
-            lambda folder: _reindex(
+            lambda folder: edit_index(
                 folder, lambda index: index.state_dict_metadata["decoder.layers.mlp.linear_fc2.weight"].chunks.pop()
             ),
             "lacks parts of",
@@ -152,13 +138,36 @@ def test_a_damaged_distributed_source(distributed, refusal, spoil, message):
     assert message in refusal("inspect", distributed)
 
 
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({"pipeline_model_parallel_layout": "(t*9999t*9999)*9999"}, "limit of 262,144 layers and stages"),
+        ({"pipeline_model_parallel_size": 65536, "virtual_pipeline_model_parallel_size": 65536}, "65,536 stages"),
+    ],
+)
+def test_a_layout_that_would_fill_the_memory(distributed, args, message):
+    with pytest.raises(checkpoint.RunError, match=message):
+        checkpoint.read(distributed, checkpoint.Hints(args=args))
+
+
+@pytest.mark.parametrize(("shape", "message"), [((10**9, 4), "too few"), ((10**9, 0), "limit of 65,536 layers")])
+def test_an_index_that_claims_a_huge_tensor(distributed, refusal, shape, message):
+    def enlarge(index):
+        entry = index.state_dict_metadata["decoder.layers.mlp.linear_fc2.weight"]
+        del entry.chunks[1:]
+        entry.size = entry.chunks[0].sizes = torch.Size((*shape, 1))
+
+    edit_index(distributed, enlarge)
+    assert message in refusal("inspect", distributed)
+
+
 def test_no_code_in_a_file_runs(tmp_path, source, distributed, command, refusal):
     trap, name = MakesFolder(tmp_path / "ran"), f"{os.mkdir.__module__}.mkdir"
     _edit(source / SHARD, lambda state: state.update(extra=trap))
     assert f"holds {name}, which is not on the allowlist" in refusal("inspect", source)
     assert command("reshard", source, tmp_path / "out", "--allow-class", name)[0] == 0
 
-    _reindex(distributed, lambda index: setattr(index, "planner_data", trap))
+    edit_index(distributed, lambda index: setattr(index, "planner_data", trap))
     assert f"holds {name}, which was not run" in command("inspect", distributed)[1]
     (distributed / ".metadata").write_bytes(pickle.dumps(trap))
     assert name in refusal("inspect", distributed)

@@ -53,6 +53,18 @@ def test_save_pretrained_is_enough_and_the_expert_bias_stays_in_fp32(tmp_path):
     assert len(loaded(**batch(), output_hidden_states=True).hidden_states) == 5
 
 
+def test_sizes_that_the_files_cannot_hold_are_refused_before_anything_is_built(tmp_path):
+    moekit.save_moefied(moekit.moefy(dense(), 4), tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 10**9}))
+    with pytest.raises(ValueError, match="num_hidden_layers 1,000,000,000, which is over the limit"):
+        moekit.load_moefied(tmp_path)
+    config["moekit"]["groups"][0]["config"]["num_moe_experts"] = 10**9
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=r"num_moe_experts=1000000000, .* more than all the [\d,]+ saved values"):
+        moekit.load_moefied(tmp_path)
+
+
 def test_t5_in_fp16_keeps_its_mlps_wide(tmp_path):
     dense("t5").save_pretrained(tmp_path / "dense")
     model = transformers.T5ForConditionalGeneration.from_pretrained(tmp_path / "dense", dtype=torch.float16)

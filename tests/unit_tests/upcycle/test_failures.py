@@ -50,6 +50,11 @@ def refused(source, message, *flags):
         ({"rope_theta": float("nan")}, "has rope_theta NaN"),
         ({"hidden_act": "mine"}, "cannot build .*mine"),
         ({"intermediate_size": 40}, r"gate_proj.weight has shape \[48, 32\], but config.json implies \[40, 32\]"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers 1,000,000,000, which is over the limit of 4,096"),
+        ({"num_hidden_layers": 10**9, "model_type": "qwen2"}, "over the limit of 4,096"),
+        ({"num_labels": 10**9}, "num_labels 1,000,000,000, which is over the limit"),
+        ({"num_hidden_layers": 4000}, "4,000 layers, but there are only 30 tensors"),
+        ({"hidden_size": 2**30}, "config.json implies"),
         ({"num_hidden_layers": 2}, "holds model.layers.2.input_layernorm.weight and 8 more"),
         ({"num_hidden_layers": 4}, "lacks model.layers.3.input_layernorm.weight and 8 more"),
     ],
@@ -89,6 +94,12 @@ def test_flags(source, flags, message):
 def test_files(source, name, text, message):
     (source / name).write_text(text)
     refused(source, message)
+
+
+def test_a_file_must_fit_in_memory(source, monkeypatch):
+    monkeypatch.setattr(writer, "host_room", lambda: 2**20)
+    refused(source, "needs at least 3 MiB, and the host has 1 MiB.*--max-shard-size", "--experts=64")
+    upcycle(source, source.parent / "moe", "--experts=64", "--max-shard-size=1MB")
 
 
 def test_weights_that_are_not_read(source):

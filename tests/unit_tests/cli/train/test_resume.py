@@ -1,0 +1,126 @@
+"""What a resumed run accepts from its folder, and what it leaves there."""
+
+import json
+import pickle
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from moekit.cli.train import corpus, launch, rank
+from moekit.cli.train.corpus import Corpus
+from moekit.cli.train.job import plan_job
+from moekit.cli.train.restore import restore
+from moekit.cli.train.resume import check_same_run
+from moekit.io.messages import RunError
+from moekit.io.run_folder import read_header, read_metrics, write_header
+from tests import released
+from tests.integration.forked import run_moekit
+from tests.released.samples import RESUME, run_archive
+from tests.traps import TRAP_NAME, MakesFolder, trap_entry, trap_index
+
+CHECKPOINT = "run/checkpoints/iter_0000002"
+
+
+def unpack(name, folder):
+    shutil.unpack_archive(Path(released.__file__).with_name("0.1.0") / f"{name}.zip", folder)
+
+
+def records(folder):
+    return [(folder / name).read_bytes() for name in ("run.json", "metrics.jsonl")]
+
+
+def test_a_pickle_in_a_shard_is_not_run_and_the_failed_resume_changes_nothing(tmp_path):
+    unpack(run_archive(), tmp_path)
+    trap_entry(tmp_path / CHECKPOINT, tmp_path / "ran", "_extra_state")
+    with (tmp_path / "run/metrics.jsonl").open("a") as file:
+        file.write('{"step": 3, "loss": 5}\n')
+    before = records(tmp_path / "run")
+    status, _, err = run_moekit(*RESUME, cwd=tmp_path)
+    assert (status, err.count("\n")) == (1, 1), err
+    assert f"trap.distcp holds {TRAP_NAME}, which is not on the allowlist. It was not run." in err
+    assert not (tmp_path / "ran").exists()
+    assert records(tmp_path / "run") == before
+
+
+def trap_common_state(folder, marker):
+    """Where it is depends on Megatron's version."""
+    if (folder / "common.pt").exists():
+        torch.save({"a": MakesFolder(marker)}, folder / "common.pt")
+    else:
+        trap_entry(folder, marker, "common_state")
+
+
+@pytest.mark.parametrize("spoil", [trap_index, trap_common_state])
+def test_no_other_pickle_of_a_checkpoint_is_run(tmp_path, spoil):
+    unpack(run_archive(), tmp_path)
+    spoil(tmp_path / CHECKPOINT, tmp_path / "ran")
+    with pytest.raises(RunError, match=f"holds {TRAP_NAME}"):
+        restore({}, tmp_path / CHECKPOINT)
+    assert not (tmp_path / "ran").exists()
+
+
+def tokens_in(path, tokens):
+    tokens.tofile(path)
+    return Corpus(path.name, path, tokens.dtype, len(tokens), 257, False, 65)
+
+
+def test_the_folder_changes_only_once_a_step_has_worked(settings, tmp_path):
+    data = tokens_in(tmp_path / "a.bin", np.arange(257, dtype=np.uint16))
+    out = tmp_path / "run"
+
+    def run(metrics, **flags):
+        with ExitStack() as held:
+            list(rank._recorded(metrics, launch._open(plan_job(settings(**flags), data), held)))
+
+    def failing():
+        raise RunError("This back end cannot run here.")
+        yield
+
+    run(iter([{"step": 1, "loss": 2.0}, {"step": 2, "loss": 2.0}]))
+    before = records(out)
+    with pytest.raises(RunError, match="cannot run here"):
+        run(failing(), resume=True, backend="triton")
+    assert records(out) == before
+    run(iter([{"step": 1, "loss": 3.0}]), resume=True, steps=7)
+    assert read_header(out)["flags"]["steps"] == 7
+    assert read_metrics(out) == [{"step": 1, "loss": 3.0}]
+
+
+@pytest.mark.parametrize("changed", [slice(1, 1000), slice(-1, None)], ids=["999 tokens", "the last"])
+def test_any_change_to_the_data_is_noticed(settings, tmp_path, changed):
+    tokens = np.zeros(4096 * 1000, dtype=np.uint16)
+    first = plan_job(settings(), tokens_in(tmp_path / "a.bin", tokens))
+    moved = plan_job(settings(), tokens_in(tmp_path / "b.bin", tokens))
+    tokens[changed] = 1
+    other = plan_job(settings(), tokens_in(tmp_path / "c.bin", tokens))
+    write_header(tmp_path, first.describe())
+    check_same_run(tmp_path, moved.describe())
+    with pytest.raises(RunError, match="trained on other data"):
+        check_same_run(tmp_path, other.describe())
+    with pytest.raises(RunError, match="differ in --data"):
+        launch.check_agreement([first.must_agree(), other.must_agree()])
+    assert len(pickle.dumps(first)) < 10**5, "the ranks would each be sent all the tokens"
+
+
+def test_a_folder_without_a_hash_is_still_checked_by_its_sample(settings, tmp_path):
+    zeros = plan_job(settings(), tokens_in(tmp_path / "a.bin", np.zeros(500, np.uint16))).describe()
+    ones = plan_job(settings(), tokens_in(tmp_path / "b.bin", np.ones(500, np.uint16))).describe()
+    write_header(tmp_path, zeros)
+    header = read_header(tmp_path)
+    del header["data_sha256"]
+    (tmp_path / "run.json").write_text(json.dumps(header))
+    check_same_run(tmp_path, zeros)
+    with pytest.raises(RunError, match="trained on other data"):
+        check_same_run(tmp_path, ones)
+
+
+def test_a_huge_file_is_hashed_in_blocks_from_its_start_to_its_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus, "HASHED_BLOCK_BYTES", 2)
+    monkeypatch.setattr(corpus, "MAX_HASHED_BLOCKS", 3)
+    plain = tokens_in(tmp_path / "a.bin", np.zeros(9, np.uint8)).sha256
+    noticed = [tokens_in(tmp_path / "a.bin", tokens).sha256 != plain for tokens in np.eye(9, dtype=np.uint8)]
+    assert np.flatnonzero(noticed).tolist() == [0, 1, 4, 5, 8]
