@@ -79,7 +79,6 @@ class MegatronExperts(experts.Experts):
         experts_of_rows.masked_fill_(experts_of_rows == len(ends), -1)  # a fixed-size buffer's spare rows
         return compute(x, experts_of_rows[:, None], weights.reshape(-1, 1)), None
 
-    @torch.compiler.assume_constant_result
     def is_touched(self) -> bool:
         """Whether the call must have stock's arguments."""
         if has_hook(self):
@@ -87,17 +86,9 @@ class MegatronExperts(experts.Experts):
             return True
         return self.inner_touch() is not None
 
-    @torch.compiler.assume_constant_result
     def inner_touch(self) -> str | None:
         """Why the fused op cannot stand for stock's modules, or None if it can."""
-        if has_global_hook():
-            return "there is a hook on all modules"
-        for owner in self._watched_classes:
-            if patch := patch_on(owner):
-                return f"{patch} is patched"
-        if patch := patch_on(mlp, _ACTIVATIONS) or patch_on(stock, _ACTIVATIONS):
-            return f"{patch} is patched"
-        return self._touch_on_modules()
+        return _touch_on_code(self.stock_class, *self._built_types) or self._touch_on_modules()
 
     def is_wrapped(self) -> bool:
         """Whether an expert or a linear is no longer of the class that it was built with."""
@@ -169,8 +160,6 @@ class MegatronExperts(experts.Experts):
         first_owner = self._owners()[0]
         self._built_types = [type(getattr(first_owner, name)) for name in LINEARS]
         self._built_activation = first_owner.activation_func
-        classes = {base for each in (self.stock_class, MLP, *self._built_types) for base in each.__mro__}
-        self._watched_classes = sorted(classes - {*nn.Module.__mro__}, key=str)
         for name, tensors in zip(ExpertWeights._fields, self._read_parameters(), strict=True):
             for parameter in tensors or ():
                 vars(parameter).update(self._attributes(f"linear_fc{name[-1]}", name[:-1]))
@@ -229,6 +218,15 @@ class MegatronExperts(experts.Experts):
             "partition_dim": _SPLIT_DIMS[linear][kind],
             "partition_stride": 2 if strided else 1,
         }
+
+
+@torch.compiler.assume_constant_result
+def _touch_on_code(*classes: type) -> str | None:
+    if has_global_hook():
+        return "there is a hook on all modules"
+    bases = (base for each in (MLP, *classes) for base in each.__mro__ if base not in nn.Module.__mro__)
+    patches = (*map(patch_on, dict.fromkeys(bases)), patch_on(mlp, _ACTIVATIONS), patch_on(stock, _ACTIVATIONS))
+    return next((f"{patch} is patched" for patch in patches if patch), None)
 
 
 def _fetched(linear: nn.Module) -> nn.Module:

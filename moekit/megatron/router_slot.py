@@ -64,8 +64,11 @@ def _router_inside(wrapper: nn.Module) -> Router | None:
     return next((each for each in wrapper.modules() if isinstance(each, Router)), None)
 
 
-@torch.compiler.assume_constant_result
 def _is_watched(router: Router) -> bool:
-    classes = type(router).__mro__
-    has_other_forward = any(patch_on(owner, ("forward",)) for owner in classes[: classes.index(Router) + 1])
-    return has_other_forward or has_hook(router) or has_global_hook()
+    return _has_other_forward(type(router)) or has_hook(router) or has_global_hook()
+
+
+@torch.compiler.assume_constant_result
+def _has_other_forward(kind: type) -> bool:
+    classes = kind.__mro__
+    return any(patch_on(owner, ("forward",)) for owner in classes[: classes.index(Router) + 1])

@@ -12,16 +12,18 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import token_dispatcher as stock
 from megatron.core.transformer.moe.moe_layer import MoELayer
 
-from moekit.megatron.touches import patch_on, say_once
+from moekit.megatron.touches import hidden_method, patch_on, say_once
 from moekit.token_dispatcher.base import Dispatcher
 
-STEPS = frozenset(
-    (
-        *("dispatch_preprocess", "token_dispatch", "dispatch_postprocess"),
-        *("combine_preprocess", "token_combine", "combine_postprocess"),
-    )
+STEPS = (
+    "dispatch_preprocess",
+    "token_dispatch",
+    "dispatch_postprocess",
+    "combine_preprocess",
+    "token_combine",
+    "combine_postprocess",
 )
-_STAGES = frozenset(("route", "preprocess", "dispatch", "routed_experts_compute", "combine", "postprocess"))
+_STAGES = ("route", "preprocess", "dispatch", "routed_experts_compute", "combine", "postprocess")
 
 
 def with_stock_steps(
@@ -60,12 +62,11 @@ def check_unpatched(layer: Any) -> None:
         )
 
 
-@torch.compiler.assume_constant_result
 def _late_patch(layer: Any) -> str | None:
     dispatcher = layer.token_dispatcher
     for name, owner, methods in (("layer", layer, _STAGES), ("token_dispatcher", dispatcher, STEPS)):
-        if not methods.isdisjoint(owner.__dict__):
-            return f"{name}.{min(methods.intersection(owner.__dict__))}"
+        if method := hidden_method(owner, methods):
+            return f"{name}.{method}"
     return patch_on(type(dispatcher), STEPS) or class_patch()
 
 

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from moekit.kernels.permutation import count_slots
 from moekit.kernels.totals import add_to_totals
-from moekit.megatron.touches import is_original_package, patch_on, takes_part_in_a_call
+from moekit.megatron.touches import hidden_method, is_original_package, patch_on, takes_part_in_a_call
 from moekit.router import router as core
 from moekit.router.batch import Routing, widened
 from moekit.router.recompute import is_recompute
 
 _STOCK_CLASSES = (stock.TopKRouter, stock.Router)
 # Without `forward`, which the layer treats as it does a hook, and what runs between steps.
-_METHODS = frozenset(
+_METHODS = tuple(
     name
     for owner in _STOCK_CLASSES
     for name, value in vars(owner).items()
@@ -29,10 +29,9 @@ _SETTINGS = ("topk", "score_function", "routing_type", "enable_expert_bias", "ca
 
 def settings_of(router: Any) -> list:
     """What stock's constructor copies from the config, and outside code may set afterwards."""
-    return [router.__dict__[name] for name in _SETTINGS]
+    return [getattr(router, name) for name in _SETTINGS]
 
 
-@torch.compiler.assume_constant_result
 def find_patch(router: Any) -> str | None:
     """The name of something that stock's routing would use, that outside code has changed, and that moekit's skips."""
     replay = router.router_replay
@@ -40,14 +39,21 @@ def find_patch(router: Any) -> str | None:
         return "router.router_replay"
     if replay is not None and (patch := patch_on(type(replay))):
         return patch
-    if own_gate(router):  # it may have been written without stock's names in mind, so its own use of them is no patch
+    if own_gate(
+        type(router)
+    ):  # it may have been written without stock's names in mind, so its own use of them is no patch
         return patch_on(stock.TopKRouter) or patch_on(stock.Router) or patch_on(stock) or patch_on(moe_utils, _HELPERS)
-    if not _METHODS.isdisjoint(router.__dict__):
-        return f"router.{min(_METHODS.intersection(router.__dict__))}"
+    if method := hidden_method(router, _METHODS):
+        return f"router.{method}"
     if (settings := settings_of(router)) != router.built_settings:
         changed = zip(_SETTINGS, settings, router.built_settings, strict=True)
         return next(f"router.{name}" for name, now, before in changed if now != before)
-    for owner in type(router).__mro__:
+    return _patch_on_classes(type(router))
+
+
+@torch.compiler.assume_constant_result
+def _patch_on_classes(kind: type) -> str | None:
+    for owner in kind.__mro__:
         if patch := patch_on(owner, None if owner in _STOCK_CLASSES else _METHODS):
             return patch
         if owner is stock.Router:
@@ -55,9 +61,10 @@ def find_patch(router: Any) -> str | None:
     return patch_on(stock) or patch_on(moe_utils, _HELPERS)
 
 
-def own_gate(router: Any) -> str | None:
+@torch.compiler.assume_constant_result
+def own_gate(kind: type) -> str | None:
     """The name of a user's subclass that overrides `logits` or `route`."""
-    for owner in type(router).__mro__:
+    for owner in kind.__mro__:
         if owner is core.Router:
             break
         if ("logits" in vars(owner) or "route" in vars(owner)) and not is_original_package(owner.__module__):
@@ -73,7 +80,7 @@ def lost_on_stock(router: Any) -> str | None:
     for owner in type(router).__mro__:
         if core.Router in owner.__bases__ and stock.TopKRouter not in owner.__mro__:
             return f"the gate {owner.__name__}"
-    if gate := own_gate(router):
+    if gate := own_gate(type(router)):
         return f"the gate {gate}"
     rule = router._read_options().eval_rule
     group_size = len(router.weight) // rule.num_groups

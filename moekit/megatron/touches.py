@@ -2,16 +2,18 @@
 
 The fast paths call neither stock's methods nor its linears, and would skip such code. So each call asks here first.
 A patch may be older than moekit's import, so it is known by where its code comes from, and not by a change.
+A compiler traces the questions about instances, and takes the answers about classes for constants.
 """
 
 import dis
 import sys
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import partial, partialmethod
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
@@ -26,7 +28,7 @@ said: set[str] = set()
 
 def has_hook(module: nn.Module) -> bool:
     """Whether outside code sees the module's calls. A `forward` that is set on the instance counts too."""
-    own = module.__dict__
+    own = module.__dict__  # much quicker than a module's `getattr`
     before = own["_forward_pre_hooks"]
     after = own["_forward_hooks"]
     if "forward" in own or own["_backward_hooks"] or own["_backward_pre_hooks"]:
@@ -36,16 +38,34 @@ def has_hook(module: nn.Module) -> bool:
 
 def has_own_method(module: nn.Module) -> bool:
     """Whether an attribute of the instance hides a method. Only a change in their number makes it look again."""
+    if torch.compiler.is_compiling():
+        return hidden_method(module, _methods_of(type(module))) is not None
     own = module.__dict__
     if own.get("_moekit_attributes") == len(own):
         return False
-    kind = type(module)
-    if any(takes_part_in_a_call(name) and isinstance(getattr(kind, name, None), FunctionType) for name in own):
+    if hidden_method(module, _methods_of(type(module))):
         return True
     own["_moekit_attributes"] = len(own.keys() | {"_moekit_attributes"})
     return False
 
 
+def hidden_method(owner: object, methods: Iterable[str]) -> str | None:
+    """The first of `methods` that is set on the instance."""
+    own = owner.__dict__
+    for name in methods:
+        if name in own:
+            return name
+    return None
+
+
+@torch.compiler.assume_constant_result
+def _methods_of(kind: type) -> tuple[str, ...]:
+    """Without those of every module."""
+    attributes = (pair for owner in kind.__mro__ if owner not in nn.Module.__mro__ for pair in vars(owner).items())
+    return tuple(name for name, value in attributes if isinstance(value, FunctionType) and takes_part_in_a_call(name))
+
+
+@torch.compiler.assume_constant_result
 def has_global_hook() -> bool:
     return _any_from_outside(
         torch_module._global_forward_pre_hooks,
@@ -63,6 +83,7 @@ def _any_from_outside(*tables: dict[int, Callable]) -> bool:
     return False
 
 
+@torch.compiler.assume_constant_result
 def patch_on(owner: Any, names: Collection[str] | None = None) -> str | None:
     """The name of a function that outside code has put on a class or a Python module. `names` must be hashable."""
     attributes = vars(owner)
@@ -111,12 +132,14 @@ def _is_routing(function: object) -> bool:
     return getattr(function, "__globals__", {}).get("__name__", "").endswith((".moe.router", ".moe.moe_utils"))
 
 
+@torch.compiler.assume_constant_result
 def is_original_package(name: str) -> bool:
     top = name.partition(".")[0]
     in_library = top in sys.stdlib_module_names and top != "unittest"  # as a decorator or a helper, but not as a mock
     return in_library or any(f"{name}.".startswith(f"{package}.") for package in ORIGINAL_PACKAGES)
 
 
+@torch.compiler.assume_constant_result
 def say_once(message: str) -> None:
     """Python's own memory of a warning is lost whenever anybody changes the filters."""
     if message not in said:

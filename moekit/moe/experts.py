@@ -13,6 +13,7 @@ from moekit.distributed.placement import ExpertPlacement
 from moekit.distributed.seeds import draw_seed, reseeded
 from moekit.kernels.activations import working_dtype
 from moekit.kernels.fused import Options, autocast_input, fused_experts
+from moekit.kernels.ids import as_int64
 from moekit.kernels.low_rank import Adapters
 from moekit.kernels.op import Backlog
 from moekit.kernels.operands import ExpertWeights, PerExpert
@@ -159,6 +160,7 @@ class SequentialMLP(Experts):
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, num_routes: int | None = None) -> Tensor:
         """`x` [T, H], local `expert_ids` and `weights` [T, k] -> the weighted sum of the outputs [T, H]."""
+        expert_ids = as_int64(expert_ids)
         x, weights = self._weigh_input(autocast_input(x)[0], expert_ids, weights)
         y = torch.zeros_like(x, dtype=working_dtype(x.dtype))
         each_expert = zip(*map(self._unstack, self._read_parameters()), strict=True)

@@ -97,9 +97,10 @@ class MoELayer(SharesGroups, nn.Module):
 
     def _check_peers(self, audit: Audit, x: Tensor) -> None:
         eager.refuse_export("a layer with ep_group")
+        router = _router_in(self.router)
         with only_products_saved():
             # A rank in evaluation mode would not join the collectives of the router's losses.
-            training = self.router.training if self.router.router_parts.balancer.has_collectives else None
+            training = router.training if router.router_parts.balancer.has_collectives else None
             self.token_dispatcher.check_agreement(x.device, training)
             if not audit.is_over:
                 audit({"router": self.router, "shared_experts": self.shared_experts}, self.experts)
@@ -116,7 +117,8 @@ def run_moe(
 ) -> Tensor:
     """The forward pass of this layer and of Megatron's."""
     x = x.contiguous()  # so that the router and the experts keep one tensor between them
-    if router.router_parts.balancer.has_collectives:
+    own = _router_in(router)
+    if own.router_parts.balancer.has_collectives:
         with only_products_saved():
             dispatcher.check_agreement(x.device)
     with stage_range("route"):
@@ -124,8 +126,8 @@ def run_moe(
     if shared_expert is None:
         return run_routed_experts(x, routing, dispatcher, experts)
 
-    shared = partial(run_shared_expert, shared_expert, x, router.router_parts.padding.skipped(padding_mask))
-    if router.config.moe_shared_expert_overlap:
+    shared = partial(run_shared_expert, shared_expert, x, own.router_parts.padding.skipped(padding_mask))
+    if own.config.moe_shared_expert_overlap:
         return run_routed_experts(x, routing, dispatcher, experts, meanwhile=shared)
     return shared() + run_routed_experts(x, routing, dispatcher, experts)
 
@@ -155,6 +157,13 @@ def run_routed_experts(
     if x.ndim != 2:
         y = y.view(x.shape)
     return y if extra is None else y + extra
+
+
+def _router_in(module: Any) -> Router:
+    """An adapter, such as PEFT's, may have put a wrapper in the router's place."""
+    if hasattr(module, "router_parts"):
+        return module
+    return next(each for each in module.modules() if isinstance(each, Router))
 
 
 def as_tokens(x: Tensor) -> Tensor:

@@ -89,6 +89,8 @@ class CountExchange:
 
     def read(self, table: Tensor, form: Form, sent: ByteCounter) -> TokenCounts:
         """The dispatcher's one host sync. The bytes are counted here, since a CUDA graph may stand in for `start`."""
+        if torch.compiler.is_compiling():  # nothing here is work for the device
+            return torch.compiler.disable(self.read)(table, form, sent)
         table = table.view(self.size, -1)
         sent.add_rows(self.size - 1, table)
         on_host = table.numpy(force=True)

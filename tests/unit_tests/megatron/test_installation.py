@@ -92,7 +92,7 @@ class DoubledLayer(stock.MoELayer):
 def _custom(kind):
     start(2)
     config = make_config(2, add_bias_linear=False, moe_aux_loss_coeff=0.5)
-    linears = MLPSubmodules(DoubledLinear, RowParallelLinear)
+    linears = MLPSubmodules(linear_fc1=DoubledLinear, linear_fc2=RowParallelLinear)
     parts = {
         "router": {"router": NegatedRouter},
         "linear": {"experts": ModuleSpec(stock_experts.SequentialMLP, submodules=linears)},

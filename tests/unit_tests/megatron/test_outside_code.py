@@ -42,6 +42,7 @@ FIELDS = {
     "moe_aux_loss_coeff": [0.5, 0.3],
     "moe_z_loss_coeff": 0.1,
 }
+PADDABLE = FIELDS | {"moe_router_enable_expert_bias": False}  # 0.16.1's own router fails with both
 
 
 def changing(owner, name, change):
@@ -228,7 +229,7 @@ def _patched_layer():
         earlier(x)
 
     mask = torch.arange(18, device=device()).view(2, 9) % 4 == 0
-    ours, stock = both_layers(1, FIELDS, dispatcher="stock")
+    ours, stock = both_layers(1, PADDABLE, dispatcher="stock")
     with changing(TopKRouter, "routing", rolled):
         assert_near(*(layer(x, padding_mask=mask)[0][~mask.T] for layer in (ours, stock)))
 
@@ -295,7 +296,7 @@ def test_the_parts_have_stocks_types_and_attributes():
 
 
 def _with_padding():
-    ours, stock = both_layers(1, FIELDS)
+    ours, stock = both_layers(1, PADDABLE)
     x, mask, seen = randn(9, 2, 16), torch.arange(18, device=device()).view(2, 9) % 4 == 0, []
     expected = ours(x, padding_mask=mask)[0]
     for layer in (ours, stock):
@@ -460,10 +461,17 @@ def test_a_deep_copy_talks_over_the_same_groups():
 
 def _compiled():
     ours, _ = both_layers(1, {"moe_aux_loss_coeff": 0.0})
+    other, stock = both_layers(1, {"moe_aux_loss_coeff": 0.0})
     x = randn(9, 2, 16)
-    with torch.compiler.set_stance("default"):
+    # Without that setting, torch 2.11 guards no module's empty hooks, be it moekit's or not.
+    with torch.compiler.set_stance("default"), torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
         assert_near(torch.compile(ours.eval(), backend="eager", fullgraph=True)(x)[0], ours(x)[0])
+        for layer in (other.eval(), stock.eval()):  # which must not get the first one's graph
+            CHANGES["linear hook"](layer)
+            CHANGES["router hook"](layer)
+        assert_near(torch.compile(other, backend="eager")(x)[0], stock(x)[0])
 
 
+@pytest.mark.slow
 def test_an_untouched_layer_compiles_as_one_graph():
     run_on(1, _compiled)

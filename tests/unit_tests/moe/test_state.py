@@ -136,3 +136,18 @@ def test_the_expert_bias_moves_after_an_assigning_load_of_16_bit_state():
     layer(tokens(dtype=torch.bfloat16))
     moekit.update_expert_bias(layer)
     assert float((layer.router.expert_bias - 1).abs().max()) == pytest.approx(0.001, rel=1e-3)
+
+
+def test_a_wrapper_in_the_routers_place_is_called():
+    class Negating(torch.nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, x, *args, **kwargs):
+            return self.inner(-x, *args, **kwargs)
+
+    layer, plain = (make_layer(**SHARED) for _ in range(2))
+    layer.router = Negating(layer.router)
+    plain.router.weight.data.neg_()
+    assert_near(layer(tokens()), plain(tokens()))
