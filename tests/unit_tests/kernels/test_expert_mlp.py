@@ -219,7 +219,7 @@ def test_grouped_mm_never_reads_a_value_on_the_host():
     call = Call(meta(7, 12), meta(7, 2, dtype=torch.float32), experts, permutation, Activation("silu", True))
     y, z = grouped_mm.forward(call, True)
     gradients = grouped_mm.backward(call, z, y, Needs(True, True, [True] * 3, [True] * 3, True, True))
-    assert [list(each.shape) for each in gradients] == [[7, 12], [7, 2], [3, 10, 12], [3, 12, 5], [3, 10], [3, 12]]
+    assert [list(each.shape) for each in gradients[:-1]] == [[7, 12], [7, 2], [3, 10, 12], [3, 12, 5], [3, 10], [3, 12]]
 
 
 @each_backend

@@ -75,6 +75,7 @@ def run_experts(
     x = torch.empty(tokens, hidden, dtype=dtype)
     call = Call(x, torch.empty(tokens, k), parameters, order, Activation(*activation))
     if rank:
+        order.row_to_slot.zero_()  # torch gathers by it, and no kernel has run
         shapes = [(rank, hidden), (z_width, rank), (rank, width), (hidden, rank)]
         call = call._replace(adapters=Adapters.of(*(torch.empty(count, *shape, dtype=dtype) for shape in shapes)))
     with patch.object(tiles, "allows_tf32", lambda: tf32), patch.object(choice, "rows_per_expert", lambda *_: load):
