@@ -9,6 +9,8 @@ from moekit.io.figures import Figures
 from moekit.io.routing_log import Record, RoutingLog
 from moekit.io.run_folder import append_metrics
 
+pytestmark = pytest.mark.any_version
+
 NAMES = ["$a_$", "层\t1\n", "long" * 200]
 
 

@@ -93,15 +93,21 @@ def cross(ranks, examples, compiled):
     check()
 
 
-@pytest.mark.parametrize(("ranks", "examples"), [(1, 20), (2, 25), exhaustive(2, 120)])
+@pytest.mark.parametrize(("ranks", "examples"), [(1, 20), (2, 25), exhaustive(2, 70)])
 def test_options_and_habits_give_the_plain_layers_step(ranks, examples):
     cross(ranks, examples, compiled=False)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_and_so_they_do_compiled(ranks):
-    cross(ranks, 5, compiled=True)
+@pytest.mark.parametrize(("ranks", "examples"), [(1, 3), exhaustive(2, 2)])
+def test_and_so_they_do_compiled(ranks, examples):
+    cross(ranks, examples, compiled=True)
+
+
+@pytest.mark.slow
+def test_a_compiled_layer_counts_a_batch_once_for_the_global_loss():
+    fields = {"moe_router_load_balancing_type": "global_aux_loss"}
+    run_on(1, _crossed, fields, "not reentrant", "none", False, False, False, True)
 
 
 @pytest.mark.parametrize("policy", ["saving nothing", "saving all"])

@@ -96,7 +96,8 @@ def one_process(model, batch, microbatches=1):
     elif microbatches == 1 or (not hasattr(model.config, "moekit") and not hasattr(model, "router_aux_loss_coef")):
         loss = model(**batch).loss
     else:
-        moekit.set_aux_loss_scale(model, 1 / microbatches)
+        if hasattr(model.config, "moekit"):
+            moekit.set_aux_loss_scale(model, 1 / microbatches)
         loss, targets = 0, (batch["labels"][:, 1:] != -100).sum()
         for rows in zip(*(each.chunk(microbatches) for each in batch.values()), strict=True):
             output = model(**dict(zip(batch, rows, strict=True)), num_items_in_batch=targets)

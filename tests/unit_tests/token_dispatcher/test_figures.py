@@ -19,6 +19,8 @@ from tests.tensors import randn, tensor
 from tests.traffic import bytes_leaving
 from tests.unit_tests.token_dispatcher.test_all_to_all import CONFIG, make_layer
 
+pytestmark = pytest.mark.any_version
+
 FOUR_EXPERTS = dataclasses.replace(CONFIG, num_moe_experts=4, moe_router_topk=2)
 
 

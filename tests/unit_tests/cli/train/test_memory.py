@@ -15,6 +15,8 @@ from moekit.io.messages import RunError
 from tests.megatron_setup import start
 from tests.ranks import run_on_cpu
 
+pytestmark = pytest.mark.any_version
+
 TINY = "--hidden-size 2 --heads 1 --expert-size 1 --seq-length 2 --batch-size 2"
 
 
