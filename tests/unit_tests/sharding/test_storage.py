@@ -54,7 +54,8 @@ def _leg(mesh, name, fields, path, steps, **options):
 def test_a_run_goes_through_four_layouts_with_the_losses_of_one_process(name, tmp_path):
     reference = build(name, **MODELS[name])
     optimizer = adam(reference)
-    optimizer.register_step_post_hook(lambda *_: moekit.update_expert_bias(reference))
+    if hasattr(reference.config, "moekit"):
+        optimizer.register_step_post_hook(lambda *_: moekit.update_expert_bias(reference))
     expected, losses = train(reference, optimizer, range(8), one_process), []
     for leg, sizes in enumerate([{"pp": 2, "tp": 2}, {"dp": 2, "ep": 2}, {"dp": 2, "tp": 2}, {"pp": 2, "ep": 2}]):
         losses += on_mesh(sizes, _leg, name, MODELS[name], tmp_path / "run", [2 * leg, 2 * leg + 1])[0]
