@@ -27,7 +27,7 @@ def tokens(length=9, seed=0, dtype=torch.float32):
 
 def step(layer, call=None, length=9):
     x = tokens(length)
-    y = (call or layer)(x)
+    y = (layer if call is None else call)(x)
     y.square().sum().backward()
     return {"y": y, "dx": x.grad, **gradients(layer), **side_effects(layer)}
 

@@ -67,7 +67,7 @@ def replaying(layer, ids):
 
 def batches_in_flight(layer, checkpointed, backward, call=None):
     """Two replayed batches with a free one between, each through the layer twice. Returns results and expected ones."""
-    call = call or layer
+    call = layer if call is None else call
     inputs = [(randn(TOKENS, 10) / 4).requires_grad_() for _ in range(3)]
     routes = [some_ids(), None, some_ids()]
 
