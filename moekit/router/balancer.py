@@ -89,7 +89,7 @@ class Balancer:
             free_ids = fill_padding(top_k(scores_of(logits.detach(), rule), rule.k), batch.padding, -1)
         positions, length = self.positions(batch.shape, logits.device)
         if batch.cu_seqlens is None:
-            sequences = positions // torch.sym_max(length, 1)  # type: ignore[operator]
+            sequences = positions // (length or 1)
             count = self.num_sequences(batch.shape)
         else:
             _check_boundaries(batch.cu_seqlens, len(logits))
