@@ -9,7 +9,8 @@ ONLY_UNDER_MEGATRON: dict[str, tuple[object, ...]] = {
     "expert_tensor_parallel_size": (1, None),
     "context_parallel_size": (1,),
     "moe_token_dispatcher_type": ("alltoall", "allgather"),
-    **dict.fromkeys(("fp4", "fp8", "moe_router_force_biased"), (None,)),
+    "cuda_graph_impl": ("none",),
+    **dict.fromkeys(("fp4", "fp8", "moe_expert_rank_capacity_factor", "moe_router_force_biased"), (None,)),
     **dict.fromkeys(("delay_wgrad_compute", "moe_enable_deepep", "moe_enable_routing_replay"), (False,)),
 }
 
@@ -73,7 +74,6 @@ DETAILS_OF_REFUSED = (
 REFUSED: dict[str, tuple[object, ...]] = {
     "gtp_weight_remat_size": (1,),
     "expert_gtp_weight_remat_size": (1,),
-    "cuda_graph_impl": ("none",),
     "transformer_impl": ("transformer_engine", "local"),
     "moe_num_hash_layers": (0,),
     "moe_combine_bwd_dtype": ("bf16",),
@@ -82,7 +82,6 @@ REFUSED: dict[str, tuple[object, ...]] = {
         (
             "activation_func_tanh_clamp_scale",
             "activation_func_tanh_clamp_scale_linear",
-            "moe_expert_rank_capacity_factor",
             "moe_latent_size",
             "moe_megakernel_backend",
             "moe_mlp_glu_interleave_size",

@@ -22,7 +22,7 @@ PAGE = (Path(__file__).parents[3] / "docs/megatron-options.md").read_text()
 FIELDS = {each.name: each for each in dataclasses.fields(TransformerConfig)}
 GONE_IN_0_21 = {"hybrid_context_parallel", "moe_extended_tp", "moe_use_legacy_grouped_gemm"}
 # Values that Megatron takes, for the fields that hold neither a flag nor a number.
-WORDS = {"cuda_graph_impl": "local", "transformer_impl": "inference_optimized"}
+WORDS = {"transformer_impl": "inference_optimized"}
 
 
 def names_under(heading):
