@@ -29,3 +29,9 @@ def parse_size(text: str) -> int:
     if not size or not float(size[1]):
         raise RunError(f"--max-shard-size {text!r} should be a size with a unit, such as 500MB or 1.5GiB.")
     return int(float(size[1]) * (1024 if size[3] else 1000) ** ("KMGT".index(size[2]) + 1))
+
+
+# The dispatcher's options, which `moekit train` and `moekit bench` share.
+RANKS_PER_NODE = in_panel("Ranks", "Send a token to each node once. A number of ranks, or auto.", metavar="N")
+DISPATCH_DTYPE = in_panel("Ranks", "Send rows to the experts as FP8.")
+MAX_RANK_LOAD = in_panel("Ranks", "Lend experts, so that no rank has more than this multiple of the mean load.")

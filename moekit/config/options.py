@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moekit.config.choices import BACKENDS, GROUP_SCORES, check_choice, check_count
+from moekit.config.choices import BACKENDS, GROUP_SCORES, check_choice
+from moekit.config.dispatch import DispatchOptions
 from moekit.config.validation import check_config
 
 if TYPE_CHECKING:
@@ -83,6 +84,10 @@ class MoEConfig:
     group_score: str | None = None  # "max" for a device limit and "topk_sum" for a group limit if unset
     backend: str = "auto"
     max_rows_per_pass: int | None = None
+    ranks_per_node: int | Literal["auto"] | None = None
+    dispatch_dtype: Literal["fp8"] | None = None
+    max_rank_load: float | None = None
+    static_dispatch: bool = False
 
     def __post_init__(self) -> None:
         if self.ffn_hidden_size is None:
@@ -94,7 +99,7 @@ class MoEConfig:
         check_choice("group_score", self.group_score, (None, *GROUP_SCORES))
         check_choice("backend", self.backend, BACKENDS)
         check_choice("moe_token_dispatcher_type", self.moe_token_dispatcher_type, ("alltoall", "allgather"))
-        check_count("max_rows_per_pass", self.max_rows_per_pass, optional=True)
+        DispatchOptions.of(self)  # which checks them
         check_config(self, ep_size=1)
 
 

@@ -6,6 +6,7 @@ The options that may change from call to call are in router/options.py.
 from dataclasses import dataclass
 from typing import Self
 
+from moekit.config.dispatch import DispatchOptions
 from moekit.config.options import Config
 from moekit.config.validation import check_config
 
@@ -19,9 +20,8 @@ class MoESpec:
     has_linear_bias: bool
     has_router_bias: bool
     has_expert_bias: bool
-    dispatcher_type: str
     dispatcher_backend: str
-    max_rows_per_pass: int | None
+    dispatch: DispatchOptions
 
     @classmethod
     def resolve(cls, config: Config, ep_size: int = 1) -> Self:
@@ -36,7 +36,6 @@ class MoESpec:
             has_linear_bias=config.add_bias_linear,
             has_router_bias=getattr(config, "router_bias", False),
             has_expert_bias=config.moe_router_enable_expert_bias,
-            dispatcher_type=config.moe_token_dispatcher_type,
             dispatcher_backend=getattr(config, "backend", "auto"),
-            max_rows_per_pass=getattr(config, "max_rows_per_pass", None),
+            dispatch=DispatchOptions.of(config),
         )

@@ -1,7 +1,7 @@
 """Collectives that run while the caller works, and that autograd can go back through in the same way."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -10,6 +10,14 @@ from torch import Tensor
 from moekit.distributed.traffic import ByteCounter
 
 Wait = Callable[[], Tensor]  # waits for a collective, and returns its output
+
+
+class Collective(Protocol):
+    """A way in which rows move. Its reverse carries their gradients."""
+
+    def start(self, rows: Tensor) -> Wait: ...
+
+    def reversed(self) -> "Collective": ...
 
 
 class AllToAll(NamedTuple):
@@ -60,9 +68,6 @@ class AllGather(NamedTuple):
         return lambda: wait().unflatten(0, (size, len(rows) // size)).sum(0)  # which torch adds up in at least fp32
 
 
-Collective = AllToAll | AllGather
-
-
 def _wait_for(work: Any, output: Tensor, source: Tensor) -> Wait:
     """NCCL runs on a stream of its own. `wait` puts the current stream behind it, and until then both buffers live."""
     held: list[Any] = [work, source, output]
@@ -100,14 +105,15 @@ def _send_back(collective: Collective, grad: Tensor) -> Wait:
 
 
 def start_transfer(
-    collective: Collective, *tensors: Tensor, overlap_backward: bool = True
+    collective: Collective | list[Collective], *tensors: Tensor, overlap_backward: bool = True
 ) -> Callable[[], tuple[Tensor, ...]]:
-    """Start moving the tensors' rows, and return the function that waits for them.
+    """Start moving the tensors' rows, by one collective or one each, and return the function that waits for them.
 
     In backward the two swap roles, so whatever ran between them overlaps the transfer again. The tensors share
     their autograd nodes, so every rank runs the backward collectives in one order.
     """
-    pending = _Pending(collective, [tensor.requires_grad for tensor in tensors], overlap_backward)
+    collectives = collective if isinstance(collective, list) else [collective] * len(tensors)
+    pending = _Pending(collectives, [tensor.requires_grad for tensor in tensors], overlap_backward)
     link = _Start.apply(pending, *tensors)
     return lambda: _Finish.apply(pending, link)
 
@@ -115,8 +121,8 @@ def start_transfer(
 class _Pending:
     """Buffers pass from node to node here, and not through autograd, which might read them before they are filled."""
 
-    def __init__(self, collective: Collective, need_grad: list[bool], overlap_backward: bool) -> None:
-        self.collective = collective
+    def __init__(self, collectives: list[Collective], need_grad: list[bool], overlap_backward: bool) -> None:
+        self.collectives = collectives
         self.need_grad = need_grad
         self.overlap_backward = overlap_backward
         self.waits: list[Wait | None] = []
@@ -131,7 +137,7 @@ class _Start(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pending: _Pending, *tensors: Tensor) -> Tensor:
         ctx.pending = pending
-        pending.waits = [pending.collective.start(tensor) for tensor in tensors]
+        pending.waits = [each.start(tensor) for each, tensor in zip(pending.collectives, tensors, strict=True)]
         return tensors[0].new_empty(0)
 
     @staticmethod
@@ -151,8 +157,8 @@ class _Finish(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
         pending = ctx.pending
         pending.waits = [
-            _send_back(pending.collective, grad) if need else None
-            for grad, need in zip(grads, pending.need_grad, strict=True)
+            _send_back(collective, grad) if need else None
+            for collective, grad, need in zip(pending.collectives, grads, pending.need_grad, strict=True)
         ]
         if not (pending.overlap_backward or torch.is_grad_enabled()):
             pending.waits = [None if each is None else each.detach for each in pending.wait()]

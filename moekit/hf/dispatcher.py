@@ -7,27 +7,31 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from transformers.distributed.expert_parallel import EPImplementation
 
+from moekit.config import DispatchOptions
 from moekit.distributed.placement import ExpertPlacement
 from moekit.hf.counting import count_calls
-from moekit.hf.experts import NAME
+from moekit.hf.experts import NAME, can_lend
 from moekit.hf.routes import as_routing, route_by_route
 from moekit.kernels.permutation import check_ids
 from moekit.moe.layer import run_routed_experts
 from moekit.router.tally import tally_of
-from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
 from moekit.token_dispatcher.base import LocalExperts
+from moekit.token_dispatcher.build import build_dispatcher
 from moekit.token_dispatcher.shares import SharingDispatcher
 
 
 class ExpertParallel(EPImplementation):
     """Sends a token once to each rank that holds any of its experts, where transformers' own sends it k times."""
 
+    options = DispatchOptions()  # `register` sets them
+
     def __init__(self, experts: Any, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> None:
         super().__init__(experts, ep_mesh, tp_mesh)
+        self.options = self.options  # those of the time when the model is built
         group = ep_mesh.get_group()
         self.experts = experts
         self.placement = ExpertPlacement.over(self.num_local_experts * group.size(), group)
-        self.dispatcher = SharingDispatcher(AllToAllDispatcher(self.placement, group), tp_mesh)
+        self.dispatcher = SharingDispatcher(build_dispatcher(None, self.options, self.placement, group), tp_mesh)
         count_calls(experts)
         tally_of(experts).dispatcher = self.dispatcher
 
@@ -35,11 +39,15 @@ class ExpertParallel(EPImplementation):
         """[T, H], [T, k] and [T, k] -> [T, H]."""
         check_ids(top_k_index, self.placement.num_experts)
         routing = as_routing(top_k_index, top_k_weights)
-        return run_routed_experts(hidden_states, routing, self.dispatcher, LocalExperts(self.experts, self._compute))
+        is_ours = self.experts.config._experts_implementation == NAME
+        if self.options.max_rank_load and not is_ours:
+            raise ValueError(f'max_rank_load can lend only moekit\'s experts. Pass experts_implementation="{NAME}".')
+        experts = LocalExperts(self.experts, self._compute, can_lend=can_lend(self.experts))
+        return run_routed_experts(hidden_states, routing, self.dispatcher, experts)
 
-    def _compute(self, rows: Tensor, ids: Tensor, weights: Tensor, num_routes: int | None) -> Tensor:
+    def _compute(self, rows: Tensor, ids: Tensor, weights: Tensor, num_routes: int | None, **loans: Any) -> Tensor:
         if self.experts.config._experts_implementation == NAME:
-            outputs = self.experts_forward(rows, ids, weights, num_routes=num_routes)
+            outputs = self.experts_forward(rows, ids, weights, num_routes=num_routes, **loans)
         else:
             outputs = route_by_route(self._run_other_experts, rows, ids, weights, self.num_local_experts, num_routes)
         return outputs.to(rows.dtype)

@@ -12,6 +12,7 @@ from moekit.hf.routes import route_by_route
 from moekit.kernels.activations import Elementwise, RowFunction, is_named
 from moekit.kernels.fused import Options, autocast_input, fused_experts
 from moekit.kernels.operands import ExpertWeights
+from moekit.token_dispatcher.loans import Loans
 
 NAME = "moekit"  # in transformers' registries
 
@@ -23,6 +24,7 @@ def experts_forward(
     top_k_weights: Tensor,
     *,
     num_routes: int | None = None,
+    loans: Loans | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """[T, H], [T, k] and [T, k] -> [T, H]. The names are transformers', and `num_routes` is `fused_experts`'."""
@@ -38,10 +40,18 @@ def experts_forward(
     run: Any = fused_experts
     if getattr(module, "has_post_expert_norm", False):
         run = partial(_normed_experts, module)
+    if loans is not None:  # then ids past the module's own experts name borrowed ones
+        run = partial(loans.compute, run)
+        unused = top_k_index < 0
     if torch.compiler.is_compiling() and not is_named(activation):
         run = torch.compiler.disable(run)  # a graph would not keep the function alive for its backward
     y = run(x, top_k_index.masked_fill(unused, -1), top_k_weights, experts, Options(activation, backend), num_routes)
     return y.to(hidden_states.dtype)
+
+
+def can_lend(module: Any) -> bool:
+    """Whether a copy of an expert's weights and biases is all that it takes to compute it."""
+    return not getattr(module, "has_post_expert_norm", False)
 
 
 def _parameters(module: Any) -> ExpertWeights:

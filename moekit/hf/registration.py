@@ -6,18 +6,21 @@ from typing import Any
 
 from torch import nn
 
-from moekit.config import BACKENDS, check_choice
+from moekit.config import BACKENDS, DispatchOptions, check_choice
 from moekit.hf.counting import count_calls
 from moekit.hf.experts import NAME, experts_forward
 from moekit.router.tally import is_transformers_experts
 
 
-def register(backend: str = "auto") -> None:
+def register(backend: str = "auto", **dispatch_options: Any) -> None:
     """Let transformers' models take `experts_implementation="moekit"` and `ep_implementation="moekit"`.
 
-    The experts of every such model run on `backend`, until this is called with another.
+    The experts of every such model run on `backend`, until this is called with another. `dispatch_options` are
+    `max_rows_per_pass`, `ranks_per_node`, `dispatch_dtype`, `max_rank_load` and `static_dispatch`, as in `MoEConfig`.
+    They hold for the models that are loaded afterwards with `ep_implementation="moekit"`.
     """
     check_choice("backend", backend, BACKENDS)
+    options = DispatchOptions(**dispatch_options)
     try:
         import transformers
     except ModuleNotFoundError as error:
@@ -42,6 +45,7 @@ def register(backend: str = "auto") -> None:
         return
     from moekit.hf.dispatcher import ExpertParallel
 
+    ExpertParallel.options = options
     EPImplementationInterface.register(NAME, ExpertParallel)
 
 

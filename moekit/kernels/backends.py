@@ -13,8 +13,18 @@ import torch
 from torch import Tensor
 
 from moekit.distributed.placement import ExpertPlacement
-from moekit.kernels import dispatch, eager, first_use, grouped_mm, permutation, routing, totals
-from moekit.kernels.cases import Case, DispatchCase, ExpertsCase, RoutingCase, RowsCase, SortingCase, TotalsCase
+from moekit.kernels import dispatch, eager, first_use, fp8, grouped_mm, permutation, routing, totals
+from moekit.kernels.cases import (
+    Case,
+    DispatchCase,
+    ExpertsCase,
+    Fp8Case,
+    RoutingCase,
+    RowsCase,
+    SortingCase,
+    TotalsCase,
+    shrunk,
+)
 from moekit.kernels.operands import Call, Needs
 
 _GPU_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -100,6 +110,13 @@ def for_dispatch(backend: str, per_slot: Tensor, placement: ExpertPlacement, k: 
     """`count_by_owner`, `distinct_owners` and `split_routes`. They are no ops, so a tracer sees the torch ones."""
     wanted = eager.is_plain(per_slot) and _use_triton(backend, per_slot, lambda: DispatchCase(placement, k))
     return _load("triton.dispatch") if wanted else dispatch
+
+
+def for_fp8(backend: str, rows: Tensor, gathers: bool) -> ModuleType:
+    """`quantise_rows` and `restore_rows`, which are no ops either."""
+    possible = rows.dtype in _GPU_DTYPES and eager.is_plain(rows)
+    wanted = possible and _use_triton(backend, rows, lambda: Fp8Case(rows.dtype, shrunk(rows.shape[1]), gathers))
+    return _load("triton.fp8") if wanted else fp8
 
 
 def for_totals(backend: str, counts: Tensor, case: Callable[[], TotalsCase]) -> ModuleType:

@@ -85,6 +85,12 @@ class RowsCase(NamedTuple):
         return cls(rows.dtype, shrunk(rows.shape[1]), slot_to_row.shape[1])
 
 
+class Fp8Case(NamedTuple):
+    dtype: torch.dtype
+    width: int
+    gathers: bool = True
+
+
 class DispatchCase(NamedTuple):
     placement: ExpertPlacement
     k: int
@@ -98,7 +104,7 @@ class TotalsCase(NamedTuple):
     padded: bool = False
 
 
-Case = ExpertsCase | RoutingCase | SortingCase | RowsCase | DispatchCase | TotalsCase
+Case = ExpertsCase | RoutingCase | SortingCase | RowsCase | Fp8Case | DispatchCase | TotalsCase
 
 
 def shrunk(size: int) -> int:

@@ -41,8 +41,9 @@ def _dispatcher(layer: Any) -> str:
     dispatcher = layer.token_dispatcher
     if not isinstance(dispatcher, Dispatcher):
         return _another(dispatcher, layer.submodules.why_stock_dispatcher(layer.config))
-    words = re.findall("[A-Z][a-z]*", type(dispatcher).__name__.removesuffix("Dispatcher"))
-    return f"moekit's, {'-'.join(words).lower()}"
+    words = re.findall("[A-Z][a-z]*", type(dispatcher.innermost).__name__.removesuffix("Dispatcher"))
+    options = layer.submodules.dispatch(layer.config).switched_on() if dispatcher.group else {}
+    return ", ".join(["moekit's", "-".join(words).lower(), *(f"{name}={value}" for name, value in options.items())])
 
 
 def _experts(layer: Any) -> str:

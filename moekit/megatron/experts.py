@@ -24,6 +24,7 @@ from moekit.megatron import compat
 from moekit.megatron.temporary import having
 from moekit.megatron.touches import has_global_hook, has_hook, has_own_method, patch_on, say_once
 from moekit.moe import experts
+from moekit.token_dispatcher.loans import Loans
 
 LINEARS = ("linear_fc1", "linear_fc2")
 # The dimension of each parameter that expert tensor parallelism splits. The second bias stays whole.
@@ -66,11 +67,13 @@ class MegatronExperts(experts.Experts):
             )
         self._unfinished = Backlog()
 
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, num_routes: int | None = None) -> Any:
+    def forward(
+        self, x: Tensor, ids: Tensor, weights: Tensor, num_routes: int | None = None, loans: Loans | None = None
+    ) -> Any:
         """As the core's experts, or as stock's: rows sorted by expert, a count per expert and a weight per row."""
         compute = super().forward
         if ids.ndim == 2:
-            return compute(x, ids, weights, num_routes)
+            return compute(x, ids, weights, num_routes, loans)
         if touch := self.inner_touch():
             say_once(f"moekit's experts run on Megatron's own linears, which is slower, because {touch}.")
             return self._run_linears(x, ids, weights)

@@ -1,7 +1,6 @@
 """moekit's layer in the `mlp` slot of a Megatron transformer layer."""
 
 import copy
-import dataclasses
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, Self
@@ -88,13 +87,12 @@ class MoELayer(SharesGroups, Stages, stock.MoELayer):
         self.experts = experts
         self.shared_experts = None
         placement = placement_of(config, groups)
-        spec = MoESpec.resolve(config, placement.ep_size)
-        spec = dataclasses.replace(
-            spec, dispatcher_backend=options.backend, max_rows_per_pass=options.max_rows_per_pass
-        )
+        MoESpec.resolve(config, placement.ep_size)  # which checks it, whoever's the router and the experts are
         # As in stock, the rows go over `ep`, for which users set NCCL's options, and the counts over `tp_ep`.
         sending_group = groups.ep if placement.tp_size == 1 else groups.tp_ep
-        dispatcher = build_dispatcher(config, spec, placement, sending_group, counting_group=groups.tp_ep)
+        dispatcher = build_dispatcher(
+            config, options.dispatch(config), placement, sending_group, options.backend, groups.tp_ep
+        )
         self.token_dispatcher = with_stock_steps(dispatcher, config, groups, placement.local_experts)
         if config.moe_shared_expert_intermediate_size is not None:
             whole = copy.copy(config)
@@ -166,7 +164,7 @@ class MoELayer(SharesGroups, Stages, stock.MoELayer):
     def _local_experts(self) -> LocalExperts:
         experts = self.experts
         if isinstance(experts, MegatronExperts) and not experts.is_touched():
-            return LocalExperts(module=experts, compute=experts)
+            return LocalExperts(module=experts, compute=experts, can_lend=True)
         compute = partial(run_stock_experts, experts, self.num_local_experts, self.submodules.backend)
         return LocalExperts(module=experts, compute=compute, replay_draws=draws_as_now)
 

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeGuard, TypeVar, cast
+from typing import Any, Literal, TypeGuard, TypeVar, cast
 
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.models.gpt import gpt_layer_specs
@@ -27,6 +27,10 @@ def swap_moe(
     group_score: str | None = None,
     backend: str = "auto",
     max_rows_per_pass: int | None = None,
+    ranks_per_node: int | Literal["auto"] | None = None,
+    dispatch_dtype: Literal["fp8"] | None = None,
+    max_rank_load: float | None = None,
+    static_dispatch: bool = False,
     per_document_loss: bool = False,
     experts: str = "auto",
     dispatcher: str = "auto",
@@ -43,16 +47,7 @@ def swap_moe(
         dispatcher: "moekit", "stock" to keep Megatron's, or "auto", which keeps it for `flex`.
         initial_weights: "moekit" for weights that do not depend on the layout, or "stock" for those that stock draws.
     """
-    options = swap_options(
-        router_bias=router_bias,
-        group_score=group_score,
-        backend=backend,
-        max_rows_per_pass=max_rows_per_pass,
-        per_document_loss=per_document_loss,
-        experts=experts,
-        dispatcher=dispatcher,
-        initial_weights=initial_weights,
-    )
+    options = swap_options(**_keywords_of(swap_moe, locals()))
     choose_experts = (lambda _: GroupedMLP) if experts == "stock" else experts_like
     if not _is_function(spec):
         return replace_moe(spec, options, choose_experts)
@@ -62,6 +57,12 @@ def swap_moe(
         return replace_moe(spec(*args, **kwargs), options, choose_experts)
 
     return cast(Spec, swapped)
+
+
+def _keywords_of(function: Callable[..., Any], values: dict[str, Any]) -> dict[str, Any]:
+    """The `values` of its keyword-only arguments, which are moekit's options."""
+    parameters = inspect.signature(function).parameters.values()
+    return {each.name: values[each.name] for each in parameters if each.kind is each.KEYWORD_ONLY}
 
 
 def swap_keywords() -> list[str]:
@@ -88,6 +89,10 @@ def get_gpt_layer_local_spec(
     group_score: str | None = None,
     backend: str = "auto",
     max_rows_per_pass: int | None = None,
+    ranks_per_node: int | Literal["auto"] | None = None,
+    dispatch_dtype: Literal["fp8"] | None = None,
+    max_rank_load: float | None = None,
+    static_dispatch: bool = False,
     per_document_loss: bool = True,
     **stock_options: Any,
 ) -> ModuleSpec:
@@ -98,13 +103,7 @@ def get_gpt_layer_local_spec(
     unless told otherwise.
     """
     spec = gpt_layer_specs.get_gpt_layer_local_spec(num_experts, moe_grouped_gemm=False, **stock_options)
-    options = MoESubmodules(
-        router_bias=router_bias,
-        group_score=group_score,
-        backend=backend,
-        max_rows_per_pass=max_rows_per_pass,
-        per_document_loss=per_document_loss,
-    )
+    options = MoESubmodules(**_keywords_of(get_gpt_layer_local_spec, locals()))
     experts = GroupedMLP if moe_grouped_gemm else SequentialMLP
     return spec if num_experts is None else replace_moe(spec, options, lambda _: experts)
 
@@ -117,6 +116,10 @@ def get_gpt_layer_with_transformer_engine_spec(
     group_score: str | None = None,
     backend: str = "auto",
     max_rows_per_pass: int | None = None,
+    ranks_per_node: int | Literal["auto"] | None = None,
+    dispatch_dtype: Literal["fp8"] | None = None,
+    max_rank_load: float | None = None,
+    static_dispatch: bool = False,
     per_document_loss: bool = True,
     **stock_options: Any,
 ) -> ModuleSpec:
@@ -130,13 +133,7 @@ def get_gpt_layer_with_transformer_engine_spec(
             "or use get_gpt_layer_local_spec."
         )
     spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(num_experts, moe_grouped_gemm, **stock_options)
-    options = MoESubmodules(
-        router_bias=router_bias,
-        group_score=group_score,
-        backend=backend,
-        max_rows_per_pass=max_rows_per_pass,
-        per_document_loss=per_document_loss,
-    )
+    options = MoESubmodules(**_keywords_of(get_gpt_layer_with_transformer_engine_spec, locals()))
     experts = experts_like if moe_grouped_gemm else lambda _: SequentialMLP
     return spec if num_experts is None else replace_moe(spec, options, experts)
 

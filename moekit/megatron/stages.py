@@ -76,7 +76,7 @@ class Stages:
         note = _note_of(probs)
         if note.expert_ids.is_cuda:  # the schedule runs this stage on another stream than the others
             note.expert_ids.record_stream(torch.cuda.current_stream())
-        experts = self._local_experts()
+        experts = self.token_dispatcher.with_loans(self._local_experts(), note.handle)
         with delayed_wgrad(experts.module, self.config):
             rows = experts.compute(self._expendable(hidden_states), note.expert_ids, probs, note.num_routes)
         self._announce()

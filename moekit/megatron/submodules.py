@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.transformer import TransformerConfig
@@ -11,7 +11,7 @@ from megatron.core.transformer.moe import experts as stock_experts
 from megatron.core.transformer.moe import moe_layer as stock
 from megatron.core.transformer.moe.router import TopKRouter
 
-from moekit.config import BACKENDS, GROUP_SCORES, check_choice, check_count, check_values
+from moekit.config import BACKENDS, GROUP_SCORES, DispatchOptions, check_choice, check_values
 from moekit.megatron.compat import is_legacy_grouped_mlp, open_slot
 from moekit.megatron.experts import LINEARS, GroupedMLP, MegatronExperts, SequentialMLP, TEGroupedMLP
 from moekit.megatron.router import Router
@@ -35,6 +35,10 @@ class MoESubmodules:
     group_score: str | None = None  # None: as stock if `as_stock`, and otherwise the core's default
     backend: str = "auto"
     max_rows_per_pass: int | None = None
+    ranks_per_node: int | Literal["auto"] | None = None
+    dispatch_dtype: Literal["fp8"] | None = None
+    max_rank_load: float | None = None
+    static_dispatch: bool = False
     per_document_loss: bool = False
     whose_experts: str = "auto"
     whose_dispatcher: str = "auto"
@@ -49,7 +53,10 @@ class MoESubmodules:
         check_choice("experts", self.whose_experts, _OWNERS)
         check_choice("dispatcher", self.whose_dispatcher, _OWNERS)
         check_choice("initial_weights", self.initial_weights, ("moekit", "stock"))
-        check_count("max_rows_per_pass", self.max_rows_per_pass, optional=True)
+        DispatchOptions.of(self)  # which checks them
+
+    def dispatch(self, config: TransformerConfig) -> DispatchOptions:
+        return DispatchOptions.of(self)
 
     def stock_parts(self) -> stock.MoESubmodules:
         return self.replaced or _local_parts()
@@ -71,7 +78,11 @@ class MoESubmodules:
         keeps = self._why_stock("dispatcher", self.whose_dispatcher, field, config)
         if not keeps and self.whose_dispatcher == "auto" and (patch := class_patch()):
             keeps = f"{patch} is patched"
-        if self.max_rows_per_pass and (keeps or config.overlap_moe_expert_parallel_comm):
+        for name in DispatchOptions.of(self).switched_on() if keeps else ():
+            raise ValueError(f"{name} needs moekit's dispatcher, and this layer keeps Megatron's, because {keeps}.")
+        if self.max_rank_load and (reason := self.why_stock_experts(config)):
+            raise ValueError(f"max_rank_load can lend only moekit's experts, and these are not, because {reason}.")
+        if self.max_rows_per_pass and config.overlap_moe_expert_parallel_comm:
             raise ValueError("max_rows_per_pass needs moekit's dispatcher, and overlap_moe_expert_parallel_comm=False.")
         if self.max_rows_per_pass:  # its recompute would run outside Transformer Engine's autocast
             check_values(config, {"fp8": (None,), "fp4": (None,)}, "max_rows_per_pass")

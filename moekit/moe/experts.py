@@ -1,6 +1,7 @@
 """One rank's experts: `SequentialMLP` says what they compute, and `GroupedMLP` computes it fast."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,8 +17,9 @@ from moekit.kernels.fused import Options, autocast_input, fused_experts
 from moekit.kernels.ids import as_int64
 from moekit.kernels.low_rank import Adapters
 from moekit.kernels.op import Backlog
-from moekit.kernels.operands import ExpertWeights, PerExpert
+from moekit.kernels.operands import ExpertWeights
 from moekit.moe.peers import check_not_spread
+from moekit.token_dispatcher.loans import Loans
 
 
 class Experts(nn.Module):
@@ -158,12 +160,21 @@ def activate(z: Tensor, config: Config) -> Tensor:
 class SequentialMLP(Experts):
     """A plain autograd loop over the experts: the readable reference."""
 
-    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, num_routes: int | None = None) -> Tensor:
-        """`x` [T, H], local `expert_ids` and `weights` [T, k] -> the weighted sum of the outputs [T, H]."""
+    def forward(
+        self, x: Tensor, expert_ids: Tensor, weights: Tensor, num_routes: int | None = None, loans: Loans | None = None
+    ) -> Tensor:
+        """`x` [T, H], local `expert_ids` and `weights` [T, k] -> the weighted sum of the outputs [T, H].
+
+        With `loans`, which a dispatcher passes, ids past this rank's own experts name those that it borrows.
+        """
         expert_ids = as_int64(expert_ids)
         x, weights = self._weigh_input(autocast_input(x)[0], expert_ids, weights)
+        run = self._loop if loans is None else partial(loans.compute, self._loop)
+        return run(x, expert_ids, weights, self._read_parameters(), Options(self.config.activation_func, "auto"))
+
+    def _loop(self, x: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, *_: object) -> Tensor:
         y = torch.zeros_like(x, dtype=working_dtype(x.dtype))
-        each_expert = zip(*map(self._unstack, self._read_parameters()), strict=True)
+        each_expert = zip(*([None] * len(experts.weight1) if each is None else each for each in experts), strict=True)
         # An idle expert runs too, on no rows, so that its gradient is zero and not None.
         for expert, (weight1, weight2, bias1, bias2) in enumerate(each_expert):
             tokens, slots = torch.where(expert_ids == expert)
@@ -171,14 +182,13 @@ class SequentialMLP(Experts):
             y.index_add_(0, tokens, (weights[tokens, slots, None] * output).to(y.dtype))
         return y.to(x.dtype)
 
-    def _unstack(self, tensors: PerExpert | None) -> list:
-        return [None] * self.num_local_experts if tensors is None else list(tensors)
-
 
 class GroupedMLP(Experts):
     """`SequentialMLP`'s parameters and results, from one fused op that keeps little for backward."""
 
-    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, num_routes: int | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, expert_ids: Tensor, weights: Tensor, num_routes: int | None = None, loans: Loans | None = None
+    ) -> Tensor:
         """As `SequentialMLP.forward`. `num_routes`, if given, must be at least the number of ids that are not -1."""
         config = self.config
         x, weights = self._weigh_input(x, expert_ids, weights)
@@ -191,4 +201,10 @@ class GroupedMLP(Experts):
             backlog=self._backlog,
             adapters=self._read_adapters(),
         )
-        return fused_experts(x, expert_ids, weights, self._read_parameters(), options, num_routes)
+        run = fused_experts if loans is None else partial(loans.compute, fused_experts)
+        return run(x, expert_ids, weights, self._read_parameters(), options, num_routes)
+
+
+def takes_loans(experts: nn.Module) -> bool:
+    """Whether a copy of its parameters computes what `experts` do. A subclass or a wrapper may do more."""
+    return type(experts).forward in (GroupedMLP.forward, SequentialMLP.forward) and "forward" not in vars(experts)

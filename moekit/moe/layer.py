@@ -22,7 +22,7 @@ from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels import eager
 from moekit.kernels.fused import autocast_input
 from moekit.kernels.selective import only_products_saved
-from moekit.moe.experts import GroupedMLP, SequentialMLP
+from moekit.moe.experts import GroupedMLP, SequentialMLP, takes_loans
 from moekit.moe.peers import Audit, check_not_replicated
 from moekit.moe.profiling import stage_range
 from moekit.moe.shared import SharedExpert, run_shared_expert
@@ -59,7 +59,9 @@ class MoELayer(SharesGroups, nn.Module):
         self.config = config
         self.spec = MoESpec.resolve(config, placement.ep_size)
         self.router = router(config, ep_size=placement.ep_size, sequence_group=sequence_group, batch_group=batch_group)
-        self.token_dispatcher = build_dispatcher(config, self.spec, placement, ep_group)
+        self.token_dispatcher = build_dispatcher(
+            config, self.spec.dispatch, placement, ep_group, self.spec.dispatcher_backend
+        )
         self.experts = experts(config, ep_rank=placement.ep_rank, ep_size=placement.ep_size)
         self.shared_experts = SharedExpert(config) if config.moe_shared_expert_intermediate_size else None
         self._audit = None
@@ -89,7 +91,7 @@ class MoELayer(SharesGroups, nn.Module):
             padding_mask,
             self.router,
             self.token_dispatcher,
-            LocalExperts(module=self.experts, compute=self.experts),
+            LocalExperts(module=self.experts, compute=self.experts, can_lend=takes_loans(self.experts)),
             self.shared_experts,
             cu_seqlens=cu_seqlens,
             expert_ids=expert_ids,
@@ -151,6 +153,7 @@ def run_routed_experts(
             extra = None if meanwhile is None else meanwhile()
             received = arrival()
         with stage_range("experts"):
+            experts = dispatcher.with_loans(experts, handle)
             rows = experts.compute(received.rows, received.expert_ids, received.weights, received.num_routes)
         with stage_range("combine"):
             y = dispatcher.combine(rows, handle)

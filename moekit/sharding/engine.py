@@ -1,13 +1,14 @@
 """`shard`: check everything, and then apply a policy to a model."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from moekit.sharding import parameters, tensor_parallel, weights
-from moekit.sharding.experts import spread_experts
+from moekit.sharding.experts import check_dispatch, spread_experts
 from moekit.sharding.fusion import Fusions, compile_layers, fuse_attention, overlap_options
 from moekit.sharding.layout import Layout, sizes_of
 from moekit.sharding.plan import Plan, make_plan
@@ -24,6 +25,7 @@ def shard(
     fused_attention: bool = False,
     compile: bool = False,
     overlap: bool = False,
+    **dispatch_options: Any,
 ) -> ShardedModel:
     """Shard `model` in place, on every rank, with rank 0's weights. After a ValueError it is as it was.
 
@@ -34,17 +36,28 @@ def shard(
         fused_attention: use torch's `scaled_dot_product_attention`.
         compile: fuse norms, bias and activation, and dropout and residual, with `torch.compile`.
         overlap: run sequence parallelism's collectives during their GEMMs. It needs `compile`, and NVLink.
+        dispatch_options: `max_rows_per_pass`, `ranks_per_node`, `dispatch_dtype`, `max_rank_load` and
+            `static_dispatch`, as in `MoEConfig`.
     """
     with torch.device("cpu"):  # the caller may still be where the model was built, on the meta device
-        plan = make_plan(model, sizes_of(mesh), stage_layers)
+        sizes = sizes_of(mesh)
+        plan = make_plan(model, sizes, stage_layers)
+        check_dispatch(plan, sizes.ep * sizes.tp if plan.spread_over_tp else sizes.ep, dispatch_options)
         if sequence_parallel and "tp" not in (mesh.mesh_dim_names or ()):
             raise ValueError('sequence_parallel=True needs a "tp" dimension in the mesh.')
         fusions = Fusions(fused_attention, compile, overlap)
         fusions.check(plan, mesh.device_type, sequence_parallel)
-        return _apply(plan, model, mesh, sequence_parallel, fusions)
+        return _apply(plan, model, mesh, sequence_parallel, fusions, dispatch_options)
 
 
-def _apply(plan: Plan, model: nn.Module, mesh: DeviceMesh, sequence_parallel: bool, fusions: Fusions) -> ShardedModel:
+def _apply(
+    plan: Plan,
+    model: nn.Module,
+    mesh: DeviceMesh,
+    sequence_parallel: bool,
+    fusions: Fusions,
+    dispatch_options: dict[str, Any],
+) -> ShardedModel:
     skeleton = weights.skeleton_of(model)
     values = weights.starting_values(model, plan)
     layout = Layout(mesh, plan.spread_over_tp)
@@ -54,7 +67,7 @@ def _apply(plan: Plan, model: nn.Module, mesh: DeviceMesh, sequence_parallel: bo
     if fusions.attention:
         fuse_attention(model, plan)
     parameters.distribute(model, plan, layout, tensor_parallel.split_dims(plan))
-    spread_experts(plan, layout)
+    spread_experts(plan, layout, dispatch_options)
     if tp.size > 1:
         tensor_parallel.split_modules(plan, tp)
     if fusions.compile:

@@ -8,7 +8,7 @@ from moekit.distributed.traffic import ByteCounter
 from moekit.kernels.permutation_ops import permute, unpermute
 from moekit.router.batch import Routing
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher, DispatchHandle
-from moekit.token_dispatcher.counts import CallForm
+from moekit.token_dispatcher.counts import Counts
 
 
 class AllGatherDispatcher(AllToAllDispatcher):
@@ -17,12 +17,13 @@ class AllGatherDispatcher(AllToAllDispatcher):
     Only `unpermute` makes such rows. So the handle's two maps, and the two ops, have swapped roles.
     """
 
-    def rows_for_each_rank(self, token_counts: Tensor, tokens: Tensor) -> Tensor:
-        return torch.full_like(token_counts, len(tokens))
+    def for_each_rank(self, tokens: Tensor, routing: Routing) -> tuple[Tensor, ...]:
+        _, routes = super().for_each_rank(tokens, routing)
+        return torch.full_like(routes, len(tokens)), routes
 
-    def plan(self, tokens: Tensor, routing: Routing, counts: Tensor, sent: ByteCounter) -> DispatchHandle:
+    def plan(self, tokens: Tensor, routing: Routing, counts: Counts, sent: ByteCounter) -> DispatchHandle:
         assert self.group is not None
-        token_counts = self.count_exchange.read(counts, CallForm.of(tokens, routing), sent)
+        token_counts = self.read(tokens, routing, counts, sent)
         rows = torch.arange(int(token_counts.rows.max()), dtype=torch.int32, device=tokens.device)
         token_to_row = rows[: len(tokens)]
         row_to_token = rows.masked_fill(rows >= len(tokens), -1)[:, None]

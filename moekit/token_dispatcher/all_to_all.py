@@ -20,7 +20,7 @@ from moekit.kernels.dispatch import join_routes
 from moekit.kernels.permutation_ops import permute, sort_slots, unpermute
 from moekit.router.batch import Routing
 from moekit.token_dispatcher.base import Arrival, Dispatcher, LocalExperts, Received
-from moekit.token_dispatcher.counts import CallForm, CountExchange, NeedsGrad, TokenCounts
+from moekit.token_dispatcher.counts import CallForm, CountExchange, Counts, NeedsGrad, TokenCounts
 
 # On a CPU, copying this many bytes of a rank's rows costs about as much as starting a collective.
 _MAX_COALESCED_BYTES = 2**20
@@ -47,17 +47,20 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
         backend: str = "auto",
         must_agree: Callable[[], dict[str, Any]] = dict,
         counting_group: ProcessGroup | None = None,
+        extra_counts: int = 0,
     ) -> None:
         self.placement = placement
         self.group = group if placement.num_ranks > 1 else None
         self.backend = backend
         self.traffic = Traffic()
         own_terms = {"num_moe_experts": placement.num_experts, "the dispatcher": type(self).__name__}
-        self.count_exchange = CountExchange(self.group and (counting_group or self.group), own_terms, must_agree)
+        self.count_exchange = CountExchange(
+            self.group and (counting_group or self.group), own_terms, must_agree, extra_counts
+        )
         self.counts_length = self.count_exchange.length
 
     def dispatch(
-        self, tokens: Tensor, routing: Routing, experts: LocalExperts, counts: Tensor | None = None
+        self, tokens: Tensor, routing: Routing, experts: LocalExperts, counts: Counts | None = None
     ) -> tuple[Arrival, DispatchHandle]:
         if counts is None:
             counts = self.count(tokens, routing, experts)
@@ -72,28 +75,43 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
 
     # The steps of those two, in order.
 
-    def count(self, tokens: Tensor, routing: Routing, experts: LocalExperts) -> Tensor:
+    def count(self, tokens: Tensor, routing: Routing, experts: LocalExperts, *extra: Tensor) -> Tensor:
         """Tell every rank how many rows and routes this one has for each."""
         eager.refuse_export("ep_group or max_rows_per_pass")
+        counts = [*self.for_each_rank(tokens, routing), *extra]
+        return self.count_exchange.start(
+            counts, self.needs_grad(tokens, routing, experts), CallForm.of(tokens, routing)
+        )
+
+    def for_each_rank(self, tokens: Tensor, routing: Routing) -> tuple[Tensor, ...]:
+        """The rows [ranks] and the routes [ranks]. Only the tokens that have an expert on a rank go there."""
         by_owner = self._kernels(routing.expert_ids).count_by_owner(routing.expert_ids, self.placement)
-        token_counts, route_counts = self.placement.for_each_rank(by_owner).unbind()
-        needs_grad = 0
-        if torch.is_grad_enabled():
-            needs_grad += NeedsGrad.TOKENS * tokens.requires_grad
-            needs_grad += NeedsGrad.WEIGHTS * routing.weights.requires_grad
-            needs_grad = needs_grad or NeedsGrad.EXPERTS * experts.need_grad()
-        form = CallForm.of(tokens, routing)
-        return self.count_exchange.start(self.rows_for_each_rank(token_counts, tokens), route_counts, needs_grad, form)
+        return self.placement.for_each_rank(by_owner).unbind()
 
-    def rows_for_each_rank(self, token_counts: Tensor, tokens: Tensor) -> Tensor:
-        """`token_counts` [ranks] are the tokens that have an expert on each rank. Only those go there."""
-        return token_counts
+    def needs_grad(self, tokens: Tensor, routing: Routing, experts: LocalExperts) -> int:
+        if not torch.is_grad_enabled():
+            return 0
+        of_inputs = NeedsGrad.TOKENS * tokens.requires_grad + NeedsGrad.WEIGHTS * routing.weights.requires_grad
+        return of_inputs or NeedsGrad.EXPERTS * experts.need_grad()
 
-    def plan(self, tokens: Tensor, routing: Routing, counts: Tensor, sent: ByteCounter) -> DispatchHandle:
+    def destinations(self, expert_ids: Tensor) -> Tensor:
+        """[T, k] -> [T, n]: each rank that a token goes to, once. Any place may hold a -1."""
+        return self.placement.owner_to_ranks(self._kernels(expert_ids).distinct_owners(expert_ids, self.placement))
+
+    def read(self, tokens: Tensor, routing: Routing, counts: Counts, sent: ByteCounter) -> TokenCounts:
+        """Wait for the counts, unless a wrapper has."""
+        if isinstance(counts, TokenCounts):
+            return counts
+        return self.count_exchange.read(counts, CallForm.of(tokens, routing), sent)
+
+    def most_rows(self, counts: TokenCounts) -> int:
+        """That any rank receives."""
+        return int(counts.rows.sum(0).max())
+
+    def plan(self, tokens: Tensor, routing: Routing, counts: Counts, sent: ByteCounter) -> DispatchHandle:
         """Sort the tokens by destination, and only then wait for the `counts`."""
-        owners = self._kernels(routing.expert_ids).distinct_owners(routing.expert_ids, self.placement)
-        permutation = sort_slots(self.placement.owner_to_ranks(owners), self.placement.num_ranks, self.backend)
-        token_counts = self.count_exchange.read(counts, CallForm.of(tokens, routing), sent)
+        permutation = sort_slots(self.destinations(routing.expert_ids), self.placement.num_ranks, self.backend)
+        token_counts = self.read(tokens, routing, counts, sent)
         send_counts = token_counts.rows[self.placement.rank].tolist()
         receive_counts = token_counts.rows[:, self.placement.rank].tolist()
         return DispatchHandle(

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 from moekit.distributed.seeds import draws_as_now
 from moekit.distributed.traffic import Traffic
 from moekit.router.batch import Routing
+from moekit.token_dispatcher.counts import Counts
 
 Handle = TypeVar("Handle")
 
@@ -32,8 +33,9 @@ class LocalExperts(NamedTuple):
     """This rank's experts."""
 
     module: nn.Module  # has their parameters
-    compute: Callable[[Tensor, Tensor, Tensor, int | None], Tensor]  # the fields of `Received` -> [R, H]
+    compute: Callable[..., Tensor]  # the fields of `Received` -> [R, H]
     replay_draws: Callable[[torch.device], Callable[[], AbstractContextManager]] = draws_as_now  # for a recompute
+    can_lend: bool = False  # whether `compute` takes `loans=`, and a copy of the parameters computes the same
 
     def need_grad(self) -> bool:
         return any(parameter.requires_grad for parameter in self.module.parameters())
@@ -48,7 +50,7 @@ class Dispatcher(ABC, Generic[Handle]):
 
     @abstractmethod
     def dispatch(
-        self, tokens: Tensor, routing: Routing, experts: LocalExperts, counts: Tensor | None = None
+        self, tokens: Tensor, routing: Routing, experts: LocalExperts, counts: Counts | None = None
     ) -> tuple[Arrival, Handle]:
         """Start sending `tokens` [T, H] to their experts' ranks. `counts` are from `count`, if the caller used that.
 
@@ -59,10 +61,14 @@ class Dispatcher(ABC, Generic[Handle]):
     def combine(self, rows: Tensor, handle: Handle) -> Tensor:
         """Return the experts' `rows` [R, H] to the ranks they came from, and sum them by token [T, H]."""
 
-    def count(self, tokens: Tensor, routing: Routing, experts: LocalExperts) -> Tensor:
+    def with_loans(self, experts: LocalExperts, handle: Handle) -> LocalExperts:
+        """`experts`, and those that this rank borrows for the micro-batch of `handle`."""
+        return experts
+
+    def count(self, tokens: Tensor, routing: Routing, experts: LocalExperts, *extra: Tensor) -> Tensor:
         """The first step of `dispatch`, for a schedule that takes it early: [counts_length] int64, on the device.
 
-        It has no host sync and its shapes are fixed, so a CUDA graph can capture it.
+        It has no host sync and its shapes are fixed, so a CUDA graph can capture it. `extra` are a wrapper's counts.
         """
         return tokens.new_empty(0, dtype=torch.int64)
 
@@ -71,3 +77,31 @@ class Dispatcher(ABC, Generic[Handle]):
 
         Only the first call checks, unless `training` is given, in which the ranks must then agree too.
         """
+
+    @property
+    def innermost(self) -> Any:
+        """The dispatcher inside all wrappers."""
+        return self
+
+
+class Wrapper(Dispatcher[Handle]):
+    """A dispatcher that adds something to `inner`, and leaves the counting to it."""
+
+    def __init__(self, inner: Dispatcher) -> None:
+        self.inner = inner
+        self.group = inner.group
+        self.counts_length = inner.counts_length
+
+    @property
+    def traffic(self) -> Traffic:  # type: ignore[override]
+        return self.inner.traffic
+
+    @property
+    def innermost(self) -> Any:
+        return self.inner.innermost
+
+    def count(self, tokens: Tensor, routing: Routing, experts: LocalExperts, *extra: Tensor) -> Tensor:
+        return self.inner.count(tokens, routing, experts, *extra)
+
+    def check_agreement(self, device: torch.device, training: bool | None = None) -> None:
+        self.inner.check_agreement(device, training)

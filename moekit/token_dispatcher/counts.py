@@ -1,11 +1,11 @@
 """The forward pass's one exchange of counts, after which every rank knows what all will send.
 
-Each rank adds a line to a table: its rows for each rank, its routes for each rank, and a header. The header says
-which gradients it needs, and has a checksum of all that the ranks must agree on.
+Each rank adds a line to a table: its rows for each rank, its routes for each rank, any extra counts, and a header.
+The header says which gradients it needs, and has a checksum of all that the ranks must agree on.
 """
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntFlag
 from typing import Any, NamedTuple
 
@@ -31,8 +31,12 @@ class NeedsGrad(IntFlag):
 class TokenCounts(NamedTuple):
     rows: np.ndarray  # [source, destination]
     routes: np.ndarray  # [source, destination]: the (token, expert) pairs that those rows stand for
+    extra: np.ndarray  # [source, :]
     table: Tensor  # [source, :], still on the device. It starts with `rows`
     needs_grad: NeedsGrad  # on any rank
+
+
+Counts = Tensor | TokenCounts  # the flat table on the device, or what the host has read from it
 
 
 class CallForm(NamedTuple):
@@ -66,24 +70,38 @@ class CountExchange:
     """If the ranks of `group` differ in their terms, or in the form of a call, `read` raises on all of them."""
 
     def __init__(
-        self, group: dist.ProcessGroup | None, fixed_terms: dict[str, Any], live_terms: Callable[[], dict[str, Any]]
+        self,
+        group: dist.ProcessGroup | None,
+        fixed_terms: dict[str, Any],
+        live_terms: Callable[[], dict[str, Any]],
+        extra: int = 0,
     ) -> None:
         self.group = group
         self.size = 1 if group is None else group.size()
-        self.length = self.size * (2 * self.size + 1)  # of the table
+        self.extra = extra
+        self.length = self.size * (2 * self.size + extra + 1)  # of the table
         self._fixed_terms = fixed_terms
         self._live_terms = live_terms
         self._last_terms: dict[str, Any] = {}
         self._checksums: dict[Form, int] = {}
         self._agreed = False
 
-    def start(self, rows: Tensor, routes: Tensor, needs_grad: int, form: Form) -> Tensor:
-        """This rank's `rows` and `routes` [size] -> the flat table, on the device. The host does not wait."""
+    def start(self, counts: Sequence[Tensor], needs_grad: int, form: Form) -> Tensor:
+        """This rank's rows, routes and extra counts -> the flat table, on the device. The host does not wait.
+
+        A wrapper that counts only for its own ends leaves out the counts of those around it.
+        """
+        if self.extra:  # ranks with other options would have lines of another length
+            self.check_agreement(counts[0].device, None, ByteCounter())
+            counts = [*counts, counts[0].new_zeros(2 * self.size + self.extra - sum(map(len, counts)))]
+        return self._gather(counts, needs_grad, form)
+
+    def _gather(self, counts: Sequence[Tensor], needs_grad: int, form: Form) -> Tensor:
         header = self._checksum(form) << _FLAG_BITS | needs_grad  # one number, which reaches a GPU without a copy
-        line = torch.cat([rows, routes, routes.new_full((1,), header)])
+        line = torch.cat([*counts, counts[0].new_full((1,), header)])
         if self.group is None:
             return line
-        table = line.new_empty(self.length)
+        table = line.new_empty(self.size * len(line))
         dist.all_gather_into_tensor(table, line, group=self.group)
         return table
 
@@ -100,7 +118,10 @@ class CountExchange:
         flags = 0
         for header in headers:
             flags |= header % 2**_FLAG_BITS
-        return TokenCounts(on_host[:, : self.size], on_host[:, self.size : -1], table, NeedsGrad(flags))
+        size = self.size
+        return TokenCounts(
+            on_host[:, :size], on_host[:, size : 2 * size], on_host[:, 2 * size : -1], table, NeedsGrad(flags)
+        )
 
     def check_agreement(self, device: torch.device, training: bool | None, sent: ByteCounter) -> None:
         """A rank that has no reason to call this meets it with its next counts."""
@@ -109,7 +130,7 @@ class CountExchange:
                 return torch.compiler.disable(self.check_agreement)(device, training, sent)
             with eager.outside_transforms():
                 nothing = torch.zeros(self.size, dtype=torch.int64, device=device)
-                self.read(self.start(nothing, nothing, 0, training), training, sent)
+                self.read(self._gather([nothing, nothing], 0, training), training, sent)
             self._agreed = True
 
     def _checksum(self, form: Form) -> int:

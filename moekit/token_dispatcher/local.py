@@ -5,6 +5,7 @@ from torch import Tensor
 from moekit.distributed.traffic import Traffic
 from moekit.router.batch import Routing
 from moekit.token_dispatcher.base import Arrival, Dispatcher, LocalExperts, Received
+from moekit.token_dispatcher.counts import Counts
 
 
 class LocalDispatcher(Dispatcher[None]):
@@ -14,7 +15,7 @@ class LocalDispatcher(Dispatcher[None]):
         self.traffic = Traffic()
 
     def dispatch(
-        self, tokens: Tensor, routing: Routing, experts: LocalExperts, counts: Tensor | None = None
+        self, tokens: Tensor, routing: Routing, experts: LocalExperts, counts: Counts | None = None
     ) -> tuple[Arrival, None]:
         received = Received(tokens, routing.expert_ids, routing.weights, num_routes=None)
         return lambda: received, None

@@ -1,26 +1,25 @@
 """Dropless routing in bounded memory: the rows travel in several passes, and only one pass is kept for backward.
 
-The rows bound for a rank are dealt to the passes in turn, like cards, so each pass has its share of every sender's.
-The pass that is kept runs last, as any layer's single pass does, so that backward frees it first. `dispatch` runs
-the earlier ones, each while the next one travels, and they run again in backward.
+dealing.py cuts the rows into passes. The pass that is kept runs last, as any layer's single pass does, so that backward
+frees it first. `dispatch` runs the earlier ones, each while the next one travels, and they run again in backward.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moekit.distributed.collectives import AllToAll, Wait, start_transfer
-from moekit.distributed.traffic import ByteCounter
+from moekit.distributed.collectives import Collective, Wait, start_transfer
 from moekit.kernels.dispatch import join_routes
 from moekit.router.batch import Routing
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher, DispatchHandle
-from moekit.token_dispatcher.base import Arrival, Dispatcher, LocalExperts
-from moekit.token_dispatcher.counts import TokenCounts
+from moekit.token_dispatcher.base import Arrival, LocalExperts, Wrapper
+from moekit.token_dispatcher.counts import Counts
+from moekit.token_dispatcher.dealing import deal
+from moekit.token_dispatcher.quantised import Quantised
 
 _NOT_THEIR_OWN = (
     "max_rows_per_pass cannot recompute experts whose parameters are swapped around their call, as functional_call and "
@@ -34,34 +33,39 @@ class PassesHandle(NamedTuple):
     earlier_results: Tensor | None  # the rows that have come back already
 
 
-class BoundedPasses(Dispatcher[PassesHandle]):
-    """`inner`, with no rank receiving more than `max_rows` rows at once."""
+class _Pass(NamedTuple):
+    size: int  # the rows that this rank sends
+    for_routes: Collective
+    for_rows: Collective  # and for their gradients
 
-    def __init__(self, inner: AllToAllDispatcher, max_rows: int) -> None:
-        self.inner = inner
+
+class BoundedPasses(Wrapper[PassesHandle]):
+    """`inner`, with no rank receiving more than `max_rows` rows at once. With `quantised` they travel as FP8."""
+
+    inner: AllToAllDispatcher
+
+    def __init__(self, inner: AllToAllDispatcher, max_rows: int, quantised: bool = False) -> None:
+        super().__init__(inner)
         self.max_rows = max_rows
-        self.group = inner.group
-        self.traffic = inner.traffic
+        self.quantised = quantised
 
     def dispatch(
-        self, tokens: Tensor, routing: Routing, experts: LocalExperts, counts: Tensor | None = None
+        self, tokens: Tensor, routing: Routing, experts: LocalExperts, counts: Counts | None = None
     ) -> tuple[Arrival, PassesHandle]:
         inner = self.inner
-        sent = self.traffic.counter(experts.module.training)
-        handle = inner.plan(tokens, routing, inner.count(tokens, routing, experts), sent)
-        num_passes = count_passes(handle.counts, self.max_rows)
-        earlier: list[AllToAll] = []
-        if num_passes > 1:
-            *earlier, last = self._deal(handle.counts, num_passes, sent)
-            handle = self._order_by_pass(handle, num_passes)._replace(collective=last)
+        if counts is None:
+            counts = inner.count(tokens, routing, experts)
+        counts = inner.read(tokens, routing, counts, self.traffic.counter(experts.module.training))
+        handle, collectives, sizes = deal(inner, tokens, routing, experts, counts, self.max_rows)
+        *earlier, last = map(self._pass, sizes, collectives)
         routes, rows = inner.pack(tokens, join_routes(*routing), handle)
 
-        start = sum(sum(each.send_counts) for each in earlier)
+        start = sum(sizes[:-1])
         kept = (routes[start:], rows[start:]) if start else (routes, rows)
         # A gradient that is still on its way would hold one more pass's rows while the others are recomputed.
-        wait = start_transfer(handle.collective, *kept, overlap_backward=not earlier)
+        wait = start_transfer([last.for_routes, last.for_rows], *kept, overlap_backward=not earlier)
         results = self._run_earlier(earlier, rows, routes, experts, handle) if earlier else None
-        return lambda: inner.unpack(handle, *wait()), PassesHandle(handle, results)
+        return lambda: inner.unpack(handle, *wait()), PassesHandle(handle._replace(collective=last.for_rows), results)
 
     def combine(self, rows: Tensor, handle: PassesHandle) -> Tensor:
         results = self.inner.return_rows(rows, handle.last_pass)
@@ -69,40 +73,11 @@ class BoundedPasses(Dispatcher[PassesHandle]):
             results = torch.cat([handle.earlier_results, results])
         return self.inner.sum_by_token(results, handle.last_pass)
 
-    def count(self, tokens: Tensor, routing: Routing, experts: LocalExperts) -> Tensor:
-        raise ValueError("max_rows_per_pass needs the layer's own forward, and cannot run in stages.")
-
-    def check_agreement(self, device: torch.device, training: bool | None = None) -> None:
-        self.inner.check_agreement(device, training)
-
-    def _deal(self, counts: TokenCounts, num_passes: int, sent: ByteCounter) -> list[AllToAll]:
-        """This rank's traffic in each pass."""
-        rank = self.inner.placement.rank
-        ends = counts.rows.cumsum(0)  # of each source's run, among all the rows for a destination
-        passes = np.arange(num_passes)[:, None]
-
-        def in_each_pass(ends: np.ndarray, sizes: np.ndarray) -> list[list[int]]:
-            """How many of the places from `ends - sizes` up to `ends` have each pass's remainder."""
-            return ((passes - ends + sizes) // num_passes - (passes - ends) // num_passes).tolist()
-
-        send_counts = in_each_pass(ends[rank], counts.rows[rank])
-        receive_counts = in_each_pass(ends[:, rank], counts.rows[:, rank])
-        return [AllToAll(self.group, out, back, sent) for out, back in zip(send_counts, receive_counts, strict=True)]
-
-    def _order_by_pass(self, handle: DispatchHandle, num_passes: int) -> DispatchHandle:
-        """From rows by destination to rows by pass and then by destination."""
-        placement = self.inner.placement
-        sent_so_far = handle.counts.table[: placement.rank + 1, : placement.num_ranks]
-        ends = sent_so_far[-1].cumsum(0)
-        rows = torch.arange(len(handle.row_to_token), dtype=torch.int32, device=ends.device)
-        shift = sent_so_far.sum(0) - ends  # from a row here to its place among all the rows for its destination
-        pass_of_row = (rows + shift[torch.searchsorted(ends, rows, right=True)]) % num_passes
-        new_to_old = pass_of_row.argsort(stable=True)
-        old_to_new = F.pad(torch.empty_like(rows).scatter_(0, new_to_old, rows), (0, 1), value=-1)
-        return handle._replace(row_to_token=handle.row_to_token[new_to_old], slot_to_row=old_to_new[handle.slot_to_row])
+    def _pass(self, size: int, collective: Collective) -> _Pass:
+        return _Pass(size, collective, Quantised(collective, self.inner.backend) if self.quantised else collective)
 
     def _run_earlier(
-        self, passes: list[AllToAll], rows: Tensor, routes: Tensor, experts: LocalExperts, handle: DispatchHandle
+        self, passes: list[_Pass], rows: Tensor, routes: Tensor, experts: LocalExperts, handle: DispatchHandle
     ) -> Tensor:
         """The results that come back for the first `rows` [S, H] and `routes` [S, 2k], which `passes` move."""
 
@@ -115,23 +90,13 @@ class BoundedPasses(Dispatcher[PassesHandle]):
         return _RecomputedPasses.apply(rows, routes, passes, compute, same_draws, anchor, *parameters)
 
 
-def count_passes(counts: TokenCounts, max_rows: int) -> int:
-    """Every rank finds the same number."""
-    for_rows = -(-int(counts.rows.sum(0).max()) // max_rows)
-    if for_rows <= 1:
-        return 1
-    # A popular rank's rows also have more routes each, and Z has a row for each route.
-    routes = counts.routes.sum(0)
-    return max(for_rows, int(np.ceil(routes.max() / max(routes.mean(), max_rows))))
-
-
 class _RecomputedPasses(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
         rows: Tensor,
         routes: Tensor,
-        passes: Sequence[AllToAll],
+        passes: Sequence[_Pass],
         compute: Callable[[Tensor, Tensor], Tensor],
         same_draws: Callable[[], AbstractContextManager],
         anchor: Tensor,
@@ -156,12 +121,15 @@ class _RecomputedPasses(torch.autograd.Function):
 
         def recompute(rows: Tensor, routes: Tensor, grad: Tensor) -> Sequence[Tensor]:
             leaves = [each.requires_grad_() for each, need in zip((rows, routes), needs, strict=True) if need]
-            if not (leaves or ctx.parameters):
-                return []
             with torch.enable_grad(), ctx.autocast:
-                edge = torch.autograd.graph.get_gradient_edge(ctx.compute(rows, routes))  # the output can go
-            _check_leaves(edge.node, [*leaves, *ctx.parameters])
-            grads = torch.autograd.grad([edge], [*leaves, *ctx.parameters], grad, allow_unused=True)
+                output = ctx.compute(rows, routes)  # even with nothing to train here, since it may have collectives
+                if not output.requires_grad:
+                    return []
+                edge = torch.autograd.graph.get_gradient_edge(output)
+            del output
+            wanted = [*leaves, *ctx.parameters]
+            grads = torch.autograd.grad([edge], wanted + _anchors(edge.node, wanted), grad, allow_unused=True)
+            grads = grads[: len(wanted)]
             if any(each is None for each in grads):  # even an idle expert has a gradient
                 raise RuntimeError(_NOT_THEIR_OWN)
             for index, part in enumerate(grads[len(leaves) :]):
@@ -189,38 +157,48 @@ def _without_hooks(parameters: Sequence[Tensor]) -> Iterator[None]:
             table.update(hooks)
 
 
-def _check_leaves(root: Any, known: list[Tensor]) -> None:
-    """A hook on the experts may bring in a tensor that trains, and the earlier passes have no way to its gradient."""
+def _anchors(root: Any, known: list[Tensor]) -> list[Tensor]:
+    """The other leaves of a graph, which only make a rank join its collectives.
+
+    A hook on the experts may bring in one that trains, and the earlier passes have no way to its gradient.
+    """
+    anchors = []
     seen = {root}
     waiting = [root]
     known_ids = set(map(id, known))
     while waiting:
         node = waiting.pop()
-        if hasattr(node, "variable") and node.variable.numel() and id(node.variable) not in known_ids:
-            raise RuntimeError(_NOT_THEIR_OWN)
+        if hasattr(node, "variable") and id(node.variable) not in known_ids:
+            if node.variable.numel():
+                raise RuntimeError(_NOT_THEIR_OWN)
+            anchors.append(node.variable)
         fresh = {each for each, _ in node.next_functions if each is not None} - seen
         seen |= fresh
         waiting += fresh
+    return anchors
 
 
-def _round_trips(passes: Sequence[AllToAll], work: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> list[Tensor]:
-    """Send each pass's rows of `tensors`, apply `work` to what arrives, and return its results to the senders."""
+def _round_trips(passes: Sequence[_Pass], work: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> list[Tensor]:
+    """Send each pass's part of `tensors`, apply `work` to what arrives, and return its results to the senders.
+
+    The tensors are the rows, the routes, and in backward the gradient.
+    """
     starts = _start_each(passes, tensors)
     coming = next(starts)
     results = []
-    for all_to_all in passes:
+    for each in passes:
         received = [wait() for wait in coming]
         coming = next(starts, [])
         # The way back does not overlap the next pass, which would then run beside one more pass's rows.
-        going = [all_to_all.reversed().start(output) for output in work(*received)]
+        going = [each.for_routes.reversed().start(output) for output in work(*received)]
         del received
         results.append([wait() for wait in going])
     return [torch.cat(parts) for parts in zip(*results, strict=True)]
 
 
-def _start_each(passes: Sequence[AllToAll], tensors: Sequence[Tensor]) -> Iterator[list[Wait]]:
+def _start_each(passes: Sequence[_Pass], tensors: Sequence[Tensor]) -> Iterator[list[Wait]]:
     start = 0
-    for all_to_all in passes:
-        end = start + sum(all_to_all.send_counts)
-        yield [all_to_all.start(tensor[start:end]) for tensor in tensors]
-        start = end
+    for size, for_routes, for_rows in passes:
+        ways = zip((for_rows, for_routes, for_rows), tensors, strict=False)
+        yield [collective.start(tensor[start : start + size]) for collective, tensor in ways]
+        start += size

@@ -10,7 +10,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from moekit.distributed.traffic import ByteCounter
 from moekit.router.batch import Routing
-from moekit.token_dispatcher.base import Arrival, Dispatcher, Handle, LocalExperts
+from moekit.token_dispatcher.base import Arrival, Dispatcher, Handle, LocalExperts, Wrapper
+from moekit.token_dispatcher.counts import Counts
 
 
 def my_share(whole: Tensor, mesh: DeviceMesh, dim: int = 0) -> Tensor:
@@ -37,18 +38,15 @@ class SharingHandle(NamedTuple, Generic[Handle]):
     sent: ByteCounter
 
 
-class SharingDispatcher(Dispatcher[SharingHandle[Handle]]):
+class SharingDispatcher(Wrapper[SharingHandle[Handle]]):
     """Each rank of `mesh` sends only its share of the tokens through `inner`, and all get all the results."""
 
     def __init__(self, inner: Dispatcher[Handle], mesh: DeviceMesh) -> None:
-        self.inner = inner
+        super().__init__(inner)
         self.mesh = mesh
-        self.group = inner.group
-        self.traffic = inner.traffic
-        self.counts_length = inner.counts_length
 
     def dispatch(
-        self, tokens: Tensor, routing: Routing, experts: LocalExperts, counts: Tensor | None = None
+        self, tokens: Tensor, routing: Routing, experts: LocalExperts, counts: Counts | None = None
     ) -> tuple[Arrival, SharingHandle[Handle]]:
         sent = self.traffic.counter(experts.module.training)
         own_tokens, own_routing = self._share(tokens, routing)
@@ -63,11 +61,11 @@ class SharingDispatcher(Dispatcher[SharingHandle[Handle]]):
         self._count_gather(handle.sent, handle.num_tokens, share)
         return all_shares(share, self.mesh, handle.num_tokens)
 
-    def count(self, tokens: Tensor, routing: Routing, experts: LocalExperts) -> Tensor:
-        return self.inner.count(*self._share(tokens, routing), experts)
+    def with_loans(self, experts: LocalExperts, handle: SharingHandle[Handle]) -> LocalExperts:
+        return self.inner.with_loans(experts, handle.inner)
 
-    def check_agreement(self, device: torch.device, training: bool | None = None) -> None:
-        self.inner.check_agreement(device, training)
+    def count(self, tokens: Tensor, routing: Routing, experts: LocalExperts, *extra: Tensor) -> Tensor:
+        return self.inner.count(*self._share(tokens, routing), experts, *extra)
 
     def _count_gather(self, sent: ByteCounter, num_tokens: int, share: Tensor) -> None:
         """DTensor pads each share to the length of the longest."""

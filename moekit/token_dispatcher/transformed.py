@@ -11,6 +11,7 @@ from moekit.kernels.dispatch import join_routes
 from moekit.router.batch import Routing
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher, DispatchHandle
 from moekit.token_dispatcher.base import Arrival, Dispatcher, LocalExperts
+from moekit.token_dispatcher.counts import Counts
 from moekit.token_dispatcher.local import LocalDispatcher
 
 
@@ -18,7 +19,10 @@ def for_transforms(dispatcher: Dispatcher) -> Dispatcher:
     if isinstance(dispatcher, AllToAllDispatcher):
         return _Transformed(dispatcher)
     if not isinstance(dispatcher, LocalDispatcher):
-        raise NotImplementedError("torch.func and forward-mode AD cannot go through max_rows_per_pass, or shard's tp.")
+        raise NotImplementedError(
+            "torch.func and forward-mode AD cannot go through max_rows_per_pass, dispatch_dtype, max_rank_load "
+            "or shard's tp."
+        )
     return dispatcher
 
 
@@ -27,7 +31,7 @@ class _Transformed(Dispatcher[DispatchHandle]):
         self.inner = inner
 
     def dispatch(
-        self, tokens: Tensor, routing: Routing, experts: LocalExperts, counts: Tensor | None = None
+        self, tokens: Tensor, routing: Routing, experts: LocalExperts, counts: Counts | None = None
     ) -> tuple[Arrival, DispatchHandle]:
         inner = self.inner
         with eager.outside_transforms(tokens, *routing) as (plain_tokens, *plain_routing):

@@ -9,7 +9,7 @@ import typer
 
 from moekit.cli.bench.results import Result
 from moekit.cli.bench.workloads import PRESETS, Workload, default_dtype, from_preset
-from moekit.cli.options import in_panel
+from moekit.cli.options import DISPATCH_DTYPE, MAX_RANK_LOAD, RANKS_PER_NODE, in_panel
 from moekit.io.console import console
 from moekit.io.messages import RunError, printable
 
@@ -31,6 +31,12 @@ def bench(
     routing: Annotated[Literal["balanced", "skewed"], in_panel("Shape", "skewed favours a few experts.")] = "balanced",
     ep: Annotated[int, in_panel("Ranks", "Local ranks that share the experts.")] = 1,
     limit_devices: Annotated[int | None, in_panel("Ranks", "The most ranks that a token may use.")] = None,
+    ranks_per_node: Annotated[str | None, RANKS_PER_NODE] = None,
+    dispatch_dtype: Annotated[Literal["fp8"] | None, DISPATCH_DTYPE] = None,
+    max_rank_load: Annotated[float | None, MAX_RANK_LOAD] = None,
+    static_dispatch: Annotated[
+        bool, in_panel("Ranks", "Collectives of fixed size, and no host sync.", "--static-dispatch")
+    ] = False,
     device: Annotated[
         Literal["auto", "cpu", "cuda"], in_panel("Ranks", "auto uses GPUs if each rank gets one.")
     ] = "auto",
@@ -65,6 +71,13 @@ def bench(
     from moekit.cli.bench import launch, machine, report
     from moekit.cli.bench.contenders import choose_contenders
 
+    changes["dispatch"] = _dispatch_options(
+        ep,
+        ranks_per_node=int(ranks_per_node) if ranks_per_node and ranks_per_node.isdecimal() else ranks_per_node,
+        dispatch_dtype=dispatch_dtype,
+        max_rank_load=max_rank_load,
+        static_dispatch=static_dispatch,
+    )
     chosen = machine.choose_device(device, ep)
     if graphs and chosen != "cuda":
         raise RunError("--graphs needs a GPU for each rank, and this run is on the CPU.")
@@ -113,6 +126,22 @@ def _check_numbers(counts: dict[str, int | None], seconds: float) -> None:
             raise RunError(f"--{name.replace('_', '-')} is {count}, and must be 1 or more.")
     if not 0 <= seconds < math.inf:
         raise RunError(f"--seconds is {seconds}, and must be a finite number, 0 or more.")
+
+
+def _dispatch_options(ep: int, **given: Any) -> dict[str, Any]:
+    from moekit.config import DispatchOptions
+    from moekit.distributed.nodes import check_nodes
+
+    try:
+        options = DispatchOptions(**given).switched_on()
+        check_nodes(ep, given["ranks_per_node"])
+    except ValueError as error:
+        raise RunError(str(error)) from None
+    if options and ep == 1:
+        raise RunError(
+            f"--{next(iter(options)).replace('_', '-')} needs --ep 2 or more: with one rank, nothing travels."
+        )
+    return options
 
 
 def _check_outputs(json: Path | None, chart: Path | None) -> None:

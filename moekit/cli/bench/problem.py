@@ -6,6 +6,7 @@ from torch import Tensor
 from moekit.cli.bench.ranks import Rank
 from moekit.cli.bench.routing import margins
 from moekit.cli.bench.workloads import Workload
+from moekit.kernels import fp8
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _LEAST_MARGIN = 1e-4  # logits are about 1, and their fp32 rounding errors about 1e-6
@@ -34,7 +35,7 @@ class Problem:
 
         self._generator.manual_seed(1 + workload.experts + rank.index)
         self.x = self._draw_tokens()  # [T, H]
-        self.dy = self._normal(workload.tokens, hidden)
+        self.dy = self._as_sent(self._normal(workload.tokens, hidden))
 
     def draw_expert(self, expert: int) -> tuple[Tensor, Tensor]:
         """An expert's two weights, which depend only on its global id, so that any rank can draw them."""
@@ -59,11 +60,18 @@ class Problem:
         for _ in range(100):
             x[unsettled] = self._normal(len(unsettled), x.shape[1])
             x[:, 0] = 1
+            x = self._as_sent(x)
             logits = x[unsettled].float() @ self.router.float().T
             unsettled = unsettled[margins(logits, self.workload) < _LEAST_MARGIN]
             if not len(unsettled):
                 return x
         raise ValueError(f"a hidden size of {x.shape[1]} is too small to tell {len(self.router)} experts apart")
+
+    def _as_sent(self, rows: Tensor) -> Tensor:
+        """For FP8 dispatch the rows are rounded beforehand, so that all contenders have one right answer."""
+        if not self.workload.dispatch.get("dispatch_dtype"):
+            return rows
+        return fp8.restore_rows(fp8.quantise_rows(rows, None), rows.shape[1], rows.dtype)
 
     def _normal(self, *shape: int, std: float = 1.0) -> Tensor:
         return torch.empty(shape, device=self.device).normal_(0, std, generator=self._generator).to(self.dtype)

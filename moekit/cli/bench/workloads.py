@@ -1,6 +1,6 @@
 """What is measured: a layer's shape, its routing and its ranks. This module does not import torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from moekit.io.messages import RunError
@@ -24,6 +24,7 @@ class Workload:
     ep: int = 1
     groups: int = 1  # equal runs of consecutive experts
     kept_groups: int = 1  # the most groups that a token may use
+    dispatch: dict[str, Any] = field(default_factory=dict, hash=False)  # options of moekit's dispatcher
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -82,7 +83,8 @@ class Workload:
         shape = f"T={self.tokens} H={self.hidden_size} F={self.expert_size} E={self.experts} k={self.top_k}"
         limit = f", {self.kept_groups} of {self.groups} groups" if self.limited else ""
         ranks = f", EP={self.ep}" if self.ep > 1 else ""
-        return f"{self.name}: {shape}{limit}{ranks}, {self.dtype}, {self.routing}"
+        options = "".join(f", {name}={value}" for name, value in self.dispatch.items())
+        return f"{self.name}: {shape}{limit}{ranks}, {self.dtype}, {self.routing}{options}"
 
 
 @dataclass(frozen=True)

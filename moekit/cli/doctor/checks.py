@@ -11,7 +11,16 @@ from moekit.cli.doctor import exchange, layer, precision
 from moekit.cli.doctor.problems import BF16, FP16, FP32, NotRun, require
 from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels.activations import Activation
-from moekit.kernels.cases import Case, DispatchCase, ExpertsCase, RoutingCase, RowsCase, SortingCase, TotalsCase
+from moekit.kernels.cases import (
+    Case,
+    DispatchCase,
+    ExpertsCase,
+    Fp8Case,
+    RoutingCase,
+    RowsCase,
+    SortingCase,
+    TotalsCase,
+)
 from moekit.kernels.routing import TopKRule
 from moekit.kernels.triton.tiles import default_tiling
 
@@ -30,7 +39,7 @@ def all_checks(device: torch.device) -> dict[str, Check]:
             RoutingCase(BF16, 64, TopKRule(8)),
             RoutingCase(FP32, 160, TopKRule(6, True, 2.5, True, 8, 3, 2), True),
         ],
-        "sort, pack and combine": [SortingCase(torch.int64), RowsCase(BF16, hidden, 4)],
+        "sort, pack and combine": [SortingCase(torch.int64), RowsCase(BF16, hidden, 4), Fp8Case(BF16, hidden + 130)],
         "bf16 experts": _both_ways(ExpertsCase(BF16, hidden, width, k=4)),
         "fp16 per-expert tensors, biases, main_grad": _both_ways(as_megatron),
         "fp32 experts": _both_ways(ExpertsCase(FP32, hidden, width, activation=Activation("squared_relu", False))),

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from moekit.cli.options import in_panel
+from moekit.cli.options import DISPATCH_DTYPE, MAX_RANK_LOAD, RANKS_PER_NODE, in_panel
 from moekit.cli.report import report
 from moekit.cli.signals import Stopped
 from moekit.cli.train.corpus import MAX_VOCAB_SIZE
@@ -19,6 +19,7 @@ from moekit.io.console import console
 from moekit.io.messages import RunError, printable
 from moekit.io.run_folder import METRICS_FILE
 
+_SHORT_FOR_SET = ("ranks_per_node", "dispatch_dtype", "max_rank_load")
 _MAX_SAMPLE_TOKENS = 2**20  # each takes a forward pass, and nothing shows until the last
 
 
@@ -67,7 +68,7 @@ def train(
         list[str] | None,
         in_panel(
             "Model",
-            "Any TransformerConfig field. Repeatable; outranks the flags.",
+            "Any TransformerConfig field, or option of the dispatcher. Repeatable; outranks the flags.",
             "--set",
             metavar="NAME=VALUE",
         ),
@@ -78,6 +79,9 @@ def train(
     ] = None,
     tp: Annotated[int, in_panel("Ranks", "Ranks that split each matrix, and the sequence between them.", min=1)] = 1,
     pp: Annotated[int, in_panel("Ranks", "Pipeline stages.", min=1)] = 1,
+    ranks_per_node: Annotated[str | None, RANKS_PER_NODE] = None,
+    dispatch_dtype: Annotated[Literal["fp8"] | None, DISPATCH_DTYPE] = None,
+    max_rank_load: Annotated[float | None, MAX_RANK_LOAD] = None,
     nproc: Annotated[
         int | None,
         in_panel("Ranks", "Ranks to start: a multiple of --ep × --tp × --pp.", min=1, show_default="that product"),
@@ -94,11 +98,12 @@ def train(
     if not math.isfinite(lr + aux_loss + z_loss):
         raise RunError("--lr, --aux-loss and --z-loss must be finite numbers.")
     folder = out or Path("runs") / time.strftime("%Y%m%d-%H%M%S")
-    flags.update(out=folder, overrides=tuple(overrides or ()))
+    shorthands = [f"{name}={value}" for name in _SHORT_FOR_SET if (value := flags.pop(name)) is not None]
+    flags.update(out=folder, overrides=(*shorthands, *(overrides or ())))
     settings = Settings(**flags)
     if resume:
         given = [name for name in flags if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"]
-        settings = resumed_settings(settings, given)
+        settings = resumed_settings(settings, given + ["overrides"] * bool(shorthands))
     try:
         if run(settings):
             report(folder)

@@ -12,7 +12,8 @@ from moekit.cli.train.fields import config_fields
 from moekit.cli.train.layout import FIELDS, Layout, choose_layout
 from moekit.cli.train.overrides import parse_overrides
 from moekit.cli.train.settings import Settings
-from moekit.config import MoEConfig, check_config
+from moekit.config import DispatchOptions, MoEConfig, check_config
+from moekit.distributed.nodes import check_nodes
 from moekit.io.messages import RunError, quietly
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ class Job:
     device: str  # "cpu" or "cuda"
     layout: Layout
     micro_batch_size: int
+    dispatch: DispatchOptions = dataclasses.field(default_factory=DispatchOptions)
     steps_done: int = 0  # by the checkpoint to start from
     seconds_spent: float = 0.0  # on those
     description: dict[str, Any] = dataclasses.field(default_factory=dict)  # for run.json, once the folder is claimed
@@ -84,9 +86,10 @@ def plan_job(settings: Settings, corpus: Corpus, world_size: int | None = None) 
     layout = choose_layout(
         {name: overrides.pop(name, flags[name]) for name in FIELDS}, settings.nproc, world_size, gpus
     )
+    dispatch = _dispatch_options(settings, layout, overrides)
     fields = config_fields(settings, layout, overrides)
     ep = layout.ep
-    job = Job(settings, corpus, fields, device, layout, _micro_batch_size(settings, layout.dp))
+    job = Job(settings, corpus, fields, device, layout, _micro_batch_size(settings, layout.dp), dispatch)
 
     try:
         # moekit's checks go first: they are quicker, and some of Megatron's assertions say nothing.
@@ -96,6 +99,19 @@ def plan_job(settings: Settings, corpus: Corpus, world_size: int | None = None) 
     except Exception as error:  # TransformerConfig raises many kinds
         raise RunError(str(error) or f"Megatron refuses these options ({type(error).__name__}).") from None
     return job
+
+
+def _dispatch_options(settings: Settings, layout: Layout, overrides: dict[str, Any]) -> DispatchOptions:
+    """It takes them out of `overrides`."""
+    names = [field.name for field in dataclasses.fields(DispatchOptions) if field.name in overrides]
+    try:
+        options = DispatchOptions(**{name: overrides.pop(name) for name in names})
+        check_nodes(layout.ep * layout.expert_tp, options.ranks_per_node)
+    except ValueError as error:
+        raise RunError(str(error)) from None
+    if settings.layer == "stock" and (switched_on := options.switched_on()):
+        raise RunError(f"{next(iter(switched_on))} is an option of moekit's layer, and not of --layer stock.")
+    return options
 
 
 def _micro_batch_size(settings: Settings, ranks: int) -> int:

@@ -27,7 +27,8 @@ def build_model(job: Job, config: TransformerConfig) -> GPTModel:
     if config.normalization == "RMSNorm":
         stock_spec.layer_norm = WrappedTorchNorm  # where Apex is installed, Megatron may choose its LayerNorm
     experts = GroupedMLP if config.moe_grouped_gemm else SequentialMLP
-    spec = replace_moe(stock_spec, MoESubmodules(backend=settings.backend, as_stock=True), lambda _: experts)
+    options = MoESubmodules(backend=settings.backend, as_stock=True, **vars(job.dispatch))
+    spec = replace_moe(stock_spec, options, lambda _: experts)
 
     stage = parallel_state.get_pipeline_model_parallel_rank()
     tp = job.layout.tp

@@ -1,4 +1,4 @@
-"""`--set name=value`: any field of Megatron's `TransformerConfig`, read by the field's own type."""
+"""`--set name=value`: any field of Megatron's `TransformerConfig` or of `DispatchOptions`, read by its own type."""
 
 import ast
 import collections.abc
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from moekit.config import DispatchOptions
 from moekit.io.messages import RunError, quietly
 from moekit.kernels.activations import squared_relu
 
@@ -31,6 +32,7 @@ def _parse(assignment: str) -> tuple[str, Any]:
     with quietly():
         from megatron.core.transformer import TransformerConfig
     hints = {field.name: field.type for field in dataclasses.fields(TransformerConfig) if field.init}
+    hints |= {field.name: field.type for field in dataclasses.fields(DispatchOptions)}
     return parse_assignment(assignment, hints, "TransformerConfig has no such field.")
 
 

@@ -6,12 +6,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moekit.kernels import dispatch, permutation, routing, totals
-from moekit.kernels.cases import Case, DispatchCase, ExpertsCase, RoutingCase, RowsCase, SortingCase, TotalsCase
+from moekit.kernels import dispatch, fp8, permutation, routing, totals
+from moekit.kernels.cases import (
+    Case,
+    DispatchCase,
+    ExpertsCase,
+    Fp8Case,
+    RoutingCase,
+    RowsCase,
+    SortingCase,
+    TotalsCase,
+)
 from moekit.kernels.comparison import ROUNDING, compare
 from moekit.kernels.low_rank import Adapter, Gemms
 from moekit.kernels.operands import Call, ExpertWeights, PerExpert
 from moekit.kernels.triton import dispatch as dispatch_kernels
+from moekit.kernels.triton import fp8 as fp8_kernels
 from moekit.kernels.triton import route, rows, sort, tiles
 from moekit.kernels.triton import totals as totals_kernels
 from moekit.kernels.triton.down_backward import down_backward, down_backward_in_torch
@@ -56,6 +66,8 @@ def pairs(case: Case, device: torch.device) -> Iterator[Pair]:
         yield from _routing(case, draw)
     elif isinstance(case, RowsCase):
         yield from _rows(case, draw)
+    elif isinstance(case, Fp8Case):
+        yield from _fp8(case, draw)
     elif isinstance(case, DispatchCase):
         yield from _dispatch(case, draw)
     elif isinstance(case, TotalsCase):
@@ -113,6 +125,14 @@ def _rows(case: RowsCase, draw: _Draw, gather: bool = True) -> Iterator[Pair]:
     yield pair._replace(rounding=ROUNDING[case.dtype])
     if gather:
         yield _pair("gather", rows.gather_rows, permutation.gather_rows, values, draw.integers(29, 37).int())
+
+
+def _fp8(case: Fp8Case, draw: _Draw) -> Iterator[Pair]:
+    tokens = draw.normal(case.dtype, 29, case.width) * (draw.integers(12, 29, case.width) - 10).exp2().to(case.dtype)
+    row_to_token = draw.integers(29, 37).int() if case.gathers else None
+    yield _pair("quantise", fp8_kernels.quantise_rows, fp8.quantise_rows, tokens, row_to_token)
+    packed = fp8.quantise_rows(tokens, row_to_token)
+    yield _pair("restore", fp8_kernels.restore_rows, fp8.restore_rows, packed, case.width, case.dtype)
 
 
 def _dispatch(case: DispatchCase, draw: _Draw) -> Iterator[Pair]:

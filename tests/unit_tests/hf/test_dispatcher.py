@@ -25,9 +25,9 @@ def save(family, folder, **options):
     tiny_model(family, **options).save_pretrained(folder, save_original_format=False)  # which loads faster
 
 
-def load(folder, experts="moekit", dispatcher="moekit", layout=ONE_BATCH, dtype=torch.float32):
+def load(folder, experts="moekit", dispatcher="moekit", layout=ONE_BATCH, dtype=torch.float32, **dispatch):
     """The model at EP=2, and the same on this rank alone."""
-    register()
+    register(**dispatch)
     os.environ["LOCAL_RANK"] = str(dist.get_rank())
     config = DistributedConfig(ep_size=2, ep_implementation=dispatcher, **layout)
     options = {"experts_implementation": experts, "distributed_config": config}
@@ -40,8 +40,8 @@ def whole(tensor):
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def _train(folder, experts, dispatcher, layout):
-    spread, alone = load(folder, experts, dispatcher, layout)
+def _train(folder, experts, dispatcher, layout, **dispatch):
+    spread, alone = load(folder, experts, dispatcher, layout, **dispatch)
     assert {each.num_experts for name, each in spread.named_modules() if name.endswith(".experts")} == {EXPERTS // 2}
     torch.manual_seed(0)
     text = some_text(2 if layout == OWN_BATCHES else 1)  # seven tokens do not split evenly
@@ -67,6 +67,12 @@ def _train(folder, experts, dispatcher, layout):
 def test_logits_and_gradients(family, experts, dispatcher, layout, tmp_path):
     save(family, tmp_path)
     run_on(2, _train, tmp_path, experts, dispatcher, layout)
+
+
+@pytest.mark.parametrize(("family", "layout"), [("gpt_oss", OWN_BATCHES), ("qwen3_moe", ONE_BATCH)])
+def test_lending(family, layout, tmp_path):
+    save(family, tmp_path)
+    run_on(2, _train, tmp_path, "moekit", "moekit", layout, max_rank_load=1.0, ranks_per_node="auto")
 
 
 def first_experts(model):
@@ -106,6 +112,10 @@ def _count_bytes(folder):
         rows = sent_bytes(lambda: experts.forward(x, elsewhere, weights)) / x.nbytes
         with pytest.raises(ValueError, match=f"between 0 and {EXPERTS - 1}"):
             experts.forward(x, elsewhere + EXPERTS, weights)
+        quantised = first_experts(load(folder, layout=OWN_BATCHES, dispatch_dtype="fp8")[0])
+        assert sent_bytes(lambda: quantised.forward(x, elsewhere, weights)) / x.nbytes < rows - 0.5
+        with pytest.raises(ValueError, match="max_rank_load can lend only moekit's experts"):
+            first_experts(load(folder, "eager", max_rank_load=1.0)[0]).forward(x, elsewhere, weights)
     assert 2 < rows < 2.25  # there and back, with the routes and the counts. A copy for each expert would make 2·K
 
 

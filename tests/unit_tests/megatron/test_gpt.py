@@ -11,6 +11,7 @@ from megatron.core.tensor_parallel import RowParallelLinear
 
 import moekit
 from moekit.megatron.compat import IS_NEW
+from moekit.token_dispatcher.loans import Loans
 from tests.megatron_setup import SEQUENCE, Training, build_gpt, count_calls, make_config, slow_paths, start
 from tests.ranks import run_on
 from tests.tensors import assert_near
@@ -89,16 +90,42 @@ def test_passes_and_stocks_parts_in_small_buckets(swap):
     run_on(4, _three_steps, 2, 1, DEEPSEEK, SMALL_BUCKETS, fusion="experts" not in swap, **swap)
 
 
-def _overlapped(delay, swap, **fields):
+SCALE = {"ranks_per_node": 2, "max_rank_load": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "ep", "layout", "fields", "fusion", "swap"),
+    [
+        (4, 4, {}, DEEPSEEK | FULL_RECOMPUTE, True, SCALE),
+        (4, 2, {}, {"add_bias_linear": True}, False, {"max_rank_load": 1.0}),
+        (4, 2, {}, DEEPSEEK, True, {"max_rank_load": 1.0, "max_rows_per_pass": 9}),
+        (4, 2, {"etp": 2}, DEEPSEEK, True, SCALE),
+        pytest.param(8, 4, {}, DEEPSEEK, True, SCALE, marks=pytest.mark.exhaustive),
+    ],
+    ids=["recompute", "linear biases", "passes", "expert tp", "two replicas"],
+)
+def test_two_levels_and_lending_in_small_buckets(ranks, ep, layout, fields, fusion, swap):
+    assert all(run_on(ranks, _copies_made_in, _three_steps, ep, 1, fields, SMALL_BUCKETS, fusion, layout, **swap))
+
+
+def _copies_made_in(function, *args, **kwargs):
+    with patch.object(Loans, "compute", autospec=True, side_effect=Loans.compute) as lent:
+        function(*args, **kwargs)
+    return lent.call_count
+
+
+def _overlapped(delay, swap, ep=2, **fields):
     """The gradients of the plain schedule, and of the one that overlaps two micro-batches' stages.
 
     Returns how often the parts of a layer ran under the second, for each micro-batch.
     """
     results = []
     for overlaps in (False, True):
-        start(2)
+        start(ep)
         gpt = build_gpt(
-            make_config(2, **FIELDS | DEEPSEEK | BF16 | fields, overlap_moe_expert_parallel_comm=overlaps), True, **swap
+            make_config(ep, **FIELDS | DEEPSEEK | BF16 | fields, overlap_moe_expert_parallel_comm=overlaps),
+            True,
+            **swap,
         )
         gpt.config.delay_wgrad_compute = overlaps and delay  # only now, since the check wants Transformer Engine
         calls = count_calls(gpt)
@@ -114,6 +141,12 @@ def _overlapped(delay, swap, **fields):
 @pytest.mark.parametrize("delay", [False, True])
 def test_megatrons_overlap_schedule(delay, swap):
     assert run_on(2, _overlapped, delay, swap) == [{"router": 1, "shared_experts": 1}] * 2
+
+
+@pytest.mark.parametrize(("delay", "dtype", "layers"), [(False, None, 2), (True, None, 2), (True, "fp8", 1)])
+def test_the_overlap_schedule_with_all_that_scales(delay, dtype, layers):
+    """Below a layer, the schedules' gradients differ in their last bit, which FP8's rounding would magnify."""
+    assert all(run_on(4, _copies_made_in, _overlapped, delay, SCALE | {"dispatch_dtype": dtype}, 4, num_layers=layers))
 
 
 def test_the_overlap_schedules_own_recompute_counts_once():

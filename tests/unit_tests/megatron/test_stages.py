@@ -33,8 +33,8 @@ def stages(layer, x):
     yield layer.postprocess(output, shared)
 
 
-def _interleaved(ep, kind, fields, delay):
-    layer, _ = both_layers(ep, BASE | fields, kind)
+def _interleaved(ep, kind, fields, delay, **swap):
+    layer, _ = both_layers(ep, BASE | fields, kind, **swap)
     batches = [randn(length, 2, 16, grad=True) for length in (5, 3)]
 
     def results(outputs, finish=lambda: None):
@@ -49,7 +49,7 @@ def _interleaved(ep, kind, fields, delay):
 
     def finish():
         weights = [each for name, each in layer.experts.named_parameters() if "weight" in name]
-        assert all((weight.grad is None) == delay for weight in weights)
+        assert swap or all((weight.grad is None) == delay for weight in weights)
         for _ in batches:
             layer.backward_dw(routed_experts=True, shared_experts=False)
 
@@ -71,6 +71,10 @@ def _interleaved(ep, kind, fields, delay):
 )
 def test_two_interleaved_micro_batches_give_forwards_gradients(ep, kind, fields, delay):
     run_on(ep, _interleaved, ep, kind, fields, delay)
+
+
+def test_lent_experts_gradients_wait_for_the_delayed_ones():
+    run_on(2, _interleaved, 2, "cpu", {"add_bias_linear": True}, True, max_rank_load=1.0)
 
 
 def _as_if_replayed(ep, fields):
@@ -165,11 +169,13 @@ def test_a_stage_after_dispatch_takes_detached_tensors_and_refuses_copies():
 
 
 def _with_passes():
-    layer, _ = both_layers(1, BASE, max_rows_per_pass=4)
-    x = randn(5, 2, 16)
-    with pytest.raises(ValueError, match="max_rows_per_pass needs the layer's own forward"):
-        layer.preprocess(x, *layer.route(x))
+    layer, _ = both_layers(2, BASE, max_rows_per_pass=4, max_rank_load=1.0)
+    x = randn(5, 2, 16, grad=True)
+    results = []
+    for y in (list(stages(layer, x))[-1], both_layers(2, BASE)[0](x)[0]):
+        results.append({"y": y, "dx": torch.autograd.grad(y.square().sum(), x)[0]})
+    assert_near(*results)
 
 
-def test_bounded_passes_are_refused_in_stages():
-    run_on(1, _with_passes)
+def test_bounded_passes_and_lending_in_stages():
+    run_on(2, _with_passes)

@@ -62,6 +62,17 @@ def test_options_of_converted_layers(sizes, kind):
     assert_matches(sizes, "BloomForCausalLM", 2, model={"moefy": CONVERSIONS[kind]}, sequence_parallel="tp" in sizes)
 
 
+@pytest.mark.parametrize(
+    ("name", "sizes", "model"),
+    [
+        ("MixtralForCausalLM", {"ep": 2, "tp": 2}, {}),
+        ("BloomForCausalLM", {"ep": 4}, {"moefy": {"max_rows_per_pass": 20}}),
+    ],
+)
+def test_two_levels_and_lending(name, sizes, model):
+    assert_matches(sizes, name, model=model, prepare=recompute, ranks_per_node=2, max_rank_load=1.0)
+
+
 def test_a_stage_with_no_experts_and_a_head_with_no_balance_loss():
     assert_matches({"pp": 2, "ep": 2}, "Qwen3MoeForCausalLM", 2, model={"mlp_only_layers": [2]})
     assert_matches({"pp": 2, "ep": 2}, "MixtralForTokenClassification", 2, model={"classifier_dropout": 0.0})

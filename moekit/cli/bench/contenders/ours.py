@@ -23,7 +23,7 @@ class MoekitLayer(Layer):
             _try_backend(problem, backend)
         except ValueError as error:
             raise Unavailable(error) from None
-        self.module = _build(problem, backend, problem.rank.group, **changes)
+        self.module = _build(problem, backend, problem.rank.group, **problem.workload.dispatch | changes)
 
     def gradients(self) -> Gradients:
         router = self.module.router

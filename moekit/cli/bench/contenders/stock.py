@@ -104,7 +104,7 @@ class Swapped(Sequential):
     """The same spec after `swap_moe`: moekit as Megatron's layer, with a tensor per expert."""
 
     def _adapt(self, spec: Any) -> Any:
-        return require("moekit.megatron", "megatron-core").swap_moe(spec)
+        return require("moekit.megatron", "megatron-core").swap_moe(spec, **self.problem.workload.dispatch)
 
 
 class TransformerEngine(_TensorPerExpert):

@@ -25,7 +25,7 @@ from moekit.kernels.activations import Activation
 from moekit.kernels.low_rank import Adapters
 from moekit.kernels.operands import Call, ExpertWeights, Needs
 from moekit.kernels.routing import TopKGradients, TopKRule
-from moekit.kernels.triton import choice, dispatch, experts, route, rows, sort, tiles, totals
+from moekit.kernels.triton import choice, dispatch, experts, fp8, route, rows, sort, tiles, totals
 from moekit.kernels.triton.candidates import all_candidates
 from moekit.kernels.triton.portable import compiling_in_parallel
 
@@ -98,6 +98,8 @@ def run_bookkeeping(tokens):
     dispatch.count_by_owner(ids, placement)
     dispatch.distinct_owners(ids, placement)
     dispatch.split_routes(torch.empty(tokens, 16), placement)
+    for dtype, row_to_token in ((torch.bfloat16, ids[:, 0].int()), (torch.float16, None)):
+        fp8.restore_rows(fp8.quantise_rows(torch.empty(tokens, 1536, dtype=dtype), row_to_token), 1536, dtype)
     counts = torch.empty(128, dtype=torch.int64)
     sums = (torch.empty(130, dtype=torch.int64), torch.empty(2, dtype=torch.float64))
     totals.add_to_totals(*sums, counts, counts, tokens, 8, [torch.empty(())] * 2)

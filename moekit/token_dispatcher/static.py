@@ -1,0 +1,69 @@
+"""Dispatch with fixed sizes and no host sync, so that a CUDA graph can capture the whole layer.
+
+A token goes to a rank at most once, so T rows for each pair of ranks always suffice, and nothing is dropped. Here every
+token goes to every rank, which computes only the routes that are its own.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moekit.distributed.traffic import ByteCounter
+from moekit.kernels import eager
+from moekit.router.batch import Routing
+from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
+from moekit.token_dispatcher.base import LocalExperts
+from moekit.token_dispatcher.counts import CallForm, Counts, NeedsGrad, TokenCounts
+from moekit.token_dispatcher.two_level import TwoLevelDispatcher
+
+_SAME_CALLS = "With static_dispatch, all ranks that share the experts must pass as many tokens, in the same dtype"
+
+
+class StaticDispatcher(AllToAllDispatcher):
+    """The counts depend only on the form of a call, so the host reads them once for each form.
+
+    After that they still travel, and the device compares them with the first.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._known: dict[tuple, TokenCounts] = {}
+
+    def destinations(self, expert_ids: Tensor) -> Tensor:
+        return torch.arange(self.placement.num_ranks, device=expert_ids.device).repeat(len(expert_ids), 1)
+
+    def for_each_rank(self, tokens: Tensor, routing: Routing) -> tuple[Tensor, ...]:
+        rows = tokens.new_full((self.placement.num_ranks,), len(tokens), dtype=torch.int64)
+        return rows, rows * routing.expert_ids.shape[1]
+
+    def needs_grad(self, tokens: Tensor, routing: Routing, experts: LocalExperts) -> int:
+        """No rank can hear in time what the others need."""
+        return (NeedsGrad.TOKENS | NeedsGrad.WEIGHTS) * torch.is_grad_enabled()
+
+    def read(self, tokens: Tensor, routing: Routing, counts: Counts, sent: ByteCounter) -> TokenCounts:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.read)(tokens, routing, counts, sent)
+        assert isinstance(counts, Tensor)
+        form = CallForm.of(tokens, routing), len(tokens), tokens.device
+        if known := self._known.get(form):
+            sent.add_rows(len(known.table) - 1, known.table)
+            torch._assert_async((counts.view_as(known.table) == known.table).all(), f"{_SAME_CALLS} and grad mode.")
+            return known
+        if eager.is_capturing(tokens.device):
+            raise RuntimeError("Before it is captured, a layer with static_dispatch needs one call of the same shape.")
+        table = counts.view(self.placement.num_ranks, -1)
+        if len(set(sizes := table[:, 0].tolist())) > 1:
+            raise ValueError(f"{_SAME_CALLS}, but they have {sizes}. Pad them, and pass a padding mask.")
+        if len(set(table[:, -1].tolist())) > 1:  # not all ranks are here to be asked for the details
+            raise ValueError(f"{_SAME_CALLS} and grad mode, and with the same config. This rank has {form[0]}.")
+        self._known[form] = super().read(tokens, routing, counts.clone(), sent)
+        return self._known[form]
+
+    def count(self, tokens: Tensor, routing: Routing, experts: LocalExperts, *extra: Tensor) -> Tensor:
+        self.check_agreement(tokens.device)
+        return super().count(tokens, routing, experts, *extra)
+
+
+class StaticTwoLevelDispatcher(StaticDispatcher, TwoLevelDispatcher):
+    """Every token goes to every node once, and there to every rank."""
