@@ -129,8 +129,11 @@ def _overlapped(delay, swap, ep=2, **fields):
         )
         gpt.config.delay_wgrad_compute = overlaps and delay  # only now, since the check wants Transformer Engine
         calls = count_calls(gpt)
-        with patch.object(RowParallelLinear, "backward_dw", lambda self: None, create=True):  # which 0.16.1 lacks
-            Training(gpt).backward(0, micro_batches=3)
+        for module in gpt.modules():
+            if isinstance(module, RowParallelLinear) and not (IS_NEW or module.is_expert):
+                module.backward_dw = lambda: None  # which 0.16.1 lacks
+        Training(gpt).backward(0, micro_batches=3)
+        assert slow_paths() == []
         results.append({name: each.main_grad.cpu() for name, each in gpt.named_parameters()})
         assert {int(each.tokens_per_expert.sum()) for each in moekit.collect_stats(gpt)} == {3 * 2 * SEQUENCE * 2}
     assert_near(*results, torch.bfloat16)
