@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from moekit.config import ROUTER_DTYPES
 from moekit.distributed import seeds
+from moekit.kernels import eager
 from moekit.kernels.permutation_ops import permute, sort_slots, unpermute
 
 
@@ -16,6 +17,11 @@ def run_stock_experts(
     experts: nn.Module, count: int, backend: str, x: Tensor, ids: Tensor, weights: Tensor, num_routes: int | None = None
 ) -> Tensor:
     """As `GroupedMLP.forward`, for a module of `count` experts. It needs their loads on the host, which is a sync."""
+    if eager.is_capturing(x.device):
+        raise RuntimeError(
+            "A CUDA graph cannot capture experts that are Megatron's own, or that have a hook, a patch or a wrapper, "
+            "behind moekit's dispatcher. Capture only moe_router and moe_preprocess."
+        )
     permutation = sort_slots(ids, count, backend)
     loads = permutation.group_sizes().long().cpu()
     permutation = permutation._replace(row_to_slot=permutation.row_to_slot[: int(loads.sum())])

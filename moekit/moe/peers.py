@@ -57,7 +57,7 @@ class Audit:
         """`copied` are the parts that every rank holds whole, by name."""
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.__call__)(copied, experts)
-        if is_recompute() or eager.is_transformed():
+        if is_recompute() or eager.is_transformed() or eager.is_capturing(next(experts.parameters()).device):
             return
         self._calls += 1
         if self._calls & (self._calls - 1):

@@ -57,12 +57,17 @@ class StaticDispatcher(AllToAllDispatcher):
             raise ValueError(f"{_SAME_CALLS}, but they have {sizes}. Pad them, and pass a padding mask.")
         if len(set(table[:, -1].tolist())) > 1:  # not all ranks are here to be asked for the details
             raise ValueError(f"{_SAME_CALLS} and grad mode, and with the same config. This rank has {form[0]}.")
+        self.traffic.move_to(tokens.device)
         self._known[form] = super().read(tokens, routing, counts.clone(), sent)
         return self._known[form]
 
     def count(self, tokens: Tensor, routing: Routing, experts: LocalExperts, *extra: Tensor) -> Tensor:
         self.check_agreement(tokens.device)
         return super().count(tokens, routing, experts, *extra)
+
+    def check_agreement(self, device: torch.device, training: bool | None = None) -> None:
+        """Only in the first call, since it takes a host sync."""
+        super().check_agreement(device)
 
 
 class StaticTwoLevelDispatcher(StaticDispatcher, TwoLevelDispatcher):

@@ -1,0 +1,101 @@
+"""`static_dispatch`: the whole layer, forward and backward, replayed from one capture."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import moekit
+from tests.ranks import device, run_on
+from tests.recorded_graphs import HostRead, graphs
+from tests.tensors import assert_near, gradients, randn
+from tests.unit_tests.token_dispatcher.test_scale import layer_with
+
+TOKENS = 6
+ROUTER = {
+    "moe_router_score_function": "sigmoid",
+    "moe_router_enable_expert_bias": True,
+    "moe_router_load_balancing_type": ["aux_loss", "global_aux_loss"],
+    "moe_aux_loss_coeff": [0.1, 0.2],
+    "moe_z_loss_coeff": 0.01,
+}
+
+
+def step(layer, x, padding, dy):
+    layer.zero_grad()
+    x.grad = None
+    y = layer(x, padding)
+    y.backward(dy)
+    return {"y": y, "dx": x.grad, **gradients(layer)}
+
+
+def draw(seed):
+    torch.manual_seed(10 * seed + dist.get_rank())
+    return randn(TOKENS, 6, grad=True), randn(TOKENS) > 1, randn(TOKENS, 6)
+
+
+def logs(layer):
+    (stats,) = moekit.collect_stats(layer)
+    load = layer.router.local_tokens_per_expert
+    return {"counts": stats.tokens_per_expert, "aux": stats.aux_loss, "z": stats.z_loss, "load": load}, stats.bytes_sent
+
+
+def _replays(options):
+    layer, eager_static = (layer_with(**ROUTER | options, static_dispatch=True) for _ in range(2))
+    dynamic = layer_with(**ROUTER | options)
+    inputs = draw(0)
+    for each in (layer, eager_static, dynamic):
+        step(each, *draw(0))
+    with graphs():
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            outputs = step(layer, *inputs)
+    for seed in (1, 2, 3):
+        for each in (layer, eager_static, dynamic):
+            each.router.expert_bias[:3] = 9 * (seed == 2)  # then every token goes to rank 0
+        for buffer, values in zip(inputs, draw(seed), strict=True):
+            buffer.data.copy_(values)
+        graph.replay()
+        step(eager_static, *draw(seed))
+        assert_near(outputs, step(dynamic, *draw(seed)))
+    actual, sent = logs(layer)
+    assert_near(actual, logs(dynamic)[0])
+    assert sent == logs(eager_static)[1]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "options"), [(1, {}), (4, {}), (4, {"ranks_per_node": 2, "dispatch_dtype": "fp8"})], ids=str
+)
+def test_one_capture_serves_any_routing(ranks, options):
+    run_on(ranks, _replays, options)
+
+
+def _without_it():
+    layer = layer_with()
+    step(layer, *draw(0))
+    inputs = draw(1)
+    refusal = HostRead if device().type == "cpu" else RuntimeError
+    with graphs(), pytest.raises(refusal), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        step(layer, *inputs)
+
+
+def test_the_plain_dispatcher_cannot_be_captured():
+    run_on(4, _without_it)
+
+
+def _refusals():
+    rank = dist.get_rank()
+    layer = layer_with(static_dispatch=True)
+    with pytest.raises(ValueError, match=r"must pass as many tokens.* they have \[3, 4, 5, 6\]"):
+        layer(randn(3 + rank, 6))
+    layer(randn(3, 6))
+    x = randn(4, 6)
+    with graphs(), pytest.raises(RuntimeError, match="one call of the same shape"):
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            layer(x)
+    if device().type == "cpu":  # on a GPU, a failed assertion ends the process
+        with pytest.raises((ValueError, RuntimeError), match="must pass as many tokens"):
+            layer(randn(3 + (rank == 2), 6))
+
+
+def test_ranks_with_different_token_counts_all_raise():
+    run_on(4, _refusals)
