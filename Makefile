@@ -18,7 +18,7 @@ READY := $(VENV)/.installed
 UV_INSTALL := uv pip install $(if $(PYTHONDONTWRITEBYTECODE),--compile-bytecode) --python $(BIN)/python
 INSTALL := $(if $(shell uv --version 2>/dev/null),$(UV_INSTALL),$(BIN)/python -m pip install)
 
-.PHONY: train test test-slow test-candidates test-gpu lint bench bench-hf bench-host bench-lora bench-reshard bench-sharding bench-skew install
+.PHONY: train test test-slow test-candidates test-gpu lint bench bench-hf bench-host bench-lora bench-nodes bench-reshard bench-scale bench-sharding bench-skew install
 
 train: $(RUNNABLE)
 	$(BIN)/python -m moekit train $(ARGS)
@@ -53,6 +53,12 @@ bench-host: $(READY)
 bench-lora: $(READY)
 	$(BIN)/python benchmarks/lora.py $(ARGS)
 
+bench-nodes: $(READY)
+	$(BIN)/python benchmarks/nodes.py $(ARGS)
+
+bench-scale: $(READY)
+	$(BIN)/python benchmarks/scale.py $(ARGS)
+
 bench-reshard: $(READY)
 	$(BIN)/python benchmarks/reshard.py $(ARGS)
 
@@ -61,6 +67,7 @@ bench-sharding: $(READY)
 
 bench-skew: $(READY)
 	$(BIN)/python benchmarks/skew.py $(ARGS)
+	$(BIN)/python benchmarks/lending.py $(ARGS)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.targets $(ARGS)
