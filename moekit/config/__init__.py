@@ -9,6 +9,8 @@ from moekit.config.choices import check_values as check_values
 from moekit.config.derived import balance_coefficients as balance_coefficients
 from moekit.config.derived import group_limit as group_limit
 from moekit.config.derived import init_methods as init_methods
+from moekit.config.derived import quantile_scope as quantile_scope
+from moekit.config.derived import tanh_clamps as tanh_clamps
 from moekit.config.dispatch import DispatchOptions as DispatchOptions
 from moekit.config.options import Config as Config
 from moekit.config.options import MoEConfig as MoEConfig

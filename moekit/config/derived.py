@@ -49,5 +49,18 @@ def balance_coefficients(config: Config) -> dict[str, float]:
     return {kind: coefficient for kind, coefficient in pairs if kind in BALANCE_LOSSES and coefficient}
 
 
+def quantile_scope(config: Config) -> str | None:
+    """None without quantile balancing."""
+    if config.moe_router_load_balancing_type != "quantile_balancing":
+        return None
+    return getattr(config, "moe_router_quantile_balancing_estimation_scope", "micro_batch")
+
+
+def tanh_clamps(config: Config) -> tuple[float | None, float | None]:
+    """The scale of the activation's input or gate, and that of the up units. megatron-core 0.16.1 has neither."""
+    first = getattr(config, "activation_func_tanh_clamp_scale", None)
+    return first, getattr(config, "activation_func_tanh_clamp_scale_linear", None)
+
+
 def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]

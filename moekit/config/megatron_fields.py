@@ -3,6 +3,18 @@
 A field is a field of `MoEConfig`, or in one of these tables. docs/megatron-options.md shows them to users.
 """
 
+# Only Megatron's own experts or dispatcher have these. Unless a field has the value given here, that part is kept.
+_FOR_BOTH: dict[str, object] = {
+    "expert_gtp_weight_remat_size": 1,
+    "gtp_weight_remat_size": 1,
+    "moe_combine_bwd_dtype": "bf16",
+    "moe_dispatch_fwd_dtype": "bf16",
+    "moe_ncclep_zero_copy": False,
+    "moe_paged_stash": False,
+}
+FOR_STOCK_EXPERTS = {"fp8": None, "fp4": None, "quant_recipe": None, "use_kitchen": False} | _FOR_BOTH
+FOR_STOCK_DISPATCHER = {"moe_pad_experts_for_cuda_graph_inference": False, "moe_shortcut_connection": False} | _FOR_BOTH
+
 # Honoured by `moekit.megatron`, with the values that plain `moekit.MoELayer` takes.
 ONLY_UNDER_MEGATRON: dict[str, tuple[object, ...]] = {
     "tensor_model_parallel_size": (1,),
@@ -10,8 +22,10 @@ ONLY_UNDER_MEGATRON: dict[str, tuple[object, ...]] = {
     "context_parallel_size": (1,),
     "moe_token_dispatcher_type": ("alltoall", "allgather"),
     "cuda_graph_impl": ("none",),
-    **dict.fromkeys(("fp4", "fp8", "moe_expert_rank_capacity_factor", "moe_router_force_biased"), (None,)),
+    **dict.fromkeys(("moe_expert_rank_capacity_factor", "moe_router_force_biased"), (None,)),
     **dict.fromkeys(("delay_wgrad_compute", "moe_enable_deepep", "moe_enable_routing_replay"), (False,)),
+    **dict.fromkeys(("fine_grained_activation_offloading", "init_model_with_meta_device"), (False,)),
+    **{name: (value,) for name, value in (FOR_STOCK_EXPERTS | FOR_STOCK_DISPATCHER).items()},
 }
 
 # Honoured by the parts of Megatron that stay in use: its specs, schedules, log, optimizer and shared expert.
@@ -23,6 +37,8 @@ READ_BY_MEGATRON = (
     "moe_per_layer_logging",
     "moe_router_skip_muon",
     "moe_shared_expert_glu_interleave_size",
+    "moe_single_grouped_bias",
+    "moe_single_grouped_weight",
     "overlap_moe_expert_parallel_comm",
     "use_grouped_gemm_for_shared_expert",
 )
@@ -48,11 +64,10 @@ SPEED_HINTS = (
     "moe_use_legacy_grouped_gemm",
 )
 
-# Settings of features that are refused. They have no effect alone, in Megatron either.
-DETAILS_OF_REFUSED = (
+# Settings of features that Megatron's own parts have, or that are refused. They have no effect alone.
+DETAILS = (
     "gtp_expert_remat_nccl_ub",
     "expert_tensor_parallel_num_weight_shards",
-    "hash_moe_vocab_size",
     "inference_moe_disable_fused_quant_kernels",
     "inference_moe_nvfp4_recipe",
     "inference_moe_router_backend",
@@ -61,55 +76,26 @@ DETAILS_OF_REFUSED = (
     "moe_paged_stash_buffer_size_factor_cpu",
     "moe_paged_stash_buffer_size_factor_cuda",
     "moe_paged_stash_page_size",
-    "moe_router_qb_num_bins",
-    "moe_router_quantile_balancing_ema",
-    "moe_router_quantile_balancing_estimation_scope",
     "moe_shortcut_disable_mtp",
     "moe_shortcut_parallel",
     "moe_shortcut_post_norm",
-    "moe_use_norm_before_up_proj",
 )
 
-# Refused unless they have one of these values. The first is the one that a config without the field stands for.
-REFUSED: dict[str, tuple[object, ...]] = {
-    "gtp_weight_remat_size": (1,),
-    "expert_gtp_weight_remat_size": (1,),
-    "transformer_impl": ("transformer_engine", "local"),
-    "moe_num_hash_layers": (0,),
-    "moe_combine_bwd_dtype": ("bf16",),
-    "moe_dispatch_fwd_dtype": ("bf16",),
-    **dict.fromkeys(
-        (
-            "activation_func_tanh_clamp_scale",
-            "activation_func_tanh_clamp_scale_linear",
-            "moe_latent_size",
-            "moe_megakernel_backend",
-            "moe_mlp_glu_interleave_size",
-            "quant_recipe",
-        ),
-        (None,),
-    ),
-    **dict.fromkeys(
-        (
-            "batch_invariant_mode",
-            "dynamic_context_parallel",
-            "fine_grained_activation_offloading",
-            "hybrid_context_parallel",
-            "init_model_with_meta_device",
-            "moe_ep_invariant_combine",
-            "moe_extended_tp",
-            "moe_ncclep_zero_copy",
-            "moe_pad_experts_for_cuda_graph_inference",
-            "moe_paged_stash",
-            "moe_shortcut_connection",
-            "moe_single_grouped_bias",
-            "moe_single_grouped_weight",
-            "moe_token_dropping",
-            "moe_training_matches_inference",
-            "moe_virtual_expert_load_balance",
-            "overlap_dispatch_backward_with_experts_wgrad",
-            "use_kitchen",
-        ),
-        (False,),
-    ),
+_UNEQUAL_GROUPS = "the router takes its losses over fixed groups of ranks, and with this each batch has its own"
+_SAME_BITS = "it promises the bits of Megatron's own kernels, and moekit's add in another order"
+_WHOLE_LAYER = "it takes the place of the router's output, the dispatcher and the experts, and leaves moekit no part"
+_GONE = "Megatron has no such feature either"
+
+# Refused unless they have one of these values, and why. A config without the field stands for the first value.
+REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
+    "batch_invariant_mode": ((False,), _SAME_BITS),
+    "dynamic_context_parallel": ((False,), _UNEQUAL_GROUPS),
+    "hybrid_context_parallel": ((False,), _UNEQUAL_GROUPS),
+    "moe_ep_invariant_combine": ((False,), _SAME_BITS),
+    "moe_extended_tp": ((False,), _GONE),
+    "moe_megakernel_backend": ((None,), _WHOLE_LAYER),
+    "moe_token_dropping": ((False,), f"{_GONE}, and moe_expert_capacity_factor is what drops tokens"),
+    "moe_training_matches_inference": ((False,), _SAME_BITS),
+    "moe_virtual_expert_load_balance": ((False,), _WHOLE_LAYER),
+    "transformer_impl": (("transformer_engine", "local"), _WHOLE_LAYER),
 }

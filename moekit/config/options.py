@@ -34,11 +34,21 @@ class MoEConfig:
     gated_linear_unit: bool = False
     activation_func: Callable[[Tensor], Tensor] = F.gelu
     activation_func_clamp_value: float | None = None
+    activation_func_tanh_clamp_scale: float | None = None
+    activation_func_tanh_clamp_scale_linear: float | None = None
     glu_linear_offset: float = 0.0
+    moe_mlp_glu_interleave_size: int | None = None
     add_bias_linear: bool = True
     moe_apply_probs_on_input: bool = False
     moe_grouped_gemm: bool = True
     gradient_accumulation_fusion: bool = False  # add weight gradients straight to `main_grad`, where there is one
+    overlap_dispatch_backward_with_experts_wgrad: bool = False
+
+    # Latent experts
+    moe_latent_size: int | None = None
+    moe_use_norm_before_up_proj: bool = False
+    normalization: str = "LayerNorm"  # these two are that norm's
+    layernorm_epsilon: float = 1e-5
 
     # Shared expert
     moe_shared_expert_intermediate_size: int | None = None
@@ -56,6 +66,8 @@ class MoEConfig:
     moe_router_dtype: str | None = None
     moe_input_jitter_eps: float | None = None
     moe_router_force_load_balancing: bool = False
+    moe_num_hash_layers: int = 0
+    hash_moe_vocab_size: int | None = None
 
     # Capacity
     moe_expert_capacity_factor: float | None = None
@@ -68,6 +80,9 @@ class MoEConfig:
     moe_router_load_balancing_type: str | list[str] = "aux_loss"
     moe_aux_loss_coeff: float | list[float] = 0.0
     moe_z_loss_coeff: float | None = None
+    moe_router_quantile_balancing_estimation_scope: str = "micro_batch"
+    moe_router_quantile_balancing_ema: float = 0.0
+    moe_router_qb_num_bins: int = 1000
     calculate_per_token_loss: bool = False
 
     moe_token_dispatcher_type: str = "alltoall"

@@ -22,6 +22,13 @@ class MoESpec:
     has_expert_bias: bool
     dispatcher_backend: str
     dispatch: DispatchOptions
+    latent_size: int | None = None
+    glu_interleave: int | None = None
+
+    @property
+    def expert_hidden_size(self) -> int:
+        """The width of the rows that travel, and that an expert takes and gives."""
+        return self.latent_size or self.hidden_size
 
     @classmethod
     def resolve(cls, config: Config, ep_size: int = 1) -> Self:
@@ -36,6 +43,8 @@ class MoESpec:
             has_linear_bias=config.add_bias_linear,
             has_router_bias=getattr(config, "router_bias", False),
             has_expert_bias=config.moe_router_enable_expert_bias,
+            latent_size=config.moe_latent_size,
+            glu_interleave=getattr(config, "moe_mlp_glu_interleave_size", None) if config.gated_linear_unit else None,
             dispatcher_backend=getattr(config, "backend", "auto"),
             dispatch=DispatchOptions.of(config),
         )

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from moekit.config.choices import BALANCE_LOSSES, ROUTER_DTYPES, SCORES, check_choice, check_count, check_values, either
 from moekit.config.derived import as_list, group_limit
 from moekit.config.megatron_fields import REFUSED
+from moekit.config.model_checks import check_model_options
 
 if TYPE_CHECKING:
     from moekit.config.options import Config
@@ -20,7 +21,12 @@ def check_config(config: Config, ep_size: int) -> None:
 
     The router repeats this whenever one of its options has changed.
     """
-    check_values(config, REFUSED)
+    for name, (values, reason) in REFUSED.items():
+        if (value := getattr(config, name, values[0])) not in values:
+            raise ValueError(
+                f"moekit does not support {name}={value!r}: {reason}. "
+                f"Set it to {either(values)}, or keep Megatron's own layer."
+            )
     for name in ("hidden_size", "num_moe_experts", "moe_ffn_hidden_size"):
         check_count(name, getattr(config, name))
     if config.num_moe_experts % ep_size:
@@ -31,6 +37,7 @@ def check_config(config: Config, ep_size: int) -> None:
     check_count("moe_shared_expert_intermediate_size", config.moe_shared_expert_intermediate_size, optional=True)
     _check_routing(config, ep_size)
     _check_balancing(config)
+    check_model_options(config)
 
 
 _AMOUNTS = (
@@ -58,10 +65,11 @@ def _check_balancing(config: Config) -> None:
     coefficients = config.moe_aux_loss_coeff
     if kinds == "sinkhorn":
         check_values(config, _WITH_SINKHORN, "Sinkhorn balancing")
-    elif any(kind not in (*BALANCE_LOSSES, "none") for kind in as_list(kinds)):
+    elif kinds != "quantile_balancing" and any(kind not in (*BALANCE_LOSSES, "none") for kind in as_list(kinds)):
         raise ValueError(
             f"moekit does not support moe_router_load_balancing_type={kinds!r}. "
-            f"Set it to 'sinkhorn', or to {either((*BALANCE_LOSSES, 'none'))} or a list of those."
+            f"Set it to 'sinkhorn' or 'quantile_balancing', or to {either((*BALANCE_LOSSES, 'none'))} "
+            "or a list of those."
         )
     if len(set(as_list(kinds))) != len(as_list(coefficients)) or len(as_list(kinds)) != len(as_list(coefficients)):
         raise ValueError(f"moe_aux_loss_coeff={coefficients!r} needs one number for each different name in {kinds!r}.")

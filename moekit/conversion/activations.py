@@ -1,13 +1,9 @@
 """Activation modules as plain functions, which the fused experts recognise and have kernels for."""
 
-from functools import partial
-
 import torch.nn.functional as F
 from torch import nn
 
-from moekit.kernels.activations import Elementwise, quick_gelu, squared_relu
-
-_tanh_gelu = partial(F.gelu, approximate="tanh")
+from moekit.kernels.activations import Elementwise, quick_gelu, squared_relu, tanh_gelu
 
 _BY_CLASS: dict[str, Elementwise] = {
     "SiLU": F.silu,
@@ -16,7 +12,7 @@ _BY_CLASS: dict[str, Elementwise] = {
     "ReLUSquaredActivation": squared_relu,
     "GELUActivation": F.gelu,
     "QuickGELUActivation": quick_gelu,
-    **dict.fromkeys(("AccurateGELUActivation", "BloomGelu", "GELUTanh", "NewGELUActivation"), _tanh_gelu),
+    **dict.fromkeys(("AccurateGELUActivation", "BloomGelu", "GELUTanh", "NewGELUActivation"), tanh_gelu),
 }
 
 
@@ -24,6 +20,6 @@ def plain_activation(activation: Elementwise) -> Elementwise:
     """The function that one of torch's or transformers' modules stands for. Anything else is returned as it is."""
     kind = type(activation)
     if kind is nn.GELU:
-        return F.gelu if activation.approximate == "none" else _tanh_gelu  # type: ignore[attr-defined]
+        return F.gelu if activation.approximate == "none" else tanh_gelu  # type: ignore[attr-defined]
     is_known = kind.__module__.startswith(("torch.nn.", "transformers."))
     return _BY_CLASS.get(kind.__name__, activation) if is_known else activation

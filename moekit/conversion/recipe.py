@@ -3,11 +3,21 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral
+from types import SimpleNamespace
 from typing import Any
 
-from moekit.config import check_choice, check_count
+from moekit.config import check_choice, check_count, check_values
 from moekit.router.gates import GATES, router_class
 from moekit.router.router import Router
+
+# A dense MLP's weights have no place in such experts, and its call has no token ids.
+_NOT_FROM_DENSE: dict[str, tuple[object, ...]] = {
+    "moe_latent_size": (None,),
+    "moe_mlp_glu_interleave_size": (None,),
+    "moe_num_hash_layers": (0,),
+    "moe_single_grouped_bias": (False,),
+    "moe_single_grouped_weight": (False,),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,8 +66,9 @@ class Recipe:
         }
         width = {"moe_ffn_hidden_size": self.width(dense_width)}
         refuse_options(options, decided | (width if self.init == "copy" else {}))
+        check_values(SimpleNamespace(**options), _NOT_FROM_DENSE, "Converting a dense model")
         fields = {"moe_aux_loss_coeff": 0.01, "moe_router_dtype": "fp32"} | width | self._gate_fields() | decided
-        if options.get("moe_router_load_balancing_type") in ("none", "sinkhorn"):
+        if options.get("moe_router_load_balancing_type") in ("none", "sinkhorn", "quantile_balancing"):
             fields["moe_aux_loss_coeff"] = 0.0
         return fields | options
 

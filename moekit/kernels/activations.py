@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moekit.kernels.glu_rows import interleaved, split_units
+
 Elementwise = Callable[[Tensor], Tensor]
 Pullback = Callable[[Tensor], Tensor]  # the gradient of an output -> the gradient of its input
 
@@ -22,6 +24,15 @@ def squared_relu(z: Tensor) -> Tensor:
 
 def quick_gelu(z: Tensor) -> Tensor:
     return z * torch.sigmoid(_QUICK * z)
+
+
+def tanh_gelu(z: Tensor) -> Tensor:
+    return F.gelu(z, approximate="tanh")
+
+
+def soft_clamp(z: Tensor, scale: float | None) -> Tensor:
+    """`z` near zero, and never beyond ±`scale`."""
+    return z if scale is None else torch.tanh(z / scale) * scale
 
 
 @dataclass(frozen=True)
@@ -39,8 +50,10 @@ NAMED: dict[str, tuple[Elementwise, bool]] = {
     "swiglu": (F.silu, True),
     "geglu": (F.gelu, True),
     "quick_geglu": (quick_gelu, True),
+    "tanh_geglu": (tanh_gelu, True),
     "silu": (F.silu, False),
     "quick_gelu": (quick_gelu, False),
+    "tanh_gelu": (tanh_gelu, False),
     "gelu": (F.gelu, False),
     "relu": (F.relu, False),
     "squared_relu": (squared_relu, False),
@@ -51,11 +64,15 @@ _DERIVATIVES: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
     "silu": lambda grad, z, out: torch.ops.aten.silu_backward.grad_input(grad, z, grad_input=out),
     "gelu": lambda grad, z, out: torch.ops.aten.gelu_backward.grad_input(grad, z, grad_input=out),
     "quick_gelu": lambda grad, z, out: torch.ops.aten.silu_backward.grad_input(grad, _QUICK * z, grad_input=out),
+    "tanh_gelu": lambda grad, z, out: torch.ops.aten.gelu_backward.grad_input(
+        grad, z, approximate="tanh", grad_input=out
+    ),
     "relu": lambda grad, z, out: torch.ops.aten.threshold_backward.grad_input(grad, z, 0, grad_input=out),
     "squared_relu": lambda grad, z, out: torch.mul(grad, F.relu(z), out=out).mul_(2),
 }
 
 _MEGATRONS_MODULES = ("megatron.core.activations", "megatron.core.fusions.fused_bias_geglu")  # so as not to import them
+_MEGATRONS_NAMES = {"fast_gelu": "tanh_gelu", "quick_gelu": "quick_gelu", "squared_relu": "squared_relu"}
 
 # A torch op cannot take a function, so it takes a key. Other functions stay here while someone holds them.
 _OTHERS: WeakValueDictionary[str, Elementwise] = WeakValueDictionary()
@@ -64,7 +81,19 @@ _FOR_GOOD: dict[str, Elementwise] = {}
 
 def is_named(function: Elementwise) -> bool:
     """Whether the kernels have `function` built in."""
-    return any(function is known for known, _ in NAMED.values())
+    return _name_of(function) is not None
+
+
+def _name_of(function: Elementwise) -> str | None:
+    for key in _DERIVATIVES:
+        if function is NAMED[key][0]:
+            return key
+    if isinstance(function, partial):
+        is_tanh_form = function.func is F.gelu and function.keywords == {"approximate": "tanh"}
+        return "tanh_gelu" if is_tanh_form else None
+    if getattr(function, "__module__", None) in _MEGATRONS_MODULES:
+        return _MEGATRONS_NAMES.get(function.__name__)
+    return None
 
 
 def key_of(function: Elementwise, like: Tensor, widths: tuple[int, int] = (1, 1)) -> str:
@@ -72,11 +101,8 @@ def key_of(function: Elementwise, like: Tensor, widths: tuple[int, int] = (1, 1)
 
     A `RowFunction` needs the `widths` of its input and its output.
     """
-    for key in _DERIVATIVES:
-        if function is NAMED[key][0]:
-            return key
-    if getattr(function, "__module__", None) in _MEGATRONS_MODULES and function.__name__ in _DERIVATIVES:
-        return function.__name__
+    if name := _name_of(function):
+        return name
     with torch.enable_grad():
         sample = function(like.new_zeros(1, widths[0], dtype=working_dtype(like.dtype)))
     if sample.requires_grad:
@@ -110,6 +136,8 @@ class Activation(NamedTuple):
     """`f(z)`, or `f(min(gate, clamp)) * (clip(up, ±clamp) + offset)` for `z = [gate, up]`.
 
     A `RowFunction` is the first kind, whatever it does inside.
+    With `tanh_clamp`, the first kind is `f(soft_clamp(z))`. The second needs SiLU for f, and is Kimi K3's
+    `soft_clamp(gate) * sigmoid(gate) * (soft_clamp(up) + offset)`, in which up's scale is `tanh_clamp_up`.
     Results are new tensors in the working dtype. A caller may ask for a named activation's in a narrower `dtype`.
     """
 
@@ -117,6 +145,9 @@ class Activation(NamedTuple):
     gated: bool
     clamp: float | None = None
     offset: float = 0.0
+    tanh_clamp: float | None = None
+    tanh_clamp_up: float | None = None
+    interleave: int | None = None  # of the gate and up units in z. See glu_rows.py
 
     @property
     def is_named(self) -> bool:
@@ -126,6 +157,9 @@ class Activation(NamedTuple):
         z = self._cast(z, dtype)
         function = function_of(self.key)
         gate, up = self._halves(z) if self.gated else (z, None)
+        if self.tanh_clamp is not None and up is not None:
+            return soft_clamp(gate, self.tanh_clamp).mul_(gate.sigmoid()).mul_(up)
+        gate = soft_clamp(gate, self.tanh_clamp)
         # A user's function may work in place, or return a tensor that it keeps.
         opened = function(gate) if self.is_named else function(gate.clone()).clone()
         return opened if up is None else opened.mul_(up)
@@ -147,24 +181,41 @@ class Activation(NamedTuple):
             torch.mul(grad, opened, out=dup)
             derivative(grad.mul_(up), dgate)
             if self.clamp is not None:
-                raw_gate, raw_up = z.chunk(2, dim=-1)
+                raw_gate, raw_up = split_units(z, self.interleave)
                 dgate.masked_fill_(raw_gate > self.clamp, 0)
                 dup.masked_fill_(raw_up.abs() > self.clamp, 0)
-            return dz
+            if self.tanh_clamp_up is not None:
+                dup.mul_(_soft_clamp_slope(split_units(z, self.interleave)[1], self.tanh_clamp_up))
+            return interleaved(dz, self.interleave)
 
         return opened * up, pullback
 
     def _halves(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = z.chunk(2, dim=-1)
+        gate, up = split_units(z, self.interleave)
+        up = soft_clamp(up, self.tanh_clamp_up)
         if self.clamp is not None:
             gate = gate.clamp(max=self.clamp)
             up = up.clamp(-self.clamp, self.clamp)
         return gate, up + self.offset if self.offset else up
 
     def _cast(self, z: Tensor, dtype: torch.dtype | None) -> Tensor:
-        return z.to(dtype if dtype and self.is_named else working_dtype(z.dtype))
+        may_be_narrow = self.is_named and self.tanh_clamp is None  # the clamp's slope, 1 - tanh², cancels
+        return z.to(dtype if dtype and may_be_narrow else working_dtype(z.dtype))
 
     def _differentiate(self, z: Tensor) -> tuple[Tensor, Callable[[Tensor, Tensor], Tensor]]:
+        """What multiplies the up units, or is the result without any, and its derivative as that of `_plainly`."""
+        if self.tanh_clamp is None:
+            return self._plainly(z)
+        clamped = soft_clamp(z, self.tanh_clamp)
+        slope = _soft_clamp_slope(z, self.tanh_clamp)
+        if not self.gated:
+            output, derivative = self._plainly(clamped)
+            return output, lambda grad, out: derivative(grad, out).mul_(slope)
+        sigmoid = z.sigmoid()
+        slope.addcmul_(clamped, 1 - sigmoid).mul_(sigmoid)
+        return clamped.mul_(sigmoid), lambda grad, out: torch.mul(grad, slope, out=out)
+
+    def _plainly(self, z: Tensor) -> tuple[Tensor, Callable[[Tensor, Tensor], Tensor]]:
         """`f(z)`, and the function of (grad, out) that writes `grad * f'(z)`."""
         function = function_of(self.key)
         if self.is_named:
@@ -172,6 +223,10 @@ class Activation(NamedTuple):
         output, pullback = _through_autograd(function, z)
         slope = pullback(torch.ones_like(output))
         return output, lambda grad, out: torch.mul(grad, slope, out=out)
+
+
+def _soft_clamp_slope(z: Tensor, scale: float) -> Tensor:
+    return 1 - torch.tanh(z / scale).square_()
 
 
 def _through_autograd(function: Callable[[Tensor], Tensor], z: Tensor) -> tuple[Tensor, Pullback]:

@@ -2,9 +2,9 @@
 
 A weight's gradient may go to autograd, or straight into Megatron's `main_grad`. Either may happen during backward or
 after it: Megatron's overlap schedule first wants what earlier layers wait for, and the rest during an all-to-all.
+With a `turn` it happens within backward, but in an autograd node of its own.
 """
 
-from functools import partial
 from itertools import chain, islice
 from operator import attrgetter
 from typing import Any, NamedTuple, NoReturn
@@ -20,6 +20,12 @@ from moekit.kernels.operands import Call, ExpertWeights, Needs, as_stacked, dtyp
 from moekit.kernels.permutation import Permutation
 
 PerTensor = list[Tensor | None]  # a gradient for each tensor in one of `ExpertWeights.as_lists`
+_Z_MARK = "moekit_z"
+
+
+def is_z(saved: Tensor) -> bool:
+    """For a hook on the tensors that a plain call saves: whether this one is the first GEMM's output."""
+    return _Z_MARK in vars(saved)
 
 
 def run(x: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, settings: op.Settings) -> Tensor:
@@ -83,7 +89,7 @@ def _backward(ctx: Any, dy: Tensor | None) -> _InputGradients:
     first = _WeightGradient("weight1", parameters1, trains1, stacked1, needs.into1 is not None, gradients.weight1)
     second = _WeightGradient("weight2", parameters2, trains2, stacked2, needs.into2 is not None, gradients.weight2)
     if settings.backlog is not None:
-        settings.backlog.append(partial(_finish_later, [first, second], needs.later or {}))
+        settings.backlog.append(_Unfinished([first, second], needs.later or {}))
     return _InputGradients(
         gradients.x if needs.x else None,
         gradients.weights if needs.weights else None,
@@ -144,16 +150,40 @@ class _WeightGradient(NamedTuple):
         return _split(self.stack, self.trains, self.is_stacked)
 
 
-def _finish_later(gradients: list[_WeightGradient], later: dict[str, Any]) -> None:
-    """Compute what the back end put off, and give it to the parameters through autograd, which runs their hooks."""
-    for gradient in gradients:
-        if gradient.name in later:
+class _Unfinished(NamedTuple):
+    """An entry of a `Backlog`."""
+
+    gradients: list[_WeightGradient]
+    later: dict[str, Any]  # what the back end has put off
+
+    def compute(self, gradient: _WeightGradient) -> PerTensor:
+        if gradient.name in self.later:
             with torch.no_grad():
-                gradient = gradient._replace(stack=later.pop(gradient.name)())
-        pairs = zip(gradient.parameters, gradient.for_autograd(), strict=True)
-        if wanted := [(parameter, part) for parameter, part in pairs if part is not None]:
-            parameters, parts = zip(*wanted, strict=True)
-            torch.autograd.backward(parameters, parts)
+                gradient = gradient._replace(stack=self.later.pop(gradient.name)())
+        return gradient.for_autograd()
+
+    def __call__(self) -> None:
+        """Give the gradients to the parameters through autograd, which runs their hooks."""
+        for gradient in self.gradients:
+            pairs = zip(gradient.parameters, self.compute(gradient), strict=True)
+            if wanted := [(parameter, part) for parameter, part in pairs if part is not None]:
+                parameters, parts = zip(*wanted, strict=True)
+                torch.autograd.backward(parameters, parts)
+
+
+class _LateGradients(torch.autograd.Function):
+    """Stands between the matrices and the op, and finishes what the op's backward has left in `backlog`."""
+
+    @staticmethod
+    def forward(ctx: Any, backlog: op.Backlog, *matrices: Tensor) -> Tensor:
+        ctx.backlog = backlog
+        ctx.set_materialize_grads(False)
+        return matrices[0].new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
+        unfinished = ctx.backlog.pop()
+        return None, *chain(*map(unfinished.compute, unfinished.gradients))
 
 
 def _split(stack: Tensor | None, trains: list[bool], is_stacked: bool) -> PerTensor:
@@ -174,6 +204,12 @@ def _apply(x: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeight
         # The matrices stay out of the graph, where hooks would take their gradients for complete. So something
         # else has to make backward come this way.
         matrices = [torch.empty(0, requires_grad=any(each.requires_grad for each in matrices))]
+    elif settings.turn is not None and any(each.requires_grad for each in matrices):
+        # One entry is enough. An older one is from a pass that did not ask for the matrices' gradients.
+        settings = settings._replace(backlog=op.Backlog(maxlen=1))
+        link = _LateGradients.apply(settings.backlog, *matrices)
+        link.grad_fn._set_sequence_nr(settings.turn)
+        matrices = [link]
     adapters = settings.adapters.tensors() if settings.adapters else ()
     return _FusedExperts.apply(experts, settings, expert_ids, x, weights, *matrices, *bias1, *bias2, *adapters)
 
@@ -192,6 +228,7 @@ class _FusedExperts(torch.autograd.Function):
     ) -> Tensor:
         operands = _cast_once(experts, x, settings)
         y, z, permutation = op.forward(x, ids, weights, operands, settings)
+        vars(z)[_Z_MARK] = True
         _save(ctx, Call(x, weights, operands, permutation, settings.activation), z, settings, experts)
         return y
 

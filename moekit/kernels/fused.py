@@ -42,8 +42,8 @@ def expert_mlp(
         weight2: [E, H, F].
         bias1: [E, 2F] or [E, F].
         bias2: [E, H].
-        activation: "swiglu", "geglu", "quick_geglu", "silu", "gelu", "quick_gelu", "relu", "squared_relu", or
-            any deterministic elementwise function, which is gated if `weight1` has 2F rows.
+        activation: "swiglu", "geglu", "quick_geglu", "tanh_geglu", "silu", "gelu", "quick_gelu", "tanh_gelu", "relu",
+            "squared_relu", or any deterministic elementwise function, which is gated if `weight1` has 2F rows.
         backend: "triton", "cpu", "grouped_mm", or "auto" to choose by device.
     """
     experts = ExpertWeights(weight1, weight2, bias1, bias2)
@@ -53,11 +53,15 @@ def expert_mlp(
 class Options(NamedTuple):
     activation: str | Elementwise
     backend: str
-    clamp: float | None = None  # these two are those of an `Activation`
+    clamp: float | None = None  # these five are those of an `Activation`
     offset: float = 0.0
-    into_main_grad: bool = False  # and these three those of the op's `Settings`
+    tanh_clamp: float | None = None
+    tanh_clamp_up: float | None = None
+    interleave: int | None = None
+    into_main_grad: bool = False  # and these four those of the op's `Settings`
     backlog: op.Backlog | None = None
     adapters: Adapters | None = None
+    turn: int | None = None
 
 
 def fused_experts(
@@ -98,6 +102,7 @@ def fused_experts(
         into_main_grad=options.into_main_grad,
         backlog=options.backlog if torch.is_grad_enabled() else None,
         adapters=adapters,
+        turn=options.turn,
     )
     return autograd.run(x, expert_ids, weights, experts, settings)
 
@@ -114,7 +119,8 @@ def _activation(x: Tensor, experts: ExpertWeights, gated: bool, options: Options
                 f"but it has {len(experts.weight1[0])} and F is {experts.weight2[0].shape[1]}."
             )
         function = NAMED[function][0]
-    return Activation(key_of(function, x), gated, options.clamp, options.offset)
+    tanh_clamps = (options.tanh_clamp, options.tanh_clamp_up)
+    return Activation(key_of(function, x), gated, options.clamp, options.offset, *tanh_clamps, options.interleave)
 
 
 def autocast_input(x: Tensor) -> tuple[Tensor, bool]:

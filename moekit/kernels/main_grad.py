@@ -13,12 +13,23 @@ from moekit.kernels import eager
 from moekit.kernels.operands import PerExpert
 
 _zeros: dict[tuple, Tensor] = {}  # one for each kind of parameter, shared by all layers
+_OWNER = "moekit_parameter"
+
+
+def stand_for(parameter: Tensor, values: Tensor) -> Tensor:
+    """Returns `values`, which the op is given in the place of `parameter`, and whose buffer is then that one's."""
+    vars(values)[_OWNER] = parameter
+    return values
+
+
+def owner_of(tensor: Tensor) -> Any:
+    return getattr(tensor, _OWNER, tensor)
 
 
 def main_grads(parameters: list[Any]) -> PerExpert | None:
     """The buffers, in the form of the parameters, or None if the gradients have to go through autograd."""
     buffers = []
-    for parameter in parameters:
+    for parameter in map(owner_of, parameters):
         # Megatron-FSDP has a protocol of its own, in which the buffer may have to be overwritten.
         managed = hasattr(parameter, "grad_added_to_main_grad") and not hasattr(parameter, "__fsdp_param__")
         buffer = getattr(parameter, "main_grad", None)
@@ -35,7 +46,7 @@ def mark_added(parameters: list[Any]) -> tuple[Tensor, ...]:
 
     DDP's hook starts the reduction, and insists on a gradient. All experts share one tensor of zeros for that.
     """
-    for parameter in parameters:
+    for parameter in map(owner_of, parameters):
         parameter.grad_added_to_main_grad = True
     zeros = _zeros_like(parameters[0])
     return zeros.expand(len(parameters), *zeros.shape).unbind()  # distinct views, which autograd adopts without a copy

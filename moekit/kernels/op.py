@@ -1,8 +1,7 @@
 """The experts' two passes, with no autograd: sort the routes by expert, and hand them to a back end."""
 
 from collections import deque
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from moekit.kernels.low_rank import Adapters
 from moekit.kernels.operands import Call, ExpertWeights, Gradients, Needs
 from moekit.kernels.permutation import Permutation, check_ids
 
-Backlog = deque[Callable[[], None]]  # what finishes each backward pass so far, oldest first
+Backlog = deque[Any]  # the call that finishes each backward pass so far, oldest first
 
 
 class Settings(NamedTuple):
@@ -26,6 +25,7 @@ class Settings(NamedTuple):
     into_main_grad: bool = False  # add the weights' gradients straight to Megatron's buffers, if they have any
     backlog: Backlog | None = None  # leave the weights' gradients here, to be finished after backward
     adapters: Adapters | None = None
+    turn: int | None = None  # without a backlog: compute the weights' gradients at this place in autograd's order
 
 
 def forward(

@@ -1,7 +1,7 @@
 """op.py's two passes as the torch ops `moekit::expert_mlp` and `moekit::expert_mlp_backward`, for tracers.
 
 A schema has no tuples and no unions, so the arguments are spread out here, and gathered again at once. Exported
-graphs hold these schemas, which therefore cannot change.
+graphs hold these schemas, which therefore can only grow at the end, by arguments that have defaults.
 """
 
 from collections.abc import Sequence
@@ -17,28 +17,29 @@ from moekit.kernels.permutation import Permutation
 
 _EXPERTS = "Tensor[] weight1, Tensor[] weight2, Tensor[] bias1, Tensor[] bias2"
 _ACTIVATION = "str activation, bool gated, float? clamp, float offset"
+_REST_OF_ACTIVATION = "float? tanh_clamp=None, float? tanh_clamp_up=None, int? interleave=None"
 _FORWARD = (
     f"(Tensor x, Tensor expert_ids, Tensor weights, {_EXPERTS}, {_ACTIVATION}, "
-    "str backend, SymInt num_rows, bool keep_z, bool into_main_grad) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+    f"str backend, SymInt num_rows, bool keep_z, bool into_main_grad, {_REST_OF_ACTIVATION}) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
 _BACKWARD = (
     f"(Tensor dy, Tensor[] kept, {_EXPERTS}, {_ACTIVATION}, "
-    "str backend, bool[] wanted, bool[] wanted_weight1, bool[] wanted_weight2) -> Tensor[]"
+    f"str backend, bool[] wanted, bool[] wanted_weight1, bool[] wanted_weight2, {_REST_OF_ACTIVATION}) -> Tensor[]"
 )
 
 
 def forward(x: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, settings: op.Settings) -> Tensor:
     """`op.forward`'s y. autograd.py gives it a gradient."""
-    last = (settings.backend, settings.num_rows, settings.keep_z, settings.into_main_grad)
-    return forward_op(x, expert_ids, weights, *experts.as_lists(), *settings.activation, *last)[0]
+    own = (settings.backend, settings.num_rows, settings.keep_z, settings.into_main_grad)
+    return forward_op(x, expert_ids, weights, *_spread(experts, settings.activation, own))[0]
 
 
 def forward_arguments(
     x: Tensor, expert_ids: Tensor, weights: Tensor, *rest: Any
 ) -> tuple[Tensor, Tensor, Tensor, ExpertWeights, op.Settings]:
     """The op's arguments as those of `op.forward`."""
-    *experts_and_activation, backend, num_rows, keep_z, into_main_grad = rest
-    experts, activation = _gather(*experts_and_activation)
+    experts, activation, (backend, num_rows, keep_z, into_main_grad) = _gather(*rest)
     return x, expert_ids, weights, experts, op.Settings(activation, backend, num_rows, keep_z, into_main_grad)
 
 
@@ -46,15 +47,32 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs, backend: str) -> G
     """As `op.backward`, for `needs` that neither add to buffers nor put anything off."""
     kept = [call.x, call.weights, z, *call.permutation]
     wanted = [needs.x, needs.weights, any(needs.weight1), any(needs.weight2), needs.bias1, needs.bias2]
-    last = (backend, wanted, needs.weight1, needs.weight2)
-    results = iter(backward_op(dy, kept, *call.experts.as_lists(), *call.activation, *last))
+    own = (backend, wanted, needs.weight1, needs.weight2)
+    results = iter(backward_op(dy, kept, *_spread(call.experts, call.activation, own)))
     return Gradients(*(next(results) if want else None for want in wanted))
 
 
+def _spread(experts: ExpertWeights, activation: Activation, own: tuple) -> tuple:
+    """Both schemas end alike, but for four arguments that are each op's `own`."""
+    key, gated, clamp, offset, *rest_of_activation = activation
+    return *experts.as_lists(), key, gated, clamp, offset, *own, *rest_of_activation
+
+
 def _gather(
-    weight1: list[Tensor], weight2: list[Tensor], bias1: list[Tensor], bias2: list[Tensor], *activation: Any
-) -> tuple[ExpertWeights, Activation]:
-    return ExpertWeights.from_lists(weight1, weight2, bias1, bias2), Activation(*activation)
+    weight1: list[Tensor],
+    weight2: list[Tensor],
+    bias1: list[Tensor],
+    bias2: list[Tensor],
+    key: str,
+    gated: bool,
+    clamp: float | None,
+    offset: float,
+    *rest: Any,
+) -> tuple[ExpertWeights, Activation, tuple]:
+    """The opposite of `_spread`. torch leaves out the last arguments where they have their defaults."""
+    own, rest_of_activation = rest[:4], rest[4:]
+    activation = Activation(key, gated, clamp, offset, *rest_of_activation)
+    return ExpertWeights.from_lists(weight1, weight2, bias1, bias2), activation, own
 
 
 @eager.in_traced_graph()
@@ -73,8 +91,7 @@ def _forward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
 @eager.in_traced_graph()
 def _backward(dy: Tensor, kept: list[Tensor], *rest: Any) -> list[Tensor]:
     x, weights, z, *permutation = kept
-    *experts_and_activation, backend, wanted, wanted_weight1, wanted_weight2 = rest
-    experts, activation = _gather(*experts_and_activation)
+    experts, activation, (backend, wanted, wanted_weight1, wanted_weight2) = _gather(*rest)
     wanted_x, wanted_weights, _, _, wanted_bias1, wanted_bias2 = wanted
     needs = Needs(wanted_x, wanted_weights, wanted_weight1, wanted_weight2, wanted_bias1, wanted_bias2)
     call = Call(x, weights, experts, Permutation(*permutation), activation)
@@ -83,8 +100,7 @@ def _backward(dy: Tensor, kept: list[Tensor], *rest: Any) -> list[Tensor]:
 
 def _backward_shapes(dy: Tensor, kept: list[Tensor], *rest: Any) -> list[Tensor]:
     x, weights, *_ = kept
-    *experts_and_activation, _, wanted, _, _ = rest
-    experts, _ = _gather(*experts_and_activation)
+    experts, _, (_, wanted, _, _) = _gather(*rest)
     stacks = [None if each is None else each[0].new_empty(len(each), *each[0].shape) for each in experts]
     return _only(wanted, [x.new_empty(x.shape), weights.new_empty(weights.shape), *stacks])
 

@@ -14,17 +14,24 @@ from moekit.megatron.submodules import MoESubmodules
 
 
 def build_router(
-    config: TransformerConfig, options: MoESubmodules, groups: ProcessGroupCollection, is_mtp_layer: bool
+    config: TransformerConfig,
+    options: MoESubmodules,
+    groups: ProcessGroupCollection,
+    is_mtp_layer: bool,
+    hash_moe_layer_threshold: int | None,
 ) -> nn.Module:
     if "router" in options.kept:
-        arguments = compat.router_arguments(is_mtp_layer=is_mtp_layer, hash_moe_layer_threshold=None)
+        arguments = compat.router_arguments(
+            is_mtp_layer=is_mtp_layer, hash_moe_layer_threshold=hash_moe_layer_threshold
+        )
         return options.stock_parts().router(config=config, pg_collection=groups, **arguments)
     return options.router(
         config,
         groups,
         is_mtp_layer=is_mtp_layer,
+        hash_moe_layer_threshold=hash_moe_layer_threshold,
         per_document_loss=options.per_document_loss,
-        stock_weights=options.initial_weights == "stock",
+        stock_weights=_draws_as_stock(config, options),
         bias=options.has_router_bias(config),
         group_score=options.group_score or ("topk_sum" if options.as_stock else None),
         backend=options.backend,
@@ -39,9 +46,14 @@ def build_experts(
         count = placement_of(config, groups).experts_per_rank
         slot = options.stock_parts().experts
         return compat.build(slot, count, config, pg_collection=groups, name=name and f"{name}.experts")
-    stock_weights = options.initial_weights == "stock"
+    stock_weights = _draws_as_stock(config, options)
     with nullcontext() if stock_weights else torch.device("cpu"):  # which stock takes for the default device
         return options.experts(config, groups, options.linears(), stock_weights, backend=options.backend)
+
+
+def _draws_as_stock(config: TransformerConfig, options: MoESubmodules) -> bool:
+    """On the meta device, each of stock's linears has to know how to draw its own weights, when Megatron-FSDP asks."""
+    return options.initial_weights == "stock" or config.init_model_with_meta_device
 
 
 def placement_of(config: TransformerConfig, groups: ProcessGroupCollection) -> ExpertPlacement:

@@ -21,6 +21,7 @@ IS_NEW = get_moe_metrics_tracker is not None
 LAYERS_SEE_PACKED_SEQUENCES = IS_NEW
 FUSED_SWIGLU_CLAMPS = IS_NEW
 SCHEDULE_FREES_INPUTS = not IS_NEW  # 0.21 only drops its own reference
+OFFLOAD_GROUP_OF_BOTH = "fused_group_mlp" if IS_NEW else "moe_act"  # the experts' input and Z, as one group
 
 HAS_TENSOR_METRICS = importlib.util.find_spec("megatron.core.tensor_observation") is not None
 # The layer passes its own on. The protocols may lag behind, but unlike the layer they are never patched.
@@ -66,6 +67,13 @@ def checkpoint(function: Callable[[Tensor], Any], config: Any, tp_group: Process
     if config.fp8 or config.fp4:
         return moe_layer.te_checkpoint(function, False, tensor_parallel.get_cuda_rng_tracker, tp_group, x)
     return tensor_parallel.checkpoint(function, False, x)
+
+
+def commit_offload(group: Any, output: Tensor, config: Any) -> Tensor:
+    """End a group of fine-grained offloading. Nothing is released by force, since others may hold the input too."""
+    if IS_NEW:
+        return group.group_offload(output, delay_offload=config.delay_offload_until_cuda_graph)
+    return group.group_commit(output, group.name)
 
 
 def set_pre_mlp_norm(layer: Any, norm: nn.Module) -> None:

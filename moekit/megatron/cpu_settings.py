@@ -16,6 +16,7 @@ REPLACED: dict[str, tuple[object, object]] = {
             "apply_rope_fusion",
             "async_save",
             "delay_wgrad_compute",
+            "fine_grained_activation_offloading",
             "fused_residual_rmsnorm",
             "fused_single_qkv_rope",
             "gradient_accumulation_fusion",
@@ -26,7 +27,11 @@ REPLACED: dict[str, tuple[object, object]] = {
             "moe_permute_fusion",
             "moe_router_aux_loss_fusion",
             "moe_router_fusion",
+            "moe_single_grouped_bias",
+            "moe_single_grouped_weight",
+            "moe_use_grouped_tensor",
             "nccl_ub",
+            "overlap_dispatch_backward_with_experts_wgrad",
             "persist_layer_norm",
             "te_rng_tracker",
             "tp_comm_overlap",
@@ -49,7 +54,7 @@ REFUSED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("exp_avg_dtype", "exp_avg_sq_dtype", "main_grads_dtype", "main_params_dtype"), ("fp32",)),
     "context_parallel_size": (1,),
     # moekit's layer refuses these on GPUs too, which a rehearsal must not hide.
-    **dict.fromkeys(("enable_cuda_graph", "external_cuda_graph", "fine_grained_activation_offloading"), (False,)),
+    **dict.fromkeys(("enable_cuda_graph", "external_cuda_graph"), (False,)),
     "cuda_graph_impl": ("none",),
     "transformer_impl": ("transformer_engine", "local"),
 }

@@ -18,9 +18,12 @@ from megatron.core.transformer.moe import experts as stock
 from torch import Tensor, nn
 
 from moekit.kernels.low_rank import Adapters
+from moekit.kernels.main_grad import owner_of
 from moekit.kernels.op import Backlog
 from moekit.kernels.operands import ExpertWeights
 from moekit.megatron import compat
+from moekit.megatron.grouped_parameter import as_plain
+from moekit.megatron.offloading import with_offloading
 from moekit.megatron.temporary import having
 from moekit.megatron.touches import has_global_hook, has_hook, has_own_method, patch_on, say_once
 from moekit.moe import experts
@@ -35,7 +38,7 @@ _ACTIVATIONS = frozenset(name for module in (mlp, stock) for name in vars(module
 _PLAIN = {
     "bias_dropout_fusion": False,
     "delay_wgrad_compute": False,  # or DDP would wait for Transformer Engine to tell it of each gradient
-    "moe_use_grouped_tensor": False,
+    "overlap_dispatch_backward_with_experts_wgrad": False,  # likewise
     "use_transformer_engine_op_fuser": False,
 }
 
@@ -71,7 +74,7 @@ class MegatronExperts(experts.Experts):
         self, x: Tensor, ids: Tensor, weights: Tensor, num_routes: int | None = None, loans: Loans | None = None
     ) -> Any:
         """As the core's experts, or as stock's: rows sorted by expert, a count per expert and a weight per row."""
-        compute = super().forward
+        compute = with_offloading(super().forward, self.config)
         if ids.ndim == 2:
             return compute(x, ids, weights, num_routes, loans)
         if touch := self.inner_touch():
@@ -81,6 +84,11 @@ class MegatronExperts(experts.Experts):
         experts_of_rows = torch.searchsorted(ends, torch.arange(len(x), device=x.device), right=True)
         experts_of_rows.masked_fill_(experts_of_rows == len(ends), -1)  # a fixed-size buffer's spare rows
         return compute(x, experts_of_rows[:, None], weights.reshape(-1, 1)), None
+
+    @property
+    def glu_interleave(self) -> int | None:
+        """Only `TEGroupedMLP` interleaves its rows in stock, and only its checkpoints are put in order for that."""
+        return self.spec.glu_interleave if self.stock_class is stock.TEGroupedMLP else None
 
     def is_touched(self) -> bool:
         """Whether the call must have stock's arguments."""
@@ -151,7 +159,9 @@ class MegatronExperts(experts.Experts):
     def _create_parameters(self, *shapes_and_factory: Any) -> None:
         config = self.config
         self._linears_fuse = config.gradient_accumulation_fusion and compat.can_fuse_gradients(self._linears.linear_fc1)
+        has_single = any(getattr(config, f"moe_single_grouped_{kind}", False) for kind in ("weight", "bias"))
         fields = _PLAIN | {
+            "moe_use_grouped_tensor": has_single,  # which such a parameter needs
             "ffn_hidden_size": config.moe_ffn_hidden_size,  # or stock would give its modules a copy of the config
             "perform_initialization": self._draws_as_stock,
             "gradient_accumulation_fusion": self._linears_fuse,
@@ -164,8 +174,12 @@ class MegatronExperts(experts.Experts):
         self._built_types = [type(getattr(first_owner, name)) for name in LINEARS]
         self._built_activation = first_owner.activation_func
         for name, tensors in zip(ExpertWeights._fields, self._read_parameters(), strict=True):
+            attributes = self._attributes(f"linear_fc{name[-1]}", name[:-1])
+            if isinstance(tensors, Tensor):  # it has one more dimension, and stock's own marks for that
+                vars(owner_of(tensors))["allreduce"] = attributes["allreduce"]
+                continue
             for parameter in tensors or ():
-                vars(parameter).update(self._attributes(f"linear_fc{name[-1]}", name[:-1]))
+                vars(parameter).update(attributes)
         for module in self.modules():
             if hasattr(module, "is_first_microbatch"):  # with which Transformer Engine overwrites `main_grad`
                 vars(module)["is_first_microbatch"] = False
@@ -199,12 +213,11 @@ class MegatronExperts(experts.Experts):
     def _read_parameters(self) -> ExpertWeights:
         owners = self._owners()
         firsts, seconds = ([_fetched(owner._modules[name]) for owner in owners] for name in LINEARS)
-        weights = [f"weight{suffix}" for suffix in self._suffixes()]
-        matrices = _pick(firsts, weights), _pick(seconds, weights)
+        suffixes = self._suffixes()
+        matrices = _pick(firsts, "weight", suffixes), _pick(seconds, "weight", suffixes)
         if not self.spec.has_linear_bias:
             return ExpertWeights(*matrices)
-        biases = [f"bias{suffix}" for suffix in self._suffixes()]
-        return ExpertWeights(*matrices, _pick(firsts, biases), _pick(seconds, biases))
+        return ExpertWeights(*matrices, _pick(firsts, "bias", suffixes), _pick(seconds, "bias", suffixes))
 
     def _attributes(self, linear: str, kind: str) -> dict[str, object]:
         """What Megatron's DDP and optimizer read from a parameter. 0.16.1 leaves some out, and gets one wrong."""
@@ -247,7 +260,11 @@ def _no_output() -> None:
     pass
 
 
-def _pick(linears: list[nn.Module], names: list[str]) -> list[Any]:
+def _pick(linears: list[nn.Module], kind: str, suffixes: list[str]) -> Any:
+    """Each expert's "weight" or "bias", or the single parameter that holds them all."""
+    if suffixes != [""] and (single := linears[0]._parameters.get(kind)) is not None:
+        return as_plain(single)
+    names = [kind + suffix for suffix in suffixes]
     try:
         return [linear._parameters[name] for linear in linears for name in names]  # much quicker than `getattr`
     except KeyError:  # a parametrization or a pruning has taken one's place

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from moekit.config import MoESpec
 from moekit.distributed.copying import SharesGroups
-from moekit.megatron import compat
+from moekit.megatron import compat, latent
 from moekit.megatron.announcement import announce
 from moekit.megatron.building import build_experts, build_router, check_config, placement_of
 from moekit.megatron.experts import MegatronExperts
@@ -60,12 +60,10 @@ class MoELayer(SharesGroups, Stages, stock.MoELayer):
         hash_moe_layer_threshold: int | None = None,
         name: str | None = None,
     ) -> None:
-        if hash_moe_layer_threshold:
-            raise ValueError("moekit does not support hash-routed layers.")
         options = keeping_custom_parts(self.installed, submodules) if self.installed else as_ours(submodules, config)
         groups = pg_collection or get_default_pg_collection()
         check_config(config, groups)
-        router = build_router(config, options, groups, is_mtp_layer)
+        router = build_router(config, options, groups, is_mtp_layer, hash_moe_layer_threshold)
         experts = build_experts(config, options, groups, name)
         self._assemble(config, options, groups, router, experts, name)
         self.submodules = options
@@ -84,6 +82,8 @@ class MoELayer(SharesGroups, Stages, stock.MoELayer):
     ) -> None:
         MegatronModule.__init__(self, config)  # not stock's, which builds its own parts
         self.router = router
+        if config.moe_latent_size:
+            latent.add_projections(self, config, groups, name)
         self.experts = experts
         self.shared_experts = None
         placement = placement_of(config, groups)
@@ -141,6 +141,7 @@ class MoELayer(SharesGroups, Stages, stock.MoELayer):
                     self.token_dispatcher,
                     self._local_experts(),
                     self.shared_experts_compute if self.use_shared_expert else None,  # type: ignore[arg-type]
+                    latent.projections_of(self),
                     input_ids=input_ids,
                     packed_seq_params=packed_seq_params,
                     cu_seqlens=cu_seqlens,
@@ -203,7 +204,8 @@ class OnStockDispatcher(MoELayer):
         places = stock.MoESubmodules(router=_slot_of(router), experts=_slot_of(experts), shared_experts=shared)
         if isinstance(router, Router):
             router.register_forward_hook(_map_padding, with_kwargs=True)
-        stock.MoELayer.__init__(self, config, places, pg_collection=groups, **({"name": name} if name else {}))
+        with latent.for_stocks_constructor(config, groups):
+            stock.MoELayer.__init__(self, config, places, pg_collection=groups, **({"name": name} if name else {}))
 
     def forward(  # type: ignore[override]
         self,
@@ -220,7 +222,10 @@ class OnStockDispatcher(MoELayer):
 
     @in_stage_range("experts")
     def routed_experts_compute(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, None]:
-        with delayed_wgrad(self.experts, self.config):  # in `forward` too, as stock's experts do
+        # Stock's `dispatch` asks for the weights' gradients as those of its input come by, if it has any.
+        overlaps = getattr(self.config, "overlap_dispatch_backward_with_experts_wgrad", False)
+        is_asked_later = overlaps and hidden_states.requires_grad
+        with delayed_wgrad(self.experts, self.config, is_asked_later):  # in `forward` too, as stock's experts do
             output = stock.MoELayer.routed_experts_compute(self, hidden_states, probs)
         self._announce()
         return output

@@ -15,7 +15,9 @@ from torch import Tensor, nn
 
 from moekit.config import check_count
 from moekit.distributed.seeds import draw_seed
+from moekit.kernels.glu_rows import interleaved
 from moekit.kernels.low_rank import Adapters
+from moekit.kernels.main_grad import owner_of
 from moekit.megatron.experts import LINEARS, MegatronExperts
 from moekit.moe.experts import GroupedMLP
 
@@ -71,18 +73,19 @@ class ExpertLoRA(nn.Module):
         self.placement = placement = experts.placement
         self.groups = experts.groups
         self.scale = alpha / rank
+        self.glu_interleave = experts.glu_interleave
         self.trained_before = [parameter.requires_grad for parameter in _own_parameters(experts)]
-        like = experts._read_parameters().weight1[0]
+        like = experts._read_parameters().as_lists()[0][0]
         count = placement.experts_per_rank
         width = spec.expert_width // placement.tp_size
-        self.fc1_a = nn.Parameter(self._draw(rank, spec.hidden_size).to(like))
+        self.fc1_a = nn.Parameter(self._draw(rank, spec.expert_hidden_size).to(like))
         self.fc1_b = nn.Parameter(like.new_zeros(count, 1 + spec.gated, width, rank))
         whole = self._draw(rank, spec.expert_width)
         self.fc2_a = nn.Parameter(whole.chunk(placement.tp_size, dim=2)[placement.tp_rank].contiguous().to(like))
-        self.fc2_b = nn.Parameter(like.new_zeros(count, spec.hidden_size, rank))
+        self.fc2_b = nn.Parameter(like.new_zeros(count, spec.expert_hidden_size, rank))
         for name, parameter in self.named_parameters():
             vars(parameter).update(
-                allreduce=vars(like)["allreduce"],
+                allreduce=owner_of(like).allreduce,
                 # With these two, the gradient's norm counts each value once. Left to itself, 0.16.1 would pick the
                 # copy on the first rank of tensor parallelism, and not of expert tensor parallelism.
                 tensor_model_parallel=True,
@@ -107,7 +110,8 @@ class ExpertLoRA(nn.Module):
         )
         if self.placement.tp_size > 1:  # each rank has only its slice's part of these two gradients
             fc1_a, fc2_b = (copy_to_tensor_model_parallel_region(each, self.groups.expt_tp) for each in (fc1_a, fc2_b))
-        return Adapters.of(fc1_a, fc1_b.flatten(1, 2) * self.scale, fc2_a, fc2_b * self.scale)
+        fc1_b = interleaved(fc1_b.flatten(1, 2), self.glu_interleave, dim=1)
+        return Adapters.of(fc1_a, fc1_b * self.scale, fc2_a, fc2_b * self.scale)
 
     @contextmanager
     def as_hooks(self, owners: list[nn.Module]) -> Iterator[None]:
@@ -144,7 +148,7 @@ def _add_terms(pairs: list[tuple[Tensor, Tensor]], linear: nn.Module, args: tupl
 
 
 def _own_parameters(experts: MegatronExperts) -> list[Any]:
-    return [tensor for tensors in experts._read_parameters().as_lists() for tensor in tensors]
+    return [owner_of(tensor) for tensors in experts._read_parameters().as_lists() for tensor in tensors]
 
 
 def _experts_of(model: Model) -> list[tuple[str, Any]]:

@@ -53,7 +53,8 @@ def _show_diagnostics(router: Any, routing: Routing, batch: Batch) -> None:
     )
     _, routing_map = router._as_maps(routing, scores.dtype)
     length = batch.shape[0]
+    bias = router.expert_bias if router.qb_beta is None else -router.qb_beta
     diagnostics = build_router_diagnostics(
-        scores, free_map, routing_map, router.expert_bias, length, batch.shape[1:].numel(), batch.padding
+        scores, free_map, routing_map, bias, length, batch.shape[1:].numel(), batch.padding
     )
     observe_tensor(router, "router_diagnostics", "router_diagnostics", diagnostics, batch_dim=0)

@@ -4,7 +4,7 @@ import dataclasses
 from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -17,12 +17,13 @@ from moekit.megatron import compat, router_parts, stock_routing
 from moekit.megatron.balancer import Balancer
 from moekit.megatron.temporary import having
 from moekit.megatron.touches import say_once
-from moekit.router import router
+from moekit.router import quantile, router
 from moekit.router.padding import ServePadding
 from moekit.router.parts import RouterParts
 
 _NO_GROUPS = SimpleNamespace(**dict.fromkeys(("tp", "expt_tp", "cp", "tp_cp", "tp_dp_cp")))
 _COUNTS = ("expert_bias", "local_tokens_per_expert", "global_tokens_per_expert", "ga_steps")
+_NEWER_STATE = (*quantile.SAVED, *quantile.RUNNING, "tid2eid")  # which 0.16.1 lacks
 
 
 class Router(router.Router, TopKRouter):
@@ -45,6 +46,7 @@ class Router(router.Router, TopKRouter):
         pg_collection: ProcessGroupCollection | None = None,
         *,
         is_mtp_layer: bool = False,
+        hash_moe_layer_threshold: int | None = None,
         per_document_loss: bool = False,
         stock_weights: bool = False,
         **options: Any,
@@ -54,6 +56,7 @@ class Router(router.Router, TopKRouter):
         self._groups = groups or _NO_GROUPS
         self._draws_as_stock = stock_weights and config.perform_initialization
         self.is_mtp_layer = is_mtp_layer
+        self.hash_moe_layer_threshold = hash_moe_layer_threshold
         with having(config, perform_initialization=config.perform_initialization and not stock_weights):
             super().__init__(config, **options)
         self._balancer = Balancer(config, options.get("sequence_group"), options.get("batch_group"))
@@ -79,10 +82,11 @@ class Router(router.Router, TopKRouter):
             without_gpu,
             nullcontext() if device is None or self._draws_as_stock else torch.device(device),
         ):
-            TopKRouter.__init__(self, config, self._groups, **compat.router_arguments(is_mtp_layer=self.is_mtp_layer))
+            place = {"is_mtp_layer": self.is_mtp_layer, "hash_moe_layer_threshold": self.hash_moe_layer_threshold}
+            TopKRouter.__init__(self, config, self._groups, **compat.router_arguments(**place))
         self.built_settings = stock_routing.settings_of(self)
         self._follows_global_load = self.ga_steps is not None
-        for name in _COUNTS:
+        for name in (*_COUNTS, *_NEWER_STATE) if compat.IS_NEW else _COUNTS:
             delattr(self, name)
         self.global_tokens_per_expert: Tensor | None = None
         self.ga_steps: Tensor | None = None
@@ -105,8 +109,31 @@ class Router(router.Router, TopKRouter):
             if getattr(self.config, "moe_router_skip_muon", False):
                 vars(parameter)["use_muon"] = False
 
-    def set_layer_number(self, layer_number: int) -> None:
-        super().set_layer_number(layer_number)
+    def reset_parameters(self) -> None:
+        """Megatron-FSDP calls this for a router that was built on the meta device, and it then draws as stock's."""
+        if self.config.init_model_with_meta_device:
+            TopKRouter.reset_parameters(self)
+        else:
+            super().reset_parameters()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        was_meta = self.weight.is_meta
+        super()._apply(*args, **kwargs)
+        if was_meta:  # then the parameters are new objects
+            self._mark_parameters()
+        return self
+
+    def set_layer_number(self, layer_number: int | None) -> None:
+        """Stock decides which layers route by hash, since a hybrid stack counts them in its own way."""
+        if layer_number is None:
+            self.layer_number = None
+            return
+        TopKRouter.set_layer_number(self, layer_number)
+        if self.tid2eid is not None:
+            if self.tid2eid.is_meta:  # nothing would fill it later
+                self.tid2eid = self._placeholder_table(torch.device(torch.cuda.current_device()))
+            self._become_hash_layer()
+            self.built_settings = stock_routing.settings_of(self)
         if self.router_replay is not None:  # which 0.16.1 does not tell
             self.router_replay.layer_number = layer_number
 
@@ -120,7 +147,10 @@ class Router(router.Router, TopKRouter):
         cu_seqlens: Tensor | None = None,
         **options: Any,
     ) -> tuple[Tensor, Tensor]:
-        """`padding_mask` is [s, b]. Documents' boundaries are those of the whole sequence, before ranks split it."""
+        """`padding_mask` is [s, b], and `input_ids` [b, s].
+
+        Documents' boundaries are those of the whole sequence, before ranks split it.
+        """
         if cu_seqlens is None and packed_seq_params is not None and self._per_document_loss:
             padded = packed_seq_params.cu_seqlens_q_padded
             cu_seqlens = packed_seq_params.cu_seqlens_q if padded is None else padded
@@ -130,6 +160,8 @@ class Router(router.Router, TopKRouter):
         if not options.get("as_ids"):
             self.calls_with_maps += 1
         if not (patch := stock_routing.find_patch(self)):
+            if self.tid2eid is not None and input_ids is not None:
+                options["input_ids"] = input_ids.t()
             return super().forward(x, padding_mask, cu_seqlens=own_boundaries, **options)
 
         self._refuse_if_lost(patch, own_boundaries is not None, options.get("expert_ids") is not None)

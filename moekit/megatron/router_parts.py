@@ -22,6 +22,9 @@ __all__ = ["Gate", "Observer", "RunningStats", "Selector"]
 
 
 class Gate(gating.Gate):
+    def is_forced(self, router: Any, options: RouterOptions) -> bool:
+        return options.forces_balance or getattr(router.config, "moe_router_force_biased", None) is not None
+
     def override_logits(self, router: Any, logits: Tensor, options: RouterOptions) -> Tensor:
         if options.forces_balance:
             logits = moe_utils.apply_random_logits(logits)

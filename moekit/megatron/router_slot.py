@@ -42,7 +42,7 @@ class RouterSlot:
         module = self.module
         own = self.own
         if module is own and not (isinstance(own, Router) and _is_watched(own)):
-            return module(x, padding, as_ids=True, packed_seq_params=packed_seq_params, **options)
+            return module(x, padding, as_ids=True, input_ids=input_ids, packed_seq_params=packed_seq_params, **options)
 
         k = max(self.config.moe_router_topk, getattr(module, "topk", 0))
         arguments = compat.router_arguments(input_ids=input_ids, packed_seq_params=packed_seq_params)

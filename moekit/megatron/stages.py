@@ -15,8 +15,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from moekit.megatron.compat import SCHEDULE_FREES_INPUTS, nvtx_is_on
 from moekit.megatron.experts import MegatronExperts
+from moekit.megatron.latent import projections_of
 from moekit.megatron.router_slot import RouterSlot
 from moekit.moe.layer import as_tokens
+from moekit.moe.overlap import reserve_turn, weight_gradients_at
 from moekit.moe.profiling import follow_nvtx_switch, in_stage_range
 from moekit.router.batch import Routing, widened
 from moekit.router.padding import without_padding
@@ -51,11 +53,13 @@ class Stages:
     def preprocess(
         self, hidden_states: Tensor, probs: Tensor, routing_map: Tensor, padding_mask: Tensor | None = None, **_: Any
     ) -> tuple[Tensor, Tensor]:
-        """Starts the counting. Returns the tokens [s, b, H], and a `_Preprocessed` as one tensor."""
+        """Starts the counting. Returns the tokens [s, b, H or latent], and a `_Preprocessed` as one tensor."""
+        padding = sequence_first(padding_mask)
+        if latent := projections_of(self):
+            hidden_states = latent.narrow(hidden_states, padding)
         tokens = as_tokens(hidden_states)
         routing = widened(Routing(routing_map, probs))
         counts = self.token_dispatcher.count(tokens, routing, self._local_experts())
-        padding = sequence_first(padding_mask)
         if padding is None:
             padding = tokens.new_zeros(len(tokens), dtype=torch.bool)
         return self._expendable(tokens).view(hidden_states.shape), _Preprocessed(routing, padding, counts).as_tensor()
@@ -66,9 +70,11 @@ class Stages:
         dispatcher = self.token_dispatcher
         tokens = hidden_states.flatten(0, -2)
         routing, padding, counts = _Preprocessed.from_tensor(probs, len(tokens), dispatcher.counts_length)
-        arrival, handle = dispatcher.dispatch(tokens, routing, self._local_experts(), counts)
+        experts = self._local_experts()
+        arrival, handle = dispatcher.dispatch(tokens, routing, experts, counts)
+        turn = reserve_turn(experts.module, tokens)
         received = arrival()
-        note = _Note(handle, received.expert_ids, received.num_routes, padding.view(hidden_states.shape[:-1]))
+        note = _Note(handle, received.expert_ids, received.num_routes, padding.view(hidden_states.shape[:-1]), turn)
         return received.rows, _with_note(received.weights, note)
 
     @in_stage_range("experts")
@@ -77,7 +83,7 @@ class Stages:
         if note.expert_ids.is_cuda:  # the schedule runs this stage on another stream than the others
             note.expert_ids.record_stream(torch.cuda.current_stream())
         experts = self.token_dispatcher.with_loans(self._local_experts(), note.handle)
-        with delayed_wgrad(experts.module, self.config):
+        with delayed_wgrad(experts.module, self.config), weight_gradients_at(note.turn, experts.module):
             rows = experts.compute(self._expendable(hidden_states), note.expert_ids, probs, note.num_routes)
         self._announce()
         return _with_note(rows, note), None
@@ -90,9 +96,11 @@ class Stages:
         return _with_note(y.view(*note.padding.shape, y.shape[1]), note)
 
     def postprocess(self, output: Tensor, shared_expert_output: Tensor | None) -> Tensor:
+        latent = projections_of(self)
+        y = output if latent is None else latent.widen(output, _note_of(output).padding)
         if shared_expert_output is None:
-            return output
-        return output + without_padding(shared_expert_output, _note_of(output).padding)
+            return y
+        return y + without_padding(shared_expert_output, _note_of(output).padding)
 
     def _expendable(self, tokens: Tensor) -> Tensor:
         """Where the overlap schedule frees a stage's input, that must not be a tensor that is kept for backward."""
@@ -132,6 +140,7 @@ class _Note(NamedTuple):
     expert_ids: Tensor  # [R, k]
     num_routes: int | None
     padding: Tensor  # [s, b]
+    turn: int | None  # of the weights' gradients
 
 
 # Only tensors pass between the stages, and the schedule detaches them. So a note is filed under the storage of one
@@ -155,6 +164,7 @@ def sequence_first(padding_mask: Tensor | None) -> Tensor | None:
     return None if padding_mask is None else padding_mask.T.bool()
 
 
-def delayed_wgrad(experts: object, config: TransformerConfig) -> AbstractContextManager:
+def delayed_wgrad(experts: object, config: TransformerConfig, anyway: bool = False) -> AbstractContextManager:
     """Stock's own experts read the config for themselves."""
-    return experts.delaying() if config.delay_wgrad_compute and isinstance(experts, MegatronExperts) else nullcontext()
+    delays = config.delay_wgrad_compute or anyway
+    return experts.delaying() if delays and isinstance(experts, MegatronExperts) else nullcontext()

@@ -12,12 +12,18 @@ from megatron.core.transformer.moe import moe_layer as stock
 from megatron.core.transformer.moe.router import TopKRouter
 
 from moekit.config import BACKENDS, GROUP_SCORES, DispatchOptions, check_choice, check_values
+from moekit.config.megatron_fields import FOR_STOCK_DISPATCHER, FOR_STOCK_EXPERTS
 from moekit.megatron.compat import is_legacy_grouped_mlp, open_slot
 from moekit.megatron.experts import LINEARS, GroupedMLP, MegatronExperts, SequentialMLP, TEGroupedMLP
 from moekit.megatron.router import Router
 from moekit.megatron.stock_dispatch import class_patch
 
 _OWNERS = ("auto", "moekit", "stock")
+# With these, Megatron's experts count on its dispatcher: to pad their rows, or to ask for their weights' gradients.
+_BETWEEN_STOCK_PARTS: dict[str, object] = {
+    "moe_router_padding_for_quantization": False,
+    "overlap_dispatch_backward_with_experts_wgrad": False,
+}
 _FUSED_LIKE: dict[object, type[MegatronExperts]] = {
     stock_experts.SequentialMLP: GroupedMLP,
     stock_experts.TEGroupedMLP: TEGroupedMLP,
@@ -68,13 +74,14 @@ class MoESubmodules:
 
     def why_stock_experts(self, config: TransformerConfig) -> str | None:
         """None if the experts are moekit's."""
-        field = next((name for name in ("fp8", "fp4") if getattr(config, name)), None)
-        return self._why_stock("experts", self.whose_experts, field, config)
+        return self._why_stock("experts", self.whose_experts, _first_set(config, FOR_STOCK_EXPERTS), config)
 
     def why_stock_dispatcher(self, config: TransformerConfig) -> str | None:
-        field = "moe_token_dispatcher_type" if config.moe_token_dispatcher_type == "flex" else None
-        if config.moe_router_padding_for_quantization and self.why_stock_experts(config):
-            field = "moe_router_padding_for_quantization"  # with which the experts leave the padding to it
+        field = _first_set(config, FOR_STOCK_DISPATCHER)
+        if not field and config.moe_token_dispatcher_type == "flex":
+            field = "moe_token_dispatcher_type"
+        if (between := _first_set(config, _BETWEEN_STOCK_PARTS)) and self.why_stock_experts(config):
+            field = between
         keeps = self._why_stock("dispatcher", self.whose_dispatcher, field, config)
         if not keeps and self.whose_dispatcher == "auto" and (patch := class_patch()):
             keeps = f"{patch} is patched"
@@ -85,7 +92,7 @@ class MoESubmodules:
         if self.max_rows_per_pass and config.overlap_moe_expert_parallel_comm:
             raise ValueError("max_rows_per_pass needs moekit's dispatcher, and overlap_moe_expert_parallel_comm=False.")
         if self.max_rows_per_pass:  # its recompute would run outside Transformer Engine's autocast
-            check_values(config, {"fp8": (None,), "fp4": (None,)}, "max_rows_per_pass")
+            check_values(config, dict.fromkeys(("fp8", "fp4", "quant_recipe"), (None,)), "max_rows_per_pass")
         return keeps
 
     def has_router_bias(self, config: TransformerConfig) -> bool:
@@ -105,10 +112,19 @@ class MoESubmodules:
         if owner == "stock":
             return f"{part}='stock' was asked for"
         if owner == "moekit" and field:
-            raise ValueError(f"{part}='moekit' does not support {field}={getattr(config, field)!r}. Use {part}='auto'.")
+            raise ValueError(f"{part}='moekit' does not support {_setting(config, field)}. Use {part}='auto'.")
         if owner == "moekit" and part in self.kept:
             raise ValueError(f"{part}='moekit' is not possible, because {self.kept[part]}. Use {part}='auto'.")
-        return f"{field}={getattr(config, field)!r}" if field else self.kept.get(part)
+        return _setting(config, field) if field else self.kept.get(part)
+
+
+def _setting(config: TransformerConfig, field: str) -> str:
+    value = getattr(config, field)
+    return f"{field}={value!r}" if isinstance(value, str | int) else f"{field}=<{type(value).__name__}>"
+
+
+def _first_set(config: TransformerConfig, unset: dict[str, object]) -> str | None:
+    return next((name for name, value in unset.items() if getattr(config, name, value) not in (None, value)), None)
 
 
 def _local_parts() -> stock.MoESubmodules:

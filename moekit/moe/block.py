@@ -40,9 +40,17 @@ class MoEBlock(SharesGroups, nn.Module):
         self.moe.reset_parameters()
         self.norm.reset_parameters()
 
-    def forward(self, x: Tensor, padding_mask: Tensor | None = None, cu_seqlens: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        padding_mask: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        input_ids: Tensor | None = None,
+    ) -> Tensor:
         """[..., H] -> [..., H], with the arguments of `MoELayer`. Padding's output is zero."""
         check_input(x, padding_mask, self.moe.router.weight)  # whose errors are clearer than the norm's
         x = without_padding(x, padding_mask)  # a NaN there would reach the norm's gradient
-        y = x + self.dropout(self.moe(self.norm(x) if self.pre_norm else x, padding_mask, cu_seqlens))
+        y = x + self.dropout(
+            self.moe(self.norm(x) if self.pre_norm else x, padding_mask, cu_seqlens, input_ids=input_ids)
+        )
         return y if self.pre_norm else without_padding(self.norm(y), padding_mask)

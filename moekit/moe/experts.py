@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moekit.config import BACKENDS, Config, MoESpec, check_choice, init_methods
+from moekit.config import BACKENDS, Config, MoESpec, check_choice, init_methods, tanh_clamps
 from moekit.distributed.filling import fill, is_sharded
 from moekit.distributed.placement import ExpertPlacement
 from moekit.distributed.seeds import draw_seed, reseeded
-from moekit.kernels.activations import working_dtype
+from moekit.kernels.activations import soft_clamp, working_dtype
 from moekit.kernels.fused import Options, autocast_input, fused_experts
+from moekit.kernels.glu_rows import interleaved, split_units
 from moekit.kernels.ids import as_int64
 from moekit.kernels.low_rank import Adapters
 from moekit.kernels.op import Backlog
@@ -30,6 +31,7 @@ class Experts(nn.Module):
     """
 
     peers: frozenset[int] = frozenset()  # the ranks of the layer's `ep_group`
+    _turn: int | None = None  # while set, the fused experts compute their weights' gradients then. See overlap.py
 
     def __init__(
         self,
@@ -54,8 +56,13 @@ class Experts(nn.Module):
                 f"expert_tensor_parallel_size={tp_size} must divide moe_ffn_hidden_size={spec.expert_width}, "
                 "and needs add_bias_linear=False."
             )
-        hidden = spec.hidden_size
+        hidden = spec.expert_hidden_size
         width = spec.expert_width // tp_size
+        if width % (self.glu_interleave or 1):
+            raise ValueError(
+                f"moe_mlp_glu_interleave_size={self.glu_interleave} must divide the {width} units that a rank has of "
+                f"an expert with moe_ffn_hidden_size={spec.expert_width}."
+            )
         z_width = 2 * width if spec.gated else width
         self._create_parameters(
             (z_width, hidden),
@@ -72,6 +79,11 @@ class Experts(nn.Module):
     @property
     def first_expert(self) -> int:
         return self.placement.local_experts.start
+
+    @property
+    def glu_interleave(self) -> int | None:
+        """That of the rows of `weight1` and `bias1`."""
+        return self.spec.glu_interleave
 
     def __setattr__(self, name: str, value: Any) -> None:
         """FSDP2 writes past `register_parameter`, unless a module has this method of its own."""
@@ -130,14 +142,15 @@ class Experts(nn.Module):
         """Both weights are drawn whole, and then cut to this rank's slice."""
         spec = self.spec
         halves = 2 if spec.gated else 1
-        weight1 = torch.empty(halves * spec.expert_width, spec.hidden_size, dtype=torch.float32, device=device)
-        weight2 = weight1.new_empty(spec.hidden_size, spec.expert_width)
+        hidden = spec.expert_hidden_size
+        weight1 = torch.empty(halves * spec.expert_width, hidden, dtype=torch.float32, device=device)
+        weight2 = weight1.new_empty(hidden, spec.expert_width)
         for initialise, weight in zip(init_methods(self.config), (weight1, weight2), strict=True):
             initialise(weight)
         slices = self.placement.tp_size
         own = self.placement.tp_rank
-        rows = weight1.view(halves, slices, -1, spec.hidden_size)[:, own].flatten(0, 1)
-        return rows, weight2.chunk(slices, dim=1)[own]
+        rows = weight1.view(halves, slices, -1, hidden)[:, own].flatten(0, 1)
+        return interleaved(rows, self.glu_interleave, dim=0), weight2.chunk(slices, dim=1)[own]
 
     def _weigh_input(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """With `moe_apply_probs_on_input`, a token's one weight scales the expert's input and not its output."""
@@ -146,11 +159,16 @@ class Experts(nn.Module):
         return (x.masked_fill(expert_ids < 0, 0) * weights).to(x.dtype), torch.ones_like(weights)
 
 
-def activate(z: Tensor, config: Config) -> Tensor:
+def activate(z: Tensor, config: Config, interleave: int | None = None) -> Tensor:
     """The config's activation, for plain autograd."""
+    scale, up_scale = tanh_clamps(config)
+    wide = z if scale is None else z.to(working_dtype(z.dtype))
     if not config.gated_linear_unit:
-        return config.activation_func(z)
-    gate, up = z.chunk(2, dim=-1)
+        return config.activation_func(soft_clamp(wide, scale).to(z.dtype))
+    gate, up = split_units(wide, interleave)
+    if scale is not None:
+        opened = soft_clamp(gate, scale) * gate.sigmoid()
+        return (opened * (soft_clamp(up, up_scale) + config.glu_linear_offset)).to(z.dtype)
     if (limit := config.activation_func_clamp_value) is not None:
         gate = gate.clamp(max=limit)
         up = up.clamp(-limit, limit)
@@ -178,7 +196,8 @@ class SequentialMLP(Experts):
         # An idle expert runs too, on no rows, so that its gradient is zero and not None.
         for expert, (weight1, weight2, bias1, bias2) in enumerate(each_expert):
             tokens, slots = torch.where(expert_ids == expert)
-            output = F.linear(activate(F.linear(x[tokens], weight1, bias1), self.config), weight2, bias2)
+            z = F.linear(x[tokens], weight1, bias1)
+            output = F.linear(activate(z, self.config, self.glu_interleave), weight2, bias2)
             y.index_add_(0, tokens, (weights[tokens, slots, None] * output).to(y.dtype))
         return y.to(x.dtype)
 
@@ -192,14 +211,19 @@ class GroupedMLP(Experts):
         """As `SequentialMLP.forward`. `num_routes`, if given, must be at least the number of ids that are not -1."""
         config = self.config
         x, weights = self._weigh_input(x, expert_ids, weights)
+        tanh_clamp, tanh_clamp_up = tanh_clamps(config)
         options = Options(
             activation=config.activation_func,
             backend=self._backend or getattr(config, "backend", "auto"),
             clamp=config.activation_func_clamp_value,
             offset=float(config.glu_linear_offset),
+            tanh_clamp=tanh_clamp,
+            tanh_clamp_up=tanh_clamp_up,
+            interleave=self.glu_interleave,
             into_main_grad=config.gradient_accumulation_fusion and hasattr(next(self.parameters()), "main_grad"),
             backlog=self._backlog,
             adapters=self._read_adapters(),
+            turn=self._turn,
         )
         run = fused_experts if loans is None else partial(loans.compute, fused_experts)
         return run(x, expert_ids, weights, self._read_parameters(), options, num_routes)

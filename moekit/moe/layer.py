@@ -23,6 +23,8 @@ from moekit.kernels import eager
 from moekit.kernels.fused import autocast_input
 from moekit.kernels.selective import only_products_saved
 from moekit.moe.experts import GroupedMLP, SequentialMLP, takes_loans
+from moekit.moe.latent import Projections, add_projections, projections_of
+from moekit.moe.overlap import reserve_turn, weight_gradients_at
 from moekit.moe.peers import Audit, check_not_replicated
 from moekit.moe.profiling import stage_range
 from moekit.moe.shared import SharedExpert, run_shared_expert
@@ -39,7 +41,8 @@ class MoELayer(SharesGroups, nn.Module):
     Every rank of the group holds the whole router, passes its own tokens, and must call the layer, and
     backward, as often as the others do. The router's losses are taken over the tokens of `sequence_group`, the
     ranks that split the same sequences, and `global_aux_loss` over those of `batch_group`, by default `ep_group`.
-    `router` is `Router`, or a subclass that takes its arguments.
+    `router` is `Router`, or a subclass that takes its arguments. `layer_number` counts from 1, and says whether this
+    is one of the `moe_num_hash_layers`.
     """
 
     def __init__(
@@ -50,6 +53,7 @@ class MoELayer(SharesGroups, nn.Module):
         sequence_group: ProcessGroup | None = None,
         batch_group: ProcessGroup | None = None,
         router: type[Router] = Router,
+        layer_number: int | None = None,
     ) -> None:
         super().__init__()
         check_values(config, ONLY_UNDER_MEGATRON, "Outside moekit.megatron, moekit")
@@ -59,6 +63,10 @@ class MoELayer(SharesGroups, nn.Module):
         self.config = config
         self.spec = MoESpec.resolve(config, placement.ep_size)
         self.router = router(config, ep_size=placement.ep_size, sequence_group=sequence_group, batch_group=batch_group)
+        if layer_number is not None:
+            self.router.set_layer_number(layer_number)
+        if self.spec.latent_size:
+            add_projections(self, config, self.spec.latent_size)
         self.token_dispatcher = build_dispatcher(
             config, self.spec.dispatch, placement, ep_group, self.spec.dispatcher_backend
         )
@@ -71,7 +79,8 @@ class MoELayer(SharesGroups, nn.Module):
 
     def reset_parameters(self) -> None:
         """After `to_empty`, one seed gives the weights that it gives to a layer that is built on a real device."""
-        for part in (self.router, self.experts, self.shared_experts):
+        parts: Any = (self.router, *(projections_of(self) or ()), self.experts, self.shared_experts)
+        for part in parts:
             if part is not None:
                 part.reset_parameters()
 
@@ -81,6 +90,7 @@ class MoELayer(SharesGroups, nn.Module):
         padding_mask: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
         expert_ids: Tensor | None = None,
+        input_ids: Tensor | None = None,
     ) -> Tensor:
         """[..., H] -> [..., H]. Padding's output is zero. `Router.route` describes the other arguments."""
         check_not_replicated(self.experts, self.token_dispatcher.group)
@@ -93,8 +103,10 @@ class MoELayer(SharesGroups, nn.Module):
             self.token_dispatcher,
             LocalExperts(module=self.experts, compute=self.experts, can_lend=takes_loans(self.experts)),
             self.shared_experts,
+            projections_of(self),
             cu_seqlens=cu_seqlens,
             expert_ids=expert_ids,
+            **({} if input_ids is None else {"input_ids": input_ids}),  # which a user's own `route` need not take
         )
 
     def _check_peers(self, audit: Audit, x: Tensor) -> None:
@@ -115,6 +127,7 @@ def run_moe(
     dispatcher: Dispatcher,
     experts: LocalExperts,
     shared_expert: Callable[[Tensor], Tensor] | None,
+    latent: Projections | None = None,
     **router_arguments: Any,
 ) -> Tensor:
     """The forward pass of this layer and of Megatron's."""
@@ -125,13 +138,17 @@ def run_moe(
             dispatcher.check_agreement(x.device)
     with stage_range("route"):
         routing = widened(router(x, padding_mask, as_ids=True, **router_arguments))
+    skipped = own.router_parts.padding.skipped(padding_mask)
+    routed = partial(run_routed_experts, x, routing, dispatcher, experts)
+    if latent is not None:
+        narrow = latent.narrow(x, skipped)
+        widen = partial(latent.widen, padding_mask=skipped)
+        routed = partial(run_routed_experts, narrow, routing, dispatcher, experts, widen=widen)
     if shared_expert is None:
-        return run_routed_experts(x, routing, dispatcher, experts)
+        return routed()
 
-    shared = partial(run_shared_expert, shared_expert, x, own.router_parts.padding.skipped(padding_mask))
-    if own.config.moe_shared_expert_overlap:
-        return run_routed_experts(x, routing, dispatcher, experts, meanwhile=shared)
-    return shared() + run_routed_experts(x, routing, dispatcher, experts)
+    shared = partial(run_shared_expert, shared_expert, x, skipped)
+    return routed(meanwhile=shared) if own.config.moe_shared_expert_overlap else shared() + routed()
 
 
 def run_routed_experts(
@@ -140,25 +157,29 @@ def run_routed_experts(
     dispatcher: Dispatcher,
     experts: LocalExperts,
     meanwhile: Callable[[], Tensor] | None = None,
+    widen: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
     """Dispatch, compute and combine, for moekit's layers and for transformers' own.
 
-    `meanwhile` runs while the tokens travel, and its result is added.
+    `meanwhile` runs while the tokens travel, and its result is added, after any latent layer's `widen`.
     """
     if eager.is_transformed():
         dispatcher = for_transforms(dispatcher)
     with only_products_saved():
         with stage_range("dispatch"):
             arrival, handle = dispatcher.dispatch(as_tokens(x), routing, experts)
+            turn = reserve_turn(experts.module, x)
             extra = None if meanwhile is None else meanwhile()
             received = arrival()
-        with stage_range("experts"):
+        with stage_range("experts"), weight_gradients_at(turn, experts.module):
             experts = dispatcher.with_loans(experts, handle)
             rows = experts.compute(received.rows, received.expert_ids, received.weights, received.num_routes)
         with stage_range("combine"):
             y = dispatcher.combine(rows, handle)
     if x.ndim != 2:
         y = y.view(x.shape)
+    if widen is not None:
+        y = widen(y)
     return y if extra is None else y + extra
 
 

@@ -37,18 +37,21 @@ def collect_stats(model: nn.Module, group: dist.ProcessGroup | None = None) -> l
 def update_expert_bias(model: nn.Module, group: dist.ProcessGroup | None = None) -> None:
     """End an optimizer step: raise the bias of each expert that had less than the mean load, and lower the others'.
 
-    It also starts `global_aux_loss` anew. Loads are summed over `group`, which is by default all ranks, and which
-    must be those that hold these routers. Megatron's `finalize_model_grads` does all this itself.
+    It also ends the step of quantile balancing, and starts `global_aux_loss` anew. Loads are summed over `group`,
+    which is by default all ranks, and which must be those that hold these routers. Megatron's `finalize_model_grads`
+    does all this itself.
 
     Under PEFT only the routers in `modules_to_save` change, since the adapter's files hold no other's bias.
     """
     saved = _in_adapter_files(model)
     for router in _own_routers(model, "update_expert_bias").values():
         router.reset_global_aux_loss_tracker()
+        parts = router.router_parts
+        is_frozen = router.frozen_expert_bias or (saved is not None and router not in saved)
+        parts.quantiles.update(router, is_frozen, group or parts.bias_rule.group)
         if router.expert_bias is not None and router.local_tokens_per_expert is not None:
-            is_frozen = router.frozen_expert_bias or (saved is not None and router not in saved)
             rate = 0 if is_frozen else router.config.moe_router_bias_update_rate
-            router.router_parts.bias_rule.update(router.expert_bias, router.local_tokens_per_expert, rate, group)
+            parts.bias_rule.update(router.expert_bias, router.local_tokens_per_expert, rate, group)
 
 
 @contextmanager

@@ -27,6 +27,10 @@ class Gate:
         high = tokens.new_full((), 1 + options.jitter)
         return tokens * (low + torch.rand_like(tokens) * (high - low))
 
+    def is_forced(self, router: nn.Module, options: RouterOptions) -> bool:
+        """Whether a benchmark's logits decide, even in a hash layer."""
+        return options.forces_balance
+
     def override_logits(self, router: nn.Module, logits: Tensor, options: RouterOptions) -> Tensor:
         """`logits`, unless a benchmark forces balance. Then random ones, which pass the gradient to the real ones."""
         return torch.randn_like(logits) + (logits - logits.detach()) if options.forces_balance else logits

@@ -9,6 +9,7 @@ from moekit.router.gating import Gate, NoNoise
 from moekit.router.losses import GateLosses
 from moekit.router.observer import Observer
 from moekit.router.padding import SkipPadding
+from moekit.router.quantile import NoQuantiles
 from moekit.router.selector import Selector
 from moekit.router.statistics import RunningStats
 
@@ -20,6 +21,7 @@ class RouterParts:
     padding: SkipPadding = field(default_factory=SkipPadding)
     gate: Gate = field(default_factory=Gate)
     noise: NoNoise = field(default_factory=NoNoise)
+    quantiles: NoQuantiles = field(default_factory=NoQuantiles)
     selector: Selector = field(default_factory=Selector)
     capacity: Capacity = field(default_factory=Capacity)
     gate_losses: GateLosses = field(default_factory=GateLosses)

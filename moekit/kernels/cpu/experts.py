@@ -1,10 +1,11 @@
 """The experts' forward and backward passes, one block of rows at a time. operands.py has the algebra.
 
 Apart from the results and their fp32 sums, every temporary has one block's rows. This runs on any device, at the
-price of reading the group sizes on the host.
+price of reading the group sizes on the host. Weight gradients that are put off keep their operands until then.
 """
 
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -77,6 +78,8 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
     into2 = dw2 if needs.into2 is None else needs.into2
     adapters = call.adapters
     d_adapters = adapters and adapters.zeros()
+    first = _WeightGradient(into1, needs.weight1, dw1, None if needs.later is None else [])
+    second = _WeightGradient(into2, needs.weight2, dw2, None if needs.later is None else [])
 
     def work(block: Block) -> Share:
         tokens = block.tokens
@@ -98,9 +101,7 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
                     db2[expert] = own_scale[:, 0] @ own_dy
         block.write(ds, own_ds)
         if into2 is not None:
-            for expert, own_dy, scaled in block.split(rows, a.mul_(scale).to(dtype)):
-                if needs.weight2[expert]:
-                    multiply(into2[expert], own_dy.T, scaled, accumulate=dw2 is None)
+            second.add(block, rows, a.mul_(scale).to(dtype))
         if not needs.dz:
             return None
 
@@ -109,11 +110,13 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
         if adapters and d_adapters:
             narrow, more_dx = adapters.first.pull_back(_gemms(block), dz)
             adapters.first.write_gradients(_gemms(block), d_adapters.first, rows, dz, narrow)
+        if into1 is not None:
+            first.add(block, dz, rows)
+        if needs.later is not None:
+            rows = torch.empty_like(rows)  # a weight's gradient has yet to read them
         for expert, own_dz, own_x in block.split(dz, rows):
             if db1 is not None:
                 db1[expert] = own_dz.sum(0, dtype=wide)
-            if into1 is not None and needs.weight1[expert]:
-                multiply(into1[expert], own_dz.T, own_x, accumulate=dw1 is None)
             if needs.x:
                 multiply(own_x, own_dz, weight1[expert])  # X is spent, so dX takes its place
         if not needs.x:
@@ -122,7 +125,34 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
 
     blocks.run(work, partial(_add_share, dx), all_blocks, call)
     ds = ds[call.permutation.slot_to_row].to(call.weights.dtype)  # -1 reads the zero at the end
+    dw1 = needs.now_or_later("weight1", first.finish)
+    dw2 = needs.now_or_later("weight2", second.finish)
     return Gradients(None if dx is None else memory.cast(dx, x.dtype), ds, dw1, dw2, db1, db2, d_adapters)
+
+
+class _WeightGradient(NamedTuple):
+    """`leftᵀ·right` for each expert. It is computed while a block is in the cache, unless it is to wait."""
+
+    into: Any  # `stack`, or the buffers to add to
+    wanted: list[bool]
+    stack: Tensor | None
+    waiting: list[tuple[Block, Tensor, Tensor]] | None
+
+    def add(self, block: Block, left: Tensor, right: Tensor) -> None:
+        if self.waiting is None:
+            self._multiply(block, left, right)
+        else:
+            self.waiting.append((block, left, right))
+
+    def finish(self) -> Tensor | None:
+        while self.waiting:
+            self._multiply(*self.waiting.pop())
+        return self.stack
+
+    def _multiply(self, block: Block, left: Tensor, right: Tensor) -> None:
+        for expert, own_left, own_right in block.split(left, right):
+            if self.wanted[expert]:
+                multiply(self.into[expert], own_left.T, own_right, accumulate=self.stack is None)
 
 
 def _gemms(block: Block) -> Gemms:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moekit.kernels.operands import Call, shape_of_one
 from moekit.kernels.triton.activations import activate, activate_gated, constants
-from moekit.kernels.triton.gemm import half, times_matrix, weight_loads
+from moekit.kernels.triton.gemm import half, times_matrix, unit_columns, weight_loads
 from moekit.kernels.triton.plan import Plan, count_turns, find_tile, launch_over_tiles, tile_rows
 from moekit.kernels.triton.portable import cdiv, launch, rounded, steps
 from moekit.kernels.triton.stack import Stack, load_bias, stack_of
@@ -109,6 +109,9 @@ def _down_backward(
     HALVES: tl.constexpr,
     CLAMP: tl.constexpr,
     OFFSET: tl.constexpr,
+    TANH_CLAMP: tl.constexpr,
+    TANH_CLAMP_UP: tl.constexpr,
+    INTERLEAVE: tl.constexpr,
     EVEN: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -134,13 +137,14 @@ def _down_backward(
             for part in tl.static_range(4):  # all of Z's tile would not fit in the registers beside the product
                 units = block * COLUMNS + part * (COLUMNS // 4) + tl.arange(0, COLUMNS // 4)[None, :]
                 real = real_rows[:, None] & (units < width)
-                in_z = rows[:, None] * (HALVES * width) + units
+                gates, to_up = unit_columns(units, width, INTERLEAVE)
+                in_z = rows[:, None] * (HALVES * width) + gates
                 first = tl.load(z + in_z, real, other=0).to(tl.float32)
                 if HALVES == 2:
-                    up = tl.load(z + in_z + width, real, other=0).to(tl.float32)
-                    a, slope, by_up = activate_gated(first, up, ACTIVATION, CLAMP, OFFSET)
+                    up = tl.load(z + in_z + to_up, real, other=0).to(tl.float32)
+                    a, slope, by_up = activate_gated(first, up, ACTIVATION, CLAMP, OFFSET, TANH_CLAMP, TANH_CLAMP_UP)
                 else:
-                    a, slope = activate(first, ACTIVATION)
+                    a, slope = activate(first, ACTIVATION, TANH_CLAMP)
                 tl.store(scaled_out + rows[:, None] * width + units, rounded(a * scale, z), real)
                 if weight2.base is not None:
                     g = half(half(product, part // 2), part % 2)
@@ -149,7 +153,7 @@ def _down_backward(
                     ds += tl.sum(g * a, 1)
                     tl.store(dz_out + in_z, rounded(g * scale * slope, z), real)
                     if HALVES == 2:
-                        tl.store(dz_out + in_z + width, rounded(g * scale * by_up, z), real)
+                        tl.store(dz_out + in_z + to_up, rounded(g * scale * by_up, z), real)
 
             if weight2.base is not None:
                 if bias2.base is not None:

@@ -16,8 +16,17 @@ def weight_loads(tile: Tile, matrices: Stack, gated: bool = False) -> str:
 
 
 @triton.jit
+def unit_columns(units: tl.tensor, width: tl.tensor, INTERLEAVE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The columns of Z that hold the gates of `units`, and how much further on their up units are."""
+    if INTERLEAVE is None:
+        return units, width
+    else:
+        return units // INTERLEAVE * (2 * INTERLEAVE) + units % INTERLEAVE, INTERLEAVE
+
+
+@triton.jit
 def block_columns(
-    block: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr, HALVES: tl.constexpr
+    block: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr, HALVES: tl.constexpr, INTERLEAVE: tl.constexpr = None
 ) -> tuple[tl.tensor, tl.tensor]:
     """A block's columns of the product, and which are real. Of two halves of `width`, it has the same part of each."""
     UNITS: tl.constexpr = COLUMNS // HALVES
@@ -25,7 +34,9 @@ def block_columns(
     if HALVES == 1:
         return block * COLUMNS + lanes, block * COLUMNS + lanes < width
     else:
-        return block * UNITS + lanes % UNITS + lanes // UNITS * width, block * UNITS + lanes % UNITS < width
+        units = block * UNITS + lanes % UNITS
+        gates, to_up = unit_columns(units, width, INTERLEAVE)
+        return gates + lanes // UNITS * to_up, units < width
 
 
 @triton.jit
@@ -42,16 +53,18 @@ def times_matrix(
     EVEN: tl.constexpr,
     PRECISION: tl.constexpr,
     LOADS: tl.constexpr,
+    INTERLEAVE: tl.constexpr = None,
 ) -> tl.tensor:
     """A block of columns of `rows · matrices[expert]ᵀ` in fp32, for the contiguous rows that `row_starts` points at.
 
     EVEN says that INNER divides `inner_size`, and lets the compiler drop that mask. TMA reads zeros past an edge.
+    INTERLEAVE needs loads through pointers.
     """
     UNITS: tl.constexpr = COLUMNS // HALVES
     inner = tl.arange(0, INNER)
     left = row_starts[:, None] + inner[None, :]
     if LOADS == "pointers":
-        columns, real_columns = block_columns(block, width, COLUMNS, HALVES)
+        columns, real_columns = block_columns(block, width, COLUMNS, HALVES, INTERLEAVE)
         right = expert_rows(matrices, expert, columns)[None, :] + inner.to(tl.int64)[:, None] * matrices.column_stride
     elif LOADS == "tma by rows":
         descriptor = tl.make_tensor_descriptor(

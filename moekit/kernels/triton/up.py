@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moekit.kernels.operands import Call, shape_of_one
 from moekit.kernels.triton.activations import activate, activate_gated, constants
-from moekit.kernels.triton.gemm import block_columns, half, times_matrix, weight_loads
+from moekit.kernels.triton.gemm import block_columns, half, times_matrix, unit_columns, weight_loads
 from moekit.kernels.triton.plan import Plan, count_turns, find_tile, launch_over_tiles, tile_rows
 from moekit.kernels.triton.portable import cdiv, rounded, steps
 from moekit.kernels.triton.stack import Stack, load_bias, stack_of
@@ -19,7 +19,8 @@ def up(call: Call, plan: Plan, keep_z: bool, more_z: Tensor | None = None) -> tu
     x = call.x
     experts = call.experts
     tile = plan.tiling.up
-    if not call.activation.gated or more_z is not None:  # more values to a tile, which would spill from half an SM
+    # These hold more values for a tile, which would spill from half an SM.
+    if not call.activation.gated or call.activation.key == "tanh_gelu" or more_z is not None:
         tile = tile._replace(registers=ALL_REGISTERS)
     row_to_slot = plan.permutation.row_to_slot
     hidden, width = shape_of_one(experts.weight2)
@@ -44,7 +45,7 @@ def up(call: Call, plan: Plan, keep_z: bool, more_z: Tensor | None = None) -> tu
         width,
         K=call.weights.shape[1],
         EVEN=hidden % tile.inner == 0,
-        LOADS=weight_loads(tile, weight1, call.activation.gated),
+        LOADS="pointers" if call.activation.interleave else weight_loads(tile, weight1, call.activation.gated),
         **constants(call.activation),
         **tile.options(x.dtype),
     )
@@ -83,6 +84,9 @@ def _up(
     HALVES: tl.constexpr,
     CLAMP: tl.constexpr,
     OFFSET: tl.constexpr,
+    TANH_CLAMP: tl.constexpr,
+    TANH_CLAMP_UP: tl.constexpr,
+    INTERLEAVE: tl.constexpr,
     EVEN: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -99,13 +103,25 @@ def _up(
             slots = tl.load(row_to_slot + rows)
             tokens = x + (slots // K).to(tl.int64) * hidden
             z = times_matrix(
-                tokens, weight1, expert, block, width, hidden, HALVES, COLUMNS, INNER, EVEN, PRECISION, LOADS
+                tokens,
+                weight1,
+                expert,
+                block,
+                width,
+                hidden,
+                HALVES,
+                COLUMNS,
+                INNER,
+                EVEN,
+                PRECISION,
+                LOADS,
+                INTERLEAVE,
             )
             if bias1.base is not None:
-                columns, real_columns = block_columns(block, width, COLUMNS, HALVES)
+                columns, real_columns = block_columns(block, width, COLUMNS, HALVES, INTERLEAVE)
                 z += load_bias(bias1, expert, columns, real_columns)[None, :]
             if more_z is not None:
-                columns, real_columns = block_columns(block, width, COLUMNS, HALVES)
+                columns, real_columns = block_columns(block, width, COLUMNS, HALVES, INTERLEAVE)
                 places = more_z + (rows[:, None] * (HALVES * width) + columns[None, :])
                 z += tl.load(places, real_rows[:, None] & real_columns[None, :], other=0).to(tl.float32)
             z = rounded(z, x)  # before the activation, so that backward recomputes the same A
@@ -117,13 +133,16 @@ def _up(
                 if HALVES == 2:
                     up = half(z, 1)
                 if z_out is not None:
-                    in_z = z_out + (rows[:, None] * (HALVES * width) + units)
+                    gates, to_up = unit_columns(units, width, INTERLEAVE)
+                    in_z = z_out + (rows[:, None] * (HALVES * width) + gates)
                     tl.store(in_z, first, real)
                     if HALVES == 2:
-                        tl.store(in_z + width, up, real)
+                        tl.store(in_z + to_up, up, real)
                 if HALVES == 2:
-                    a = activate_gated(first.to(tl.float32), up.to(tl.float32), ACTIVATION, CLAMP, OFFSET)[0]
+                    a = activate_gated(
+                        first.to(tl.float32), up.to(tl.float32), ACTIVATION, CLAMP, OFFSET, TANH_CLAMP, TANH_CLAMP_UP
+                    )[0]
                 else:
-                    a = activate(first.to(tl.float32), ACTIVATION)[0]
+                    a = activate(first.to(tl.float32), ACTIVATION, TANH_CLAMP)[0]
                 scale = tl.load(weights + slots)[:, None]
                 tl.store(scaled_out + rows[:, None] * width + units, rounded(a * scale, x), real)

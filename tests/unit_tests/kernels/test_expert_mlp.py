@@ -38,6 +38,7 @@ ACTIVATIONS = [
     ("swiglu", F.silu, True),
     ("geglu", F.gelu, True),
     ("quick_geglu", lambda z: z / (1 + torch.exp(-1.702 * z)), True),
+    ("tanh_geglu", lambda z: F.gelu(z, approximate="tanh"), True),
     ("silu", F.silu, False),
     ("gelu", F.gelu, False),
     ("relu", F.relu, False),

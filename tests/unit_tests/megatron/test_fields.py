@@ -27,12 +27,13 @@ WORDS = {"transformer_impl": "inference_optimized"}
 
 def names_under(heading):
     section = PAGE.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
-    if heading == "Refused":  # its list, between the rule and the combinations
+    if heading == "Refused":  # its first table, between the rule and the combinations
         section = section.split("\n\n")[1]
     return set(re.findall(r"`(\w+)`", section))
 
 
 SUPPORTED = names_under("Supported")
+KEPT = names_under("Left to Megatron's parts")
 IGNORED = names_under("Safe to ignore")
 REFUSED = names_under("Refused")
 
@@ -55,12 +56,12 @@ def layer_with(config, name):
 
 def test_each_field_about_experts_is_under_one_heading():
     about_experts = [name for name in FIELDS if re.search("moe|expert|rout", name)]
-    headings = {name: sum(name in names for names in (SUPPORTED, IGNORED, REFUSED)) for name in about_experts}
+    headings = {name: sum(name in names for names in (SUPPORTED, KEPT, IGNORED, REFUSED)) for name in about_experts}
     assert headings == dict.fromkeys(about_experts, 1)
 
 
 def test_the_page_lists_only_fields_that_megatron_has():
-    absent = (IGNORED | REFUSED) - FIELDS.keys()
+    absent = (KEPT | IGNORED | REFUSED) - FIELDS.keys()
     if IS_NEW:
         assert absent == GONE_IN_0_21
     else:
@@ -69,13 +70,35 @@ def test_the_page_lists_only_fields_that_megatron_has():
 
 def _refusal(name):
     start()
-    with pytest.raises(ValueError, match=re.escape(f"does not support {name}={switched_on(name)!r}")):
+    setting = re.escape(f"{name}={switched_on(name)!r}")
+    with pytest.raises(ValueError, match=f"does not support {setting}: .+ Set it to"):
         layer_with(make_config(), name)
 
 
 @pytest.mark.parametrize("name", sorted(REFUSED & FIELDS.keys()))
 def test_a_refused_field_stops_the_layer_from_being_built(name):
     run_on(1, _refusal, name)
+
+
+def _kept_parts():
+    start()
+    config = make_config()
+    options = swap_moe(stock_spec(config)).submodules.mlp.submodules
+    kept = {}
+    for name in KEPT & FIELDS.keys():
+        changed = copy.copy(config)
+        setattr(changed, name, switched_on(name))
+        kept[name] = tuple(
+            name in (why(changed) or "") for why in (options.why_stock_experts, options.why_stock_dispatcher)
+        )
+    return kept
+
+
+def test_a_field_keeps_the_parts_that_the_page_says():
+    rows = {"The experts": (True, False), "The dispatcher": (False, True), "Both": (True, True)}
+    lines = {kept: PAGE.partition(f"\n| {title} |")[2].partition("\n")[0] for title, kept in rows.items()}
+    expected = {name: kept for kept, line in lines.items() for name in re.findall(r"`(\w+)`", line) if name in FIELDS}
+    assert run_on(1, _kept_parts) == [expected]
 
 
 def _with_each_ignored_field():

@@ -146,6 +146,7 @@ CONFIGURATIONS = {
     "bf16, few rows": (run_experts, {"dtype": torch.bfloat16, "load": 1}),
     "bf16, no gate": (run_experts, {"dtype": torch.bfloat16, "activation": ("gelu", False), "megatron": True}),
     "bf16, clamped": (run_experts, {"dtype": torch.bfloat16, "activation": ("quick_gelu", True, 7.0, 1.0)}),
+    "bf16, Kimi K3": (run_experts, {"dtype": torch.bfloat16, "activation": ("silu", True, None, 0.0, 4.0, 25.0, 32)}),
     "bf16, adapters": (run_experts, {"dtype": torch.bfloat16, "rank": 16}),
     "fp32": (run_experts, {"dtype": torch.float32, "megatron": True}),
     "tf32": (run_experts, {"dtype": torch.float32, "activation": ("squared_relu", False), "tf32": True}),
@@ -178,6 +179,9 @@ ON_REQUEST = {
     "fp32 candidates": (run_candidates, {"dtype": "fp32"}),
     "gated candidates, Megatron": (run_candidates_under_megatron, {"activation": ("gelu", True)}),
     "plain candidates, Megatron": (run_candidates_under_megatron, {"activation": ("gelu", False)}),
+    "tanh GELU": (run_experts, {"dtype": torch.bfloat16, "activation": ("tanh_gelu", False), "megatron": True}),
+    "tanh GEGLU": (run_experts, {"dtype": torch.bfloat16, "activation": ("tanh_gelu", True)}),
+    "soft clamp": (run_experts, {"dtype": torch.bfloat16, "activation": ("squared_relu", False, None, 0.0, 4.0)}),
     "persistent": (run_candidates, {"wanted": lambda tile: tile.persistent and tile.columns <= 128}),
 }
 TOKEN_COUNTS = (256, 1, 7, 1001)

@@ -40,12 +40,23 @@ def launched(monkeypatch):
     return names
 
 
-def train(backend):
-    limit = {"moe_router_num_groups": 2, "moe_router_group_topk": 1, "moe_aux_loss_coeff": 0.1, "moe_z_loss_coeff": 0.1}
-    config = moekit.MoEConfig(hidden_size=16, num_moe_experts=4, moe_ffn_hidden_size=8, backend=backend, **limit)
-    layer = moekit.MoELayer(config).to(META, torch.bfloat16)
+LIMIT = {"moe_router_num_groups": 2, "moe_router_group_topk": 1, "moe_aux_loss_coeff": 0.1, "moe_z_loss_coeff": 0.1}
+QUANTILES = {"moe_router_load_balancing_type": "quantile_balancing", "moe_router_score_function": "sigmoid"}
+
+
+def on_meta(backend, fields):
+    config = moekit.MoEConfig(hidden_size=16, num_moe_experts=4, moe_ffn_hidden_size=8, backend=backend, **fields)
+    layer = moekit.MoELayer(config, layer_number=1).to(META, torch.bfloat16)
     layer.router.router_parts.statistics.move_to(META)  # as they would follow it to a GPU
     layer.router.router_parts.balancer.move_to(META)
+    for name, value in vars(layer.router).items():
+        if isinstance(value, torch.Tensor):
+            setattr(layer.router, name, value.to(META))
+    return layer
+
+
+def train(backend):
+    layer = on_meta(backend, LIMIT)
     x = torch.empty(7, 16, dtype=torch.bfloat16, device=META, requires_grad=True)
     with InsideOurOps():
         y = layer(x, torch.empty(7, dtype=torch.bool, device=META))
@@ -59,6 +70,25 @@ def train(backend):
 def test_nothing_waits_for_the_device(backend, kernels, launched):
     assert all(gradient.is_meta for gradient in train(backend))
     assert len(launched) == kernels
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        QUANTILES,
+        QUANTILES | {"moe_router_quantile_balancing_estimation_scope": "global_batch"},
+        {"moe_num_hash_layers": 1, "hash_moe_vocab_size": 9, "moe_latent_size": 8},
+    ],
+    ids=["micro-batch quantiles", "global quantiles", "hash and latent"],
+)
+def test_nor_do_the_newer_routers(fields, launched):
+    layer = on_meta("triton", fields)
+    x = torch.empty(7, 16, dtype=torch.bfloat16, device=META)
+    ids = torch.empty(7, dtype=torch.int64, device=META)
+    with InsideOurOps():
+        layer(x, ids.bool(), input_ids=ids).sum().backward()
+        moekit.update_expert_bias(layer)
+    assert layer.router.weight.grad.is_meta
 
 
 def test_a_back_end_that_reads_the_group_sizes_is_caught():

@@ -28,6 +28,7 @@ SHAPES = [
     ExpertsCase(FP16, 32, 16, parameter_dtype=FP32),
     ExpertsCase(BF16, 32, 16, per_expert=True, rank=5),
     ExpertsCase(BF16, 80, 48, per_expert=True, biases=(True, True), tiling=PERSISTENT),
+    ExpertsCase(BF16, 16, 48, 2, Activation("silu", True, None, 0.5, 1.0, 2.0, 8), (True, True), tiling=PERSISTENT),
     ExpertsCase(FP16, 16, 16, transposed=(True, True), tiling=PERSISTENT),
     ExpertsCase(FP32, 80, 48, 1, Activation("squared_relu", False), (True, False), transposed=(True, True)),
     ExpertsCase(BF16, 35, 17, 4, Activation("relu", False), (False, True), True, keep_z=False, needs_g=False),

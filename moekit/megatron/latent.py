@@ -1,0 +1,126 @@
+"""The latent projections under Megatron: Transformer Engine's as in stock, and without it torch's in their image.
+
+Both kinds have the same parameters and checkpoints. Each rank of tensor parallelism holds them whole.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from megatron.core.extensions import transformer_engine as te
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe import moe_layer as stock
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
+from torch import Tensor, nn
+
+from moekit.megatron import compat
+from moekit.megatron.temporary import having
+from moekit.moe.latent import Projection, Projections, build_norm
+
+
+class _Whole(nn.Module):
+    """What Transformer Engine's modules have beyond torch's."""
+
+    _groups: ProcessGroupCollection
+
+    def get_extra_state(self) -> Tensor:
+        """FP8's scales, of which there are none. Stock cannot load a checkpoint that lacks the entry."""
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def set_extra_state(self, state: object) -> None:
+        pass
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        state_dict.setdefault(f"{prefix}_extra_state")  # which the core's layer does not have
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: tuple = (), metadata: dict | None = None) -> Any:
+        replicas = {
+            "tp_group": self._groups.tp,
+            "dp_cp_group": (metadata or {}).get("dp_cp_group", getattr(self._groups, "dp_cp", None)),
+        }
+        state = self.state_dict(keep_vars=True)
+        return make_sharded_tensors_for_checkpoint(state, prefix, None, sharded_offsets, **replicas)
+
+
+class Linear(_Whole, Projection):
+    def forward(self, x: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return super().forward(x), None
+
+    def backward_dw(self) -> None:
+        """Megatron's schedule asks for the gradients that were put off, and none was."""
+
+
+class LayerNorm(_Whole, nn.LayerNorm):
+    pass
+
+
+class RMSNorm(_Whole, nn.RMSNorm):
+    pass
+
+
+def _in_torch(groups: ProcessGroupCollection) -> tuple[Callable[..., nn.Module], Callable[..., nn.Module]]:
+    """What builds a linear and a norm, from the arguments of `TELinear` and `TENorm`."""
+
+    def placed(module: _Whole, config: TransformerConfig) -> nn.Module:
+        vars(module)["_groups"] = groups
+        if not (config.use_cpu_initialization or config.init_model_with_meta_device):
+            module.to(torch.cuda.current_device())
+        for parameter in module.parameters():  # with `sequence_parallel`, Megatron sums the ranks' gradients
+            vars(parameter).update(
+                allreduce=True, sequence_parallel=config.sequence_parallel, tensor_model_parallel=False
+            )
+        return module
+
+    def linear(inputs: int, outputs: int, *, config: TransformerConfig, init_method: Any, **_: Any) -> nn.Module:
+        return placed(Linear(inputs, outputs, config, init_method), config)
+
+    def norm(config: TransformerConfig, hidden_size: int, eps: float) -> nn.Module:
+        return placed(build_norm(config, hidden_size, LayerNorm, RMSNorm), config)
+
+    return linear, norm
+
+
+def add_projections(
+    layer: nn.Module, config: TransformerConfig, groups: ProcessGroupCollection, name: str | None
+) -> None:
+    linear, norm = (te.TELinear, te.TENorm) if te.HAVE_TE else _in_torch(groups)
+
+    def project(slot: str, inputs: int, outputs: int, init_method: Any) -> None:
+        module = linear(
+            inputs,
+            outputs,
+            parallel_mode="duplicated",
+            config=config,
+            init_method=init_method,
+            bias=config.add_bias_linear,
+            skip_bias_add=False,
+            skip_weight_param_allocation=False,
+            is_expert=False,
+            **({"name": f"{name}.{slot}"} if name and compat.IS_NEW else {}),
+        )
+        vars(module)["_tp_group"] = groups.tp  # by which a checkpoint tells the copies apart
+        setattr(layer, slot, module)
+
+    size = config.moe_latent_size
+    project("fc1_latent_proj", config.hidden_size, size, config.init_method)
+    if getattr(config, "moe_use_norm_before_up_proj", False):
+        layer.fc2_norm = norm(config=config, hidden_size=size, eps=config.layernorm_epsilon)
+    project("fc2_latent_proj", size, config.hidden_size, config.output_layer_init_method)
+
+
+def for_stocks_constructor(config: TransformerConfig, groups: ProcessGroupCollection) -> AbstractContextManager:
+    """In this context stock's layer can build its projections without Transformer Engine."""
+    if te.HAVE_TE or not config.moe_latent_size:
+        return nullcontext()
+    linear, norm = _in_torch(groups)
+    return having(stock, HAVE_TE=True, TELinear=linear, TENorm=norm)
+
+
+def projections_of(layer: Any) -> Projections | None:
+    if not hasattr(layer, "fc1_latent_proj"):
+        return None
+    norm = getattr(layer, "fc2_norm", None)
+    return Projections(lambda x: layer.fc1_latent_proj(x)[0], norm, lambda y: layer.fc2_latent_proj(y)[0])

@@ -1,0 +1,92 @@
+"""A field that only one of Megatron's parts implements keeps that part, and the start-up line names the field."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+from megatron.core.inference import utils as inference
+from megatron.core.quantization.quant_config import RecipeConfig
+
+import moekit.megatron
+from moekit.megatron import swap_moe
+from tests.megatron_setup import build_layer, make_config, start, stock_spec
+from tests.ranks import run_on
+from tests.tensors import assert_near, randn
+from tests.unit_tests.megatron.test_installation import printed_by
+from tests.unit_tests.megatron.test_layer import run
+from tests.unit_tests.megatron.test_models import BASE, OVERLAP, both_layers, needs_new
+
+PADDED = {"moe_pad_experts_for_cuda_graph_inference": True}
+RECIPE = {"quant_recipe": RecipeConfig(matchers=[], config_dict={})}
+
+
+def _line_with(fields):
+    """The fields are set after Megatron's checks, which ask for Transformer Engine."""
+    start(2)
+    config = make_config(2, **BASE)
+    stock = build_layer(stock_spec(config), config)
+    vars(config).update(fields)
+    with moekit.megatron.install():
+        ours = build_layer(stock_spec(config), config)
+    ours.load_state_dict(stock.state_dict())
+    x, results = randn(6, 2, 16), []
+    if OVERLAP.keys() <= fields.keys():  # Megatron's own linears have no `backward_dw`
+        return printed_by(lambda: ours(x))
+    lines = printed_by(lambda: results.append(run(ours, x, x)))
+    assert_near(results[0], run(stock, x, x))
+    return lines
+
+
+@pytest.mark.parametrize(
+    ("fields", "dispatcher", "experts"),
+    [
+        (RECIPE, "moekit's, all-to-all", "SequentialMLP, because quant_recipe=<RecipeConfig>"),
+        *(
+            pytest.param(*row, marks=needs_new)
+            for row in (
+                (PADDED, "because moe_pad_experts_for_cuda_graph_inference=True", "moekit's"),
+                ({"moe_paged_stash": True}, "because moe_paged_stash=True", "because moe_paged_stash=True"),
+                ({"moe_shortcut_connection": True}, "because moe_shortcut_connection=True", "moekit's"),
+                (RECIPE | OVERLAP, "because overlap_dispatch_backward_with_experts_wgrad=True", "quant_recipe"),
+            )
+        ),
+    ],
+    ids=lambda each: ", ".join(each) if isinstance(each, dict) else "",
+)
+def test_the_part_is_kept_and_the_line_says_why(fields, dispatcher, experts):
+    (line,) = run_on(2, _line_with, fields)[0]
+    router_part, dispatcher_part, experts_part = line.split(" | ")[:3]
+    assert router_part == "router: moekit's"
+    assert dispatcher in dispatcher_part
+    assert experts in experts_part
+
+
+def _asked_for_moekits(part):
+    start()
+    config = make_config()
+    vars(config).update(moe_paged_stash=True)
+    with pytest.raises(ValueError, match=f"{part}='moekit' does not support moe_paged_stash=True. Use {part}='auto'"):
+        build_layer(swap_moe(stock_spec(config), **{part: "moekit"}), config)
+
+
+@pytest.mark.parametrize("part", ["experts", "dispatcher"])
+def test_insisting_on_moekits_part_is_an_error(part):
+    run_on(1, _asked_for_moekits, part)
+
+
+@torch.no_grad()
+def _decoding_with_padding():
+    ours, stock = both_layers(2, {}, late=PADDED)
+    x = randn(4, 1, 16)
+    expected = stock.eval()(x)[0]
+    ours.eval()
+    for is_padded in (True, False):
+        with patch.object(inference, "moe_layer_cache", None):
+            inference.set_decode_expert_padding(ours, is_padded, 4 if is_padded else None)
+        assert ours.token_dispatcher.drop_and_pad == is_padded
+        assert_near(ours(x)[0], expected)
+
+
+@needs_new
+def test_the_inference_engine_can_switch_padding_on_and_off():
+    run_on(2, _decoding_with_padding)

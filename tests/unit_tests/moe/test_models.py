@@ -1,0 +1,210 @@
+"""The options of newer models in the core layer, against their definitions in float64."""
+
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import moekit
+from moekit.conversion.activations import plain_activation
+from moekit.distributed import collectives
+from moekit.kernels.cpu import experts as cpu
+from tests.crossings import exhaustive
+from tests.ranks import device, run_on
+from tests.tensors import assert_near, gradients, randn
+from tests.unit_tests.moe.habits import make_layer, step, tokens
+
+LATENT = {"moe_latent_size": 6, "moe_use_norm_before_up_proj": True, "moe_shared_expert_intermediate_size": 5}
+CLAMPS = {"activation_func_tanh_clamp_scale": 0.7, "activation_func_tanh_clamp_scale_linear": 1.5}
+KIMI = LATENT | CLAMPS | {"moe_mlp_glu_interleave_size": 2, "glu_linear_offset": 0.5, "normalization": "RMSNorm"}
+PLAIN = {"gated_linear_unit": False}
+OVERLAP = {"overlap_dispatch_backward_with_experts_wgrad": True}
+MODELS = {
+    "Kimi K3": KIMI,
+    "interleaved, with a hard clamp": {"moe_mlp_glu_interleave_size": 4, "activation_func_clamp_value": 0.8},
+    "a clamp before tanh GELU": PLAIN
+    | {"activation_func": partial(F.gelu, approximate="tanh"), "activation_func_tanh_clamp_scale": 2.0},
+    "a wide clamp": {"activation_func_tanh_clamp_scale": 1e4, "activation_func_tanh_clamp_scale_linear": 7.0},
+}
+KINDS = [{"moe_grouped_gemm": False}, {"backend": "cpu"}, {"backend": "grouped_mm"}, {"backend": "triton"}]
+
+
+def activation_by_definition(z, config, run=None):
+    def soft(values, scale):
+        return values if scale is None else scale * (values / scale).tanh()
+
+    scale = config.activation_func_tanh_clamp_scale
+    if not config.gated_linear_unit:
+        return config.activation_func(soft(z, scale))
+    width = z.shape[-1] // 2
+    run = run or width
+    gates = [2 * run * (unit // run) + unit % run for unit in range(width)]
+    gate, up = z[..., gates], z[..., [each + run for each in gates]]
+    if limit := config.activation_func_clamp_value:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    up = soft(up, config.activation_func_tanh_clamp_scale_linear)
+    return soft(gate, scale) * gate.sigmoid() * (up + config.glu_linear_offset)
+
+
+def by_definition(config, p, x):
+    """Every token through every expert. `p` has the layer's parameters by name."""
+
+    def linear(name, rows):
+        return rows @ p[f"{name}.weight"].T + p[f"{name}.bias"]
+
+    best = (x @ p["router.weight"].T).topk(2)
+    probs = x.new_zeros(len(x), 4).scatter(1, best.indices, best.values.softmax(1))
+    narrow = linear("fc1_latent_proj", x) if config.moe_latent_size else x
+    z = torch.einsum("th,ezh->tez", narrow, p["experts.weight1"]) + p["experts.bias1"]
+    a = activation_by_definition(z, config, config.moe_mlp_glu_interleave_size)
+    y = torch.einsum("te,teh->th", probs, torch.einsum("tef,ehf->teh", a, p["experts.weight2"]) + p["experts.bias2"])
+    if not config.moe_latent_size:
+        return y
+    y = y / (y.square().mean(1, keepdim=True) + config.layernorm_epsilon).sqrt() * p["fc2_norm.weight"]
+    shared = activation_by_definition(linear("shared_experts.linear_fc1", x), config)
+    return linear("fc2_latent_proj", y) + linear("shared_experts.linear_fc2", shared)
+
+
+def with_random_vectors(layer):
+    for name, parameter in layer.named_parameters():
+        if "bias" in name or "norm" in name:
+            parameter.data.copy_(randn(*parameter.shape))
+    return layer
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("model", MODELS)
+def test_outputs_and_gradients_are_the_definitions(model, kind):
+    layer = with_random_vectors(make_layer(moe_aux_loss_coeff=0.0, **MODELS[model], **kind))
+    x, dy = randn(11, 16, grad=True), randn(11, 16)
+    y = layer(x)
+    y.backward(dy)
+    exact = {name: each.detach().double().requires_grad_() for name, each in [("x", x), *layer.named_parameters()]}
+    expected = by_definition(layer.config, exact, exact["x"])
+    expected.backward(dy.double())
+    assert_near({"x": x.grad, **gradients(layer)}, {name: each.grad for name, each in exact.items()})
+    assert_near(y, expected)
+    if kind == {"backend": "cpu"}:
+        with torch.no_grad():
+            assert_near(layer(x[:1]), expected[:1], what="decoding")
+
+
+def test_interleaving_moves_the_rows_that_a_seed_draws():
+    x = tokens()
+    assert_near(make_layer(moe_mlp_glu_interleave_size=2)(x), make_layer()(x))
+
+
+def test_padding_does_not_reach_the_projections():
+    layer = with_random_vectors(make_layer(**KIMI, moe_shared_expert_overlap=True))
+    x, padding = randn(7, 16), torch.arange(7, device=device()) >= 5
+    alone = layer(x[:5])
+    expected = torch.autograd.grad(alone.square().sum(), list(layer.parameters()))
+    y = layer(x.masked_fill(padding[:, None], torch.nan), padding)
+    y.square().sum().backward()
+    assert_near(y, F.pad(alone, (0, 0, 0, 2)))
+    assert_near(gradients(layer), dict(zip(gradients(layer), expected, strict=True)))
+
+
+def test_a_layer_from_the_meta_device_starts_as_one_built_in_place():
+    fields = KIMI | {"moe_num_hash_layers": 1, "hash_moe_vocab_size": 5}
+    config = make_layer(**fields).config
+    with torch.device("meta"):
+        late = moekit.MoELayer(config, layer_number=1)
+    torch.manual_seed(0)
+    late.to_empty(device="cpu").reset_parameters()
+    torch.manual_seed(0)
+    assert_near(late.state_dict(), moekit.MoELayer(config, layer_number=1).state_dict())
+
+
+@pytest.mark.slow
+def test_the_registered_op_carries_the_whole_activation():
+    layer = make_layer(**KIMI)
+    compiled = torch.compile(make_layer(**KIMI), backend="aot_eager", fullgraph=True)
+    assert_near(step(compiled._orig_mod, compiled), step(layer))
+
+
+def test_the_tanh_gelu_of_a_converted_model_runs_on_triton():
+    function = plain_activation(torch.nn.GELU("tanh"))
+    x = tokens()
+    actual = make_layer(**PLAIN, activation_func=function, backend="triton")(x)
+    assert_near(actual, make_layer(**PLAIN, activation_func=torch.nn.GELU("tanh"), moe_grouped_gemm=False)(x))
+
+
+def _on_two_ranks(fields):
+    spread, alone = make_layer(dist.group.WORLD, **fields), make_layer(**fields)
+    actual, expected = step(spread), step(alone)
+    for name in expected:
+        if name.startswith("experts"):
+            dist.all_reduce(expected[name])
+            expected[name] = expected[name].chunk(2)[dist.get_rank()]
+    assert_near(actual, expected)
+    spread(tokens()).sum().backward()
+    return moekit.collect_stats(spread)[0].bytes_sent
+
+
+def test_latent_experts_send_less_and_give_one_ranks_results():
+    narrow, whole = (run_on(2, _on_two_ranks, fields)[0] for fields in (KIMI, {}))
+    assert narrow < 0.6 * whole  # 6 of 16 channels, and the same ids and weights
+
+
+@pytest.mark.parametrize("kind", [*KINDS[1:3], exhaustive(KINDS[3])], ids=str)
+def test_overlap_changes_no_gradient(kind):
+    run_on(2, _on_two_ranks, OVERLAP | kind)
+
+
+def _order_of_backward(fields, recompute):
+    """The end of backward, as letters: a collective starts or is waited for, or a weight's gradient is computed."""
+    layer = make_layer(dist.group.WORLD, backend="cpu", **fields)
+    y = checkpoint(layer, tokens(), use_reentrant=True) if recompute else layer(tokens())
+    events = []
+    real_wait_for, real_multiply = collectives._wait_for, cpu._WeightGradient._multiply
+
+    def wait_for(*arguments):
+        events.append("start")
+        wait = real_wait_for(*arguments)
+        return lambda: (events.append("wait"), wait())[1]
+
+    def multiply(*arguments):
+        events.append("gradient")
+        real_multiply(*arguments)
+
+    with patch.object(collectives, "_wait_for", wait_for), patch.object(cpu._WeightGradient, "_multiply", multiply):
+        y.sum().backward()
+    return [event for event, before in zip(events, [None, *events], strict=False) if event != before][-3:]
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_weights_gradients_are_computed_while_the_tokens_travel_back(recompute):
+    assert run_on(2, _order_of_backward, {}, recompute)[0] == ["gradient", "start", "wait"]
+    assert run_on(2, _order_of_backward, OVERLAP, recompute)[0] == ["start", "gradient", "wait"]
+
+
+def test_overlap_stays_within_autograd():
+    layer, plain = make_layer(**OVERLAP), make_layer()
+    x = tokens()
+    loss = layer(x).square().sum()
+    torch.autograd.grad(loss, x, retain_graph=True)
+    (actual,) = torch.autograd.grad(2 * loss, layer.experts.weight1)
+    assert all(each.grad is None for each in layer.parameters())
+    assert_near(actual, 2 * step(plain)["experts.weight1"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"activation_func_tanh_clamp_scale": 0}, "scale=0 must be a positive number"),
+        ({"activation_func_tanh_clamp_scale_linear": 1.0}, "needs activation_func_tanh_clamp_scale and"),
+        (CLAMPS | {"activation_func": F.gelu}, "needs activation_func=F.silu"),
+        (CLAMPS | {"activation_func_clamp_value": 1.0}, "does not support activation_func_clamp_value=1.0"),
+        ({"moe_mlp_glu_interleave_size": 3}, "moe_mlp_glu_interleave_size=3 must divide the 8 units"),
+        ({"moe_use_norm_before_up_proj": True}, "needs a moe_latent_size"),
+        (LATENT | {"normalization": "L2"}, "normalization='L2' is not known"),
+    ],
+)
+def test_bad_options_are_named(fields, message):
+    with pytest.raises(ValueError, match=message):
+        make_layer(**fields)
