@@ -113,12 +113,14 @@ def slow_paths():
     return sorted(touches.said)
 
 
-def build_gpt(config, ours, **options):
+def build_gpt(config, ours, layer_class=None, **options):
     """A model, or with virtual stages a list of this rank's parts of one."""
 
     def part(vp_stage):
         stage = {"ignore_virtual": vp_stage is None, "vp_stage": vp_stage}
         spec = gpt_layer_specs.get_gpt_decoder_block_spec(config, use_transformer_engine=False, vp_stage=vp_stage)
+        for each in spec.layer_specs if layer_class else ():
+            each.module = layer_class
         spec = swap_moe(spec, **options) if ours else spec
         gpt = GPTModel(
             config,
@@ -165,6 +167,7 @@ class Training:
             use_distributed_optimizer=distributed_optimizer,
         )
         self.optimizer = get_megatron_optimizer(options, self.models)
+        self.schedule = get_forward_backward_func()  # which a test may wrap, as Megatron's training loop does
         config.finalize_model_grads_func = finalize_model_grads
         config.grad_scale_func = self.optimizer.scale_loss
         config.no_sync_func = [model.no_sync for model in self.models] if len(parts) > 1 else self.models[0].no_sync
@@ -176,30 +179,31 @@ class Training:
         batches = torch.randint(VOCAB, shape, generator=torch.Generator().manual_seed(step))[dp_rank].to(device())
 
         def forward_step(data, model, return_schedule_plan=False):
-            batch = next(data)
+            batch = next(data)["tokens"]
             positions = torch.arange(SEQUENCE, device=device()).expand(2, -1)
             inputs = {"labels": batch[:, 1:], "loss_mask": torch.ones_like(positions).float()}
             call = model.build_schedule_plan if return_schedule_plan else model
             return call(batch[:, :-1], positions, None, **inputs), loss_function
 
         def loss_function(losses):
-            return losses.sum(), torch.tensor(losses.numel(), device=device()), {"loss": losses.mean().item()}
+            return losses.sum(), torch.full((), losses.numel(), device=device()), {"loss": losses.detach().mean()}
 
         for model in self.models:
             model.zero_grad_buffer()
         self.optimizer.zero_grad()
-        results = get_forward_backward_func()(
+        results = self.schedule(
             forward_step_func=forward_step,
-            data_iterator=[iter(batches) for _ in self.models],
+            data_iterator=[({"tokens": batch} for batch in batches) for _ in self.models],
             model=self.models,
             num_microbatches=micro_batches,
             seq_length=SEQUENCE,
             micro_batch_size=2,
+            forward_only=False,
         )
-        return sum(result["loss"] for result in results) / micro_batches
+        return sum(result["loss"].item() for result in results) / micro_batches
 
     def step(self, step):
         loss = self.backward(step)
         _, grad_norm, _ = self.optimizer.step()
-        logged = {name: sums for name, sums in sorted(pop_logged_losses().items()) if sums.any()}
+        logged = {name: sums for name, sums in sorted(pop_logged_losses(in_place=True).items()) if sums.any()}
         return {"loss": loss, "grad_norm": float(grad_norm), **logged}

@@ -5,6 +5,7 @@ A replay runs no Python of the code that was captured: only those ops, on the sa
 moekit's registered ops count as one op each. test_host_syncs.py looks inside them.
 """
 
+from collections import defaultdict
 from contextlib import ExitStack, contextmanager, nullcontext
 from unittest.mock import patch
 
@@ -25,9 +26,7 @@ class HostRead(RuntimeError):
 
 
 class RecordedGraph(TorchDispatchMode):
-    captures = 0
-
-    def __init__(self):
+    def __init__(self, **_):
         super().__init__()
         self.ops = []
         self.inside_op = False
@@ -44,7 +43,13 @@ class RecordedGraph(TorchDispatchMode):
             result = _finished(op(*args, **kwargs))
             if not op.is_view and _tensors(args, kwargs, result):
                 self._born |= _storages(result) - _storages(args, kwargs)
-                self.ops.append((op, *tree_map_only(torch.Tensor, _buffer, (args, kwargs, result))))
+                self.ops.append(
+                    (
+                        op,
+                        torch._C._current_graph_task_id(),
+                        *tree_map_only(torch.Tensor, _buffer, (args, kwargs, result)),
+                    )
+                )
         finally:
             self.inside_op = False
         return result
@@ -65,9 +70,9 @@ class RecordedGraph(TorchDispatchMode):
 
     @torch.no_grad()
     def replay(self):
-        for op, args, kwargs, result in self.ops:
-            # The ops that count ask whether they are in a backward pass, which a kernel in a graph cannot.
-            with patch.object(torch._C, "_current_graph_task_id", lambda: -1):
+        for op, task, args, kwargs, result in self.ops:
+            # The ops that count ask whether they are in a backward pass, and a kernel keeps the capture's answer.
+            with patch.object(torch._C, "_current_graph_task_id", lambda task=task: task):
                 fresh = _finished(op(*args, **kwargs))
             for old, new in zip(_tensors(result), _tensors(fresh), strict=True):
                 if old.data_ptr() != new.data_ptr():
@@ -122,7 +127,6 @@ def _capture(graph, *args, **kwargs):
 
     # Code that asks gets the answer of a GPU, and so takes no shortcut that is only for the host's own tensors.
     is_cpu = patch.object(torch.Tensor, "is_cpu", property(lambda tensor: graph.inside_op))
-    RecordedGraph.captures += 1
     _capturing.append(graph)
     try:
         with refusing("tolist"), refusing("numpy"), is_cpu, graph:
@@ -151,4 +155,34 @@ def graphs():
                 patch.multiple(torch.cuda, CUDAGraph=RecordedGraph, graph=_capture, **nothing | streams | capturing)
             )
             stack.enter_context(patch.object(eager, "is_capturing", lambda device: bool(_capturing)))
+        yield
+
+
+@contextmanager
+def megatron_graphs():
+    """`graphs()`, and what Megatron's own manager asks of CUDA's allocator and generators. It forgets its graphs."""
+    from megatron.core import full_cuda_graph
+    from megatron.core.tensor_parallel import get_cuda_rng_tracker, model_parallel_cuda_manual_seed
+    from megatron.core.transformer import cuda_graphs
+
+    with graphs(), ExitStack() as stack:
+        if device().type == "cpu":
+            pools = ("_cuda_beginAllocateCurrentThreadToPool", "_cuda_endAllocateToPool")
+            stack.enter_context(patch.multiple(torch._C, create=True, **dict.fromkeys(pools, lambda *args: None)))
+            no_gpu = {"memory_stats": lambda: defaultdict(int), "get_device_capability": lambda: (10, 0)}
+            stack.enter_context(patch.multiple(torch.cuda, **no_gpu))
+            no_streams = {"is_inference_rng_tracker": True, "fork": lambda *args: nullcontext()}
+            stack.enter_context(patch.multiple(get_cuda_rng_tracker(), **no_streams))
+            no_generators = {"get_all_rng_states": dict, "cudagraph_needs_generator_registration": bool}
+            no_generators["prime_cuda_rng_states_for_graph_capture"] = bool
+            for module in (cuda_graphs, full_cuda_graph):
+                stack.enter_context(patch.multiple(module, create=True, **no_generators))
+        else:
+            model_parallel_cuda_manual_seed(0, use_cudagraphable_rng=True, force_reset_rng=True)
+            stack.callback(model_parallel_cuda_manual_seed, 0, force_reset_rng=True)
+        wrapper = full_cuda_graph.FullCudaGraphWrapper
+        for state in (wrapper.curr_iteration, wrapper.cuda_graph, wrapper.result):
+            stack.enter_context(patch.dict(state))
+        stack.enter_context(patch.dict(full_cuda_graph.StaticBufferLoader.static_buffers, training=[]))
+        stack.callback(cuda_graphs.delete_cuda_graphs)
         yield

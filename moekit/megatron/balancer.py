@@ -57,7 +57,11 @@ class Balancer(balancer.Balancer):
     def set_scale(self, scale: float | Tensor) -> None:
         # Megatron keeps the first tensor that it is given, and later copies a [1] tensor into it.
         own = torch.as_tensor(scale, dtype=torch.float32, device=self.scale.device).reshape(1).clone()
-        MoEAuxLossAutoScaler.main_loss_backward_scale = own
+        held = MoEAuxLossAutoScaler.main_loss_backward_scale
+        if held is not None and (held.shape, held.dtype, held.device) == (own.shape, own.dtype, own.device):
+            held.data.copy_(own)  # which is where a CUDA graph reads it
+        else:
+            MoEAuxLossAutoScaler.main_loss_backward_scale = own
 
     def log_first_pass(self, losses: dict[str, Tensor]) -> None:
         # As stock, whose log is divided by the number of trained micro-batches.

@@ -113,12 +113,17 @@ def per_token_factor(name: str, own: Tensor | int, in_group: Tensor | int, split
     return own // sequences if name == "seq_aux_loss" else own
 
 
-def pop_logged_losses() -> dict[str, Tensor]:
-    """This rank's per-layer sums since the last call, by name."""
+def pop_logged_losses(in_place: bool = False) -> dict[str, Tensor]:
+    """This rank's per-layer sums since the last call, by name. CUDA graphs need the log to be zeroed `in_place`."""
     log = get_moe_metrics_tracker().metrics if IS_NEW else moe_utils.get_moe_layer_wise_logging_tracker()
     sums = {name: entry.values if IS_NEW else entry["values"] for name, entry in log.items()}
-    log.clear()
-    return sums
+    if not in_place:
+        log.clear()
+        return sums
+    copies = {name: values.clone() for name, values in sums.items()}
+    for values in sums.values():
+        values.zero_()
+    return copies
 
 
 def can_fuse_gradients(linear: object) -> bool:

@@ -46,6 +46,13 @@ REPLACED: dict[str, tuple[object, object]] = {
     ),
 }
 
+# CUDA graphs, and the buffers of fixed size that they need, leave the maths alone too: {name: its value when off}.
+SWITCHED_OFF: dict[str, object] = {
+    "cuda_graph_impl": "none",
+    "moe_expert_rank_capacity_factor": None,
+    **dict.fromkeys(("enable_cuda_graph", "external_cuda_graph", "moe_paged_stash", "optimizer_cuda_graph"), False),
+}
+
 # Refused unless they are unset or have one of these values.
 REFUSED: dict[str, tuple[object, ...]] = {
     # Without these it would be another model, optimizer or layout.
@@ -53,9 +60,6 @@ REFUSED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("layernorm_zero_centered_gamma", "qk_clip", "use_kitchen", "use_te_activation_func"), (False,)),
     **dict.fromkeys(("exp_avg_dtype", "exp_avg_sq_dtype", "main_grads_dtype", "main_params_dtype"), ("fp32",)),
     "context_parallel_size": (1,),
-    # moekit's layer refuses these on GPUs too, which a rehearsal must not hide.
-    **dict.fromkeys(("enable_cuda_graph", "external_cuda_graph"), (False,)),
-    "cuda_graph_impl": ("none",),
     "transformer_impl": ("transformer_engine", "local"),
 }
 
@@ -70,5 +74,6 @@ def fit_to_cpu(settings: Any) -> dict[str, object]:
             "Leave that out to rehearse the rest of the recipe."
         )
     changes = {name: on_cpu for name, (on_gpu, on_cpu) in REPLACED.items() if values.get(name) == on_gpu}
+    changes |= {name: off for name, off in SWITCHED_OFF.items() if values.get(name) not in (None, off)}
     values.update(changes)
     return changes

@@ -12,6 +12,7 @@ from typing import Any, Self
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_layer as stock
 
+from moekit.megatron.excused import excuse_configs
 from moekit.megatron.layer import MoELayer, OnStockDispatcher
 from moekit.megatron.monitor import watch
 from moekit.megatron.specs import swap_keywords, swap_options
@@ -42,6 +43,7 @@ class Installation:
         self._has_built = False
         self._watching = ExitStack()
         self._monitor = self._watching.enter_context(watch(self._layers))
+        excuse_configs(lambda: bool(_installations))
         stock.MoELayer.__new__ = staticmethod(_new)  # for good: CPython cannot give a class its inherited one back
         _installations.append(self)
         atexit.register(self.uninstall)

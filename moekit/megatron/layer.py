@@ -1,7 +1,7 @@
 """moekit's layer in the `mlp` slot of a Megatron transformer layer."""
 
 import copy
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Self
 
@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from moekit.config import MoESpec
 from moekit.distributed.copying import SharesGroups
-from moekit.megatron import compat, latent
+from moekit.megatron import compat, graphs, latent, partial_graphs
 from moekit.megatron.announcement import announce
+from moekit.megatron.budget import BudgetedDispatcher
 from moekit.megatron.building import build_experts, build_router, check_config, placement_of
 from moekit.megatron.experts import MegatronExperts
 from moekit.megatron.router import Router
@@ -25,6 +26,7 @@ from moekit.megatron.stages import Stages, delayed_wgrad, sequence_first
 from moekit.megatron.stock_dispatch import check_unpatched, with_stock_steps
 from moekit.megatron.stock_experts import draws_as_now, run_stock_experts
 from moekit.megatron.submodules import MoESubmodules, as_ours, keeping_custom_parts
+from moekit.megatron.warm_up import counting_real_calls
 from moekit.moe.layer import run_moe
 from moekit.moe.peers import check_not_replicated
 from moekit.moe.profiling import in_stage_range
@@ -93,7 +95,10 @@ class MoELayer(SharesGroups, Stages, stock.MoELayer):
         dispatcher = build_dispatcher(
             config, options.dispatch(config), placement, sending_group, options.backend, groups.tp_ep
         )
+        if graphs.rank_capacity_factor(config) is not None:
+            dispatcher = BudgetedDispatcher(dispatcher, config, placement.tp_size)
         self.token_dispatcher = with_stock_steps(dispatcher, config, groups, placement.local_experts)
+        graphs.prepare_layer(self)
         if config.moe_shared_expert_intermediate_size is not None:
             whole = copy.copy(config)
             whole.moe_shared_expert_overlap = False  # or it would leave its collectives to stock's dispatcher
@@ -103,7 +108,7 @@ class MoELayer(SharesGroups, Stages, stock.MoELayer):
 
         # What other parts of Megatron read from an MoE layer.
         recomputed = config.recompute_modules if config.recompute_granularity == "selective" else ()
-        self.moe_layer_recompute = "moe" in recomputed
+        self.moe_layer_recompute = "moe" in recomputed and config.cuda_graph_impl != "local"  # there the caller does
         self.shared_experts_recompute = "shared_experts" in recomputed
         self.ep_group = groups.ep
         self.tp_group = groups.tp
@@ -116,6 +121,7 @@ class MoELayer(SharesGroups, Stages, stock.MoELayer):
     def forward(
         self,
         hidden_states: Tensor,
+        intermediate_tensors: tuple | None = None,
         *,
         padding_mask: Tensor | None = None,
         input_ids: Tensor | None = None,
@@ -123,28 +129,30 @@ class MoELayer(SharesGroups, Stages, stock.MoELayer):
         replay_topk_idx: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
     ) -> tuple[Tensor, None]:
-        """[s, b, H] -> `(output, None)`: the bias is already added. `padding_mask` is [b, s], True = padding."""
+        """[s, b, H] -> `(output, None)`: the bias is already added. `padding_mask` is [b, s], True = padding.
+
+        Under CUDA graphs of a part of the layer, the results are those that Megatron's protocol asks for.
+        """
         if self.training and self.tp_group.size() > 1 and not self.config.sequence_parallel:
             raise ValueError("To train an MoE layer with tensor parallelism, set sequence_parallel=True.")
         check_unpatched(self)
         check_not_replicated(self.experts, self.token_dispatcher.group)
-        padding = sequence_first(padding_mask)
-        replay = getattr(self.router, "router_replay", None)
+        options = {"input_ids": input_ids, "packed_seq_params": packed_seq_params, "cu_seqlens": cu_seqlens}
+        if intermediate_tensors is not None or graphs.signals_partial_capture(self.config):
+            with counting_real_calls(self), self._replaying(replay_topk_idx):
+                return partial_graphs.forward(self, hidden_states, intermediate_tensors, padding_mask, **options)
 
         def compute(x: Tensor) -> Tensor:
-            replays = replay is not None and replay_topk_idx is not None
-            with RouterReplay.replay_indices_for_call(replay, replay_topk_idx) if replays else nullcontext():
+            with counting_real_calls(self), self._replaying(replay_topk_idx):
                 return run_moe(
                     x,
-                    padding,
+                    sequence_first(padding_mask),
                     RouterSlot(self.router, self.config),  # type: ignore[arg-type]
                     self.token_dispatcher,
                     self._local_experts(),
                     self.shared_experts_compute if self.use_shared_expert else None,  # type: ignore[arg-type]
                     latent.projections_of(self),
-                    input_ids=input_ids,
-                    packed_seq_params=packed_seq_params,
-                    cu_seqlens=cu_seqlens,
+                    **options,
                 )
 
         if self.moe_layer_recompute and self.training:
@@ -154,6 +162,13 @@ class MoELayer(SharesGroups, Stages, stock.MoELayer):
         self._announce()
         return output, None
 
+    def _replaying(self, expert_ids: Tensor | None) -> AbstractContextManager:
+        replay = getattr(self.router, "router_replay", None)
+        if replay is None or expert_ids is None:
+            return nullcontext()
+        return RouterReplay.replay_indices_for_call(replay, expert_ids)
+
+    @graphs.graphed_stage("shared_experts_compute")
     @in_stage_range("shared_expert")
     def shared_experts_compute(self, hidden_states: Tensor) -> Tensor | None:
         if self.shared_experts is None:
@@ -200,6 +215,7 @@ class OnStockDispatcher(MoELayer):
         experts: nn.Module,
         name: str | None,
     ) -> None:
+        graphs.check_stock_dispatcher(config, options.why_stock_dispatcher(config))
         shared = options.stock_parts().shared_experts
         places = stock.MoESubmodules(router=_slot_of(router), experts=_slot_of(experts), shared_experts=shared)
         if isinstance(router, Router):
@@ -216,9 +232,12 @@ class OnStockDispatcher(MoELayer):
         **options: Any,
     ) -> tuple[Tensor, None]:
         padding = sequence_first(padding_mask)
-        x = without_padding(hidden_states, padding)
-        y, _ = stock.MoELayer.forward(self, x, intermediate_tensors, padding_mask, *args, **options)
-        return without_padding(y, padding), None
+        if padding is not None and hidden_states.ndim == 3:  # after a graph's replay, the tokens may be sorted rows
+            hidden_states = without_padding(hidden_states, padding)
+        with counting_real_calls(self):
+            results = stock.MoELayer.forward(self, hidden_states, intermediate_tensors, padding_mask, *args, **options)
+        is_for_graph = intermediate_tensors is not None or isinstance(results, list)
+        return results if is_for_graph else (without_padding(results[0], padding), None)
 
     @in_stage_range("experts")
     def routed_experts_compute(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, None]:

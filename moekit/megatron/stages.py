@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from moekit.megatron.compat import SCHEDULE_FREES_INPUTS, nvtx_is_on
 from moekit.megatron.experts import MegatronExperts
+from moekit.megatron.graphs import graphed_stage
 from moekit.megatron.latent import projections_of
 from moekit.megatron.router_slot import RouterSlot
 from moekit.moe.layer import as_tokens
@@ -40,6 +41,7 @@ class Stages:
     def _announce(self) -> None:
         raise NotImplementedError
 
+    @graphed_stage("route")
     @in_stage_range("route")
     def route(
         self, hidden_states: Tensor, padding_mask: Tensor | None = None, input_ids: Tensor | None = None, **options: Any
@@ -49,6 +51,7 @@ class Stages:
         ids, weights = router(hidden_states, sequence_first(padding_mask), input_ids=input_ids, **options)
         return weights, ids
 
+    @graphed_stage("preprocess")
     @in_stage_range("dispatch")
     def preprocess(
         self, hidden_states: Tensor, probs: Tensor, routing_map: Tensor, padding_mask: Tensor | None = None, **_: Any

@@ -13,6 +13,7 @@ from megatron.core.transformer.moe.router import TopKRouter
 
 from moekit.config import BACKENDS, GROUP_SCORES, DispatchOptions, check_choice, check_values
 from moekit.config.megatron_fields import FOR_STOCK_DISPATCHER, FOR_STOCK_EXPERTS
+from moekit.megatron import graphs
 from moekit.megatron.compat import is_legacy_grouped_mlp, open_slot
 from moekit.megatron.experts import LINEARS, GroupedMLP, MegatronExperts, SequentialMLP, TEGroupedMLP
 from moekit.megatron.router import Router
@@ -62,7 +63,10 @@ class MoESubmodules:
         DispatchOptions.of(self)  # which checks them
 
     def dispatch(self, config: TransformerConfig) -> DispatchOptions:
-        return DispatchOptions.of(self)
+        options = DispatchOptions.of(self)
+        if graphs.captures_whole_layer(config) or graphs.rank_capacity_factor(config) is not None:
+            return dataclasses.replace(options, static_dispatch=True)
+        return options
 
     def stock_parts(self) -> stock.MoESubmodules:
         return self.replaced or _local_parts()
@@ -82,6 +86,8 @@ class MoESubmodules:
             field = "moe_token_dispatcher_type"
         if (between := _first_set(config, _BETWEEN_STOCK_PARTS)) and self.why_stock_experts(config):
             field = between
+        if not field and graphs.captures_whole_layer(config) and self.why_stock_experts(config):
+            field = "cuda_graph_impl"  # behind moekit's dispatcher, Megatron's experts need a host sync
         keeps = self._why_stock("dispatcher", self.whose_dispatcher, field, config)
         if not keeps and self.whose_dispatcher == "auto" and (patch := class_patch()):
             keeps = f"{patch} is patched"

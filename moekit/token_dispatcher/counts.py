@@ -109,6 +109,8 @@ class CountExchange:
         """The dispatcher's one host sync. The bytes are counted here, since a CUDA graph may stand in for `start`."""
         if torch.compiler.is_compiling():  # nothing here is work for the device
             return torch.compiler.disable(self.read)(table, form, sent)
+        if eager.is_capturing(table.device):
+            raise RuntimeError("A CUDA graph can capture the dispatch only with static_dispatch=True.")
         table = table.view(self.size, -1)
         sent.add_rows(self.size - 1, table)
         on_host = table.numpy(force=True)

@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 import moekit
 from tests.ranks import device, run_on
-from tests.recorded_graphs import HostRead, graphs
+from tests.recorded_graphs import graphs
 from tests.tensors import assert_near, gradients, randn
 from tests.unit_tests.token_dispatcher.test_scale import layer_with
 
@@ -73,9 +73,18 @@ def _without_it():
     layer = layer_with()
     step(layer, *draw(0))
     inputs = draw(1)
-    refusal = HostRead if device().type == "cpu" else RuntimeError
-    with graphs(), pytest.raises(refusal), torch.cuda.graph(torch.cuda.CUDAGraph()):
-        step(layer, *inputs)
+    assert "only with static_dispatch=True" in refusal_to_capture(step, layer, *inputs)
+
+
+def refusal_to_capture(function, *args):
+    with graphs(), pytest.raises(RuntimeError) as raised, torch.cuda.graph(torch.cuda.CUDAGraph()):
+        function(*args)
+    return str(raised.value)
+
+
+@pytest.mark.parametrize("read", [torch.Tensor.item, torch.nonzero, lambda x: x.tolist(), lambda x: x[x > 0]])
+def test_a_capture_refuses_to_read_on_the_host(read):
+    assert "captur" in refusal_to_capture(read, randn(1))
 
 
 def test_the_plain_dispatcher_cannot_be_captured():
@@ -88,10 +97,7 @@ def _refusals():
     with pytest.raises(ValueError, match=r"must pass as many tokens.* they have \[3, 4, 5, 6\]"):
         layer(randn(3 + rank, 6))
     layer(randn(3, 6))
-    x = randn(4, 6)
-    with graphs(), pytest.raises(RuntimeError, match="one call of the same shape"):
-        with torch.cuda.graph(torch.cuda.CUDAGraph()):
-            layer(x)
+    assert "one call of the same shape" in refusal_to_capture(layer, randn(4, 6))
     if device().type == "cpu":  # on a GPU, a failed assertion ends the process
         with pytest.raises((ValueError, RuntimeError), match="must pass as many tokens"):
             layer(randn(3 + (rank == 2), 6))

@@ -1,0 +1,45 @@
+"""Two of `TransformerConfig`'s checks guard limits of Megatron's dispatchers, which moekit's does not have.
+
+It wants dropped tokens for a CUDA graph of the scope `moe`, and a native library for a rank capacity factor.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from megatron.core.transformer import TransformerConfig, enums
+
+from moekit.megatron import graphs
+from moekit.megatron.compat import IS_NEW
+
+
+def excuse_configs(is_installed: Callable[[], bool]) -> None:
+    real_post_init = TransformerConfig.__post_init__
+    if hasattr(real_post_init, "excuses"):
+        return
+
+    @functools.wraps(real_post_init)
+    def post_init(config: TransformerConfig) -> None:
+        hidden = _hide(config) if is_installed() and config.moe_token_dispatcher_type != "flex" else {}
+        try:
+            real_post_init(config)
+        finally:
+            vars(config).update(hidden)
+
+    vars(post_init)["excuses"] = True
+    TransformerConfig.__post_init__ = post_init
+
+
+def _hide(config: TransformerConfig) -> dict[str, Any]:
+    """The checks then see no factor, and a graph of the whole transformer layer, whose other demands are no fewer."""
+    hidden: dict[str, Any] = {}
+    if graphs.rank_capacity_factor(config) is not None and not config.moe_paged_stash:
+        hidden["moe_expert_rank_capacity_factor"] = config.moe_expert_rank_capacity_factor
+        config.moe_expert_rank_capacity_factor = None
+    scopes = graphs.scopes_of(config)
+    if config.num_moe_experts and "moe" in scopes and set(scopes) <= {"attn", "mamba", "mlp", "moe"}:
+        kind = enums.CudaGraphModule if IS_NEW else enums.CudaGraphScope
+        hidden[graphs.SCOPES_FIELD] = [kind[name] for name in scopes]
+        config.cuda_graph_scope = None  # the field's older name
+        setattr(config, graphs.SCOPES_FIELD, [])
+    return hidden

@@ -1,0 +1,197 @@
+"""Megatron's own CUDA graph manager, layers and wrappers around moekit's layer. On a CPU the graphs are recorded ones."""
+
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+from megatron.core.full_cuda_graph import FullCudaGraphWrapper
+from megatron.core.transformer import cuda_graphs
+from megatron.core.transformer.transformer_layer import MoETransformerLayer, TransformerLayer
+
+import moekit
+from moekit.megatron import install, swap_moe
+from moekit.megatron.compat import IS_NEW, pop_logged_losses
+from moekit.megatron.graphs import SCOPES_FIELD
+from tests.megatron_setup import SEQUENCE, Training, build_gpt, make_config, slow_paths, start, stock_spec
+from tests.ranks import device, run_on
+from tests.recorded_graphs import megatron_graphs
+from tests.tensors import assert_near, randn
+from tests.unit_tests.megatron.test_gpt import DEEPSEEK, FIELDS
+
+PARTIAL = ["moe_router", "moe_preprocess"]
+LATENT = {"moe_latent_size": 8, "add_bias_linear": True, "moe_shared_expert_intermediate_size": None}
+OVERLAPPED = {"moe_shared_expert_overlap": True}
+RECOMPUTE = {"recompute_granularity": "selective", "recompute_modules": ["moe"]}
+
+
+def graphed_config(ep, impl, scopes, **fields):
+    """`install` lets a dropless layer have the scope `moe`."""
+    if impl == "full_iteration" and not IS_NEW:
+        impl, scopes = "local", [impl]
+    graphs = {"cuda_graph_impl": impl, SCOPES_FIELD: list(scopes), "cuda_graph_warmup_steps": 1}
+    with install():
+        return make_config(ep, **FIELDS | DEEPSEEK | fields, **graphs)
+
+
+def replays_in(function, *args):
+    """Its result. It must replay a graph."""
+    with patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=torch.cuda.CUDAGraph.replay) as replay:
+        result = function(*args)
+    assert replay.called
+    return result
+
+
+def statistics(model):
+    return [{"counts": each.tokens_per_expert, "aux": each.aux_loss} for each in moekit.collect_stats(model)]
+
+
+def _trains_as_stock(ep, impl, scopes, fields, swap):
+    start(ep)
+    stock = build_gpt(make_config(ep, **FIELDS | DEEPSEEK | fields), ours=False)
+    with megatron_graphs():
+        ours = build_gpt(graphed_config(ep, impl, scopes, **fields), True, MoETransformerLayer, **swap)
+        ours.load_state_dict(stock.state_dict())
+        graphed, eager = Training(ours), Training(stock)
+        if impl == "full_iteration":
+            graphed.schedule = FullCudaGraphWrapper(graphed.schedule, cuda_graph_warmup_steps=1)
+        actual = [graphed.step(0), *(replays_in(graphed.step, step) for step in (1, 2, 3))]
+    for step, results in enumerate(actual):
+        assert_near(results, eager.step(step), what=f"step {step}")
+    assert slow_paths() == []
+    assert_near(*({name: each for name, each in gpt.named_buffers() if "expert_bias" in name} for gpt in (ours, stock)))
+    return {int(each["counts"].sum()) for each in statistics(ours)}
+
+
+@pytest.mark.parametrize(
+    ("ep", "impl", "scopes", "fields", "swap"),
+    [
+        (1, "local", PARTIAL, {}, {}),
+        (2, "local", PARTIAL, OVERLAPPED, {}),
+        (2, "local", PARTIAL, {}, {"max_rank_load": 1.0, "ranks_per_node": 1, "max_rows_per_pass": 9}),
+        (2, "local", PARTIAL, RECOMPUTE, {}),
+        (1, "local", ["moe"], {}, {}),
+        (2, "local", ["moe"], {}, {}),
+        (1, "full_iteration", [], {}, {}),
+        (2, "full_iteration", [], RECOMPUTE, {}),
+    ],
+    ids=str,
+)
+def test_four_training_steps_match_eager_stock(ep, impl, scopes, fields, swap):
+    counts = run_on(ep, _trains_as_stock, ep, impl, scopes, fields, swap)
+    assert counts == [{4 * 2 * 2 * SEQUENCE * 2}] * ep  # each route once
+
+
+class _ForCapture(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x, padding):
+        return self.layer._te_cuda_graph_capture(x, padding_mask=padding)
+
+
+def capture_as_transformer_engine(layer, stack):
+    """torch's `make_graphed_callables` is the ancestor of Transformer Engine's, and takes no keyword arguments."""
+    samples = torch.ones(5, 2, 16, device=device(), requires_grad=True), randn(2, 5) > 9
+    cuda_graphs._set_capture_start()
+    try:
+        graph = torch.cuda.make_graphed_callables(_ForCapture(layer), samples, 2, allow_unused_input=True)
+    finally:
+        cuda_graphs._set_capture_end()
+    pop_logged_losses(in_place=True)  # as Megatron does after a capture
+    setattr(layer, "te_cuda_graphs" if IS_NEW else "cuda_graphs", [graph])
+
+    def arguments(x, padding_mask=samples[1], **_):
+        return (x, padding_mask), {}
+
+    stack.enter_context(patch.object(layer, "_get_te_cuda_graph_replay_args", arguments))
+
+
+def transformer_layer(config):
+    spec = swap_moe(stock_spec(config))
+    kind = MoETransformerLayer if config.cuda_graph_impl == "local" else TransformerLayer
+    layer = kind(config, spec.submodules).to(device())
+    layer.is_first_layer = layer.is_last_layer = True
+    for parameter in layer.parameters():
+        parameter.main_grad = torch.zeros_like(parameter)
+    return layer
+
+
+def step(layer, seed, padded):
+    torch.manual_seed(10 * seed + dist.get_rank())
+    x = randn(5, 2, 16, grad=True)
+    padding = {"padding_mask": randn(2, 5) > 0.5} if padded else {}
+    layer.mlp.router.expert_bias[:2] = 9 * (seed == 2)  # then every token goes to rank 0
+    y, _ = layer(x, attention_mask=None, **padding)
+    y.backward(randn(*y.shape))
+    results = {"y": y.detach().clone(), "dx": x.grad, "load": layer.mlp.router.local_tokens_per_expert.clone()}
+    for name, parameter in layer.named_parameters():
+        results[name] = parameter.main_grad + (0 if parameter.grad is None else parameter.grad)
+        parameter.main_grad.zero_()
+        parameter.grad = None
+    return results | {name: sums for name, sums in sorted(pop_logged_losses(in_place=True).items()) if sums.any()}
+
+
+def _one_layer(ep, impl, scopes, fields):
+    start(ep)
+    padded = IS_NEW or impl == "local"  # 0.16.1 gives Transformer Engine's graphs no mask
+    eager = transformer_layer(make_config(ep, **FIELDS | DEEPSEEK | fields))
+    for parameter in eager.mlp.parameters():
+        parameter.data.add_(0.1)  # so that padding would show a bias
+    with megatron_graphs(), ExitStack() as stack:
+        graphed = transformer_layer(graphed_config(ep, impl, scopes, **fields))
+        graphed.load_state_dict(eager.state_dict())
+        actual = [step(graphed, 0, padded)]
+        if impl == "local":
+            cuda_graphs.create_cudagraphs()
+        else:
+            capture_as_transformer_engine(graphed, stack)
+        actual += [replays_in(step, graphed, seed, padded) for seed in (1, 2, 3)]
+    for seed, results in enumerate(actual):
+        assert_near(results, step(eager, seed, padded), what=f"step {seed}")
+    assert_near(*(statistics(each)[0] for each in (graphed, eager)))
+
+
+@pytest.mark.parametrize(
+    ("ep", "impl", "scopes", "fields"),
+    [
+        (2, "local", PARTIAL, LATENT),
+        (1, "transformer_engine", ["moe_router"], {}),
+        (2, "transformer_engine", ["moe_router"], {"moe_latent_size": 8} | OVERLAPPED),
+        (1, "transformer_engine", PARTIAL, OVERLAPPED),
+        (2, "transformer_engine", PARTIAL, LATENT),
+        (2, "transformer_engine", PARTIAL, {"moe_token_dispatcher_type": "allgather"}),
+        (2, "transformer_engine", ["moe"], {}),
+    ],
+    ids=str,
+)
+def test_a_replayed_layer_with_padding_equals_an_eager_one(ep, impl, scopes, fields):
+    run_on(ep, _one_layer, ep, impl, scopes, fields)
+
+
+def _dispatchers():
+    start(2)
+    chosen = {}
+    for name, scopes, swap in (("attn", ["attn"], {}), ("moe", ["moe"], {}), ("all", [], {"experts": "stock"})):
+        config = graphed_config(2, "transformer_engine", scopes)
+        chosen[name] = type(
+            swap_moe(stock_spec(config), **swap).submodules.mlp(config=config).token_dispatcher
+        ).__name__
+    config = graphed_config(2, "transformer_engine", ["moe"])
+    with pytest.raises(ValueError, match="scope moe needs moekit's dispatcher.* dispatcher='stock' was asked for"):
+        swap_moe(stock_spec(config), dispatcher="stock").submodules.mlp(config=config)
+    with pytest.raises(ValueError, match="max_rank_load plans each micro-batch on the host"):
+        swap_moe(stock_spec(config), max_rank_load=1.1).submodules.mlp(config=config)
+    config = graphed_config(2, "transformer_engine", PARTIAL, moe_latent_size=8, **OVERLAPPED)
+    with pytest.raises(ValueError, match="Unset moe_shared_expert_overlap"):
+        swap_moe(stock_spec(config)).submodules.mlp(config=config)
+    with pytest.raises(AssertionError, match="only supported with drop-padding"):  # Megatron's check is back
+        make_config(2, cuda_graph_impl="local", **{SCOPES_FIELD: ["moe"]})
+    return chosen
+
+
+def test_the_scope_chooses_the_dispatcher():
+    expected = {"attn": "AllToAllDispatcher", "moe": "StaticDispatcher", "all": "MoEAlltoAllTokenDispatcher"}
+    assert run_on(2, _dispatchers) == [expected] * 2
