@@ -18,7 +18,7 @@ from moekit.distributed.traffic import ByteCounter
 from moekit.kernels.activations import working_dtype
 from moekit.kernels.fused import Options
 from moekit.kernels.low_rank import Adapters
-from moekit.kernels.main_grad import main_grads
+from moekit.kernels.main_grad import main_grads, owner_of
 from moekit.kernels.operands import ExpertWeights, PerExpert
 from moekit.token_dispatcher.loan_plan import Loan
 
@@ -93,8 +93,9 @@ class Loans(NamedTuple):
 
         adapters = borrowed[len(parameters) :]
         experts = ExpertWeights(**dict(zip(parameters, borrowed, strict=False)))
+        # The copies' gradients are never put off: they must start home at the same point of backward on every rank.
         options = options._replace(
-            into_main_grad=False, backlog=None, adapters=Adapters.of(*adapters) if adapters else None
+            into_main_grad=False, backlog=None, turn=None, adapters=Adapters.of(*adapters) if adapters else None
         )
         borrowed_ids = (ids - count).clamp(min=-1)
         return y + run(x, borrowed_ids, weights, experts, options, min(self.borrowed_routes, ids.numel()))
@@ -134,7 +135,7 @@ class _Home(NamedTuple):
         gradients = self._as_parameters({expert: total.to(of_copies.dtype) for expert, total in totals.items()})
         if not self.outside_graph:
             return gradients
-        for parameter, gradient in zip(self.parameters, gradients, strict=True):
+        for parameter, gradient in zip(map(owner_of, self.parameters), gradients, strict=True):
             if gradient is not None and parameter.requires_grad:  # its hooks run later, with the rest of it
                 parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
         return [None]
