@@ -212,7 +212,7 @@ def _refusal(ep, fields):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"moe_latent_size": 8}, {"init_model_with_meta_device": True}, {"use_te_activation_func": True}],
+    [{"moe_token_dropping": True}, {"use_te_activation_func": True}],
     ids=lambda fields: next(iter(fields)),
 )
 def test_unsupported_options_are_refused_by_name(fields):

@@ -188,7 +188,7 @@ def test_bias_sways_the_choice_and_learns():
         ("moe_router_load_balancing_type", "fair"),
         ("moe_input_jitter_eps", -1),
         ("activation_func_clamp_value", -1),
-        ("moe_latent_size", 4),  # which the config did not have
+        ("moe_latent_size", 4),  # which is fixed once the router is built
     ],
 )
 def test_a_live_change_is_checked_too(field, value):

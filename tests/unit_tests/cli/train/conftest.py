@@ -1,3 +1,4 @@
+import dataclasses
 import inspect
 
 import pytest
@@ -9,8 +10,7 @@ def settings(tmp_path):
     from moekit.cli.train.command import train  # a conftest has to load without typer
     from moekit.cli.train.settings import Settings
 
-    defaults = {
-        name: parameter.default for name, parameter in inspect.signature(train).parameters.items() if name != "context"
-    }
+    names = {field.name for field in dataclasses.fields(Settings)}  # the other flags are short for --set
+    defaults = {name: each.default for name, each in inspect.signature(train).parameters.items() if name in names}
     defaults |= {"out": tmp_path / "run", "overrides": (), "device": "cpu"}
     return lambda **flags: Settings(**defaults | flags)

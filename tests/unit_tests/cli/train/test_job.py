@@ -73,7 +73,7 @@ def test_ranks_must_have_the_same_flags_and_data(settings, tmp_path):
         ({"overrides": ("add_bias_linear=no",)}, "expected true or false"),
         ({"overrides": ("activation_func=swish",)}, "expected gelu or relu"),
         ({"overrides": ("moe_layer_freq=[0,0,0]",)}, "at least one 1"),
-        ({"overrides": ("moe_latent_size=8",)}, "does not support moe_latent_size"),
+        ({"overrides": ("moe_token_dropping=true",)}, "does not support moe_token_dropping"),
         ({"overrides": ("pipeline_model_parallel_size=2",)}, "--pp 2 does not divide --layers 3"),
         ({"tp": 3}, "--tp 3 does not divide --seq-length"),
         ({"tp": 2, "ep": 2, "nproc": 2}, "--ep 2 with --tp 2 and --pp 1 makes 4, which does not divide the 2 ranks"),
