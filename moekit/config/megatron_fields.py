@@ -24,7 +24,6 @@ ONLY_UNDER_MEGATRON: dict[str, tuple[object, ...]] = {
     "cuda_graph_impl": ("none",),
     **dict.fromkeys(("moe_expert_rank_capacity_factor", "moe_router_force_biased"), (None,)),
     **dict.fromkeys(("delay_wgrad_compute", "moe_enable_deepep", "moe_enable_routing_replay"), (False,)),
-    **dict.fromkeys(("fine_grained_activation_offloading", "init_model_with_meta_device"), (False,)),
     **{name: (value,) for name, value in (FOR_STOCK_EXPERTS | FOR_STOCK_DISPATCHER).items()},
 }
 

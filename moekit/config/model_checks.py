@@ -11,7 +11,7 @@ from moekit.config.choices import check_choice, check_count, check_values
 from moekit.config.derived import quantile_scope, tanh_clamps
 
 if TYPE_CHECKING:
-    from moekit.config.options import Config
+    from moekit.config.options import Config, MoEConfig
 
 _WITH_QUANTILES: dict[str, tuple[object, ...]] = {
     "moe_aux_loss_coeff": (0,),
@@ -32,6 +32,23 @@ def check_model_options(config: Config) -> None:
     _check_hash_layers(config)
     if scope := quantile_scope(config):
         _check_quantiles(config, scope)
+
+
+def check_offloading(config: MoEConfig) -> None:
+    """Megatron checks its own config, which may also name modules outside the MoE layer."""
+    if not config.fine_grained_activation_offloading:
+        return
+    modules = config.offload_modules
+    if not modules or isinstance(modules, str):
+        raise ValueError(
+            f"fine_grained_activation_offloading needs a list for offload_modules, like ['moe_act'], not {modules!r}."
+        )
+    for module in modules:
+        check_choice("offload_modules", module, ("expert_fc1", "moe_act", "fused_group_mlp"))
+    check_values(config, {"moe_grouped_gemm": (True,)}, "fine_grained_activation_offloading")
+    size = config.min_offloaded_tensor_size
+    if not isinstance(size, int) or size < 0:
+        raise ValueError(f"min_offloaded_tensor_size={size!r} must be a whole number, 0 or more.")
 
 
 def _check_tanh_clamps(config: Config) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moekit.config.choices import BACKENDS, GROUP_SCORES, check_choice
 from moekit.config.dispatch import DispatchOptions
+from moekit.config.model_checks import check_offloading
 from moekit.config.validation import check_config
 
 if TYPE_CHECKING:
@@ -87,9 +88,15 @@ class MoEConfig:
 
     moe_token_dispatcher_type: str = "alltoall"
 
+    # Offloading
+    fine_grained_activation_offloading: bool = False
+    offload_modules: list[str] | None = None  # of "expert_fc1", "moe_act" and "fused_group_mlp"
+    min_offloaded_tensor_size: int = 1024 * 1024  # in elements
+
     # Parameters
     params_dtype: torch.dtype = torch.float32
     perform_initialization: bool = True
+    init_model_with_meta_device: bool = False
     init_method_std: float = 0.02
     init_method: Callable[[Tensor], object] | None = None  # normal(0, init_method_std) if unset
     output_layer_init_method: Callable[[Tensor], object] | None = None  # init_method if unset
@@ -115,6 +122,7 @@ class MoEConfig:
         check_choice("backend", self.backend, BACKENDS)
         check_choice("moe_token_dispatcher_type", self.moe_token_dispatcher_type, ("alltoall", "allgather"))
         DispatchOptions.of(self)  # which checks them
+        check_offloading(self)
         check_config(self, ep_size=1)
 
 

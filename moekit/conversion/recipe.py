@@ -12,6 +12,7 @@ from moekit.router.router import Router
 
 # A dense MLP's weights have no place in such experts, and its call has no token ids.
 _NOT_FROM_DENSE: dict[str, tuple[object, ...]] = {
+    "init_model_with_meta_device": (False,),
     "moe_latent_size": (None,),
     "moe_mlp_glu_interleave_size": (None,),
     "moe_num_hash_layers": (0,),

@@ -33,7 +33,8 @@ class MoEBlock(SharesGroups, nn.Module):
             raise ValueError(f"pre_norm={pre_norm!r} must be True or False. Pass a group as ep_group=.")
         self.pre_norm = pre_norm
         self.moe = MoELayer(config, ep_group, **layer_options)
-        self.norm = nn.LayerNorm(config.hidden_size, eps, dtype=config.params_dtype)
+        device = "meta" if config.init_model_with_meta_device else None
+        self.norm = nn.LayerNorm(config.hidden_size, eps, device=device, dtype=config.params_dtype)
         self.dropout = nn.Dropout(dropout)
 
     def reset_parameters(self) -> None:

@@ -8,9 +8,11 @@ One token's way, from here:
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -24,6 +26,7 @@ from moekit.kernels.fused import autocast_input
 from moekit.kernels.selective import only_products_saved
 from moekit.moe.experts import GroupedMLP, SequentialMLP, takes_loans
 from moekit.moe.latent import Projections, add_projections, projections_of
+from moekit.moe.offloading import with_offloading
 from moekit.moe.overlap import reserve_turn, weight_gradients_at
 from moekit.moe.peers import Audit, check_not_replicated
 from moekit.moe.profiling import stage_range
@@ -33,6 +36,8 @@ from moekit.router.router import Router
 from moekit.token_dispatcher.base import Dispatcher, LocalExperts
 from moekit.token_dispatcher.build import build_dispatcher
 from moekit.token_dispatcher.transformed import for_transforms
+
+_HELD_WHOLE = ("router", "shared_experts", "fc1_latent_proj", "fc2_norm", "fc2_latent_proj")  # by every rank
 
 
 class MoELayer(SharesGroups, nn.Module):
@@ -62,16 +67,19 @@ class MoELayer(SharesGroups, nn.Module):
         experts = GroupedMLP if config.moe_grouped_gemm else SequentialMLP
         self.config = config
         self.spec = MoESpec.resolve(config, placement.ep_size)
-        self.router = router(config, ep_size=placement.ep_size, sequence_group=sequence_group, batch_group=batch_group)
-        if layer_number is not None:
-            self.router.set_layer_number(layer_number)
-        if self.spec.latent_size:
-            add_projections(self, config, self.spec.latent_size)
-        self.token_dispatcher = build_dispatcher(
-            config, self.spec.dispatch, placement, ep_group, self.spec.dispatcher_backend
-        )
-        self.experts = experts(config, ep_rank=placement.ep_rank, ep_size=placement.ep_size)
-        self.shared_experts = SharedExpert(config) if config.moe_shared_expert_intermediate_size else None
+        with torch.device("meta") if config.init_model_with_meta_device else nullcontext():
+            self.router = router(
+                config, ep_size=placement.ep_size, sequence_group=sequence_group, batch_group=batch_group
+            )
+            if layer_number is not None:
+                self.router.set_layer_number(layer_number)
+            if self.spec.latent_size:
+                add_projections(self, config, self.spec.latent_size)
+            self.token_dispatcher = build_dispatcher(
+                config, self.spec.dispatch, placement, ep_group, self.spec.dispatcher_backend
+            )
+            self.experts = experts(config, ep_rank=placement.ep_rank, ep_size=placement.ep_size)
+            self.shared_experts = SharedExpert(config) if config.moe_shared_expert_intermediate_size else None
         self._audit = None
         if ep_group is not None and placement.ep_size > 1:
             self._audit = Audit(ep_group)
@@ -96,12 +104,13 @@ class MoELayer(SharesGroups, nn.Module):
         check_not_replicated(self.experts, self.token_dispatcher.group)
         if self._audit is not None:
             self._check_peers(self._audit, x)
+        compute = with_offloading(self.experts, self.config)
         return run_moe(
             x,
             padding_mask,
             self.router,
             self.token_dispatcher,
-            LocalExperts(module=self.experts, compute=self.experts, can_lend=takes_loans(self.experts)),
+            LocalExperts(module=self.experts, compute=compute, can_lend=takes_loans(self.experts)),
             self.shared_experts,
             projections_of(self),
             cu_seqlens=cu_seqlens,
@@ -117,7 +126,7 @@ class MoELayer(SharesGroups, nn.Module):
             training = router.training if router.router_parts.balancer.has_collectives else None
             self.token_dispatcher.check_agreement(x.device, training)
             if not audit.is_over:
-                audit({"router": self.router, "shared_experts": self.shared_experts}, self.experts)
+                audit({name: getattr(self, name, None) for name in _HELD_WHOLE}, self.experts)
 
 
 def run_moe(

@@ -25,8 +25,12 @@ from moekit.token_dispatcher.quantised import QuantisedDispatcher
 from moekit.token_dispatcher.static import StaticDispatcher, StaticTwoLevelDispatcher
 from moekit.token_dispatcher.two_level import TwoLevelDispatcher
 
-# Ranks may differ in these, as in how they start and in which kernels they run.
-_FREE_FIELDS = ("backend", "init_method", "init_method_std", "output_layer_init_method", "perform_initialization")
+# Ranks may differ in these: in how they start, which kernels they run, and where they keep their activations.
+_FREE_FIELDS = (
+    *("init_method", "init_method_std", "output_layer_init_method", "perform_initialization"),
+    *("init_model_with_meta_device", "backend"),
+    *("fine_grained_activation_offloading", "offload_modules", "min_offloaded_tensor_size"),
+)
 _COMMON_FIELDS = tuple(field.name for field in fields(MoEConfig) if field.name not in _FREE_FIELDS)
 
 

@@ -39,9 +39,9 @@ def manager_on_any_device(widths):
     return patches
 
 
-def _with_offloading(ep, modules):
+def _with_offloading(ep, modules, swap):
     start(ep)
-    stock, ours = (build_gpt(make_config(ep, **FIELDS, num_layers=3), ours) for ours in (False, True))
+    stock, ours = (build_gpt(make_config(ep, **FIELDS, num_layers=3), ours, **swap) for ours in (False, True))
     ours.load_state_dict(stock.state_dict())
     vars(ours.config).update(
         fine_grained_activation_offloading=True, offload_modules=modules, min_offloaded_tensor_size=1
@@ -55,11 +55,15 @@ def _with_offloading(ep, modules):
 
 
 @pytest.mark.parametrize(
-    ("ep", "modules", "widths"),
-    [(1, ["expert_fc1"], {16}), (2, ["moe_act"], {24}), (2, ["expert_fc1", "moe_act"], {16, 24})],
+    ("ep", "modules", "swap", "widths"),
+    [
+        (1, ["expert_fc1"], {}, {16}),
+        (2, ["moe_act"], {}, {24}),
+        (2, ["expert_fc1", "moe_act"], {"max_rank_load": 1.0, "max_rows_per_pass": 20}, {16, 24}),
+    ],
 )
-def test_offloading_moves_the_input_or_z_and_changes_no_result(ep, modules, widths):
-    assert run_on(2, _with_offloading, ep, modules) == [widths] * 2
+def test_offloading_moves_the_input_or_z_and_changes_no_result(ep, modules, swap, widths):
+    assert run_on(2, _with_offloading, ep, modules, swap) == [widths] * 2
 
 
 class LateLinear(GroupedLinear):

@@ -14,15 +14,18 @@ from megatron.core.transformer.moe import moe_layer
 import moekit
 from moekit.megatron import merge_lora, swap_moe
 from moekit.megatron.compat import IS_NEW
-from tests.crossings import exhaustive
+from moekit.token_dispatcher.loans import Loans
+from tests.crossings import crossed, exhaustive
 from tests.megatron_setup import Training, build_gpt, build_layer, make_config, slow_paths, start, stock_spec
 from tests.ranks import device, run_on
 from tests.tensors import assert_near, gradients, randn
 from tests.unit_tests.megatron.te_parts import latent_parts, single_grouped_spec
+from tests.unit_tests.megatron.test_gpt import _copies_made_in
 from tests.unit_tests.megatron.test_layer import run
 from tests.unit_tests.megatron.test_lora import add_trained_lora
 from tests.unit_tests.megatron.test_specs import te_grouped_spec
 from tests.unit_tests.megatron.test_stages import stages
+from tests.unit_tests.token_dispatcher.test_with_models import LENDING, PASSES
 
 needs_new = pytest.mark.skipif(not IS_NEW, reason="megatron-core 0.16.1 has no such field")
 
@@ -63,6 +66,8 @@ def both_layers(ep, fields, grouped=False, late=None, **options):
         parameter.data.copy_(randn(*parameter.shape) * 0.3)
     if getattr(stock.router, "tid2eid", None) is not None:
         stock.router.tid2eid.copy_(torch.rand(11, 8).argsort()[:, :2])
+    if getattr(stock.router, "qb_beta", None) is not None:
+        stock.router.qb_beta.copy_(randn(8))
     assert list(ours.state_dict()) == list(stock.state_dict())
     ours.load_state_dict(stock.state_dict())
     return ours, stock
@@ -108,6 +113,13 @@ def test_outputs_gradients_and_logs_match_stock(name, ep):
     run_on(2, _compare, ep, *(CASES | NEW_CASES)[name])
 
 
+@needs_new
+@pytest.mark.parametrize(("backend", "routing"), crossed(["grouped_mm", "triton"], [HASH, MICRO]), ids=str)
+def test_the_other_back_ends_match_stock(backend, routing):
+    fields = LATENT | CLAMPS | INTERLEAVED | routing | {"moe_aux_loss_coeff": 0.0}
+    run_on(2, _compare, 2, fields, {"grouped": True, "backend": backend})
+
+
 def _which_layers_hash():
     start()
     config = make_config(**HASH)
@@ -124,13 +136,13 @@ def test_the_stack_decides_which_layers_hash():
     assert run_on(1, _which_layers_hash) == [[True, False, False, True]]
 
 
-def _three_steps(ep, layout, fields, late):
+def _three_steps(ep, layout, fields, late, **swap):
     start(ep, **layout)
     with latent_parts():
         stock = build_gpt(make_config(ep, **BASE | fields), False)
     config = make_config(ep, **BASE | fields)
     vars(config).update(late)
-    ours = build_gpt(config, True)
+    ours = build_gpt(config, True, **swap)
     ours.load_state_dict(stock.state_dict())
     trainings = [Training(gpt, distributed_optimizer=bool(late), overlap=bool(late)) for gpt in (ours, stock)]
     config.gradient_accumulation_fusion = bool(late)
@@ -161,6 +173,11 @@ OVERLAP = {"overlap_dispatch_backward_with_experts_wgrad": True}
 )
 def test_three_steps_of_training_match_stock(ep, layout, fields, late):
     run_on(2, _three_steps, ep, layout, fields, late)
+
+
+@needs_new
+def test_overlap_with_lending_and_passes_trains_as_stock_does_in_small_buckets():
+    assert all(run_on(4, _copies_made_in, _three_steps, 2, {}, LATENT | RECOMPUTE, OVERLAP, **LENDING, **PASSES))
 
 
 def _in_stages():
@@ -243,13 +260,13 @@ def test_lora_follows_the_latent_size_and_the_interleaving():
     run_on(1, _lora, LATENT | INTERLEAVED)
 
 
-def _single_grouped(ep, late):
+def _single_grouped(ep, late, swap):
     fields = BASE | INTERLEAVED | {"add_bias_linear": True, "bias_dropout_fusion": False}
     _, stock = both_layers(ep, fields, grouped=True)
     config = config_of(ep, fields)
     vars(config).update(moe_single_grouped_weight=True, moe_use_grouped_tensor=True, **late)
     with single_grouped_spec() as spec:
-        ours = build_layer(swap_moe(spec), config)
+        ours = build_layer(swap_moe(spec, **swap), config)
     ours.router.load_state_dict(stock.router.state_dict())
 
     def of_stock(name):
@@ -266,7 +283,12 @@ def _single_grouped(ep, late):
             parameter.main_grad = torch.zeros(parameter.shape, device=device())
             parameter.grad_added_to_main_grad = False
     x, dy = randn(6, 2, 16), randn(6, 2, 16)
-    actual, expected = run(ours, x, dy), run(stock, x, dy)
+    if config.delay_wgrad_compute:  # which only the stages do
+        ours.forward = lambda x: ([*stages(ours, x)][-1], None)
+    with patch.object(Loans, "compute", autospec=True, side_effect=Loans.compute) as lent:
+        actual, expected = run(ours, x, dy), run(stock, x, dy)
+    ours.backward_dw()
+    assert lent.called == ("max_rank_load" in swap)
     for name, parameter in ours.experts.named_parameters():
         was_added = getattr(parameter, "grad_added_to_main_grad", False)
         assert was_added == (config.gradient_accumulation_fusion and "weight" in name)
@@ -277,13 +299,23 @@ def _single_grouped(ep, late):
     return [name for name, _ in ours.experts.linear_fc1.named_parameters() if name.startswith("weight")]
 
 
+INTO_MAIN_GRAD = {"moe_single_grouped_bias": True, "gradient_accumulation_fusion": True}
+
+
 @needs_new
 @pytest.mark.parametrize(
-    ("ep", "late"),
-    [(1, {}), (2, {"moe_single_grouped_bias": True, "gradient_accumulation_fusion": True} | OVERLAP)],
+    ("ep", "late", "swap"),
+    [
+        (1, {}, {}),
+        (2, INTO_MAIN_GRAD | OVERLAP, {}),
+        (2, INTO_MAIN_GRAD | OVERLAP, LENDING | PASSES),
+        (2, OVERLAP, LENDING | PASSES),
+        (2, {"delay_wgrad_compute": True}, LENDING),
+    ],
+    ids=["plain", "main_grad", "main_grad, lent in passes", "lent in passes", "lent and delayed"],
 )
-def test_a_single_grouped_weight_gives_the_results_of_one_for_each_expert(ep, late):
-    assert run_on(2, _single_grouped, ep, late)[0] == ["weight"]
+def test_a_single_grouped_weight_gives_the_results_of_one_for_each_expert(ep, late, swap):
+    assert run_on(2, _single_grouped, ep, late, swap)[0] == ["weight"]
 
 
 def _core_layer_with_megatrons_config():

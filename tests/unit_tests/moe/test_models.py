@@ -1,5 +1,7 @@
 """The options of newer models in the core layer, against their definitions in float64."""
 
+import dataclasses
+import gc
 from functools import partial
 from unittest.mock import patch
 
@@ -7,11 +9,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import moekit
 from moekit.conversion.activations import plain_activation
 from moekit.distributed import collectives
+from moekit.kernels import op
 from moekit.kernels.cpu import experts as cpu
 from tests.crossings import exhaustive
 from tests.ranks import device, run_on
@@ -109,15 +113,93 @@ def test_padding_does_not_reach_the_projections():
     assert_near(gradients(layer), dict(zip(gradients(layer), expected, strict=True)))
 
 
-def test_a_layer_from_the_meta_device_starts_as_one_built_in_place():
-    fields = KIMI | {"moe_num_hash_layers": 1, "hash_moe_vocab_size": 5}
-    config = make_layer(**fields).config
-    with torch.device("meta"):
-        late = moekit.MoELayer(config, layer_number=1)
+def _from_the_meta_device():
+    config = make_layer(**KIMI, moe_num_hash_layers=1, hash_moe_vocab_size=5).config
+    place = {"ep_group": dist.group.WORLD, "layer_number": 1}
+    late = moekit.MoEBlock(dataclasses.replace(config, init_model_with_meta_device=True), **place)
+    assert all(each.is_meta for each in late.state_dict().values())
     torch.manual_seed(0)
     late.to_empty(device="cpu").reset_parameters()
     torch.manual_seed(0)
-    assert_near(late.state_dict(), moekit.MoELayer(config, layer_number=1).state_dict())
+    usual = moekit.MoEBlock(config, **place)
+    assert_near(late.state_dict(), usual.state_dict())
+    x, ids = tokens(), torch.arange(18, device=device()).view(2, 9) % 5
+    assert_near(*(block.to(device())(x, input_ids=ids) for block in (late, usual)))
+
+
+@pytest.mark.parametrize("ep", [1, 2])
+def test_a_block_from_the_meta_device_starts_as_one_built_in_place(ep):
+    run_on(ep, _from_the_meta_device)
+
+
+def offloading(*modules, min_size=0):
+    return {
+        "fine_grained_activation_offloading": True,
+        "offload_modules": list(modules),
+        "min_offloaded_tensor_size": min_size,
+    }
+
+
+def let_go_in_forward(fields, call):
+    """The widths of the experts' input and of Z, if the graph does not hold their memory. Their gradients are right."""
+    layer, plain = make_layer(**KIMI, **fields), make_layer(**KIMI)
+    storages = {}
+    real_forward = op.forward
+
+    def forward(x, *rest):
+        y, z, permutation = real_forward(x, *rest)
+        storages.update({each.shape[1]: StorageWeakRef(each.untyped_storage()) for each in (x, z)})
+        return y, z, permutation
+
+    def noting(x):
+        with patch.object(op, "forward", forward):
+            y = call(layer, x)
+        gc.collect(1)  # Triton's interpreter leaves its arguments in cycles
+        freed.update(width for width, storage in storages.items() if storage.expired())
+        return y
+
+    freed = set()
+    assert_near(step(layer, noting), step(plain))
+    return freed
+
+
+@pytest.mark.parametrize(
+    ("fields", "freed"),
+    [
+        ({}, set()),
+        (offloading("expert_fc1"), {6}),
+        (offloading("moe_act") | {"backend": "grouped_mm"}, {16}),
+        (offloading("fused_group_mlp") | OVERLAP, {6, 16}),
+        (offloading("expert_fc1", "moe_act", min_size=18 * 6 + 1), {16}),
+        exhaustive(offloading("fused_group_mlp") | {"backend": "triton"}, {6, 16}),
+    ],
+)
+def test_offloading_frees_the_input_or_z_and_changes_no_result(fields, freed):
+    assert let_go_in_forward(fields, lambda layer, x: layer(x)) == freed
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_offloading_leaves_a_checkpoint_to_its_work(reentrant):
+    assert let_go_in_forward(offloading("moe_act"), partial(checkpoint, use_reentrant=reentrant)) == {6, 16}
+
+
+def _with_unequal_projections():
+    layer = make_layer(dist.group.WORLD, **LATENT)
+    layer.fc2_latent_proj.weight.data += dist.get_rank()
+    with pytest.raises(ValueError, match=r"different weights in layer\.fc2_latent_proj"):
+        layer(tokens())
+
+
+def test_ranks_whose_projections_differ_are_told():
+    run_on(2, _with_unequal_projections)
+
+
+@pytest.mark.slow
+def test_a_compiled_layer_offloads_too():
+    def compiled(layer, x):
+        return torch.compile(layer, backend="aot_eager")(x)
+
+    assert let_go_in_forward(offloading("moe_act"), compiled) == {16}
 
 
 @pytest.mark.slow
@@ -203,6 +285,10 @@ def test_overlap_stays_within_autograd():
         ({"moe_mlp_glu_interleave_size": 3}, "moe_mlp_glu_interleave_size=3 must divide the 8 units"),
         ({"moe_use_norm_before_up_proj": True}, "needs a moe_latent_size"),
         (LATENT | {"normalization": "L2"}, "normalization='L2' is not known"),
+        (offloading(), "needs a list for offload_modules"),
+        (offloading("core_attn"), "offload_modules='core_attn' is not known"),
+        (offloading("moe_act", min_size=-1), "min_offloaded_tensor_size=-1 must be"),
+        (offloading("moe_act") | {"moe_grouped_gemm": False}, "does not support moe_grouped_gemm=False"),
     ],
 )
 def test_bad_options_are_named(fields, message):
