@@ -18,7 +18,7 @@ READY := $(VENV)/.installed
 UV_INSTALL := uv pip install $(if $(PYTHONDONTWRITEBYTECODE),--compile-bytecode) --python $(BIN)/python
 INSTALL := $(if $(shell uv --version 2>/dev/null),$(UV_INSTALL),$(BIN)/python -m pip install)
 
-.PHONY: train test test-slow test-candidates test-gpu lint bench bench-hf bench-host bench-lora bench-nodes bench-reshard bench-scale bench-sharding bench-skew install
+.PHONY: train test test-slow test-candidates test-gpu lint bench bench-hf bench-host bench-lora bench-nodes bench-reshard bench-scale bench-sharding bench-skew bench-tensors install
 
 train: $(RUNNABLE)
 	$(BIN)/python -m moekit train $(ARGS)
@@ -68,6 +68,9 @@ bench-sharding: $(READY)
 bench-skew: $(READY)
 	$(BIN)/python benchmarks/skew.py $(ARGS)
 	$(BIN)/python benchmarks/lending.py $(ARGS)
+
+bench-tensors: $(READY)
+	$(BIN)/python -m benchmarks.many_tensors
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.targets $(ARGS)

@@ -13,8 +13,9 @@ from moekit.checkpoint.comparison import Comparison, compare
 from moekit.checkpoint.folders import UNFINISHED, locate
 from moekit.checkpoint.formats import huggingface, per_rank, torch_dist
 from moekit.checkpoint.names import some
-from moekit.checkpoint.plan import Plan, files_of_ranks, make_plan, write_files, write_ranks
+from moekit.checkpoint.plan import Plan, make_plan, write_files
 from moekit.checkpoint.progress import progress_bar
+from moekit.checkpoint.spread import files_of_ranks, write_ranks
 from moekit.checkpoint.summary import summarize
 from moekit.checkpoint.transform import choose_layout, transform
 from moekit.checkpoint.view import Checkpoint, Format, Hints
@@ -22,7 +23,6 @@ from moekit.io.messages import RunError
 from moekit.io.staging import check_target, leftover_note, leftovers
 
 Place = str | os.PathLike[str]
-_DIVISOR = "make_vocab_size_divisible_by"
 
 
 def read(path: Place, hints: Hints | None = None, *, weights_only: bool = False) -> Checkpoint:
@@ -36,8 +36,8 @@ def read(path: Place, hints: Hints | None = None, *, weights_only: bool = False)
     check_complete(checkpoint)
     if (args := getattr(checkpoint.common.get("args"), "__dict__", None)) and (new := hints.args.keys() - args.keys()):
         checkpoint = replace(checkpoint, notes=(*checkpoint.notes, f"--arg adds {some(new)} to the saved arguments."))
-    if form != "hf" and (idle := hints.args.keys() & {"transformer_impl", "moe_grouped_gemm", _DIVISOR}):
-        note = f"--arg {some(idle)} only describes a Megatron source: it renames and pads nothing."
+    if form != "hf" and (idle := hints.args.keys() & {"transformer_impl", "moe_grouped_gemm"}):
+        note = f"--arg {some(idle)} only describes a Megatron source: it renames nothing."
         checkpoint = replace(checkpoint, notes=(*checkpoint.notes, note))
     saved = checkpoint.common.get("iteration")
     if iteration is None and folder.absolute().name != "release" and type(saved) is int:  # the folder was renamed
@@ -84,8 +84,10 @@ def convert(
     if stack_experts and to != "hf":
         raise RunError("--stack-experts is for --to hf.")
     layout = choose_layout(old, *sizes)
-    plan = make_plan(old, transform(old, layout, to or old.format, drop_optimizer), stack_experts, max_shard_bytes)
-    drafts = [each for place in (folder, *(folder / name for name in plan.rank_folders)) for each in leftovers(place)]
+    rows = hints.args.get("padded_vocab_size") if hints else None
+    new = transform(old, layout, to or old.format, drop_optimizer, rows)
+    plan = make_plan(old, new, stack_experts, max_shard_bytes)
+    drafts = leftovers(folder, *(folder / name for name in plan.rank_paths))
     plan = replace(plan, notes=(*plan.notes, *map(leftover_note, drafts)))
     files = (
         plan.files
@@ -137,7 +139,7 @@ def reshard(
 def verify(
     a: Place, b: Place, *, weights_only: bool = False, limit: int = 10, hints: Hints | None = None
 ) -> Comparison:
-    """Compares weights, optimizer state and scheduler bit for bit, and stops after `limit` differences."""
+    """Compares weights, optimizer state, scheduler and the model's settings, and stops after `limit` differences."""
     first = read(a, hints, weights_only=weights_only)
     if hints is not None and hints.args.keys() & SIZES:  # which are A's, and B's only if it cannot do without
         unsized = replace(hints, args={name: value for name, value in hints.args.items() if name not in SIZES})

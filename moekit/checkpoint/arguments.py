@@ -1,20 +1,16 @@
-"""The arguments that Megatron saves, in `args` and in run_config.yaml: reading them, and keeping them true."""
+"""The arguments that Megatron saves: reading them, and keeping them true."""
 
 import argparse
-import copy
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-import yaml
-
-from moekit.checkpoint.folders import RUN_CONFIG
+from moekit.checkpoint import hybrid
 from moekit.checkpoint.layout import MAX_RANKS, Layout
 from moekit.checkpoint.pickles import Foreign
+from moekit.checkpoint.run_config import as_arguments, model_fields
 from moekit.checkpoint.view import Checkpoint, Hints
 from moekit.io.messages import RunError
-from moekit.io.text_files import read_text
 
 TP, PP, EP = (f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert"))
 ETP = "expert_tensor_parallel_size"
@@ -26,38 +22,13 @@ SIZES = (TP, PP, EP, ETP, VIRTUAL)
 # Where a checkpoint with no `args` keeps them, since Megatron would check those: {"version": 1, "args": {...}}.
 OWN_KEY = "moekit_args"
 _OWN_VERSION = 1
-_ENDS = ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers")
-_COUNTED_ENDS = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split")
-# What run_config.yaml calls an argument, where that is not the argument's own name.
-_IN_RUN_CONFIG = {
-    _ENDS[0]: "num_layers_in_first_pipeline_stage",
-    _ENDS[1]: "num_layers_in_last_pipeline_stage",
-}
-_NEGATED_IN_RUN_CONFIG = {"no_save_optim": "save_optim", "no_save_rng": "save_rng"}
-_MAX_RUN_CONFIG_BYTES = 4 * 2**20
+ENDS = ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers")
+COUNTED_ENDS = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split")
 _MAX_LAYOUT_LENGTH = 4 * MAX_RANKS  # written out: a letter for each layer, and a bar for each stage
 
 
-def read_run_config(folder: Path) -> dict[str, Any] | None:
-    if not (path := folder / RUN_CONFIG).exists():
-        return None
-    try:
-        config = yaml.load(
-            read_text(path, max_bytes=_MAX_RUN_CONFIG_BYTES), getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-        )
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise RunError(f"{path} is not plain YAML: {error}") from None
-    if not isinstance(config, dict):
-        raise RunError(f"{path} should hold a mapping, but holds {type(config).__name__}.")
-    return config
-
-
-def run_config_text(config: dict[str, Any]) -> str:
-    return yaml.dump(config, Dumper=getattr(yaml, "CSafeDumper", yaml.SafeDumper), sort_keys=False, allow_unicode=True)
-
-
 def saved_args(common: Mapping[str, Any], run_config: dict[str, Any] | None, hints: Hints) -> dict[str, Any]:
-    """As in Megatron, run_config.yaml outranks `args` on the parallel sizes."""
+    """run_config.yaml describes a checkpoint that has no `args`. As in Megatron, it outranks them on the layout."""
     saved = common.get("args")
     if saved is None and isinstance(own := common.get(OWN_KEY), dict):
         if own.get("version") != _OWN_VERSION:
@@ -65,11 +36,12 @@ def saved_args(common: Mapping[str, Any], run_config: dict[str, Any] | None, hin
         saved = own.get("args")
     saved = saved.state if isinstance(saved, Foreign) else getattr(saved, "__dict__", saved)
     args = dict(saved) if isinstance(saved, dict) else {}
+    if common.get("args") is None:
+        args = as_arguments(run_config) | args
     if "model_parallel_size" in args and args.get(TP) is None:
         args[TP] = args["model_parallel_size"]
-    model = (run_config or {}).get("model")
-    for section in (model, model.get("transformer") or {}) if isinstance(model, dict) else ():
-        args |= {name: section[name] for name in (*SIZES, LIMIT) if section.get(name) is not None}
+    fields = model_fields(run_config)
+    args |= {name: fields[name] for name in (*SIZES, LIMIT) if fields.get(name) is not None}
     args |= hints.args
     if "layernorm_epsilon" in hints.args and "norm_epsilon" in args:  # two names for one thing
         args["norm_epsilon"] = hints.args["layernorm_epsilon"]
@@ -83,7 +55,9 @@ def saved_args(common: Mapping[str, Any], run_config: dict[str, Any] | None, hin
 def check_counts(args: Mapping[str, Any]) -> None:
     for name in ("num_layers", "num_experts", "num_attention_heads", "num_query_groups", "mtp_num_layers", *SIZES):
         _check_count(args, name, MAX_RANKS)
-    for name in ("vocab_size", "make_vocab_size_divisible_by", "ddp_bucket_size", "data_parallel_size"):
+    for name in ("vocab_size", "padded_vocab_size", "make_vocab_size_divisible_by", "hidden_size", *ENDS):
+        _check_count(args, name, 2**40)
+    for name in ("ddp_bucket_size", "data_parallel_size"):
         _check_count(args, name, 2**40)
 
 
@@ -92,15 +66,17 @@ def saved_layout(args: Mapping[str, Any], layers: int, has_experts: bool) -> Lay
     tp, pp, virtual = (args.get(name) or 1 for name in (TP, PP, VIRTUAL))
     if pp * virtual > MAX_RANKS:
         raise RunError(f"{PP}={pp} with {VIRTUAL}={virtual} is over the limit of {MAX_RANKS:,} stages.")
-    first, last = (args.get(name) for name in _ENDS)
-    if isinstance(args.get(LAYOUT), str):
+    first, last = (args.get(name) for name in ENDS)
+    if in_pattern := hybrid.stages_of(args):
+        stages = in_pattern
+    elif isinstance(args.get(LAYOUT), str):
         stages = _parse_layout(args[LAYOUT])
     elif first is not None or last is not None:
         ends = [each for each in (first, last) if each is not None]
         middle = [(layers - sum(ends)) // max(pp - len(ends), 1)] * (pp - len(ends))
         stages = [each // virtual for each in (first, *middle, last) if each is not None] * virtual
     else:
-        embedding, loss = (bool(args.get(name)) for name in _COUNTED_ENDS)
+        embedding, loss = (bool(args.get(name)) for name in COUNTED_ENDS)
         stages = [(layers + embedding + loss) // (pp * virtual)] * (pp * virtual)
         stages[0] -= embedding
         stages[-1] -= loss
@@ -124,12 +100,15 @@ def layout_args(checkpoint: Checkpoint, layout: Layout, is_nested: bool) -> dict
     }
     if checkpoint.num_experts:
         always |= {EP: layout.ep, ETP: layout.etp}
-    is_described = is_even or any(checkpoint.args.get(name) for name in (LAYOUT, *_ENDS, *_COUNTED_ENDS))
+    is_described = is_even or any(checkpoint.args.get(name) for name in (LAYOUT, *ENDS, *COUNTED_ENDS))
     if (stages, virtual) != (checkpoint.layout.stage_layers, checkpoint.layout.virtual_stages) or not is_described:
-        if_saved |= dict.fromkeys((*_ENDS, LAYOUT, "num_virtual_stages_per_pipeline_rank"))
-        if_saved |= dict.fromkeys((*_COUNTED_ENDS, "standalone_embedding_stage"), False)
+        if_saved |= dict.fromkeys((*ENDS, LAYOUT, "num_virtual_stages_per_pipeline_rank"))
+        if_saved |= dict.fromkeys((*COUNTED_ENDS, "standalone_embedding_stage"), False)
         if_saved["num_layers_per_virtual_pipeline_stage"] = stages[0] if virtual > 1 and is_even else None
-        if not is_even and not is_nested:
+        if pattern := hybrid.pattern_of(checkpoint.args):  # with which Megatron takes no other word on stages
+            if_saved["num_layers_per_virtual_pipeline_stage"] = None
+            always |= {name: hybrid.with_stages(pattern, stages) for name in hybrid.NAMES if checkpoint.args.get(name)}
+        elif not is_even and not is_nested:
             mtp = "m" * (checkpoint.args.get("mtp_num_layers") or checkpoint.has_mtp)
             always[LAYOUT] = "E" + "|".join("t" * count for count in stages) + mtp + "L"
     if checkpoint.args.get(BLOCKS) is not None or (is_nested and not is_even):
@@ -138,17 +117,6 @@ def layout_args(checkpoint: Checkpoint, layout: Layout, is_nested: bool) -> dict
         if not is_even:
             if_saved["pipeline_model_parallel_method"] = "block"
     return {name: value for name, value in if_saved.items() if name in checkpoint.args} | always
-
-
-def changed_run_config(config: dict[str, Any] | None, changes: Mapping[str, Any]) -> dict[str, Any] | None:
-    fields = {_IN_RUN_CONFIG.get(name, name): value for name, value in changes.items()}
-    fields |= {theirs: not changes[ours] for ours, theirs in _NEGATED_IN_RUN_CONFIG.items() if ours in changes}
-    config = copy.deepcopy(config)
-    for section in _sections(config):
-        if section.get("should_pad_vocab") is False and "padded_vocab_size" in changes:
-            section["vocab_size"] = changes["padded_vocab_size"]
-        section.update({name: value for name, value in fields.items() if name in section})
-    return config
 
 
 def common_entries(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -160,16 +128,6 @@ def common_entries(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def own_entry(args: Mapping[str, Any]) -> dict[str, Any]:
     return {OWN_KEY: {"version": _OWN_VERSION, "args": dict(args)}}
-
-
-def _sections(tree: Any) -> list[dict]:
-    found: dict[int, dict] = {}  # by identity, since YAML may repeat a mapping, even inside itself
-    waiting = [tree]
-    while waiting:
-        if isinstance(section := waiting.pop(), dict) and id(section) not in found:
-            found[id(section)] = section
-            waiting += section.values()
-    return list(found.values())
 
 
 def _check_count(args: Mapping[str, Any], name: str, limit: int) -> None:

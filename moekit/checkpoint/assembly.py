@@ -14,16 +14,22 @@ from moekit.checkpoint.view import Checkpoint, Hints, Traits
 from moekit.io.messages import RunError
 
 ExtraStates = dict[str, dict[Rank, Any]]
-HEAD_STATE = f"output_layer{names.EXTRA_STATE}"  # which only the per-rank format has
-_MODULE = re.compile(r"\.(self_attention|in_proj|mlp|experts)(?=\.)")
+HEAD_STATE = f"output_layer{names.EXTRA_STATE}"  # which a GPTModel saves only in the per-rank format
+_MODULE = re.compile(r"\.(self_attention|in_proj|mlp|experts|tid2eid)\b")
+_LINEAR = re.compile(r"\.(linear_(qkv|proj|fc1|fc2|q_proj|(q|kv)_(down|up)_proj)|eh_proj|fc[12]_latent_proj)$")
 
 
-def find_splits(spellings: Mapping[str, str], shapes: Mapping[str, Shape], hints: Hints) -> dict[str, Split | None]:
+def find_splits(
+    spellings: Mapping[str, str], shapes: Mapping[str, Shape], args: Mapping[str, Any], hints: Hints
+) -> dict[str, Split | None]:
     given = {pattern: parse_split(pattern, text) for pattern, text in hints.splits.items()}
     for pattern in given:
         if not any(matches(pattern, name) or matches(pattern, spellings[name]) for name in shapes):
             raise RunError(f"--split {pattern} matches no tensor.")
-    return {name: find_split(name, spellings[name], shapes, given) for name in shapes}
+    fused = args.get("transformer_impl", "local") != "local" or any(
+        ".layer_norm_" in each for each in spellings.values()
+    )
+    return {name: find_split(name, spellings[name], shapes, given, fused) for name in shapes}
 
 
 def gpt_traits(
@@ -34,11 +40,11 @@ def gpt_traits(
         raise RunError(f"transformer_impl is {args['transformer_impl']}, and not local or transformer_engine.")
     fused = args.get("transformer_impl", "local") != "local"
     extra_states = (extra_states or empty_extra_states(weights, fused)) | {HEAD_STATE: {Rank(): None}}
-    spellings = {
-        name: names.spell(name, weights, fused, fused and bool(args.get("moe_grouped_gemm")))
-        for name in (*weights, *extra_states)
-    }
-    splits = find_splits(spellings, {name: each.shape for name, each in weights.items()}, hints)
+    grouped = bool((fused and args.get("moe_grouped_gemm")) or args.get("moe_single_grouped_weight"))
+    spellings = {name: names.spell(name, weights, fused, grouped) for name in (*weights, *extra_states)}
+    if "mtp_use_repeated_layer" in args:  # the versions of Megatron that have this option have the newer name
+        spellings = {name: each.replace(".transformer_layer.", ".mtp_model_layer.") for name, each in spellings.items()}
+    splits = find_splits(spellings, {name: each.shape for name, each in weights.items()}, args, hints)
     order = sorted(weights, key=lambda name: names.place_in_gpt(spellings[name]) or (len(weights),))
     traits = {
         name: Traits(spellings[name], splits.get(name) or Unknown(), usual_home(name))
@@ -52,11 +58,11 @@ def empty_extra_states(weights: Mapping[str, Any], transformer_engine: bool) -> 
     found = []
     for name in weights:
         module = name.removesuffix(".weight")
-        is_lone_norm = re.search(r"norm$", module) and names.fuse_norm(name, weights, before_experts=False) == name
-        if re.search(r"\.linear_(qkv|proj|fc1|fc2)$|\.eh_proj$", module) or (transformer_engine and is_lone_norm):
+        is_lone_norm = module.endswith("norm") and names.fuse_norm(name, weights, before_experts=False) == name
+        if _LINEAR.search(module) or (transformer_engine and is_lone_norm):
             found.append(module)
-        if transformer_engine and module.endswith(".linear_qkv"):
-            found.append(module.replace(".linear_qkv", ".core_attention"))
+        if transformer_engine and module.endswith(".self_attention.linear_proj"):
+            found.append(module.replace(".linear_proj", ".core_attention"))
     return {module + names.EXTRA_STATE: {Rank(): None} for module in found}
 
 

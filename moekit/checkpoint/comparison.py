@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from moekit.checkpoint import meaning
+from moekit.checkpoint.arguments import LIMIT
 from moekit.checkpoint.names import VOCABULARY
 from moekit.checkpoint.pickles import equal_trees
 from moekit.checkpoint.progress import progress_bar
@@ -43,17 +45,17 @@ def compare(a: Checkpoint, b: Checkpoint, weights_only: bool, limit: int) -> Com
                 check_whole(name, each.traits[name].split)
     notes: list[str] = []
     pairs = list(_pairs("", a.weights, b.weights, a, b, notes))
-    settings = []
+    settings = [] if weights_only else list(_model_differences(a, b))
     if "hf" in (a.format, b.format):
         if not weights_only and any(each.optimizer or each.optimizer_problem for each in (a, b)):
-            notes.append("Only weights are compared, as a Hugging Face folder has no optimizer state.")
+            notes.append("Only the model is compared, as a Hugging Face folder has no optimizer state.")
     elif not weights_only:
         for each in (a, b):
             if each.optimizer_problem:
                 raise RunError(
                     f"Cannot read the optimizer of {each.folder}. {each.optimizer_problem} Pass --weights-only."
                 )
-        settings = list(_setting_differences(a, b))
+        settings += _setting_differences(a, b)
         if a.optimizer and b.optimizer:
             for state in a.optimizer.tensors | b.optimizer.tensors:
                 ours, theirs = (each.tensors.get(state, {}) for each in (a.optimizer, b.optimizer))
@@ -99,6 +101,22 @@ def _tensor_differences(label: str, a: Tiled | None, b: Tiled | None) -> Iterato
             f"{label} differs in {int(is_other.count_nonzero()):,} of {a.numel:,} values. At {place} it is "
             f"{x.flatten()[first].item()} and {y.flatten()[first].item()}."
         )
+
+
+def _model_differences(a: Checkpoint, b: Checkpoint) -> Iterator[str]:
+    """In the settings that decide what the model computes, and that both checkpoints state."""
+
+    def stated(checkpoint: Checkpoint) -> dict[str, Any]:
+        args = meaning.described(checkpoint)
+        if limit := args.get(LIMIT):  # whose groups are the EP ranks
+            groups = checkpoint.layout.ep
+            args |= {LIMIT: None, "moe_router_num_groups": groups, "moe_router_group_topk": min(limit, groups)}
+        return {name: each for name, each in meaning.meaning(args).items() if name in args or checkpoint.format == "hf"}
+
+    ours = stated(a)
+    theirs = stated(b)
+    for name in meaning.differences(ours, theirs):
+        yield f"The model's {name} is {ours[name]} and {theirs[name]}."
 
 
 def _setting_differences(a: Checkpoint, b: Checkpoint) -> Iterator[str]:

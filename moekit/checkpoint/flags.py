@@ -1,35 +1,132 @@
-"""The flags with which Megatron builds the model that a converted checkpoint holds.
+"""The flags with which Megatron loads a checkpoint that was written here, and what those flags cannot say.
 
 `--use-checkpoint-args` restores only some of them, and Megatron loads the weights without the others and says nothing.
+They are spelt for megatron-core 0.21's parser.
 """
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
-from moekit.checkpoint.arguments import EP, ETP, PP, TP
+from moekit.checkpoint import hybrid
+from moekit.checkpoint.arguments import COUNTED_ENDS, ENDS, EP, ETP, LAYOUT, PP, TP, VIRTUAL
+from moekit.checkpoint.folders import KEPT
+from moekit.checkpoint.meaning import Args
+from moekit.checkpoint.names import EMBEDDING
+from moekit.checkpoint.view import Checkpoint
 
-# Arguments whose flag is their own name. One that is False or None needs none.
-_NAMES = (
-    *("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "kv_channels", "group_query_attention"),
-    *("num_query_groups", "normalization", "norm_epsilon", "swiglu", "add_qkv_bias", "qk_layernorm", "window_size"),
-    *("position_embedding_type", "max_position_embeddings", "rotary_base", "use_rope_scaling", "rope_scaling_factor"),
-    *("vocab_size", "make_vocab_size_divisible_by", "untie_embeddings_and_output_weights", "num_experts"),
-    *("moe_ffn_hidden_size", "moe_layer_freq", "moe_router_topk", "moe_router_pre_softmax", "moe_grouped_gemm"),
-    *("moe_shared_expert_intermediate_size", "moe_shared_expert_gate", "transformer_impl", "bf16", "fp16"),
-    *(TP, PP, EP, ETP, "num_layers_per_virtual_pipeline_stage", "ckpt_format"),
-)
-_ALWAYS = "--finetune --disable-bias-linear --hidden-dropout 0 --attention-dropout 0"
+# An argument's flag is its own name, and one that is False or None needs none. These are the exceptions.
+_WHEN_FALSE = {
+    "add_bias_linear": "--disable-bias-linear",
+    "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",
+    "moe_grouped_gemm": "--no-moe-grouped-gemm",
+    "apply_rope_fusion": "--no-rope-fusion",
+    "persist_layer_norm": "--no-persist-layer-norm",
+    "masked_softmax_fusion": "--no-masked-softmax-fusion",
+    "gradient_accumulation_fusion": "--no-gradient-accumulation-fusion",
+}
+_IMPLIED = ("params_dtype", "layernorm_epsilon", "num_layers_per_virtual_pipeline_stage", VIRTUAL)
+_WITHOUT_FLAG = {"beta_fast": 32, "beta_slow": 1}  # and the values that Megatron then takes
+_FUSIONS = ("apply_rope_fusion", "persist_layer_norm", "masked_softmax_fusion", "gradient_accumulation_fusion")
+_LATENT_EPSILON = 1e-6
 
 
-def launch_note(args: Mapping[str, Any]) -> str:
+def launch_notes(checkpoint: Checkpoint) -> list[str]:
+    """The last has the flags: all of a converted model's, or else those of the new layout."""
+    if checkpoint.is_nested and checkpoint.format == "torch":  # a fork has flags of its own
+        return []
+    if checkpoint.iteration is not None or f"{KEPT}config.json" not in checkpoint.side_files:
+        return [f"Run Megatron with {_as_flags(_layout_args(checkpoint))}"]
+    args = _model_args(checkpoint.args) | _layout_args(checkpoint)
+    flags = f"--use-checkpoint-args is not enough. Run Megatron with --finetune {_as_flags(args)}"
+    return [*caveats(args), *_obstacles(checkpoint.args), *_balancing(args), flags]
+
+
+def caveats(args: Args) -> Iterator[str]:
+    """Where Megatron and transformers compute a model differently, and no setting of either can help."""
+    epsilon = args["layernorm_epsilon"]
+    if args.get("multi_latent_attention") and epsilon != _LATENT_EPSILON:
+        yield (
+            f"The norms inside latent attention have the model's epsilon of {epsilon} in Megatron, and always "
+            f"{_LATENT_EPSILON} in transformers. The logits will differ a little."
+        )
+
+
+def _model_args(saved: Args) -> dict[str, Any]:
+    args = {"attention_dropout": 0.0, **saved}
+    args = {name: each for name, each in args.items() if name not in _WITHOUT_FLAG and not name.startswith("moekit_")}
+    args["rotary_base"] = int(args["rotary_base"])
+    if args["transformer_impl"] == "local":  # the fusions need Transformer Engine or Apex
+        args |= dict.fromkeys(_FUSIONS, False)
+    elif args.get("num_experts"):
+        args["moe_grouped_gemm"] = bool(args.get("moe_grouped_gemm"))
+    if args.get("rope_type") == "rope":  # latent attention is fused only with YaRN
+        args["apply_rope_fusion"] = False
+    return args
+
+
+def _layout_args(checkpoint: Checkpoint) -> dict[str, Any]:
+    layout = checkpoint.layout
+    args: dict[str, Any] = {TP: layout.tp, PP: layout.pp}
+    if checkpoint.num_experts:  # whose layer refuses to train under TP without sequence parallelism
+        args |= {EP: layout.ep, ETP: layout.etp, "sequence_parallel": layout.tp > 1}
+    args |= {name: checkpoint.args.get(name) for name in (LAYOUT, *ENDS, *COUNTED_ENDS)}
+    if pattern := hybrid.pattern_of(checkpoint.args):
+        args[hybrid.PATTERN] = pattern
+    elif layout.virtual_stages > 1 and not args[LAYOUT]:
+        args["num_virtual_stages_per_pipeline_rank"] = layout.virtual_stages
+    if EMBEDDING in checkpoint.weights:  # or Megatron would go by the tokenizer, which may have fewer tokens
+        args["padded_vocab_size"] = checkpoint.weights[EMBEDDING].shape[0]
+    return args | {"ckpt_format": checkpoint.format}
+
+
+def _as_flags(args: Args) -> str:
     words = []
-    for name in _NAMES:
-        if value := args.get(name):
-            words.append(f"--{name.replace('_', '-')}")
-            if value is not True:
-                words.append(",".join(map(str, value)) if name == "window_size" else str(value).replace(" ", ""))
-    note = f"--use-checkpoint-args is not enough. Run Megatron with {_ALWAYS} {shlex.join(words)}"
-    if args.get("moe_router_topk") == 1 and not args.get("moe_router_pre_softmax"):
-        note += ". Megatron refuses top-1 without --moe-router-pre-softmax, which would change the logits."
-    return note
+    for name, value in args.items():
+        if value is False and name in _WHEN_FALSE:
+            words.append(_WHEN_FALSE[name])
+        elif value is True and name == "add_bias_linear":  # which is the default, and has no flag
+            continue
+        elif value is not False and value is not None and name not in _IMPLIED:
+            words += [f"--{name.replace('_', '-')}", *([] if value is True else [_as_text(name, value)])]
+    return shlex.join(words)
+
+
+def _as_text(name: str, value: Any) -> str:
+    if name == "window_size":
+        return ",".join(map(str, value))
+    if not isinstance(value, list):
+        return str(value)
+    runs = "+".join(f"[{each}]*{len(list(run))}" for each, run in groupby(value))  # a value for each layer
+    return min(str(value).replace(" ", ""), runs, key=len)
+
+
+def _obstacles(args: Args) -> Iterator[str]:
+    unsaid = {name: args[name] for name, usual in _WITHOUT_FLAG.items() if args.get(name, usual) != usual}
+    if args["rotary_base"] % 1:
+        unsaid["rotary_base"] = args["rotary_base"]
+    if unsaid:
+        lines = "; ".join(f"args.{name} = {value}" for name, value in unsaid.items())
+        yield f"Megatron has no flag for a part of this model's RoPE. After your script parses its flags, set {lines}"
+    is_softmax = args.get("moe_router_score_function", "softmax") == "softmax"
+    if args.get("moe_router_topk") == 1 and is_softmax and not args.get("moe_router_pre_softmax"):
+        yield "Megatron refuses top-1 without --moe-router-pre-softmax, which would change the logits."
+    if args.get("multi_latent_attention") and args["transformer_impl"] == "local":
+        yield "Stock's local spec cannot build latent attention. It needs a core_attention of your own."
+    if args.get("multi_latent_attention") and not args.get("q_lora_rank"):
+        yield (
+            "Without q_lora_rank, megatron-core 0.21 adds a norm to linear_q_proj, which this model does not have. Use "
+            "0.16.1, or a subclass of MLASelfAttention whose _resolve_qk_norm_config takes the spec's classes."
+        )
+
+
+def _balancing(args: Args) -> Iterator[str]:
+    if args.get("moe_aux_loss_coeff") and not args.get("moe_router_enable_expert_bias"):
+        yield (
+            f"router_aux_loss_coef={args['moe_aux_loss_coeff']} becomes --moe-aux-loss-coeff. The two losses differ: "
+            "Megatron's is summed over the layers, while transformers' pools them and is top-k times as large."
+        )
+    elif args.get("num_experts") and not args.get("moe_aux_loss_coeff"):
+        rest = "only the expert bias" if args.get("moe_router_enable_expert_bias") else "nothing"
+        yield f"No balance loss is set, so {rest} will balance the experts."

@@ -12,8 +12,9 @@ from moekit.io.text_files import read_text
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RUN_CONFIG = "run_config.yaml"
+KEPT = "huggingface/"  # where a converted checkpoint keeps the config and the tokenizer, for the way back
 UNFINISHED = "moekit-unfinished.json"  # in a target whose ranks are written by several runs
-_LEFTOVER = re.compile(r"\.mp_rank_\w+\.partial-")  # of such a run that was killed
+_LEFTOVER = re.compile(r"\.[\w.]+\.partial-")  # of such a run that was killed
 
 
 class Found(NamedTuple):

@@ -19,7 +19,13 @@ EXTRA_STATE = "._extra_state"
 
 _LAYER = re.compile(r"^((?:(?:de|en)coder\.|language_model/(?:encoder|transformer)/)layers\.)(\d+)(?=\.)")
 _EXPERT = re.compile(r"(\.(?:local_)?experts\.|\.experts\.linear_fc\d\.(?:weight|bias))(\d+)(?=\.|$)")
-_FUSED_NORMS = {"input_layernorm.": "self_attention.linear_qkv.", "pre_mlp_layernorm.": "mlp.linear_fc1."}
+_FUSED_NORMS = {
+    "input_layernorm.": "self_attention.linear_qkv.",
+    "pre_mlp_layernorm.": "mlp.linear_fc1.",
+    "self_attention.q_layernorm.": "self_attention.linear_q_up_proj.",
+    "self_attention.kv_layernorm.": "self_attention.linear_kv_up_proj.",
+}
+_FUSED_NORM = re.compile(rf"(.*\.)({'|'.join(map(re.escape, _FUSED_NORMS))})(weight|bias)")
 _FROM_NESTED = (
     (r"^word_embeddings_for_head/", "output_layer."),
     (r"^language_model/(encoder|transformer)/", "decoder."),
@@ -42,10 +48,13 @@ _FROM_ANY = (
 # The order in which a GPTModel makes its modules, and each of those its tensors.
 _MODULES = (
     *("embedding", "decoder", "mtp", "output_layer", "word_embeddings", "position_embeddings", "enorm", "hnorm"),
-    *("eh_proj", "layers", "transformer_layer", "mtp_model_layer", "final_layernorm", "input_layernorm"),
-    *("self_attention", "pre_mlp_layernorm", "mlp", "linear_proj", "linear_qkv", "q_layernorm", "k_layernorm"),
-    *("router", "experts", "local_experts", "shared_experts", "gate_weight", "linear_fc1", "linear_fc2"),
-    *("layer_norm_weight", "layer_norm_bias", "weight", "bias", "expert_bias"),
+    *("eh_proj", "layers", "transformer_layer", "mtp_model_layer", "final_layernorm", "final_norm"),
+    *("input_layernorm", "self_attention", "pre_mlp_layernorm", "mlp", "core_attention", "linear_proj", "linear_qkv"),
+    *("linear_q_proj", "linear_q_down_proj", "linear_q_up_proj", "linear_kv_down_proj", "linear_kv_up_proj"),
+    "q_layernorm",
+    *("k_layernorm", "kv_layernorm", "router", "fc1_latent_proj", "fc2_norm", "fc2_latent_proj", "experts"),
+    *("local_experts", "shared_experts", "gate_weight", "linear_fc1", "linear_fc2", "softmax_offset"),
+    *("layer_norm_weight", "layer_norm_bias", "weight", "bias", "tid2eid", "expert_bias", "qb_bin_bounds", "qb_beta"),
 )
 
 
@@ -71,6 +80,10 @@ def of_experts(name: str) -> bool:
     return ".experts." in name
 
 
+def has_latent_attention(names: Iterable[str]) -> bool:
+    return any(name.endswith(".linear_kv_up_proj.weight") for name in names)
+
+
 def renumber(name: str, layers: int, experts: int) -> str:
     """Adds to the ids in a name or a spelling."""
     for pattern, shift in ((_LAYER, layers), (_EXPERT, experts)):
@@ -81,7 +94,7 @@ def renumber(name: str, layers: int, experts: int) -> str:
 
 def fuse_norm(name: str, names: Collection[str], before_experts: bool) -> str:
     """A norm's name as a part of the linear layer that follows it, if that is among `names`."""
-    if match := re.fullmatch(r"(.*\.)(input_layernorm\.|pre_mlp_layernorm\.)(weight|bias)", name):
+    if "layernorm." in name and (match := _FUSED_NORM.fullmatch(name)):
         layer, norm, kind = match.groups()
         has_experts = norm == "pre_mlp_layernorm." and f"{layer}self_attention.linear_qkv.weight" in names
         if f"{layer}{_FUSED_NORMS[norm]}weight" in names or (before_experts and has_experts):

@@ -1,5 +1,6 @@
 """The tensors of a Hugging Face safetensors folder, each read only when it is asked for."""
 
+import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ _DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool},
     **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8},
 }
+_FP8_DTYPES = {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
+_LENGTH_BYTES = 8  # with which a file starts: those of its header's length
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,12 @@ class LazyTensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def read_tensors(folder: Path) -> dict[str, LazyTensor]:
+def read_tensors(folder: Path, with_fp8: bool = False) -> dict[str, LazyTensor]:
     """Checks every file's header and length, and reads no weights. A single file outranks an index, as it does in
-    transformers."""
+    transformers. `with_fp8` is for a caller that applies the scales."""
+    dtypes = _DTYPES | (_FP8_DTYPES if with_fp8 else {})
     if (folder / SINGLE_FILE).exists():
-        return _read_header(folder / SINGLE_FILE)
+        return _read_header(folder / SINGLE_FILE, dtypes)
     if not (folder / INDEX_FILE).exists():
         raise RunError(
             f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. Pickles such as pytorch_model.bin are not read, "
@@ -47,7 +51,7 @@ def read_tensors(folder: Path) -> dict[str, LazyTensor]:
     for file, listed in read_index(folder).items():
         if not (folder / file).is_file():
             raise RunError(f"{folder / file} is missing, though {INDEX_FILE} lists it.")
-        found = _read_header(folder / file)
+        found = _read_header(folder / file, dtypes)
         if absent := listed - found.keys():
             raise RunError(f"{folder / file} lacks {min(absent)}, which {INDEX_FILE} places there.")
         if unlisted := found.keys() - listed:
@@ -71,23 +75,33 @@ def read_index(folder: Path) -> dict[str, set[str]]:
     return shards
 
 
-def _read_header(path: Path) -> dict[str, LazyTensor]:
-    path.open("rb").close()  # safetensors reports any failure to open as a missing file
-    try:
-        with safe_open(path, "pt") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118, it is no dictionary
-            layouts = {name: (tuple(each.get_shape()), each.get_dtype()) for name, each in slices.items()}
-    except SafetensorError as error:
-        raise RunError(f"{path} is truncated, or is no safetensors file ({error}). Fetch it again.") from None
-    for name, (_, dtype) in layouts.items():
-        if dtype not in _DTYPES:
-            raise RunError(f"{path}: {name} is {dtype}. Quantised weights are not read, only {', '.join(_DTYPES)}.")
-    return {
-        name: LazyTensor(shape, _DTYPES[dtype], partial(_load, path, name)) for name, (shape, dtype) in layouts.items()
-    }
+def _read_header(path: Path, dtypes: dict[str, torch.dtype]) -> dict[str, LazyTensor]:
+    """safetensors checks the header, but gives no offsets, and would parse it again for each tensor that is read."""
+    with path.open("rb") as file:  # first, since safetensors reports any failure to open as a missing file
+        try:
+            with safe_open(path, "pt"):
+                header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
+        except SafetensorError as error:
+            raise RunError(f"{path} is truncated, or is no safetensors file ({error}). Fetch it again.") from None
+        data = file.tell()
+    tensors = {}
+    for name in sorted(header.keys() - {"__metadata__"}):
+        entry = header[name]
+        if (dtype := dtypes.get(entry["dtype"])) is None:
+            raise RunError(
+                f"{path}: {name} is {entry['dtype']}. Quantised weights are not read, only {', '.join(dtypes)}."
+            )
+        shape = tuple(entry["shape"])
+        tensors[name] = LazyTensor(
+            shape, dtype, partial(_load, str(path), data + entry["data_offsets"][0], shape, dtype)
+        )
+    return tensors
 
 
-def _load(path: Path, name: str) -> Tensor:
-    """A file that stayed open would keep every page that was ever read in this process's memory."""
-    with safe_open(path, "pt") as file:
-        return file.get_tensor(name)
+def _load(path: str, start: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """The mapping ends with the tensor. One that stayed would keep every page that was ever read in memory."""
+    end = start + math.prod(shape) * dtype.itemsize
+    if start == end:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    raw = torch.from_file(path, shared=False, size=end, dtype=torch.uint8, device="cpu")[start:]
+    return (raw.clone() if start % dtype.itemsize else raw).view(dtype).view(shape)

@@ -22,11 +22,13 @@ class Unknown(NamedTuple):
 
 _RULES = {
     Split(0): r"word_embeddings\.weight|^output_layer\.(weight|bias)|\.eh_proj\.weight"
-    r"|\.self_attention\.linear_(qkv|q_proj|q_up_proj|kv_up_proj)\.(weight|bias)",
+    r"|\.self_attention\.linear_(qkv|q_proj|q_up_proj|kv_up_proj)\.(weight|bias)|\.core_attention\.softmax_offset",
     Split(1): r"\.(self_attention\.linear_proj|linear_fc2)\.weight",
     Split(None): r"\.(self_attention\.linear_proj|linear_fc2)\.bias|(position|tokentype)_embeddings\.weight"
-    r"|\.((input|pre_mlp|final|q|k|kv)_layernorm|enorm|hnorm)\.(weight|bias)|\.inv_freq"
-    r"|\.router\.(weight|bias|expert_bias|local_tokens_per_expert)|\.shared_experts\.gate_weight",
+    r"|\.((input|pre_mlp|final|q|k|kv)_layernorm|final_norm|enorm|hnorm)\.(weight|bias)|\.inv_freq"
+    r"|\.router\.(weight|bias|expert_bias|local_tokens_per_expert|tid2eid|qb_beta|qb_bin_bounds)"
+    r"|\.shared_experts\.gate_weight|\.mlp\.(fc[12]_latent_proj|fc2_norm)\.(weight|bias)"
+    r"|\.linear_q_proj\.layer_norm_weight",
 }
 _PATTERNS = {split: re.compile(f"(?:{rule})$") for split, rule in _RULES.items()}
 
@@ -44,7 +46,9 @@ def matches(pattern: str, name: str) -> bool:
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"*[./]{pattern}")
 
 
-def find_split(name: str, spelling: str, shapes: Mapping[str, Shape], given: Mapping[str, Split]) -> Split | None:
+def find_split(
+    name: str, spelling: str, shapes: Mapping[str, Shape], given: Mapping[str, Split], transformer_engine: bool
+) -> Split | None:
     """`shapes` are of whole tensors or of one rank's shards."""
     for pattern, split in given.items():
         if matches(pattern, name) or matches(pattern, spelling):
@@ -54,6 +58,10 @@ def find_split(name: str, spelling: str, shapes: Mapping[str, Shape], given: Map
     if match := re.fullmatch(r"(.*)\.linear_fc1\.(weight|bias)", name):  # gated if twice as wide as what follows it
         width = shapes.get(f"{match[1]}.linear_fc2.weight", ())[1:]
         return next((Split(0, parts) for parts in (1, 2) if width and shapes[name][:1] == (parts * width[0],)), None)
+    if name.endswith((".linear_q_down_proj.weight", ".linear_kv_down_proj.weight")):
+        # Transformer Engine's spec copies these. The local spec cuts their rows, as that one once did.
+        rank = shapes.get(name.replace("_down_proj.", "_up_proj."), ())[1:]
+        return Split(None) if transformer_engine and shapes[name][:1] >= rank else Split(0)
     found = next((split for split, pattern in _PATTERNS.items() if pattern.search(name)), None)
     return found if found is None or found.axis is None or found.axis < len(shapes[name]) else None
 
@@ -75,7 +83,7 @@ def join(name: str, shards: Sequence[Sequence[Tiled]], split: Split | Unknown, c
     if isinstance(split, Unknown):
         return stack(firsts)
     assert split.axis is not None
-    _check_divides(name, firsts[0], split.axis, split.parts)
+    check_divides(name, firsts[0], split.axis, split.parts)
     return weave(firsts, split.parts, split.axis)
 
 
@@ -87,7 +95,7 @@ def cut(name: str, whole: Tiled, split: Split | Unknown, index: int, count: int)
         return whole.unbind()[index] if count > 1 else whole
     if split.axis is None or count == 1:
         return whole
-    _check_divides(name, whole, split.axis, split.parts * count)
+    check_divides(name, whole, split.axis, split.parts * count)
     size = whole.shape[split.axis] // split.parts // count
     return cat(
         [part.narrow(split.axis, index * size, size) for part in whole.chunk(split.parts, split.axis)], split.axis
@@ -107,6 +115,6 @@ def unknown_split(name: str) -> str:
     )
 
 
-def _check_divides(name: str, tensor: Tiled, axis: int, pieces: int) -> None:
+def check_divides(name: str, tensor: Tiled, axis: int, pieces: int) -> None:
     if tensor.shape[axis] % pieces:
         raise RunError(f"{name} is {list(tensor.shape)}, so its axis {axis} cannot be cut into {pieces} equal pieces.")

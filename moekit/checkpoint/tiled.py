@@ -1,9 +1,11 @@
 """Tensors that stay on disk while they are cut and joined."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from moekit.io.messages import RunError
 
 Shape = tuple[int, ...]
 _MAX_PARTS = 2**16
+_OFFSET = attrgetter("offset")
 
 
 class Tile(NamedTuple):
@@ -61,7 +64,7 @@ class Tiled:
             yield self.load()
             return
         row = 0
-        for tile in sorted(self.tiles, key=lambda tile: tile.offset):
+        for tile in self._sorted_tiles:
             if tile.offset[0] > row:
                 yield Tiled((tile.offset[0] - row, *self.shape[1:]), self.dtype).load()
             yield tile.load()
@@ -74,13 +77,22 @@ class Tiled:
         if (start, length) == (0, self.shape[axis]):
             return self
         tiles = []
-        for offset, shape, load in self.tiles:
+        for offset, shape, load in self._tiles_within(start, length) if len(self.shape) == 1 else self.tiles:
             first = max(start, offset[axis])
             last = min(start + length, offset[axis] + shape[axis])
             if first < last:
                 part = _narrowed(load, axis, first - offset[axis], last - first)
                 tiles.append(Tile(_with(offset, axis, first - start), _with(shape, axis, last - first), part))
         return Tiled(_with(self.shape, axis, length), self.dtype, tuple(tiles))
+
+    def _tiles_within(self, start: int, length: int) -> Sequence[Tile]:
+        """Of a flat tensor. An optimizer's buffer may have a tile for each parameter, and is cut once for each."""
+        first = bisect_right(self._sorted_tiles, (start,), key=_OFFSET) - 1
+        return self._sorted_tiles[max(first, 0) : bisect_left(self._sorted_tiles, (start + length,), key=_OFFSET)]
+
+    @cached_property
+    def _sorted_tiles(self) -> list[Tile]:
+        return sorted(self.tiles, key=lambda tile: (tile.offset, tile.shape))
 
     def box(self, starts: Sequence[int], sizes: Sequence[int]) -> "Tiled":
         """`narrow`, along every axis."""

@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from moekit.checkpoint import arguments, names
-from moekit.checkpoint.flags import launch_note
+from moekit.checkpoint.flags import launch_notes
 from moekit.checkpoint.layout import MAX_RANKS, Layout, Rank, even_stages
-from moekit.checkpoint.splits import Split, check_whole
+from moekit.checkpoint.run_config import changed_run_config
+from moekit.checkpoint.splits import Split, check_divides, check_whole
 from moekit.checkpoint.tiled import Tiled
 from moekit.checkpoint.view import Checkpoint, Format
 from moekit.checkpoint.vocabulary import repadded_size
@@ -56,11 +57,17 @@ def choose_layout(
         and ((ep or 1) > 1 or etp not in (None, tp))
     ):
         raise RunError("--ep and --etp are for experts, and the model has none.")
+    if source.num_experts and source.args.get("add_bias_linear") and old.etp == 1:
+        if etp not in (None, 1):
+            raise RunError(f"--etp {etp} is not possible: Megatron takes experts with biases only at expert TP 1.")
+        etp = 1
     return Layout(stages, tp, ep or old.ep, etp or (tp if old.etp == old.tp else old.etp), virtual)
 
 
-def transform(source: Checkpoint, layout: Layout, to: Format, drop_optimizer: bool) -> Checkpoint:
-    """The result's notes say what changed beyond the layout."""
+def transform(
+    source: Checkpoint, layout: Layout, to: Format, drop_optimizer: bool, vocabulary_rows: int | None = None
+) -> Checkpoint:
+    """The result's notes say what changed beyond the layout. By default the vocabulary is padded as Megatron does."""
     _check_fits(source, layout, to)
     if source.optimizer_problem and not drop_optimizer:
         raise refusal_of_optimizer(source.optimizer_problem)
@@ -81,11 +88,12 @@ def transform(source: Checkpoint, layout: Layout, to: Format, drop_optimizer: bo
     changes |= {"use_dist_ckpt": to == "torch_dist"} if "use_dist_ckpt" in source.args else {}
     if to == "torch_dist" and target.optimizer and target.optimizer.kind == "distributed":
         changes["dist_ckpt_optim_fully_reshardable"] = True
-    note = f"Run Megatron with --pipeline-model-parallel-layout '{changes.get(arguments.LAYOUT)}'."
-    target = _changed(target, changes, note if changes.get(arguments.LAYOUT) else None)
-    for step in (_repad_vocabulary, _keep_routing, _move_rng, _reset_rank_state):
+    target = _repad_vocabulary(source, _changed(target, changes), vocabulary_rows)
+    for step in (_keep_routing, _move_rng, _reset_rank_state):
         target = step(source, target)
-    return _changed(target, {}, launch_note(target.args) if source.format == "hf" else None)
+    if (layout.tp, layout.etp) != (source.layout.tp, source.layout.etp):
+        _check_cuts(target)
+    return replace(target, notes=(*target.notes, *launch_notes(target)))
 
 
 def refusal_of_optimizer(reason: str) -> RunError:
@@ -93,7 +101,7 @@ def refusal_of_optimizer(reason: str) -> RunError:
 
 
 def _changed(checkpoint: Checkpoint, changes: Changes, note: str | None = None) -> Checkpoint:
-    run_config = arguments.changed_run_config(checkpoint.run_config, changes) if changes else checkpoint.run_config
+    run_config = changed_run_config(checkpoint.run_config, changes) if changes else checkpoint.run_config
     notes = (*checkpoint.notes, note) if note else checkpoint.notes
     return replace(checkpoint, args=checkpoint.args | changes, run_config=run_config, notes=notes)
 
@@ -116,6 +124,10 @@ def _check_fits(source: Checkpoint, layout: Layout, to: Format) -> None:
         )
     if layout.pp > 1 and source.is_tied and source.has_mtp:
         raise RunError("On several stages, Megatron gives a tied model with MTP a head that it never uses. Use --pp 1.")
+    if {source.format, to} == {"torch", "torch_dist"} and names.has_latent_attention(source.weights):
+        for name in ("mla_down_proj_fusion", "experimental_attention_variant"):
+            if args.get(name):
+                raise RunError(f"With {name}, the two formats hold latent attention differently. Keep the format.")
     if to != "torch" and source.is_nested and (source.common.get("checkpoint_version") or 0) < 2:
         raise RunError(
             "Before checkpoint_version 2, QKV rows had another order. Such a checkpoint stays in its format."
@@ -133,11 +145,25 @@ def _check_fits(source: Checkpoint, layout: Layout, to: Format) -> None:
                 raise RunError(f"{name} belongs to the experts, so --split cannot make it a copy.")
 
 
-def _repad_vocabulary(source: Checkpoint, target: Checkpoint) -> Checkpoint:
+def _check_cuts(target: Checkpoint) -> None:
+    """`torch_dist` holds whole tensors, so there only Megatron would find that it cannot cut one."""
+    for name, weight in target.weights.items():
+        split = target.traits[name].split
+        if isinstance(split, Split) and split.axis is not None:
+            check_divides(name, weight, split.axis, split.parts * target.layout.shard(name, Rank())[1])
+
+
+def _repad_vocabulary(source: Checkpoint, target: Checkpoint, rows: int | None) -> Checkpoint:
     if (embedding := source.weights.get(names.EMBEDDING)) is None:
         return target
     old = embedding.shape[0]
-    new = repadded_size(embedding.shape[0], source.args, source.layout.tp, target.layout.tp)
+    tp = target.layout.tp
+    tokens = source.args.get("vocab_size")
+    if rows is not None and (rows % tp or rows < (tokens or old)):
+        raise RunError(f"--arg padded_vocab_size={rows} should be a multiple of TP {tp}, and at least {tokens or old}.")
+    new = rows or repadded_size(old, source.args, source.layout.tp, tp)
+    if rows is not None and "should_pad_vocab" in source.args:
+        target = _changed(target, {"should_pad_vocab": False, "padded_vocab_size": rows})
     if old == new:
         return target
 
@@ -148,10 +174,12 @@ def _repad_vocabulary(source: Checkpoint, target: Checkpoint) -> Checkpoint:
         target.optimizer, tensors={state: repadded(each) for state, each in target.optimizer.tensors.items()}
     )
     note = (
-        f"At TP {target.layout.tp} Megatron pads the vocabulary to {new} rows, not {old}, so rows of padding are "
-        f"{'added, as zeros' if new > old else 'dropped'}. Its loss counts those rows, and will shift a little."
+        f"At TP {tp} the vocabulary is padded to {new} rows, not {old}, so rows of padding are "
+        f"{'added, as zeros' if new > old else 'dropped'}. Megatron's loss counts those rows, and will shift a little."
     )
-    if new < old and (tokens := source.args.get("vocab_size")):
+    if rows is None and old % tp == 0:
+        note += f" To keep the rows and the loss, pass --arg padded_vocab_size={old}."
+    if new < old and tokens:
         note += f" That trusts vocab_size={tokens}. If your tokenizer has more tokens, pass --arg vocab_size=N."
     return _changed(
         replace(target, weights=repadded(target.weights), optimizer=optimizer), {"padded_vocab_size": new}, note
@@ -181,10 +209,12 @@ def _move_rng(source: Checkpoint, target: Checkpoint) -> Checkpoint:
         return target
     old = source.layout
     ranks = target.layout.ranks()
+    first_of_stage = {each[:2]: each for each in reversed(source.rng)}
 
     def donors(rank: Rank) -> Iterator[Rank]:
         yield Rank(rank.tp % old.tp, rank.pp % old.pp, rank.ep % old.ep)
-        yield from (each for each in source.rng if each[:2] == (rank.tp % old.tp, rank.pp % old.pp))
+        if (place := (rank.tp % old.tp, rank.pp % old.pp)) in first_of_stage:
+            yield first_of_stage[place]
 
     chosen = {rank: next(filter(source.rng.__contains__, donors(rank)), None) for rank in ranks}
     dropouts = [source.args.get(name) for name in ("hidden_dropout", "attention_dropout")]

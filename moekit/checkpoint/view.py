@@ -1,7 +1,7 @@
 """The one view that every format is read into and written from: whole tensors, by name, still on disk."""
 
 import shutil
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from moekit.checkpoint.layout import Layout, Rank
-from moekit.checkpoint.names import NESTED, expert_of
+from moekit.checkpoint.names import NESTED, expert_of, layer_of
 from moekit.checkpoint.splits import Split, Unknown
 from moekit.checkpoint.tiled import Tiled
 
 Format = Literal["torch", "torch_dist", "hf"]
+ByPlace = dict[tuple[int | None, int | None], list[tuple[int, str]]]  # by layer and expert: positions and names
 MASTER = "master"  # the optimizer's fp32 copy of a weight
 
 
@@ -98,6 +99,21 @@ class Checkpoint:
     @cached_property
     def has_mtp(self) -> bool:
         return any(name.startswith("mtp.") for name in self.weights)
+
+    @cached_property
+    def _weights_by_place(self) -> ByPlace:
+        return _by_place(self.weights)
+
+    @cached_property
+    def _extra_states_by_place(self) -> ByPlace:
+        return _by_place(self.extra_states)
+
+
+def _by_place(names: Iterable[str]) -> ByPlace:
+    places: ByPlace = {}
+    for position, name in enumerate(names):
+        places.setdefault((layer_of(name), expert_of(name)), []).append((position, name))
+    return places
 
 
 class Output(NamedTuple):

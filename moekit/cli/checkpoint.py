@@ -47,7 +47,10 @@ Etp = Annotated[int | None, _size("Expert tensor-parallel ranks.", "follows --tp
 Virtual = Annotated[int | None, _size("Virtual stages on each pipeline rank.", "1 if the stages change")]
 Stages = Annotated[str | None, in_panel("New layout", "Each stage's layers, such as 3,2,2.", show_default=False)]
 Drop = Annotated[bool, in_panel("Output", "Leave out the optimizer's and the scheduler's state.", "--drop-optimizer")]
-OnlyRanks = Annotated[str | None, in_panel("Output", "Write only these ranks, such as 0,2-3.", show_default="all")]
+OnlyRanks = Annotated[
+    str | None,
+    in_panel("Output", "Write only these ranks, such as 0,2-3, of those that --dry-run lists.", show_default="all"),
+]
 DryRun = Annotated[bool, in_panel("Output", "Print the plan, and write nothing.", "--dry-run")]
 Args = Annotated[list[str] | None, _hint("A saved argument, by Megatron's name.", "--arg", "NAME=VALUE")]
 Splits = Annotated[list[str] | None, _hint("An unknown tensor's TP axis: 0, 1, 0:2 or none.", "--split", "NAME=AXIS")]
@@ -116,7 +119,9 @@ def convert(
 def verify(
     a: Annotated[Path, typer.Argument(metavar="A")],
     b: Annotated[Path, typer.Argument(metavar="B")],
-    weights_only: Annotated[bool, typer.Option("--weights-only", help="Leave optimizer state out.")] = False,
+    weights_only: Annotated[
+        bool, typer.Option("--weights-only", help="Leave out optimizer state and settings.")
+    ] = False,
     limit: Annotated[int, typer.Option(help="Stop after this many differences.")] = 10,
     arg: Args = None,
     split: Splits = None,

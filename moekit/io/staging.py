@@ -1,6 +1,5 @@
 """An output folder that is built beside its place, and gets its name only once it is whole."""
 
-import glob
 import os
 import re
 import secrets
@@ -56,18 +55,22 @@ def check_target(target: Path) -> None:
         raise RunError(f"{target} is a mount point or the current folder, so it cannot be replaced. Name one in it.")
 
 
-def leftovers(target: Path) -> list[Path]:
-    """The unfinished folders of other runs for this target, which were killed or are still going."""
-    place = real_place(target)
-    prefix = _prefix(place)
-    found = place.parent.glob(f"{glob.escape(prefix)}*")
-    return sorted(each for each in found if re.fullmatch("[0-9a-f]+", each.name.removeprefix(prefix)))
+def leftovers(*targets: Path) -> list[Path]:
+    """The drafts of other runs for these targets, which were killed or are still going."""
+    drafts = {place.with_name(_prefix(place)) for place in map(real_place, targets)}  # but for their random ends
+    found = (each for parent in {draft.parent for draft in drafts} for each in parent.glob(".*.partial-*"))
+    return sorted(
+        each for each in found if each.with_name(re.sub("[0-9a-f]+$", "", each.name)) in drafts and each not in drafts
+    )
 
 
-def remove_leftovers(target: Path) -> None:
-    """For a target that is whole. A run that is still going loses nothing, since its folder could not get the name."""
-    for folder in leftovers(target):
-        shutil.rmtree(folder, ignore_errors=True)
+def remove_leftovers(*targets: Path) -> None:
+    """For targets that are whole. A run that is still going loses nothing, since its target is there."""
+    for draft in leftovers(*targets):
+        if draft.is_dir():
+            shutil.rmtree(draft, ignore_errors=True)
+        else:
+            draft.unlink(missing_ok=True)
 
 
 def leftover_note(folder: Path) -> str:
@@ -92,6 +95,24 @@ def staged_folder(target: Path, nbytes: int) -> Iterator[Path]:
         raise RunError(f"Cannot make {target}: {error}") from None
     finally:
         shutil.rmtree(staged.draft, ignore_errors=True)
+
+
+@contextmanager
+def staged_file(target: Path, nbytes: int) -> Iterator[Path]:
+    """The same for one file. Of two runs that write the same bytes to it, both succeed."""
+    _check_room(target, nbytes)
+    draft = target.with_name(_prefix(target) + secrets.token_hex(4))
+    try:
+        draft.parent.mkdir(exist_ok=True)
+        yield draft
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        if not target.is_file():  # a run that finished first has removed this one's draft
+            raise RunError(f"Cannot make {target}: {error}") from None
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def real_place(target: Path) -> Path:

@@ -37,6 +37,8 @@ class NormedLinear(ColumnParallelLinear):
 
         self.layer_norm_weight = norm_parameter(1)
         self.layer_norm_bias = None if config.normalization == "RMSNorm" else norm_parameter(0)
+        for name in ("weight", "bias"):  # they come last in Transformer Engine, and optimizer state is saved by order
+            self._parameters[name] = self._parameters.pop(name)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         weight = self.layer_norm_weight

@@ -2,8 +2,10 @@
 
 import math
 import pickle
+import struct
 from collections.abc import Callable, Collection, Mapping
 from functools import cache, partial
+from itertools import pairwise
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -19,6 +21,8 @@ from moekit.checkpoint.writer import plan_shards
 from moekit.io.messages import RunError
 
 INDEX = ".metadata"
+# A data file ends with the offset at which each of its items ends, and then these, the last of which is a version.
+_LAST_BYTES = b"moekit\0\1"
 _EXPECTED = ("torch.distributed.", "torch.serialization._get_layout", "pathlib.", "builtins.getattr", "megatron.")
 
 
@@ -33,6 +37,13 @@ class Stacked(NamedTuple):
 
     counts: Shape
     parts: dict[Shape, Tiled]
+
+    def whole(self) -> Tiled:
+        sample = next(iter(self.parts.values()))
+        shape = (1,) * len(self.counts) + sample.shape
+        origin = (0,) * len(sample.shape)
+        tiles = (Tile(index + origin, shape, part.reshape(*shape).load) for index, part in self.parts.items())
+        return Tiled(self.counts + sample.shape, sample.dtype, tuple(tiles))
 
 
 def read(folder: Path, allowed: Collection[str]) -> Contents:
@@ -78,24 +89,42 @@ def outputs(tensors: Mapping[str, Stacked], objects: Mapping[str, Any], max_shar
             chunks.append(metadata.ChunkStorageMetadata(offset, torch.Size(shape)))
         properties = metadata.TensorProperties(sample.dtype)
         entries[key] = metadata.TensorStorageMetadata(properties, torch.Size(counts + sample.shape), chunks)
-    places = {}
+    sizes: dict[Any, int] = {item: getattr(value, "nbytes", 0) for item, value in items.items()}
+    files = {f"__{number}_0.distcp": own for number, own in enumerate(plan_shards(sizes, max_shard_bytes).values())}
 
     def write(own: list, path: Path, advance: Callable[[float], None]) -> None:
+        ends = []
         with path.open("wb") as file:
             for item in own:
-                start = file.tell()
                 write_archive(file, items[item], advance)
-                places[item] = filesystem._StorageInfo(path.name, start, file.tell() - start)
+                ends.append(file.tell())
+            file.write(struct.pack(f"<{len(ends)}Q", *ends) + _LAST_BYTES)
 
     def write_index(path: Path, advance: Callable[[float], None]) -> None:
+        places = {}
+        for name, own in files.items():
+            for item, (start, end) in zip(own, pairwise((0, *_ends(path.with_name(name), len(own)))), strict=True):
+                places[item] = filesystem._StorageInfo(name, start, end - start)
         path.write_bytes(pickle.dumps(metadata.Metadata(entries, storage_data=places), protocol=4))
 
-    sizes: dict[Any, int] = {item: getattr(value, "nbytes", 0) for item, value in items.items()}
-    files = enumerate(plan_shards(sizes, max_shard_bytes).values())
-    data = [
-        Output(f"__{number}_0.distcp", sum(map(sizes.__getitem__, own)), partial(write, own)) for number, own in files
-    ]
+    data = [Output(name, sum(map(sizes.__getitem__, own)), partial(write, own)) for name, own in files.items()]
     return [*data, Output(INDEX, 0, write_index)]
+
+
+def is_data_file(name: str) -> bool:
+    return name.endswith(".distcp") and "/" not in name
+
+
+def _ends(path: Path, count: int) -> tuple[int, ...]:
+    """Where each item ends, in a file that `outputs` wrote. Another run may have done that, on another machine."""
+    table = struct.Struct(f"<{count}Q{len(_LAST_BYTES)}s")
+    start = path.stat().st_size - table.size
+    with path.open("rb") as file:
+        file.seek(max(start, 0))
+        *ends, last = table.unpack(file.read().rjust(table.size))
+    if last != _LAST_BYTES or ends[-1] != start:
+        raise RunError(f"{path} is truncated or damaged. Copy it again, or delete it and write its rank again.")
+    return tuple(ends)
 
 
 def _contents(folder: Path, index: dict, allowed: Collection[str]) -> Contents:

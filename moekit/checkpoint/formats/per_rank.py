@@ -16,7 +16,8 @@ from moekit.checkpoint.layout import Layout, Rank
 from moekit.checkpoint.optimizer import per_rank as optimizer_state
 from moekit.checkpoint.optimizer.groups import with_optimizer
 from moekit.checkpoint.pickles import equal_trees
-from moekit.checkpoint.placement import Gathered, held_of, held_weights, usual_home
+from moekit.checkpoint.placement import Gathered, held_extra_states, held_weights, single_grouped, usual_home
+from moekit.checkpoint.run_config import read_run_config
 from moekit.checkpoint.splits import Split, Unknown
 from moekit.checkpoint.tiled import Tiled, same, tensors_in
 from moekit.checkpoint.view import Checkpoint, Hints, Home, Output, Traits
@@ -26,6 +27,7 @@ from moekit.io.messages import RunError
 MODEL_FILE = "model_optim_rng.pt"
 OPTIMIZER_FILE = "distrib_optim.pt"
 _MODEL_KEY = re.compile(r"model\d*")
+_SINGLE_GROUPED = re.compile(r"\.experts\.linear_fc\d\.(weight|bias)$")
 _OLD_RNG_KEYS = ("random_rng_state", "np_rng_state", "torch_rng_state", "cuda_rng_state", "rng_tracker_states")
 
 
@@ -40,14 +42,14 @@ def read(folder: Path, iteration: int | None, hints: Hints, weights_only: bool) 
     present = sorted(path.name for path in folder.glob("mp_rank_*"))
     load = cache(lambda name: _load(folder / name, hints))
     first = load(present[0])
-    run_config = arguments.read_run_config(folder)
+    run_config = read_run_config(folder)
     args = arguments.saved_args(first, run_config, hints)
     grid, notes = _grid(folder, present, args, first)
-    files = {rank: load(grid.folder(rank)) for rank in grid.ranks() if grid.folder(rank) in present}
-    layout, entries = _entries(folder, grid, files)
+    files = {rank: load(grid.folder(rank)) for rank in grid.ranks() if (folder / grid.folder(rank)).exists()}
+    layout, entries = _entries(folder, grid, files, single_grouped(args))
     is_tied, entries = _without_head(entries, args)
 
-    traits = _traits(entries, layout, first.get("checkpoint_version", 0), hints)
+    traits = _traits(entries, layout, first.get("checkpoint_version", 0), args, hints)
     gathered = Gathered()
     extra_states = ExtraStates()
     order: dict[Rank, list[str]] = defaultdict(list)
@@ -110,7 +112,7 @@ def _models(checkpoint: Checkpoint, rank: Rank) -> Iterator[dict]:
     layout = checkpoint.layout
     for chunk, weights in zip(layout.chunks(rank.pp), held_weights(checkpoint, rank), strict=True):
         flat: dict[str, Any] = {held.key: held.cut_from(checkpoint.weights, checkpoint) for held in weights}
-        for held in held_of(checkpoint, checkpoint.extra_states, rank, chunk):
+        for held in held_extra_states(checkpoint, rank, chunk):
             values = checkpoint.extra_states[held.name]
             flat.setdefault(held.key, values.get(rank._replace(pp=0), next(iter(values.values()))))
         model: dict = OrderedDict()
@@ -142,6 +144,22 @@ def _chunks(state: dict) -> list[dict[str, Any]]:
 
     keys = [key for key, value in state.items() if _MODEL_KEY.fullmatch(str(key)) and isinstance(value, dict)]
     return [dict(flat(state[key], "")) for key in sorted(keys, key=lambda key: (len(key), key))]
+
+
+def _by_expert(chunk: dict[str, Any], grouped: list[str]) -> dict[str, Any]:
+    """With each single grouped weight or bias as its experts' own."""
+    entries = {}
+    for key, value in chunk.items():
+        match = _SINGLE_GROUPED.search(key)
+        if not match or match[1] not in grouped or not isinstance(value, Tiled):
+            entries[key] = value
+            continue
+        if len(value.shape) != (3 if match[1] == "weight" else 2):
+            raise RunError(
+                f"{key} is {list(value.shape)}, but a single grouped {match[1]} has an axis for its experts."
+            )
+        entries |= {f"{key}{expert}": own for expert, own in enumerate(value.unbind())}
+    return entries
 
 
 def _grid(folder: Path, present: list[str], args: dict[str, Any], first: dict) -> tuple[Layout, list[str]]:
@@ -178,9 +196,9 @@ def _check_grid(layout: Layout) -> None:
         )
 
 
-def _entries(folder: Path, grid: Layout, files: dict[Rank, dict]) -> tuple[Layout, list[_Entry]]:
+def _entries(folder: Path, grid: Layout, files: dict[Rank, dict], grouped: list[str]) -> tuple[Layout, list[_Entry]]:
     """Each stage numbers its layers from 0, and each rank its experts."""
-    models = {rank: _chunks(file) for rank, file in files.items()}
+    models = {rank: [_by_expert(chunk, grouped) for chunk in _chunks(file)] for rank, file in files.items()}
     if odd := [rank for rank, chunks in models.items() if len(chunks) != grid.virtual_stages]:
         raise RunError(f"{folder / grid.folder(odd[0])} has not the {grid.virtual_stages} virtual stages of the first.")
     experts = (names.expert_of(key) for chunks in models.values() for chunk in chunks for key in chunk)
@@ -220,7 +238,9 @@ def _without_head(entries: list[_Entry], args: dict[str, Any]) -> tuple[bool, li
     return True, [entry._replace(spelling=spelling) if entry.spelling == head else entry for entry in entries]
 
 
-def _traits(entries: list[_Entry], layout: Layout, version: float, hints: Hints) -> dict[str, Traits]:
+def _traits(
+    entries: list[_Entry], layout: Layout, version: float, args: dict[str, Any], hints: Hints
+) -> dict[str, Traits]:
     chunks: dict[str, set[int]] = defaultdict(set)
     for entry in entries:
         chunks[entry.spelling].add(entry.chunk)
@@ -228,7 +248,7 @@ def _traits(entries: list[_Entry], layout: Layout, version: float, hints: Hints)
     if clashing := chunks.keys() - spellings.values():
         raise RunError(f"The checkpoint has {names.some(clashing)} twice, under different keys.")
     shapes = {names.name_of(each.spelling): each.value.shape for each in entries if not _is_extra_state(each.spelling)}
-    splits = find_splits(spellings, shapes, hints)
+    splits = find_splits(spellings, shapes, args, hints)
     last = len(layout.stage_layers) - 1
     traits = {}
     homes = {Home.FIRST: {0}, Home.LAST: {last}, Home.EVERY: set(range(last + 1))}

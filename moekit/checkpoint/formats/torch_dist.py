@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from moekit.checkpoint import arguments, names
+from moekit.checkpoint import arguments, hybrid, names
 from moekit.checkpoint.archive import archive_output, read_archive
 from moekit.checkpoint.assembly import HEAD_STATE, ExtraStates, empty_extra_states, gpt_traits
 from moekit.checkpoint.folders import side_files
@@ -15,6 +15,7 @@ from moekit.checkpoint.formats import dcp
 from moekit.checkpoint.layout import Rank
 from moekit.checkpoint.optimizer import torch_dist as optimizer_state
 from moekit.checkpoint.optimizer.groups import with_optimizer
+from moekit.checkpoint.run_config import read_run_config
 from moekit.checkpoint.splits import check_whole
 from moekit.checkpoint.tiled import Shape, Tiled, cat
 from moekit.checkpoint.view import Checkpoint, Hints, Output
@@ -23,7 +24,7 @@ from moekit.io.messages import RunError
 COMMON_FILE = "common.pt"
 BACKEND_FILE = "metadata.json"
 _COMMON_KEY = "common_state/shard_0_1"
-_METADATA = "content_metadata"
+METADATA = "content_metadata"
 _AXES = (re.compile(r"^(?:de|en)coder\.layers\.(?!\d)"), re.compile(r"\.experts\.experts\.(?!\d)"))
 _OF_OPTIMIZER = re.compile(r"(chained_\d+\.)?optimizer\.")
 
@@ -33,7 +34,7 @@ T = TypeVar("T")
 def read(folder: Path, iteration: int | None, hints: Hints, weights_only: bool) -> Checkpoint:
     tensors, objects, notes = dcp.read(folder, hints.allow_classes)
     common = take_common(folder, objects, hints.allow_classes)
-    run_config = arguments.read_run_config(folder)
+    run_config = read_run_config(folder)
     args = arguments.saved_args(common, run_config, hints)
     stored = {key: each for key, each in tensors.items() if not _OF_OPTIMIZER.match(key)}
     weights, keys = unstacked(stored)
@@ -73,7 +74,7 @@ def read(folder: Path, iteration: int | None, hints: Hints, weights_only: bool) 
         common={key: value for key, value in common.items() if key != "optimizer"},
         run_config=run_config,
         side_files=side_files(
-            folder, lambda name: name.endswith(".distcp") or name in (dcp.INDEX, COMMON_FILE, BACKEND_FILE)
+            folder, lambda name: dcp.is_data_file(name) or name in (dcp.INDEX, COMMON_FILE, BACKEND_FILE)
         ),
         notes=tuple(notes),
     )
@@ -93,20 +94,32 @@ def take_common(folder: Path, objects: dict[str, Callable[[], Any]], allowed: Co
 
 
 def outputs(checkpoint: Checkpoint, max_shard_bytes: int) -> list[Output]:
+    tensors, objects, common = entries(checkpoint)
+    return [
+        *dcp.outputs(tensors, objects, max_shard_bytes),
+        archive_output(COMMON_FILE, common),  # 0.21 reads it from here too
+        Output.text(BACKEND_FILE, json.dumps({"sharded_backend": "torch_dist", "sharded_backend_version": 1})),
+    ]
+
+
+def entries(checkpoint: Checkpoint) -> tuple[dict[str, dcp.Stacked], dict[str, Any], dict[str, Any]]:
+    """The tensors and the objects under Megatron's keys, and the common state."""
     for name in checkpoint.weights:
         check_whole(name, checkpoint.traits[name].split)
     fused = any(".layer_norm_" in each.spelling for each in checkpoint.traits.values())
     extra_states = empty_extra_states(checkpoint.weights, fused) | {
         name: values
         for name, values in checkpoint.extra_states.items()
-        if name != HEAD_STATE and (names.expert_of(name) is not None or not names.of_experts(name))
+        if (name != HEAD_STATE or hybrid.pattern_of(checkpoint.args))
+        and (names.expert_of(name) is not None or not names.of_experts(name))
     }
     by_layer = _is_by_layer(checkpoint)
-    keys = {name: _key(checkpoint, name, by_layer, fused) for name in (*checkpoint.weights, *extra_states)}
+    is_latent = names.has_latent_attention(checkpoint.weights)
+    keys = {name: _key(checkpoint, name, by_layer, fused, is_latent) for name in (*checkpoint.weights, *extra_states)}
 
     common = arguments.common_entries(checkpoint)
-    is_new = checkpoint.common.get(_METADATA) is None and not any(each.dist_name for each in checkpoint.traits.values())
-    metadata = {"chained_optim_avoid_prefix": True} if is_new else dict(common.get(_METADATA) or {})
+    is_new = checkpoint.common.get(METADATA) is None and not any(each.dist_name for each in checkpoint.traits.values())
+    metadata = {"chained_optim_avoid_prefix": True} if is_new else dict(common.get(METADATA) or {})
     metadata |= {"singleton_local_shards": False} | ({"non_homogeneous_layers": True} if by_layer else {})
     tensors = _stacked(checkpoint.weights, keys)
     if checkpoint.optimizer:
@@ -119,11 +132,7 @@ def outputs(checkpoint: Checkpoint, max_shard_bytes: int) -> list[Output]:
         for index, value in values.items():
             shard = (".".join(map(str, each)) for each in ((index or (0,)), (counts or (1,))))
             objects[f"{key}/shard_{'_'.join(shard)}"] = next(iter(value.values()))
-    return [
-        *dcp.outputs({key: dcp.Stacked(*each) for key, each in tensors.items()}, objects, max_shard_bytes),
-        archive_output(COMMON_FILE, common | {_METADATA: metadata}),  # 0.21 reads it from here too
-        Output.text(BACKEND_FILE, json.dumps({"sharded_backend": "torch_dist", "sharded_backend_version": 1})),
-    ]
+    return {key: dcp.Stacked(*each) for key, each in tensors.items()}, objects, common | {METADATA: metadata}
 
 
 def unstacked(stored: Mapping[str, Tiled]) -> tuple[dict[str, Tiled], dict[str, str]]:
@@ -176,10 +185,12 @@ def _key_of_all(key: str) -> str:
     return re.sub(r"\.experts\.(experts\.)?\d+\.", ".experts.experts.", key)
 
 
-def _key(checkpoint: Checkpoint, name: str, by_layer: bool, fused: bool) -> str:
+def _key(checkpoint: Checkpoint, name: str, by_layer: bool, fused: bool, is_latent: bool) -> str:
     if name in checkpoint.traits and (key := checkpoint.traits[name].dist_name):
         return key
-    key = _key_of_all(names.fuse_norm(name, checkpoint.weights, before_experts=not fused))
+    # The local spec saves its norms as if they were fused, but not with latent attention.
+    is_apart = is_latent and name in checkpoint.weights and ".layer_norm_" not in checkpoint.traits[name].spelling
+    key = _key_of_all(name if is_apart else names.fuse_norm(name, checkpoint.weights, before_experts=not fused))
     return key if by_layer else re.sub(r"^((?:de|en)coder\.layers\.)\d+\.", r"\1", key)
 
 
@@ -192,4 +203,5 @@ def _is_by_layer(checkpoint: Checkpoint) -> bool:
         if (layer := names.layer_of(name)) is not None:
             layers[layer].add((names.renumber(name, -layer, 0), weight.shape, weight.dtype))
     patterns = (checkpoint.args.get(name) not in (None, 1) for name in ("moe_layer_freq", "linear_attention_freq"))
-    return any(patterns) or any(layer != layers[0] for layer in layers.values())
+    is_hybrid = bool(hybrid.pattern_of(checkpoint.args))
+    return is_hybrid or any(patterns) or any(layer != layers[0] for layer in layers.values())

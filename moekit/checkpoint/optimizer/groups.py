@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from moekit.checkpoint.layout import Rank
 from moekit.checkpoint.names import EMBEDDING, OUTPUT, of_experts
+from moekit.checkpoint.optimizer.interleaving import in_weights_order
 from moekit.checkpoint.pickles import equal_trees
 from moekit.checkpoint.placement import Held, held_weights
 from moekit.checkpoint.splits import Unknown
@@ -17,7 +18,7 @@ from moekit.checkpoint.view import Checkpoint, Optimizer, Role
 from moekit.io.messages import RunError
 
 MASTERS = "fp32_from_fp16_params"
-_BUFFER = re.compile(r"\.(expert_bias|local_tokens_per_expert|inv_freq)$")
+_BUFFER = re.compile(r"\.(expert_bias|local_tokens_per_expert|inv_freq|qb_beta|qb_bin_bounds)$")
 _IS_EXPERT = "is_expert_parallel"
 
 Groups = dict[Role, dict[str, Any]]
@@ -34,10 +35,7 @@ class Part(NamedTuple):
 def with_optimizer(checkpoint: Checkpoint, read: Callable[[], Optimizer]) -> Checkpoint:
     """State that cannot be mapped is no obstacle to reading the weights."""
     try:
-        for name in ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"):
-            if checkpoint.args.get(name):
-                raise RunError(f"With {name}, its rows are in another order than the weights'.")
-        return replace(checkpoint, optimizer=read())
+        return replace(checkpoint, optimizer=in_weights_order(checkpoint, read()))
     except RunError as error:
         return replace(checkpoint, optimizer_problem=str(error))
     except (AttributeError, LookupError, TypeError) as error:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from moekit.checkpoint.layout import Rank
+from moekit.checkpoint.layout import Layout, Rank
 from moekit.checkpoint.names import place_in_gpt
 from moekit.checkpoint.optimizer import buffers
 from moekit.checkpoint.optimizer.groups import MASTERS, Arrangement, Part, describe, inner, parameters, roles_of
@@ -29,10 +29,11 @@ def read(
     optimizer = describe([entry for chain in chains.values() for entry in chain], checkpoint)
     arrangement = Arrangement(checkpoint, optimizer.groups)
     pieces = Pieces(checkpoint)
+    leaders = _leaders(checkpoint.layout)
     for rank, chain in chains.items():
         where = checkpoint.layout.folder(rank)
         parts = arrangement.parts(rank)
-        if [held.name for chunk in held_weights(checkpoint, rank) for held in chunk] != order[rank]:
+        if [name for chunk in held_weights(checkpoint, rank) for held in chunk for name in held.names] != order[rank]:
             raise RunError(f"The order of the weights in {where} is not one that is understood.")
         found = [roles_of(inner(entry)["param_groups"], checkpoint.args) for entry in chain]
         if found != [list(part.groups) for part in parts]:
@@ -40,7 +41,7 @@ def read(
         for index, (part, entry) in enumerate(zip(parts, chain, strict=True)):
             if optimizer.kind != "distributed":
                 _take_numbered(pieces, part, entry, where)
-            elif rank in checkpoint.layout.leaders(rank.pp, part.is_expert):
+            elif rank in leaders[part.is_expert]:
                 own = read_buffers(rank)[index] if len(parts) > 1 else read_buffers(rank)
                 form = buffers.take_all(pieces, rank, part, own)
                 optimizer = replace(optimizer, **form | {"buffer_keys": optimizer.buffer_keys | form["buffer_keys"]})
@@ -53,6 +54,7 @@ def writer(checkpoint: Checkpoint) -> Callable[[Rank], tuple[Any, Any]]:
     assert optimizer is not None
     check_order_is_known(checkpoint)
     arrangement = Arrangement(checkpoint, optimizer.groups)
+    leaders = _leaders(checkpoint.layout)
 
     def write(rank: Rank) -> tuple[Any, Any]:
         parts = arrangement.parts(rank)
@@ -64,7 +66,7 @@ def writer(checkpoint: Checkpoint) -> Callable[[Rank], tuple[Any, Any]]:
                 entries.append(_put_numbered(checkpoint, optimizer, part, groups))
                 continue
             entries.append({"optimizer": {"param_groups": groups}, **optimizer.extras})
-            leads = rank in checkpoint.layout.leaders(rank.pp, part.is_expert)
+            leads = rank in leaders[part.is_expert]
             flats.append(buffers.put_all(checkpoint, optimizer, rank, part) if leads else None)
         if all(each is None for each in flats):
             return entries if len(parts) > 1 else entries[0], None
@@ -78,6 +80,14 @@ def check_order_is_known(checkpoint: Checkpoint) -> None:
     for name in parameters(checkpoint):
         if checkpoint.traits[name].dist_name and place_in_gpt(checkpoint.traits[name].spelling) is None:
             raise RunError(f"It goes by the order of the parameters, and the place of {name} is not known.")
+
+
+def _leaders(layout: Layout) -> dict[bool, set[Rank]]:
+    """Of all stages, by whether they lead the experts' optimizer."""
+    return {
+        experts: {rank for stage in range(layout.pp) for rank in layout.leaders(stage, experts)}
+        for experts in (False, True)
+    }
 
 
 def _take_numbered(pieces: Pieces, part: Part, entry: dict, where: str) -> None:

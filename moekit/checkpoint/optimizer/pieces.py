@@ -24,7 +24,8 @@ class Pieces:
         if not isinstance(tensor, Tiled) or tensor.shape != shape:
             found = list(tensor.shape) if isinstance(tensor, Tiled) else tensor
             raise RunError(f"Where the {state} of {held.name} should be, of {list(shape)}, it has {found}.")
-        self.states[state].add(held.name, held.shard, tensor)
+        for name, own in zip(held.names, tensor.unbind() if held.experts else [tensor], strict=True):
+            self.states[state].add(name, held.shard, own)
 
     def add_step(self, step: Any) -> None:
         if self.step is not None and not equal_trees(self.step, step):

@@ -14,8 +14,9 @@ from typing import Any
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from moekit.checkpoint.hf_counts import check_config_counts
-from moekit.cli.upcycle.families import FAMILIES, MIXTRAL, QWEN2_MOE, QWEN3_MOE
 from moekit.conversion.recipe import Recipe
+from moekit.families import UPCYCLED
+from moekit.families.settings.experts import LISTED_LAYERS_ARE_DENSE
 from moekit.io.messages import RunError
 
 _REFUSED = {
@@ -29,8 +30,8 @@ _REFUSED = {
 def dense_config(fields: dict[str, Any], path: Path) -> PreTrainedConfig:
     """What transformers makes of the `fields` of the file at `path`, if an MoE family can hold that."""
     kind = fields.get("model_type")
-    if not isinstance(kind, str) or kind not in FAMILIES:
-        raise RunError(f"{path} has model_type {json.dumps(kind)}, but only {', '.join(FAMILIES)} can be upcycled.")
+    if not isinstance(kind, str) or kind not in UPCYCLED:
+        raise RunError(f"{path} has model_type {json.dumps(kind)}, but only {', '.join(UPCYCLED)} can be upcycled.")
     for name, reason in _REFUSED.items():
         if fields.get(name):
             raise RunError(f"{path} has {name}: {reason}.")
@@ -53,14 +54,14 @@ def dense_config(fields: dict[str, Any], path: Path) -> PreTrainedConfig:
 
 def moe_config(fields: dict[str, Any], dense: PreTrainedConfig, recipe: Recipe, layers: list[int]) -> dict[str, Any]:
     """The new config.json. Fields that neither family knows are kept."""
-    family = FAMILIES[dense.model_type]
+    family = UPCYCLED[dense.model_type]
     # A stray field that the dense family ignores must not come to life.
     stray = _field_names(family.model_type) - _field_names(dense.model_type) | {"num_experts", "num_local_experts"}
     kept = {name: value for name, value in (fields | dense.to_diff_dict()).items() if name not in stray}
     for name in ("_name_or_path", "layer_types", "max_window_layers"):
         kept.pop(name, None)
-    identity = {"model_type": family.model_type, "architectures": [f"{family.name}ForCausalLM"]}
-    return kept | identity | _older_spellings(kept) | _window_fields(dense) | _expert_fields(dense, recipe, layers)
+    identity = {"model_type": family.model_type, "architectures": [family.architecture]}
+    return kept | identity | _older_spellings(kept) | _own_fields(dense, recipe, layers)
 
 
 def _field_names(model_type: str) -> set[str]:
@@ -75,43 +76,38 @@ def _older_spellings(fields: dict[str, Any]) -> dict[str, Any]:
     return {"rope_theta": theta, "rope_scaling": scaling if scaled else None, "torch_dtype": fields.get("dtype")}
 
 
-def _window_fields(dense: PreTrainedConfig) -> dict[str, Any]:
-    family = FAMILIES[dense.model_type]
-    if dense.model_type == "llama":
-        return {"sliding_window": None}
+def _own_fields(dense: PreTrainedConfig, recipe: Recipe, layers: list[int]) -> dict[str, Any]:
+    """The window and the experts, which the family's descriptor writes from Megatron's arguments."""
+    family = UPCYCLED[dense.model_type]
+    upcycling = family.upcycling
+    assert upcycling is not None
+    assert family.experts is not None
     kinds = getattr(dense, "layer_types", None) or ["sliding_attention"]  # Mistral's window is for all layers
-    window = dense.sliding_window if "sliding_attention" in kinds else None
-    if window and len(set(kinds)) > 1 and family is not QWEN2_MOE:
+    has_window = "sliding_window" in _field_names(dense.model_type) and "sliding_attention" in kinds
+    window = dense.sliding_window if has_window else None
+    is_sparse = [int(layer in layers) for layer in range(dense.num_hidden_layers)]
+    if window and len(set(kinds)) > 1 and not upcycling.has_window_by_layer:
         raise RunError(
             f"Only some of the model's layers have a sliding window (layer_types, max_window_layers), but {family.name}"
             " has one for all layers or none."
         )
-    if family is MIXTRAL:
-        return {"sliding_window": window}
-    fields = {"sliding_window": window, "use_sliding_window": window is not None}
-    return (
-        fields if family is QWEN3_MOE else fields | {"layer_types": kinds, "max_window_layers": dense.max_window_layers}
-    )
-
-
-def _expert_fields(dense: PreTrainedConfig, recipe: Recipe, layers: list[int]) -> dict[str, Any]:
-    family = FAMILIES[dense.model_type]
-    width = recipe.width(dense.intermediate_size)
-    dense_layers = sorted(set(range(dense.num_hidden_layers)) - set(layers))
-    if recipe.shared_expert_size and family is not QWEN2_MOE:
+    if recipe.shared_expert_size and not family.experts.shared:
         raise RunError(f"--shared-expert-size is for Qwen2 models: {family.name} has no shared expert.")
-    if family is MIXTRAL:
-        if dense_layers:
-            raise RunError("--layers is for Qwen models: Mixtral has no dense layers.")
-        return {"num_local_experts": recipe.num_experts, "num_experts_per_tok": recipe.k, "intermediate_size": width}
-    fields = {
+    if not all(is_sparse) and LISTED_LAYERS_ARE_DENSE not in upcycling.settings:
+        raise RunError(f"--layers is for Qwen models: {family.name} has no dense layers.")
+
+    args = {
+        "window_size": (window - 1, 0) if window else None,
         "num_experts": recipe.num_experts,
-        "num_experts_per_tok": recipe.k,
-        "moe_intermediate_size": width,
-        "norm_topk_prob": True,  # copies add up to the dense MLP only if their weights add up to 1
-        "decoder_sparse_step": 1,
-        "mlp_only_layers": dense_layers,
+        "moe_router_topk": recipe.k,
+        "moe_ffn_hidden_size": recipe.width(dense.intermediate_size),
+        "moe_layer_freq": is_sparse,
+        "moe_shared_expert_intermediate_size": recipe.shared_expert_size,
+        "moe_router_pre_softmax": False,  # copies add up to the dense MLP only if their weights add up to 1
     }
-    if family is QWEN2_MOE:  # which cannot do without a shared expert, but takes one of no width
-        fields |= {"shared_expert_intermediate_size": recipe.shared_expert_size or 0, "qkv_bias": True}
+    fields = dict(upcycling.fields)
+    for setting in upcycling.settings:
+        fields |= setting.write(args)
+    if upcycling.has_window_by_layer:
+        fields |= {"layer_types": kinds, "max_window_layers": dense.max_window_layers}
     return fields

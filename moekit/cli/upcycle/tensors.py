@@ -10,9 +10,10 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from moekit.checkpoint.reader import LazyTensor
-from moekit.cli.upcycle.families import FAMILIES, PROJECTIONS, QWEN2_MOE
 from moekit.conversion.recipe import Recipe
 from moekit.conversion.seeding import MLPWeights, expert_from, router_rows
+from moekit.families import UPCYCLED
+from moekit.families.family import PROJECTIONS, ExpertNames
 from moekit.io.messages import RunError
 
 Named = Iterator[tuple[str, LazyTensor]]
@@ -72,30 +73,33 @@ class Upcycler:
         return result
 
     def _block(self, layer: int, gate: LazyTensor, up: LazyTensor, down: LazyTensor) -> Named:
-        family = FAMILIES[self.dense.model_type]
+        names = UPCYCLED[self.dense.model_type].experts
+        assert names is not None
         recipe = self.recipe
         hidden = self.dense.hidden_size
-        block = f"model.layers.{layer}.{family.block}"
+        block = f"model.layers.{layer}.{names.block}"
         width = recipe.width(self.dense.intermediate_size)
 
         def cut(first: LazyTensor, expert: int, part: str) -> Tensor:
             return getattr(expert_from(MLPWeights(first.load(), down.load()), expert, recipe.granularity), part)
 
-        name, drawn = self._drawn(f"{block}.gate.weight", (recipe.num_experts, hidden), gate.dtype)
+        name, drawn = self._drawn(f"{block}.{names.router}.weight", (recipe.num_experts, hidden), gate.dtype)
         yield name, LazyTensor(drawn.shape, drawn.dtype, lambda: router_rows(drawn.load(), recipe))
         for expert in range(recipe.num_experts):
-            gate_name, up_name, down_name = (f"{block}.experts.{expert}.{each}.weight" for each in family.projections)
+            gate_name, up_name, down_name = (f"{block}.experts.{expert}.{each}.weight" for each in names.projections)
             yield gate_name, LazyTensor((width, hidden), gate.dtype, partial(cut, gate, expert, "weight1"))
             yield up_name, LazyTensor((width, hidden), up.dtype, partial(cut, up, expert, "weight1"))
             yield down_name, LazyTensor((hidden, width), down.dtype, partial(cut, gate, expert, "weight2"))
-        if family is QWEN2_MOE:
-            yield from self._shared_expert(f"{block}.shared_expert", gate.dtype)
+        if names.shared:
+            yield from self._shared_expert(block, names, gate.dtype)
 
-    def _shared_expert(self, name: str, dtype: torch.dtype) -> Named:
+    def _shared_expert(self, block: str, names: ExpertNames, dtype: torch.dtype) -> Named:
         """Its last matrix is zero, so it adds nothing until it is trained."""
         width = self.recipe.shared_expert_size or 0
         hidden = self.dense.hidden_size
-        yield self._drawn(f"{name}_gate.weight", (1, hidden), dtype)
+        name = f"{block}.{names.shared}"
+        if names.shared_gate:
+            yield self._drawn(f"{block}.{names.shared_gate}.weight", (1, hidden), dtype)
         yield self._drawn(f"{name}.gate_proj.weight", (width, hidden), dtype)
         yield self._drawn(f"{name}.up_proj.weight", (width, hidden), dtype)
         zeros = partial(torch.zeros, hidden, width, dtype=dtype)

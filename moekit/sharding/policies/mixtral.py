@@ -2,19 +2,8 @@
 
 from dataclasses import replace
 
+from moekit.families.mixtral import EXPERT_NAMES
 from moekit.sharding.policies.llama import ATTENTION, LLAMA
 from moekit.sharding.policy import SparseMLP
 
-_EXPERT = "block_sparse_moe.experts.{}"
-
-MIXTRAL = replace(
-    LLAMA,
-    splits={"self_attn": ATTENTION},
-    moe=SparseMLP(
-        stored_as={
-            "mlp.gate.weight": ("block_sparse_moe.gate.weight",),
-            "mlp.experts.gate_up_proj": (f"{_EXPERT}.w1.weight", f"{_EXPERT}.w3.weight"),
-            "mlp.experts.down_proj": (f"{_EXPERT}.w2.weight",),
-        }
-    ),
-)
+MIXTRAL = replace(LLAMA, splits={"self_attn": ATTENTION}, moe=SparseMLP(stored_as=EXPERT_NAMES.stored_as()))

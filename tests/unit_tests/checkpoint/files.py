@@ -5,6 +5,7 @@ What `reshard` writes for a layout is compared with what this writes for it.
 
 import itertools
 import math
+import re
 from argparse import Namespace
 from dataclasses import dataclass, field
 
@@ -61,7 +62,7 @@ def shard(key, stacked, rank, size):
     return stacked.chunk(size, 2)[rank] if "linear_proj" in key or "linear_fc2" in key else stacked
 
 
-def states(model, stages=None, tp=1, ep=1, etp=None, virtual=1, nested=False, optimizer=True):
+def states(model, stages=None, tp=1, ep=1, etp=None, virtual=1, nested=False, optimizer=True, grouped=False):
     """Each rank's folder name and state dict."""
     stages, etp = stages or [len(model.layers)], etp or tp
     pp, ends = len(stages) // virtual, [0, *itertools.accumulate(stages)]
@@ -86,6 +87,7 @@ def states(model, stages=None, tp=1, ep=1, etp=None, virtual=1, nested=False, op
             _chunk(model, range(ends[chunk], ends[chunk + 1]), chunk, len(stages), (t, tp), (t % etp, etp), (e, ep))
             for chunk in range(stage, len(stages), pp)
         ]
+        chunks = [_grouped(chunk, args) for chunk in chunks] if grouped else chunks
         state = {"args": Namespace(**args), "iteration": 7, "checkpoint_version": 3.0}
         for index, chunk in enumerate(chunks):
             weights = {key: stacked[0].clone() for key, stacked in chunk.items()}
@@ -147,6 +149,26 @@ def _chunk(model, layers, chunk, chunks, tp, etp, ep):
     return {key: shard(key, value, *(etp if "experts" in key else tp)) for key, value in tensors.items()}
 
 
+def _grouped(tensors, args):
+    """With Transformer Engine's names for the experts. Their moments, but not their weights, may be interleaved."""
+    modules = {}
+    for key, stacked in tensors.items():
+        if not (match := re.fullmatch(r"(.*\.experts)\.local_experts\.(\d+)\.(\w+)\.(\w+)", key)):
+            modules[key] = {key: [stacked]}
+            continue
+        experts, expert, linear, kind = match.groups()
+        if linear == "linear_fc1" and (block := args.get("moe_mlp_glu_interleave_size")):
+            gates, ups = (half.split(block, 1) for half in stacked[1:].chunk(2, 1))
+            stacked = torch.cat([stacked[:1], torch.cat([*itertools.chain(*zip(gates, ups, strict=True))], 1)])
+        key = f"{experts}.{linear}.{kind}" + ("" if args.get(f"moe_single_grouped_{kind}") else expert)
+        modules.setdefault((experts, linear), {}).setdefault(key, []).append(stacked)
+    return {
+        key: torch.stack(own, 1) if re.search(r"\.experts\.\w+\.(weight|bias)$", key) else own[0]
+        for module in modules.values()
+        for key, own in module.items()
+    }
+
+
 def _nest(weights, tied):
     model = {"language_model": {}}
     for key, value in weights.items():
@@ -168,10 +190,10 @@ def _optimizers(entries, experts_apart, nested):
     """Adam's state dicts: the parameters with weight decay, and then the others."""
     chain = []
     for is_expert in (False, True)[: 1 + experts_apart]:
-        own = [stacked for key, stacked in entries if not experts_apart or ("experts" in key) == is_expert]
+        own = [(key, stacked) for key, stacked in entries if not experts_apart or ("experts" in key) == is_expert]
         state, groups = {}, []
         for decays in (True, False):
-            members = [stacked for stacked in own if (stacked.ndim > 2) == decays]
+            members = [stacked for key, stacked in own if (stacked.ndim > 2 and "bias" not in key) == decays]
             numbers = list(range(len(state), len(state) + len(members)))
             for number, (_, mean, square) in zip(numbers, members, strict=True):
                 state[number] = {"step": torch.tensor(7.0), "exp_avg": mean.clone(), "exp_avg_sq": square.clone()}

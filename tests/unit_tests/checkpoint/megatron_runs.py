@@ -11,6 +11,7 @@ import importlib.util
 import os
 import sys
 from argparse import Namespace
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -18,19 +19,25 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import dist_checkpointing, num_microbatches_calculator, parallel_state
+from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
 from moekit.megatron import swap_moe
-from tests.megatron_setup import SEQUENCE, VOCAB, Training, start
+from moekit.megatron.host import applied
+from moekit.megatron.stand_ins import stand_ins
+from tests.megatron_setup import SEQUENCE, VOCAB, Training, _with_own_outputs, start
 from tests.ranks import device
 from tests.tensors import tensor
+from tests.unit_tests.megatron.te_parts import latent_parts
+from tests.unit_tests.megatron.test_specs import te_grouped_spec
 
 HAS_TRAINING = importlib.util.find_spec("megatron.training") is not None
 TP, PP, EP = (f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert"))
 ETP, VIRTUAL = "expert_tensor_parallel_size", "virtual_pipeline_model_parallel_size"
 LAYOUT = "pipeline_model_parallel_layout"
+PATTERN = "hybrid_layer_pattern"
 
 MODEL = {
     **{"num_layers": 4, "hidden_size": 16, "num_attention_heads": 4, "ffn_hidden_size": 24, "swiglu": True},
@@ -43,6 +50,7 @@ _DEFAULTS = {
     **{TP: 1, PP: 1, EP: 1, "moe_token_dispatcher_type": "alltoall", "transformer_impl": "local", "bf16": False},
     **{"use_cpu_initialization": True, "untie_embeddings_and_output_weights": False, "rotary_base": 10000},
     **{"position_embedding_type": "learned_absolute", "use_rope_scaling": False, "rope_scaling_factor": 8.0},
+    "rotary_percent": 1.0,
     **{"use_distributed_optimizer": False, "overlap_grad_reduce": False, "dist_ckpt_optim_fully_reshardable": False},
     "ckpt_format": "torch",
 }
@@ -50,10 +58,23 @@ _FLAGS = f"""
 --seq-length {SEQUENCE} --micro-batch-size 2 --global-batch-size 16 --train-iters 9 --lr 0.01 --mock-data
 --tokenizer-type NullTokenizer --distributed-backend gloo --no-one-logger --no-gradient-accumulation-fusion
 --no-persist-layer-norm --no-masked-softmax-fusion --no-rope-fusion --no-bias-swiglu-fusion --no-bias-dropout-fusion
---save-interval 9 --eval-interval 9 --eval-iters 0 --no-ckpt-load-validate-sharding-integrity
+--no-bias-gelu-fusion --save-interval 9 --eval-interval 9 --eval-iters 0 --no-ckpt-load-validate-sharding-integrity
 """
 
 
+def _without_transformer_engine(function):
+    """Latent attention, latent experts and the hybrid stack's spec each need stand-ins for its modules."""
+
+    @functools.wraps(function)
+    def run(folder, given, *more):
+        has_stand_ins = given.get("multi_latent_attention") or given.get(PATTERN)
+        with applied(stand_ins()) if has_stand_ins else nullcontext(), latent_parts():
+            return function(folder, given, *more)
+
+    return run
+
+
+@_without_transformer_engine
 def train_and_save(folder, given):
     """Saves after two steps, and returns the losses of the next two."""
     run = _Run(given | {"save": str(folder)}, seed=1)
@@ -62,6 +83,7 @@ def train_and_save(folder, given):
     return run.losses(range(2, 4))
 
 
+@_without_transformer_engine
 def resume(folder, given, save=None):
     """Returns the losses of two steps. With `save`, Megatron first writes out what it has loaded."""
     run = _Run(given | {"load": str(folder), "save": save and str(save)}, seed=2)
@@ -71,6 +93,7 @@ def resume(folder, given, save=None):
     return run.losses(range(2, 4))
 
 
+@_without_transformer_engine
 @torch.no_grad()
 def logits(folder, given, tokens, ours):
     """Of a model on one stage."""
@@ -87,7 +110,8 @@ class _Run:
         self.args, config = (_configure_training if HAS_TRAINING else _configure_core)(given)
         args, virtual = self.args, config.virtual_pipeline_model_parallel_size
         start(given[EP], given[PP], seed, given[TP], given.get(ETP), vp=virtual)
-        self.parts = [_gpt(args, config, stage, ours) for stage in (range(virtual) if virtual else [None])]
+        build = _hybrid if given.get(PATTERN) else _gpt
+        self.parts = [build(args, config, stage, ours) for stage in (range(virtual) if virtual else [None])]
         self.models, self.optimizer, self.scheduler = self.parts, None, None
         if trains:
             gpt = torch.nn.ModuleList(self.parts) if virtual else self.parts[0]
@@ -139,7 +163,7 @@ class _Run:
     def load(self):
         """Returns the iteration. A key that is missing or left over is an error."""
         for part in self.parts:  # load_checkpoint would try again with strict=False
-            part.register_load_state_dict_post_hook(_exit_on_any)
+            part.register_load_state_dict_post_hook(exit_on_any)
         if HAS_TRAINING:
             from megatron.training.checkpointing import load_checkpoint
 
@@ -172,7 +196,7 @@ class _Run:
         return state
 
 
-def _exit_on_any(module, incompatible):
+def exit_on_any(module, incompatible):
     if incompatible.missing_keys or incompatible.unexpected_keys:
         sys.exit(str(incompatible))
 
@@ -187,9 +211,11 @@ def _rank_folder(folder):
 def _gpt(args, config, vp_stage, ours):
     stage = {"ignore_virtual": vp_stage is None, "vp_stage": vp_stage}
     spec = gpt_layer_specs.get_gpt_decoder_block_spec(config, False, config.normalization, vp_stage=vp_stage)
+    if getattr(config, "moe_mlp_glu_interleave_size", None):  # which only grouped experts do
+        spec.layer_specs = [swap_moe(te_grouped_spec()) for _ in spec.layer_specs]
     is_last = parallel_state.is_pipeline_last_stage(**stage)
     has_mtp = config.mtp_num_layers and is_last
-    return GPTModel(
+    gpt = GPTModel(
         config,
         swap_moe(spec) if ours else spec,
         args.padded_vocab_size,
@@ -199,11 +225,37 @@ def _gpt(args, config, vp_stage, ours):
         share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,
         position_embedding_type=args.position_embedding_type,
         rotary_base=args.rotary_base,
+        rotary_percent=args.rotary_percent,
         rope_scaling=args.use_rope_scaling,
         rope_scaling_factor=args.rope_scaling_factor,
         mtp_block_spec=gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, False, vp_stage) if has_mtp else None,
         vp_stage=vp_stage,
-    ).to(device())
+    )
+    return _with_own_outputs(gpt.to(device()))
+
+
+def _hybrid(args, config, vp_stage, ours):
+    from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
+    from megatron.core.models.hybrid.hybrid_layer_specs import hybrid_stack_spec
+    from megatron.core.models.hybrid.hybrid_model import HybridModel
+
+    def having(spec, **submodules):
+        return dataclasses.replace(spec, submodules=dataclasses.replace(spec.submodules, **submodules))
+
+    local_experts = get_moe_module_spec(False, args.num_experts, False)
+    spec = having(hybrid_stack_spec, moe_layer=having(hybrid_stack_spec.submodules.moe_layer, mlp=local_experts))
+    stage = {"ignore_virtual": vp_stage is None, "vp_stage": vp_stage}
+    model = HybridModel(
+        config,
+        swap_moe(spec) if ours else spec,
+        args.padded_vocab_size,
+        args.max_position_embeddings,
+        args.hybrid_layer_pattern,
+        pre_process=parallel_state.is_pipeline_first_stage(**stage),
+        post_process=parallel_state.is_pipeline_last_stage(**stage),
+        vp_stage=vp_stage,
+    )
+    return _with_own_outputs(model.to(device()))
 
 
 @functools.cache
@@ -235,8 +287,18 @@ def _configure_core(given):
     multiple = given["make_vocab_size_divisible_by"] * given[TP]
     args = Namespace(**given | {"padded_vocab_size": -(-given["vocab_size"] // multiple) * multiple})
     dtype = torch.bfloat16 if args.bf16 else torch.float16 if given.get("fp16") else torch.float32
-    fields = {each.name: given[each.name] for each in dataclasses.fields(TransformerConfig) if each.name in given}
+    kind = MLATransformerConfig if given.get("multi_latent_attention") else TransformerConfig
+    fields = {each.name: given[each.name] for each in dataclasses.fields(kind) if each.name in given}
     fields |= {"num_moe_experts": args.num_experts, "params_dtype": dtype, "pipeline_dtype": dtype}
     if given.get(VIRTUAL):  # as Megatron's arguments demand: in one batch, two stages' messages get mixed up
         fields |= {"overlap_p2p_comm": True, "batch_p2p_comm": False}
-    return args, TransformerConfig(**fields, gated_linear_unit=args.swiglu, activation_func=F.silu)
+    is_quick = bool(given.get("quick_geglu"))
+    config = kind(
+        **fields, gated_linear_unit=args.swiglu or is_quick, activation_func=quick_gelu if is_quick else F.silu
+    )
+    if args.position_embedding_type == "yarn":  # GPTModel looks for these on the config, which has no such fields
+        vars(config).update(
+            {f"yarn_{name}": given[name] for name in ("rotary_scaling_factor", "mscale", "mscale_all_dim")}
+        )
+        vars(config).update({name: value for name, value in given.items() if name.startswith("yarn_")})
+    return args, config

@@ -110,7 +110,7 @@ def _edit_config(folder, **fields):
         ({"num_local_experts": 10**9}, "over the limit"),
         ({"num_key_value_heads": 4}, "k_proj.weight is [8, 16], but"),
         ({"hidden_size": "16"}, 'hidden_size to be a positive whole number, and has "16"'),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "plain or scaled as in Llama 3.1"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, 'rope_type "dynamic", but for this family Megatron has only'),
         ({"hidden_act": "gelu"}, "only silu"),
         ({"tie_word_embeddings": True}, "ties lm_head.weight to the embedding, but they differ"),
     ],

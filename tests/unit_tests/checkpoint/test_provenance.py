@@ -1,7 +1,5 @@
 """Checkpoints that say little about themselves, or that were put together by hand."""
 
-import argparse
-import shlex
 import shutil
 
 import pytest
@@ -9,8 +7,8 @@ import torch
 
 from moekit import checkpoint
 from moekit.checkpoint.arguments import EP, ETP, TP
-from tests.unit_tests.checkpoint.files import random_model, save, states
-from tests.unit_tests.checkpoint.test_huggingface import MODELS, _save
+from tests.unit_tests.checkpoint.files import assert_same, load, random_model, save, states
+from tests.unit_tests.checkpoint.test_huggingface import _save
 
 
 @pytest.mark.parametrize("to", ["torch", "torch_dist"])
@@ -64,28 +62,47 @@ def test_arguments_are_honoured_or_refused(tmp_path):
         return checkpoint.convert(tmp_path / source, tmp_path / target, to, hints=checkpoint.Hints(args=args))
 
     _save(tmp_path / "hf", "mixtral")
-    with pytest.raises(checkpoint.RunError, match="padded_vocab_size follows from"):
-        convert("hf", "megatron", "torch", padded_vocab_size=64)
+    with pytest.raises(checkpoint.RunError, match="padded_vocab_size=30 should be a multiple of TP 1, and at least 31"):
+        convert("hf", "megatron", "torch", padded_vocab_size=30)
     convert("hf", "megatron", "torch")
     with pytest.raises(checkpoint.RunError, match="window_size is 4096, but"):
         convert("megatron", "back", "hf", window_size=4096)
     notes = convert("megatron", "back", "hf", layernorm_epsilon=0.5, transformer_impl="transformer_engine").notes
-    assert any("renames and pads nothing" in note for note in notes)
+    assert any("renames nothing" in note for note in notes)
     assert checkpoint.read(tmp_path / "back").args["layernorm_epsilon"] == 0.5
 
 
-@pytest.mark.parametrize("family", MODELS)
-def test_megatron_parses_the_printed_flags_to_the_models_arguments(tmp_path, family):
-    from moekit.megatron.compat import IS_NEW
+def test_the_note_on_padding_says_how_to_keep_it(tmp_path):
+    model = random_model(vocab_size=7, make_vocab_size_divisible_by=8)
+    source = save(tmp_path / "old", states(model))
+    notes = checkpoint.reshard(source, tmp_path / "padded", tp=2, dry_run=True).notes
+    assert "To keep the rows and the loss, pass --arg padded_vocab_size=8." in notes[0]
+    assert "--padded-vocab-size 16 " in notes[-1]
+    notes = checkpoint.reshard(source, tmp_path / "new", tp=2, hints=checkpoint.Hints({"padded_vocab_size": 8})).notes
+    assert "--padded-vocab-size 8 " in notes[-1]
+    assert_same(load(tmp_path / "new"), states(model, tp=2))
 
-    if not IS_NEW:
-        pytest.skip("megatron-core 0.16.1 ships no argument parser")
-    from megatron.training.arguments import add_megatron_arguments
 
-    _save(tmp_path / "hf", family)
-    plan = checkpoint.convert(tmp_path / "hf", tmp_path / "megatron", "torch_dist", tp=2, dry_run=True)
-    flags = shlex.split(plan.notes[-1].partition("Run Megatron with ")[2])
-    parsed = vars(add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False)).parse_args(flags))
-    derived = {"padded_vocab_size", "params_dtype", "norm_epsilon"}
-    wanted = {name: value for name, value in plan.target.args.items() if name not in derived}
-    assert {name: parsed.get(name) for name in wanted} == wanted
+def test_a_torch_dist_target_is_spread_over_machines_with_disks_of_their_own(tmp_path, command, refusal):
+    source = save(tmp_path / "old", states(random_model(1)))
+
+    def job(target):
+        return ("convert", source, tmp_path / target, "--to", "torch_dist", "--max-shard-size", "2KB", "--ep", 2)
+
+    assert "__2_0.distcp  (rank 2)\n" in command(*job("whole"), "--dry-run")[1]
+    command(*job("whole"))
+    assert "Still to write: --only-ranks 1\n" in command(*job("here"), "--only-ranks", "0,2")[1]
+    assert "is unfinished" in refusal("inspect", tmp_path / "here")
+    command(*job("there"), "--only-ranks", "1")
+    copied = tmp_path / "here/iter_0000007/__1_0.distcp"
+    copied.write_bytes((tmp_path / "there/iter_0000007/__1_0.distcp").read_bytes()[:-100])
+    assert "__1_0.distcp is truncated" in refusal(*job("here"), "--only-ranks", "0")
+
+    shutil.copytree(tmp_path / "there", tmp_path / "here", dirs_exist_ok=True)
+    copied.with_name(".__1_0.distcp.partial-1234").write_text("of a killed run")
+    assert "Wrote" in command(*job("here"), "--only-ranks", "0")[1]
+    here, whole = (
+        {path.name: path.read_bytes() for path in (tmp_path / each).rglob("*.*")} for each in ("here", "whole")
+    )
+    assert here == whole
+    assert checkpoint.verify(source, tmp_path / "here")

@@ -1,0 +1,46 @@
+"""The fields of a config.json, each checked as it is read."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from moekit.io.messages import RunError
+
+
+class Fields(dict):
+    def __init__(self, fields: Mapping[str, Any], label: object) -> None:
+        super().__init__(fields)
+        self.label = label
+
+    def count(self, name: str, default: int | None = None, least: int = 1) -> int:
+        value: Any = default if self.get(name) is None else self[name]
+        if type(value) not in (int, float) or not least <= value < 2**31 or value % 1:
+            raise self.wrong_kind(name, "a positive whole number" if least else "a whole number")
+        return int(value)
+
+    def number(self, name: str, default: float | None = None) -> float:
+        value: Any = default if self.get(name) is None else self[name]
+        if type(value) not in (int, float) or not 0 < value < 1e300:
+            raise self.wrong_kind(name, "a positive number")
+        return value
+
+    def rate(self, name: str) -> float:
+        """A number that may be zero or left out."""
+        return 0.0 if self.get(name) in (None, 0) else self.number(name)
+
+    def flag(self, name: str) -> bool:
+        if self.get(name) not in (None, True, False):
+            raise self.wrong_kind(name, "true or false")
+        return bool(self.get(name))
+
+    def require(self, name: str, allowed: Sequence[Any]) -> None:
+        """A field that is left out has the first of the `allowed` values."""
+        if self.get(name, allowed[0]) not in allowed:
+            usual = allowed[0] if isinstance(allowed[0], str) else json.dumps(allowed[0])
+            raise self.refusal(name, f"only {usual} is converted")
+
+    def refusal(self, name: str, reason: str) -> RunError:
+        return RunError(f"{self.label} has {name} {json.dumps(self.get(name))}, but {reason}.")
+
+    def wrong_kind(self, name: str, kind: str) -> RunError:
+        return RunError(f"{self.label} needs {name} to be {kind}, and has {json.dumps(self.get(name))}.")

@@ -1,0 +1,143 @@
+"""The released models' folders to Megatron and back, against safetensors' own reading and stock transformers."""
+
+import pytest
+import torch
+
+from moekit import checkpoint
+from tests.ranks import run_on
+from tests.tensors import assert_near
+from tests.unit_tests.checkpoint import released
+from tests.unit_tests.checkpoint.files import assert_same
+from tests.unit_tests.checkpoint.released import CONFIGS, TOKENS, VOCAB
+
+any_version = pytest.mark.any_version
+
+
+def notes(plan):
+    return " ".join(plan.notes)
+
+
+@any_version
+@pytest.mark.parametrize("name", CONFIGS)
+def test_there_and_back_bit_for_bit(tmp_path, name):
+    source = released.save(tmp_path / "hf", name, torch.bfloat16)
+    checkpoint.convert(source, tmp_path / "files", "torch", tp=2, pp=2, ep=2)
+    checkpoint.convert(tmp_path / "files", tmp_path / "dist", "torch_dist", tp=1, pp=1, ep=4)
+    checkpoint.convert(tmp_path / "dist", tmp_path / "back", "hf")
+    assert_same(released.weights(tmp_path / "back"), released.weights(source))
+    assert released.config(tmp_path / "back") == released.config(source)
+    assert released.load(tmp_path / "back").dtype == torch.bfloat16
+    assert checkpoint.verify(source, tmp_path / "files")
+
+
+@any_version
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_config_from_the_arguments_alone_gives_the_same_logits(tmp_path, name):
+    source = released.save(tmp_path / "hf", name)
+    checkpoint.convert(source, tmp_path / "megatron", "torch_dist")
+    (tmp_path / "megatron/release/huggingface/config.json").unlink()
+    checkpoint.convert(tmp_path / "megatron", tmp_path / "back", "hf", stack_experts=True)
+    assert_near(released.logits(tmp_path / "back"), released.logits(source))
+    assert checkpoint.verify(source, tmp_path / "back")
+    for field in {"router_aux_loss_coef", "aux_loss_alpha"} & CONFIGS[name].keys():
+        assert released.config(tmp_path / "back")[field] == CONFIGS[name][field]
+
+
+@pytest.mark.parametrize("name", ["DeepSeek-V3", "Moonlight", "GLM-4.5", "gpt-oss"])
+def test_the_oldest_megatron_gives_the_same_logits(tmp_path, name):
+    from tests.unit_tests.checkpoint.megatron_runs import HAS_TRAINING, logits
+
+    if HAS_TRAINING:
+        pytest.skip("test_launch.py covers this version, through its argument parser")
+    source = released.save(tmp_path / "hf", name)
+    hints = checkpoint.Hints(args={"transformer_impl": "local"})
+    args = checkpoint.convert(source, tmp_path / "megatron", "torch_dist", tp=2, hints=hints).target.args
+    for ours in (False, True):
+        assert_near(
+            run_on(2, logits, tmp_path / "megatron", args, TOKENS, ours)[0][..., :VOCAB], released.logits(source)
+        )
+
+
+@any_version
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("Mixtral", ["router_aux_loss_coef=0.02 becomes", "--moe-aux-loss-coeff 0.02 ", "--padded-vocab-size 48 "]),
+        ("DeepSeek-V3", ["only the expert bias will balance", "--transformer-impl transformer_engine", "not run"]),
+        ("Kimi-K2", ["set args.beta_fast = 1.0", "seq_aux_loss --moe-aux-loss-coeff 0.001 "]),
+        ("Moonlight", ["epsilon of 1e-05 in Megatron", "0.21 adds a norm to linear_q_proj"]),
+    ],
+)
+def test_what_the_flags_carry_and_what_they_cannot(tmp_path, name, expected):
+    said = notes(checkpoint.convert(released.save(tmp_path / "hf", name), tmp_path / "out", "torch", dry_run=True))
+    assert [part for part in expected if part not in said] == []
+
+
+@any_version
+def test_mtp_layers_may_be_absent_or_unwanted_and_their_copies_must_agree(tmp_path, refusal):
+    source = released.save(tmp_path / "hf", "GLM-4.5")
+    whole = released.weights(source)
+    fields = released.config(source)
+    hints = checkpoint.Hints(args={"mtp_num_layers": 0})
+    plan = checkpoint.convert(source, tmp_path / "unwanted", "torch", hints=hints)
+    assert not plan.target.has_mtp
+    assert "--mtp-num-layers" not in notes(plan)
+
+    for absent in ("embed_tokens", "shared_head.head"), ("",):
+        starts = tuple(f"model.layers.2.{each}" for each in absent)
+        tensors = {key: each for key, each in whole.items() if not key.startswith(starts)}
+        released.rewrite(source, tensors, fields)
+        checkpoint.convert(source, tmp_path / f"megatron{len(absent)}", "torch_dist")
+        checkpoint.convert(tmp_path / f"megatron{len(absent)}", back := tmp_path / f"back{len(absent)}", "hf")
+        assert_same(released.weights(back), tensors)
+        assert released.config(back) == fields
+    assert "1 MTP layers are left out" in checkpoint.inspect(source)
+
+    released.rewrite(source, whole | {"model.layers.2.shared_head.head.weight": -whole["lm_head.weight"]}, fields)
+    assert "to the head, but they differ" in refusal("convert", source, tmp_path / "out", "--to", "torch")
+
+
+_YARN = CONFIGS["DeepSeek-V3"]["rope_scaling"]
+
+
+@any_version
+@pytest.mark.parametrize(
+    ("name", "fields", "message"),
+    [
+        ("DeepSeek-V3", {"topk_group": 1}, "by its best 2 experts, and Megatron by its best 4 // 1"),
+        ("DeepSeek-V3", {"norm_topk_prob": False}, "norm_topk_prob false, but Megatron normalises"),
+        ("DeepSeek-V3", {"scoring_func": "softmax"}, "only sigmoid is converted"),
+        ("DeepSeek-V3", {"rope_interleave": False}, "rope_interleave false"),
+        ("DeepSeek-V3", {"rope_scaling": _YARN | {"mscale": None}}, "only if both it and mscale_all_dim are set"),
+        ("DeepSeek-V3", {"rope_scaling": _YARN | {"attention_factor": 2}}, "attention_factor 2"),
+        ("GLM-4.5", {"rope_scaling": _YARN}, 'rope_type "yarn", but for this family'),
+        ("GLM-4.5", {"first_k_dense_replace": 2}, "leaves no layer with experts"),
+        ("GLM-4.5", {"auto_map": {"AutoModel": "own.Model"}}, "has auto_map"),
+        ("gpt-oss", {"swiglu_alpha": 1.0}, "only 1.702 is converted"),
+        ("gpt-oss", {"layer_types": ["full_attention"]}, "for each of 2 layers"),
+    ],
+)
+def test_what_megatron_would_compute_differently_is_refused(tmp_path, refusal, name, fields, message):
+    (tmp_path / "hf").mkdir()
+    released.rewrite(tmp_path / "hf", {}, CONFIGS[name] | fields)
+    assert message in refusal("convert", tmp_path / "hf", tmp_path / "out", "--to", "torch")
+
+
+@any_version
+def test_what_no_family_has_is_refused_all_at_once(tmp_path, refusal):
+    source = released.save(tmp_path / "hf", "gpt-oss")
+    assert "only at expert TP 1" in refusal("convert", source, tmp_path / "out", "--to", "torch", "--tp=2", "--etp=2")
+    assert "cannot be cut" in refusal(
+        "convert",
+        released.save(tmp_path / "odd", "Mixtral", intermediate_size=5),
+        tmp_path / "out",
+        "--to",
+        "torch_dist",
+        "--tp=2",
+    )
+    checkpoint.convert(source, tmp_path / "megatron", "torch")
+    wrong = ["glu_linear_offset=0.5", "attn_logit_softcapping=30", "mscale=2", "moe_expert_capacity_factor=1.5"]
+    message = refusal(
+        "convert", tmp_path / "megatron", tmp_path / "out", "--to", "hf", *(f"--arg={each}" for each in wrong)
+    )
+    assert [part for part in ("The nearest is GptOss", *wrong) if part not in message] == []
