@@ -15,14 +15,17 @@ from megatron.core.models.gpt import GPTModel
 from torch.distributed.checkpoint import CheckpointException
 
 from moekit.checkpoint.arguments import own_entry
+from moekit.checkpoint.formats.torch_dist import METADATA
 from moekit.checkpoint.pickles import no_further_classes
-from moekit.cli.train.restore import restore
+from moekit.cli.train.layout import FIELDS
+from moekit.cli.train.restore import open_stored, restore
 from moekit.io.messages import RunError, one_line
 from moekit.io.run_folder import CHECKPOINTS, checkpoint_folder, saved_steps
 from moekit.io.staging import StagedFolder
 from moekit.io.text_files import write_whole
 
 _METADATA = {"distrib_optim_sharding_type": "dp_reshardable"}
+_PLAIN = (bool, int, float, str, tuple, type(None))
 
 
 def save(out: Path, step: int, gpt: GPTModel, optimizer: Any, vocab_size: int) -> None:
@@ -34,7 +37,7 @@ def save(out: Path, step: int, gpt: GPTModel, optimizer: Any, vocab_size: int) -
     dist.barrier()
     with _explained(f"Cannot write a checkpoint to {draft}"):
         about = {"iteration": step, "checkpoint_version": 3.0} | own_entry(_as_arguments(gpt, vocab_size))
-        dist_checkpointing.save(_state(gpt, optimizer) | about, str(draft), content_metadata=_METADATA)
+        dist_checkpointing.save(_state(gpt, optimizer, _METADATA) | about, str(draft), content_metadata=_METADATA)
     dist.barrier()
     if dist.get_rank() == 0:
         staged.commit()
@@ -44,10 +47,12 @@ def save(out: Path, step: int, gpt: GPTModel, optimizer: Any, vocab_size: int) -
 
 
 def load(out: Path, step: int, gpt: GPTModel, optimizer: Any) -> None:
-    wanted = _state(gpt, optimizer, is_loading=True)
+    """The checkpoint may be of any layout."""
     folder = checkpoint_folder(out, step)
     with _explained(f"Cannot read the checkpoint {folder}, which may be damaged"), no_further_classes():
-        state = restore(wanted, folder)
+        stored = open_stored(folder, {name: getattr(gpt.config, name) for name in FIELDS})
+        wanted = _state(gpt, optimizer, stored.common.get(METADATA) or _METADATA, is_loading=True)
+        state = restore(wanted, stored)
     gpt.load_state_dict(state["model"])
     optimizer.load_state_dict(state["optimizer"])
 
@@ -66,7 +71,7 @@ def _explained(problem: str) -> Iterator[None]:
 def _as_arguments(gpt: GPTModel, vocab_size: int) -> dict[str, Any]:
     """The model under the names of Megatron's arguments, for `moekit checkpoint`."""
     config = gpt.config
-    plain = {name: each for name, each in vars(config).items() if type(each) in (bool, int, float, str, tuple)}
+    plain = {name: each for name, each in vars(config).items() if type(each) in _PLAIN}
     return plain | {
         "moe_layer_freq": config.moe_layer_freq,
         "moe_router_load_balancing_type": config.moe_router_load_balancing_type,
@@ -75,6 +80,8 @@ def _as_arguments(gpt: GPTModel, vocab_size: int) -> dict[str, Any]:
         "group_query_attention": config.num_query_groups != config.num_attention_heads,
         "position_embedding_type": "rope",
         "rotary_base": gpt.rotary_base,
+        "rotary_percent": gpt.rotary_percent,
+        "use_rope_scaling": False,
         "max_position_embeddings": gpt.max_sequence_length,
         "untie_embeddings_and_output_weights": True,
         "vocab_size": vocab_size,
@@ -82,6 +89,6 @@ def _as_arguments(gpt: GPTModel, vocab_size: int) -> dict[str, Any]:
     }
 
 
-def _state(gpt: GPTModel, optimizer: Any, **options: bool) -> dict[str, Any]:
+def _state(gpt: GPTModel, optimizer: Any, metadata: dict[str, Any], **options: bool) -> dict[str, Any]:
     model = gpt.sharded_state_dict()
-    return {"model": model, "optimizer": optimizer.sharded_state_dict(model, metadata=dict(_METADATA), **options)}
+    return {"model": model, "optimizer": optimizer.sharded_state_dict(model, metadata=dict(metadata), **options)}

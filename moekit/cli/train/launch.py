@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from moekit.cli.signals import unwinding_on_signals
 from moekit.cli.train.corpus import prepare_corpus
-from moekit.cli.train.resume import check_same_run
+from moekit.cli.train.resume import check_same_run, under_torchrun
 from moekit.cli.train.settings import Settings
 from moekit.io.console import console
 from moekit.io.messages import RunError, printable
@@ -30,7 +30,7 @@ def run(settings: Settings) -> bool:
     if settings.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.TemporaryDirectory(prefix="moekit-") as scratch, ExitStack() as held:
-        if all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR")):
+        if under_torchrun():
             _join_ranks(settings, Path(scratch), held)
             return os.environ["RANK"] == "0"
         if not settings.resume:

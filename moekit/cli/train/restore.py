@@ -1,7 +1,10 @@
-"""Megatron's `dist_checkpointing.load`, on moekit's reader. Megatron's own runs any pickle that the files hold."""
+"""Megatron's `dist_checkpointing.load`, on moekit's reader. Megatron's own runs any pickle that the files hold,
+and cannot give the optimizer's flat buffers another layout."""
 
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_inplace, merge
 from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor, apply_factory_merges
@@ -9,28 +12,53 @@ from megatron.core.dist_checkpointing.state_dict_utils import load_preprocess
 from megatron.core.dist_checkpointing.utils import extract_sharded_base
 from torch import Tensor
 
-from moekit.checkpoint.formats import dcp
-from moekit.checkpoint.formats.torch_dist import take_common
+from moekit.checkpoint.api import read
+from moekit.checkpoint.arguments import EP, ETP, PP, TP, saved_args
+from moekit.checkpoint.formats import dcp, torch_dist
 from moekit.checkpoint.pickles import Foreign
 from moekit.checkpoint.tiled import Tiled
+from moekit.checkpoint.transform import choose_layout, transform
+from moekit.checkpoint.view import Hints
 from moekit.io.messages import RunError
 
 
-def restore(wanted: dict[str, Any], folder: Path) -> dict[str, Any]:
+class Stored(NamedTuple):
+    contents: dcp.Contents
+    common: dict[str, Any]
+
+
+def open_stored(folder: Path, sizes: Mapping[str, int]) -> Stored:
+    """The checkpoint, as a run with these parallel `sizes` would have saved it. Its tensors stay on disk."""
+    contents = dcp.read_own(folder)
+    common = torch_dist.take_common(folder, contents.objects, allowed=())
+    saved = saved_args(common, None, Hints())
+    if all(saved.get(name, size) == size for name, size in sizes.items()):
+        return Stored(contents, common)
+
+    source = read(folder)
+    if source.optimizer_problem:
+        raise RunError(f"Its optimizer cannot change layout. {source.optimizer_problem} Resume with {source.layout}.")
+    layout = choose_layout(source, sizes[TP], sizes[PP], sizes[EP], sizes[ETP], None, None)
+    stacks, objects, common = torch_dist.entries(transform(source, layout, "torch_dist", drop_optimizer=False))
+    tensors = {key: each.whole() for key, each in stacks.items()}
+    return Stored(dcp.Contents(tensors, {key: partial(objects.get, key) for key in objects}, []), common)
+
+
+def restore(wanted: dict[str, Any], source: Stored) -> dict[str, Any]:
     """The saved values of the sharded state dictionary `wanted`, whose tensors are filled in place."""
-    stored = dcp.read_own(folder)
-    state = _built(take_common(folder, stored.objects, allowed=()))
+    stored = source.contents
+    state = _built(source.common)
     sharded, unsaved, factories = load_preprocess(wanted)
     sharded, _ = extract_sharded_base(sharded)
 
-    def read(entry: ShardedTensor | ShardedObject) -> Any:
+    def value_of(entry: ShardedTensor | ShardedObject) -> Any:
         if isinstance(entry, ShardedObject) and entry.unique_key in stored.objects:
             return _built(stored.objects[entry.unique_key]())
         if isinstance(entry, ShardedTensor) and entry.key in stored.tensors:
             return _fill(entry, stored.tensors[entry.key])
         raise RunError(f"It lacks {entry.key}.")
 
-    dict_list_map_inplace(read, sharded)
+    dict_list_map_inplace(value_of, sharded)
     merge(state, unsaved)
     merge(state, sharded)
     return apply_factory_merges(state, factories)

@@ -13,13 +13,15 @@ import torch
 from moekit.cli.train import corpus, launch, rank
 from moekit.cli.train.corpus import Corpus
 from moekit.cli.train.job import plan_job
-from moekit.cli.train.restore import restore
-from moekit.cli.train.resume import check_same_run
+from moekit.cli.train.restore import open_stored
+from moekit.cli.train.resume import check_same_run, resumed_settings
 from moekit.io.messages import RunError
 from moekit.io.run_folder import read_header, read_metrics, write_header
 from tests import released
-from tests.integration.forked import run_moekit
+from tests.integration.commands import SMALL
+from tests.integration.forked import output_of, run_moekit
 from tests.released.samples import RESUME, run_archive
+from tests.tensors import assert_near
 from tests.traps import TRAP_NAME, MakesFolder, trap_entry, trap_index
 
 CHECKPOINT = "run/checkpoints/iter_0000002"
@@ -31,6 +33,30 @@ def unpack(name, folder):
 
 def records(folder):
     return [(folder / name).read_bytes() for name in ("run.json", "metrics.jsonl")]
+
+
+def test_a_released_run_continues_on_one_rank_with_the_same_steps(tmp_path):
+    """The run has EP 2 on two ranks, and its folder has the steps that it makes in that layout."""
+    unpack(run_archive(), tmp_path)
+    status, _, err = run_moekit(*RESUME, "--ep=1", cwd=tmp_path)
+    assert (status, read_header(tmp_path / "run")["world_size"]) == (0, 1), err
+    expected = [json.loads(line) for line in (tmp_path / "resumed.jsonl").read_text().splitlines()]
+    for now, then in zip(read_metrics(tmp_path / "run"), expected, strict=True):
+        assert_near(now["loss"], then["loss"], what=f"step {then['step']}")
+
+
+@pytest.mark.slow
+def test_a_run_goes_through_other_layouts_with_the_unbroken_runs_losses(tmp_path):
+    """With no balance loss, which each rank takes over its own tokens. 258 rows need no padding at TP 2."""
+    (tmp_path / "a.txt").write_text("The quick brown fox jumps over the lazy dog. " * 40)
+    flags = [*SMALL, "--data", tmp_path / "a.txt", "--vocab-size=258", "--aux-loss=0", "--device=cpu", "--ep=1"]
+    output_of("train", *flags, "--nproc=2", "--steps=2", "--out", tmp_path / "same")
+    shutil.copytree(tmp_path / "same", tmp_path / "other")
+    for steps, layout in {4: ["--nproc=1"], 6: ["--tp=2", "--pp=2", "--nproc=4"]}.items():
+        output_of("train", "--resume", f"--steps={steps}", "--out", tmp_path / "same")
+        output_of("train", "--resume", f"--steps={steps}", "--out", tmp_path / "other", *layout)
+    for name in ("loss", "grad_norm"):
+        assert_near(*([step[name] for step in read_metrics(tmp_path / run)] for run in ("other", "same")), what=name)
 
 
 def test_a_pickle_in_a_shard_is_not_run_and_the_failed_resume_changes_nothing(tmp_path):
@@ -46,6 +72,30 @@ def test_a_pickle_in_a_shard_is_not_run_and_the_failed_resume_changes_nothing(tm
     assert records(tmp_path / "run") == before
 
 
+def test_a_size_that_is_given_now_outranks_the_runs_own(settings, tmp_path):
+    data = tokens_in(tmp_path / "a.bin", np.zeros(500, np.uint16))
+    started = settings(overrides=("expert-model-parallel-size=4", "hidden_dropout=0.1"), out=tmp_path)
+    write_header(tmp_path, plan_job(started, data).describe())
+
+    def resumed(**flags):
+        return plan_job(resumed_settings(settings(out=tmp_path, **flags), flags), data)
+
+    assert resumed().layout.ep == 4
+    assert (resumed(ep=1).layout.ep, resumed(ep=1).fields["hidden_dropout"]) == (1, 0.1)
+    assert resumed(overrides=("hidden_dropout=0.1", "expert_model_parallel_size=2")).layout.ep == 2
+    assert resumed(overrides=("ranks_per_node=2", "hidden_dropout=0.1"), ep=4).layout.ep == 4
+    with pytest.raises(RunError, match="was started with --set"):
+        resumed(overrides=("hidden_dropout=0.2",))
+
+
+def test_a_device_limit_keeps_its_ranks(settings, tmp_path):
+    data = tokens_in(tmp_path / "a.bin", np.zeros(500, np.uint16))
+    write_header(tmp_path, plan_job(settings(ep=4, limit_devices=2), data).describe())
+    check_same_run(tmp_path, plan_job(settings(ep=4, pp=3, limit_devices=2), data).describe())
+    with pytest.raises(RunError, match="so it needs --ep 4"):
+        check_same_run(tmp_path, plan_job(settings(ep=2, limit_devices=2), data).describe())
+
+
 def trap_common_state(folder, marker):
     """Where it is depends on Megatron's version."""
     if (folder / "common.pt").exists():
@@ -59,7 +109,7 @@ def test_no_other_pickle_of_a_checkpoint_is_run(tmp_path, spoil):
     unpack(run_archive(), tmp_path)
     spoil(tmp_path / CHECKPOINT, tmp_path / "ran")
     with pytest.raises(RunError, match=f"holds {TRAP_NAME}"):
-        restore({}, tmp_path / CHECKPOINT)
+        open_stored(tmp_path / CHECKPOINT, {})
     assert not (tmp_path / "ran").exists()
 
 
