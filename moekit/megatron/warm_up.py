@@ -9,6 +9,7 @@ from megatron.core.transformer import cuda_graphs
 from torch import Tensor
 
 from moekit.kernels import eager
+from moekit.router import quantile
 from moekit.router.recompute import backward_may_follow
 from moekit.router.router import Router
 
@@ -54,5 +55,6 @@ def _statistics(router: Router) -> list[Tensor]:
 
 def _loads(router: Router) -> list[Tensor]:
     """What the losses and the biases follow."""
-    for_bias: Any = [] if router.expert_bias is None else [router.local_tokens_per_expert]
-    return [router.router_parts.balancer.step_counts, *router.buffers(), *for_bias]
+    for_biases = (getattr(router, name, None) for name in ("local_tokens_per_expert", *quantile.RUNNING))
+    totals = [router.router_parts.balancer.step_counts, *router.buffers(), *for_biases]
+    return [each for each in totals if each is not None]

@@ -18,6 +18,8 @@ _FIXED = {
     **dict.fromkeys(("fp4", "fp8", "mtp_num_layers", "pipeline_model_parallel_layout"), None),
     "virtual_pipeline_model_parallel_size": None,
     "experimental_attention_variant": None,
+    "cuda_graph_impl": "none",
+    "moe_expert_rank_capacity_factor": None,  # this loop does not run a step again
     **dict.fromkeys(
         (
             "cpu_offloading",

@@ -19,10 +19,15 @@ from tests.ranks import device, run_on
 from tests.recorded_graphs import megatron_graphs
 from tests.tensors import assert_near, randn
 from tests.unit_tests.megatron.test_gpt import DEEPSEEK, FIELDS
+from tests.unit_tests.megatron.test_models import GLOBAL, HASH, MICRO, needs_new
 
 PARTIAL = ["moe_router", "moe_preprocess"]
 LATENT = {"moe_latent_size": 8, "add_bias_linear": True, "moe_shared_expert_intermediate_size": None}
 OVERLAPPED = {"moe_shared_expert_overlap": True}
+BY_QUANTILES = {"moe_router_enable_expert_bias": False, "moe_aux_loss_coeff": 0.0}
+# Stock's expert bias would count the filling.
+PADDED = {"moe_expert_capacity_factor": 1.0, "moe_pad_expert_input_to_capacity": True, "moe_router_bias_update_rate": 0}
+BIASES = ("expert_bias", "qb_beta")
 RECOMPUTE = {"recompute_granularity": "selective", "recompute_modules": ["moe"]}
 
 
@@ -60,8 +65,8 @@ def _trains_as_stock(ep, impl, scopes, fields, swap):
     for step, results in enumerate(actual):
         assert_near(results, eager.step(step), what=f"step {step}")
     assert slow_paths() == []
-    assert_near(*({name: each for name, each in gpt.named_buffers() if "expert_bias" in name} for gpt in (ours, stock)))
-    return {int(each["counts"].sum()) for each in statistics(ours)}
+    assert_near(*({name: each for name, each in gpt.named_buffers() if name.endswith(BIASES)} for gpt in (ours, stock)))
+    return {int(each.tokens_per_expert.sum()) + each.dropped for each in moekit.collect_stats(ours)}
 
 
 @pytest.mark.parametrize(
@@ -71,6 +76,11 @@ def _trains_as_stock(ep, impl, scopes, fields, swap):
         (2, "local", PARTIAL, OVERLAPPED, {}),
         (2, "local", PARTIAL, {}, {"max_rank_load": 1.0, "ranks_per_node": 1, "max_rows_per_pass": 9}),
         (2, "local", PARTIAL, RECOMPUTE, {}),
+        (2, "local", PARTIAL, PADDED, {}),
+        (2, "local", PARTIAL, {}, {"experts": "stock"}),
+        (2, "local", PARTIAL, {}, {"dispatcher": "stock"}),
+        pytest.param(2, "local", ["moe"], BY_QUANTILES | MICRO, {}, marks=needs_new),
+        pytest.param(2, "local", PARTIAL, BY_QUANTILES | GLOBAL, {}, marks=needs_new),
         (1, "local", ["moe"], {}, {}),
         (2, "local", ["moe"], {}, {}),
         (1, "full_iteration", [], {}, {}),
@@ -109,8 +119,8 @@ def capture_as_transformer_engine(layer, stack):
     stack.enter_context(patch.object(layer, "_get_te_cuda_graph_replay_args", arguments))
 
 
-def transformer_layer(config):
-    spec = swap_moe(stock_spec(config))
+def transformer_layer(config, **swap):
+    spec = swap_moe(stock_spec(config), **swap)
     kind = MoETransformerLayer if config.cuda_graph_impl == "local" else TransformerLayer
     layer = kind(config, spec.submodules).to(device())
     layer.is_first_layer = layer.is_last_layer = True
@@ -122,11 +132,16 @@ def transformer_layer(config):
 def step(layer, seed, padded):
     torch.manual_seed(10 * seed + dist.get_rank())
     x = randn(5, 2, 16, grad=True)
-    padding = {"padding_mask": randn(2, 5) > 0.5} if padded else {}
-    layer.mlp.router.expert_bias[:2] = 9 * (seed == 2)  # then every token goes to rank 0
-    y, _ = layer(x, attention_mask=None, **padding)
+    inputs = {"padding_mask": randn(2, 5) > 0.5} if padded else {}
+    if getattr(layer.mlp.router, "tid2eid", None) is None:
+        layer.mlp.router.expert_bias[:2] = 9 * (seed == 2)  # then every token goes to rank 0
+    else:
+        inputs["input_ids"] = torch.randint(HASH["hash_moe_vocab_size"], (2, 5)).to(device())
+    y, _ = layer(x, attention_mask=None, **inputs)
     y.backward(randn(*y.shape))
-    results = {"y": y.detach().clone(), "dx": x.grad, "load": layer.mlp.router.local_tokens_per_expert.clone()}
+    results = {"y": y.detach().clone(), "dx": x.grad}
+    if (load := layer.mlp.router.local_tokens_per_expert) is not None:
+        results["load"] = load.clone()
     for name, parameter in layer.named_parameters():
         results[name] = parameter.main_grad + (0 if parameter.grad is None else parameter.grad)
         parameter.main_grad.zero_()
@@ -134,14 +149,14 @@ def step(layer, seed, padded):
     return results | {name: sums for name, sums in sorted(pop_logged_losses(in_place=True).items()) if sums.any()}
 
 
-def _one_layer(ep, impl, scopes, fields):
+def _one_layer(ep, impl, scopes, fields, swap):
     start(ep)
     padded = IS_NEW or impl == "local"  # 0.16.1 gives Transformer Engine's graphs no mask
     eager = transformer_layer(make_config(ep, **FIELDS | DEEPSEEK | fields))
     for parameter in eager.mlp.parameters():
         parameter.data.add_(0.1)  # so that padding would show a bias
     with megatron_graphs(), ExitStack() as stack:
-        graphed = transformer_layer(graphed_config(ep, impl, scopes, **fields))
+        graphed = transformer_layer(graphed_config(ep, impl, scopes, **fields), **swap)
         graphed.load_state_dict(eager.state_dict())
         actual = [step(graphed, 0, padded)]
         if impl == "local":
@@ -158,6 +173,7 @@ def _one_layer(ep, impl, scopes, fields):
     ("ep", "impl", "scopes", "fields"),
     [
         (2, "local", PARTIAL, LATENT),
+        pytest.param(2, "local", PARTIAL, HASH | {"moe_aux_loss_coeff": [0.1, 0.2]}, marks=needs_new),
         (1, "transformer_engine", ["moe_router"], {}),
         (2, "transformer_engine", ["moe_router"], {"moe_latent_size": 8} | OVERLAPPED),
         (1, "transformer_engine", PARTIAL, OVERLAPPED),
@@ -168,7 +184,12 @@ def _one_layer(ep, impl, scopes, fields):
     ids=str,
 )
 def test_a_replayed_layer_with_padding_equals_an_eager_one(ep, impl, scopes, fields):
-    run_on(ep, _one_layer, ep, impl, scopes, fields)
+    run_on(ep, _one_layer, ep, impl, scopes, fields, {})
+
+
+@pytest.mark.parametrize("scopes", [["moe_router"], PARTIAL], ids=str)
+def test_transformer_engines_graphs_work_with_stocks_dispatcher(scopes):
+    run_on(2, _one_layer, 2, "transformer_engine", scopes, {}, {"dispatcher": "stock"})
 
 
 def _dispatchers():
