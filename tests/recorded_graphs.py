@@ -86,6 +86,8 @@ class RecordedGraph(TorchDispatchMode):
 
 
 def _needs_the_host(op, args):
+    if op is aten.index_put_.default and len(args[1]) == 1 and args[2].ndim == 0:  # torch makes it a `masked_fill_`
+        return False
     if op in (aten.index.Tensor, aten.index_put_.default, aten.index_put.default):
         return any(each is not None and each.dtype == torch.bool for each in args[1])
     if op is aten.lift_fresh.default:  # an upload
@@ -139,6 +141,9 @@ def _capture(graph, *args, **kwargs):
 class _Stream:
     def __init__(self, *args, **kwargs):
         pass
+
+    def record_event(self, *args):
+        return self
 
     def __getattr__(self, name):
         return lambda *args, **kwargs: None

@@ -20,6 +20,7 @@ from moekit.megatron.announcement import announce
 from moekit.megatron.budget import BudgetedDispatcher
 from moekit.megatron.building import build_experts, build_router, check_config, placement_of
 from moekit.megatron.experts import MegatronExperts
+from moekit.megatron.graph_repairs import repair_graphs
 from moekit.megatron.router import Router
 from moekit.megatron.router_slot import RouterSlot
 from moekit.megatron.stages import Stages, delayed_wgrad, sequence_first
@@ -65,6 +66,7 @@ class MoELayer(SharesGroups, Stages, stock.MoELayer):
         options = keeping_custom_parts(self.installed, submodules) if self.installed else as_ours(submodules, config)
         groups = pg_collection or get_default_pg_collection()
         check_config(config, groups)
+        repair_graphs(config)
         router = build_router(config, options, groups, is_mtp_layer, hash_moe_layer_threshold)
         experts = build_experts(config, options, groups, name)
         self._assemble(config, options, groups, router, experts, name)

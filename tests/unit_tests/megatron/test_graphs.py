@@ -1,4 +1,4 @@
-"""Megatron's own CUDA graph manager, layers and wrappers around moekit's layer. On a CPU the graphs are recorded ones."""
+"""Megatron's own graph manager, layers and wrappers around moekit's layer. On a CPU the graphs are recorded ones."""
 
 from contextlib import ExitStack
 from unittest.mock import patch
@@ -75,10 +75,10 @@ def _trains_as_stock(ep, impl, scopes, fields, swap):
         (1, "local", PARTIAL, {}, {}),
         (2, "local", PARTIAL, OVERLAPPED, {}),
         (2, "local", PARTIAL, {}, {"max_rank_load": 1.0, "ranks_per_node": 1, "max_rows_per_pass": 9}),
-        (2, "local", PARTIAL, RECOMPUTE, {}),
+        pytest.param(2, "local", PARTIAL, RECOMPUTE, {}, marks=needs_new),
         (2, "local", PARTIAL, PADDED, {}),
         (2, "local", PARTIAL, {}, {"experts": "stock"}),
-        (2, "local", PARTIAL, {}, {"dispatcher": "stock"}),
+        pytest.param(2, "local", PARTIAL, {}, {"dispatcher": "stock"}, marks=needs_new),  # 0.16.1 reads on the host
         pytest.param(2, "local", ["moe"], BY_QUANTILES | MICRO, {}, marks=needs_new),
         pytest.param(2, "local", PARTIAL, BY_QUANTILES | GLOBAL, {}, marks=needs_new),
         (1, "local", ["moe"], {}, {}),
@@ -187,7 +187,7 @@ def test_a_replayed_layer_with_padding_equals_an_eager_one(ep, impl, scopes, fie
     run_on(ep, _one_layer, ep, impl, scopes, fields, {})
 
 
-@pytest.mark.parametrize("scopes", [["moe_router"], PARTIAL], ids=str)
+@pytest.mark.parametrize("scopes", [["moe_router"], pytest.param(PARTIAL, marks=needs_new)], ids=str)
 def test_transformer_engines_graphs_work_with_stocks_dispatcher(scopes):
     run_on(2, _one_layer, 2, "transformer_engine", scopes, {}, {"dispatcher": "stock"})
 
@@ -201,13 +201,17 @@ def _dispatchers():
             swap_moe(stock_spec(config), **swap).submodules.mlp(config=config).token_dispatcher
         ).__name__
     config = graphed_config(2, "transformer_engine", ["moe"])
-    with pytest.raises(ValueError, match="scope moe needs moekit's dispatcher.* dispatcher='stock' was asked for"):
+    with pytest.raises(ValueError, match=r"scope moe needs moekit's dispatcher.* dispatcher='stock' was asked for"):
         swap_moe(stock_spec(config), dispatcher="stock").submodules.mlp(config=config)
     with pytest.raises(ValueError, match="max_rank_load plans each micro-batch on the host"):
         swap_moe(stock_spec(config), max_rank_load=1.1).submodules.mlp(config=config)
     config = graphed_config(2, "transformer_engine", PARTIAL, moe_latent_size=8, **OVERLAPPED)
     with pytest.raises(ValueError, match="Unset moe_shared_expert_overlap"):
         swap_moe(stock_spec(config)).submodules.mlp(config=config)
+    if not IS_NEW:
+        config = graphed_config(2, "local", PARTIAL, **RECOMPUTE)
+        with pytest.raises(ValueError, match="Take moe out of recompute_modules"):
+            swap_moe(stock_spec(config)).submodules.mlp(config=config)
     with pytest.raises(AssertionError, match="only supported with drop-padding"):  # Megatron's check is back
         make_config(2, cuda_graph_impl="local", **{SCOPES_FIELD: ["moe"]})
     return chosen

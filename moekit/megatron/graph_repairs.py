@@ -1,0 +1,44 @@
+"""Faults of megatron-core 0.16.1's `cuda_graph_impl="local"`, which 0.21 does not have."""
+
+import functools
+from typing import Any
+
+from megatron.core.transformer import TransformerConfig, cuda_graphs
+
+from moekit.megatron.compat import IS_NEW
+from moekit.megatron.graphs import scopes_of
+
+
+def repair_graphs(config: TransformerConfig) -> None:
+    if config.cuda_graph_impl == "local" and not IS_NEW:
+        _refuse_recompute(config)
+        _keep_input_buffers()
+        _return_a_lone_output_bare()
+
+
+def _refuse_recompute(config: TransformerConfig) -> None:
+    is_partial = {"moe_router", "moe_preprocess"} & set(scopes_of(config))
+    if is_partial and config.recompute_granularity == "selective" and "moe" in config.recompute_modules:
+        raise ValueError(
+            "With a local CUDA graph of the router, megatron-core 0.16.1 puts a recomputed MoE layer in eval mode, "
+            "which loses its balance losses. Take moe out of recompute_modules, or use megatron-core 0.21."
+        )
+
+
+def _keep_input_buffers() -> None:
+    """A graph's input buffer is given to later graphs though backward still needs it, so gradients are wrong."""
+    cuda_graphs.TensorReusePool.insert = lambda pool, tensor: None
+
+
+@functools.cache
+def _return_a_lone_output_bare() -> None:
+    """A replay wraps it in a tuple, so the layer after a partly graphed one fails."""
+    real_replay = cuda_graphs._CudaGraphRunner.replay_graph_capture
+
+    @functools.wraps(real_replay)
+    def replay(runner: Any, *args: Any, **kwargs: Any) -> Any:
+        outputs = real_replay(runner, *args, **kwargs)
+        is_part_of_layer = getattr(runner.base_module, "use_partial_cudagraphs", False)  # others expect the tuple
+        return outputs[0] if is_part_of_layer and len(outputs) == 1 else outputs
+
+    cuda_graphs._CudaGraphRunner.replay_graph_capture = replay
