@@ -8,16 +8,28 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import dist_checkpointing
 from megatron.core.activations import squared_relu
+from megatron.core.distributed import DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer.moe import moe_layer
 
 import moekit
-from moekit.megatron import merge_lora, swap_moe
+from moekit.megatron import Router, install, merge_lora, swap_moe
 from moekit.megatron.compat import IS_NEW
+from moekit.megatron.rehearsal import rehearsal
 from moekit.token_dispatcher.loans import Loans
 from tests.crossings import crossed, exhaustive
-from tests.megatron_setup import Training, build_gpt, build_layer, make_config, slow_paths, start, stock_spec
-from tests.ranks import device, run_on
+from tests.megatron_setup import (
+    SEQUENCE,
+    VOCAB,
+    Training,
+    build_gpt,
+    build_layer,
+    make_config,
+    slow_paths,
+    start,
+    stock_spec,
+)
+from tests.ranks import device, run_on, run_on_cpu
 from tests.tensors import assert_near, gradients, randn
 from tests.unit_tests.megatron.te_parts import latent_parts, single_grouped_spec
 from tests.unit_tests.megatron.test_gpt import _copies_made_in
@@ -36,6 +48,7 @@ CLAMPS = {"activation_func_tanh_clamp_scale": 0.7, "activation_func_tanh_clamp_s
 INTERLEAVED = {"moe_mlp_glu_interleave_size": 4}
 HASH = {"moe_num_hash_layers": 1, "hash_moe_vocab_size": 11, "moe_aux_loss_coeff": 0.5}
 BIASED = {"moe_router_score_function": "sqrtsoftplus", "moe_router_enable_expert_bias": True}
+NO_LOSS = {"moe_aux_loss_coeff": 0.0}
 MICRO = {"moe_router_load_balancing_type": "quantile_balancing", "moe_router_quantile_balancing_ema": 0.3}
 GLOBAL = {
     "moe_router_load_balancing_type": "quantile_balancing",
@@ -107,8 +120,8 @@ NEW_CASES = {
 }
 
 
-@pytest.mark.parametrize("ep", [1, 2])
 @pytest.mark.parametrize("name", [*CASES, *(pytest.param(name, marks=needs_new) for name in NEW_CASES)])
+@pytest.mark.parametrize("ep", [1, 2])  # the outer loop, since a new layout takes longer than a case
 def test_outputs_gradients_and_logs_match_stock(name, ep):
     run_on(2, _compare, ep, *(CASES | NEW_CASES)[name])
 
@@ -116,7 +129,7 @@ def test_outputs_gradients_and_logs_match_stock(name, ep):
 @needs_new
 @pytest.mark.parametrize(("backend", "routing"), crossed(["grouped_mm", "triton"], [HASH, MICRO]), ids=str)
 def test_the_other_back_ends_match_stock(backend, routing):
-    fields = LATENT | CLAMPS | INTERLEAVED | routing | {"moe_aux_loss_coeff": 0.0}
+    fields = LATENT | CLAMPS | INTERLEAVED | routing | NO_LOSS
     run_on(2, _compare, 2, fields, {"grouped": True, "backend": backend})
 
 
@@ -134,6 +147,35 @@ def _which_layers_hash():
 @needs_new
 def test_the_stack_decides_which_layers_hash():
     assert run_on(1, _which_layers_hash) == [[True, False, False, True]]
+
+
+def _hybrid_model(ep, layout, fields):
+    from megatron.core.models.hybrid.hybrid_layer_specs import hybrid_stack_spec  # which 0.16.1 lacks
+    from megatron.core.models.hybrid.hybrid_model import HybridModel
+
+    def build():
+        config = make_config(ep, num_layers=3, **BASE | HASH | fields | {"hash_moe_vocab_size": VOCAB})
+        return HybridModel(config, hybrid_stack_spec, VOCAB, SEQUENCE, hybrid_layer_pattern="*EE")
+
+    start(ep, **layout)
+    with rehearsal(lambda line: None):
+        with latent_parts():
+            stock = build()
+        with install():
+            ours = build()
+        ours.load_state_dict(stock.state_dict())
+        trainings = [Training(model) for model in (ours, stock)]
+        for step in range(3):
+            assert_near(trainings[0].step(step), trainings[1].step(step), what=f"step {step}")
+    return [module.tid2eid is not None for module in ours.modules() if isinstance(module, Router)]
+
+
+@needs_new
+@pytest.mark.parametrize(
+    ("ep", "layout", "fields"), [(2, {}, BIASED), exhaustive(1, {"tp": 2}, LATENT)], ids=["ep", "tensor parallel"]
+)
+def test_a_hybrid_model_with_a_hash_layer_trains_as_stocks(ep, layout, fields):
+    assert run_on_cpu(2, _hybrid_model, ep, layout, fields) == [[True, False]] * 2
 
 
 def _three_steps(ep, layout, fields, late, **swap):
@@ -160,19 +202,45 @@ OVERLAP = {"overlap_dispatch_backward_with_experts_wgrad": True}
 
 @needs_new
 @pytest.mark.parametrize(
-    ("ep", "layout", "fields", "late"),
+    ("ep", "layout", "fields", "late", "swap"),
     [
-        (1, {}, MICRO | {"moe_router_pre_softmax": True}, {}),
-        (2, {}, MICRO | RECOMPUTE, {}),
-        (1, {}, GLOBAL | RECOMPUTE, {}),
-        (2, {}, GLOBAL, {}),
-        (2, {}, LATENT, OVERLAP),
-        exhaustive(1, {"tp": 2}, LATENT | MICRO | {"moe_aux_loss_coeff": 0.0}, {}),
+        (1, {}, MICRO | {"moe_router_pre_softmax": True}, {}, {}),
+        (1, {}, GLOBAL | RECOMPUTE, {}, {}),
+        (2, {}, MICRO | RECOMPUTE, OVERLAP, {"dispatcher": "stock"}),
+        (2, {}, GLOBAL | LATENT | NO_LOSS, OVERLAP, {}),
+        exhaustive(1, {"tp": 2}, LATENT | MICRO | NO_LOSS, {}, {}),
     ],
-    ids=["micro", "micro, ep", "global", "global, ep", "latent and overlap", "tensor parallel"],
+    ids=["micro", "global", "micro and overlap on stock's dispatcher", "global, latent and overlap", "tensor parallel"],
 )
-def test_three_steps_of_training_match_stock(ep, layout, fields, late):
-    run_on(2, _three_steps, ep, layout, fields, late)
+def test_three_steps_of_training_match_stock(ep, layout, fields, late, swap):
+    run_on(2, _three_steps, ep, layout, fields, late, **swap)
+
+
+def _quantiles_in_the_core(ep, fields):
+    """The core has an update of its own, which a layer under Megatron never runs."""
+    start(ep)
+    config = make_config(ep, **BASE | fields)
+    stock = build_layer(stock_spec(config), config)
+    core = moekit.MoELayer(config, dist.group.WORLD if ep > 1 else None).to(device())
+    core.router.load_state_dict(stock.router.state_dict())
+    stock.ddp_config = DistributedDataParallelConfig()
+    stock.finish_grad_sync = lambda **_: None
+    torch.manual_seed(dist.get_rank())
+    for step in range(3):
+        for x in randn(2, 12, 2, 16):
+            core(x)
+            stock(x)
+        moekit.update_expert_bias(core)
+        finalize_model_grads([stock])
+        assert_near(core.router.state_dict(), stock.router.state_dict(), what=f"step {step}")
+    assert all(each.any() for each in core.router.buffers())
+
+
+@needs_new
+@pytest.mark.parametrize("fields", [MICRO, GLOBAL], ids=["micro", "global"])
+@pytest.mark.parametrize("ep", [1, 2])
+def test_the_core_layer_updates_its_quantiles_as_megatron_does(ep, fields):
+    run_on(2, _quantiles_in_the_core, ep, fields)
 
 
 @needs_new
@@ -233,7 +301,7 @@ def _through_a_checkpoint(folder, fields):
 
 @needs_new
 def test_a_checkpoint_has_stocks_entries_and_loads_into_another_layout(tmp_path):
-    fields = LATENT | HASH | MICRO | {"moe_aux_loss_coeff": 0.0}
+    fields = LATENT | HASH | MICRO | NO_LOSS
     assert run_on(2, _through_a_checkpoint, str(tmp_path), fields)[0] == {
         "mlp.router.weight": (8, 16),
         "mlp.router.tid2eid": (11, 2),

@@ -19,7 +19,7 @@ from moekit.kernels import op
 from moekit.kernels.cpu import experts as cpu
 from tests.crossings import exhaustive
 from tests.ranks import device, run_on
-from tests.tensors import assert_near, gradients, randn
+from tests.tensors import assert_near, gradients, poisoned_memory, randn
 from tests.unit_tests.moe.habits import make_layer, step, tokens
 
 LATENT = {"moe_latent_size": 6, "moe_use_norm_before_up_proj": True, "moe_shared_expert_intermediate_size": 5}
@@ -130,6 +130,29 @@ def _from_the_meta_device():
 @pytest.mark.parametrize("ep", [1, 2])
 def test_a_block_from_the_meta_device_starts_as_one_built_in_place(ep):
     run_on(ep, _from_the_meta_device)
+
+
+@pytest.mark.parametrize("scope", ["micro_batch", "global_batch"])
+def test_a_layer_from_the_meta_device_counts_from_zero(scope):
+    config = make_layer(
+        moe_router_load_balancing_type="quantile_balancing",
+        moe_router_quantile_balancing_estimation_scope=scope,
+        moe_router_score_function="sigmoid",
+        moe_aux_loss_coeff=0.0,
+    ).config
+    results = []
+    for is_late in (True, False):
+        torch.manual_seed(0)
+        layer = moekit.MoELayer(dataclasses.replace(config, init_model_with_meta_device=is_late))
+        if is_late:
+            with poisoned_memory():
+                layer.to_empty(device="cpu")
+            torch.manual_seed(0)
+            layer.reset_parameters()
+        layer.to(device())(tokens()).sum().backward()
+        moekit.update_expert_bias(layer)
+        results.append({"load": moekit.collect_stats(layer)[0].tokens_per_expert, **layer.router.state_dict()})
+    assert_near(*results)
 
 
 def offloading(*modules, min_size=0):
