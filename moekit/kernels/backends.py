@@ -40,7 +40,7 @@ def _obstacle_to_triton(call: Call) -> str | None:
     if call.x.dtype not in _GPU_DTYPES:
         return _lacks(call.x.dtype)
     if not call.activation.is_named:
-        return "has only the activations SiLU, GELU, quick GELU, ReLU and squared ReLU"
+        return "has only the activations SiLU, GELU, tanh GELU, quick GELU, ReLU and squared ReLU"
     return None
 
 

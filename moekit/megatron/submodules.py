@@ -84,7 +84,7 @@ class MoESubmodules:
         field = _first_set(config, FOR_STOCK_DISPATCHER)
         if not field and config.moe_token_dispatcher_type == "flex":
             field = "moe_token_dispatcher_type"
-        if (between := _first_set(config, _BETWEEN_STOCK_PARTS)) and self.why_stock_experts(config):
+        if not field and (between := _first_set(config, _BETWEEN_STOCK_PARTS)) and self.why_stock_experts(config):
             field = between
         if not field and graphs.captures_whole_layer(config) and self.why_stock_experts(config):
             field = "cuda_graph_impl"  # behind moekit's dispatcher, Megatron's experts need a host sync

@@ -15,9 +15,10 @@ from moekit.megatron.compat import IS_NEW
 from tests.megatron_setup import Training, build_gpt, make_config, start
 from tests.ranks import device, run_on
 from tests.tensors import assert_near
-from tests.unit_tests.megatron.test_gpt import FIELDS
-from tests.unit_tests.megatron.test_models import HASH, LATENT, MICRO
+from tests.unit_tests.megatron.test_gpt import BF16, DEEPSEEK, FIELDS
+from tests.unit_tests.megatron.test_models import HASH, LATENT, MICRO, NO_LOSS, needs_new
 from tests.unit_tests.megatron.test_specs import te_grouped_spec
+from tests.unit_tests.moe.test_models import offloading
 
 
 def manager_on_any_device(widths):
@@ -43,9 +44,7 @@ def _with_offloading(ep, modules, swap):
     start(ep)
     stock, ours = (build_gpt(make_config(ep, **FIELDS, num_layers=3), ours, **swap) for ours in (False, True))
     ours.load_state_dict(stock.state_dict())
-    vars(ours.config).update(
-        fine_grained_activation_offloading=True, offload_modules=modules, min_offloaded_tensor_size=1
-    )
+    vars(ours.config).update(offloading(*modules))
     trainings, widths = [Training(gpt) for gpt in (ours, stock)], []
     with manager_on_any_device(widths):
         for step in range(3):
@@ -64,6 +63,29 @@ def _with_offloading(ep, modules, swap):
 )
 def test_offloading_moves_the_input_or_z_and_changes_no_result(ep, modules, swap, widths):
     assert run_on(2, _with_offloading, ep, modules, swap) == [widths] * 2
+
+
+def _under_the_overlap_schedule():
+    results, widths = [], []
+    for overlaps in (False, True):
+        start(2)
+        fields = LATENT | FIELDS | DEEPSEEK | BF16 | {"overlap_moe_expert_parallel_comm": overlaps}
+        gpt = build_gpt(make_config(2, **fields), True)
+        if overlaps:  # only now, since the checks want Transformer Engine
+            vars(gpt.config).update(offloading("expert_fc1", "moe_act"), delay_wgrad_compute=True)
+        training = Training(gpt)
+        with manager_on_any_device(widths):
+            for _ in range(2):  # the manager plans in the first
+                training.backward(0)
+        results.append({name: each.main_grad for name, each in gpt.named_parameters()})
+    assert_near(*results, torch.bfloat16)
+    return set(widths)
+
+
+@needs_new
+@pytest.mark.exhaustive
+def test_latent_experts_offload_under_the_overlap_schedule_with_delayed_gradients():
+    assert run_on(2, _under_the_overlap_schedule) == [{6, 24}] * 2
 
 
 class LateLinear(GroupedLinear):
@@ -105,7 +127,7 @@ def _from_the_meta_device():
     assert_near(dict(ours.named_parameters()), dict(stock.named_parameters()))
     assert ours.router.weight.sequence_parallel is False
 
-    newer = LATENT | (HASH | MICRO | {"moe_aux_loss_coeff": 0.0} if IS_NEW else {})
+    newer = LATENT | (HASH | MICRO | NO_LOSS if IS_NEW else {})
     ours = build(swap_moe(spec), newer)
     arguments = {"input_ids": torch.arange(6, device=device()).view(2, 3)} if IS_NEW else {}
     y, _ = ours(torch.ones(3, 2, 16, device=device()), **arguments)

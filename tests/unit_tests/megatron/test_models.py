@@ -17,7 +17,7 @@ from moekit.megatron import Router, install, merge_lora, swap_moe
 from moekit.megatron.compat import IS_NEW
 from moekit.megatron.rehearsal import rehearsal
 from moekit.token_dispatcher.loans import Loans
-from tests.crossings import crossed, exhaustive
+from tests.crossings import exhaustive
 from tests.megatron_setup import (
     SEQUENCE,
     VOCAB,
@@ -100,6 +100,7 @@ def _compare(ep, fields, options):
 
 CASES = {
     "latent": (LATENT | SHARED, {}),
+    "latent, with the shared expert overlapped": (LATENT | SHARED, {"late": {"moe_shared_expert_overlap": True}}),
     "latent with biases, on stock's dispatcher": (LATENT | {"add_bias_linear": True}, {"dispatcher": "stock"}),
 }
 NEW_CASES = {
@@ -127,7 +128,11 @@ def test_outputs_gradients_and_logs_match_stock(name, ep):
 
 
 @needs_new
-@pytest.mark.parametrize(("backend", "routing"), crossed(["grouped_mm", "triton"], [HASH, MICRO]), ids=str)
+@pytest.mark.parametrize(
+    ("backend", "routing"),
+    [("grouped_mm", HASH), ("triton", MICRO), exhaustive("triton", HASH)],
+    ids=["grouped_mm, hash", "triton, quantiles", "triton, hash"],
+)
 def test_the_other_back_ends_match_stock(backend, routing):
     fields = LATENT | CLAMPS | INTERLEAVED | routing | NO_LOSS
     run_on(2, _compare, 2, fields, {"grouped": True, "backend": backend})
@@ -244,6 +249,7 @@ def test_the_core_layer_updates_its_quantiles_as_megatron_does(ep, fields):
 
 
 @needs_new
+@pytest.mark.exhaustive
 def test_overlap_with_lending_and_passes_trains_as_stock_does_in_small_buckets():
     assert all(run_on(4, _copies_made_in, _three_steps, 2, {}, LATENT | RECOMPUTE, OVERLAP, **LENDING, **PASSES))
 

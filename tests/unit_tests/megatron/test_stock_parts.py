@@ -48,6 +48,7 @@ def _line_with(fields):
                 ({"moe_paged_stash": True}, "because moe_paged_stash=True", "because moe_paged_stash=True"),
                 ({"moe_shortcut_connection": True}, "because moe_shortcut_connection=True", "moekit's"),
                 (RECIPE | OVERLAP, "because overlap_dispatch_backward_with_experts_wgrad=True", "quant_recipe"),
+                (RECIPE | OVERLAP | PADDED, "because moe_pad_experts_for_cuda_graph_inference=True", "quant_recipe"),
             )
         ),
     ],

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.distributed.fsdp import fully_shard
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
@@ -21,6 +22,7 @@ from tests.crossings import exhaustive
 from tests.ranks import device, run_on
 from tests.tensors import assert_near, gradients, poisoned_memory, randn
 from tests.unit_tests.moe.habits import make_layer, step, tokens
+from tests.unit_tests.moe.test_state import world_mesh
 
 LATENT = {"moe_latent_size": 6, "moe_use_norm_before_up_proj": True, "moe_shared_expert_intermediate_size": 5}
 CLAMPS = {"activation_func_tanh_clamp_scale": 0.7, "activation_func_tanh_clamp_scale_linear": 1.5}
@@ -232,11 +234,16 @@ def test_the_registered_op_carries_the_whole_activation():
     assert_near(step(compiled._orig_mod, compiled), step(layer))
 
 
-def test_the_tanh_gelu_of_a_converted_model_runs_on_triton():
-    function = plain_activation(torch.nn.GELU("tanh"))
-    x = tokens()
-    actual = make_layer(**PLAIN, activation_func=function, backend="triton")(x)
-    assert_near(actual, make_layer(**PLAIN, activation_func=torch.nn.GELU("tanh"), moe_grouped_gemm=False)(x))
+@pytest.mark.any_version
+def test_the_tanh_gelus_of_gpt2_and_bloom_run_on_triton():
+    from transformers.activations import NewGELUActivation
+    from transformers.models.bloom.modeling_bloom import BloomGelu
+
+    modules = [torch.nn.GELU("tanh"), NewGELUActivation(), BloomGelu()]
+    (function,) = set(map(plain_activation, modules))
+    actual = step(make_layer(**PLAIN, activation_func=function, backend="triton"))
+    for module in modules:
+        assert_near(actual, step(make_layer(**PLAIN, activation_func=module, moe_grouped_gemm=False)))
 
 
 def _on_two_ranks(fields):
@@ -286,6 +293,24 @@ def _order_of_backward(fields, recompute):
 def test_the_weights_gradients_are_computed_while_the_tokens_travel_back(recompute):
     assert run_on(2, _order_of_backward, {}, recompute)[0] == ["gradient", "start", "wait"]
     assert run_on(2, _order_of_backward, OVERLAP, recompute)[0] == ["start", "gradient", "wait"]
+
+
+def _overlap_under_fully_shard():
+    layer, plain = make_layer(**OVERLAP), make_layer()
+    actual = step(fully_shard(layer, mesh=world_mesh()))
+    expected = step(plain)
+    for name in gradients(plain):
+        dist.all_reduce(expected[name])
+        assert_near(actual[name].full_tensor(), expected[name] / 2, what=name)
+
+    layer = make_layer(**OVERLAP)
+    fully_shard(layer.experts, mesh=world_mesh())
+    with pytest.raises(ValueError, match="does not work with fully_shard on the experts themselves"):
+        layer(tokens())
+
+
+def test_overlap_works_in_a_sharded_layer_and_refuses_sharded_experts():
+    run_on(2, _overlap_under_fully_shard)
 
 
 def test_overlap_stays_within_autograd():

@@ -70,7 +70,11 @@ def _against_one_process(options, reentrant):
     return any(routes)
 
 
-@pytest.mark.parametrize(("way", "reentrant"), crossed(WAYS, [None, False, True]))
+# Under each kind of checkpoint only where ranks lend, since their backward passes then differ.
+@pytest.mark.parametrize(
+    ("way", "reentrant"),
+    [("passes", False), ("static", True), *crossed(["lending", "all that can"], [None, False, True])],
+)
 def test_latent_interleaved_experts_with_overlap_give_one_process_s_gradients(way, reentrant):
     lends = "max_rank_load" in WAYS[way]
     assert run_on(4, _against_one_process, WAYS[way], reentrant) == [True, True, lends, lends]
