@@ -45,7 +45,8 @@ def outside_transforms(*tensors: Tensor) -> Iterator[list[Tensor]]:
 
 
 def refuse_export(what: str) -> None:
-    if torch.compiler.is_exporting():
+    # torch 2.11's compiler answers True to the call, export or not. The flag behind it is right.
+    if torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True):
         raise NotImplementedError(f"torch.export cannot capture {what}. torch.compile can, with graph breaks.")
 
 
