@@ -18,12 +18,13 @@ from moekit.token_dispatcher.counts import CallForm, Counts, NeedsGrad, TokenCou
 from moekit.token_dispatcher.two_level import TwoLevelDispatcher
 
 _SAME_CALLS = "With static_dispatch, all ranks that share the experts must pass as many tokens, in the same dtype"
+_SAME_HEADERS = f"{_SAME_CALLS} and grad mode, and with the same config."
 
 
 class StaticDispatcher(AllToAllDispatcher):
     """The counts depend only on the form of a call, so the host reads them once for each form.
 
-    After that they still travel, and the device compares them with the first.
+    After that they still travel, and the device checks that the ranks agree.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -46,17 +47,18 @@ class StaticDispatcher(AllToAllDispatcher):
             return torch.compiler.disable(self.read)(tokens, routing, counts, sent)
         assert isinstance(counts, Tensor)
         form = CallForm.of(tokens, routing), len(tokens), tokens.device
+        table = counts.view(self.placement.num_ranks, -1)
         if known := self._known.get(form):
-            sent.add_rows(len(known.table) - 1, known.table)
-            torch._assert_async((counts.view_as(known.table) == known.table).all(), f"{_SAME_CALLS} and grad mode.")
+            sent.add_rows(len(table) - 1, table)
+            sizes_and_headers = table[:, :: table.shape[1] - 1]  # a header changes with the config's live options
+            torch._assert_async((sizes_and_headers == sizes_and_headers[:1]).all(), _SAME_HEADERS)
             return known
         if eager.is_capturing(tokens.device):
             raise RuntimeError("Before it is captured, a layer with static_dispatch needs one call of the same shape.")
-        table = counts.view(self.placement.num_ranks, -1)
         if len(set(sizes := table[:, 0].tolist())) > 1:
             raise ValueError(f"{_SAME_CALLS}, but they have {sizes}. Pad them, and pass a padding mask.")
         if len(set(table[:, -1].tolist())) > 1:  # not all ranks are here to be asked for the details
-            raise ValueError(f"{_SAME_CALLS} and grad mode, and with the same config. This rank has {form[0]}.")
+            raise ValueError(f"{_SAME_HEADERS} This rank has {form[0]}.")
         self.traffic.move_to(tokens.device)
         self._known[form] = super().read(tokens, routing, counts.clone(), sent)
         return self._known[form]

@@ -105,3 +105,18 @@ def _refusals():
 
 def test_ranks_with_different_token_counts_all_raise():
     run_on(4, _refusals)
+
+
+def _with_a_changed_option():
+    static, dynamic = (layer_with(static_dispatch=each) for each in (True, False))
+    for coefficient in (0.1, 0.2):
+        static.config.moe_aux_loss_coeff = dynamic.config.moe_aux_loss_coeff = coefficient
+        assert_near(step(static, *draw(0)), step(dynamic, *draw(0)))
+    if device().type == "cpu":  # on a GPU, a failed assertion ends the process
+        static.config.moe_aux_loss_coeff = 0.1 * dist.get_rank()
+        with pytest.raises(RuntimeError, match="same config"):
+            step(static, *draw(0))
+
+
+def test_an_option_may_change_between_calls_on_all_ranks_alike():
+    run_on(4, _with_a_changed_option)
