@@ -5,16 +5,32 @@ flags. If one is up, it lifts the bound and runs the step again, so that no step
 """
 
 import math
-from types import SimpleNamespace
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
+from moekit.megatron.graphs import captures_whole_layer
 from moekit.router.batch import Routing
 from moekit.token_dispatcher.base import Arrival, Dispatcher, LocalExperts, Received, Wrapper
 from moekit.token_dispatcher.counts import Counts
+
+
+class _Budget:
+    """Layers with the same factor share one, since the loop misses some: those in a hybrid model's MTP stack."""
+
+    def __init__(self, factor: float, top_k: int, device: int) -> None:
+        # The loop sets the factor here, and works out from the next two which factor would have been enough.
+        self.moe_expert_rank_capacity_factor: float | None = factor
+        self.router_topk = top_k
+        self._max_tokens_per_rank = 0
+        self.is_exceeded = torch.zeros(1, dtype=torch.bool, device=device)
+        self.most_routes = torch.zeros(1, dtype=torch.int64, device=device)
+
+
+_budgets: WeakValueDictionary[tuple, _Budget] = WeakValueDictionary()
 
 
 class BudgetedDispatcher(Wrapper[Any]):
@@ -26,16 +42,16 @@ class BudgetedDispatcher(Wrapper[Any]):
             raise ValueError(
                 f"moe_expert_rank_capacity_factor={config.moe_expert_rank_capacity_factor} must be above 0."
             )
+        if captures_whole_layer(config) and config.cuda_graph_impl != "full_iteration":
+            raise ValueError(
+                "moe_expert_rank_capacity_factor does not work in a CUDA graph of the whole layer, which would replay "
+                "the bound in a step that runs again. Unset it, or use cuda_graph_impl='full_iteration'."
+            )
         self.slices = slices
-        # The loop sets the factor here, and works out from the other two which factor would have been enough.
-        self._comm_manager = SimpleNamespace(
-            moe_expert_rank_capacity_factor=config.moe_expert_rank_capacity_factor,
-            router_topk=config.moe_router_topk,
-            _max_tokens_per_rank=0,
-        )
-        device = torch.cuda.current_device()
-        self._over_budget = torch.zeros(1, dtype=torch.bool, device=device)
-        self._most_routes = torch.zeros(1, dtype=torch.int64, device=device)
+        terms = config.moe_expert_rank_capacity_factor, config.moe_router_topk, torch.cuda.current_device()
+        self._comm_manager = _budgets.setdefault(terms, _Budget(*terms))
+        self._over_budget = self._comm_manager.is_exceeded
+        self._most_routes = self._comm_manager.most_routes
 
     def dispatch(
         self, tokens: Tensor, routing: Routing, experts: LocalExperts, counts: Counts | None = None

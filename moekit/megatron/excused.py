@@ -31,15 +31,34 @@ def excuse_configs(is_installed: Callable[[], bool]) -> None:
 
 
 def _hide(config: TransformerConfig) -> dict[str, Any]:
-    """The checks then see no factor, and a graph of the whole transformer layer, whose other demands are no fewer."""
+    """The checks then see no factor, and a graph of the whole transformer layer in place of the scope `moe`."""
+    scopes = graphs.scopes_of(config)
+    hides_scopes = config.num_moe_experts and "moe" in scopes and set(scopes) <= {"attn", "mamba", "mlp", "moe"}
+    if hides_scopes:
+        _check_scope_moe(config)
     hidden: dict[str, Any] = {}
     if graphs.rank_capacity_factor(config) is not None and not config.moe_paged_stash:
         hidden["moe_expert_rank_capacity_factor"] = config.moe_expert_rank_capacity_factor
         config.moe_expert_rank_capacity_factor = None
-    scopes = graphs.scopes_of(config)
-    if config.num_moe_experts and "moe" in scopes and set(scopes) <= {"attn", "mamba", "mlp", "moe"}:
+    if hides_scopes:
         kind = enums.CudaGraphModule if IS_NEW else enums.CudaGraphScope
         hidden[graphs.SCOPES_FIELD] = [kind[name] for name in scopes]
         config.cuda_graph_scope = None  # the field's older name
         setattr(config, graphs.SCOPES_FIELD, [])
+        if "attn" not in scopes and config.cuda_graph_impl != "none":  # only a graph of attention has to do without
+            hidden["attention_dropout"] = config.attention_dropout
+            config.attention_dropout = 0.0
     return hidden
+
+
+def _check_scope_moe(config: TransformerConfig) -> None:
+    """What Megatron refuses with that scope, and not with a graph of the whole transformer layer."""
+    refused = {
+        "overlap_moe_expert_parallel_comm": config.cuda_graph_impl == "transformer_engine",
+        "fine_grained_activation_offloading": IS_NEW and config.cuda_graph_impl != "none",
+    }
+    for field, is_refused in refused.items():
+        if is_refused and getattr(config, field):
+            raise ValueError(
+                f"A CUDA graph of the scope moe does not work with {field}. Capture moe_router and moe_preprocess."
+            )

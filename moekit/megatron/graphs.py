@@ -55,6 +55,12 @@ def signals_partial_capture(config: TransformerConfig) -> bool:
     return config.cuda_graph_impl == "transformer_engine" and "moe_router" in scopes_of(config)
 
 
+def frees_input_of_graphed_preprocess(config: TransformerConfig) -> bool:
+    """Megatron frees a recomputed norm's output, so a graph must not return that tensor. Stock's returns a copy."""
+    recomputes_norm = config.recompute_granularity == "selective" and "layernorm" in config.recompute_modules
+    return recomputes_norm and config.cuda_graph_impl != "none" and "moe_preprocess" in scopes_of(config)
+
+
 def rank_capacity_factor(config: TransformerConfig) -> float | None:
     return getattr(config, "moe_expert_rank_capacity_factor", None)
 
@@ -74,7 +80,12 @@ def _check_partial_capture(config: TransformerConfig) -> None:
 
 
 def check_stock_dispatcher(config: TransformerConfig, reason: str | None) -> None:
-    """Megatron's own check, from which `install` has excused the config."""
+    """Megatron's own checks, from which `install` has excused the config."""
+    if rank_capacity_factor(config) is not None and config.moe_flex_dispatcher_backend not in ("hybridep", "ncclep"):
+        raise ValueError(
+            "moe_expert_rank_capacity_factor needs moekit's dispatcher, HybridEP or NCCL EP. "
+            f"This layer keeps Megatron's dispatcher, because {reason}."
+        )
     if config.cuda_graph_impl != "none" and "moe" in scopes_of(config) and not config.moe_pad_expert_input_to_capacity:
         raise ValueError(
             "A CUDA graph of the scope moe needs moekit's dispatcher, or moe_pad_expert_input_to_capacity. "

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from moekit.megatron.compat import SCHEDULE_FREES_INPUTS, nvtx_is_on
 from moekit.megatron.experts import MegatronExperts
-from moekit.megatron.graphs import graphed_stage
+from moekit.megatron.graphs import frees_input_of_graphed_preprocess, graphed_stage
 from moekit.megatron.latent import projections_of
 from moekit.megatron.router_slot import RouterSlot
 from moekit.moe.layer import as_tokens
@@ -65,7 +65,8 @@ class Stages:
         counts = self.token_dispatcher.count(tokens, routing, self._local_experts())
         if padding is None:
             padding = tokens.new_zeros(len(tokens), dtype=torch.bool)
-        return self._expendable(tokens).view(hidden_states.shape), _Preprocessed(routing, padding, counts).as_tensor()
+        tokens = tokens.clone() if frees_input_of_graphed_preprocess(self.config) else self._expendable(tokens)
+        return tokens.view(hidden_states.shape), _Preprocessed(routing, padding, counts).as_tensor()
 
     @in_stage_range("dispatch")
     def dispatch(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,15 +3,19 @@
 from unittest.mock import patch
 
 import pytest
+from megatron.core.full_cuda_graph import FullCudaGraphWrapper
 from megatron.core.transformer import TransformerConfig
 
-from moekit.megatron import install
+from moekit.megatron import install, swap_moe
 from moekit.megatron.compat import IS_NEW
 from moekit.moe import experts
-from tests.megatron_setup import SEQUENCE, Training, build_gpt, make_config, start
+from tests.megatron_setup import SEQUENCE, Training, build_gpt, make_config, start, stock_spec
 from tests.ranks import run_on
+from tests.recorded_graphs import megatron_graphs
 from tests.tensors import assert_near
-from tests.unit_tests.megatron.test_gpt import FIELDS
+from tests.unit_tests.megatron.test_gpt import DEEPSEEK, FIELDS
+from tests.unit_tests.megatron.test_graphs import PARTIAL, graphed_config, replays_in
+from tests.unit_tests.megatron.test_models import needs_new
 
 ROUTES = 2 * SEQUENCE * 2  # of a rank's micro-batch
 
@@ -34,6 +38,7 @@ def _three_steps(ep, factor):
         return real_schedule(**arguments)
 
     bounded.schedule = PagedStashRunner(config, False, bounded.models, bounded.optimizer, schedule)
+    bounded.schedule.moe_layers.pop()  # as it misses the layers in a hybrid model's MTP stack
     sizes = set()
     for step in range(3):
         runs.append(0)
@@ -54,3 +59,49 @@ def test_buffers_are_bounded_and_no_step_that_counts_drops_a_route(ep, factor, r
         assert run_on(ep, _three_steps, ep, factor) == [([runs] * 3, sizes)] * ep
     else:
         assert not hasattr(TransformerConfig, "moe_expert_rank_capacity_factor")
+
+
+def _overflow_in_a_replayed_step():
+    from megatron.core.transformer.moe.paged_stash import PagedStashRunner
+
+    start(2)
+    fields = {"moe_router_bias_update_rate": 0}
+    stock = build_gpt(make_config(2, **FIELDS | DEEPSEEK | fields), ours=False)
+    with megatron_graphs():
+        config = graphed_config(2, "full_iteration", [], **fields, moe_expert_rank_capacity_factor=1.75)
+        ours = build_gpt(config, ours=True)
+        ours.load_state_dict(stock.state_dict())
+        bounded, plain = Training(ours), Training(stock)
+        schedule = FullCudaGraphWrapper(bounded.schedule, cuda_graph_warmup_steps=1)
+        bounded.schedule = PagedStashRunner(config, False, bounded.models, bounded.optimizer, schedule)
+        for step in range(4):
+            for gpt in (ours, stock):
+                gpt.decoder.layers[0].mlp.router.expert_bias[:2] = 9 * (step == 2)  # then rank 0 gets every route
+            actual = replays_in(bounded.step, step) if step else bounded.step(step)
+            assert_near(actual["grad_norm"], plain.step(step)["grad_norm"], what=f"step {step}")
+
+
+@needs_new
+def test_a_replayed_step_that_overflows_runs_again():
+    run_on(2, _overflow_in_a_replayed_step)
+
+
+def _refusals():
+    start(2)
+
+    def build(impl, scopes, **swap):
+        config = graphed_config(2, impl, scopes, moe_expert_rank_capacity_factor=1.5)
+        swap_moe(stock_spec(config), **swap).submodules.mlp(config=config)
+
+    for impl in ("local", "transformer_engine"):
+        build(impl, PARTIAL)
+        for scopes in (["moe"], []):
+            with pytest.raises(ValueError, match="would replay the bound"):
+                build(impl, scopes)
+    with pytest.raises(ValueError, match=r"capacity_factor needs moekit's dispatcher.* dispatcher='stock' was asked"):
+        build("none", [], dispatcher="stock")
+
+
+@needs_new
+def test_a_bound_that_could_not_be_kept_or_lifted_is_refused():
+    run_on(2, _refusals)

@@ -18,7 +18,7 @@ from tests.megatron_setup import SEQUENCE, Training, build_gpt, make_config, slo
 from tests.ranks import device, run_on
 from tests.recorded_graphs import megatron_graphs
 from tests.tensors import assert_near, randn
-from tests.unit_tests.megatron.test_gpt import DEEPSEEK, FIELDS
+from tests.unit_tests.megatron.test_gpt import BF16, DEEPSEEK, FIELDS
 from tests.unit_tests.megatron.test_models import GLOBAL, HASH, MICRO, needs_new
 
 PARTIAL = ["moe_router", "moe_preprocess"]
@@ -99,7 +99,11 @@ class _ForCapture(torch.nn.Module):
         self.layer = layer
 
     def forward(self, x, padding):
-        return self.layer._te_cuda_graph_capture(x, padding_mask=padding)
+        with ExitStack() as hooks:
+            if not torch.cuda.is_current_stream_capturing():  # Transformer Engine watches its warm-up in this way
+                for module in self.layer.modules():
+                    hooks.enter_context(module.register_forward_hook(lambda *_: None))
+            return self.layer._te_cuda_graph_capture(x, padding_mask=padding)
 
 
 def capture_as_transformer_engine(layer, stack):
@@ -192,6 +196,27 @@ def test_transformer_engines_graphs_work_with_stocks_dispatcher(scopes):
     run_on(2, _one_layer, 2, "transformer_engine", scopes, {}, {"dispatcher": "stock"})
 
 
+def _outputs_of_a_router_graph(impl):
+    start(1)
+    with megatron_graphs():
+        layer = transformer_layer(graphed_config(1, impl, PARTIAL, **RECOMPUTE | {"recompute_modules": ["layernorm"]}))
+        assert layer.recompute_pre_mlp_layernorm
+        x = randn(5, 2, 16, grad=True)
+        if impl == "local":
+            outputs = layer._forward_mlp_router(x)
+            layer.pre_mlp_norm_checkpoint.discard_output_and_register_recompute(x * 1)  # as the last graph does
+        else:
+            with patch.object(cuda_graphs, "_IS_GRAPH_CAPTURING", True):
+                outputs = layer._te_cuda_graph_capture(x)
+    return [each.untyped_storage().nbytes() > 0 for each in outputs]
+
+
+@needs_new  # 0.16.1 cannot recompute a norm without Transformer Engine
+@pytest.mark.parametrize("impl", ["local", "transformer_engine"])
+def test_a_recomputed_norm_frees_no_output_of_the_graph(impl):
+    assert run_on(1, _outputs_of_a_router_graph, impl) == [[True] * 4]
+
+
 def _dispatchers():
     start(2)
     chosen = {}
@@ -215,6 +240,24 @@ def _dispatchers():
     with pytest.raises(AssertionError, match="only supported with drop-padding"):  # Megatron's check is back
         make_config(2, cuda_graph_impl="local", **{SCOPES_FIELD: ["moe"]})
     return chosen
+
+
+def _checks_of_the_scope_moe():
+    start(2)
+    with pytest.raises(ValueError, match="scope moe does not work with overlap_moe_expert_parallel_comm"):
+        graphed_config(2, "transformer_engine", ["moe"], overlap_moe_expert_parallel_comm=True, **BF16)
+    if IS_NEW:
+        offloading = {"fine_grained_activation_offloading": True, "offload_modules": ["moe_act"]}
+        with pytest.raises(ValueError, match="scope moe does not work with fine_grained_activation_offloading"):
+            graphed_config(2, "transformer_engine", ["moe"], **offloading)
+    dropout = RECOMPUTE | {"recompute_modules": ["core_attn"], "attention_dropout": 0.1}
+    assert graphed_config(2, "transformer_engine", ["moe"], **dropout).attention_dropout == 0.1
+    with pytest.raises(AssertionError, match="attention dropout is not supported"):
+        graphed_config(2, "transformer_engine", ["attn", "moe"], **dropout)
+
+
+def test_the_scope_moe_is_excused_only_from_dropping_tokens():
+    run_on(2, _checks_of_the_scope_moe)
 
 
 def test_the_scope_chooses_the_dispatcher():
