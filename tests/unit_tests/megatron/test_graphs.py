@@ -18,7 +18,7 @@ from tests.megatron_setup import SEQUENCE, Training, build_gpt, make_config, slo
 from tests.ranks import device, run_on
 from tests.recorded_graphs import megatron_graphs
 from tests.tensors import assert_near, randn
-from tests.unit_tests.megatron.test_gpt import BF16, DEEPSEEK, FIELDS
+from tests.unit_tests.megatron.test_gpt import BF16, DEEPSEEK, FIELDS, SMALL_BUCKETS
 from tests.unit_tests.megatron.test_models import GLOBAL, HASH, MICRO, needs_new
 
 PARTIAL = ["moe_router", "moe_preprocess"]
@@ -91,6 +91,31 @@ def _trains_as_stock(ep, impl, scopes, fields, swap):
 def test_four_training_steps_match_eager_stock(ep, impl, scopes, fields, swap):
     counts = run_on(ep, _trains_as_stock, ep, impl, scopes, fields, swap)
     assert counts == [{4 * 2 * 2 * SEQUENCE * 2}] * ep  # each route once
+
+
+def _with_fused_accumulation(layout, scopes, options, swap):
+    start(2, **layout)
+    stock = build_gpt(make_config(2, **FIELDS | DEEPSEEK), ours=False)
+    with megatron_graphs():
+        ours = build_gpt(graphed_config(2, "local", scopes), True, MoETransformerLayer, **swap)
+        ours.load_state_dict(stock.state_dict())
+        graphed, eager = Training(ours, **options), Training(stock, **options)
+        ours.config.gradient_accumulation_fusion = True  # only now, since stock's linears would need Apex
+        actual = [graphed.step(0), *(replays_in(graphed.step, step) for step in (1, 2))]
+    for step, results in enumerate(actual):
+        assert_near(results, eager.step(step), what=f"step {step}")
+
+
+@pytest.mark.parametrize(
+    ("layout", "scopes", "options", "swap"),
+    [
+        ({"pp": 2}, PARTIAL, {}, {"max_rank_load": 1.0}),
+        ({}, ["moe"], SMALL_BUCKETS, {"backend": "grouped_mm"}),  # the cpu back end would read on the host
+    ],
+    ids=["pipeline", "two replicas"],
+)
+def test_replayed_gradients_reach_main_grad(layout, scopes, options, swap):
+    run_on(4, _with_fused_accumulation, layout, scopes, options, swap)
 
 
 class _ForCapture(torch.nn.Module):
