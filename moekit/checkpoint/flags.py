@@ -112,6 +112,8 @@ def _obstacles(args: Args) -> Iterator[str]:
     is_softmax = args.get("moe_router_score_function", "softmax") == "softmax"
     if args.get("moe_router_topk") == 1 and is_softmax and not args.get("moe_router_pre_softmax"):
         yield "Megatron refuses top-1 without --moe-router-pre-softmax, which would change the logits."
+    if args.get("mtp_num_layers") and args.get("ckpt_format") == "torch":
+        yield "MTP layers have megatron-core 0.21's names. For 0.16.1, which has others, convert --to torch_dist."
     if args.get("multi_latent_attention") and args["transformer_impl"] == "local":
         yield "Stock's local spec cannot build latent attention. It needs a core_attention of your own."
     if args.get("multi_latent_attention") and not args.get("q_lora_rank"):

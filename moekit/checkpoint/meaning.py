@@ -49,9 +49,13 @@ _OFF_IN_EXPERTS = (
     *("moe_router_topk_limited_devices", "moe_apply_probs_on_input", "moe_expert_capacity_factor", "moe_latent_size"),
     *("moe_num_hash_layers", "moe_shortcut_connection", "moe_router_force_load_balancing", "moe_router_force_biased"),
 )
-# These have been in Megatron for years, so a description without them is no whole one.
-_USUALLY_SAVED = ("use_rope_scaling", "rotary_percent", "window_size", "rope_type", "moe_router_score_function")
-_USUALLY_SAVED_FOR_YARN = ("mscale", "mscale_all_dim", "beta_fast", "beta_slow", "yarn_beta_fast", "yarn_beta_slow")
+_OF_PLAIN_YARN = {f"yarn_{name}": usual for name, usual in _YARN_RANGE.items()}
+_OF_PLAIN_YARN["yarn_correction_range_round_to_int"] = True
+SETTINGS = frozenset().union(
+    *(_OF_ALL, _OF_GROUPED_QUERIES, _OF_LATENT_ATTENTION, _OF_LLAMA3, _OF_YARN, _YARN_RANGE, _OF_PLAIN_YARN),
+    *(_OF_EXPERTS, _OFF_IN_ALL, _OFF_IN_EXPERTS, ("moe_router_pre_softmax", "window_attn_skip_freq")),
+)
+_BUILT_INTO_MEGATRON = ("low_freq_factor", "high_freq_factor", "old_context_len")  # only Bridge has had them as fields
 _NOT_NUMBERS = {
     *("normalization", "position_embedding_type", "softmax_type", "rope_type", "moe_router_score_function"),
     *("window_size", "moe_layer_freq"),
@@ -77,10 +81,8 @@ def missing(args: Args) -> list[str]:
 
 
 def assumed(args: Args) -> dict[str, Any]:
-    """The settings that `args` should have had, with the values that `meaning` gives them."""
-    relevant = _relevant(args)
-    expected = (*_USUALLY_SAVED, *_USUALLY_SAVED_FOR_YARN)
-    return {name: relevant[name] for name in expected if name in relevant and name not in args}
+    """The settings that `args` does not mention, with the values that `meaning` gives them."""
+    return {name: usual for name, usual in _relevant(args).items() if name not in (*args, *_BUILT_INTO_MEGATRON)}
 
 
 def meaning(args: Args) -> dict[str, Any]:
@@ -117,8 +119,7 @@ def _relevant(args: Args) -> dict[str, Any]:
         is_rescaled = args.get("rotary_scaling_factor") not in (None, 1) and args.get("mscale_all_dim")
         relevant |= _OF_YARN | _YARN_RANGE if is_rescaled or _has_yarn(args) else {}
     elif args.get("position_embedding_type") == "yarn":
-        relevant |= _OF_YARN | {f"yarn_{name}": usual for name, usual in _YARN_RANGE.items()}
-        relevant["yarn_correction_range_round_to_int"] = True
+        relevant |= _OF_YARN | _OF_PLAIN_YARN
     if args.get("num_experts"):
         relevant |= _OF_EXPERTS
         if args.get("moe_router_score_function") in (None, "softmax"):

@@ -1,6 +1,7 @@
 """run_config.yaml, in which Megatron-Bridge and newer Megatrons describe a run: reading it, and keeping it true."""
 
 import copy
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import yaml
 
 from moekit.checkpoint.folders import RUN_CONFIG
+from moekit.checkpoint.meaning import SETTINGS
 from moekit.io.messages import RunError
 from moekit.io.text_files import read_text
 
@@ -21,7 +23,7 @@ _ARGUMENTS = {
     "rope_scaling": "use_rope_scaling",
     "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",
 }
-# These outrank a field that has the argument's own name.
+# All attention but the latent kind reads these, and not the field that has the argument's own name.
 _OF_YARN = {f"yarn_{name}": name for name in ("rotary_scaling_factor", "mscale", "mscale_all_dim")}
 # What decides how the optimizer's state is laid out, by section and field.
 _OF_TRAINING = {
@@ -36,19 +38,12 @@ _OF_TRAINING = {
 _NEGATED = {"no_save_optim": "save_optim", "no_save_rng": "save_rng"}
 _LAYOUT = "pipeline_model_parallel_layout"
 _LAYOUT_LETTERS = {"embedding": "E", "decoder": "t", "mtp": "m", "loss": "L"}
-# The packages whose model classes compute just what their fields say. Others, such as Gemma's, add code of their own.
-_PLAIN_PROVIDERS = {
-    "gpt",
-    "gpt_provider",
-    "mla_provider",
-    "llama",
-    "mistral",
-    "qwen",
-    "deepseek",
-    "kimi",
-    "glm",
-    "gpt_oss",
-}
+# The code that computes just what the model's fields say. Other code, such as Gemma's or Llama 4's, adds its own.
+_PLAIN_LAYERS = ("megatron.core.", "transformer_engine.", "moekit.", "megatron.bridge.models.gpt_provider.")
+_PLAIN_MODELS = re.compile(
+    r"megatron\.(bridge|training)\.models\.(gpt|gpt_provider|mla_provider"
+    r"|(?P<family>llama|mistral|qwen|deepseek|kimi|gpt_oss)\.(?P=family)2?_provider|glm\.glm45_provider)\."
+)
 
 
 def read_run_config(folder: Path) -> dict[str, Any] | None:
@@ -77,7 +72,11 @@ def as_arguments(config: Mapping[str, Any] | None) -> dict[str, Any]:
     """The whole description, by the names of Megatron's arguments."""
     fields = model_fields(config)
     args = {_ARGUMENTS.get(name, name): value for name, value in fields.items() if _is_setting(name, value)}
-    args |= {ours: fields[theirs] for theirs, ours in _OF_YARN.items() if args.get(theirs) is not None}
+    for name in fields.keys() & SETTINGS.union(_ARGUMENTS, _OF_YARN):
+        if not _is_setting(name, fields[name]):  # so that it is refused, and not taken to be off
+            args[_ARGUMENTS.get(name, name)] = f"an object in {RUN_CONFIG}"
+    if not args.get("multi_latent_attention"):
+        args |= {ours: args[theirs] for theirs, ours in _OF_YARN.items() if theirs in args}
     for (section, name), argument in _OF_TRAINING.items():
         if name in (own := _section(config, section)) and _is_setting(name, own[name]):
             args[argument] = own[name]
@@ -133,16 +132,15 @@ def _activation(fields: Mapping[str, Any]) -> dict[str, bool]:
 
 
 def _own_code(model: Mapping[str, Any]) -> dict[str, str]:
-    """The model's class and the function that builds its layers, unless they are plain."""
-    targets = {
-        "model_provider": model.get("_target_"),
-        "spec": _section(model, "transformer_layer_spec").get("_target_"),
-    }
-    return {
-        name: target
-        for name, target in targets.items()
-        if isinstance(target, str) and target.partition(".models.")[2].partition(".")[0] not in _PLAIN_PROVIDERS
-    }
+    """The model's class and the code that builds its layers, unless they are plain."""
+    found = {}
+    if isinstance(target := model.get("_target_"), str) and not _PLAIN_MODELS.match(target):
+        found["model_provider"] = target
+    spec = model.get("transformer_layer_spec")
+    for target in (spec, *(section.get("_target_") for section in _sections(spec))):  # a ModuleSpec names its parts
+        if isinstance(target, str) and not target.startswith(_PLAIN_LAYERS):
+            found["spec"] = target
+    return found
 
 
 def _layout_text(stages: list) -> str:

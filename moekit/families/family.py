@@ -8,6 +8,7 @@ from moekit.families.fields import Fields
 from moekit.families.settings.setting import Args, Setting
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")  # of every dense MLP
+_REQUIRED_OF_ALL: dict[str, tuple[Any, ...]] = {"is_causal": (True,)}  # transformers reads it for any model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +68,7 @@ class Family:
     def to_args(self, config: Mapping[str, Any], label: object) -> dict[str, Any]:
         """Megatron's arguments for the model of a config.json. What Megatron cannot express is refused."""
         fields = Fields({**self.defaults, **config}, label)
-        for name, allowed in self.requires.items():
+        for name, allowed in (_REQUIRED_OF_ALL | dict(self.requires)).items():
             fields.require(name, allowed)
         args = dict(self.constants)
         for setting in self.settings:

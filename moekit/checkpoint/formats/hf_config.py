@@ -17,6 +17,7 @@ class Config(NamedTuple):
     family: Family
     fields: dict[str, Any]  # of config.json
     args: dict[str, Any]  # Megatron's, for the same model
+    is_original: bool = False  # whether a Megatron model still is what the config.json that it came from describes
 
 
 def read_config(fields: Mapping[str, Any], label: object) -> Config:
@@ -50,7 +51,7 @@ def _as_before(original: Config, args: Args) -> Config | None:
     if differences(meaning(args), meaning(before)):
         return None
     fields = {name: value for name, value in original.fields.items() if name != "quantization_config"}
-    return Config(original.family, fields | changed, before)
+    return Config(original.family, fields | changed, before, is_original=True)
 
 
 def _of_first_family(args: Args) -> Config:

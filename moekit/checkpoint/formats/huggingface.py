@@ -92,7 +92,7 @@ def outputs(checkpoint: Checkpoint, stack_experts: bool, max_shard_bytes: int) -
     fields = config.fields if path and config.fields.keys() & {"dtype", "torch_dtype"} else _typed(config, weights)
 
     notes += caveats(config.args)
-    if not path and (guesses := assumed(args)):
+    if not config.is_original and (guesses := assumed(args)):
         taken = ", ".join(f"{name}={value}" for name, value in guesses.items())
         notes.append(f"The checkpoint does not say, so Megatron's defaults are taken: {taken}. --arg gives others.")
     if not kept:

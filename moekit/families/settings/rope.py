@@ -12,6 +12,7 @@ from moekit.families.settings.setting import Args, Setting
 # Megatron's rescaling has these built in.
 _LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
 _PARTIAL = "partial_rotary_factor"
+_ORIGINAL = "original_max_position_embeddings"
 
 
 def _read(fields: Fields) -> dict[str, Any]:
@@ -81,7 +82,10 @@ def _parameters(fields: Fields, kinds: tuple[str, ...]) -> Fields:
         raise fields.wrong_kind(name, "an object")
     outside = {each: fields.get(each) for each in ("rope_theta", _PARTIAL)}
     usual = {"rope_type": given.get("type", "default"), "truncate": True}
-    rope = Fields(usual | outside | given, f"{name} of {fields.label}")
+    usual[_ORIGINAL] = fields.get("max_position_embeddings")
+    # transformers lets this one field outrank its namesake among the parameters.
+    original = {_ORIGINAL: fields[_ORIGINAL]} if _ORIGINAL in fields else {}
+    rope = Fields(usual | outside | given | original, f"{name} of {fields.label}")
     if rope["rope_type"] not in kinds:
         raise rope.refusal("rope_type", f"for this family Megatron has only {', '.join(kinds)}")
     return rope
@@ -100,7 +104,7 @@ def _read_yarn(rope: Fields, prefix: str) -> dict[str, Any]:
         raise rope.refusal("mscale", "transformers and Megatron agree only if both it and mscale_all_dim are set")
     return {
         "rotary_scaling_factor": rope.number("factor"),
-        f"{prefix}original_max_position_embeddings": rope.count("original_max_position_embeddings"),
+        f"{prefix}{_ORIGINAL}": rope.count(_ORIGINAL),
         f"{prefix}beta_fast": rope.rate("beta_fast") or 32,
         f"{prefix}beta_slow": rope.rate("beta_slow") or 1,
         "mscale": scale or 1.0,
@@ -110,9 +114,7 @@ def _read_yarn(rope: Fields, prefix: str) -> dict[str, Any]:
 
 def _write_yarn(args: Args, prefix: str) -> dict[str, Any]:
     scaling = {"rope_type": "yarn", "factor": args["rotary_scaling_factor"]}
-    scaling |= {
-        name: args.get(prefix + name) for name in ("original_max_position_embeddings", "beta_fast", "beta_slow")
-    }
+    scaling |= {name: args.get(prefix + name) for name in (_ORIGINAL, "beta_fast", "beta_slow")}
     if args["mscale_all_dim"]:
         scaling |= {name: args[name] for name in ("mscale", "mscale_all_dim")}
     return scaling

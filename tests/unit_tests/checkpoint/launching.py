@@ -3,20 +3,15 @@
 These functions run on ranks. Only megatron-core 0.21 ships those three.
 """
 
-import argparse
-import copy
-import functools
-import os
 import re
 import shlex
-import sys
 from contextlib import ExitStack
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from megatron.core import num_microbatches_calculator, parallel_state
+from megatron.core import parallel_state
 from megatron.core.models import backends
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import multi_latent_attention
@@ -26,7 +21,7 @@ import moekit.megatron
 from moekit.megatron.host import applied
 from moekit.megatron.stand_ins import NormedLinear, stand_ins
 from tests.megatron_setup import start
-from tests.unit_tests.checkpoint.megatron_runs import exit_on_any
+from tests.unit_tests.checkpoint.megatron_runs import exit_on_any, parse_flags, set_up_job
 
 # What any job adds, and what a machine without a GPU or a compiler does.
 _JOB = """
@@ -63,43 +58,30 @@ def launch(folder, notes, tokens):
         return results
 
 
-@functools.cache
-def _parser():
-    from megatron.training.arguments import add_megatron_arguments
-
-    return add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))
+def configured_for_transformer_engine(folder, notes):
+    """As far as a model with Transformer Engine's grouped experts gets without it. Returns some of its config."""
+    args = _parsed(folder, notes)
+    with applied(stand_ins()), mock.patch.object(torch.cuda, "get_device_capability", return_value=(9, 0)):
+        config = _configured(args).transformer
+    return config.transformer_impl, config.moe_grouped_gemm, config.params_dtype
 
 
 def _parsed(folder, notes):
-    from megatron.training import arguments
-
     flags = notes[-1].partition("Run Megatron with ")[2]
     if "--transformer-impl local" not in flags:
         flags += f" {_WITHOUT_TRANSFORMER_ENGINE}"
     paths = ["--load", str(folder), "--tokenizer-model", str(folder.with_name("tokenizer"))]
     paths += ["--save", str(folder.with_name("saved"))]
-    os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()), CUDA_DEVICE_MAX_CONNECTIONS="1")
-    parser = _parser()
-    with (
-        mock.patch.object(sys, "argv", ["pretrain_gpt.py", *shlex.split(flags), *_JOB.split(), *paths]),
-        mock.patch.object(arguments, "add_megatron_arguments", return_value=parser),  # which is slow to build
-    ):
-        args = copy.deepcopy(arguments.parse_args())
+    args = parse_flags([*shlex.split(flags), *_JOB.split(), *paths])
     for name, value in re.findall(r"args\.(\w+) = ([\d.]+)", " ".join(notes)):
         setattr(args, name, float(value))
     return args
 
 
 def _configured(args):
-    from megatron.training import argument_utils, arguments, checkpointing, global_vars
+    from megatron.training import global_vars
 
-    global_vars.destroy_global_vars()
-    num_microbatches_calculator.destroy_num_microbatches_calculator()
-    checkpointing._CHECKPOINT_VERSION = None
-    with mock.patch.object(arguments, "get_device_arch_version", return_value=9):  # it asks only to choose a warning
-        arguments.validate_args(args, {})
-    container = argument_utils.pretrain_cfg_container_from_args(args, argument_utils.gpt_config_from_args(args))
-    global_vars.set_global_variables(args, container)
+    container = set_up_job(args)
     assert global_vars.get_tokenizer().vocab_size < args.vocab_size
     start(
         ep=args.expert_model_parallel_size,

@@ -10,7 +10,7 @@ import functools
 import importlib.util
 import os
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
@@ -100,6 +100,8 @@ def logits(folder, given, tokens, ours):
     run = _Run(given | {"load": str(folder), "perform_initialization": False}, seed=2, ours=ours, trains=False)
     run.load()
     gpt, tokens = run.models[0].eval(), tokens.to(device())
+    gpt.mtp_process = False  # its layers have loaded, but megatron-core 0.16.1 runs them only for a loss
+    gpt.config.mtp_num_layers = None
     positions = torch.arange(tokens.shape[1], device=device()).expand_as(tokens)
     return gpt(tokens, positions, None, runtime_gather_output=True).float().cpu()
 
@@ -259,26 +261,48 @@ def _hybrid(args, config, vp_stage, ours):
 
 
 @functools.cache
-def _parsed_flags():
+def _parser():
+    """It is slow to build."""
+    from megatron.training.arguments import add_megatron_arguments
+
+    return add_megatron_arguments(ArgumentParser(allow_abbrev=False))
+
+
+def parse_flags(flags):
     from megatron.training import arguments
 
     os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()), CUDA_DEVICE_MAX_CONNECTIONS="1")
-    with mock.patch.object(sys, "argv", ["pretrain_gpt.py", *_FLAGS.split()]):
-        return arguments.parse_args()
+    parser = _parser()
+    with (
+        mock.patch.object(sys, "argv", ["pretrain_gpt.py", *flags]),
+        mock.patch.object(arguments, "add_megatron_arguments", return_value=parser),
+    ):
+        return copy.deepcopy(arguments.parse_args())
 
 
-def _configure_training(given):
+def set_up_job(args):
+    """What Megatron's scripts do between parsing and building. Returns the job's whole configuration."""
     from megatron.training import argument_utils, arguments, checkpointing, global_vars
 
     global_vars.destroy_global_vars()
     num_microbatches_calculator.destroy_num_microbatches_calculator()
     checkpointing._CHECKPOINT_VERSION = None
-    args = copy.deepcopy(_parsed_flags())
-    vars(args).update(given, num_virtual_stages_per_pipeline_rank=None if given.get(LAYOUT) else given.get(VIRTUAL))
-    with mock.patch.object(arguments, "get_device_arch_version", return_value=9):  # it asks only to choose a warning
+    with (
+        mock.patch.object(arguments, "get_device_arch_version", return_value=9),  # it asks only to choose a warning
+        mock.patch.object(arguments, "_print_args"),
+    ):
         arguments.validate_args(args, {})
     container = argument_utils.pretrain_cfg_container_from_args(args, argument_utils.gpt_config_from_args(args))
     global_vars.set_global_variables(args, container)
+    return container
+
+
+def _configure_training(given):
+    from megatron.training import arguments
+
+    args = parse_flags(_FLAGS.split())
+    vars(args).update(given, num_virtual_stages_per_pipeline_rank=None if given.get(LAYOUT) else given.get(VIRTUAL))
+    container = set_up_job(args)
     args.padded_vocab_size = container.tokenizer.padded_vocab_size
     return args, arguments.core_transformer_config_from_args(args)
 

@@ -64,6 +64,7 @@ def test_the_oldest_megatron_gives_the_same_logits(tmp_path, name):
     [
         ("Mixtral", ["router_aux_loss_coef=0.02 becomes", "--moe-aux-loss-coeff 0.02 ", "--padded-vocab-size 48 "]),
         ("DeepSeek-V3", ["only the expert bias will balance", "--transformer-impl transformer_engine", "not run"]),
+        ("GLM-4.5", ["For 0.16.1, which has others, convert --to torch_dist"]),
         ("Kimi-K2", ["set args.beta_fast = 1.0", "seq_aux_loss --moe-aux-loss-coeff 0.001 "]),
         ("Moonlight", ["epsilon of 1e-05 in Megatron", "0.21 adds a norm to linear_q_proj"]),
     ],
@@ -97,6 +98,32 @@ def test_mtp_layers_may_be_absent_or_unwanted_and_their_copies_must_agree(tmp_pa
     assert "to the head, but they differ" in refusal("convert", source, tmp_path / "out", "--to", "torch")
 
 
+@any_version
+@pytest.mark.parametrize(
+    "fields",
+    [{"original_max_position_embeddings": 16}, {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}],
+    ids=["outside the parameters too", "nowhere"],
+)
+def test_yarns_original_length_is_the_one_that_transformers_takes(tmp_path, fields):
+    source = released.save(tmp_path / "hf", "Qwen3 with YaRN", **fields)
+    expected = released.load(source).config.rope_parameters["original_max_position_embeddings"]
+    assert checkpoint.read(source).args["yarn_original_max_position_embeddings"] == expected != 64
+
+
+@any_version
+def test_every_default_that_is_taken_is_named(tmp_path):
+    """The checkpoint has lost three of its settings, so the config.json that it keeps no longer describes it."""
+    checkpoint.convert(released.save(tmp_path / "hf", "DeepSeek-V3"), tmp_path / "megatron", "torch_dist")
+    assert "defaults" not in notes(checkpoint.convert(tmp_path / "megatron", tmp_path / "out", "hf", dry_run=True))
+    lost = {"moe_router_topk_scaling_factor": 1.0, "moe_router_num_groups": None, "moe_router_group_topk": None}
+    common = torch.load(path := tmp_path / "megatron/release/common.pt", weights_only=False)
+    for name in lost:
+        delattr(common["args"], name)
+    torch.save(common, path)
+    said = notes(checkpoint.convert(tmp_path / "megatron", tmp_path / "out", "hf", dry_run=True))
+    assert [name for name, value in lost.items() if f"{name}={value}" not in said] == []
+
+
 _YARN = CONFIGS["DeepSeek-V3"]["rope_scaling"]
 
 
@@ -111,6 +138,7 @@ _YARN = CONFIGS["DeepSeek-V3"]["rope_scaling"]
         ("DeepSeek-V3", {"rope_scaling": _YARN | {"mscale": None}}, "only if both it and mscale_all_dim are set"),
         ("DeepSeek-V3", {"rope_scaling": _YARN | {"attention_factor": 2}}, "attention_factor 2"),
         ("GLM-4.5", {"rope_scaling": _YARN}, 'rope_type "yarn", but for this family'),
+        ("GLM-4.5", {"is_causal": False}, "is_causal false, but only true"),
         ("GLM-4.5", {"first_k_dense_replace": 2}, "leaves no layer with experts"),
         ("GLM-4.5", {"auto_map": {"AutoModel": "own.Model"}}, "has auto_map"),
         ("gpt-oss", {"swiglu_alpha": 1.0}, "only 1.702 is converted"),

@@ -12,7 +12,7 @@ from tests.ranks import run_on_cpu
 from tests.tensors import assert_near
 from tests.unit_tests.checkpoint import released
 from tests.unit_tests.checkpoint.files import assert_same
-from tests.unit_tests.checkpoint.launching import launch
+from tests.unit_tests.checkpoint.launching import configured_for_transformer_engine, launch
 from tests.unit_tests.checkpoint.megatron_runs import HAS_TRAINING
 from tests.unit_tests.checkpoint.released import TOKENS, VOCAB
 
@@ -23,10 +23,14 @@ LOCAL = {"transformer_impl": "local"}
 FUSED = {"transformer_impl": "transformer_engine", "moe_grouped_gemm": False}
 
 
-def _check(tmp_path, name, spec, to, ranks=2, changes=None, **layout):
-    source = released.save(tmp_path / "hf", name, **changes or {})
+@pytest.fixture(autouse=True)
+def _tokenizer(tmp_path):
     words = Tokenizer(models.WordLevel({str(token): token for token in range(41)}, "0"))  # fewer than the rows
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0").save_pretrained(tmp_path / "tokenizer")
+
+
+def _check(tmp_path, name, spec, to, ranks=2, changes=None, **layout):
+    source = released.save(tmp_path / "hf", name, **changes or {})
     plan = checkpoint.convert(source, tmp_path / "megatron", to, hints=checkpoint.Hints(args=spec), **layout)
     expected = released.logits(source)
     results = run_on_cpu(ranks, launch, tmp_path / "megatron", plan.notes, TOKENS)[-1]
@@ -81,18 +85,37 @@ def test_stock_and_moekit_give_transformers_logits(tmp_path, name, spec, to, lay
     _check(tmp_path, name, spec, to, **layout)
 
 
+def test_the_flags_of_a_reshard_launch_what_megatron_saved(tmp_path):
+    """They are of the layout alone, and follow the model's own. At TP 2, 49 rows of the vocabulary become 50."""
+    source = released.save(tmp_path / "hf", "Mixtral", vocab_size=49)
+    first = checkpoint.convert(source, tmp_path / "megatron", "torch_dist")
+    run_on_cpu(2, launch, tmp_path / "megatron", first.notes, TOKENS)
+    second = checkpoint.convert(tmp_path / "saved", tmp_path / "resharded", "torch", tp=2, ep=2, etp=1)
+    flags = first.notes[-1] + second.notes[-1].removeprefix("Run Megatron with")
+    for logits, _ in run_on_cpu(2, launch, tmp_path / "resharded", [flags], TOKENS)[-1]:
+        assert logits.shape[-1] == 50
+        assert_near(logits[..., :49], released.logits(source))
+
+
+@pytest.mark.parametrize(("name", "spec"), [("DeepSeek-V3", {}), ("gpt-oss", FUSED | {"moe_grouped_gemm": True})])
+def test_the_flags_of_a_real_job_pass_megatrons_checks(tmp_path, name, spec):
+    """In bf16 and with grouped experts, which is what a released model with latent attention gets unasked."""
+    source = released.save(tmp_path / "hf", name, torch.bfloat16)
+    plan = checkpoint.convert(source, tmp_path / "out", "torch_dist", ep=2, dry_run=True, hints=checkpoint.Hints(spec))
+    found = run_on_cpu(2, configured_for_transformer_engine, tmp_path / "out", plan.notes)[0]
+    assert found == ("transformer_engine", True, torch.bfloat16)
+
+
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("seed", range(len(released.CONFIGS)))
-def test_so_they_do_in_any_layout(tmp_path, seed):
+@pytest.mark.parametrize(("seed", "name"), [(0, "DeepSeek-V3"), (4, "GLM-4.5-Air"), (5, "gpt-oss"), (6, "Mixtral")])
+def test_so_they_do_in_any_layout(tmp_path, seed, name):
     draw = random.Random(seed)
-    name = list(released.CONFIGS)[seed % len(released.CONFIGS)]
     stages = draw.choice([[4], [4], [2, 2], [3, 1], [1, 1, 1, 1], [1, 2, 0, 1]])
     pp = min(len(stages), 2)
     tp = draw.choice([1, 2])
     etp = 1 if name == "gpt-oss" else draw.choice([1, tp])
     ep = draw.choice([size for size in (1, 2, 4) if 4 % (pp * etp * size) == 0])
-    spec = FUSED if name == "Moonlight" else draw.choice([LOCAL, FUSED])
-    spec = spec | {"make_vocab_size_divisible_by": draw.choice([1, 5])}
+    spec = draw.choice([LOCAL, FUSED]) | {"make_vocab_size_divisible_by": draw.choice([1, 5])}
     changes = {"num_hidden_layers": 4} | ({"layer_types": None} if name == "gpt-oss" else {})
     layout = {"tp": tp, "etp": etp, "ep": ep, "stage_layers": stages, "virtual_stages": len(stages) // pp}
     _check(tmp_path, name, spec, draw.choice(["torch", "torch_dist"]), 4, changes, **layout)

@@ -62,3 +62,19 @@ def test_weights_are_dequantised_with_a_note(tmp_path, quantise):
 def test_values_are_never_taken_without_their_scales(tmp_path, refusal, settings, message):
     _as_fp8(tmp_path / "hf", quantization_config=settings)
     assert message in refusal("inspect", tmp_path / "hf")
+
+
+def test_damaged_scales_are_refused(tmp_path, refusal):
+    _as_mxfp4(folder := tmp_path / "hf")
+    whole = released.weights(folder)
+    key = "model.layers.1.mlp.experts.down_proj_scales"
+    scales = whole.pop(key)
+    for tensors, message in [
+        (whole, "down_proj_blocks is quantised, but lacks its scales"),
+        (whole | {key: scales.mT.contiguous()}, "MXFP4 has 16 bytes for each byte of scale"),
+        (whole | {key: scales.float()}, "scales of torch.float32"),
+    ]:
+        released.rewrite(folder, tensors, released.config(folder))
+        assert message in refusal("convert", folder, tmp_path / "out", "--to", "torch")
+    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-1])
+    assert "is truncated" in refusal("convert", folder, tmp_path / "out", "--to", "torch")

@@ -33,6 +33,7 @@ OLDER_LLAMA = LLAMA | {
     **{"scale_factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "old_context_len": 8192},
 }
 NEWER_LLAMA = LLAMA | {"rope_scaling": True, "rope_scaling_factor": 32.0}
+MODULE_SPEC = {"_target_": "megatron.core.transformer.spec_utils.ModuleSpec"}
 MODELS = {
     "DeepSeek-V3": {
         **GPT,
@@ -43,7 +44,8 @@ MODELS = {
         },
         **{"vocab_size": 48, "layernorm_epsilon": 1e-6, "rotary_base": 10000, "num_query_groups": 4},
         **{"multi_latent_attention": True, "qk_head_dim": 6, "qk_pos_emb_head_dim": 16, "v_head_dim": 10},
-        **{"rope_type": "yarn", "rotary_scaling_factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0, "yarn_mscale": None},
+        **{"rope_type": "yarn", "rotary_scaling_factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0},
+        **{"yarn_mscale": None, "yarn_rotary_scaling_factor": 2.0},  # which latent attention does not read
         **{"beta_fast": 32, "beta_slow": 1, "original_max_position_embeddings": 4096, "mtp_num_layers": 1},
         **{"num_moe_experts": 8, "moe_router_topk": 4, "moe_router_num_groups": 4, "moe_router_group_topk": 2},
         **{"moe_router_score_function": "sigmoid", "moe_router_pre_softmax": True, "moe_layer_freq": [0, 1]},
@@ -133,6 +135,13 @@ def test_a_setting_is_refused_or_asked_for_by_name_and_never_guessed(tmp_path, c
         ({"activation_func": {"_target_": "torch._C._nn.gelu"}}, "swiglu=false"),
         ({"_target_": f"{PROVIDERS}gemma.gemma_provider.GemmaModelProvider"}, f"model_provider={PROVIDERS}gemma"),
         ({"transformer_layer_spec": {"_target_": f"{PROVIDERS}exaone.layer_spec"}}, f"spec={PROVIDERS}exaone"),
+        ({"_target_": "own.models.llama.llama_provider.Provider"}, "model_provider=own.models"),
+        ({"_target_": f"{PROVIDERS}kimi.kimi_k3_provider.KimiK3ModelProvider"}, f"model_provider={PROVIDERS}kimi"),
+        ({"transformer_layer_spec": {"_target_": f"{PROVIDERS}llama.llama4_utils.spec"}}, f"spec={PROVIDERS}llama"),
+        ({"transformer_layer_spec": "own.spec"}, "spec=own.spec"),
+        ({"transformer_layer_spec": MODULE_SPEC | {"module": {"_target_": "own.Layer"}}}, "spec=own.Layer"),
+        ({"softmax_scale": {"_target_": "own.scale"}}, "softmax_scale=an object in run_config.yaml"),
+        ({"rotary_percent": {"of_heads": 0.5}}, "rotary_percent is 'an object in run_config.yaml'"),
         ({"rotary_base": "high"}, "rotary_base is 'high', but should be a number"),
         ({"pipeline_model_parallel_layout": [["encoder"]]}, "should list each stage's parts"),
     ]:
@@ -147,4 +156,4 @@ def test_a_setting_is_refused_or_asked_for_by_name_and_never_guessed(tmp_path, c
     describe(folder, {name: each for name, each in LLAMA.items() if name not in (*lacking, "rope_scaling")})
     assert " ".join(f"--arg {name}=VALUE" for name in lacking) in refusal(*convert)
     status, _, err = command(*convert, *(f"--arg={name}={LLAMA[name]}" for name in lacking))
-    assert (status, "defaults are taken: use_rope_scaling=False" in err) == (0, True)
+    assert (status, "use_rope_scaling=False" in err.partition("defaults are taken")[2]) == (0, True)
