@@ -66,6 +66,7 @@ def test_the_same_logits_in_megatron_and_the_same_bits_back(tmp_path, family, st
     assert checkpoint.verify(tmp_path / "hf", tmp_path / "megatron")
 
 
+@pytest.mark.any_version
 @pytest.mark.parametrize(
     ("family", "fields"),
     [*((family, {}) for family in MODELS), ("qwen2_moe", {"shared_expert_intermediate_size": 0, "qkv_bias": False})],
@@ -101,6 +102,7 @@ def _edit_config(folder, **fields):
     (folder / "config.json").write_text(json.dumps(config, indent=1).replace("\n", "\r\n"), "utf-8-sig")
 
 
+@pytest.mark.any_version
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
@@ -121,6 +123,7 @@ def test_a_config_that_does_not_fit(tmp_path, refusal, fields, message):
     assert message in refusal("convert", tmp_path / "hf", tmp_path / "out", "--to", "torch")
 
 
+@pytest.mark.any_version
 def test_what_transformers_cannot_hold_is_refused(tmp_path, command, refusal):
     _save(tmp_path / "hf", "mixtral")
     _edit_config(tmp_path / "hf")
@@ -137,6 +140,7 @@ def test_what_transformers_cannot_hold_is_refused(tmp_path, command, refusal):
     assert "--arg normalization=VALUE" in refusal(*trained, "--drop-optimizer")
 
 
+@pytest.mark.any_version
 def test_a_stray_tensor_is_refused_and_rotary_frequencies_are_not(tmp_path, refusal):
     _save(tmp_path / "hf", "llama")
     stored = weights(tmp_path / "hf") | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(2)}

@@ -90,14 +90,14 @@ NEWER_RUNS = {
     ),
 }
 needs_newer = pytest.mark.skipif(not HAS_TRAINING, reason="megatron-core 0.16.1 has no such option")
+# Other runs have each of their formats and directions.
+FURTHER = ("DeepSeek-V3, dp_reshardable to files by stage", "gpt-oss, dp_reshardable to files")
+MARKS = dict.fromkeys(NEWER_RUNS, needs_newer) | dict.fromkeys(FURTHER, pytest.mark.exhaustive)
 
 
 @pytest.mark.parametrize(
     ("model", "layout", "options"),
-    [
-        pytest.param(*run, id=name, marks=[needs_newer] * (name in NEWER_RUNS))
-        for name, run in (RUNS | NEWER_RUNS).items()
-    ],
+    [pytest.param(*run, id=name, marks=MARKS.get(name, ())) for name, run in (RUNS | NEWER_RUNS).items()],
 )
 @pytest.mark.slow
 def test_stock_continues_with_the_unbroken_runs_losses(tmp_path, model, layout, options):

@@ -10,6 +10,8 @@ from moekit.checkpoint.arguments import EP, ETP, TP
 from tests.unit_tests.checkpoint.files import assert_same, load, random_model, save, states
 from tests.unit_tests.checkpoint.test_huggingface import _save
 
+pytestmark = pytest.mark.any_version
+
 
 @pytest.mark.parametrize("to", ["torch", "torch_dist"])
 def test_what_was_given_with_arg_stays_with_the_target(tmp_path, to):

@@ -8,6 +8,8 @@ import torch
 from moekit import checkpoint
 from tests.unit_tests.checkpoint.files import random_model, save, states
 
+pytestmark = pytest.mark.any_version
+
 
 def test_inspect(tmp_path, command):
     source = save(tmp_path / "[red]a\x1b", states(random_model(2, moe_router_topk=2), [1, 1], tp=2, ep=2, etp=1))

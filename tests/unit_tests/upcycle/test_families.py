@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from tests.tensors import assert_near
 from tests.unit_tests.upcycle.models import contents, load, logits, save_dense, upcycle
 
-pytestmark = pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
+pytestmark = [pytest.mark.any_version, pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")]
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 16}

@@ -7,6 +7,8 @@ from moekit.cli.train.report import write_report
 from moekit.io.messages import RunError
 from moekit.io.run_folder import append_metrics, claim, read_metrics
 
+pytestmark = pytest.mark.any_version
+
 EVEN, SKEWED = {"0": [5, 5, 5, 5], "3": [5, 5, 5, 5]}, {"0": [5, 5, 5, 5], "3": [0, 12, 4, 4]}
 
 

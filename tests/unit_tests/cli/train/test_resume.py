@@ -45,16 +45,16 @@ def test_a_released_run_continues_on_one_rank_with_the_same_steps(tmp_path):
         assert_near(now["loss"], then["loss"], what=f"step {then['step']}")
 
 
-@pytest.mark.slow
-def test_a_run_goes_through_other_layouts_with_the_unbroken_runs_losses(tmp_path):
+@pytest.mark.exhaustive
+def test_a_run_goes_from_data_to_tensor_and_pipeline_parallelism_with_the_unbroken_runs_losses(tmp_path):
     """With no balance loss, which each rank takes over its own tokens. 258 rows need no padding at TP 2."""
     (tmp_path / "a.txt").write_text("The quick brown fox jumps over the lazy dog. " * 40)
     flags = [*SMALL, "--data", tmp_path / "a.txt", "--vocab-size=258", "--aux-loss=0", "--device=cpu", "--ep=1"]
     output_of("train", *flags, "--nproc=2", "--steps=2", "--out", tmp_path / "same")
     shutil.copytree(tmp_path / "same", tmp_path / "other")
-    for steps, layout in {4: ["--nproc=1"], 6: ["--tp=2", "--pp=2", "--nproc=4"]}.items():
-        output_of("train", "--resume", f"--steps={steps}", "--out", tmp_path / "same")
-        output_of("train", "--resume", f"--steps={steps}", "--out", tmp_path / "other", *layout)
+    output_of("train", "--resume", "--steps=5", "--out", tmp_path / "same")
+    output_of("train", "--resume", "--steps=5", "--out", tmp_path / "other", "--tp=2", "--pp=2", "--nproc=4")
+    assert read_header(tmp_path / "other")["world_size"] == 4
     for name in ("loss", "grad_norm"):
         assert_near(*([step[name] for step in read_metrics(tmp_path / run)] for run in ("other", "same")), what=name)
 
