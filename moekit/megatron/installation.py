@@ -12,7 +12,7 @@ from typing import Any, Self
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_layer as stock
 
-from moekit.megatron.excused import excuse_configs
+from moekit.megatron.graphs.excused import excuse_configs
 from moekit.megatron.layer import MoELayer, OnStockDispatcher
 from moekit.megatron.monitor import watch
 from moekit.megatron.specs import swap_keywords, swap_options

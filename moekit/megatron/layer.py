@@ -15,19 +15,20 @@ from torch import Tensor, nn
 
 from moekit.config import MoESpec
 from moekit.distributed.copying import SharesGroups
-from moekit.megatron import compat, graphs, latent, partial_graphs
+from moekit.megatron import compat, latent
 from moekit.megatron.announcement import announce
-from moekit.megatron.budget import BudgetedDispatcher
 from moekit.megatron.building import build_experts, build_router, check_config, placement_of
 from moekit.megatron.experts import MegatronExperts
-from moekit.megatron.graph_repairs import repair_graphs
+from moekit.megatron.graphs import partial_graphs, protocol
+from moekit.megatron.graphs.budget import BudgetedDispatcher
+from moekit.megatron.graphs.repairs import repair_graphs
+from moekit.megatron.graphs.warm_up import counting_real_calls
 from moekit.megatron.router import Router
 from moekit.megatron.router_slot import RouterSlot
 from moekit.megatron.stages import Stages, delayed_wgrad, sequence_first
 from moekit.megatron.stock_dispatch import check_unpatched, with_stock_steps
 from moekit.megatron.stock_experts import draws_as_now, run_stock_experts
 from moekit.megatron.submodules import MoESubmodules, as_ours, keeping_custom_parts
-from moekit.megatron.warm_up import counting_real_calls
 from moekit.moe.layer import run_moe
 from moekit.moe.peers import check_not_replicated
 from moekit.moe.profiling import in_stage_range
@@ -97,10 +98,10 @@ class MoELayer(SharesGroups, Stages, stock.MoELayer):
         dispatcher = build_dispatcher(
             config, options.dispatch(config), placement, sending_group, options.backend, groups.tp_ep
         )
-        if graphs.rank_capacity_factor(config) is not None:
+        if protocol.rank_capacity_factor(config) is not None:
             dispatcher = BudgetedDispatcher(dispatcher, config, placement.tp_size)
         self.token_dispatcher = with_stock_steps(dispatcher, config, groups, placement.local_experts)
-        graphs.prepare_layer(self)
+        protocol.prepare_layer(self)
         if config.moe_shared_expert_intermediate_size is not None:
             whole = copy.copy(config)
             whole.moe_shared_expert_overlap = False  # or it would leave its collectives to stock's dispatcher
@@ -140,7 +141,7 @@ class MoELayer(SharesGroups, Stages, stock.MoELayer):
         check_unpatched(self)
         check_not_replicated(self.experts, self.token_dispatcher.group)
         options = {"input_ids": input_ids, "packed_seq_params": packed_seq_params, "cu_seqlens": cu_seqlens}
-        if intermediate_tensors is not None or graphs.signals_partial_capture(self.config):
+        if intermediate_tensors is not None or protocol.signals_partial_capture(self.config):
             with counting_real_calls(self), self._replaying(replay_topk_idx):
                 return partial_graphs.forward(self, hidden_states, intermediate_tensors, padding_mask, **options)
 
@@ -170,7 +171,7 @@ class MoELayer(SharesGroups, Stages, stock.MoELayer):
             return nullcontext()
         return RouterReplay.replay_indices_for_call(replay, expert_ids)
 
-    @graphs.graphed_stage("shared_experts_compute")
+    @protocol.graphed_stage("shared_experts_compute")
     @in_stage_range("shared_expert")
     def shared_experts_compute(self, hidden_states: Tensor) -> Tensor | None:
         if self.shared_experts is None:
@@ -217,7 +218,7 @@ class OnStockDispatcher(MoELayer):
         experts: nn.Module,
         name: str | None,
     ) -> None:
-        graphs.check_stock_dispatcher(config, options.why_stock_dispatcher(config))
+        protocol.check_stock_dispatcher(config, options.why_stock_dispatcher(config))
         shared = options.stock_parts().shared_experts
         places = stock.MoESubmodules(router=_slot_of(router), experts=_slot_of(experts), shared_experts=shared)
         if isinstance(router, Router):

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from moekit.megatron.compat import SCHEDULE_FREES_INPUTS, nvtx_is_on
 from moekit.megatron.experts import MegatronExperts
-from moekit.megatron.graphs import frees_input_of_graphed_preprocess, graphed_stage
+from moekit.megatron.graphs.protocol import frees_input_of_graphed_preprocess, graphed_stage
 from moekit.megatron.latent import projections_of
 from moekit.megatron.router_slot import RouterSlot
 from moekit.moe.layer import as_tokens

@@ -13,9 +13,9 @@ from megatron.core.transformer.moe.router import TopKRouter
 
 from moekit.config import BACKENDS, GROUP_SCORES, DispatchOptions, check_choice, check_values
 from moekit.config.megatron_fields import FOR_STOCK_DISPATCHER, FOR_STOCK_EXPERTS
-from moekit.megatron import graphs
 from moekit.megatron.compat import is_legacy_grouped_mlp, open_slot
 from moekit.megatron.experts import LINEARS, GroupedMLP, MegatronExperts, SequentialMLP, TEGroupedMLP
+from moekit.megatron.graphs import protocol
 from moekit.megatron.router import Router
 from moekit.megatron.stock_dispatch import class_patch
 
@@ -64,7 +64,7 @@ class MoESubmodules:
 
     def dispatch(self, config: TransformerConfig) -> DispatchOptions:
         options = DispatchOptions.of(self)
-        if graphs.captures_whole_layer(config) or graphs.rank_capacity_factor(config) is not None:
+        if protocol.captures_whole_layer(config) or protocol.rank_capacity_factor(config) is not None:
             return dataclasses.replace(options, static_dispatch=True)
         return options
 
@@ -86,7 +86,7 @@ class MoESubmodules:
             field = "moe_token_dispatcher_type"
         if not field and (between := _first_set(config, _BETWEEN_STOCK_PARTS)) and self.why_stock_experts(config):
             field = between
-        if not field and graphs.captures_whole_layer(config) and self.why_stock_experts(config):
+        if not field and protocol.captures_whole_layer(config) and self.why_stock_experts(config):
             field = "cuda_graph_impl"  # behind moekit's dispatcher, Megatron's experts need a host sync
         keeps = self._why_stock("dispatcher", self.whose_dispatcher, field, config)
         if not keeps and self.whose_dispatcher == "auto" and (patch := class_patch()):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from moekit.config import Config, init_methods
+from moekit.config import Config, check_values, init_methods
 from moekit.distributed.filling import fill
 from moekit.moe.experts import activate
 from moekit.moe.profiling import in_stage_range
@@ -17,6 +17,7 @@ class SharedExpert(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
+        check_values(config, {"moe_shared_expert_glu_interleave_size": (None,)}, "The shared expert outside Megatron")
         hidden = config.hidden_size
         width = config.moe_shared_expert_intermediate_size
         assert width is not None

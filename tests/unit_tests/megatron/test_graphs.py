@@ -13,7 +13,7 @@ from megatron.core.transformer.transformer_layer import MoETransformerLayer, Tra
 import moekit
 from moekit.megatron import install, swap_moe
 from moekit.megatron.compat import IS_NEW, pop_logged_losses
-from moekit.megatron.graphs import SCOPES_FIELD
+from moekit.megatron.graphs.protocol import SCOPES_FIELD
 from tests.megatron_setup import SEQUENCE, Training, build_gpt, make_config, slow_paths, start, stock_spec
 from tests.ranks import device, run_on
 from tests.recorded_graphs import megatron_graphs

@@ -39,11 +39,18 @@ def test_settings_for_gpus_are_replaced_and_told_once():
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("fp8", "hybrid"), ("exp_avg_dtype", "bf16"), ("context_parallel_size", 2), ("cuda_graph_impl", "local")],
+    [("fp8", "hybrid"), ("exp_avg_dtype", "bf16"), ("context_parallel_size", 2)],
 )
 def test_what_cannot_be_replaced_is_refused_by_name(name, value):
     with pytest.raises(ValueError, match=f"no GPU.*{name}={value!r}"):
         fit_to_cpu(argparse.Namespace(**{name: value}))
+
+
+def test_cuda_graphs_are_switched_off():
+    settings = argparse.Namespace(cuda_graph_impl="local", moe_expert_rank_capacity_factor=1.5)
+    assert (
+        fit_to_cpu(settings) == vars(settings) == {"cuda_graph_impl": "none", "moe_expert_rank_capacity_factor": None}
+    )
 
 
 @needs_new

@@ -342,3 +342,10 @@ def test_overlap_stays_within_autograd():
 def test_bad_options_are_named(fields, message):
     with pytest.raises(ValueError, match=message):
         make_layer(**fields)
+
+
+def test_a_shared_expert_with_interleaved_rows_is_megatrons_alone():
+    config = make_layer(moe_shared_expert_intermediate_size=8).config
+    config.moe_shared_expert_glu_interleave_size = 4  # as a `TransformerConfig` may have
+    with pytest.raises(ValueError, match="does not support moe_shared_expert_glu_interleave_size=4"):
+        moekit.MoELayer(config)

@@ -6,7 +6,7 @@ from typing import Any
 from megatron.core.transformer import TransformerConfig, cuda_graphs
 
 from moekit.megatron.compat import IS_NEW
-from moekit.megatron.graphs import scopes_of
+from moekit.megatron.graphs.protocol import scopes_of
 
 
 def repair_graphs(config: TransformerConfig) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 
 from megatron.core.transformer import TransformerConfig, enums
 
-from moekit.megatron import graphs
 from moekit.megatron.compat import IS_NEW
+from moekit.megatron.graphs import protocol
 
 
 def excuse_configs(is_installed: Callable[[], bool]) -> None:
@@ -32,19 +32,19 @@ def excuse_configs(is_installed: Callable[[], bool]) -> None:
 
 def _hide(config: TransformerConfig) -> dict[str, Any]:
     """The checks then see no factor, and a graph of the whole transformer layer in place of the scope `moe`."""
-    scopes = graphs.scopes_of(config)
+    scopes = protocol.scopes_of(config)
     hides_scopes = config.num_moe_experts and "moe" in scopes and set(scopes) <= {"attn", "mamba", "mlp", "moe"}
     if hides_scopes:
         _check_scope_moe(config)
     hidden: dict[str, Any] = {}
-    if graphs.rank_capacity_factor(config) is not None and not config.moe_paged_stash:
+    if protocol.rank_capacity_factor(config) is not None and not config.moe_paged_stash:
         hidden["moe_expert_rank_capacity_factor"] = config.moe_expert_rank_capacity_factor
         config.moe_expert_rank_capacity_factor = None
     if hides_scopes:
         kind = enums.CudaGraphModule if IS_NEW else enums.CudaGraphScope
-        hidden[graphs.SCOPES_FIELD] = [kind[name] for name in scopes]
+        hidden[protocol.SCOPES_FIELD] = [kind[name] for name in scopes]
         config.cuda_graph_scope = None  # the field's older name
-        setattr(config, graphs.SCOPES_FIELD, [])
+        setattr(config, protocol.SCOPES_FIELD, [])
         if "attn" not in scopes and config.cuda_graph_impl != "none":  # only a graph of attention has to do without
             hidden["attention_dropout"] = config.attention_dropout
             config.attention_dropout = 0.0

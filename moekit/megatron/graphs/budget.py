@@ -12,7 +12,7 @@ import torch
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from moekit.megatron.graphs import captures_whole_layer
+from moekit.megatron.graphs.protocol import captures_whole_layer
 from moekit.router.batch import Routing
 from moekit.token_dispatcher.base import Arrival, Dispatcher, LocalExperts, Received, Wrapper
 from moekit.token_dispatcher.counts import Counts

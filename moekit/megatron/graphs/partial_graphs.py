@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from moekit.megatron.compat import IS_NEW
-from moekit.megatron.graphs import PartialCaptureSignal
+from moekit.megatron.graphs.protocol import PartialCaptureSignal
 from moekit.megatron.stages import sequence_first
 from moekit.moe.shared import run_shared_expert
 

@@ -6,7 +6,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_layer as stock
 
 from moekit.megatron.compat import IS_NEW
-from moekit.megatron.warm_up import is_warming_up
+from moekit.megatron.graphs.warm_up import is_warming_up
 
 SCOPES_FIELD = "cuda_graph_modules" if IS_NEW else "cuda_graph_scope"
 PartialCaptureSignal = stock.TEMoECudaGraphPartialCaptureSignal if IS_NEW else stock.MoECudaGraphPartialCaptureSignal

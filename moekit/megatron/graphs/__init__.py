@@ -1,0 +1,1 @@
+"""The layer under Megatron's CUDA graphs. Read `protocol.py` first."""
