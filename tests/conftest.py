@@ -36,7 +36,8 @@ def pytest_configure(config):
     if not config.pluginmanager.has_plugin("timeout"):
         config.addinivalue_line("markers", "timeout: has no effect without pytest-timeout")
     # So that the tests' subprocesses run this checkout from any folder, whether moekit is installed or not.
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(environment.ROOT), os.environ.get("PYTHONPATH")]))
+    path = [str(environment.ROOT), str(environment.ROOT / "tests/startup"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, path))
     os.environ["MOEKIT_TILES"] = str(environment.ROOT / "tests/no-such-tiles.json")  # and not the user's own
     gc.set_threshold(ranks.OBJECTS_BETWEEN_COLLECTIONS)
     _configure_hypothesis()

@@ -90,6 +90,7 @@ def test_bad_flags_are_one_line(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 @needs("megatron-core")
 @pytest.mark.parametrize(
     ("assignment", "message"),

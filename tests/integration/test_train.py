@@ -95,6 +95,7 @@ def test_tensor_and_pipeline_parallelism_give_stocks_curve(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_killed_in_the_middle_of_a_save_it_resumes_to_the_same_losses(tmp_path, text):
     flags = [*TWO_RANKS, "--data", text, "--steps=12", "--save-every=3", "--set=hidden_dropout=0.1"]
     flags += ["--set=moe_router_score_function=sigmoid", "--set=moe_router_enable_expert_bias=true"]

@@ -50,7 +50,7 @@ FAMILIES = {
     "granitemoeshared": {},
     "hunyuan_v1_moe": {},
     "minimax_m2": {},
-    "phimoe": {"num_experts_per_tok": 2},
+    "phimoe": {"num_experts_per_tok": 2, "router_jitter_noise": 0.3},  # its router learns only from scores this close
 }
 
 
