@@ -19,7 +19,7 @@ from moekit.token_dispatcher.all_to_all import AllToAllDispatcher, DispatchHandl
 from moekit.token_dispatcher.base import Arrival, LocalExperts, Wrapper
 from moekit.token_dispatcher.counts import Counts
 from moekit.token_dispatcher.dealing import deal
-from moekit.token_dispatcher.quantised import Quantised
+from moekit.token_dispatcher.quantised import Quantised, refuse_second_derivative
 
 _NOT_THEIR_OWN = (
     "max_rows_per_pass cannot recompute experts whose parameters are swapped around their call, as functional_call and "
@@ -69,6 +69,8 @@ class BoundedPasses(Wrapper[PassesHandle]):
 
     def combine(self, rows: Tensor, handle: PassesHandle) -> Tensor:
         results = self.inner.return_rows(rows, handle.last_pass)
+        if self.quantised and results.requires_grad:
+            results.register_hook(refuse_second_derivative)
         if handle.earlier_results is not None:
             results = torch.cat([handle.earlier_results, results])
         return self.inner.sum_by_token(results, handle.last_pass)

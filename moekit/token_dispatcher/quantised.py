@@ -82,6 +82,11 @@ class _Combine(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
-        if torch.is_grad_enabled():
-            raise NotImplementedError("dispatch_dtype='fp8' has no second derivative. Unset it.")
+        refuse_second_derivative()
         return Quantised(ctx.outward, ctx.backend, *ctx.saved_tensors).start(dy)(), None, None
+
+
+def refuse_second_derivative(*_: object) -> None:
+    """To be called in backward, where only `create_graph` leaves gradients on."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError("dispatch_dtype='fp8' has no second derivative. Unset it.")

@@ -136,8 +136,9 @@ def test_all_together_under_full_skew_on_uneven_strided_nodes(max_rows, frozen):
     run_on(4, _against_one_process, Case(options, [4, 2, 0, 3], [0, 1, 0, 0], 3, frozen, reentrant=False))
 
 
-def _compiled():
-    case = Case(EVERYTHING, [5, 3, 0, 6], [0, 0, 1, 1], hot_experts=4)
+def _compiled(max_rows):
+    torch.compiler.reset()
+    case = Case(EVERYTHING | {"max_rows_per_pass": max_rows}, [5, 3, 0, 6], [0, 0, 1, 1], hot_experts=4)
     with on_nodes(case.nodes):
         layer = layer_with(**case.options)
         layer.compile(backend="aot_eager")
@@ -146,8 +147,9 @@ def _compiled():
 
 
 @pytest.mark.slow
-def test_all_together_in_a_compiled_layer():
-    run_on(4, _compiled)
+@pytest.mark.parametrize("max_rows", [None, 8])
+def test_all_together_in_a_compiled_layer(max_rows):
+    run_on(4, _compiled, max_rows)
 
 
 def _worked_hops():
@@ -283,9 +285,10 @@ def _refusals():
         layer._audit = None  # as under Megatron, so that the plain ranks go straight to their counts
         with pytest.raises(ValueError, match=f"{option} is None on rank 0 and {value!r} on rank 1"):
             layer(randn(3, 6))
-    for option in ("dispatch_dtype", "max_rank_load"):
-        x = randn(4, 6, grad=True)
-        y = layer_with(moe_grouped_gemm=False, **{option: EVERYTHING[option]})(x, expert_ids=tensor([[0, 1, 2]] * 4))
+    in_one_pass = {"max_rows_per_pass": 100}
+    for option, others in (("dispatch_dtype", {}), ("dispatch_dtype", in_one_pass), ("max_rank_load", {})):
+        layer = layer_with(moe_grouped_gemm=False, **{option: EVERYTHING[option]}, **others)
+        y = layer(randn(4, 6, grad=True), expert_ids=tensor([[0, 1, 2]] * 4))
         with pytest.raises(NotImplementedError, match=f"{option}.* has no second derivative"):
             y.sum().backward(create_graph=True)
 
