@@ -1,17 +1,18 @@
 """The four commands as functions, and `read`, which they all start from."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-from moekit.checkpoint.arguments import SIZES
+from moekit.checkpoint.arguments import SIZES, stated_args
 from moekit.checkpoint.assembly import check_complete
 from moekit.checkpoint.comparison import Comparison, compare
 from moekit.checkpoint.folders import UNFINISHED, locate
 from moekit.checkpoint.formats import huggingface, per_rank, torch_dist
+from moekit.checkpoint.meaning import Args, overruled
 from moekit.checkpoint.names import some
 from moekit.checkpoint.plan import Plan, make_plan, write_files
 from moekit.checkpoint.progress import progress_bar
@@ -23,6 +24,7 @@ from moekit.io.messages import RunError
 from moekit.io.staging import check_target, leftover_note, leftovers
 
 Place = str | os.PathLike[str]
+_MAX_SHARD_BYTES = 2 * 10**9
 
 
 def read(path: Place, hints: Hints | None = None, *, weights_only: bool = False) -> Checkpoint:
@@ -34,11 +36,8 @@ def read(path: Place, hints: Hints | None = None, *, weights_only: bool = False)
     else:
         checkpoint = (per_rank if form == "torch" else torch_dist).read(folder, iteration, hints, weights_only)
     check_complete(checkpoint)
-    if (args := getattr(checkpoint.common.get("args"), "__dict__", None)) and (new := hints.args.keys() - args.keys()):
-        checkpoint = replace(checkpoint, notes=(*checkpoint.notes, f"--arg adds {some(new)} to the saved arguments."))
-    if form != "hf" and (idle := hints.args.keys() & {"transformer_impl", "moe_grouped_gemm"}):
-        note = f"--arg {some(idle)} only describes a Megatron source: it renames nothing."
-        checkpoint = replace(checkpoint, notes=(*checkpoint.notes, note))
+    if hints.args:
+        checkpoint = replace(checkpoint, notes=(*checkpoint.notes, *_notes_on_args(checkpoint, hints.args)))
     saved = checkpoint.common.get("iteration")
     if iteration is None and folder.absolute().name != "release" and type(saved) is int:  # the folder was renamed
         return replace(checkpoint, iteration=saved)
@@ -64,7 +63,7 @@ def convert(
     virtual_stages: int | None = None,
     drop_optimizer: bool = False,
     stack_experts: bool = False,
-    max_shard_bytes: int = 2 * 10**9,
+    max_shard_bytes: int = _MAX_SHARD_BYTES,
     only_ranks: Collection[int] | None = None,
     dry_run: bool = False,
     hints: Hints | None = None,
@@ -114,6 +113,7 @@ def reshard(
     stage_layers: Sequence[int] | None = None,
     virtual_stages: int | None = None,
     drop_optimizer: bool = False,
+    max_shard_bytes: int = _MAX_SHARD_BYTES,
     only_ranks: Collection[int] | None = None,
     dry_run: bool = False,
     hints: Hints | None = None,
@@ -130,6 +130,7 @@ def reshard(
         stage_layers=stage_layers,
         virtual_stages=virtual_stages,
         drop_optimizer=drop_optimizer,
+        max_shard_bytes=max_shard_bytes,
         only_ranks=only_ranks,
         dry_run=dry_run,
         hints=hints,
@@ -147,3 +148,13 @@ def verify(
             if not (second := read(b, unsized, weights_only=weights_only)).optimizer_problem:
                 return compare(first, second, weights_only, limit)
     return compare(first, read(b, hints, weights_only=weights_only), weights_only, limit)
+
+
+def _notes_on_args(checkpoint: Checkpoint, given: Args) -> Iterator[str]:
+    """Those that may not do what the user meant."""
+    if (stated := stated_args(checkpoint.common, checkpoint.run_config)) and (new := given.keys() - stated.keys()):
+        yield f"--arg adds {some(new)} to the saved arguments."
+    if checkpoint.format != "hf" and (idle := given.keys() & {"transformer_impl", "moe_grouped_gemm"}):
+        yield f"--arg {some(idle)} only describes a Megatron source: it renames nothing."
+    if shown := overruled(checkpoint, given):
+        yield f"--arg changes no tensors, and they show {', '.join(f'{name}={each}' for name, each in shown.items())}."

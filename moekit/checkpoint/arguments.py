@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from moekit.checkpoint import hybrid
@@ -27,7 +27,7 @@ COUNTED_ENDS = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_
 _MAX_LAYOUT_LENGTH = 4 * MAX_RANKS  # written out: a letter for each layer, and a bar for each stage
 
 
-def saved_args(common: Mapping[str, Any], run_config: dict[str, Any] | None, hints: Hints) -> dict[str, Any]:
+def stated_args(common: Mapping[str, Any], run_config: dict[str, Any] | None) -> dict[str, Any]:
     """run_config.yaml describes a checkpoint that has no `args`. As in Megatron, it outranks them on the layout."""
     saved = common.get("args")
     if saved is None and isinstance(own := common.get(OWN_KEY), dict):
@@ -41,8 +41,12 @@ def saved_args(common: Mapping[str, Any], run_config: dict[str, Any] | None, hin
     if "model_parallel_size" in args and args.get(TP) is None:
         args[TP] = args["model_parallel_size"]
     fields = model_fields(run_config)
-    args |= {name: fields[name] for name in (*SIZES, LIMIT) if fields.get(name) is not None}
-    args |= hints.args
+    return args | {name: fields[name] for name in (*SIZES, LIMIT) if fields.get(name) is not None}
+
+
+def saved_args(common: Mapping[str, Any], run_config: dict[str, Any] | None, hints: Hints) -> dict[str, Any]:
+    """With the user's own, and checked."""
+    args = stated_args(common, run_config) | dict(hints.args)
     if "layernorm_epsilon" in hints.args and "norm_epsilon" in args:  # two names for one thing
         args["norm_epsilon"] = hints.args["layernorm_epsilon"]
     for name in ("moe_extended_tp", "gtp_weight_remat_size", "expert_gtp_weight_remat_size"):
@@ -86,6 +90,15 @@ def saved_layout(args: Mapping[str, Any], layers: int, has_experts: bool) -> Lay
     return Layout(tuple(stages), tp, ep, etp, len(stages) // pp)
 
 
+def stand_in_layout(args: Mapping[str, Any], run_config: dict[str, Any] | None, layers: int) -> str | None:
+    """Stages as even as can be, where an older Bridge saved the class of its layout and not the stages."""
+    count = (args.get(PP) or 1) * (args.get(VIRTUAL) or 1)
+    if args.get(LAYOUT) or not isinstance(model_fields(run_config).get(LAYOUT), dict) or not 1 < count <= MAX_RANKS:
+        return None
+    stages = [layers // count + (stage < layers % count) for stage in range(count)]
+    return _layout_text(stages, args.get("mtp_num_layers") or 0)
+
+
 def layout_args(checkpoint: Checkpoint, layout: Layout, is_nested: bool) -> dict[str, Any]:
     """What changes among `checkpoint`'s arguments."""
     stages = layout.stage_layers
@@ -109,8 +122,7 @@ def layout_args(checkpoint: Checkpoint, layout: Layout, is_nested: bool) -> dict
             if_saved["num_layers_per_virtual_pipeline_stage"] = None
             always |= {name: hybrid.with_stages(pattern, stages) for name in hybrid.NAMES if checkpoint.args.get(name)}
         elif not is_even and not is_nested:
-            mtp = "m" * (checkpoint.args.get("mtp_num_layers") or checkpoint.has_mtp)
-            always[LAYOUT] = "E" + "|".join("t" * count for count in stages) + mtp + "L"
+            always[LAYOUT] = _layout_text(stages, checkpoint.args.get("mtp_num_layers") or checkpoint.has_mtp)
     if checkpoint.args.get(BLOCKS) is not None or (is_nested and not is_even):
         is_list = isinstance(checkpoint.args.get(BLOCKS), list)
         always[BLOCKS] = list(stages) if is_list else ",".join(map(str, stages))
@@ -133,6 +145,10 @@ def own_entry(args: Mapping[str, Any]) -> dict[str, Any]:
 def _check_count(args: Mapping[str, Any], name: str, limit: int) -> None:
     if (value := args.get(name)) is not None and (type(value) is not int or not 0 <= value <= limit):
         raise RunError(f"{name} is {value!r}, but should be a whole number up to {limit:,}. Correct it with --arg.")
+
+
+def _layout_text(stages: Sequence[int], mtp_layers: int) -> str:
+    return "E" + "|".join("t" * count for count in stages) + "m" * mtp_layers + "L"
 
 
 def _parse_layout(text: str) -> list[int]:

@@ -22,6 +22,7 @@ _WHEN_FALSE = {
     "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",
     "moe_grouped_gemm": "--no-moe-grouped-gemm",
     "apply_rope_fusion": "--no-rope-fusion",
+    "bias_gelu_fusion": "--no-bias-gelu-fusion",
     "persist_layer_norm": "--no-persist-layer-norm",
     "masked_softmax_fusion": "--no-masked-softmax-fusion",
     "gradient_accumulation_fusion": "--no-gradient-accumulation-fusion",
@@ -37,10 +38,10 @@ def launch_notes(checkpoint: Checkpoint) -> list[str]:
     if checkpoint.is_nested and checkpoint.format == "torch":  # a fork has flags of its own
         return []
     if checkpoint.iteration is not None or f"{KEPT}config.json" not in checkpoint.side_files:
-        return [f"Run Megatron with {_as_flags(_layout_args(checkpoint))}"]
+        return [*_local_norms(checkpoint), f"Run Megatron with {_as_flags(_layout_args(checkpoint))}"]
     args = _model_args(checkpoint.args) | _layout_args(checkpoint)
     flags = f"--use-checkpoint-args is not enough. Run Megatron with --finetune {_as_flags(args)}"
-    return [*caveats(args), *_obstacles(checkpoint.args), *_balancing(args), flags]
+    return [*caveats(args), *_obstacles(checkpoint.args), *_local_norms(checkpoint), *_balancing(args), flags]
 
 
 def caveats(args: Args) -> Iterator[str]:
@@ -63,6 +64,8 @@ def _model_args(saved: Args) -> dict[str, Any]:
         args["moe_grouped_gemm"] = bool(args.get("moe_grouped_gemm"))
     if args.get("rope_type") == "rope":  # latent attention is fused only with YaRN
         args["apply_rope_fusion"] = False
+    if args.get("quick_geglu") and args.get("activation_func_clamp_value") and args.get("add_bias_linear"):
+        args["bias_gelu_fusion"] = False  # the fused gate clamps before it adds the bias, and gives other logits
     return args
 
 
@@ -120,6 +123,16 @@ def _obstacles(args: Args) -> Iterator[str]:
         yield (
             "Without q_lora_rank, megatron-core 0.21 adds a norm to linear_q_proj, which this model does not have. Use "
             "0.16.1, or a subclass of MLASelfAttention whose _resolve_qk_norm_config takes the spec's classes."
+        )
+
+
+def _local_norms(checkpoint: Checkpoint) -> Iterator[str]:
+    has_torchs = (checkpoint.args.get("transformer_impl"), checkpoint.args.get("normalization")) == ("local", "RMSNorm")
+    if has_torchs and _layout_args(checkpoint).get("sequence_parallel"):
+        yield (
+            "Experts train under TP only with --sequence-parallel, which the RMSNorm of stock's local spec refuses. "
+            "Build the model inside moekit.megatron.torch_fallbacks(), or convert it from Hugging Face's format with "
+            "--arg transformer_impl=transformer_engine."
         )
 
 

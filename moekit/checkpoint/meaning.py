@@ -73,6 +73,13 @@ def described(checkpoint: Checkpoint) -> dict[str, Any]:
     return args
 
 
+def overruled(checkpoint: Checkpoint, given: Args) -> dict[str, Any]:
+    """What the tensors show, where that is not what is `given`."""
+    shown = _shown_by_tensors(checkpoint)
+    del shown["moe_layer_freq"], shown["add_qkv_bias"]  # which can be said in more than one way
+    return {name: each for name, each in shown.items() if name in given and (given[name] or None) != (each or None)}
+
+
 def missing(args: Args) -> list[str]:
     """The settings that cannot be done without."""
     lacking = [name for name, usual in _relevant(args).items() if usual is _NEEDED and args.get(name) is None]

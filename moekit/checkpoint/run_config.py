@@ -25,6 +25,7 @@ _ARGUMENTS = {
 }
 # All attention but the latent kind reads these, and not the field that has the argument's own name.
 _OF_YARN = {f"yarn_{name}": name for name in ("rotary_scaling_factor", "mscale", "mscale_all_dim")}
+_ROUNDING = "yarn_correction_range_round_to_int"
 # What decides how the optimizer's state is laid out, by section and field.
 _OF_TRAINING = {
     ("ddp", "overlap_grad_reduce"): "overlap_grad_reduce",
@@ -77,6 +78,8 @@ def as_arguments(config: Mapping[str, Any] | None) -> dict[str, Any]:
             args[_ARGUMENTS.get(name, name)] = f"an object in {RUN_CONFIG}"
     if not args.get("multi_latent_attention"):
         args |= {ours: args[theirs] for theirs, ours in _OF_YARN.items() if theirs in args}
+    if _ROUNDING in args and args[_ROUNDING] is None:  # Megatron's flag then means true, but GPTModel takes it as false
+        args[_ROUNDING] = False
     for (section, name), argument in _OF_TRAINING.items():
         if name in (own := _section(config, section)) and _is_setting(name, own[name]):
             args[argument] = own[name]
@@ -136,10 +139,10 @@ def _own_code(model: Mapping[str, Any]) -> dict[str, str]:
     found = {}
     if isinstance(target := model.get("_target_"), str) and not _PLAIN_MODELS.match(target):
         found["model_provider"] = target
-    spec = model.get("transformer_layer_spec")
-    for target in (spec, *(section.get("_target_") for section in _sections(spec))):  # a ModuleSpec names its parts
-        if isinstance(target, str) and not target.startswith(_PLAIN_LAYERS):
-            found["spec"] = target
+    for spec in map(model.get, ("mtp_layer_spec", "mtp_layer_spec_transform", "transformer_layer_spec")):
+        for target in (spec, *(section.get("_target_") for section in _sections(spec))):  # a ModuleSpec names its parts
+            if isinstance(target, str) and not target.startswith(_PLAIN_LAYERS):
+                found["spec"] = target
     return found
 
 

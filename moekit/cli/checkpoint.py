@@ -47,6 +47,7 @@ Etp = Annotated[int | None, _size("Expert tensor-parallel ranks.", "follows --tp
 Virtual = Annotated[int | None, _size("Virtual stages on each pipeline rank.", "1 if the stages change")]
 Stages = Annotated[str | None, in_panel("New layout", "Each stage's layers, such as 3,2,2.", show_default=False)]
 Drop = Annotated[bool, in_panel("Output", "Leave out the optimizer's and the scheduler's state.", "--drop-optimizer")]
+ShardSize = Annotated[str, in_panel("Output", "Of an hf or torch_dist file.")]
 OnlyRanks = Annotated[
     str | None,
     in_panel("Output", "Write only these ranks, such as 0,2-3, of those that --dry-run lists.", show_default="all"),
@@ -76,6 +77,7 @@ def reshard(
     virtual_stages: Virtual = None,
     ep: Ep = None,
     etp: Etp = None,
+    max_shard_size: ShardSize = "2GB",
     drop_optimizer: Drop = False,
     only_ranks: OnlyRanks = None,
     dry_run: DryRun = False,
@@ -102,7 +104,7 @@ def convert(
     stack_experts: Annotated[
         bool, in_panel("Output", "hf only: one tensor for all experts.", "--stack-experts")
     ] = False,
-    max_shard_size: Annotated[str, in_panel("Output", "Of an hf or torch_dist file.")] = "2GB",
+    max_shard_size: ShardSize = "2GB",
     drop_optimizer: Drop = False,
     only_ranks: OnlyRanks = None,
     dry_run: DryRun = False,
@@ -146,7 +148,7 @@ def _write(
     split: list[str] | None,
     allow_class: list[str] | None,
     ignore_copies: bool,
-    max_shard_size: str = "2GB",
+    max_shard_size: str,
     **options: Any,
 ) -> None:
     if stage_layers is not None and not re.fullmatch(r"\s*\d{1,5}\s*(,\s*\d{1,5}\s*)*", stage_layers, re.ASCII):

@@ -29,6 +29,8 @@ from moekit.io.messages import RunError
 from moekit.io.text_files import read_json_object
 
 CONFIG_FILE = "config.json"
+_BRIDGES_TOKENIZER = "tokenizer/"
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 _OWN_FILES = re.compile(r"^model(-\d+-of-\d+)?\.safetensors(\.index\.json)?$|(^|/)\.")
 _OTHER_WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|gguf|onnx|onnx_data|h5|msgpack|index\.json)$")
 _EMBEDDING = "model.embed_tokens.weight"
@@ -95,9 +97,13 @@ def outputs(checkpoint: Checkpoint, stack_experts: bool, max_shard_bytes: int) -
     if not config.is_original and (guesses := assumed(args)):
         taken = ", ".join(f"{name}={value}" for name, value in guesses.items())
         notes.append(f"The checkpoint does not say, so Megatron's defaults are taken: {taken}. --arg gives others.")
+    tokenizer = {} if _TOKENIZER_CONFIG in kept else _bridges_tokenizer(checkpoint.side_files)
+    kept |= {name.removeprefix(_BRIDGES_TOKENIZER): file for name, file in tokenizer.items()}
     if not kept:
         notes.append("There is no tokenizer to copy. Add yours, and the special tokens' ids to config.json.")
-    if left := [name for name in checkpoint.side_files if not name.startswith(KEPT)]:
+    elif tokenizer and not path:
+        notes.append("The tokenizer is copied. Add the special tokens' ids to config.json: generation stops by them.")
+    if left := [name for name in checkpoint.side_files if not name.startswith(KEPT) and name not in tokenizer]:
         notes.append(f"Not copied: {some(left)}.")
 
     def write(path: Path, advance: Callable[[float], None]) -> None:
@@ -109,6 +115,14 @@ def outputs(checkpoint: Checkpoint, stack_experts: bool, max_shard_bytes: int) -
         Output.text(CONFIG_FILE, json.dumps(fields, indent=2, sort_keys=True) + "\n"),
         *(Output.copy(name, path) for name, path in kept.items()),
     ], notes
+
+
+def _bridges_tokenizer(files: Mapping[str, Path]) -> dict[str, Path]:
+    """Only if transformers saved it: Bridge keeps other kinds there too, and calls tiktoken's file tokenizer.json."""
+    if _BRIDGES_TOKENIZER + _TOKENIZER_CONFIG not in files:
+        return {}
+    own = (name for name in files if name.startswith(_BRIDGES_TOKENIZER) and not _OTHER_WEIGHTS.search(name))
+    return {name: files[name] for name in own if name != _BRIDGES_TOKENIZER + CONFIG_FILE}
 
 
 def _stored(folder: Path, config: Config) -> tuple[dict[str, Tiled], list[str]]:

@@ -4,6 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,6 +28,10 @@ _COMMON_KEY = "common_state/shard_0_1"
 METADATA = "content_metadata"
 _AXES = (re.compile(r"^(?:de|en)coder\.layers\.(?!\d)"), re.compile(r"\.experts\.experts\.(?!\d)"))
 _OF_OPTIMIZER = re.compile(r"(chained_\d+\.)?optimizer\.")
+_LOST_LAYOUT = (
+    "run_config.yaml does not say where its pipeline's layers were, so the stages are taken to be as even as can be. "
+    f"The weights do not depend on that. Give the run's own, such as --arg {arguments.LAYOUT}='Ett|tmL'."
+)
 
 T = TypeVar("T")
 
@@ -55,13 +60,16 @@ def read(folder: Path, iteration: int | None, hints: Hints, weights_only: bool) 
     is_fused = any(".pre_mlp_layernorm." in key for key in stored) and any(".layer_norm_" in key for key in stored)
     style = {"transformer_impl": "transformer_engine" if is_fused else "local"} | args
     weights, traits, extra_states = gpt_traits(weights, extra_states, style, hints)
-    layers = {names.layer_of(name) for name in weights} - {None}
+    layers = args.get("num_layers") or len({names.layer_of(name) for name in weights} - {None})
+    if stand_in := arguments.stand_in_layout(args, run_config, layers):
+        args[arguments.LAYOUT] = stand_in
+        notes.append(_LOST_LAYOUT)
     if not args.get(arguments.TP):
         notes.append("The saved arguments lack the layout. Sizes that --arg does not give are taken to be 1.")
     checkpoint = Checkpoint(
         folder,
         "torch_dist",
-        arguments.saved_layout(args, args.get("num_layers") or len(layers), any(map(names.of_experts, weights))),
+        arguments.saved_layout(args, layers, any(map(names.of_experts, weights))),
         args,
         weights,
         {name: each._replace(dist_name=keys.get(name)) for name, each in traits.items()},
@@ -82,7 +90,10 @@ def read(folder: Path, iteration: int | None, hints: Hints, weights_only: bool) 
     if weights_only or (not states and common.get("optimizer") is None):
         return checkpoint
     saved = optimizer_state.Saved(common.get("optimizer"), states, objects, lambda each: unstacked(each)[0])
-    return with_optimizer(checkpoint, lambda: optimizer_state.read(checkpoint, saved, hints))
+    whole = with_optimizer(checkpoint, lambda: optimizer_state.read(checkpoint, saved, hints))
+    if stand_in and whole.optimizer_problem:  # flat buffers are laid out by stage
+        return replace(whole, optimizer_problem=f"{whole.optimizer_problem} {_LOST_LAYOUT}")
+    return whole
 
 
 def take_common(folder: Path, objects: dict[str, Callable[[], Any]], allowed: Collection[str]) -> dict[str, Any]:

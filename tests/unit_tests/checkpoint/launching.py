@@ -27,8 +27,7 @@ from tests.unit_tests.checkpoint.megatron_runs import exit_on_any, parse_flags, 
 _JOB = """
 --seq-length 8 --micro-batch-size 2 --train-iters 1 --lr 0.01 --mock-data --eval-interval 9 --eval-iters 0
 --tokenizer-type HuggingFaceTokenizer --distributed-backend gloo --use-cpu-initialization --no-initialization
---no-one-logger --no-bias-swiglu-fusion --no-bias-gelu-fusion --no-bias-dropout-fusion
---no-ckpt-load-validate-sharding-integrity --save-interval 1
+--no-one-logger --save-interval 1
 """
 _WITHOUT_TRANSFORMER_ENGINE = (
     "--no-rope-fusion --no-gradient-accumulation-fusion --no-masked-softmax-fusion --no-persist-layer-norm"

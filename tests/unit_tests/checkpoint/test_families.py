@@ -75,6 +75,33 @@ def test_what_the_flags_carry_and_what_they_cannot(tmp_path, name, expected):
 
 
 @any_version
+def test_a_note_says_that_stocks_local_norms_refuse_sequence_parallelism(tmp_path):
+    """The tests' ranks mend those norms, so no launch shows it."""
+
+    def warns(source, **options):
+        plan = checkpoint.convert(tmp_path / source, tmp_path / "out", "torch_dist", dry_run=True, **options)
+        return "torch_fallbacks()" in notes(plan)
+
+    checkpoint.convert(released.save(tmp_path / "hf", "Mixtral"), tmp_path / "trained", "torch")
+    (tmp_path / "trained/release/huggingface/config.json").unlink()
+    assert warns("hf", tp=2)
+    assert warns("trained", tp=2)
+    assert not warns("hf", ep=2)
+    assert not warns("hf", tp=2, hints=checkpoint.Hints({"transformer_impl": "transformer_engine"}))
+
+
+@any_version
+def test_an_argument_that_the_tensors_contradict_is_named(tmp_path):
+    def said(source, **args):
+        return " ".join(checkpoint.read(tmp_path / source, checkpoint.Hints(args)).notes)
+
+    checkpoint.convert(released.save(tmp_path / "hf", "GLM-4.5"), tmp_path / "megatron", "torch_dist")
+    assert "they show mtp_num_layers=1." in said("megatron", mtp_num_layers=0, hidden_size=16)
+    assert "they show moe_ffn_hidden_size=8." in said("hf", moe_ffn_hidden_size=4)
+    assert "they show" not in said("hf", mtp_num_layers=0)
+
+
+@any_version
 def test_mtp_layers_may_be_absent_or_unwanted_and_their_copies_must_agree(tmp_path, refusal):
     source = released.save(tmp_path / "hf", "GLM-4.5")
     whole = released.weights(source)

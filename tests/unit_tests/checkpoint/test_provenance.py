@@ -108,3 +108,13 @@ def test_a_torch_dist_target_is_spread_over_machines_with_disks_of_their_own(tmp
     )
     assert here == whole
     assert checkpoint.verify(source, tmp_path / "here")
+
+
+def test_a_reshard_takes_a_size_for_its_files_too(tmp_path, command):
+    checkpoint.convert(save(tmp_path / "files", states(random_model(1))), tmp_path / "old", "torch_dist")
+    assert command("reshard", tmp_path / "old", tmp_path / "new", "--ep", 2, "--max-shard-size", "2KB")[0] == 0
+    assert len(list((tmp_path / "new").rglob("*.distcp"))) == 3
+    assert checkpoint.verify(tmp_path / "files", tmp_path / "new")
+    assert (
+        len(checkpoint.reshard(tmp_path / "old", tmp_path / "dry", max_shard_bytes=2000, dry_run=True).rank_paths) == 3
+    )

@@ -6,14 +6,19 @@ import shutil
 import pytest
 import torch
 import yaml
+from tokenizers import Tokenizer, models
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from moekit import checkpoint
 from tests.tensors import assert_near
 from tests.unit_tests.checkpoint import released
+from tests.unit_tests.checkpoint.files import assert_same
 from tests.unit_tests.checkpoint.test_huggingface import TOKENS, _save
 
 pytestmark = pytest.mark.any_version
 
+LAYOUT = "pipeline_model_parallel_layout"
+LAYOUT_CLASS = "megatron.core.transformer.pipeline_parallel_layer_layout.PipelineParallelLayerLayout"
 PROVIDERS = "megatron.bridge.models."
 GPT = {
     "_target_": f"{PROVIDERS}gpt_provider.GPTModelProvider",
@@ -113,6 +118,55 @@ def test_nor_do_the_newer_families_even_after_resharding(tmp_path, name):
     assert_near(released.logits(tmp_path / "back"), released.logits(source))
 
 
+def test_a_pipeline_layout_that_was_saved_without_its_stages_stops_nothing(tmp_path):
+    """Older Bridges write the class of the finished layout, and not what it holds."""
+    stub = {"_call_": True, "_target_": LAYOUT_CLASS}
+    model = MODELS["DeepSeek-V3"] | {"num_layers": 3, "moe_layer_freq": [0, 1, 1], LAYOUT: stub}
+    source = released.save(tmp_path / "hf", "DeepSeek-V3", num_hidden_layers=3)
+    folder = as_bridge_saves(source, model)
+    assert f"--arg {LAYOUT}=" in checkpoint.convert(folder, tmp_path / "back", "hf").notes[0]
+    assert_same(released.weights(tmp_path / "back"), released.weights(source))
+    assert "--pipeline-model-parallel-layout 'Ett|tmL'" in checkpoint.reshard(folder, tmp_path / "ep2", ep=2).notes[-1]
+    checkpoint.reshard(folder, tmp_path / "pp3", pp=3)
+    assert yaml.safe_load((tmp_path / "pp3/release/run_config.yaml").read_text())["model"][LAYOUT] is None
+
+    told = checkpoint.read(folder, checkpoint.Hints({LAYOUT: "Et|ttmL"}))
+    assert told.layout.stage_layers == (1, 2)
+    assert "as even as" not in " ".join(told.notes)
+
+
+def test_yarns_range_is_not_rounded_where_the_field_is_null(tmp_path):
+    """That is Bridge's default, and GPTModel takes it as false."""
+    source = released.save(tmp_path / "hf", "gpt-oss")
+    folder = as_bridge_saves(source, MODELS["gpt-oss"] | {"yarn_correction_range_round_to_int": None})
+    checkpoint.convert(folder, tmp_path / "back", "hf")
+    assert released.config(tmp_path / "back")["rope_scaling"]["truncate"] is False
+
+
+def test_an_argument_that_the_description_lacks_is_named(tmp_path):
+    _save(tmp_path / "hf", "llama")
+    hints = checkpoint.Hints({"rope_scaling": False, "rotary_base": 5})  # Megatron's name is use_rope_scaling
+    notes = checkpoint.read(as_bridge_saves(tmp_path / "hf", NEWER_LLAMA), hints).notes
+    assert notes == ("--arg adds rope_scaling to the saved arguments.",)
+
+
+def test_a_hugging_face_tokenizer_goes_with_the_model(tmp_path):
+    _save(tmp_path / "hf", "llama")
+    folder = as_bridge_saves(tmp_path / "hf", NEWER_LLAMA)
+    words = Tokenizer(models.WordLevel({"a": 0, "b": 1}, "a"))
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="b").save_pretrained(folder / "release/tokenizer")
+    (folder / "release/tokenizer/config.json").write_text("{}")
+    said = " ".join(checkpoint.convert(folder, tmp_path / "back", "hf").notes)
+    assert AutoTokenizer.from_pretrained(tmp_path / "back").eos_token_id == 1
+    assert checkpoint.verify(folder, tmp_path / "back")
+    assert "special tokens' ids" in said
+    assert "Not copied: tokenizer/config.json." in said
+
+    (folder / "release/tokenizer/tokenizer_config.json").unlink()  # Bridge also calls tiktoken's file tokenizer.json
+    assert "no tokenizer to copy" in " ".join(checkpoint.convert(folder, tmp_path / "other", "hf").notes)
+    assert not (tmp_path / "other/tokenizer.json").exists()
+
+
 def test_verify_sees_a_lost_setting(tmp_path):
     _save(tmp_path / "hf", "llama")
     folder = as_bridge_saves(tmp_path / "hf", OLDER_LLAMA)
@@ -139,6 +193,7 @@ def test_a_setting_is_refused_or_asked_for_by_name_and_never_guessed(tmp_path, c
         ({"_target_": f"{PROVIDERS}kimi.kimi_k3_provider.KimiK3ModelProvider"}, f"model_provider={PROVIDERS}kimi"),
         ({"transformer_layer_spec": {"_target_": f"{PROVIDERS}llama.llama4_utils.spec"}}, f"spec={PROVIDERS}llama"),
         ({"transformer_layer_spec": "own.spec"}, "spec=own.spec"),
+        ({"mtp_layer_spec": {"_target_": "own.mtp_spec"}}, "spec=own.mtp_spec"),
         ({"transformer_layer_spec": MODULE_SPEC | {"module": {"_target_": "own.Layer"}}}, "spec=own.Layer"),
         ({"softmax_scale": {"_target_": "own.scale"}}, "softmax_scale=an object in run_config.yaml"),
         ({"rotary_percent": {"of_heads": 0.5}}, "rotary_percent is 'an object in run_config.yaml'"),
