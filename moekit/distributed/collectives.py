@@ -170,6 +170,21 @@ def join_backward(tensor: Tensor, some_rank_needs_it: bool) -> Tensor:
     return tensor.detach().requires_grad_() if some_rank_needs_it and not tensor.requires_grad else tensor
 
 
+def tied(tensor: Tensor, *others: Tensor) -> Tensor:
+    """`tensor`, whose backward also goes to `others`, with no gradient for them."""
+    return _Tied.apply(tensor, *others)
+
+
+class _Tied(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, *others: Tensor) -> Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, *(None for _ in ctx.needs_input_grad[1:])
+
+
 def summed(tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     """The sum over the group's ranks, with no gradient. With no group, `tensor` itself."""
     if group is not None and group.size() > 1:

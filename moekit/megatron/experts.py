@@ -118,6 +118,10 @@ class MegatronExperts(experts.Experts):
         finally:
             self._backlog = None
 
+    @property
+    def is_delaying(self) -> bool:
+        return self._backlog is not None
+
     def backward_dw(self) -> None:
         """Finish the oldest backward pass that left its weights' gradients."""
         if self._unfinished:

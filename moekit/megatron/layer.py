@@ -19,6 +19,7 @@ from moekit.megatron import compat, latent
 from moekit.megatron.announcement import announce
 from moekit.megatron.building import build_experts, build_router, check_config, placement_of
 from moekit.megatron.experts import MegatronExperts
+from moekit.megatron.gradient_order import OrderedGradients
 from moekit.megatron.graphs import partial_graphs, protocol
 from moekit.megatron.graphs.budget import BudgetedDispatcher
 from moekit.megatron.graphs.repairs import repair_graphs
@@ -98,6 +99,8 @@ class MoELayer(SharesGroups, Stages, stock.MoELayer):
         dispatcher = build_dispatcher(
             config, options.dispatch(config), placement, sending_group, options.backend, groups.tp_ep
         )
+        if options.max_rows_per_pass or (options.max_rank_load and placement.ep_size > 1):
+            dispatcher = OrderedGradients(dispatcher)
         if protocol.rank_capacity_factor(config) is not None:
             dispatcher = BudgetedDispatcher(dispatcher, config, placement.tp_size)
         self.token_dispatcher = with_stock_steps(dispatcher, config, groups, placement.local_experts)

@@ -6,6 +6,7 @@ it runs, in backward, between the start of the way back and the wait for that. N
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +27,13 @@ def reserve_turn(experts: nn.Module, tokens: Tensor) -> int | None:
             f"{_FIELD}=True does not work with fully_shard on the experts themselves, "
             "which would reduce their gradients before they exist. Set it to False."
         )
-    return torch.empty(0, device="cpu", requires_grad=True).clone().grad_fn._sequence_nr()  # type: ignore[union-attr]
+    return next_turn()
+
+
+def next_turn() -> int:
+    """This place in autograd's order. A node that is given it runs after those that are made from now on."""
+    node: Any = torch.empty(0, device="cpu", requires_grad=True).clone().grad_fn
+    return 0 if node is None else node._sequence_nr()  # None with gradients off
 
 
 def weight_gradients_at(turn: int | None, experts: nn.Module) -> AbstractContextManager:

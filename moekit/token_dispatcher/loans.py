@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from moekit.distributed.collectives import AllToAll, start_transfer
+from moekit.distributed.collectives import AllToAll, start_transfer, tied
 from moekit.distributed.placement import ExpertPlacement
 from moekit.distributed.traffic import ByteCounter
 from moekit.kernels.activations import working_dtype
@@ -89,7 +89,7 @@ class Loans(NamedTuple):
         y = run(x, own_ids, weights, experts, options, min(self.own_routes, ids.numel()))
         borrowed = arrival()
         if not self.borrowed_routes:
-            return _Tied.apply(y, *borrowed)
+            return tied(y, *borrowed)  # it must still take part when the gradients go home
 
         adapters = borrowed[len(parameters) :]
         experts = ExpertWeights(**dict(zip(parameters, borrowed, strict=False)))
@@ -162,15 +162,3 @@ class _Copy(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise NotImplementedError("max_rank_load has no second derivative. Unset it.")
         return None, *ctx.home.take(grad)
-
-
-class _Tied(torch.autograd.Function):
-    """`y`, on a rank that has borrowed nothing, and that must still take part when the gradients go home."""
-
-    @staticmethod
-    def forward(ctx: Any, y: Tensor, *nothing: Tensor) -> Tensor:
-        return y.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return grad, *(None for _ in ctx.needs_input_grad[1:])

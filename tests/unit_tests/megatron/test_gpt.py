@@ -108,6 +108,13 @@ def test_two_levels_and_lending_in_small_buckets(ranks, ep, layout, fields, fusi
     assert all(run_on(ranks, _copies_made_in, _three_steps, ep, 1, fields, SMALL_BUCKETS, fusion, layout, **swap))
 
 
+@pytest.mark.parametrize("swap", [{"max_rank_load": 1.1}, {"max_rows_per_pass": 27}], ids=str)
+@pytest.mark.parametrize(("fields", "fusion"), [(NO_BIAS, False), (DEEPSEEK, True)], ids=["plain", "main_grad"])
+def test_one_replica_may_lend_or_take_passes_while_another_does_not(fields, fusion, swap):
+    """The limits are near the usual load. Both replicas must still reduce their buckets in one order."""
+    run_on(4, _three_steps, 2, 1, fields, SMALL_BUCKETS, fusion, **swap)
+
+
 def _copies_made_in(function, *args, **kwargs):
     with patch.object(Loans, "compute", autospec=True, side_effect=Loans.compute) as lent:
         function(*args, **kwargs)
