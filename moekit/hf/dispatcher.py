@@ -55,5 +55,5 @@ class ExpertParallel(EPImplementation):
     def _run_other_experts(self, rows: Tensor, ids: Tensor) -> Tensor:
         """They get a spare row, since with none they leave the graph, and other ranks would wait in backward."""
         rows = F.pad(rows, (0, 0, 0, 1))
-        ids = F.pad(ids, (0, 0, 0, 1))
+        ids = F.pad(ids.clamp(min=0), (0, 0, 0, 1))  # they know no -1, and such a row's result is not used
         return self.experts_forward(rows, ids, rows.new_ones(ids.shape))[:-1]

@@ -42,7 +42,7 @@ def shard(
     with torch.device("cpu"):  # the caller may still be where the model was built, on the meta device
         sizes = sizes_of(mesh)
         plan = make_plan(model, sizes, stage_layers)
-        check_dispatch(plan, sizes.ep * sizes.tp if plan.spread_over_tp else sizes.ep, dispatch_options)
+        check_dispatch(plan, sizes, dispatch_options)
         if sequence_parallel and "tp" not in (mesh.mesh_dim_names or ()):
             raise ValueError('sequence_parallel=True needs a "tp" dimension in the mesh.')
         fusions = Fusions(fused_attention, compile, overlap)

@@ -20,7 +20,7 @@ from moekit.moe.layer import MoELayer, run_routed_experts
 from moekit.router.balancer import Balancer
 from moekit.router.expert_bias import BiasRule
 from moekit.router.tally import tally_of
-from moekit.sharding.layout import Layout
+from moekit.sharding.layout import Layout, Sizes
 from moekit.sharding.plan import Plan
 from moekit.token_dispatcher.base import Dispatcher, LocalExperts
 from moekit.token_dispatcher.build import build_dispatcher
@@ -36,11 +36,20 @@ def spread_experts(plan: Plan, layout: Layout, dispatch_options: dict[str, Any])
             _spread_stock_experts(experts, layout, options)
 
 
-def check_dispatch(plan: Plan, ep_size: int, dispatch_options: dict[str, Any]) -> None:
+def check_dispatch(plan: Plan, sizes: Sizes, dispatch_options: dict[str, Any]) -> None:
     if (switched_on := DispatchOptions(**dispatch_options).switched_on()) and not plan.sparse:
         raise ValueError(f"{next(iter(switched_on))} is for MoE layers, and this model has none.")
+    ep_size = sizes.ep * sizes.tp if plan.spread_over_tp else sizes.ep
+    replicas = sizes.dp * sizes.ep * sizes.tp // ep_size
     for block, _, _ in plan.sparse:
-        check_nodes(ep_size, options_for(block, dispatch_options).ranks_per_node)
+        options = options_for(block, dispatch_options)
+        check_nodes(ep_size, options.ranks_per_node)
+        if options.max_rows_per_pass and replicas > 1 and isinstance(block, MoELayer):
+            raise ValueError(
+                f"max_rows_per_pass does not work with a moekit layer whose experts are each sharded over {replicas} "
+                "ranks, which would gather them for each pass, and may differ in their passes. "
+                "Spread the experts over ep instead, or pass max_rows_per_pass=None."
+            )
 
 
 def options_for(block: nn.Module, dispatch_options: dict[str, Any]) -> DispatchOptions:

@@ -38,7 +38,10 @@ class LocalExperts(NamedTuple):
     can_lend: bool = False  # whether `compute` takes `loans=`, and a copy of the parameters computes the same
 
     def need_grad(self) -> bool:
-        return any(parameter.requires_grad for parameter in self.module.parameters())
+        if any(parameter.requires_grad for parameter in self.module.parameters()):
+            return True
+        # PEFT adds its adapters through a parametrization, and keeps their parameters elsewhere.
+        return any(getattr(self.module, name).requires_grad for name in getattr(self.module, "parametrizations", ()))
 
 
 class Dispatcher(ABC, Generic[Handle]):

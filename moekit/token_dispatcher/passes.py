@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from moekit.distributed.collectives import Collective, Wait, start_transfer
 from moekit.kernels.dispatch import join_routes
@@ -22,8 +22,8 @@ from moekit.token_dispatcher.dealing import deal
 from moekit.token_dispatcher.quantised import Quantised, refuse_second_derivative
 
 _NOT_THEIR_OWN = (
-    "max_rows_per_pass cannot recompute experts whose parameters are swapped around their call, as functional_call and "
-    "fully_shard(layer.experts) do, or whose hook trains a tensor that is not one of their parameters. "
+    "max_rows_per_pass cannot recompute experts whose parameters are swapped by fully_shard(layer.experts) or by "
+    "PEFT's target_parameters, or whose hook trains a tensor that is not one of their parameters. "
     "Shard the whole layer, register that tensor on layer.experts, or unset max_rows_per_pass."
 )
 
@@ -89,7 +89,7 @@ class BoundedPasses(Wrapper[PassesHandle]):
         anchor = rows.new_empty(0).requires_grad_(bool(handle.counts.needs_grad))  # every rank has to join in backward
         parameters = [each for each in experts.module.parameters() if each.requires_grad]
         same_draws = experts.replay_draws(rows.device)
-        return _RecomputedPasses.apply(rows, routes, passes, compute, same_draws, anchor, *parameters)
+        return _RecomputedPasses.apply(rows, routes, passes, compute, experts.module, same_draws, anchor, *parameters)
 
 
 class _RecomputedPasses(torch.autograd.Function):
@@ -100,6 +100,7 @@ class _RecomputedPasses(torch.autograd.Function):
         routes: Tensor,
         passes: Sequence[_Pass],
         compute: Callable[[Tensor, Tensor], Tensor],
+        experts: nn.Module,
         same_draws: Callable[[], AbstractContextManager],
         anchor: Tensor,
         *parameters: Tensor,
@@ -107,6 +108,7 @@ class _RecomputedPasses(torch.autograd.Function):
         ctx.save_for_backward(rows, routes)
         ctx.passes = passes
         ctx.compute = compute
+        ctx.states = list(map(_State.of, experts.modules()))
         ctx.same_draws = same_draws
         ctx.parameters = parameters
         device = rows.device.type
@@ -139,11 +141,42 @@ class _RecomputedPasses(torch.autograd.Function):
                 totals[index] = part if total is None else total.add_(part)
             return grads[: len(leaves)]
 
-        with ctx.same_draws(), _without_hooks(ctx.parameters):
+        with ctx.same_draws(), _back_in(ctx.states), _without_hooks(ctx.parameters):
             results = iter(_round_trips(ctx.passes, recompute, rows, routes, grad))
         in_last_pass = len(rows) - len(grad)
         drows, droutes = (F.pad(next(results), (0, 0, 0, in_last_pass)) if need else None for need in needs)
-        return drows, droutes, None, None, None, None, *totals
+        return drows, droutes, None, None, None, None, None, *totals
+
+
+class _State(NamedTuple):
+    """What a module computes with. `shard` and transformers put local tensors there only for the length of a call."""
+
+    module: nn.Module
+    kind: type  # which a parametrization changes
+    parameters: dict[str, Any]
+    buffers: dict[str, Any]
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "_State":
+        return cls(module, type(module), dict(module._parameters), dict(module._buffers))
+
+    def restore(self) -> None:
+        self.module._parameters.update(self.parameters)
+        self.module._buffers.update(self.buffers)
+
+
+@contextmanager
+def _back_in(states: Sequence[_State]) -> Iterator[None]:
+    if any(type(each.module) is not each.kind for each in states):
+        raise RuntimeError(_NOT_THEIR_OWN)
+    later = [_State.of(each.module) for each in states]
+    try:
+        for each in states:
+            each.restore()
+        yield
+    finally:
+        for each in later:
+            each.restore()
 
 
 @contextmanager
@@ -165,7 +198,7 @@ def _anchors(root: Any, known: list[Tensor]) -> list[Tensor]:
     A hook on the experts may bring in one that trains, and the earlier passes have no way to its gradient.
     """
     anchors = []
-    seen = {root}
+    seen = {root, *(each.grad_fn for each in known)}
     waiting = [root]
     known_ids = set(map(id, known))
     while waiting:

@@ -75,6 +75,20 @@ def test_lending(family, layout, tmp_path):
     run_on(2, _train, tmp_path, "moekit", "moekit", layout, max_rank_load=1.0, ranks_per_node="auto")
 
 
+@pytest.mark.parametrize(
+    ("experts", "options"),
+    [
+        ("moekit", {"max_rows_per_pass": 5, "max_rank_load": 1.0}),
+        ("eager", {"max_rows_per_pass": 5}),
+        ("grouped_mm", {"static_dispatch": True}),
+    ],
+    ids=str,
+)
+def test_passes_and_fixed_sizes_which_leave_spare_rows(experts, options, tmp_path):
+    save("qwen3_moe", tmp_path)
+    run_on(2, _train, tmp_path, experts, "moekit", OWN_BATCHES, **options)
+
+
 def first_experts(model):
     return model.model.layers[0].mlp.experts
 

@@ -73,6 +73,12 @@ def test_two_levels_and_lending(name, sizes, model):
     assert_matches(sizes, name, model=model, prepare=recompute, ranks_per_node=2, max_rank_load=1.0)
 
 
+@pytest.mark.parametrize("prepare", [None, recompute], ids=["plain", "recompute"])
+@pytest.mark.parametrize("sizes", [{"ep": 2}, {"dp": 2, "ep": 2}], ids=str)
+def test_passes_through_transformers_experts(sizes, prepare):
+    assert_matches(sizes, "MixtralForCausalLM", prepare=prepare, max_rows_per_pass=14, max_rank_load=1.1)
+
+
 def test_a_stage_with_no_experts_and_a_head_with_no_balance_loss():
     assert_matches({"pp": 2, "ep": 2}, "Qwen3MoeForCausalLM", 2, model={"mlp_only_layers": [2]})
     assert_matches({"pp": 2, "ep": 2}, "MixtralForTokenClassification", 2, model={"classifier_dropout": 0.0})

@@ -7,6 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.utils import parametrize
 
 import moekit
 from moekit.distributed.collectives import AllToAll
@@ -37,11 +38,35 @@ def test_skew_is_worked_off_in_passes_of_which_one_is_kept(group, passes, autoca
     assert bounded[0][1:] == ([(4, False)] * (passes - 1) + [(4, True)], 2 * passes - 1)
 
 
-def test_passes_refuse_parameters_that_are_gone_by_backward():
-    layer = make_layer(dataclasses.replace(CONFIG, max_rows_per_pass=2), None)
-    others = {name: each.detach().requires_grad_() for name, each in layer.named_parameters()}
+def test_passes_recompute_with_parameters_that_are_gone_by_backward():
+    x, results = randn(5, 6, grad=True), []
+    for most_rows in (2, None):
+        layer = make_layer(dataclasses.replace(CONFIG, max_rows_per_pass=most_rows), None)
+        own = dict(layer.named_parameters())
+        y = torch.func.functional_call(layer, {name: each * 2 for name, each in own.items()}, x)
+        results.append(dict(zip(["x", *own], torch.autograd.grad(y.square().sum(), [x, *own.values()]), strict=True)))
+        assert all(each is own[name] for name, each in layer.named_parameters())
+    assert_near(*results)
+
+
+class Shifted(torch.nn.Module):
+    def __init__(self, shift):
+        super().__init__()
+        self.shift = shift
+
+    def forward(self, weight):
+        return weight + self.shift
+
+
+@pytest.mark.parametrize("x_trains", [False, True])
+def test_passes_refuse_a_parametrization_that_is_gone_by_backward(x_trains):
+    """PEFT adapts stacked experts in this way."""
+    layer = make_layer(dataclasses.replace(CONFIG, max_rows_per_pass=2), None).requires_grad_(False)
+    parametrize.register_parametrization(layer.experts, "weight1", Shifted(randn(1, grad=True)))
+    y = layer(randn(5, 6, grad=x_trains))
+    parametrize.remove_parametrizations(layer.experts, "weight1", leave_parametrized=False)
     with pytest.raises(RuntimeError, match="parameters are swapped"):
-        torch.func.functional_call(layer, others, randn(5, 6)).sum().backward()
+        y.sum().backward()
 
 
 def _order_of_events(fields):
