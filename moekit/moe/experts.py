@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
 
 from moekit.config import BACKENDS, Config, MoESpec, check_choice, init_methods, tanh_clamps
 from moekit.distributed.filling import fill, is_sharded
@@ -22,6 +23,9 @@ from moekit.kernels.operands import ExpertWeights
 from moekit.moe.peers import check_not_spread
 from moekit.token_dispatcher.loans import Loans
 
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_ENGINES = ("torch.distributed.fsdp", "torch.utils.module_tracker")  # their hooks fetch parameters, or only keep track
+
 
 class Experts(nn.Module):
     """The parameters of the experts that rank `ep_rank` of `ep_size` holds, stacked over those experts.
@@ -31,6 +35,7 @@ class Experts(nn.Module):
     """
 
     peers: frozenset[int] = frozenset()  # the ranks of the layer's `ep_group`
+    same_forward: Callable[..., Tensor] | None = None  # a wrapper of `forward` that does not change what it computes
     _turn: int | None = None  # while set, the fused experts compute their weights' gradients then. See overlap.py
 
     def __init__(
@@ -230,5 +235,11 @@ class GroupedMLP(Experts):
 
 
 def takes_loans(experts: nn.Module) -> bool:
-    """Whether a copy of its parameters computes what `experts` do. A subclass or a wrapper may do more."""
-    return type(experts).forward in (GroupedMLP.forward, SequentialMLP.forward) and "forward" not in vars(experts)
+    """Whether a copy of its parameters computes what `experts` do. A subclass, a wrapper or a hook may do more."""
+    if type(experts).forward not in (GroupedMLP.forward, SequentialMLP.forward):
+        return False
+    if "forward" in vars(experts) and experts.forward is not experts.same_forward:
+        return False
+    tables = [getattr(experts, name) for name in _HOOKS] + [getattr(torch_module, f"_global{name}") for name in _HOOKS]
+    origins = [getattr(hook, "__module__", None) or "" for table in tables for hook in table.values()]
+    return all(origin.startswith(_ENGINES) for origin in origins)

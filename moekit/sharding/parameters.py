@@ -10,6 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
+from moekit.moe.experts import Experts
 from moekit.sharding.layout import Layout
 from moekit.sharding.plan import Plan
 from moekit.sharding.wrapping import wrap
@@ -43,7 +44,10 @@ def compute_locally(module: nn.Module, partial_gradients: Collection[Slot], whol
     """
     is_whole = module in whole or isinstance(module, nn.MultiheadAttention)  # which reads its child's weight
     if slots := slots_of(module, is_whole):
+        was_wrapped = "forward" in vars(module)
         wrap(module, partial(_with_local_tensors, {slot: slot in partial_gradients for slot in slots}))
+        if isinstance(module, Experts) and not was_wrapped:  # so that they can still be lent
+            module.same_forward = module.forward
     if not is_whole:
         for child in module.children():
             compute_locally(child, partial_gradients, whole)

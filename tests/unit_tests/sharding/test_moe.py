@@ -1,6 +1,7 @@
 """Mixtral, Qwen3-MoE and converted models against one process."""
 
 import copy
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import transformers
 from torch import nn
 
 import moekit
+from moekit.token_dispatcher.loans import Loans
 from tests.crossings import crossed
 from tests.ranks import device
 from tests.tensors import assert_near
@@ -16,6 +18,7 @@ from tests.unit_tests.sharding.models import (
     assert_same_gradients,
     batch_for,
     build,
+    compare,
     on_mesh,
     one_process,
 )
@@ -67,10 +70,17 @@ def test_options_of_converted_layers(sizes, kind):
     [
         ("MixtralForCausalLM", {"ep": 2, "tp": 2}, {}),
         ("BloomForCausalLM", {"ep": 4}, {"moefy": {"max_rows_per_pass": 20}}),
+        ("BloomForCausalLM", {"dp": 2, "ep": 2}, {"moefy": {}}),
     ],
 )
 def test_two_levels_and_lending(name, sizes, model):
-    assert_matches(sizes, name, model=model, prepare=recompute, ranks_per_node=2, max_rank_load=1.0)
+    assert all(on_mesh(sizes, _lends, name, model=model, prepare=recompute, ranks_per_node=2, max_rank_load=1.0))
+
+
+def _lends(*args, **kwargs):
+    with patch.object(Loans, "compute", autospec=True, side_effect=Loans.compute) as lent:
+        compare(*args, **kwargs)
+    return lent.called
 
 
 @pytest.mark.parametrize("prepare", [None, recompute], ids=["plain", "recompute"])

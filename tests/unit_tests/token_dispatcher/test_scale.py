@@ -38,6 +38,13 @@ def on_nodes(labels):
         yield
 
 
+def watch_ids(layer):
+    """The ids of each call of the experts from now on. A hook would stop the lending."""
+    seen, weigh = [], layer.experts._weigh_input
+    layer.experts._weigh_input = lambda x, ids, weights: seen.append(ids) or weigh(x, ids, weights)
+    return seen
+
+
 class Case(NamedTuple):
     options: dict
     token_counts: list
@@ -86,13 +93,12 @@ def across_ranks(layer, case):
 def _against_one_process(case):
     with on_nodes(case.nodes), poisoned_memory():
         layer = layer_with(**case.options)
-        received = []
-        layer.experts.register_forward_pre_hook(lambda _, arguments: received.append(len(arguments[0])))
+        received = watch_ids(layer)
         first, second = across_ranks(layer, case), across_ranks(layer, case)
     expected = in_one_process(case)
     assert_near(first, {name: expected[name] for name in first})
     assert all(torch.equal(first[name], second[name]) for name in first)
-    assert max(received) <= (case.options.get("max_rows_per_pass") or sum(case.token_counts))
+    assert max(map(len, received)) <= (case.options.get("max_rows_per_pass") or sum(case.token_counts))
 
 
 @st.composite
@@ -180,14 +186,13 @@ def _cost_of_a_step(options, ids):
             layer(x, expert_ids=tensor(ids))
     assert len(dist.distributed_c10d._world.pg_map) == groups
     layer.token_dispatcher.traffic.pop()
-    routes = []
-    layer.experts.register_forward_pre_hook(lambda _, arguments: routes.append(int((arguments[1] >= 0).sum())))
+    received = watch_ids(layer)
     on_wire = sent_bytes(lambda: layer(x, expert_ids=tensor(ids)).sum().backward())
     assert layer.token_dispatcher.traffic.pop() == on_wire
     exchange = type(layer.token_dispatcher.innermost.count_exchange)
     with patch.object(exchange, "read", autospec=True, side_effect=exchange.read) as read:
         layer(x, expert_ids=tensor(ids))
-    return read.call_count, routes[0]
+    return read.call_count, int((received[0] >= 0).sum())
 
 
 BALANCED = [[0, 5, 10], [15, 1, 6], [11, 12, 2], [7, 8, 13]]
@@ -274,6 +279,21 @@ def _with_wrapped_experts():
 
 def test_nothing_is_lent_past_code_that_a_copy_would_skip():
     run_on(4, _with_wrapped_experts)
+
+
+def _with_a_hook_on_one_rank():
+    """It switches off the busiest expert."""
+    results = []
+    for options in ({"max_rank_load": 1.0}, {}):
+        layer = layer_with(**options)
+        if dist.get_rank() == 0:
+            layer.experts.register_forward_pre_hook(lambda _, a: (a[0], a[1], a[2] * (a[1] != 0), *a[3:]))
+        results.append(across_ranks(layer, Case(options, [5] * 4, [], hot_experts=3)))
+    assert_near(*results)
+
+
+def test_a_hook_sees_all_the_routes_of_its_experts():
+    run_on(4, _with_a_hook_on_one_rank)
 
 
 def _refusals():

@@ -11,6 +11,7 @@ from tests.tensors import assert_near, gradients, poisoned_memory, randn
 from tests.unit_tests.kernels.test_fp8 import by_definition
 from tests.unit_tests.moe.habits import make_layer
 from tests.unit_tests.moe.test_models import KIMI, OVERLAP, offloading
+from tests.unit_tests.token_dispatcher.test_scale import watch_ids
 
 # Each token goes to experts 0 and 1. So two ranks lend, two borrow, and a rank's backward depends on which it does.
 HASHED = {"moe_num_hash_layers": 1, "hash_moe_vocab_size": 1}
@@ -63,11 +64,10 @@ def _against_one_process(options, reentrant):
             expected[name] = expected[name].chunk(4)[dist.get_rank()]
 
     layer = make_layer(dist.group.WORLD, **KIMI, **HASHED, **OVERLAP, **options)
-    routes = []
-    layer.experts.register_forward_pre_hook(lambda _, arguments: routes.append(int((arguments[1] >= 0).sum())))
+    received = watch_ids(layer)
     with poisoned_memory():
         assert_near(two_micro_batches(layer, reentrant), expected)
-    return any(routes)
+    return any((ids >= 0).any() for ids in received)
 
 
 # Under each kind of checkpoint only where ranks lend, since their backward passes then differ.
