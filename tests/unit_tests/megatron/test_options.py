@@ -15,6 +15,7 @@ from tests.crossings import crossed
 from tests.megatron_setup import count_calls
 from tests.ranks import device, run_on
 from tests.tensors import assert_near, randn
+from tests.unit_tests.kernels.test_fp8 import by_definition
 from tests.unit_tests.megatron.test_layer import both_layers, run
 
 BASE = {"add_bias_linear": False, "moe_router_topk": 3, "moe_aux_loss_coeff": 2.0, "moe_z_loss_coeff": 0.3}
@@ -204,3 +205,16 @@ def _documents(layout, opted_in):
 @pytest.mark.parametrize("opted_in", [True, False])
 def test_a_loss_per_document_over_split_sequences(opted_in):
     run_on(4, _documents, {"tp": 2, "cp": 2}, opted_in)
+
+
+def _fp8_beside_stock(swap):
+    """On rows that FP8 holds exactly."""
+    ours, stock = both_layers(2, BASE | {"add_bias_linear": False}, layout={"etp": 2}, dispatch_dtype="fp8", **swap)
+    torch.manual_seed(dist.get_rank())
+    x, dy = by_definition(randn(36, 16)).view(2, 9, 2, 16)
+    assert_near(run(ours, x, dy), run(stock, x, dy))
+
+
+@pytest.mark.parametrize("swap", [{}, {"ranks_per_node": 2, "max_rank_load": 1.0, "max_rows_per_pass": 9}], ids=str)
+def test_fp8_dispatch_with_expert_tensor_parallelism(swap):
+    run_on(4, _fp8_beside_stock, swap)
