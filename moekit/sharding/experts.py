@@ -3,6 +3,7 @@
 All `tp` ranks route all of their tokens, and each then sends its share of them to the experts.
 """
 
+import warnings
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -26,6 +27,11 @@ from moekit.token_dispatcher.base import Dispatcher, LocalExperts
 from moekit.token_dispatcher.build import build_dispatcher
 from moekit.token_dispatcher.shares import SharingDispatcher
 
+_NO_PASSES = (
+    "with a moekit layer whose experts are each sharded over {} ranks. "
+    "Those would gather them for each pass, and may differ in their passes. Spread the experts over ep instead."
+)
+
 
 def spread_experts(plan: Plan, layout: Layout, dispatch_options: dict[str, Any]) -> None:
     for block, experts, _ in plan.sparse:
@@ -42,14 +48,9 @@ def check_dispatch(plan: Plan, sizes: Sizes, dispatch_options: dict[str, Any]) -
     ep_size = sizes.ep * sizes.tp if plan.spread_over_tp else sizes.ep
     replicas = sizes.dp * sizes.ep * sizes.tp // ep_size
     for block, _, _ in plan.sparse:
-        options = options_for(block, dispatch_options)
-        check_nodes(ep_size, options.ranks_per_node)
-        if options.max_rows_per_pass and replicas > 1 and isinstance(block, MoELayer):
-            raise ValueError(
-                f"max_rows_per_pass does not work with a moekit layer whose experts are each sharded over {replicas} "
-                "ranks, which would gather them for each pass, and may differ in their passes. "
-                "Spread the experts over ep instead, or pass max_rows_per_pass=None."
-            )
+        check_nodes(ep_size, options_for(block, dispatch_options).ranks_per_node)
+        if "max_rows_per_pass" in switched_on and replicas > 1 and isinstance(block, MoELayer):
+            raise ValueError(f"max_rows_per_pass does not work {_NO_PASSES.format(replicas)}")
 
 
 def options_for(block: nn.Module, dispatch_options: dict[str, Any]) -> DispatchOptions:
@@ -58,6 +59,9 @@ def options_for(block: nn.Module, dispatch_options: dict[str, Any]) -> DispatchO
 
 
 def _spread_layer(layer: MoELayer, layout: Layout, options: DispatchOptions) -> None:
+    if options.max_rows_per_pass and (replicas := layout.expert_data.size()) > 1:  # the layer's own, from `moefy`
+        warnings.warn(f"max_rows_per_pass bounds nothing {_NO_PASSES.format(replicas)}", stacklevel=1)
+        options = replace(options, max_rows_per_pass=None)
     group = layout.experts.get_group()
     placement = ExpertPlacement.over(layer.spec.num_experts, group)
     dispatcher = build_dispatcher(layer.config, options, placement, group, layer.spec.dispatcher_backend)

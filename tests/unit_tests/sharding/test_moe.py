@@ -89,6 +89,16 @@ def test_passes_through_transformers_experts(sizes, prepare):
     assert_matches(sizes, "MixtralForCausalLM", prepare=prepare, max_rows_per_pass=14, max_rank_load=1.1)
 
 
+def _warns(*args, **kwargs):
+    with pytest.warns(UserWarning, match="max_rows_per_pass bounds nothing"):
+        compare(*args, **kwargs)
+
+
+@pytest.mark.parametrize("most_rows", [8, 1000])
+def test_a_converted_layers_own_bound_is_dropped_where_its_experts_are_sharded(most_rows):
+    on_mesh({"dp": 2}, _warns, "BloomForCausalLM", model={"moefy": {"max_rows_per_pass": most_rows}})
+
+
 def test_a_stage_with_no_experts_and_a_head_with_no_balance_loss():
     assert_matches({"pp": 2, "ep": 2}, "Qwen3MoeForCausalLM", 2, model={"mlp_only_layers": [2]})
     assert_matches({"pp": 2, "ep": 2}, "MixtralForTokenClassification", 2, model={"classifier_dropout": 0.0})
