@@ -89,7 +89,8 @@ def missing(args: Args) -> list[str]:
 
 def assumed(args: Args) -> dict[str, Any]:
     """The settings that `args` does not mention, with the values that `meaning` gives them."""
-    return {name: usual for name, usual in _relevant(args).items() if name not in (*args, *_BUILT_INTO_MEGATRON)}
+    known = {*args, *_BUILT_INTO_MEGATRON}
+    return {name: usual for name, usual in _relevant(args).items() if name not in known}
 
 
 def meaning(args: Args) -> dict[str, Any]:

@@ -41,7 +41,8 @@ class OrderedGradients(Wrapper[OrderedHandle]):
 
 
 def _compute(experts: LocalExperts, turn: int, *received: Any) -> Tensor:
-    return _holding_gradients(experts.compute(*received), experts.module, turn)
+    rows = experts.compute(*received)
+    return _holding_gradients(rows, experts.module, turn) if torch.is_grad_enabled() else rows
 
 
 @torch.compiler.disable

@@ -50,8 +50,6 @@ class BudgetedDispatcher(Wrapper[Any]):
         self.slices = slices
         terms = config.moe_expert_rank_capacity_factor, config.moe_router_topk, torch.cuda.current_device()
         self._comm_manager = _budgets.setdefault(terms, _Budget(*terms))
-        self._over_budget = self._comm_manager.is_exceeded
-        self._most_routes = self._comm_manager.most_routes
 
     def dispatch(
         self, tokens: Tensor, routing: Routing, experts: LocalExperts, counts: Counts | None = None
@@ -73,21 +71,21 @@ class BudgetedDispatcher(Wrapper[Any]):
             return received
         routes_so_far = (ids >= 0).flatten().cumsum(0)
         if not (self.traffic.is_warming_up and self.traffic.is_warming_up()):
-            self._over_budget |= routes_so_far[-1:] > budget
-            torch.maximum(self._most_routes, routes_so_far[-1:], out=self._most_routes)
+            self._comm_manager.is_exceeded |= routes_so_far[-1:] > budget
+            torch.maximum(self._comm_manager.most_routes, routes_so_far[-1:], out=self._comm_manager.most_routes)
         return received._replace(expert_ids=ids.masked_fill(routes_so_far.view_as(ids) > budget, -1), num_routes=budget)
 
     # What Megatron's `PagedStashRunner` calls.
 
     def check_over_budget(self) -> Tensor:
-        return self._over_budget
+        return self._comm_manager.is_exceeded
 
     def check_required_capacity(self) -> Tensor:
-        return self._most_routes
+        return self._comm_manager.most_routes
 
     def reset_over_budget(self) -> None:
-        self._over_budget.zero_()
-        self._most_routes.zero_()
+        self._comm_manager.is_exceeded.zero_()
+        self._comm_manager.most_routes.zero_()
 
     def invalidate_ep_bootstrap(self) -> None:
         """NCCL EP sets its buffers up again. There are none here."""

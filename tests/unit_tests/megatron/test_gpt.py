@@ -1,7 +1,6 @@
 """A whole `GPTModel`, under Megatron's DDP, optimizer and schedules."""
 
 import re
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from megatron.core.tensor_parallel import RowParallelLinear
 
 import moekit
 from moekit.megatron.compat import IS_NEW
-from moekit.token_dispatcher.loans import Loans
+from tests.loans import watching_loans
 from tests.megatron_setup import SEQUENCE, Training, build_gpt, count_calls, make_config, slow_paths, start
 from tests.ranks import run_on
 from tests.tensors import assert_near
@@ -116,7 +115,7 @@ def test_one_replica_may_lend_or_take_passes_while_another_does_not(fields, fusi
 
 
 def _copies_made_in(function, *args, **kwargs):
-    with patch.object(Loans, "compute", autospec=True, side_effect=Loans.compute) as lent:
+    with watching_loans() as lent:
         function(*args, **kwargs)
     return lent.call_count
 

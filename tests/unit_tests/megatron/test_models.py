@@ -16,8 +16,8 @@ import moekit
 from moekit.megatron import Router, install, merge_lora, swap_moe
 from moekit.megatron.compat import IS_NEW
 from moekit.megatron.rehearsal import rehearsal
-from moekit.token_dispatcher.loans import Loans
 from tests.crossings import exhaustive
+from tests.loans import watching_loans
 from tests.megatron_setup import (
     SEQUENCE,
     VOCAB,
@@ -359,7 +359,7 @@ def _single_grouped(ep, late, swap):
     x, dy = randn(6, 2, 16), randn(6, 2, 16)
     if config.delay_wgrad_compute:  # which only the stages do
         ours.forward = lambda x: ([*stages(ours, x)][-1], None)
-    with patch.object(Loans, "compute", autospec=True, side_effect=Loans.compute) as lent:
+    with watching_loans() as lent:
         actual, expected = run(ours, x, dy), run(stock, x, dy)
     ours.backward_dw()
     assert lent.called == ("max_rank_load" in swap)

@@ -1,7 +1,6 @@
 """Mixtral, Qwen3-MoE and converted models against one process."""
 
 import copy
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,8 +8,8 @@ import transformers
 from torch import nn
 
 import moekit
-from moekit.token_dispatcher.loans import Loans
 from tests.crossings import crossed
+from tests.loans import watching_loans
 from tests.ranks import device
 from tests.tensors import assert_near
 from tests.unit_tests.sharding.models import (
@@ -78,7 +77,7 @@ def test_two_levels_and_lending(name, sizes, model):
 
 
 def _lends(*args, **kwargs):
-    with patch.object(Loans, "compute", autospec=True, side_effect=Loans.compute) as lent:
+    with watching_loans() as lent:
         compare(*args, **kwargs)
     return lent.called
 
