@@ -10,6 +10,7 @@ from typing import get_args
 from moekit.checkpoint.arguments import SIZES, stated_args
 from moekit.checkpoint.assembly import check_complete
 from moekit.checkpoint.comparison import Comparison, compare
+from moekit.checkpoint.flags import launch_notes
 from moekit.checkpoint.folders import UNFINISHED, locate
 from moekit.checkpoint.formats import huggingface, per_rank, torch_dist
 from moekit.checkpoint.meaning import Args, overruled
@@ -87,7 +88,7 @@ def convert(
     new = transform(old, layout, to or old.format, drop_optimizer, rows)
     plan = make_plan(old, new, stack_experts, max_shard_bytes)
     drafts = leftovers(folder, *(folder / name for name in plan.rank_paths))
-    plan = replace(plan, notes=(*plan.notes, *map(leftover_note, drafts)))
+    plan = replace(plan, notes=(*plan.notes, *map(leftover_note, drafts), *launch_notes(new, folder)))
     files = (
         plan.files
         if only_ranks is None

@@ -7,6 +7,7 @@ They are spelt for megatron-core 0.21's parser.
 import shlex
 from collections.abc import Iterator
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from moekit.checkpoint import hybrid
@@ -14,7 +15,7 @@ from moekit.checkpoint.arguments import COUNTED_ENDS, ENDS, EP, ETP, LAYOUT, PP,
 from moekit.checkpoint.folders import KEPT
 from moekit.checkpoint.meaning import Args
 from moekit.checkpoint.names import EMBEDDING
-from moekit.checkpoint.view import Checkpoint
+from moekit.checkpoint.view import SCHEDULER_KEYS, Checkpoint
 
 # An argument's flag is its own name, and one that is False or None needs none. These are the exceptions.
 _WHEN_FALSE = {
@@ -33,15 +34,27 @@ _FUSIONS = ("apply_rope_fusion", "persist_layer_norm", "masked_softmax_fusion", 
 _LATENT_EPSILON = 1e-6
 
 
-def launch_notes(checkpoint: Checkpoint) -> list[str]:
-    """The last has the flags: all of a converted model's, or else those of the new layout."""
-    if checkpoint.is_nested and checkpoint.format == "torch":  # a fork has flags of its own
+def launch_notes(checkpoint: Checkpoint, folder: Path) -> list[str]:
+    """The last has the flags: all of a converted model's, or else those of the new layout.
+
+    They serve the first start and every restart, so `--finetune` and `--no-load-optim` are never among them: with
+    those, each restart would throw away the job's own progress.
+    """
+    if checkpoint.format == "hf":
         return []
+    if checkpoint.is_nested and checkpoint.format == "torch":  # a fork has flags of its own
+        return list(_first_start(checkpoint))
+    if checkpoint.iteration is not None and _has_training_state(checkpoint):
+        start = {}
+        steps = [f"To go on with the run, give {folder} as both --load and --save.", *_first_start(checkpoint)]
+    else:
+        start = {"pretrained_checkpoint": folder.absolute()}  # which Megatron reads only while --load is empty
+        steps = ["These flags start a new run. Give one new folder as both --load and --save, and restarts resume it."]
     if checkpoint.iteration is not None or f"{KEPT}config.json" not in checkpoint.side_files:
-        return [*_local_norms(checkpoint), f"Run Megatron with {_as_flags(_layout_args(checkpoint))}"]
+        return [*_local_norms(checkpoint), *steps, f"Run Megatron with {_as_flags(start | _layout_args(checkpoint))}"]
     args = _model_args(checkpoint.args) | _layout_args(checkpoint)
-    flags = f"--use-checkpoint-args is not enough. Run Megatron with --finetune {_as_flags(args)}"
-    return [*caveats(args), *_obstacles(checkpoint.args), *_local_norms(checkpoint), *_balancing(args), flags]
+    flags = f"--use-checkpoint-args is not enough. Run Megatron with {_as_flags(args | start)}"
+    return [*caveats(args), *_obstacles(checkpoint.args), *_local_norms(checkpoint), *_balancing(args), *steps, flags]
 
 
 def caveats(args: Args) -> Iterator[str]:
@@ -52,6 +65,18 @@ def caveats(args: Args) -> Iterator[str]:
             f"The norms inside latent attention have the model's epsilon of {epsilon} in Megatron, and always "
             f"{_LATENT_EPSILON} in transformers. The logits will differ a little."
         )
+
+
+def _has_training_state(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint.optimizer and checkpoint.common.keys() & SCHEDULER_KEYS)
+
+
+def _first_start(checkpoint: Checkpoint) -> Iterator[str]:
+    """Megatron stops at state that `--load` lacks, and has no flag that passes over it only once."""
+    flags = [] if _has_training_state(checkpoint) else ["--no-load-optim"]
+    flags += ["--no-load-rng"] if checkpoint.format == "torch" and not checkpoint.rng else []
+    if flags and checkpoint.iteration is not None:
+        yield f"Only the first start takes {' '.join(flags)}. A restart with that would ignore what the job has saved."
 
 
 def _model_args(saved: Args) -> dict[str, Any]:

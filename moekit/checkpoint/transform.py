@@ -5,12 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from moekit.checkpoint import arguments, names
-from moekit.checkpoint.flags import launch_notes
 from moekit.checkpoint.layout import MAX_RANKS, Layout, Rank, even_stages
 from moekit.checkpoint.run_config import changed_run_config
 from moekit.checkpoint.splits import Split, check_divides, check_whole
 from moekit.checkpoint.tiled import Tiled
-from moekit.checkpoint.view import Checkpoint, Format
+from moekit.checkpoint.view import SCHEDULER_KEYS, Checkpoint, Format
 from moekit.checkpoint.vocabulary import repadded_size
 from moekit.io.messages import RunError
 
@@ -77,10 +76,8 @@ def transform(
     if source.format == "hf":  # Megatron checks a checkpoint's arguments against its own
         target = replace(target, common={"args": source.args, "checkpoint_version": 3.0})
     if drop_optimizer and (source.optimizer or source.optimizer_problem):
-        common = {
-            key: value for key, value in target.common.items() if key not in ("opt_param_scheduler", "lr_scheduler")
-        }
-        note = "The optimizer's and the scheduler's state is dropped." + " Load with --no-load-optim." * (to == "torch")
+        common = {key: value for key, value in target.common.items() if key not in SCHEDULER_KEYS}
+        note = "The optimizer's and the scheduler's state is dropped."
         target = _changed(replace(target, optimizer=None, common=common), {"no_save_optim": True}, note)
     if to == "hf":
         return _changed(target, {}, "RNG state is dropped." if source.rng else None)
@@ -93,7 +90,7 @@ def transform(
         target = step(source, target)
     if (layout.tp, layout.etp) != (source.layout.tp, source.layout.etp):
         _check_cuts(target)
-    return replace(target, notes=(*target.notes, *launch_notes(target)))
+    return target
 
 
 def refusal_of_optimizer(reason: str) -> RunError:
@@ -225,7 +222,6 @@ def _move_rng(source: Checkpoint, target: Checkpoint) -> Checkpoint:
         or not (draws_nothing or len(set(chosen.values())) == len(ranks))
     ):
         note = "RNG state belongs to the old ranks and is dropped, so dropout starts again from the seed."
-        note += " Load with --no-load-rng." * (target.format == "torch")
         return _changed(replace(target, rng={}), {"no_save_rng": True}, note)
     is_same = all(rank == donor for rank, donor in chosen.items()) and old == target.layout
     note = "Each rank has an old rank's RNG state, so Megatron loads it. Dropout, if any, will draw other masks."

@@ -16,6 +16,7 @@ from moekit.checkpoint.tiled import Tiled
 Format = Literal["torch", "torch_dist", "hf"]
 ByPlace = dict[tuple[int | None, int | None], list[tuple[int, str]]]  # by layer and expert: positions and names
 MASTER = "master"  # the optimizer's fp32 copy of a weight
+SCHEDULER_KEYS = ("opt_param_scheduler", "lr_scheduler")  # today's, and that of older Megatrons
 
 
 @dataclass(frozen=True)

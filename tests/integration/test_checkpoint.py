@@ -51,7 +51,7 @@ def test_it_runs_beside_broken_extras_and_a_kill_leaves_nothing_that_looks_whole
     (draft,) = tmp_path.glob(".killed.partial-*")
     assert sorted(os.listdir(tmp_path)) == [draft.name, "source", "whole"]
     assert not (draft / TRACKER).exists()
-    assert "was killed" in checkpoint.reshard(tmp_path / "source", tmp_path / "killed").notes[-1]
+    assert "was killed" in " ".join(checkpoint.reshard(tmp_path / "source", tmp_path / "killed").notes)
 
 
 @pytest.mark.slow

@@ -38,9 +38,9 @@ _WITHOUT_TRANSFORMER_ENGINE = (
 def launch(folder, notes, tokens):
     """The logits and the output of any MTP layer, with stock's MoE layer and then with moekit's.
 
-    Megatron then saves the model, with its own arguments, as `saved` beside the folder.
+    Megatron then saves the model, with its own arguments, as `FOLDER-run`, and the same flags must resume that.
     """
-    from megatron.training.checkpointing import save_checkpoint
+    from megatron.training.checkpointing import load_checkpoint, save_checkpoint
 
     args = _parsed(folder, notes)
     with ExitStack() as patches:
@@ -54,6 +54,7 @@ def launch(folder, notes, tokens):
         assert all(type(layer).__module__.startswith("moekit.") for layer in layers)
         results.append(_forward(parts, tokens))
         save_checkpoint(1, parts, None, None, 0)
+        assert load_checkpoint(parts, None, None, restore_training_state=True)[0] == 1
         return results
 
 
@@ -69,8 +70,7 @@ def _parsed(folder, notes):
     flags = notes[-1].partition("Run Megatron with ")[2]
     if "--transformer-impl local" not in flags:
         flags += f" {_WITHOUT_TRANSFORMER_ENGINE}"
-    paths = ["--load", str(folder), "--tokenizer-model", str(folder.with_name("tokenizer"))]
-    paths += ["--save", str(folder.with_name("saved"))]
+    paths = [f"--load={folder}-run", f"--save={folder}-run", f"--tokenizer-model={folder.with_name('tokenizer')}"]
     args = parse_flags([*shlex.split(flags), *_JOB.split(), *paths])
     for name, value in re.findall(r"args\.(\w+) = ([\d.]+)", " ".join(notes)):
         setattr(args, name, float(value))
@@ -106,7 +106,7 @@ def _loaded(args, config):
         part.register_load_state_dict_post_hook(exit_on_any)
         for tensor in part.parameters():
             tensor.fill_(float("nan"))
-    load_checkpoint(parts, None, None)
+    assert load_checkpoint(parts, None, None)[0] == 0
     return parts
 
 

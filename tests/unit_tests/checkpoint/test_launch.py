@@ -42,7 +42,7 @@ def _check(tmp_path, name, spec, to, ranks=2, changes=None, **layout):
             assert_near(own, _predicted(source)[:, -own.shape[1] :])
 
     back = tmp_path / "back"  # as after fine-tuning, with no config.json to go by
-    checkpoint.convert(tmp_path / "saved", back, "hf")
+    checkpoint.convert(tmp_path / "megatron-run", back, "hf")
     assert_same(released.weights(back), released.weights(source))
     assert_near(released.logits(back), expected)
 
@@ -90,7 +90,7 @@ def test_the_flags_of_a_reshard_launch_what_megatron_saved(tmp_path):
     source = released.save(tmp_path / "hf", "Mixtral", vocab_size=49)
     first = checkpoint.convert(source, tmp_path / "megatron", "torch_dist")
     run_on_cpu(2, launch, tmp_path / "megatron", first.notes, TOKENS)
-    second = checkpoint.convert(tmp_path / "saved", tmp_path / "resharded", "torch", tp=2, ep=2, etp=1)
+    second = checkpoint.convert(tmp_path / "megatron-run", tmp_path / "resharded", "torch", tp=2, ep=2, etp=1)
     flags = first.notes[-1] + second.notes[-1].removeprefix("Run Megatron with")
     for logits, _ in run_on_cpu(2, launch, tmp_path / "resharded", [flags], TOKENS)[-1]:
         assert logits.shape[-1] == 50

@@ -1,5 +1,6 @@
 """Checkpoints that say little about themselves, or that were put together by hand."""
 
+import re
 import shutil
 
 import pytest
@@ -118,3 +119,16 @@ def test_a_reshard_takes_a_size_for_its_files_too(tmp_path, command):
     assert (
         len(checkpoint.reshard(tmp_path / "old", tmp_path / "dry", max_shard_bytes=2000, dry_run=True).rank_paths) == 3
     )
+
+
+@pytest.mark.parametrize("to", ["torch", "torch_dist"])
+def test_no_printed_flag_makes_a_restart_ignore_the_jobs_own_state(tmp_path, monkeypatch, to):
+    monkeypatch.chdir(tmp_path)
+    save(tmp_path / "old", states(random_model()))
+    *steps, flags = checkpoint.convert("old", "my run", to, dry_run=True).notes
+    assert "give my run as both --load and --save" in " ".join(steps)
+    assert not re.search("--pretrained|--finetune|--no-load", flags)
+
+    *steps, flags = checkpoint.convert("old", "my run", to, drop_optimizer=True, dry_run=True).notes
+    assert f"--pretrained-checkpoint '{tmp_path}/my run' " in flags
+    assert not re.search("--finetune|--no-load", " ".join([*steps, flags]))

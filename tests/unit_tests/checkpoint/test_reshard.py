@@ -300,7 +300,7 @@ def test_doubtful_optimizer_state_is_refused_or_dropped(tmp_path, command, refus
     error = refusal(*arguments)
     assert message in error
     assert "--drop-optimizer" in error
-    assert "--no-load-optim" in command(*arguments, "--drop-optimizer")[2]
+    assert "--pretrained-checkpoint" in command(*arguments, "--drop-optimizer")[2]
     assert_same(load(tmp_path / "b"), states(model, optimizer=False))
 
 
@@ -353,7 +353,7 @@ def test_a_device_limit_becomes_the_old_groups_in_args_and_run_config(tmp_path, 
         (0.1, 2, [0, 1], "is kept"),
         (0.1, 1, [0], "other masks"),
         (0, 4, [0, 1, 0, 1], "other masks"),
-        (0.1, 4, [None] * 4, "--no-load-rng"),
+        (0.1, 4, [None] * 4, "is dropped"),
     ],
 )
 def test_no_two_ranks_share_the_rng_state_of_their_dropout(tmp_path, dropout, pp, expected, note):
