@@ -4,8 +4,9 @@ import json
 import logging
 import os
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import moekit
 from moekit.io.figures import Figures
@@ -15,7 +16,6 @@ from moekit.io.text_files import parse_json
 FILE_NAME = "moekit-routing.jsonl"
 FORMAT = "moekit-routing"
 FORMAT_VERSION = 1
-_EARLIER_FILE_NAME = "moekit-routing.earlier.jsonl"
 _MAX_LINE_BYTES = 2**24
 
 logger = logging.getLogger(__name__)
@@ -69,13 +69,18 @@ class RoutingLog:
         """Drop a cut-off line, and the records from `step` on, which are being made again."""
         if not self.path.exists():
             return
-        with self.path.open("rb") as file:
-            ends = {record.step: file.tell() for record in _records(file, self.path)}
+        ends = {record.step: end for record, end in _records(self.path)}
         kept = [end for each, end in ends.items() if each < step]
         if ends and not kept:  # this may be another job, which has the same folder
-            self.path.replace(self.path.with_name(_EARLIER_FILE_NAME))
+            suffixes = (".earlier.jsonl" if number == 1 else f".earlier.{number}.jsonl" for number in count(1))
+            self.path.rename(next(path for path in map(self.path.with_suffix, suffixes) if not path.exists()))
+        elif not kept:
+            os.truncate(self.path, 0)
         else:
-            os.truncate(self.path, max(kept, default=0))
+            with self.path.open("r+b") as file:  # the last record that stays may lack its line ending
+                file.seek(kept[-1])
+                file.write(b"\n")
+                file.truncate()
 
     def _warn(self, problem: str) -> None:
         if not self._has_warned:
@@ -89,8 +94,7 @@ def read_records(folder: Path) -> list[Record]:
     """Those so far, of a job that may be finished, killed or still going."""
     path = folder / FILE_NAME
     try:
-        with path.open("rb") as file:
-            records = list(_records(file, path))
+        records = [record for record, _ in _records(path)]
     except OSError as error:
         raise RunError(f"Cannot read {path}: {error.strerror}.") from None
     if not records:
@@ -110,12 +114,13 @@ def _as_json(record: Record) -> dict[str, Any]:
     return {"step": record.step, "num_steps": record.num_steps, "layers": list(record.layers), **columns}
 
 
-def _records(file: IO[bytes], path: Path) -> Iterator[Record]:
-    lines = _whole_lines(file, path)
+def _records(path: Path) -> Iterator[tuple[Record, int]]:
+    """Each with the offset at which its text ends."""
+    lines = _whole_lines(path)
     if header := next(lines, None):
         _check_header(header[1], path)
     last_step = None
-    for number, value in lines:
+    for number, value, end in lines:
         if not _is_record(value):
             raise RunError(f'{path}, line {number}: expected "step", "num_steps", "layers" and each layer\'s figures.')
         if last_step is not None and value["step"] <= last_step:
@@ -124,16 +129,24 @@ def _records(file: IO[bytes], path: Path) -> Iterator[Record]:
             )
         last_step = value["step"]
         figures = map(Figures, *(value[figure] for figure in Figures._fields))
-        yield Record(value["step"], value["num_steps"], dict(zip(value["layers"], figures, strict=True)))
+        yield Record(value["step"], value["num_steps"], dict(zip(value["layers"], figures, strict=True))), end
 
 
-def _whole_lines(file: IO[bytes], path: Path) -> Iterator[tuple[int, Any]]:
-    """Each line's number and value. A last line with no ending was cut off as it was written."""
-    for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES), b""), 1):
-        if len(line) == _MAX_LINE_BYTES:
-            raise RunError(f"{path}, line {number}: longer than any line that moekit writes.")
-        if line.endswith(b"\n") and line.strip():
-            yield number, parse_json(line.decode("utf-8-sig", "replace").rstrip(), path, number)
+def _whole_lines(path: Path) -> Iterator[tuple[int, Any, int]]:
+    """Each line's number, value and end. A last line that is not JSON and has no ending was cut off by a kill."""
+    start = 0
+    with path.open(encoding="latin-1", newline="") as file:  # a character for each byte, and any line ending
+        for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES), ""), 1):
+            if len(line) == _MAX_LINE_BYTES:
+                raise RunError(f"{path}, line {number}: longer than any line that moekit writes.")
+            text = line.encode("latin-1").rstrip()
+            try:
+                if text:
+                    yield number, parse_json(text.decode("utf-8-sig", "replace"), path, number), start + len(text)
+            except RunError:
+                if line.endswith(("\n", "\r")):
+                    raise
+            start += len(line)
 
 
 def _check_header(header: Any, path: Path) -> None:

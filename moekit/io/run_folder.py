@@ -94,9 +94,7 @@ def saved_steps(folder: Path) -> list[int]:
 
 def metrics_until(folder: Path, step: int) -> list[dict[str, Any]]:
     path = folder / METRICS_FILE
-    if not (step and path.exists() and path.stat().st_size):
-        return []
-    return [each for each in read_metrics(folder) if each["step"] <= step]
+    return [each for each in _whole_steps(path) if each["step"] <= step] if step and path.exists() else []
 
 
 def rewind_metrics(folder: Path, step: int) -> None:
@@ -122,7 +120,12 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     if not path.is_file():
         raise RunError(f"{folder} is not the folder of a run that has made a step: it has no {METRICS_FILE}.")
     read_header(folder)
+    if not (steps := _whole_steps(path)):
+        raise RunError(f"{path} has no steps yet.")
+    return steps
 
+
+def _whole_steps(path: Path) -> list[dict[str, Any]]:
     lines = read_text(path, max_bytes=_MAX_METRICS_BYTES).split("\n")
     steps = []
     shapes = None
@@ -142,8 +145,6 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
             if these != (shapes := shapes or these):
                 raise RunError(f"{path}, line {number}: the layers or experts differ from the earlier lines'.")
         steps.append(step)
-    if not steps:
-        raise RunError(f"{path} has no steps yet.")
     return steps
 
 

@@ -3,6 +3,7 @@
 A folder gets its name only once every rank has written its part, so one that has such a name is whole.
 """
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ from megatron.core.models.gpt import GPTModel
 from torch.distributed.checkpoint import CheckpointException
 
 from moekit.checkpoint.arguments import own_entry
+from moekit.checkpoint.folders import TRACKER
 from moekit.checkpoint.formats.torch_dist import METADATA
 from moekit.checkpoint.pickles import no_further_classes
 from moekit.cli.train.layout import FIELDS
@@ -25,12 +27,13 @@ from moekit.io.staging import StagedFolder
 from moekit.io.text_files import write_whole
 
 _METADATA = {"distrib_optim_sharding_type": "dp_reshardable"}
+_DRAFT = "unfinished"
 _PLAIN = (bool, int, float, str, tuple, type(None))
 
 
 def save(out: Path, step: int, gpt: GPTModel, optimizer: Any, vocab_size: int) -> None:
     """The earlier checkpoints go once this one is whole. All ranks must call this."""
-    draft = out / CHECKPOINTS / "unfinished"
+    draft = out / CHECKPOINTS / _DRAFT
     staged = StagedFolder(checkpoint_folder(out, step), draft)
     if dist.get_rank() == 0:
         staged.begin()
@@ -41,9 +44,7 @@ def save(out: Path, step: int, gpt: GPTModel, optimizer: Any, vocab_size: int) -
     dist.barrier()
     if dist.get_rank() == 0:
         staged.commit()
-        write_whole(out / CHECKPOINTS / "latest_checkpointed_iteration.txt", f"{step}\n")
-        for earlier in saved_steps(out)[:-1]:
-            StagedFolder(checkpoint_folder(out, earlier), draft).remove()
+        _make_latest(out, step)
 
 
 def load(out: Path, step: int, gpt: GPTModel, optimizer: Any) -> None:
@@ -55,6 +56,18 @@ def load(out: Path, step: int, gpt: GPTModel, optimizer: Any) -> None:
         state = restore(wanted, stored)
     gpt.load_state_dict(state["model"])
     optimizer.load_state_dict(state["optimizer"])
+    dist.barrier()  # no earlier checkpoint goes until every rank has read this one
+    if dist.get_rank() == 0:
+        _make_latest(out, step)  # its save may have been killed before it got that far
+
+
+def _make_latest(out: Path, step: int) -> None:
+    """Point the tracker at a whole checkpoint, and then remove the earlier ones."""
+    write_whole(out / CHECKPOINTS / TRACKER, f"{step}\n")
+    draft = out / CHECKPOINTS / _DRAFT
+    shutil.rmtree(draft, ignore_errors=True)
+    for earlier in saved_steps(out)[:-1]:
+        StagedFolder(checkpoint_folder(out, earlier), draft).remove()
 
 
 @contextmanager

@@ -50,12 +50,23 @@ def test_two_writers_in_turn_double_no_step(tmp_path):
 
 def test_a_job_that_starts_over_sets_the_old_file_aside(tmp_path):
     old = write(tmp_path, 1, 10).path.read_text()
+    second = write(tmp_path, 1, 5).path.read_text()
     write(tmp_path, 1)
     assert steps_in(tmp_path) == [1]
     assert (tmp_path / "moekit-routing.earlier.jsonl").read_text() == old
+    assert (tmp_path / "moekit-routing.earlier.2.jsonl").read_text() == second
 
 
-@pytest.mark.parametrize(("length", "kept"), [(-9, [1]), (-1, [1]), (9, [])])
+@pytest.mark.parametrize("ending", [b"\n", b"\r\n", b"\r"])
+def test_a_whole_last_record_is_kept_though_it_lacks_its_line_ending(tmp_path, ending):
+    path = write(tmp_path, 1, 10).path
+    path.write_bytes(b"\xef\xbb\xbf" + ending.join(path.read_bytes().splitlines()))
+    assert steps_in(tmp_path) == [1, 10]
+    write(tmp_path, 11, 12)
+    assert steps_in(tmp_path) == [1, 10, 11, 12]
+
+
+@pytest.mark.parametrize(("length", "kept"), [(-9, [1]), (-2, [1]), (9, [])])
 def test_a_cut_off_line_is_skipped_and_then_replaced(tmp_path, length, kept):
     path = write(tmp_path, 1, 10).path
     path.write_bytes(path.read_bytes()[:length])
@@ -84,6 +95,7 @@ def _with(**changes):
     ("text", "complaint"),
     [
         (HEADER.replace("1", "2"), "format version 2, and this moekit reads 1"),
+        (HEADER.replace("1", "2").strip(), "format version 2"),
         ("[]\n", "does not start with a header"),
         (HEADER + "{oops\n", "line 2, column 2: not valid JSON"),
         (_with(step="1"), "line 2: expected"),

@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 import torch
 
+from moekit.checkpoint.folders import TRACKER
 from moekit.cli.train import corpus, launch, rank
 from moekit.cli.train.corpus import Corpus
 from moekit.cli.train.job import plan_job
 from moekit.cli.train.restore import open_stored
 from moekit.cli.train.resume import check_same_run, resumed_settings
 from moekit.io.messages import RunError
-from moekit.io.run_folder import read_header, read_metrics, write_header
+from moekit.io.run_folder import append_metrics, read_header, read_metrics, rewind_metrics, write_header
 from tests import released
 from tests.integration.commands import SMALL
 from tests.integration.forked import output_of, run_moekit
@@ -43,6 +44,29 @@ def test_a_released_run_continues_on_one_rank_with_the_same_steps(tmp_path):
     expected = [json.loads(line) for line in (tmp_path / "resumed.jsonl").read_text().splitlines()]
     for now, then in zip(read_metrics(tmp_path / "run"), expected, strict=True):
         assert_near(now["loss"], then["loss"], what=f"step {then['step']}")
+
+
+def test_a_resume_with_no_step_left_finishes_the_save_that_was_killed(tmp_path):
+    """The kill came after the last checkpoint got its name, and before the tracker did."""
+    unpack(run_archive(), tmp_path)
+    saved = tmp_path / "run/checkpoints"
+    for stale in ("iter_0000001", "unfinished"):
+        shutil.copytree(tmp_path / CHECKPOINT, saved / stale)
+    (saved / TRACKER).write_text("1\n")
+    status, _, err = run_moekit(*RESUME, "--steps=2", cwd=tmp_path)
+    assert status == 0, err
+    assert (saved / TRACKER).read_text() == "2\n"
+    assert sorted(path.name for path in saved.iterdir()) == ["iter_0000002", TRACKER]
+
+
+@pytest.mark.parametrize(
+    ("text", "kept"), [('{"step": 1, "loss": 2}', [1]), ('{"step": 1, "loss": 2}\n{"step": 2, "lo', [1]), ('{"st', [])]
+)
+def test_a_resume_keeps_every_whole_line_of_the_metrics(tmp_path, text, kept):
+    (tmp_path / "metrics.jsonl").write_text(text)
+    rewind_metrics(tmp_path, 2)
+    append_metrics(tmp_path, {"step": 3, "loss": 1})
+    assert [each["step"] for each in read_metrics(tmp_path)] == [*kept, 3]
 
 
 @pytest.mark.exhaustive
