@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 from moekit.config import Config, balance_coefficients
 from moekit.distributed.collectives import summed
 from moekit.kernels import eager
-from moekit.kernels.routing import fill_padding, probabilities, scores_of
+from moekit.kernels.routing import fill_padding, probabilities
 from moekit.kernels.selection import top_k
 from moekit.router.batch import Batch, Count, Routing, at_least_one
 from moekit.router.losses import GateLosses, RunningBalance, attach_loss, balance_slopes, sequence_balance_loss
@@ -29,7 +29,7 @@ class Balancer:
         self.has_expert_bias = config.moe_router_enable_expert_bias
         with torch.inference_mode(False):  # these change in place, in any mode
             self.scale = torch.ones((), dtype=torch.float64, device="cpu")
-            # For `global_aux_loss`: a count per expert since the step began, and then the number of micro-batches.
+            # For `global_aux_loss`: a count per expert since the step began, and then Megatron's `ga_steps`.
             self.step_counts = torch.zeros(config.num_moe_experts + 1, dtype=torch.int64, device="cpu")
 
     @property
@@ -86,7 +86,7 @@ class Balancer:
         rule = batch.rule
         free_ids = batch.top_k.ids
         if rule.limits_groups or self.has_expert_bias:
-            free_ids = fill_padding(top_k(scores_of(logits.detach(), rule), rule.k), batch.padding, -1)
+            free_ids = fill_padding(top_k(logits.detach(), rule.k), batch.padding, -1)
         positions, length = self.positions(batch.shape, logits.device)
         if batch.cu_seqlens is None:
             sequences = positions // (length or 1)
@@ -99,16 +99,17 @@ class Balancer:
         return sequence_balance_loss(probs, free_ids, sequences, count, self.sequence_group)
 
     def _over_the_step(self, batch: Batch, counts: Tensor) -> Tensor:
-        """The balance loss with each expert's mean count over the step so far, on all ranks."""
+        """The balance loss with each expert's share of all ranks' routes in the step so far."""
         if torch.compiler.is_compiling():  # which would look past the cache that makes a micro-batch count once
             return torch.compiler.disable(self._over_the_step)(batch, counts)
         prob_sums = batch.top_k.prob_sums.detach()
         k = batch.rule.k
 
         def take_slopes() -> Tensor:
-            self.step_counts[:-1] += counts
+            routes = self.step_counts[:-1].add_(counts)
             self.step_counts[-1] += 1
-            slopes = balance_slopes(self.step_counts[:-1], k, prob_sums.dtype, counts.sum() // k) / self.step_counts[-1]
+            shares = routes.to(prob_sums.dtype) / routes.sum().clamp(min=1)
+            slopes = shares * len(shares) / at_least_one(counts.sum() // k)
             self.log("global_aux_loss", (prob_sums * slopes).sum())
             return slopes
 

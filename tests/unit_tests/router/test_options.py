@@ -163,6 +163,23 @@ def test_the_global_loss_counts_each_micro_batch_once(reentrant):
     assert_near(gradients, [0.09375, 0, -0.09375])
 
 
+@pytest.mark.parametrize(
+    ("sizes", "loss", "slope"),
+    [((60, 6), 13 / 22, 9 / 11), ((6, 60), 31 / 22, -9 / 11), ((0, 6), 1.5, -1), ((6, 0), 0, 0)],
+    ids=str,
+)
+@pytest.mark.parametrize("padded", [False, True])
+def test_the_global_loss_after_unequal_micro_batches(sizes, loss, slope, padded):
+    """Tokens a and then tokens b. After 60 and 6, f is (10/11, 1/11) and P is (1/4, 3/4). `slope` is f₀ − f₁."""
+    router = top_1(moe_router_load_balancing_type="global_aux_loss", moe_aux_loss_coeff=1)
+    for token, size in zip((A, B), sizes, strict=True):
+        padding = tensor([False] * size + [True] * (64 - size)) if padded else None
+        x = tensor([token] * 64)[: 64 if padded else size]
+        actual, gradient = loss_and_gradient(router, x, padding_mask=padding)
+    assert_near(actual, loss)
+    assert_near(gradient[:, 0].sum(), 2 * slope * 3 / 16)
+
+
 def test_forced_ids_with_a_row_of_padding():
     router, ids = identity_router(4), tensor([[0, 1], [2, 3], [1, 2], [0, 0]])
     routing = router.route(tensor([[1.0, 3, 1, 1]] * 4).log(), tensor([False] * 3 + [True]), expert_ids=ids)
