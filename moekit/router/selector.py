@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from moekit.kernels.activations import working_dtype
 from moekit.kernels.ids import as_routes
 from moekit.kernels.permutation import check_ids
-from moekit.kernels.routing import fill_padding, scores_of, weights_of
+from moekit.kernels.routing import fill_padding, weights_of
 from moekit.router.batch import Batch, Routing
 from moekit.router.replay import Tape
 from moekit.router.sinkhorn import sinkhorn_ids
@@ -43,7 +43,6 @@ def _routing_to(ids: Tensor, batch: Batch) -> Routing:
     ids = fill_padding(as_routes(ids, count, rule.k, batch.logits.device), batch.padding, -1)
     if not torch.compiler.is_compiling():
         check_ids(ids, num_experts)
-    scores = scores_of(batch.logits.to(working_dtype(batch.logits.dtype)), rule)
-    no_score = torch.finfo(scores.dtype).min if rule.score == "softmax" and rule.normalises else 0
-    weights = weights_of(F.pad(scores, (1, 0), value=no_score), ids + 1, rule)
+    logits = batch.logits.to(working_dtype(batch.logits.dtype))
+    weights = weights_of(F.pad(logits, (1, 0), value=-torch.inf), ids + 1, rule)
     return Routing(ids, weights.masked_fill(ids < 0, 0))

@@ -9,13 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moekit.kernels.routing import EPSILON, TINY, TopK, TopKGradients, TopKRule
+from moekit.kernels.routing import TAIL, TINY, TopK, TopKGradients, TopKRule
 from moekit.kernels.triton.portable import cdiv, launch, next_power_of_2, rounded, steps
 from moekit.kernels.triton.tiles import ALL_REGISTERS
 
 _ELEMENTS = 1024  # per program, if a row is no longer than that
 _SUMMED_EXPERTS = 8  # per program of the last sum
-_EPSILON = tl.constexpr(EPSILON)
+_MOST = tl.constexpr(torch.finfo(torch.float32).max)
+_TAIL = tl.constexpr(TAIL)
 _TINY = tl.constexpr(TINY)
 
 
@@ -96,10 +97,15 @@ def _block(width: int) -> dict[str, int]:
 
 
 @triton.jit
+def _finite(logits: tl.tensor) -> tl.tensor:
+    return tl.where(logits > _MOST, _MOST, tl.where(logits < -_MOST, -_MOST, logits))
+
+
+@triton.jit
 def _softmax(logits: tl.tensor, among: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Over the lanes `among`, with zeros in the others. Also the log of the sum of exponentials."""
     largest = tl.max(tl.where(among, logits, -float("inf")), 1, keep_dims=True)
-    exponentials = tl.exp(tl.where(among, logits - largest, -float("inf")))
+    exponentials = tl.exp(tl.where(among, _finite(logits) - _finite(largest), -float("inf")))
     total = tl.sum(exponentials, 1, keep_dims=True)
     return tl.where(among, exponentials / total, 0.0), largest + tl.log(total)
 
@@ -119,16 +125,19 @@ def _score(logits: tl.tensor, SCORE: tl.constexpr) -> tuple[tl.tensor, tl.tensor
 
 
 @triton.jit
-def _shares(scores: tl.tensor, among: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Each score over the sum of the lanes `among`, with zeros in the others. Also that sum."""
-    total = tl.sum(tl.where(among, scores, 0.0), 1, keep_dims=True) + _EPSILON
-    return tl.where(among, scores / total, 0.0), total
+def _shares(logits: tl.tensor, among: tl.tensor, SCORE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Each score over the sum of the lanes `among`, with zeros in the others. Also each slope over that sum."""
+    logits = _finite(logits)
+    largest = tl.max(tl.where(among, logits, -_MOST), 1, keep_dims=True)
+    scores, slopes = _score(tl.where(among & (largest < _TAIL), logits - largest + _TAIL, logits), SCORE)
+    total = tl.sum(tl.where(among, scores, 0.0), 1, keep_dims=True)
+    return tl.where(among, scores / total, 0.0), slopes / total
 
 
 @triton.jit
-def _through_shares(scores: tl.tensor, among: tl.tensor, dshares: tl.tensor) -> tl.tensor:
-    shares, total = _shares(scores, among)
-    return tl.where(among, (dshares - tl.sum(shares * dshares, 1, keep_dims=True)) / total, 0.0)
+def _through_shares(logits: tl.tensor, among: tl.tensor, dshares: tl.tensor, SCORE: tl.constexpr) -> tl.tensor:
+    shares, slopes = _shares(logits, among, SCORE)
+    return tl.where(among, (dshares - tl.sum(shares * dshares, 1, keep_dims=True)) * slopes, 0.0)
 
 
 @triton.jit
@@ -211,8 +220,8 @@ def _route(
         scores = logits if NORMALISE else probs
     else:
         scores = _score(logits, SCORE)[0]
-        probs = _shares(scores, is_expert)[0]
-    biased = scores
+        probs = _shares(logits, is_expert, SCORE)[0]
+    biased = logits if bias is None and KEPT_GROUPS == GROUPS else scores
     allowed = is_expert
     if bias is not None:
         biased += tl.load(bias + experts, is_expert, other=0)
@@ -222,7 +231,7 @@ def _route(
     chosen = ranks >= 0
     weights = scores
     if NORMALISE:
-        weights = _softmax(logits, chosen)[0] if SCORE == "softmax" else _shares(scores, chosen)[0]
+        weights = _softmax(logits, chosen)[0] if SCORE == "softmax" else _shares(logits, chosen, SCORE)[0]
     tl.store(ids_out + tokens * K + ranks, tl.where(real, experts, -1), chosen & (tokens < count))
     tl.store(weights_out + tokens * K + ranks, tl.where(real, weights * scale, 0.0), chosen & (tokens < count))
 
@@ -230,7 +239,7 @@ def _route(
     tl.store(counts_out + cells, tl.sum((chosen & real).to(tl.int32), 0, keep_dims=True), is_expert)
     if LOSSES:
         if KEPT_GROUPS < GROUPS or bias is not None:
-            chosen = _rank_best(scores, is_expert, K) >= 0
+            chosen = _rank_best(logits, is_expert, K) >= 0
         tl.store(free_counts_out + cells, tl.sum((chosen & real).to(tl.int32), 0, keep_dims=True), is_expert)
         tl.store(probs_out + cells, tl.sum(tl.where(real, probs, 0.0), 0, keep_dims=True), is_expert)
         tl.store(squares_out + program, tl.sum(tl.where(real, log_sum * log_sum, 0.0)))
@@ -312,11 +321,9 @@ def _route_backward(
         if dprob_sums is not None:
             dlogits += probs * (dprobs - tl.sum(probs * dprobs, 1, keep_dims=True))
     else:
-        scores, slope = _score(logits, SCORE)
-        dlogits = _through_shares(scores, chosen, spread) if NORMALISE else spread
+        dlogits = _through_shares(logits, chosen, spread, SCORE) if NORMALISE else spread * _score(logits, SCORE)[1]
         if dprob_sums is not None:
-            dlogits += _through_shares(scores, experts < E, dprobs)
-        dlogits *= slope
+            dlogits += _through_shares(logits, experts < E, dprobs, SCORE)
     if dsquare_sum is not None:
         dlogits += probs * (2 * tl.load(dsquare_sum) * log_sum)
     tl.store(out + tokens * E + experts, rounded(tl.where(real, dlogits, 0.0), out), (tokens < count) & (experts < E))
