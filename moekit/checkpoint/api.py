@@ -4,18 +4,20 @@ import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
 from moekit.checkpoint.arguments import SIZES, stated_args
 from moekit.checkpoint.assembly import check_complete
+from moekit.checkpoint.companions import companions_of
 from moekit.checkpoint.comparison import Comparison, compare
 from moekit.checkpoint.flags import launch_notes
 from moekit.checkpoint.folders import UNFINISHED, locate
 from moekit.checkpoint.formats import huggingface, per_rank, torch_dist
 from moekit.checkpoint.meaning import Args, overruled
 from moekit.checkpoint.names import some
-from moekit.checkpoint.plan import Plan, make_plan, write_files
+from moekit.checkpoint.plan import Plan, plan_huggingface, plan_megatron, write_files
 from moekit.checkpoint.progress import progress_bar
 from moekit.checkpoint.spread import files_of_ranks, write_ranks
 from moekit.checkpoint.summary import summarize
@@ -64,6 +66,7 @@ def convert(
     virtual_stages: int | None = None,
     drop_optimizer: bool = False,
     stack_experts: bool = False,
+    original: Place | None = None,
     max_shard_bytes: int = _MAX_SHARD_BYTES,
     only_ranks: Collection[int] | None = None,
     dry_run: bool = False,
@@ -83,10 +86,16 @@ def convert(
         raise RunError("A Hugging Face folder has no parallel layout. Convert --to torch or torch_dist.")
     if stack_experts and to != "hf":
         raise RunError("--stack-experts is for --to hf.")
+    if original is not None and to != "hf":
+        raise RunError("--original is for --to hf.")
     layout = choose_layout(old, *sizes)
     rows = hints.args.get("padded_vocab_size") if hints else None
     new = transform(old, layout, to or old.format, drop_optimizer, rows)
-    plan = make_plan(old, new, stack_experts, max_shard_bytes)
+    if new.format == "hf":
+        companions = companions_of(new, None if original is None else Path(original), partial(read, weights_only=True))
+        plan = plan_huggingface(old, new, companions, stack_experts, max_shard_bytes)
+    else:
+        plan = plan_megatron(old, new, max_shard_bytes)
     drafts = leftovers(folder, *(folder / name for name in plan.rank_paths))
     plan = replace(plan, notes=(*plan.notes, *map(leftover_note, drafts), *launch_notes(new, folder)))
     files = (

@@ -1,8 +1,10 @@
 """The arguments that Megatron saves: reading them, and keeping them true."""
 
 import argparse
+import ast
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from moekit.checkpoint import hybrid
@@ -11,6 +13,7 @@ from moekit.checkpoint.pickles import Foreign
 from moekit.checkpoint.run_config import as_arguments, model_fields
 from moekit.checkpoint.view import Checkpoint, Hints
 from moekit.io.messages import RunError
+from moekit.io.run_folder import CHECKPOINTS, read_header
 
 TP, PP, EP = (f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert"))
 ETP = "expert_tensor_parallel_size"
@@ -24,6 +27,9 @@ OWN_KEY = "moekit_args"
 _OWN_VERSION = 1
 ENDS = ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers")
 COUNTED_ENDS = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split")
+_FIRST_TRAINERS_NAME = "num_moe_experts"  # which later versions save only as num_experts
+_LISTS = ("window_size", "window_attn_skip_freq", "no_rope_freq")
+_LOST = "a list that moekit 0.1.0 did not save (see --set in the run's run.json)"
 _MAX_LAYOUT_LENGTH = 4 * MAX_RANKS  # written out: a letter for each layer, and a bar for each stage
 
 
@@ -34,6 +40,8 @@ def stated_args(common: Mapping[str, Any], run_config: dict[str, Any] | None) ->
         if own.get("version") != _OWN_VERSION:
             raise RunError(f"{OWN_KEY} has version {own.get('version')}, and this moekit reads {_OWN_VERSION}.")
         saved = own.get("args")
+        if isinstance(saved, dict) and _FIRST_TRAINERS_NAME in saved:
+            saved = _of_first_trainer(saved)
     saved = saved.state if isinstance(saved, Foreign) else getattr(saved, "__dict__", saved)
     args = dict(saved) if isinstance(saved, dict) else {}
     if common.get("args") is None:
@@ -42,6 +50,29 @@ def stated_args(common: Mapping[str, Any], run_config: dict[str, Any] | None) ->
         args[TP] = args["model_parallel_size"]
     fields = model_fields(run_config)
     return args | {name: fields[name] for name in (*SIZES, LIMIT) if fields.get(name) is not None}
+
+
+def _of_first_trainer(args: dict[str, Any]) -> dict[str, Any]:
+    """`moekit train` 0.1.0 kept `TransformerConfig`'s names, and left out every list."""
+    if "timers" in args:  # which is always None. Where None was saved, a setting that is absent was a list
+        args = dict.fromkeys(_LISTS, _LOST) | args
+    if "ckpt_format" not in args:  # or `moekit checkpoint` has written it since, with even stages
+        ends = (args.get(f"num_layers_in_{end}_pipeline_stage") for end in ("first", "last"))
+        args = args | {name: layers for name, layers in zip(ENDS, ends, strict=True) if layers is not None}
+    return args
+
+
+def with_lost_lists(args: dict[str, Any], iteration_folder: Path) -> dict[str, Any]:
+    """While a checkpoint of that trainer lies in its run's folder, run.json has the flags that gave the lists."""
+    root = iteration_folder.resolve().parent
+    if _FIRST_TRAINERS_NAME not in args or root.name != CHECKPOINTS:
+        return args
+    given = {}
+    for assignment in (read_header(root.parent) or {}).get("flags", {}).get("overrides", ()):
+        name, _, text = (part.strip() for part in assignment.partition("="))
+        if (name := name.replace("-", "_")) in _LISTS and args.get(name, _LOST) == _LOST:
+            given[name] = None if text.isalpha() else ast.literal_eval(text)
+    return args | given
 
 
 def saved_args(common: Mapping[str, Any], run_config: dict[str, Any] | None, hints: Hints) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from moekit.checkpoint import names
+from moekit.checkpoint.hf_counts import check_expert_count
 from moekit.checkpoint.layout import Rank
 from moekit.checkpoint.placement import usual_home
 from moekit.checkpoint.splits import Split, Unknown, find_split, matches, parse_split
@@ -93,6 +94,7 @@ def _of_all_experts(checkpoint: Checkpoint) -> set[str]:
     for block, parts in blocks.items():
         router = checkpoint.weights.get(f"{block}.router.weight")
         experts = max(checkpoint.num_experts, router.shape[0] if router else checkpoint.args.get("num_experts") or 0)
+        check_expert_count(experts, len(blocks), checkpoint.folder)
         wanted |= {f"{block}.experts.{expert}.{part}" for expert in range(experts) for part in parts}
     return wanted
 

@@ -11,6 +11,7 @@ from moekit.io.messages import RunError
 from moekit.io.text_files import read_text
 
 TRACKER = "latest_checkpointed_iteration.txt"
+CONFIG_FILE = "config.json"
 RUN_CONFIG = "run_config.yaml"
 KEPT = "huggingface/"  # where a converted checkpoint keeps the config and the tokenizer, for the way back
 UNFINISHED = "moekit-unfinished.json"  # in a target whose ranks are written by several runs
@@ -63,7 +64,7 @@ def _format(folder: Path) -> Format:
         return "torch_dist"
     if any(folder.glob("mp_rank_*")):
         return "torch"
-    if (folder / "config.json").exists():
+    if (folder / CONFIG_FILE).exists():
         return "hf"
     if iterations := sorted(folder.glob("iter_*")):
         raise RunError(f"{folder} has no {TRACKER}. If {iterations[-1].name} in it is whole, name that folder.")

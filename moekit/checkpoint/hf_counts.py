@@ -1,20 +1,36 @@
-"""The numbers in a config.json that transformers loops over, checked before it sees them."""
+"""The numbers of layers and experts that a file claims, checked before transformers or moekit loops over them."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from moekit.io.messages import RunError
 
-_LAYER_FIELDS = (
-    *("num_hidden_layers", "num_layers", "n_layer", "n_layers"),
-    *("num_decoder_layers", "encoder_layers", "decoder_layers"),
-)
-_LIMITS = dict.fromkeys(_LAYER_FIELDS, 2**12) | {"num_labels": 2**20}
+_LIMITS = {
+    re.compile(r"(\w+_)?(num|n)_(\w+_)?layers?|(en|de)coder_layers"): 2**12,  # of any kind, such as MTP layers
+    re.compile(r"num_labels"): 2**20,
+}
+_MAX_EXPERTS_IN_A_LAYER = 2**16
+_MAX_EXPERTS_IN_ALL_LAYERS = 2**20
 
 
 def check_config_counts(config: Mapping[str, Any], label: object) -> None:
-    """A composite model has a config within its config for each part."""
-    for section in (config, *(each for each in config.values() if isinstance(each, dict))):
-        for name, limit in _LIMITS.items():
-            if isinstance(count := section.get(name), int) and count > limit:
-                raise RunError(f"{label} has {name} {count:,}, which is over the limit of {limit:,}.")
+    """A composite model has a config within its config for each part, and a part may have parts."""
+    sections = [config]
+    while sections:
+        for name, value in sections.pop().items():
+            if isinstance(value, dict):
+                sections.append(value)
+            for pattern, limit in _LIMITS.items():
+                if isinstance(value, int | float) and value > limit and pattern.fullmatch(name):
+                    raise RunError(f"{label} has {name} {value:,}, which is over the limit of {limit:,}.")
+
+
+def check_expert_count(count: int, layers: int, label: object) -> None:
+    """Before anything is done for each expert."""
+    for total, limit, where in (
+        (count, _MAX_EXPERTS_IN_A_LAYER, "a layer"),
+        (count * layers, _MAX_EXPERTS_IN_ALL_LAYERS, "all layers"),
+    ):
+        if total > limit:
+            raise RunError(f"{label} has {total:,} experts in {where}, which is over the limit of {limit:,}.")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
+from moekit.checkpoint.companions import Companions
 from moekit.checkpoint.folders import RUN_CONFIG, TRACKER, iteration_folder
 from moekit.checkpoint.formats import dcp, huggingface, per_rank, torch_dist
 from moekit.checkpoint.optimizer.interleaving import in_running_order
@@ -64,11 +65,14 @@ class Plan:
         return "\n".join(lines)
 
 
-def make_plan(source: Checkpoint, target: Checkpoint, stack_experts: bool, max_shard_bytes: int) -> Plan:
-    if target.format == "hf":
-        files, notes = huggingface.outputs(target, stack_experts, max_shard_bytes)
-        return Plan(source, target, tuple(files), (*target.notes, *notes))
+def plan_huggingface(
+    source: Checkpoint, target: Checkpoint, companions: Companions, stack_experts: bool, max_shard_bytes: int
+) -> Plan:
+    files, notes = huggingface.outputs(target, companions, stack_experts, max_shard_bytes)
+    return Plan(source, target, tuple(files), (*target.notes, *notes))
 
+
+def plan_megatron(source: Checkpoint, target: Checkpoint, max_shard_bytes: int) -> Plan:
     def own_files(checkpoint: Checkpoint) -> list[Output]:
         if checkpoint.optimizer:
             checkpoint = replace(checkpoint, optimizer=in_running_order(checkpoint, checkpoint.optimizer))

@@ -104,6 +104,15 @@ def convert(
     stack_experts: Annotated[
         bool, in_panel("Output", "hf only: one tensor for all experts.", "--stack-experts")
     ] = False,
+    original: Annotated[
+        Path | None,
+        in_panel(
+            "Output",
+            "hf only: the model that the job started from, for its tokenizer and generation config.",
+            metavar="FOLDER",
+            show_default="where the job found it",
+        ),
+    ] = None,
     max_shard_size: ShardSize = "2GB",
     drop_optimizer: Drop = False,
     only_ranks: OnlyRanks = None,

@@ -1,6 +1,9 @@
 """`moekit checkpoint` as its own process, and on a real model from huggingface.co."""
 
+import importlib.util
 import os
+import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -8,14 +11,16 @@ import pytest
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from moekit import checkpoint
-from tests.environment import need_hub
-from tests.integration.commands import finish, start
+from tests.environment import ROOT, need_hub, needs
+from tests.integration.commands import MOEKIT, finish, start, succeed
 from tests.ranks import run_on
 from tests.tensors import assert_near
+from tests.unit_tests.checkpoint import released
 from tests.unit_tests.checkpoint.files import TRACKER, assert_same, load, random_model, save, states
+from tests.unit_tests.checkpoint.test_companions import save_tokenizer
 
 # The command with the libraries that it must not need broken. It is killed as it opens the second rank's file.
 BROKEN = """
@@ -71,3 +76,25 @@ def test_smollm_has_its_logits_in_megatron_and_its_bits_back(tmp_path):
     expected = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)(tokens).logits
     in_fp32 = args | {"bf16": False, "params_dtype": torch.float32}
     assert_near(run_on(1, logits, tmp_path / "megatron", in_fp32, tokens, False)[0], expected)
+
+
+@pytest.mark.slow
+@needs("megatron-core")
+def test_the_printed_flags_start_a_job_and_restart_it_and_its_export_can_stop_generating(tmp_path):
+    if not importlib.util.find_spec("megatron.training"):
+        pytest.skip("this megatron-core has no megatron.training")
+    source = released.save(tmp_path / "hf", "Mixtral", eos_token_id=7, max_position_embeddings=8)
+    save_tokenizer(source, eos=7)
+    GenerationConfig(eos_token_id=[7, 9]).save_pretrained(source)
+    printed = checkpoint.convert(source, tmp_path / "converted", "torch_dist").notes[-1].partition("Megatron with ")[2]
+    job = """--load run --save run --save-interval 2 --exit-interval 2 --train-iters 9 --lr 0.01 --log-interval 1
+    --mock-data --tokenizer-type HuggingFaceTokenizer --tokenizer-model hf --seq-length 8 --micro-batch-size 2
+    --eval-iters 0 --eval-interval 100 --num-workers 0"""
+    command = [*MOEKIT, "run", ROOT / "examples/pretrain_gpt.py", *shlex.split(printed), *job.split()]
+    for steps in (["1", "2"], ["3", "4"]):
+        out = succeed(*command, environment={"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}, cwd=tmp_path)
+        assert re.findall(r"iteration +(\d+)/", out) == steps
+
+    checkpoint.convert(tmp_path / "run", tmp_path / "back", "hf", drop_optimizer=True)
+    model = released.load(tmp_path / "back")
+    assert (model.config.eos_token_id, model.generation_config.eos_token_id) == (7, [7, 9])

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer, MixtralForCausalLM
 
-from tests.environment import need_hub
+from tests.environment import ROOT, need_hub
 from tests.tensors import assert_near
 from tests.unit_tests.upcycle.conftest import one_thread  # noqa: F401
 from tests.unit_tests.upcycle.models import load, upcycle
@@ -40,6 +40,9 @@ def test_smollm2_keeps_its_logits_and_is_streamed(tmp_path, capsys):
         for name in (out, MODEL)
     )
     assert ids.equal(expected_ids)
+    documents = [path.read_text() for path in ROOT.glob("docs/*.md")]
+    ours, theirs = (AutoTokenizer.from_pretrained(name)(documents, verbose=False).input_ids for name in (out, MODEL))
+    assert ours == theirs
     moe, dense = (load(name, dtype=torch.float32) for name in (out, MODEL))
     assert type(moe) is MixtralForCausalLM
     with torch.no_grad():

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from moekit.checkpoint.hf_counts import check_config_counts
+from moekit.checkpoint.hf_counts import check_config_counts, check_expert_count
 from moekit.checkpoint.meaning import Args, differences, meaning, missing
 from moekit.families import FAMILIES, family_of
 from moekit.families.family import Family
@@ -26,7 +26,9 @@ def read_config(fields: Mapping[str, Any], label: object) -> Config:
     for name in ("per_layer_config", *(() if family.is_released_with_code else ("auto_map",))):
         if fields.get(name):
             raise RunError(f"{label} has {name}, and such a model is not converted.")
-    return Config(family, dict(fields), family.to_args(fields, label))
+    args = family.to_args(fields, label)
+    check_expert_count(args.get("num_experts") or 0, args["num_layers"] + (args.get("mtp_num_layers") or 0), label)
+    return Config(family, dict(fields), args)
 
 
 def make_config(args: Args, original: Config | None) -> Config:
@@ -38,9 +40,7 @@ def make_config(args: Args, original: Config | None) -> Config:
         raise RunError(f"config.json needs settings that the checkpoint does not say. Give them as {flags}")
     if original and (config := _as_before(original, args)):
         return config
-    config = _of_first_family(args)
-    tokens = {name: each for name, each in original.fields.items() if name.endswith("_token_id")} if original else {}
-    return config._replace(fields=tokens | config.fields)
+    return _of_first_family(args)
 
 
 def _as_before(original: Config, args: Args) -> Config | None:

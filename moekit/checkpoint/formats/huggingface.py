@@ -10,8 +10,9 @@ import torch
 
 from moekit.checkpoint.arguments import check_counts
 from moekit.checkpoint.assembly import gpt_traits
+from moekit.checkpoint.companions import GENERATION_FILE, TOKEN_IDS, Companions
 from moekit.checkpoint.flags import caveats
-from moekit.checkpoint.folders import KEPT, side_files
+from moekit.checkpoint.folders import CONFIG_FILE, KEPT, side_files
 from moekit.checkpoint.formats.hf_config import Config, make_config, read_config
 from moekit.checkpoint.formats.hf_stacks import stacked, unstacked
 from moekit.checkpoint.formats.hf_tensors import HEAD, mtp_copies, table
@@ -28,9 +29,6 @@ from moekit.families.family import PROJECTIONS, ExpertNames
 from moekit.io.messages import RunError
 from moekit.io.text_files import read_json_object
 
-CONFIG_FILE = "config.json"
-_BRIDGES_TOKENIZER = "tokenizer/"
-_TOKENIZER_CONFIG = "tokenizer_config.json"
 _OWN_FILES = re.compile(r"^model(-\d+-of-\d+)?\.safetensors(\.index\.json)?$|(^|/)\.")
 _OTHER_WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|gguf|onnx|onnx_data|h5|msgpack|index\.json)$")
 _EMBEDDING = "model.embed_tokens.weight"
@@ -74,7 +72,9 @@ def read(folder: Path, hints: Hints) -> Checkpoint:
     )
 
 
-def outputs(checkpoint: Checkpoint, stack_experts: bool, max_shard_bytes: int) -> tuple[list[Output], list[str]]:
+def outputs(
+    checkpoint: Checkpoint, companions: Companions, stack_experts: bool, max_shard_bytes: int
+) -> tuple[list[Output], list[str]]:
     """And notes."""
     weights = checkpoint.weights
     if EMBEDDING not in weights:
@@ -87,23 +87,28 @@ def outputs(checkpoint: Checkpoint, stack_experts: bool, max_shard_bytes: int) -
     elif (padding := weights[EMBEDDING].shape[0] - args["vocab_size"]) > 0:
         notes.append(f"The {padding} rows past vocab_size={args['vocab_size']} are taken for padding, and dropped.")
 
-    kept = {name.removeprefix(KEPT): path for name, path in checkpoint.side_files.items() if name.startswith(KEPT)}
-    path = kept.pop(CONFIG_FILE, None)
+    path = companions.config
     config = make_config(args, read_config(read_json_object(path), path) if path else None)
     tensors = _tensors(weights, config, stack_experts, with_copies=not args.get(_LACKS_COPIES))
-    fields = config.fields if path and config.fields.keys() & {"dtype", "torch_dtype"} else _typed(config, weights)
+    is_round_trip = path in checkpoint.side_files.values() and config.fields.keys() & {"dtype", "torch_dtype"}
+    fields = config.fields if is_round_trip else _typed(config, weights)
+    if not config.is_original:  # an id that is left out would be the family's default, and some other token
+        fields = dict.fromkeys(TOKEN_IDS) | companions.token_ids | fields
+    fields = fields | companions.changed_ids
+    if type(pad := fields.get("pad_token_id")) is int and pad >= fields["vocab_size"]:  # which the embedding refuses
+        fields["pad_token_id"] = None
+    copies = {name: Output.copy(name, file) for name, file in companions.files.items()}
+    if companions.changed_ids and GENERATION_FILE in copies:
+        generation = read_json_object(companions.files[GENERATION_FILE]) | companions.changed_ids
+        copies[GENERATION_FILE] = _as_json(GENERATION_FILE, generation)
 
     notes += caveats(config.args)
     if not config.is_original and (guesses := assumed(args)):
         taken = ", ".join(f"{name}={value}" for name, value in guesses.items())
         notes.append(f"The checkpoint does not say, so Megatron's defaults are taken: {taken}. --arg gives others.")
-    tokenizer = {} if _TOKENIZER_CONFIG in kept else _bridges_tokenizer(checkpoint.side_files)
-    kept |= {name.removeprefix(_BRIDGES_TOKENIZER): file for name, file in tokenizer.items()}
-    if not kept:
-        notes.append("There is no tokenizer to copy. Add yours, and the special tokens' ids to config.json.")
-    elif tokenizer and not path:
-        notes.append("The tokenizer is copied. Add the special tokens' ids to config.json: generation stops by them.")
-    if left := [name for name in checkpoint.side_files if not name.startswith(KEPT) and name not in tokenizer]:
+    notes += companions.notes
+    used = {path, *companions.files.values()}
+    if left := [name for name, file in checkpoint.side_files.items() if file not in used]:
         notes.append(f"Not copied: {some(left)}.")
 
     def write(path: Path, advance: Callable[[float], None]) -> None:
@@ -112,17 +117,13 @@ def outputs(checkpoint: Checkpoint, stack_experts: bool, max_shard_bytes: int) -
 
     return [
         Output("model*.safetensors", sum(each.nbytes for each in tensors.values()), write),
-        Output.text(CONFIG_FILE, json.dumps(fields, indent=2, sort_keys=True) + "\n"),
-        *(Output.copy(name, path) for name, path in kept.items()),
+        _as_json(CONFIG_FILE, fields),
+        *copies.values(),
     ], notes
 
 
-def _bridges_tokenizer(files: Mapping[str, Path]) -> dict[str, Path]:
-    """Only if transformers saved it: Bridge keeps other kinds there too, and calls tiktoken's file tokenizer.json."""
-    if _BRIDGES_TOKENIZER + _TOKENIZER_CONFIG not in files:
-        return {}
-    own = (name for name in files if name.startswith(_BRIDGES_TOKENIZER) and not _OTHER_WEIGHTS.search(name))
-    return {name: files[name] for name in own if name != _BRIDGES_TOKENIZER + CONFIG_FILE}
+def _as_json(name: str, fields: Mapping[str, Any]) -> Output:
+    return Output.text(name, json.dumps(fields, indent=2, sort_keys=True) + "\n")
 
 
 def _stored(folder: Path, config: Config) -> tuple[dict[str, Tiled], list[str]]:
@@ -221,7 +222,8 @@ def _empty_shared_experts(config: Config, dtype: torch.dtype) -> dict[str, Tiled
 
 
 def _typed(config: Config, weights: Mapping[str, Tiled]) -> dict[str, Any]:
-    return config.fields | {"torch_dtype": str(weights[EMBEDDING].dtype).removeprefix("torch.")}
+    spellings = {"torch_dtype"} | config.fields.keys() & {"dtype"}
+    return config.fields | dict.fromkeys(spellings, str(weights[EMBEDDING].dtype).removeprefix("torch."))
 
 
 def _check_against(expected: Mapping[str, Shape], found: Mapping[str, Tiled], model: str) -> None:

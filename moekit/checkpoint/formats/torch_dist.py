@@ -41,6 +41,8 @@ def read(folder: Path, iteration: int | None, hints: Hints, weights_only: bool) 
     common = take_common(folder, objects, hints.allow_classes)
     run_config = read_run_config(folder)
     args = arguments.saved_args(common, run_config, hints)
+    if arguments.OWN_KEY in common:
+        args = arguments.with_lost_lists(args, folder)
     stored = {key: each for key, each in tensors.items() if not _OF_OPTIMIZER.match(key)}
     weights, keys = unstacked(stored)
 

@@ -10,17 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-import torch.nn.functional as F
 from megatron.core import dist_checkpointing
 from megatron.core.models.gpt import GPTModel
 from torch.distributed.checkpoint import CheckpointException
 
 from moekit.checkpoint.arguments import own_entry
+from moekit.checkpoint.companions import SAVED_TOKENIZER
 from moekit.checkpoint.folders import TRACKER
 from moekit.checkpoint.formats.torch_dist import METADATA
 from moekit.checkpoint.pickles import no_further_classes
-from moekit.cli.train.layout import FIELDS
+from moekit.checkpoint.run_config import as_arguments
 from moekit.cli.train.restore import open_stored, restore
+from moekit.cli.train.tokenizer import HuggingFaceTokenizer, Tokenizer
 from moekit.io.messages import RunError, one_line
 from moekit.io.run_folder import CHECKPOINTS, checkpoint_folder, saved_steps
 from moekit.io.staging import StagedFolder
@@ -28,10 +29,9 @@ from moekit.io.text_files import write_whole
 
 _METADATA = {"distrib_optim_sharding_type": "dp_reshardable"}
 _DRAFT = "unfinished"
-_PLAIN = (bool, int, float, str, tuple, type(None))
 
 
-def save(out: Path, step: int, gpt: GPTModel, optimizer: Any, vocab_size: int) -> None:
+def save(out: Path, step: int, gpt: GPTModel, optimizer: Any, vocab_size: int, tokenizer: Tokenizer | None) -> None:
     """The earlier checkpoints go once this one is whole. All ranks must call this."""
     draft = out / CHECKPOINTS / _DRAFT
     staged = StagedFolder(checkpoint_folder(out, step), draft)
@@ -39,8 +39,11 @@ def save(out: Path, step: int, gpt: GPTModel, optimizer: Any, vocab_size: int) -
         staged.begin()
     dist.barrier()
     with _explained(f"Cannot write a checkpoint to {draft}"):
-        about = {"iteration": step, "checkpoint_version": 3.0} | own_entry(_as_arguments(gpt, vocab_size))
+        args = _as_arguments(gpt, vocab_size) | ({"eos_token_id": tokenizer.end_id} if tokenizer else {})
+        about = {"iteration": step, "checkpoint_version": 3.0} | own_entry(args)
         dist_checkpointing.save(_state(gpt, optimizer, _METADATA) | about, str(draft), content_metadata=_METADATA)
+        if dist.get_rank() == 0 and isinstance(tokenizer, HuggingFaceTokenizer):
+            tokenizer.save(draft / SAVED_TOKENIZER)
     dist.barrier()
     if dist.get_rank() == 0:
         staged.commit()
@@ -51,7 +54,7 @@ def load(out: Path, step: int, gpt: GPTModel, optimizer: Any) -> None:
     """The checkpoint may be of any layout."""
     folder = checkpoint_folder(out, step)
     with _explained(f"Cannot read the checkpoint {folder}, which may be damaged"), no_further_classes():
-        stored = open_stored(folder, {name: getattr(gpt.config, name) for name in FIELDS})
+        stored = open_stored(folder, as_arguments({"model": _fields(gpt)}))
         wanted = _state(gpt, optimizer, stored.common.get(METADATA) or _METADATA, is_loading=True)
         state = restore(wanted, stored)
     gpt.load_state_dict(state["model"])
@@ -83,14 +86,7 @@ def _explained(problem: str) -> Iterator[None]:
 
 def _as_arguments(gpt: GPTModel, vocab_size: int) -> dict[str, Any]:
     """The model under the names of Megatron's arguments, for `moekit checkpoint`."""
-    config = gpt.config
-    plain = {name: each for name, each in vars(config).items() if type(each) in _PLAIN}
-    return plain | {
-        "moe_layer_freq": config.moe_layer_freq,
-        "moe_router_load_balancing_type": config.moe_router_load_balancing_type,
-        "num_experts": config.num_moe_experts,
-        "swiglu": config.gated_linear_unit and config.activation_func is F.silu,
-        "group_query_attention": config.num_query_groups != config.num_attention_heads,
+    return as_arguments({"model": _fields(gpt)}) | {
         "position_embedding_type": "rope",
         "rotary_base": gpt.rotary_base,
         "rotary_percent": gpt.rotary_percent,
@@ -100,6 +96,20 @@ def _as_arguments(gpt: GPTModel, vocab_size: int) -> dict[str, Any]:
         "vocab_size": vocab_size,
         "make_vocab_size_divisible_by": 1,
     }
+
+
+def _fields(gpt: GPTModel) -> dict[str, Any]:
+    return {name: _plain(value) for name, value in vars(gpt.config).items()}
+
+
+def _plain(value: Any, in_list: bool = False) -> Any:
+    """Numbers, text and lists of them stay. Anything else becomes text, so that no value is lost or needs a pickle."""
+    if type(value) in (bool, int, float, str, type(None)):
+        return value
+    if isinstance(value, list | tuple) and not in_list:
+        return [_plain(each, in_list=True) for each in value]
+    function = getattr(value, "func", value)  # of a partial, whose text would hold an address
+    return getattr(function, "__name__", None) or str(value)
 
 
 def _state(gpt: GPTModel, optimizer: Any, metadata: dict[str, Any], **options: bool) -> dict[str, Any]:

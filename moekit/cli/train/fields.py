@@ -10,6 +10,7 @@ from moekit.cli.train.overrides import DTYPES
 from moekit.cli.train.settings import Settings
 from moekit.io.messages import RunError
 
+_MAX_LAYERS = 2**16
 # Fields that need Transformer Engine, Apex or a training loop other than this one.
 _FIXED = {
     "transformer_impl": "local",
@@ -104,6 +105,8 @@ def _check_model(fields: dict[str, Any]) -> None:
             raise RunError(f"{name}={fields[name]} must be at least 0 and less than 1.")
 
     layers = fields["num_layers"]
+    if fields.get("no_rope_freq") and layers > _MAX_LAYERS:  # Megatron lists them before the memory can be checked
+        raise RunError(f"With no_rope_freq, {layers:,} layers are over the limit of {_MAX_LAYERS:,}.")
     hidden = fields["hidden_size"]
     heads = fields["num_attention_heads"]
     if (fields.get("kv_channels") or hidden / heads) % 2:

@@ -15,7 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from moekit.cli.launcher import Worker
 from moekit.cli.train.job import Job
-from moekit.cli.train.tokenizer import ByteTokenizer, load_tokenizer
+from moekit.cli.train.tokenizer import ByteTokenizer
 from moekit.io.console import console
 from moekit.io.messages import RunError, printable, quietly
 from moekit.io.run_folder import append_metrics, rewind_metrics, write_header
@@ -71,7 +71,7 @@ def train(job: Job) -> None:
         parallel_state.destroy_model_parallel()
     if dist.get_rank() == 0 and continuation:
         console().print(f"\nSample, continuing {len(prompt)} held-out tokens:", style="bold")
-        console().print(printable(_decode(job, prompt + continuation)) + "\n")
+        console().print(printable(_decode(trainer, prompt + continuation)) + "\n")
 
 
 def _steps(trainer: Trainer, job: Job) -> Iterator[dict[str, Any]]:
@@ -113,8 +113,8 @@ def _recorded(steps: Iterator[dict[str, Any]], job: Job) -> Iterator[dict[str, A
             yield metrics
 
 
-def _decode(job: Job, ids: list[int]) -> str:
+def _decode(trainer: Trainer, ids: list[int]) -> str:
     """Text, unless the data came as ids of a tokenizer that was not named."""
-    if not (job.corpus.from_text or job.settings.tokenizer) and job.corpus.vocab_size > ByteTokenizer.vocab_size:
+    if trainer.tokenizer is None and trainer.job.corpus.vocab_size > ByteTokenizer.vocab_size:
         return " ".join(map(str, ids))
-    return load_tokenizer(job.settings.tokenizer).decode(ids)
+    return (trainer.tokenizer or ByteTokenizer()).decode(ids)

@@ -13,7 +13,7 @@ from megatron.core.dist_checkpointing.utils import extract_sharded_base
 from torch import Tensor
 
 from moekit.checkpoint.api import read
-from moekit.checkpoint.arguments import EP, ETP, PP, TP, saved_args
+from moekit.checkpoint.arguments import COUNTED_ENDS, ENDS, EP, ETP, PP, TP, saved_args, saved_layout
 from moekit.checkpoint.formats import dcp, torch_dist
 from moekit.checkpoint.pickles import Foreign
 from moekit.checkpoint.tiled import Tiled
@@ -27,18 +27,19 @@ class Stored(NamedTuple):
     common: dict[str, Any]
 
 
-def open_stored(folder: Path, sizes: Mapping[str, int]) -> Stored:
-    """The checkpoint, as a run with these parallel `sizes` would have saved it. Its tensors stay on disk."""
+def open_stored(folder: Path, args: Mapping[str, Any]) -> Stored:
+    """The checkpoint, as a run with the layout of these arguments would have saved it. Its tensors stay on disk."""
     contents = dcp.read_own(folder)
     common = torch_dist.take_common(folder, contents.objects, allowed=())
     saved = saved_args(common, None, Hints())
-    if all(saved.get(name, size) == size for name, size in sizes.items()):
+    if all(saved.get(name) == args.get(name) for name in (TP, PP, EP, ETP, *ENDS, *COUNTED_ENDS)):
         return Stored(contents, common)
 
     source = read(folder)
     if source.optimizer_problem:
         raise RunError(f"Its optimizer cannot change layout. {source.optimizer_problem} Resume with {source.layout}.")
-    layout = choose_layout(source, sizes[TP], sizes[PP], sizes[EP], sizes[ETP], None, None)
+    stages = saved_layout(args, args["num_layers"], has_experts=True).stage_layers
+    layout = choose_layout(source, args[TP], args[PP], args[EP], args[ETP], stages, None)
     stacks, objects, common = torch_dist.entries(transform(source, layout, "torch_dist", drop_optimizer=False))
     tensors = {key: each.whole() for key, each in stacks.items()}
     return Stored(dcp.Contents(tensors, {key: partial(objects.get, key) for key in objects}, []), common)

@@ -18,6 +18,7 @@ _MAY_CHANGE |= {"layer", "backend", "device", "micro_batch_size", "encoding"}
 _MAY_CHANGE |= {"ep", "tp", "pp", "nproc"}
 _LAYOUT_FLAGS = dict(zip(("ep", "tp", "pp"), FIELDS, strict=False))
 _OF_LAYOUT = (*FIELDS, "ranks_per_node", "max_rank_load")  # among what --set gives
+_OF_LAYOUT += tuple(f"num_layers_in_{end}_pipeline_stage" for end in ("first", "last"))
 
 
 def under_torchrun() -> bool:

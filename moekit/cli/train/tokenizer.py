@@ -14,15 +14,15 @@ class ByteTokenizer:
     """UTF-8 bytes, and one more id for the end of a document."""
 
     vocab_size = 257
-    _END = 256
+    end_id = 256
 
     def encode(self, document: str) -> Iterator[np.ndarray]:
         """The document's ids and then its end mark, in pieces."""
         yield np.frombuffer(document.encode(), dtype=np.uint8)
-        yield np.array([self._END])
+        yield np.array([self.end_id])
 
     def decode(self, ids: list[int]) -> str:
-        return b"".join(bytes([i]) if i < self._END else b"\n\n" for i in ids).decode(errors="replace")
+        return b"".join(bytes([i]) if i < self.end_id else b"\n\n" for i in ids).decode(errors="replace")
 
 
 class HuggingFaceTokenizer:
@@ -44,6 +44,7 @@ class HuggingFaceTokenizer:
             raise RunError(f"Cannot load --tokenizer {name}: it has no vocabulary.")
         ends = (self._inner.eos_token_id, self._inner.sep_token_id)
         self._end = [i for i in ends if i is not None][:1]
+        self.end_id = next(iter(self._end), None)
 
     def encode(self, document: str) -> Iterator[np.ndarray]:
         """The document's ids and then its end mark, if the tokenizer has one, in pieces."""
@@ -63,6 +64,12 @@ class HuggingFaceTokenizer:
     def decode(self, ids: list[int]) -> str:
         return self._inner.decode([i for i in ids if i < self.vocab_size])
 
+    def save(self, folder: Path) -> None:
+        self._inner.save_pretrained(folder)
 
-def load_tokenizer(name: str | None) -> ByteTokenizer | HuggingFaceTokenizer:
+
+Tokenizer = ByteTokenizer | HuggingFaceTokenizer
+
+
+def load_tokenizer(name: str | None) -> Tokenizer:
     return ByteTokenizer() if name is None else HuggingFaceTokenizer(name)

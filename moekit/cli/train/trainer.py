@@ -22,6 +22,7 @@ from moekit.cli.train import checkpoints
 from moekit.cli.train.job import Job
 from moekit.cli.train.meter import RoutingMeter
 from moekit.cli.train.model import build_model, seed_all
+from moekit.cli.train.tokenizer import load_tokenizer
 
 _HELD_OUT_BATCHES = 4
 _WEIGHT_DECAY = 0.1
@@ -34,6 +35,8 @@ class Trainer:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.settings = job.settings
+        is_known = job.corpus.from_text or self.settings.tokenizer  # indexed data may come without its tokenizer
+        self.tokenizer = load_tokenizer(self.settings.tokenizer) if is_known else None
         config = job.transformer_config()
         self.gpt = gpt = build_model(job, config)
         self.meter = RoutingMeter(gpt, self.settings.layer == "stock")
@@ -75,7 +78,7 @@ class Trainer:
             self.scheduler.step(job.steps_done)
 
     def save(self, step: int) -> None:
-        checkpoints.save(self.settings.out, step, self.gpt, self.optimizer, self.job.corpus.vocab_size)
+        checkpoints.save(self.settings.out, step, self.gpt, self.optimizer, self.job.corpus.vocab_size, self.tokenizer)
 
     def step(self, step: int) -> dict[str, Any]:
         """Train on one batch, and return its line of the metrics file."""

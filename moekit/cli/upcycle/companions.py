@@ -1,26 +1,22 @@
 """The files that travel with the weights: tokenizer, chat templates, generation config and licence."""
 
+import copy
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedConfig
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
+from moekit.checkpoint.companions import COMPANIONS, TOKENIZER_CONFIG, VOCABULARIES
 from moekit.io.messages import RunError
 from moekit.io.text_files import read_json_object
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model*", "tekken.json", "vocab.*")
-COMPANIONS = (
-    *_VOCABULARIES,
-    *("tokenizer_config.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
-    *("chat_template.*", "additional_chat_templates/*.jinja", "generation_config.json"),
-    *("LICEN[CS]E*", "NOTICE*", "Notice*", "USE_POLICY*"),
-)
-_SAMPLE = "It's  1234.5,\n\n1. Café 你好 f(x):\n\t    y"  # what tokenizers of one vocabulary disagree on
+_CLASS_DEFAULTS = ("padding_side", "truncation_side", "model_input_names")
 
 
 def find_companions(folder: Path) -> list[Path]:
-    settings = folder / "tokenizer_config.json"
+    settings = folder / TOKENIZER_CONFIG
     if settings.exists() and read_json_object(settings).get("auto_map"):
         raise RunError(f"{settings} has auto_map: the tokenizer brings code of its own, which is never run or copied.")
     return [path for pattern in COMPANIONS for path in folder.glob(pattern) if not path.is_dir()]
@@ -28,29 +24,48 @@ def find_companions(folder: Path) -> list[Path]:
 
 def copy_companions(paths: list[Path], source: Path, folder: Path) -> None:
     for path in paths:
-        copy = folder / path.relative_to(source)
-        copy.parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, copy)
+        target = folder / path.relative_to(source)
+        target.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, target)
 
 
-def settle_tokenizer(folder: Path, dense: PreTrainedConfig) -> Iterator[str]:
-    """transformers picks a tokenizer's class by the model's family too, so equal files may not give equal tokens.
-    Yields what the user should know of the one in `folder`."""
-    if not any(any(folder.glob(pattern)) for pattern in _VOCABULARIES):
+def settle_tokenizer(folder: Path, dense: PreTrainedConfig, model: str) -> Iterator[str]:
+    """Make the tokenizer in `folder` give the dense model's tokens. Yields what the user should know of it.
+
+    Equal files are not enough. transformers picks a tokenizer's class by the model's family and name too, and a class
+    may apply rules of its own in place of those in tokenizer.json. Such rules are written into the files.
+    """
+    if not any(any(folder.glob(pattern)) for pattern in VOCABULARIES):
         yield "The model has no tokenizer, so neither has the result."
         return
+    dense = copy.copy(dense)
+    dense.name_or_path = model
     try:
         before = AutoTokenizer.from_pretrained(folder, config=dense, trust_remote_code=False)
-        if not (folder / "tokenizer.json").exists():  # under Mixtral, vocab.json and merges.txt are not enough
-            (folder / "tokenizer.json").write_text(before.backend_tokenizer.to_str(), encoding="utf-8")
-        after = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except OSError:
         raise
     except Exception as error:  # the file formats and their converters each have their own
         yield f"The tokenizer's files are copied, but transformers cannot load them here: {error}"
         return
-    if before.encode(_SAMPLE) != after.encode(_SAMPLE):
-        yield (
-            f"transformers loads the same tokenizer files as {type(after).__name__} for the MoE and as "
-            f"{type(before).__name__} for the dense model, and these split some text differently."
-        )
+    wanted = _behaviour(before)
+    if (folder / "tokenizer.json").exists() and _behaviour(_load(folder)) == wanted:
+        return
+    before.init_kwargs |= {name: getattr(before, name) for name in _CLASS_DEFAULTS}
+    before.save_pretrained(folder)
+    found = _behaviour(_load(folder))
+    if differing := [name for name in wanted if found[name] != wanted[name]]:
+        raise RunError(f"Under the MoE's family, transformers gives the tokenizer another {' and '.join(differing)}.")
+    yield f"The tokenizer is saved anew, with the rules that {type(before).__name__} applies for the dense model."
+
+
+def _load(folder: Path) -> PreTrainedTokenizerBase:
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _behaviour(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
+    """All that decides which tokens a text or a batch gets."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = backend.to_str() if backend else type(tokenizer)
+    return {"set of rules": rules} | {
+        name: getattr(tokenizer, name) for name in (*_CLASS_DEFAULTS, "special_tokens_map")
+    }

@@ -10,12 +10,14 @@ from pathlib import Path
 from huggingface_hub.utils import disable_progress_bars
 from rich.filesize import decimal
 
+from moekit.checkpoint.folders import CONFIG_FILE
+from moekit.checkpoint.hf_counts import check_expert_count
 from moekit.checkpoint.progress import progress_bar
 from moekit.checkpoint.reader import INDEX_FILE, SINGLE_FILE, LazyTensor, read_index, read_tensors
 from moekit.checkpoint.writer import write_tensors
 from moekit.cli.upcycle.companions import copy_companions, find_companions, settle_tokenizer
 from moekit.cli.upcycle.configs import dense_config, moe_config
-from moekit.cli.upcycle.source import CONFIG_FILE, fetch_config, fetch_rest
+from moekit.cli.upcycle.source import fetch_config, fetch_rest
 from moekit.cli.upcycle.tensors import Upcycler, is_recomputed, match_config
 from moekit.conversion.recipe import Recipe, choose_layers
 from moekit.io.console import console
@@ -63,6 +65,7 @@ def upcycle_checkpoint(
     with _naming_flags():
         chosen = choose_layers(layers, dense.num_hidden_layers)
         config = moe_config(fields, dense, recipe, chosen)
+    check_expert_count(experts, len(chosen), "The new model")
     fetch_rest(model, source)
     companions = find_companions(source)
     stored = read_tensors(source)
@@ -75,7 +78,7 @@ def upcycle_checkpoint(
     with staged_folder(out, nbytes) as folder:
         (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
         copy_companions(companions, source, folder)
-        _note(settle_tokenizer(folder, dense))
+        _note(settle_tokenizer(folder, dense, model))
         with progress_bar("Writing", nbytes) as advance:
             write_tensors(folder, after, max_shard_bytes, advance)
     return (

@@ -7,11 +7,11 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 
+from moekit.checkpoint.companions import COMPANIONS
+from moekit.checkpoint.folders import CONFIG_FILE
 from moekit.checkpoint.reader import INDEX_FILE, SINGLE_FILE, read_index
-from moekit.cli.upcycle.companions import COMPANIONS
 from moekit.io.messages import RunError
 
-CONFIG_FILE = "config.json"
 _ADAPTER_FILE = "adapter_config.json"
 
 

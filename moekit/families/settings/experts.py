@@ -4,9 +4,6 @@ from typing import Any
 
 from moekit.families.fields import Fields
 from moekit.families.settings.setting import Args, Setting
-from moekit.io.messages import RunError
-
-MAX_LAYERS_BY_EXPERTS = 2**20
 
 
 def experts(number: str, width: str) -> Setting:
@@ -14,8 +11,6 @@ def experts(number: str, width: str) -> Setting:
 
     def read(fields: Fields) -> dict[str, Any]:
         count = fields.count("num_local_experts" if number not in fields else number)
-        if fields.count("num_hidden_layers") * count > MAX_LAYERS_BY_EXPERTS:
-            raise RunError(f"{fields.label} is over the limit of {MAX_LAYERS_BY_EXPERTS:,} experts in all layers.")
         top_k = fields.count("num_experts_per_tok")
         if top_k > count:
             raise fields.refusal("num_experts_per_tok", f"there are only {count} experts")

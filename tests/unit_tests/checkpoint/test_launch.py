@@ -1,11 +1,12 @@
 """The flags that a conversion prints, given to stock Megatron, against transformers' logits."""
 
 import random
+import shutil
 
 import pytest
 import torch
 from tokenizers import Tokenizer, models
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
 
 from moekit import checkpoint
 from tests.ranks import run_on_cpu
@@ -41,10 +42,18 @@ def _check(tmp_path, name, spec, to, ranks=2, changes=None, **layout):
             own = predicted[0].transpose(0, 1)[:, :-1]
             assert_near(own, _predicted(source)[:, -own.shape[1] :])
 
-    back = tmp_path / "back"  # as after fine-tuning, with no config.json to go by
+    back = tmp_path / "back"
     checkpoint.convert(tmp_path / "megatron-run", back, "hf")
-    assert_same(released.weights(back), released.weights(source))
-    assert_near(released.logits(back), expected)
+    assert released.config(back)["model_type"] == released.config(source)["model_type"]
+    assert GenerationConfig.from_pretrained(back).eos_token_id == 0  # the job's tokenizer has another than the model
+
+    shutil.rmtree(tmp_path / "megatron")
+    alone = tmp_path / "alone"  # as on another machine, with no config.json to go by
+    checkpoint.convert(tmp_path / "megatron-run", alone, "hf")
+    assert released.config(alone)["eos_token_id"] == 0
+    for folder in (back, alone):
+        assert_same(released.weights(folder), released.weights(source))
+        assert_near(released.logits(folder), expected)
 
 
 @torch.no_grad()

@@ -159,7 +159,7 @@ def test_a_hugging_face_tokenizer_goes_with_the_model(tmp_path):
     said = " ".join(checkpoint.convert(folder, tmp_path / "back", "hf").notes)
     assert AutoTokenizer.from_pretrained(tmp_path / "back").eos_token_id == 1
     assert checkpoint.verify(folder, tmp_path / "back")
-    assert "special tokens' ids" in said
+    assert released.config(tmp_path / "back")["eos_token_id"] == 1
     assert "Not copied: tokenizer/config.json." in said
 
     (folder / "release/tokenizer/tokenizer_config.json").unlink()  # Bridge also calls tiktoken's file tokenizer.json

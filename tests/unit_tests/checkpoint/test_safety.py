@@ -13,6 +13,7 @@ import torch
 
 from moekit import checkpoint
 from tests.traps import MakesFolder, edit_index
+from tests.unit_tests.checkpoint import released
 from tests.unit_tests.checkpoint.files import TRACKER, assert_same, load, random_model, save, states
 
 SHARD = "iter_0000007/mp_rank_01_001/model_optim_rng.pt"
@@ -159,6 +160,36 @@ def test_an_index_that_claims_a_huge_tensor(distributed, refusal, shape, message
 
     edit_index(distributed, enlarge)
     assert message in refusal("inspect", distributed)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        (
+            {"num_nextn_predict_layers": 10**9},
+            "num_nextn_predict_layers 1,000,000,000, which is over the limit of 4,096",
+        ),
+        (
+            {"num_nextn_predict_layers": 4096, "n_routed_experts": 4096},
+            "experts in all layers, which is over the limit",
+        ),
+    ],
+)
+def test_mtp_layers_count_towards_the_limits(tmp_path, refusal, fields, message):
+    folder = released.save(tmp_path / "hf", "GLM-4.5")
+    released.rewrite(folder, released.weights(folder), released.config(folder) | fields)
+    assert message in refusal("inspect", folder)
+
+
+@pytest.mark.parametrize(
+    ("key", "shape"), [("router.weight", (10**9, 0)), ("experts.local_experts.999999999.linear_fc1.weight", (8, 4))]
+)
+def test_a_tensor_that_claims_a_billion_experts(tmp_path, refusal, key, shape):
+    ranks = states(random_model(1), optimizer=False)
+    ranks["mp_rank_00"]["model"][f"decoder.layers.0.mlp.{key}"] = torch.zeros(shape)
+    assert "1,000,000,000 experts in a layer, which is over the limit" in refusal(
+        "inspect", save(tmp_path / "a", ranks)
+    )
 
 
 def test_no_code_in_a_file_runs(tmp_path, source, distributed, command, refusal):

@@ -5,6 +5,9 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
+from tokenizers.pre_tokenizers import ByteLevel, Digits, Metaspace, Sequence
 from transformers import AutoTokenizer, GenerationConfig
 
 from tests.tensors import assert_near
@@ -111,6 +114,33 @@ def test_a_tokenizer_without_tokenizer_json_travels_with_its_templates(tmp_path)
     assert tokenizer.encode("ab ab a") == [4, 5, 3, 1]
     assert tokenizer.chat_template == {"default": "plain", "tools": "with tools"}
     assert load(tmp_path / "moe").generation_config.temperature == 0.3
+
+
+@pytest.mark.parametrize(
+    ("model_type", "declared"),
+    [
+        ("llama", "GPT2Tokenizer"),
+        ("llama", "LlamaTokenizer"),
+        ("qwen2", "GPT2Tokenizer"),
+        ("llama", "TokenizersBackend"),
+    ],
+)
+def test_the_tokens_are_the_dense_models_whichever_class_transformers_picks(tmp_path, model_type, declared):
+    """As SmolLM2's does, tokenizer.json splits off digits first. The classes have other rules, and ignore that one."""
+    source = save_dense(tmp_path / "dense", model_type)
+    space, split = ("▁", Metaspace()) if declared == "LlamaTokenizer" else ("Ġ", ByteLevel(add_prefix_space=False))
+    words = ["<|endoftext|>", "a", "1", space, space * 2, "11"]
+    rules = Tokenizer(BPE({word: token for token, word in enumerate(words)}, [(space, space), ("1", "1")]))
+    rules.pre_tokenizer = Sequence([Digits(individual_digits=True), split])
+    rules.save(str(source / "tokenizer.json"))
+    (source / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": declared, "pad_token": words[0]}))
+    upcycle(source, tmp_path / "moe")
+    dense, moe = (AutoTokenizer.from_pretrained(folder) for folder in (source, tmp_path / "moe"))
+    texts = ["a  11", "a   1<|endoftext|>", "1"]
+    assert dict(moe(texts, padding=True)) == dict(dense(texts, padding=True))
+    assert (moe.bos_token_id, moe.eos_token_id) == (dense.bos_token_id, dense.eos_token_id)
+    if declared == "TokenizersBackend":  # which needs no mending
+        assert contents(tmp_path / "moe")["tokenizer.json"] == contents(source)["tokenizer.json"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

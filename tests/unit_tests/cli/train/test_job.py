@@ -75,6 +75,7 @@ def test_ranks_must_have_the_same_flags_and_data(settings, tmp_path):
         ({"overrides": ("moe_layer_freq=[0,0,0]",)}, "at least one 1"),
         ({"overrides": ("moe_token_dropping=true",)}, "does not support moe_token_dropping"),
         ({"overrides": ("pipeline_model_parallel_size=2",)}, "--pp 2 does not divide --layers 3"),
+        ({"layers": 10**9, "overrides": ("no_rope_freq=2",)}, "layers are over the limit"),
         ({"tp": 3}, "--tp 3 does not divide --seq-length"),
         ({"tp": 2, "ep": 2, "nproc": 2}, "--ep 2 with --tp 2 and --pp 1 makes 4, which does not divide the 2 ranks"),
         ({"overrides": ("num_query_groups=3",)}, "num_query_groups"),
