@@ -34,6 +34,7 @@ class Companions(NamedTuple):
     config: Path | None  # the config.json that the model was converted from
     token_ids: dict[str, Any]  # the original model's
     changed_ids: dict[str, Any]  # those that the job's tokenizer or --arg gives instead
+    vocab_size: int  # of the job's tokenizer, or 0
     notes: list[str]
 
 
@@ -48,13 +49,15 @@ def companions_of(checkpoint: Checkpoint, original: Path | None, read: Callable[
         raise RunError(f"--original {original} has no {CONFIG_FILE} and no tokenizer. Name the model's folder.")
     notes = [f"The tokenizer and the special tokens follow {origin}, unless the job had others."] if origin else []
 
-    original_ids = _ids_of_tokenizer(files)
+    original_ids, _ = _read_tokenizer(files)
     token_ids = original_ids | _ids_in(files.get(GENERATION_FILE)) | _ids_in(files.get(CONFIG_FILE))
     config = files.pop(CONFIG_FILE, None)
     changed = {}
+    vocab_size = 0
     if TOKENIZER_CONFIG not in own and (tokenizer := _jobs_tokenizer(checkpoint, named_tokenizer)):
         files = {name: path for name, path in files.items() if not _matches(name, _TOKENIZER)} | tokenizer
-        for name, token in _ids_of_tokenizer(tokenizer).items():
+        jobs_ids, vocab_size = _read_tokenizer(tokenizer)
+        for name, token in jobs_ids.items():
             if token not in (original_ids.get(name), *_as_list(token_ids.get(name))):
                 changed[name] = token
     changed |= _given_ids(checkpoint.args)
@@ -72,7 +75,7 @@ def companions_of(checkpoint: Checkpoint, original: Path | None, read: Callable[
     if not config and (start := job.get("pretrained_checkpoint")) and GENERATION_FILE not in files:
         notes.append(f"No {GENERATION_FILE} was found from {start}. --original FOLDER copies one.")
     is_converted = config is not None and (origin is None or config.parent.name + "/" == KEPT)
-    return Companions(files, config if is_converted else None, token_ids, changed, notes)
+    return Companions(files, config if is_converted else None, token_ids, changed, vocab_size, notes)
 
 
 def _job_settings(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -124,12 +127,14 @@ def _jobs_tokenizer(checkpoint: Checkpoint, named: Path | None) -> Files:
     return {}
 
 
-def _ids_of_tokenizer(files: Files) -> dict[str, int]:
+def _read_tokenizer(files: Files) -> tuple[dict[str, int], int]:
+    """Its special tokens' ids, and how many rows its vocabulary needs."""
+
     def fields(name: str) -> dict[str, Any]:
         return read_json_object(files[name]) if name in files else {}
 
     if TOKENIZER_CONFIG not in files:
-        return {}
+        return {}, 0
     settings = fields("special_tokens_map.json") | fields(TOKENIZER_CONFIG)
     try:
         whole = fields("tokenizer.json")
@@ -140,8 +145,11 @@ def _ids_of_tokenizer(files: Files) -> dict[str, int]:
         vocabulary |= {each["content"]: int(key) for key, each in settings.get("added_tokens_decoder", {}).items()}
         vocabulary |= {each["content"]: each["id"] for each in whole.get("added_tokens", ())}
         tokens = {name: settings.get(name.removesuffix("_id")) for name in TOKEN_IDS}
-        texts = {name: each["content"] if isinstance(each, dict) else each for name, each in tokens.items()}
-        return {name: int(vocabulary[text]) for name, text in texts.items() if text in vocabulary}
+        texts: dict[str, Any] = {
+            name: each["content"] if isinstance(each, dict) else each for name, each in tokens.items()
+        }
+        ids = {name: int(vocabulary[text]) for name, text in texts.items() if text in vocabulary}
+        return ids, max(map(int, vocabulary.values()), default=-1) + 1
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise RunError(f"The tokenizer in {files[TOKENIZER_CONFIG].parent} is damaged ({error!r}).") from None
 

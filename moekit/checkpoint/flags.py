@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from moekit.checkpoint import hybrid
-from moekit.checkpoint.arguments import COUNTED_ENDS, ENDS, EP, ETP, LAYOUT, PP, TP, VIRTUAL
+from moekit.checkpoint.arguments import COUNTED_ENDS, ENDS, EP, ETP, LAYOUT, LIMIT, PP, TP, VIRTUAL
 from moekit.checkpoint.folders import KEPT
 from moekit.checkpoint.meaning import Args
 from moekit.checkpoint.names import EMBEDDING
@@ -29,6 +29,7 @@ _WHEN_FALSE = {
     "gradient_accumulation_fusion": "--no-gradient-accumulation-fusion",
 }
 _IMPLIED = ("params_dtype", "layernorm_epsilon", "num_layers_per_virtual_pipeline_stage", VIRTUAL)
+_GROUPS = ("moe_router_num_groups", "moe_router_group_topk")
 _WITHOUT_FLAG = {"beta_fast": 32, "beta_slow": 1}  # and the values that Megatron then takes
 _FUSIONS = ("apply_rope_fusion", "persist_layer_norm", "masked_softmax_fusion", "gradient_accumulation_fusion")
 _LATENT_EPSILON = 1e-6
@@ -99,6 +100,8 @@ def _layout_args(checkpoint: Checkpoint) -> dict[str, Any]:
     args: dict[str, Any] = {TP: layout.tp, PP: layout.pp}
     if checkpoint.num_experts:  # whose layer refuses to train under TP without sequence parallelism
         args |= {EP: layout.ep, ETP: layout.etp, "sequence_parallel": layout.tp > 1}
+        if not checkpoint.args.get(LIMIT):  # which becomes these at another EP, and which Megatron refuses beside them
+            args |= {name: checkpoint.args.get(name) for name in _GROUPS}
     args |= {name: checkpoint.args.get(name) for name in (LAYOUT, *ENDS, *COUNTED_ENDS)}
     if pattern := hybrid.pattern_of(checkpoint.args):
         args[hybrid.PATTERN] = pattern

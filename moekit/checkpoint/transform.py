@@ -192,7 +192,7 @@ def _keep_routing(source: Checkpoint, target: Checkpoint) -> Checkpoint:
     changes = {arguments.LIMIT: None, "moe_router_num_groups": groups, "moe_router_group_topk": limit}
     note = (
         f"To route as before, {arguments.LIMIT}={limit} becomes moe_router_num_groups={groups} with "
-        f'moe_router_group_topk={limit}. Run with those, and give moekit\'s get_gpt_layer_*_spec group_score="max".'
+        f'moe_router_group_topk={limit}. If the job scored a device by its best expert, give it group_score="max".'
     )
     if limit >= groups:
         changes = dict.fromkeys(changes)

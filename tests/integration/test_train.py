@@ -155,27 +155,35 @@ def test_under_torchrun_across_machines(first_run, machines):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     nodes = [
-        start(*torchrun, f"--node-rank={node}", "-m", "moekit", *ON_EACH_MACHINE, *STEPS, cwd=folder)
+        start(*torchrun, f"--node-rank={node}", "-m", "moekit", *ON_EACH_MACHINE, *STEPS, "--save-every=0", cwd=folder)
         for node, folder in enumerate(machines)
     ]
     results = list(map(finish, nodes))
     assert [status for status, _, _ in results] == [0, 0], results
-    assert "This run will save none" in results[0][2]
     assert (results[1][1], os.listdir(machines[1])) == ("", [])
     assert_same_curve(first_run[0], machines[0] / "run")
 
 
-def test_bad_input_on_one_machine_stops_all(machines, text):
-    text.rename(machines[0] / "a.txt")
+def errors_on(machines, data):
     as_torchrun = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
     ranks = [
-        start_moekit(*ON_EACH_MACHINE, "--data=a.txt", cwd=folder, environment=as_torchrun | {"RANK": str(rank)})
+        start_moekit(*ON_EACH_MACHINE, "--data", data, cwd=folder, environment=as_torchrun | {"RANK": str(rank)})
         for rank, folder in enumerate(machines)
     ]
-    for status, _, err in map(finish, ranks):
-        assert status == 1
-        assert "error: On rank 1: Cannot read a.txt" in err
+    statuses, _, errors = zip(*map(finish, ranks), strict=True)
+    assert statuses == (1, 1), errors
+    return errors
+
+
+def test_bad_input_on_one_machine_stops_all(machines, text):
+    text.rename(machines[0] / "a.txt")
+    assert all("error: On rank 1: Cannot read a.txt" in err for err in errors_on(machines, "a.txt"))
     assert not (machines[0] / "run").exists()
+
+
+def test_a_run_that_could_not_save_its_checkpoints_does_not_start(machines, text):
+    assert all("Checkpoints need run on a file system that all ranks share" in err for err in errors_on(machines, text))
+    assert os.listdir(machines[0] / "run") == []
 
 
 @pytest.mark.parametrize(

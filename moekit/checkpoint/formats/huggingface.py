@@ -81,6 +81,8 @@ def outputs(
         raise RunError(f"The checkpoint lacks {EMBEDDING}, which every transformers model needs.")
     args = described(checkpoint)
     notes = []
+    if 0 < (args.get("vocab_size") or 0) < companions.vocab_size:  # the job has trained rows of the padding
+        args["vocab_size"] = min(companions.vocab_size, weights[EMBEDDING].shape[0])
     if not args.get("vocab_size"):
         args["vocab_size"] = weights[EMBEDDING].shape[0]
         notes.append("The vocabulary keeps its padding, as its true size is not saved. --arg vocab_size=N cuts it.")

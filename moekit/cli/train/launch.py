@@ -111,18 +111,12 @@ def _join_ranks(settings: Settings, scratch: Path, held: ExitStack) -> None:
             problem = str(error)
         _raise_first(from_all(problem))
         out, done = from_all((job.settings.out, job.steps_done))[0]
-        save_every = settings.save_every
-        if (save_every or done) and not all(from_all((out / RUN_FILE).exists())):
-            unshared = f"Checkpoints need {out} on a file system that all ranks share."
-            if done:
-                raise RunError(unshared)
-            save_every = 0
-            if dist.get_rank() == 0:
-                console(stderr=True).print(printable(f"warning: {unshared} This run will save none."), style="yellow")
-        job = dataclasses.replace(
-            job, settings=dataclasses.replace(settings, out=out, save_every=save_every), steps_done=done
-        )
-        train(job)
+        if (settings.save_every or done) and not all(from_all((out / RUN_FILE).exists())):
+            if dist.get_rank() == 0 and not settings.resume:
+                (out / RUN_FILE).unlink()  # so that the next try finds the folder empty
+            advice = "" if done else " To train without them, pass --save-every 0."
+            raise RunError(f"Checkpoints need {out} on a file system that all ranks share.{advice}")
+        train(dataclasses.replace(job, settings=dataclasses.replace(settings, out=out), steps_done=done))
 
 
 def check_agreement(by_rank: list[dict[str, Any]]) -> None:

@@ -17,8 +17,8 @@ _MAY_CHANGE |= {"layer", "backend", "device", "micro_batch_size", "encoding"}
 # The checkpoint is given the new layout as it is read.
 _MAY_CHANGE |= {"ep", "tp", "pp", "nproc"}
 _LAYOUT_FLAGS = dict(zip(("ep", "tp", "pp"), FIELDS, strict=False))
-_OF_LAYOUT = (*FIELDS, "ranks_per_node", "max_rank_load")  # among what --set gives
-_OF_LAYOUT += tuple(f"num_layers_in_{end}_pipeline_stage" for end in ("first", "last"))
+_END_STAGES = ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage")
+_OF_LAYOUT = (*FIELDS, *_END_STAGES, "ranks_per_node", "max_rank_load")  # among what --set gives
 
 
 def under_torchrun() -> bool:

@@ -87,3 +87,11 @@ def test_where_they_cannot_be_found_the_user_is_asked(converted, tmp_path, comma
 
 def test_a_model_with_no_tokenizer_does_not_get_its_familys_default_ids(converted):
     assert exported(as_a_job_saves(converted, "run", tokenizer_type="NullTokenizer"))[:3] == (None, None, None)
+
+
+def test_rows_past_the_saved_vocab_size_are_kept_if_the_tokenizer_uses_them(converted, tmp_path):
+    run = as_a_job_saves(converted, "run", vocab_size=38)
+    save_tokenizer(run / "iter_0000002/tokenizer", eos=40)
+    assert exported(run)[1] == 40
+    name = "model.embed_tokens.weight"
+    assert released.weights(tmp_path / "back")[name].equal(released.weights(tmp_path / "hf")[name][:41])

@@ -330,10 +330,9 @@ def test_a_device_limit_becomes_the_old_groups_in_args_and_run_config(tmp_path, 
     }
     (source / "iter_0000007/run_config.yaml").write_text(yaml.safe_dump(config).replace("\n", "\r\n"), "utf-8-sig")
     (source / "iter_0000007/train_state.pt").write_text("progress")
-    assert (
-        "moe_router_num_groups=2 with moe_router_group_topk=1"
-        in command("reshard", source, tmp_path / "b", "--ep", 4, "--pp", 2)[2]
-    )
+    said = command("reshard", source, tmp_path / "b", "--ep", 4, "--pp", 2)[2]
+    assert "moe_router_num_groups=2 with moe_router_group_topk=1" in said
+    assert "--moe-router-num-groups 2 --moe-router-group-topk 1 " in said
     expected = {
         "expert_model_parallel_size": 4,
         "pipeline_model_parallel_size": 2,
