@@ -1,4 +1,4 @@
-"""What a training loop owes to MoE layers, done for transformers' `Trainer`."""
+"""The routers' losses and the experts' load, in the log of transformers' `Trainer`."""
 
 import math
 import os
@@ -11,8 +11,9 @@ from typing import Any
 import torch.distributed as dist
 
 from moekit.io import run_folder
-from moekit.router.controls import collect_stats, routers_of, set_aux_loss_scale, update_expert_bias
+from moekit.router.controls import collect_stats, routers_of
 from moekit.router.statistics import LayerStats
+from moekit.router.trainer import RouterSteps
 
 try:
     from transformers import DefaultFlowCallback, Trainer, TrainerCallback
@@ -20,24 +21,25 @@ except ImportError as error:
     raise ImportError("MoECallback needs transformers. In moekit's folder: pip install '.[hf]'") from error
 
 
-class MoECallback(TrainerCallback):
+class MoECallback(RouterSteps, TrainerCallback):
     """`trainer.add_callback(MoECallback(trainer))`.
 
-    It scales the routers' losses as the trainer scales its own, updates the expert bias, adds the losses to the
-    trainer's log, and writes each log with the experts' load into `folder` (by default the trainer's output folder)
-    for `moekit report`. It takes the trainer because callbacks are not told how many batches a step really has.
+    It adds the routers' losses to the trainer's log, and writes each log with the experts' load into `folder` (by
+    default the trainer's output folder) for `moekit report`. The model trains the same without it.
     """
 
     def __init__(self, trainer: Trainer, folder: str | os.PathLike | None = None) -> None:
         if not isinstance(trainer, Trainer):
             raise ValueError("MoECallback takes the trainer: trainer.add_callback(MoECallback(trainer)).")
-        self.trainer = trainer
+        super().__init__(trainer)
         self.folder = Path(folder or trainer.args.output_dir)
         self._steps: list[list[LayerStats]] = []  # since the last log
         self._line: dict[str, Any] = {}  # waits for the step's evaluation
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        _check_supported(self.trainer)
+        if not routers_of(self.trainer.model):
+            raise ValueError("MoECallback found none of moekit's routers in the model. Call moekit.moefy on it first.")
+        super().on_train_begin()
         self._steps = []
         self._line = {}
         # Right after the callback that decides when to log, and so before those that send the log somewhere.
@@ -49,15 +51,12 @@ class MoECallback(TrainerCallback):
             _open_folder(self.folder, state.global_step)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        trainer = self.trainer
-        scaler = self.trainer.accelerator.scaler
-        loss_scale = 1.0 if scaler is None else scaler.get_scale()
-        set_aux_loss_scale(trainer.model, loss_scale / trainer.current_gradient_accumulation_steps)
-        collect_stats(trainer.model)  # evaluation is no part of the load
+        super().on_step_begin()
+        collect_stats(self.trainer.model)  # evaluation is no part of the load
         self._write_line()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        update_expert_bias(self.trainer.model)
+        super().on_step_end()
         self._steps.append(collect_stats(self.trainer.model))
         control.should_log |= control.should_evaluate or control.should_training_stop
 
@@ -84,18 +83,6 @@ class MoECallback(TrainerCallback):
         if self._line:
             run_folder.append_metrics(self.folder, self._line)
         self._line = {}
-
-
-def _check_supported(trainer: Trainer) -> None:
-    routers = routers_of(trainer.model).values()
-    if not routers:
-        raise ValueError("MoECallback found none of moekit's routers in the model. Convert it with moekit.moefy first.")
-    if any(router.ep_size > 1 for router in routers):
-        raise ValueError("Trainer would treat different ranks' experts as copies. Convert the model without ep_group.")
-    if trainer.is_deepspeed_enabled:
-        raise ValueError("MoECallback does not support DeepSpeed, which scales losses in its own way.")
-    if trainer.args.n_gpu > 1:
-        raise ValueError("MoE layers do not run under DataParallel. Use torchrun, with a process for each GPU.")
 
 
 def _open_folder(folder: Path, step: int) -> None:

@@ -17,7 +17,7 @@ from moekit.router.statistics import LayerStats
 def set_aux_loss_scale(model: nn.Module, scale: float | Tensor) -> None:
     """Scale the aux and z losses' gradients as the main loss is scaled: by `1 / accumulation_steps`, say.
 
-    Megatron's schedules do this themselves.
+    Megatron's schedules and transformers' `Trainer` need no such call.
     """
     for router in _own_routers(model, "set_aux_loss_scale").values():
         router.router_parts.balancer.set_scale(scale.detach().reshape(()) if isinstance(scale, Tensor) else scale)

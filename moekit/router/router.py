@@ -1,6 +1,7 @@
 """The router: tokens in, expert ids and weights out."""
 
 import dataclasses
+import sys
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -195,6 +196,13 @@ class Router(SharesGroups, nn.Module):
         for name, tensor in first_state.items():
             if (own := getattr(self, name)) is not None:
                 own.copy_(tensor)
+
+    def train(self, mode: bool = True) -> Self:
+        if mode and "transformers.trainer" in sys.modules:
+            from moekit.router.trainer import join_calling_trainer  # which imports this module
+
+            join_calling_trainer()
+        return super().train(mode)
 
     def reset_global_aux_loss_tracker(self) -> None:
         self.router_parts.balancer.step_counts.zero_()

@@ -1,4 +1,4 @@
-"""`Trainer` with the callback, against a training loop written out by hand."""
+"""`Trainer` with and without the callback, against a training loop written out by hand."""
 
 import copy
 import json
@@ -10,8 +10,9 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 import moekit
 from tests.environment import need, needs
 from tests.ranks import device
-from tests.tensors import assert_near
+from tests.tensors import assert_near, gradients, tensor
 from tests.unit_tests.conversion.models import batch, dense, disturb
+from tests.unit_tests.router.test_router import A, B, identity_router, top_1
 
 pytestmark = needs("accelerate")
 
@@ -33,13 +34,14 @@ class InOrder(Trainer):
         return torch.utils.data.SequentialSampler(self.train_dataset)
 
 
-def trainer_for(model, folder, data=None, callbacks=None, **options):
+def trainer_for(model, folder, data=None, callbacks=None, logs=True, **options):
     settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 3, "max_steps": 2, "logging_steps": 1}
     settings |= {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_grad_norm": 0}
     settings |= {"save_strategy": "no", "disable_tqdm": True, "use_cpu": device().type == "cpu"}
     arguments = TrainingArguments(str(folder), dataloader_pin_memory=False, **settings | options)
     trainer = InOrder(model, arguments, train_dataset=data or examples(), eval_dataset=examples(), callbacks=callbacks)
-    trainer.add_callback(moekit.hf.MoECallback(trainer))
+    if logs:
+        trainer.add_callback(moekit.hf.MoECallback(trainer))
     return trainer
 
 
@@ -67,17 +69,47 @@ def lines(folder, name="metrics.jsonl"):
 
 
 @pytest.mark.parametrize(("data", "loss_scale"), [(None, None), (Stream(), None), (None, 1024)])
-def test_accumulation_with_a_short_last_step_and_loss_scaling(data, loss_scale, tmp_path):
+@pytest.mark.parametrize("logs", [False, True], ids=["no callback", "callback"])
+def test_accumulation_with_a_short_last_step_and_loss_scaling(data, loss_scale, logs, tmp_path):
     if data:  # the Trainer of 5.17 takes no step for the last few batches of a stream
         need("transformers>=5.27")
     model = converted(**BIASED)
     expected = by_hand(copy.deepcopy(model), [examples()[:3], examples()[3:]])
-    trainer = trainer_for(model, tmp_path, data)
+    trainer = trainer_for(model, tmp_path, data, logs=logs)
     if loss_scale:  # what fp16=True gives it on a GPU
         trainer.accelerator.scaler = torch.amp.GradScaler(device().type, init_scale=loss_scale, growth_interval=1)
     trainer.train()
     assert_near(model.state_dict(), expected)
     assert model.model.layers[1].mlp.router.expert_bias.any()
+
+
+class OwnModel(torch.nn.Module):
+    """Its own loss has no gradient, so all that the router learns is balance."""
+
+    def __init__(self, balancing):
+        super().__init__()
+        self.router = top_1(moe_router_load_balancing_type=balancing, moe_aux_loss_coeff=1)
+
+    def forward(self, x):
+        return {"loss": self.router.route(x).weights.sum() * 0}
+
+
+@pytest.mark.parametrize("balancing", ["aux_loss", "global_aux_loss"])
+def test_any_model_with_a_router_needs_no_callback(balancing, tmp_path):
+    """Each step is 8 equal batches, so it has the gradient of one. The second's tokens mirror the first's."""
+    steps = [tensor([A, A, A, B]), tensor([B, B, B, A])]
+    data = [{"x": x.cpu()} for x in steps for _ in range(8)]
+    model, expected = OwnModel(balancing), OwnModel("aux_loss")
+    trainer_for(model, tmp_path, data, logs=False, gradient_accumulation_steps=8).train()
+    for x in steps:
+        expected(x)["loss"].backward()
+        torch.optim.SGD(expected.parameters(), lr=0.1).step()
+        expected.zero_grad()
+    assert_near(model.state_dict(), expected.state_dict())
+
+    for each in (model, expected):  # the trainer has left no scale behind
+        each(steps[0])["loss"].backward()
+    assert_near(gradients(model), gradients(expected))
 
 
 class Reporter(TrainerCallback):
@@ -125,7 +157,7 @@ def test_a_reloaded_adapter_gives_the_trained_logits(adapted, moves, tmp_path):
 
     base = converted(**BIASED, moe_router_bias_update_rate=0.3)
     model = get_peft_model(copy.deepcopy(base), LoraConfig(r=2, target_modules=["q_proj"], **adapted))
-    trainer_for(model, tmp_path, remove_unused_columns=False).train()
+    trainer_for(model, tmp_path, logs=False, remove_unused_columns=False).train()
     model.save_pretrained(tmp_path / "adapter")
     reloaded = PeftModel.from_pretrained(base, tmp_path / "adapter")
     assert_near(reloaded.eval()(**batch()).logits, model.eval()(**batch()).logits)
@@ -137,3 +169,8 @@ def test_refusals(tmp_path):
         moekit.hf.MoECallback(tmp_path)
     with pytest.raises(ValueError, match="none of moekit's routers"):
         trainer_for(dense(), tmp_path).train()
+    for logs in (False, True):
+        model = OwnModel("aux_loss")
+        model.router = identity_router(2, ep_size=2)
+        with pytest.raises(ValueError, match="without ep_group"):
+            trainer_for(model, tmp_path, [{"x": torch.ones(4, 2)}], logs=logs).train()

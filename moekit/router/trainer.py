@@ -1,0 +1,57 @@
+"""What a training loop owes to the routers, done for transformers' `Trainer` without being asked.
+
+A `Trainer` divides its loss among a step's batches and may multiply it by an fp16 scale, and it tells the model of
+neither. But its `training_step` calls `model.train()`, and there a router finds it and gives it a callback.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from moekit.io.callers import callers
+from moekit.router.controls import routers_of, set_aux_loss_scale, update_expert_bias
+
+
+class RouterSteps:
+    """A callback that scales the routers' losses as the trainer scales its own, and ends each of their steps."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        trainer = self.trainer
+        if any(router.ep_size > 1 for router in routers_of(trainer.model).values()):
+            raise ValueError(
+                "Trainer would take different ranks' experts for copies. Build the model without ep_group."
+            )
+        if trainer.is_deepspeed_enabled and trainer.args.fp16:
+            raise ValueError("DeepSpeed keeps its fp16 loss scale from moekit's routers. Use bf16, or DDP or FSDP.")
+        if trainer.args.n_gpu > 1:
+            raise ValueError("MoE layers do not run under DataParallel. Use torchrun, with a process for each GPU.")
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        trainer = self.trainer
+        scaler = trainer.accelerator.scaler
+        loss_scale = 1.0 if scaler is None else scaler.get_scale()
+        set_aux_loss_scale(trainer.model, loss_scale / trainer.current_gradient_accumulation_steps)
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        update_expert_bias(self.trainer.model)
+        set_aux_loss_scale(self.trainer.model, 1)  # for whatever loop comes next
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        """The other events pass, as they do in transformers' `TrainerCallback`, which the core does not import."""
+        if not name.startswith("on_"):
+            raise AttributeError(name)
+        return lambda *_, **__: None
+
+
+def join_calling_trainer() -> None:
+    """Give `RouterSteps` to a `Trainer` whose step has led to this call. That step has begun already."""
+    for trainer in callers("training_step", sys.modules["transformers.trainer"].Trainer):
+        has_joined = any(isinstance(each, RouterSteps) for each in trainer.callback_handler.callbacks)
+        if trainer.is_in_train and not has_joined and routers_of(trainer.model):
+            steps = RouterSteps(trainer)
+            steps.on_train_begin()
+            steps.on_step_begin()
+            trainer.add_callback(steps)
