@@ -2,15 +2,17 @@
 
 import inspect
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
+from torch.nn.attention.flex_attention import BlockMask
 from torch.utils.weak import WeakIdKeyDictionary
 
 from moekit.config import MoEConfig
+from moekit.io.callers import callers
 from moekit.moe.layer import MoELayer
 from moekit.router.gates import router_class
 from moekit.router.padding import ServePadding
@@ -42,6 +44,14 @@ class ConvertedMLP(MoELayer):
         y = super().forward(x.to(torch.promote_types(x.dtype, self.router.weight.dtype)), padding_mask)
         y = F.dropout(y, self.dropout, self.training)
         return y if residual is None else y + residual
+
+    def train(self, mode: bool = True) -> Self:
+        """If `moefy` was given a part of a model, such as its text model, this is where the layer meets the whole."""
+        from moekit.conversion.settings import record_if_missing  # which imports this module
+
+        for model in callers("train", nn.Module):
+            record_if_missing(model)
+        return super().train(mode)
 
     def follow_attention(self, model: nn.Module, path: str) -> None:
         """Learn of padding from the self-attention of the transformers block around `path`, if there is one.
@@ -81,12 +91,16 @@ def _is_block(module: nn.Module) -> bool:
 def padding_of(attention_mask: object, x: Tensor, training: bool) -> Tensor | None:
     """[b, s]: the tokens of `x` [b, s, H] that may not attend to themselves. None if the mask does not tell."""
     mask = attention_mask
-    if not isinstance(mask, Tensor) or mask.ndim not in (2, 4) or x.ndim != 3:
+    if not isinstance(mask, Tensor | BlockMask) or len(mask.shape) not in (2, 4) or x.ndim != 3:
         return None
     batch, length, _ = x.shape
     # Earlier keys come first, except in a cache of fixed size, which only inference has.
     if mask.shape[-1] < length or (mask.shape[-1] > length and not training):
         return None
+    if isinstance(mask, BlockMask):
+        rows, places = torch.cartesian_prod(*(torch.arange(size, device=x.device) for size in (batch, length))).T
+        own = torch.vmap(mask.mask_mod)(rows, torch.zeros_like(rows), places, places + mask.shape[-1] - length)
+        return ~own.view(batch, length)
     own = mask[..., mask.shape[-1] - length :].to(x.device)
     if mask.ndim == 2:
         return own == 0

@@ -99,8 +99,10 @@ def install(model: nn.Module, layers: dict[Site, ConvertedMLP]) -> None:
         for path in site.paths:
             layer.follow_attention(model, path)
     record_settings(model)
-    if hasattr(model, "save_pretrained") and any(layer.router.ep_size > 1 for layer in layers.values()):
-        vars(model)["save_pretrained"] = _refuse_to_save
+    spread = {layer for layer in layers.values() if layer.router.ep_size > 1}
+    for module in model.modules():
+        if hasattr(module, "save_pretrained") and spread.intersection(module.modules()):
+            vars(module)["save_pretrained"] = _refuse_to_save
 
 
 @torch.no_grad()

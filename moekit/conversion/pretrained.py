@@ -4,6 +4,7 @@ import json
 import os
 import re
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from moekit.conversion.moefy import dense_sites
+from moekit.conversion.settings import FUSIONS_KEY, NOTICE
 from moekit.conversion.sites import Site
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
@@ -53,18 +55,34 @@ def load_without_mlps(
         self._keys_to_ignore_on_load_unexpected = {*(self._keys_to_ignore_on_load_unexpected or ()), *ignored}
 
     # transformers finds a class's features by its name and module, so the stand-in has the same.
-    stand_in: Any = type(
-        model_class.__name__, (model_class,), {"__init__": build, "__module__": model_class.__module__}
-    )
+    members = {"__init__": build, "__module__": model_class.__module__, "leaves_out_mlps": True}
+    stand_in: Any = type(model_class.__name__, (model_class,), members)
+    fusions = options.get(FUSIONS_KEY) or config.get(FUSIONS_KEY) or {}
+    options = options | {FUSIONS_KEY: {name: each for name, each in fusions.items() if name != NOTICE}}
     with tempfile.TemporaryDirectory() as clean:  # transformers reads only plain UTF-8
         Path(clean, "config.json").write_text(json.dumps(config))
         model, report = stand_in.from_pretrained(folder, output_loading_info=True, **{"config": clean} | options)
     model.__class__ = model_class
+    if model._hf_peft_config_loaded:  # before there was a router for it to change
+        raise ValueError(f"Load {folder} without its adapter, and then add that with PeftModel.from_pretrained.")
     if model_class.__name__ == saved_as and (lost := {*report["missing_keys"], *report["unexpected_keys"]}):
         raise ValueError(f"{folder} does not fit its own config.json: {min(lost)} is missing or has no place.")
     for site in sites:
         _place(site)
     return model, sites
+
+
+def stored_prefixes(site: Site) -> Iterator[str]:
+    """What the names of a layer's tensors may begin with in a file."""
+    yield f"{site.name}."
+    if base := getattr(site.model, "base_model_prefix", None):
+        from transformers.core_model_loading import revert_weight_conversion
+
+        yield f"{site.name.removeprefix(f'{base}.')}."  # a model has that prefix only under a head
+        yield f"{base}.{site.name}."
+        # Some, such as LLaVA, are saved under the names of an older version.
+        for name in revert_weight_conversion(site.model, {f"{site.name}.router.weight": torch.empty(0)}):
+            yield name.removesuffix("router.weight")
 
 
 def _saved_class(name: str | None, folder: Path) -> Any:

@@ -3,6 +3,7 @@
 {"format_version": 1, "groups": [{"layers": [0, 2], "gate": "naive", "config": {"num_moe_experts": 8, ...}}]}
 """
 
+import copy
 import json
 from dataclasses import fields
 from typing import Any, NamedTuple
@@ -17,6 +18,11 @@ from moekit.router.router import Router
 
 KEY = "moekit"
 FORMAT_VERSION = 1
+
+# `from_pretrained` would give a converted model random dense MLPs, whatever its model_type. But transformers refuses
+# a config with a fusion that it does not know, and quotes the name. Configs and tokenizers load as ever.
+FUSIONS_KEY = "fusion_config"
+NOTICE = f"{KEY}'s MoE layers. Load this model with moekit.load_moefied, or call moekit.hf.register() first."
 
 # These come from the dense model or the machine, or matter only before there are weights.
 _NOT_STORED = {
@@ -36,22 +42,58 @@ class LayerSettings(NamedTuple):
     config: dict[str, Any]
 
 
+class _LiveSettings(dict):
+    """The settings in `owner`, a transformers config. That saves deep copies of its values, and this one's is fresh."""
+
+    def __init__(self, owner: object, layers: dict[int, tuple[str, MoEConfig]]) -> None:
+        super().__init__(_as_stored(layers))
+        self.owner = owner
+        self.layers = layers
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        if id(self.owner) in memo:  # the config itself is being copied, perhaps with the model
+            return _LiveSettings(memo[id(self.owner)], copy.deepcopy(self.layers, memo))
+        return _as_stored(self.layers)
+
+
 def settings_of(model: nn.Module) -> dict[str, Any]:
-    groups: dict[str, list[int]] = {}
+    return _as_stored(_converted_layers(model))
+
+
+def _converted_layers(model: nn.Module) -> dict[int, tuple[str, MoEConfig]]:
+    """By its index, each one's stored name for its gate, and its config."""
+    layers: dict[int, Any] = {}
     for index, paths in enumerate(find_mlps(model)):
         if isinstance(layer := model.get_submodule(paths[0]), ConvertedMLP):
-            config = {name: value for name, value in vars(layer.config).items() if value != _DEFAULTS.get(name, value)}
-            gate = layer.gate if isinstance(layer.gate, str) else f"class {layer.gate.__name__}"
-            groups.setdefault(json.dumps({"gate": gate, "config": config}), []).append(index)
-    entries = [{"layers": layers, **json.loads(text)} for text, layers in groups.items()]
+            layers[index] = layer.gate if isinstance(layer.gate, str) else f"class {layer.gate.__name__}", layer.config
+    return layers
+
+
+def _as_stored(layers: dict[int, tuple[str, MoEConfig]]) -> dict[str, Any]:
+    groups: dict[str, list[int]] = {}
+    for index, (gate, config) in layers.items():
+        changed = {name: value for name, value in vars(config).items() if value != _DEFAULTS.get(name, value)}
+        groups.setdefault(json.dumps({"gate": gate, "config": changed}), []).append(index)
+    entries = [{"layers": indices, **json.loads(text)} for text, indices in groups.items()]
     return {"format_version": FORMAT_VERSION, "groups": entries}
 
 
 def record_settings(model: nn.Module) -> None:
-    """Put them in a transformers model's config, so that `save_pretrained` and `Trainer` store them."""
-    config = getattr(model, "config", None)
-    if hasattr(config, "save_pretrained"):
-        setattr(config, KEY, settings_of(model))
+    """Put them and the notice in the config of each transformers model in `model`, for whatever saves it."""
+    for module in reversed(list(model.modules())):  # the outermost has the last word on a config that several share
+        if (config := _config_of(module)) is not None and (layers := _converted_layers(module)):
+            setattr(config, KEY, _LiveSettings(config, layers))
+            setattr(config, FUSIONS_KEY, {**(getattr(config, FUSIONS_KEY, None) or {}), NOTICE: True})
+
+
+def record_if_missing(model: nn.Module) -> None:
+    if (config := _config_of(model)) is not None and not hasattr(config, KEY):
+        record_settings(model)
+
+
+def _config_of(module: nn.Module) -> Any:
+    config = getattr(module, "config", None)
+    return config if hasattr(module, "save_pretrained") and hasattr(config, "save_pretrained") else None
 
 
 def parse_settings(settings: Any, source: object, own_gate: type[Router] | None) -> dict[int, LayerSettings]:

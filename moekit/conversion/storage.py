@@ -17,7 +17,7 @@ from moekit.checkpoint.reader import SINGLE_FILE, LazyTensor, read_tensors
 from moekit.config import MoEConfig
 from moekit.conversion.converted import ConvertedMLP
 from moekit.conversion.moefy import config_for, dense_sites, install
-from moekit.conversion.pretrained import load_without_mlps, local_folder
+from moekit.conversion.pretrained import load_without_mlps, local_folder, stored_prefixes
 from moekit.conversion.settings import KEY, LayerSettings, parse_settings, record_settings, settings_of
 from moekit.conversion.sites import Site
 from moekit.distributed.agreement import on_first_rank
@@ -129,9 +129,7 @@ def _load_layer(
     """Takes the layer's tensors out of `stored`."""
     with reseeded(0, site.device), site.device:
         layer = ConvertedMLP(config_for(site, settings.config), settings.gate, site.dense.dropout, ep_group)
-    base = f"{getattr(site.model, 'base_model_prefix', '')}."  # which a transformers model has only under a head
-    prefixes = (f"{name}." for name in (site.name, site.name.removeprefix(base), base + site.name))
-    prefix = next((each for each in prefixes if f"{each}router.weight" in stored), f"{site.name}.")
+    prefix = next((each for each in stored_prefixes(site) if f"{each}router.weight" in stored), f"{site.name}.")
     count = layer.spec.num_experts
     own = layer.experts.placement.local_experts
     for name, tensor in layer.state_dict().items():

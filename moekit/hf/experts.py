@@ -28,7 +28,7 @@ def experts_forward(
     backend: str = "auto",
 ) -> Tensor:
     """[T, H], [T, k] and [T, k] -> [T, H]. The names are transformers', and `num_routes` is `fused_experts`'."""
-    experts = _parameters(module)
+    experts = expert_weights(module)
     activation = _activation(module)
     count = len(experts.weight1)
     count_first_call(module, top_k_index)
@@ -54,15 +54,17 @@ def can_lend(module: Any) -> bool:
     return not getattr(module, "has_post_expert_norm", False)
 
 
-def _parameters(module: Any) -> ExpertWeights:
+def expert_weights(module: Any) -> ExpertWeights:
     """Read at each call, since PEFT and expert parallelism put other tensors in their place for just that long."""
     names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
     weight1, weight2 = (getattr(module, name) for name in names)
-    if not (weight1.is_floating_point() and weight1.element_size() > 1):
-        raise ValueError(
-            f'experts_implementation="{NAME}" takes no quantised experts, but {type(module).__name__}.{names[0]} is '
-            f"{weight1.dtype}. Dequantise the model, or use another implementation."
-        )
+    for name, weight in zip(names, (weight1, weight2), strict=True):
+        is_torchao = type(weight).__module__.startswith("torchao.")  # its tensors claim the dtype that they had
+        if is_torchao or not (weight.is_floating_point() and weight.element_size() > 1):
+            raise ValueError(
+                f'experts_implementation="{NAME}" takes no quantised experts, but {type(module).__name__}.{name} is '
+                f"{type(weight) if is_torchao else weight.dtype}. Dequantise the model, or use another implementation."
+            )
     if module.is_transposed:
         weight1 = weight1.mT
         weight2 = weight2.mT

@@ -15,6 +15,8 @@ from moekit.router.tally import is_transformers_experts
 def register(backend: str = "auto", **dispatch_options: Any) -> None:
     """Let transformers' models take `experts_implementation="moekit"` and `ep_implementation="moekit"`.
 
+    It also lets `from_pretrained` open a model that `moefy` converted.
+
     The experts of every such model run on `backend`, until this is called with another. `dispatch_options` are
     `max_rows_per_pass`, `ranks_per_node`, `dispatch_dtype`, `max_rank_load` and `static_dispatch`, as in `MoEConfig`.
     They hold for the models that are loaded afterwards with `ep_implementation="moekit"`.
@@ -31,7 +33,10 @@ def register(backend: str = "auto", **dispatch_options: Any) -> None:
 
     from transformers.integrations.moe import ExpertsInterface
 
+    from moekit.hf.loading import extend_pretrained_model
+
     ExpertsInterface.register(NAME, partial(experts_forward, backend=backend))
+    extend_pretrained_model()
     _count_in_new_models()
 
     try:

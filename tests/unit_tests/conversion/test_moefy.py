@@ -155,6 +155,19 @@ def test_padding_is_in_no_count(family, attention):
     assert [int(each.tokens_per_expert.sum()) for each in moekit.collect_stats(model)] == [2 * 15, 2 * 15]
 
 
+def test_padding_in_a_flex_attention_mask_is_in_no_count():
+    """transformers' own rule, for an attention that needs no compiler."""
+    from torch.nn.attention.flex_attention import create_block_mask
+    from transformers.masking_utils import and_masks, causal_mask_function, padding_mask_function
+
+    model = moekit.moefy(dense(), layers=[0]).train()
+    block = model.model.layers[0]
+    block.self_attn.forward = lambda hidden_states, **_: (hidden_states, None)
+    rule = and_masks(causal_mask_function, padding_mask_function(batch()["attention_mask"].bool()))
+    block(randn(3, 6, 16), attention_mask=create_block_mask(rule, 3, None, 6, 6, device=model.device))
+    assert moekit.collect_stats(model)[0].tokens_per_expert.sum() == 2 * 15
+
+
 def test_the_balance_loss_joins_the_gradient_without_padding():
     """With copies for experts, the routers' whole gradient is the balance loss's."""
     model, inputs = moekit.moefy(dense(), 4, layers=[2], moe_aux_loss_coeff=0.3).train(), []

@@ -143,8 +143,9 @@ def _spread_over_ranks(folder, options):
     model = dense()
     torch.manual_seed(1 + rank)
     moekit.moefy(model, 4, ep_group=group, **options)
-    with pytest.raises(RuntimeError, match="only this rank's experts"):
-        model.save_pretrained(folder)
+    for each in (model, model.base_model):
+        with pytest.raises(RuntimeError, match="only this rank's experts"):
+            each.save_pretrained(folder)
     with pytest.raises(ValueError if rank else OSError, match="Not a directory"):
         moekit.save_moefied(model, folder / "file" / "inside")
     moekit.save_moefied(model, folder / "spread")

@@ -1,0 +1,107 @@
+"""What `register` adds to transformers' `PreTrainedModel`, which has no registry for either.
+
+`from_pretrained` opens a converted model. And a model that was asked for moekit's experts and cannot have them raises,
+where transformers would run other experts without a word.
+"""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from moekit.conversion.converted import ConvertedMLP
+from moekit.conversion.settings import KEY, NOTICE
+from moekit.conversion.storage import load_moefied
+from moekit.hf.experts import NAME, expert_weights
+from moekit.io.callers import callers
+from moekit.router.tally import is_transformers_experts
+
+
+@cache
+def extend_pretrained_model() -> None:
+    PreTrainedModel.from_pretrained = classmethod(_opening_converted(PreTrainedModel.from_pretrained.__func__))
+    PreTrainedModel.post_init = _checking_built(PreTrainedModel.post_init)
+    PreTrainedModel.set_experts_implementation = _checking_set(PreTrainedModel.set_experts_implementation)
+
+
+def _opening_converted(stock: Callable) -> Callable:
+    @wraps(stock)
+    def from_pretrained(cls: type, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
+        try:
+            loaded = stock(cls, pretrained_model_name_or_path, *args, **options)
+        except ValueError as error:
+            if NOTICE not in str(error):
+                raise
+        else:
+            model = loaded[0] if isinstance(loaded, tuple) else loaded
+            # A folder from moekit 0.1.0 has the settings and no notice.
+            if hasattr(cls, "leaves_out_mlps") or not hasattr(model.config, KEY):
+                _check_each_experts(model)  # again, since quantisation replaces experts
+                return loaded
+            del loaded, model
+        return load_moefied(pretrained_model_name_or_path, cls, *args, **options)
+
+    return from_pretrained
+
+
+def _checking_built(stock: Callable) -> Callable:
+    @wraps(stock)
+    def post_init(self: Any) -> None:
+        is_asked = any(_is_asked(each) for each in self.modules() if isinstance(each, PreTrainedModel))
+        # A part of another model that is being built, such as its vision tower, may be dense.
+        if is_asked and all(each is self for each in callers("__init__", PreTrainedModel)):
+            _check_each_experts(self)
+            _check_has_experts(self)
+        stock(self)
+
+    return post_init
+
+
+def _checking_set(stock: Callable) -> Callable:
+    @wraps(stock)
+    def set_experts_implementation(self: Any, experts_implementation: str | dict) -> None:
+        configs = [each.config for each in self.modules() if isinstance(each, PreTrainedModel)]
+        before = [config._experts_implementation for config in configs]
+        stock(self, experts_implementation)
+        everywhere = experts_implementation == NAME
+        try:
+            if everywhere or (isinstance(experts_implementation, dict) and NAME in experts_implementation.values()):
+                _check_each_experts(self, everywhere)
+                _check_has_experts(self)
+        except ValueError:
+            for config, implementation in zip(configs, before, strict=True):
+                config._experts_implementation_internal = implementation
+            raise
+
+    return set_experts_implementation
+
+
+def _check_has_experts(model: Any) -> None:
+    """A converted model's are moekit's in any case."""
+    if not hasattr(model.config, KEY) and not any(map(_is_asked, filter(is_transformers_experts, model.modules()))):
+        raise ValueError(
+            f'experts_implementation="{NAME}" would do nothing: this {type(model).__name__} has no experts that take '
+            "an experts_implementation. Leave it out."
+        )
+
+
+def _check_each_experts(model: Any, everywhere: bool = False) -> None:
+    """Raise if moekit would not run some experts, of the parts of the model that ask for it or else `everywhere`."""
+    asks: dict[str, bool] = {}
+    for name, module in model.named_modules():
+        parent, _, last = name.rpartition(".")
+        asks[name] = (everywhere or _is_asked(module)) if isinstance(module, PreTrainedModel) else asks[parent]
+        if is_transformers_experts(module) and _is_asked(module):
+            expert_weights(module)  # which refuses quantised ones
+        elif last == "experts" and asks[name] and not isinstance(model.get_submodule(parent), ConvertedMLP):
+            inside = list(filter(is_transformers_experts, module.modules()))  # PEFT wraps them
+            if not (inside and all(map(_is_asked, inside))):
+                advice = "Pass it to from_pretrained." if inside else "Leave it out, or dequantise a quantised model."
+                raise ValueError(
+                    f'experts_implementation="{NAME}" does not reach {name}, a {type(module).__name__}. {advice}'
+                )
+
+
+def _is_asked(module: Any) -> bool:
+    return module.config._experts_implementation == NAME
