@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -69,7 +70,7 @@ def measure(layer, rank, reference):
     """The median bytes and seconds of a training step."""
     samples = []
     with layer.turn(training=True):
-        if fault := rank.first_reason(layer.fault(layer.step(training=True), True, reference)):
+        if fault := rank.first_reason(layer.check(partial(layer.fresh_step, True), True, reference)):
             sys.exit(f"error: {fault}.")
         for _ in range(STEPS):
             dist.barrier()

@@ -1,4 +1,4 @@
-"""Measure moekit's default back end against each of its targets, and exit with an error if it misses one.
+"""Measure moekit's default back end against each of its targets, and exit with an error unless it meets them all.
 
 The verdicts go to stdout as a Markdown table, and the full tables behind them to stderr.
 """
@@ -9,50 +9,23 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
+from benchmarks import gpu_targets
 from benchmarks.train_step import step_seconds
+from benchmarks.verdicts import DEFAULT, TABLE_HEAD, NotMeasured, Verdict, at_least, at_most, measured, table_line
 from moekit.cli.bench import report
 from moekit.cli.bench.contenders import AS_MEGATRONS_LAYER, choose_contenders
 from moekit.cli.bench.launch import run
-from moekit.cli.bench.machine import this_machine
-from moekit.cli.bench.results import Figures, Result, Row, Steady
+from moekit.cli.bench.machine import check_fits, this_machine
+from moekit.cli.bench.results import Figures, Result, Steady
 from moekit.cli.bench.workloads import Workload
 from moekit.io.console import console
 from moekit.io.messages import RunError
 
-DEFAULT = {"cpu": "moekit-cpu", "cuda": "moekit-triton"}
 STOCK = "megatron-sequential"
 RIVALS = ("megatron", "transformers", "liger", "sonicmoe", "bmm")
-
-
-class Verdict(NamedTuple):
-    quantity: str
-    measured: str
-    wanted: str
-    met: bool
-
-
-class NotMeasured(Exception):
-    """A figure that the verdict needs is lacking, which counts as a miss."""
-
-
-def at_least(quantity: str, value: float, least: float) -> Verdict:
-    return Verdict(quantity, f"{value:.3f}", f"≥ {least:.2f}", value >= least)
-
-
-def at_most(quantity: str, value: float, most: float) -> Verdict:
-    return Verdict(quantity, f"{value:.3f}", f"≤ {most:.2f}", value <= most)
-
-
-def measured(result: Result, name: str | None = None) -> Row:
-    """A contender's row, and by default moekit's."""
-    row = result.row(name or DEFAULT[result.device])
-    if row.status != "ok":
-        raise NotMeasured(f"{row.name} {row.status}: {row.reason}")
-    return row
 
 
 def as_judged(figures: Figures) -> Figures | Steady:
@@ -124,6 +97,7 @@ class Target:
     rivals: tuple[str, ...] = ()
     timed: bool = True
     in_megatron: bool = False  # whether to measure moekit as Megatron's layer too
+    graphs: bool = False  # whether to time replays too
 
 
 def all_targets() -> Iterator[Target]:
@@ -155,7 +129,10 @@ def all_targets() -> Iterator[Target]:
     yield Target("held", "cpu", (replace(fine, dtype="bf16"),), held_memory, timed=False)
     yield Target("traffic", "cpu", (spread,), traffic, (STOCK,), timed=False)
 
-    gpu_fine = Workload("gpu-fine", 24576, 1536, 256, 128, 8, "bf16")  # the GPU targets are set for an H100
+    # The GPU targets are set for an H100.
+    for each in gpu_targets.workloads():
+        yield Target(gpu_targets.name_of(each), "cuda", (each,), gpu_targets.judge, gpu_targets.RIVALS, graphs=True)
+    gpu_fine = Workload("gpu-fine", 24576, 1536, 256, 128, 8, "bf16")
     gpu_wide = Workload("gpu-wide", 32768, 4096, 1024, 64, 4, "bf16")
     for shape, speedup in ((gpu_fine, 1.5), (gpu_wide, 1.2)):
         yield Target(shape.name, "cuda", (shape,), partial(training_speed, speedup=speedup, share=0.80), RIVALS)
@@ -185,33 +162,36 @@ def select(names: list[str]) -> list[Target]:
     return [target for target in usable if not names or any(target in matching(name, usable) for name in names)]
 
 
-def measure(targets: list[Target], seconds: float) -> Iterator[tuple[Target, list[Result]]]:
-    """Targets that have the same contenders share their ranks, which are slow to start."""
+def measure(targets: list[Target], seconds: float) -> Iterator[tuple[Target, list[Result] | str]]:
+    """Each target with its results, or with the reason that it has none.
+
+    Targets that have the same contenders share their ranks, which are slow to start.
+    """
     batches: dict[tuple, list[Target]] = {}
     for target in targets:
-        batches.setdefault((target.device, target.rivals, target.timed, target.in_megatron), []).append(target)
-    for (device, rivals, timed, in_megatron), batch in batches.items():
+        try:
+            for workload in target.workloads:
+                check_fits(workload, target.device)
+        except RunError as refusal:
+            yield target, str(refusal)
+            continue
+        method = (target.device, target.rivals, target.timed, target.in_megatron, target.graphs)
+        batches.setdefault(method, []).append(target)
+    for (device, rivals, timed, in_megatron, graphs), batch in batches.items():
         workloads = [workload for target in batch for workload in target.workloads]
         contenders = [AS_MEGATRONS_LAYER] * in_megatron + choose_contenders([DEFAULT[device], *rivals])
-        results = run(workloads, contenders, device, seconds if timed else 0) if workloads else iter(())
+        results = run(workloads, contenders, device, seconds if timed else 0, graphs=graphs) if workloads else iter(())
         for target in batch:
             yield target, [next(results) for _ in target.workloads]
 
 
-def verdicts(target: Target, results: list[Result]) -> Iterator[Verdict]:
+def verdicts(target: Target, results: list[Result] | str) -> Iterator[Verdict]:
     try:
+        if isinstance(results, str):
+            raise NotMeasured(results)
         yield from target.judge(*results)
     except NotMeasured as error:
-        yield Verdict("Not measured", str(error), "", met=False)
-
-
-def table_line(target: Target, verdict: Verdict) -> str:
-    sizes = ""
-    if target.workloads:
-        shape = target.workloads[0]
-        sizes = f"{shape.tokens}, {shape.hidden_size}, {shape.expert_size}, {shape.experts}, {shape.top_k}"
-    cells = (target.name, sizes, *verdict[:3], "met" if verdict.met else "**missed**")
-    return "| " + " | ".join(cell.replace("|", "/") for cell in cells) + " |"
+        yield Verdict("", str(error), "", met=None)
 
 
 def main() -> None:
@@ -229,26 +209,25 @@ def main() -> None:
         options.json.touch()  # a bad path should fail before the work, not after it
 
     lines = []
-    missed = []
+    unmet: dict[str, dict[str, None]] = {}  # the targets' names, by outcome
     everything = []
     for target, results in measure(targets, options.seconds):
-        for result in results:
+        for result in [] if isinstance(results, str) else results:
             report.show(result, console(stderr=True))
             console(stderr=True).print()
-        everything += results
+            everything.append(result)
         for verdict in verdicts(target, results):
-            lines.append(table_line(target, verdict))
+            lines.append(table_line(target.name, next(iter(target.workloads), None), verdict))
             if not verdict.met:
-                missed.append(target.name)
+                unmet.setdefault(verdict.outcome, {})[target.name] = None
 
     machines = [this_machine(device) for device in dict.fromkeys(target.device for target in targets)]
     print(*(machine.describe() for machine in machines), sep="\n")
-    print("\n| Target | T, H, F, E, k | Quantity | Measured | Wanted | Verdict |\n|---|---|---|---|---|---|")
-    print(*lines, sep="\n")
+    print("", TABLE_HEAD, *lines, sep="\n")
     if options.json:
         options.json.write_text(report.as_json(machines[-1], everything), encoding="utf-8")
-    if missed:
-        raise RunError(f"Missed: {', '.join(dict.fromkeys(missed))}.")
+    if unmet:
+        raise RunError(" ".join(f"{outcome.capitalize()}: {', '.join(names)}." for outcome, names in unmet.items()))
 
 
 if __name__ == "__main__":

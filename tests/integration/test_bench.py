@@ -73,6 +73,20 @@ def test_a_killed_contender_costs_one_row_and_a_broken_install_another(tmp_path,
     assert essentials <= second.rows[0].held_bytes <= essentials + 96 * 48
 
 
+@pytest.mark.slow
+@needs("megatron-core", "transformers")
+@pytest.mark.any_version
+def test_the_preset_of_one_rank_s_share_runs_as_megatron_does(tmp_path):
+    shape = ["qwen3-30b-a3b-ep8", "-T", 24, "-H", 32, "-F", 16, "--device", "cpu", "--seconds", 0]
+    status, out, err = finish(start(*MOEKIT, "bench", *shape, "--json", tmp_path / "out.json"))
+    assert (status, err) == (0, "")
+    assert "E=16 k=8, fp32, balanced, as Megatron runs it" in out
+    (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert result["workload"]["duty"] == "megatron"
+    measured = [row["name"] for row in result["rows"] if row["status"] == "ok"]
+    assert measured == ["moekit-grouped_mm", "moekit-cpu", "megatron-sequential", "transformers", "bmm"]
+
+
 def test_a_broken_capture_costs_one_figure_and_new_ranks_measure_the_rest(monkeypatch):
     """In the simulation, as on a GPU, no capture succeeds in a process after one has failed."""
     monkeypatch.setattr("moekit.cli.bench.launch.launch", launch_forks)

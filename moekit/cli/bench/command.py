@@ -29,6 +29,14 @@ def bench(
         in_panel("Shape", "Of the tokens and weights.", show_default="bf16, or fp32 on a CPU"),
     ] = None,
     routing: Annotated[Literal["balanced", "skewed"], in_panel("Shape", "skewed favours a few experts.")] = "balanced",
+    duty: Annotated[
+        Literal["plain", "megatron"] | None,
+        in_panel(
+            "Shape",
+            "megatron has a weight for each expert, the balance loss and main_grad.",
+            show_default="the preset's, or plain",
+        ),
+    ] = None,
     ep: Annotated[int, in_panel("Ranks", "Local ranks that share the experts.")] = 1,
     limit_devices: Annotated[int | None, in_panel("Ranks", "The most ranks that a token may use.")] = None,
     ranks_per_node: Annotated[str | None, RANKS_PER_NODE] = None,
@@ -64,8 +72,8 @@ def bench(
         if limit_devices > ep:
             raise RunError(f"--limit-devices {limit_devices} is more than --ep {ep}.")
         changes |= {"groups": ep, "kept_groups": limit_devices}
-    changes = {name: value for name, value in changes.items() if value is not None} | {"routing": routing}
-    changes |= {"dtype": dtype} if dtype else {}
+    changes |= {"routing": routing, "dtype": dtype, "duty": duty}
+    changes = {name: value for name, value in changes.items() if value is not None}
 
     # These import torch, which takes seconds.
     from moekit.cli.bench import launch, machine, report

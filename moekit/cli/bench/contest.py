@@ -59,7 +59,7 @@ class Contest:
         return Result(self.workload, device, threads, self.reference.busiest_expert, rows)
 
     def _admit(self, contender: Contender) -> Row:
-        """Build a contender and check its results, which also warms it up."""
+        """Build a contender and check its results, which also warms it up, and lets it tune itself."""
         name = contender.name
         role = contender.role
         self._announce(name)
@@ -73,8 +73,8 @@ class Contest:
         fault = None
         for training in (True, False):
             with self._turn(name, training):
-                y = entrant.step(training)
-                fault = fault or entrant.fault(y, training, self.reference)
+                found = entrant.check(partial(entrant.fresh_step, training), training, self.reference)
+            fault = fault or found
         if fault := self.rank.first_reason(fault):
             del self._entrants[name]
             return Row(name, role, "wrong", fault)

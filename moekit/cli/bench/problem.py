@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from moekit.cli.bench.ranks import Rank
-from moekit.cli.bench.routing import margins
+from moekit.cli.bench.routing import balance_loss, count_routes, margins, route
 from moekit.cli.bench.workloads import Workload
 from moekit.kernels import fp8
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_LEAST_MARGIN = 1e-4  # logits are about 1, and their fp32 rounding errors about 1e-6
+_LEAST_MARGIN = 1e-3  # logits are about 1, and SonicMoE's top-k overwrites up to 12 of their last bits
 _SKEW = 0.5  # the n-th most popular expert's logit is lowered by this times log(n)
 
 
@@ -36,6 +36,10 @@ class Problem:
         self._generator.manual_seed(1 + workload.experts + rank.index)
         self.x = self._draw_tokens()  # [T, H]
         self.dy = self._as_sent(self._normal(workload.tokens, hidden))
+
+        # Every contender's `main_grad` is a part of this one buffer, since a buffer for each would not fit.
+        self.main_grads = torch.zeros(workload.num_parameters if workload.as_megatron else 0, device=self.device)
+        self.balance_coefficient = self._choose_balance_coefficient() if workload.as_megatron else 0.0
 
     def draw_expert(self, expert: int) -> tuple[Tensor, Tensor]:
         """An expert's two weights, which depend only on its global id, so that any rank can draw them."""
@@ -66,6 +70,20 @@ class Problem:
             if not len(unsettled):
                 return x
         raise ValueError(f"a hidden size of {x.shape[1]} is too small to tell {len(self.router)} experts apart")
+
+    def _choose_balance_coefficient(self) -> float:
+        """One that makes the loss about a sixth of the router's gradient, so that the check sees both parts.
+
+        With a usual 0.01, a contender could leave the loss out and pass. The value does not change the time.
+        """
+        workload = self.workload
+        router = self.router.detach().float().requires_grad_()
+        logits = self.x.float() @ router.T
+        ids, _ = route(logits, workload)
+        (gradient,) = torch.autograd.grad(balance_loss(logits, count_routes(ids, workload), workload), router)
+        wanted_norm = 0.1 * workload.hidden_size * (workload.tokens / workload.top_k) ** 0.5
+        most = workload.tokens * workload.hidden_size  # with equal counts, the gradient is only rounding error
+        return self.rank.gather(float((wanted_norm / gradient.norm()).clamp(max=most)))[0]
 
     def _as_sent(self, rows: Tensor) -> Tensor:
         """For FP8 dispatch the rows are rounded beforehand, so that all contenders have one right answer."""

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moekit.cli.bench.problem import Problem
-from moekit.cli.bench.routing import route
+from moekit.cli.bench.routing import balance_loss, count_routes, route
 
 TOLERANCES = {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.05}  # for the worst token or expert, relative to its norm
 _SKETCH_WIDTH = 16
@@ -41,7 +41,9 @@ class Reference:
 
         x = problem.x.detach().float().requires_grad_()
         router = problem.router.detach().float().requires_grad_()
-        ids, weights = route(x @ router.T, workload)
+        logits = x @ router.T
+        ids, weights = route(logits, workload)
+        load = count_routes(ids, workload)
         y = torch.zeros_like(x)
         dx = torch.zeros_like(x)
         dweights = torch.zeros_like(weights)
@@ -55,17 +57,17 @@ class Reference:
             dx[tokens] += grads[0]
             dweights[tokens, slots] = grads[1]
             sketch1[expert], sketch2[expert] = self._sketch(grads[2:])
-        dx_by_router, self._drouter = torch.autograd.grad(weights, (x, router), dweights)
+        loss = (weights * dweights).sum() + problem.balance_coefficient * balance_loss(logits, load, workload)
+        dx_by_router, self._drouter = torch.autograd.grad(loss, (x, router))
         self._y = y
         self._dx = dx + dx_by_router
 
-        load = ids.flatten().bincount(minlength=workload.experts)
         if problem.rank.group is not None:  # an expert serves the tokens of all ranks
             for total in (load, sketch1, sketch2):
                 dist.all_reduce(total, group=problem.rank.group)
         self._sketch1 = sketch1[problem.local.start : problem.local.stop]
         self._sketch2 = sketch2[problem.local.start : problem.local.stop]
-        self.busiest_expert = float(load.max() / load.float().mean())
+        self.busiest_expert = float(load.max() / load.mean())
         # With few tokens the terms of the router's gradient can cancel, but their rounding errors do not.
         self._router_floor = 0.25 * float(y.norm()) * (hidden / min(workload.experts, workload.rows)) ** 0.5
 

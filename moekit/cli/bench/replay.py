@@ -35,9 +35,13 @@ def time_replay(entrant: Entrant, training: bool, rank: Rank, reference: Referen
 
     entrant.clear_gradients()
     graph, y = _capture(step, stream)
-    y.fill_(torch.nan)  # so that a graph which misses its work cannot pass on what was in that memory
-    graph.replay()
-    if fault := rank.first_reason(entrant.fault(y, training, reference)):
+
+    def replay() -> Tensor:
+        y.fill_(torch.nan)  # so that a graph which misses its work cannot pass on what was in that memory
+        graph.replay()
+        return y
+
+    if fault := rank.first_reason(entrant.check(replay, training, reference)):
         return Replay(reason=f"in the replay {fault}")
     return Replay(statistics.median(time_burst(graph.replay, rank).seconds for _ in range(_BURSTS)))
 

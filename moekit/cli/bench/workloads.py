@@ -7,11 +7,14 @@ from moekit.io.messages import RunError
 
 ITEM_SIZES = {"fp32": 4, "bf16": 2, "fp16": 2}
 ROUTINGS = ("balanced", "skewed")
+# "plain" has stacked weights, and gradients in `.grad`. "megatron" is a micro-batch as Megatron runs it: it has a
+# weight for each expert and the balance loss, and its gradients are added to fp32 `main_grad`.
+DUTIES = ("plain", "megatron")
 
 
 @dataclass(frozen=True)
 class Workload:
-    """A SwiGLU layer without biases or auxiliary losses, and the tokens that each of its `ep` ranks passes it."""
+    """A SwiGLU layer without biases, and the tokens that each of its `ep` ranks passes it."""
 
     name: str
     tokens: int
@@ -25,12 +28,13 @@ class Workload:
     groups: int = 1  # equal runs of consecutive experts
     kept_groups: int = 1  # the most groups that a token may use
     dispatch: dict[str, Any] = field(default_factory=dict, hash=False)  # options of moekit's dispatcher
+    duty: str = "plain"
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if isinstance(value, int) and value < 1:
                 raise RunError(f"{name} is {value}, and must be 1 or more.")
-        for name, choices in (("dtype", tuple(ITEM_SIZES)), ("routing", ROUTINGS)):
+        for name, choices in (("dtype", tuple(ITEM_SIZES)), ("routing", ROUTINGS), ("duty", DUTIES)):
             if getattr(self, name) not in choices:
                 raise RunError(f"{name} is {getattr(self, name)!r}, and must be one of {', '.join(choices)}.")
         if problem := self._conflict():
@@ -56,6 +60,10 @@ class Workload:
         return self.kept_groups < self.groups
 
     @property
+    def as_megatron(self) -> bool:
+        return self.duty == "megatron"
+
+    @property
     def pre_softmax(self) -> bool:
         """A softmax over one chosen logit is always 1, so top-1 takes the softmax over all experts."""
         return self.top_k == 1
@@ -69,12 +77,17 @@ class Workload:
         """The (token, expert) pairs that a rank computes, on average."""
         return self.tokens * self.top_k
 
+    @property
+    def num_parameters(self) -> int:
+        """On a rank, with the router's."""
+        return self.hidden_size * (3 * self.expert_size * self.local_experts + self.experts)
+
     def least_bytes(self) -> int:
         """What a rank needs with even the leanest contender."""
         item = ITEM_SIZES[self.dtype]
         hidden = self.hidden_size
         width = self.expert_size
-        weights_and_gradients = 2 * item * hidden * (3 * width * self.local_experts + self.experts)
+        weights_and_gradients = (item + (4 if self.as_megatron else item)) * self.num_parameters
         activations = item * (4 * self.tokens * hidden + 2 * self.rows * width)
         reference = 4 * (4 * self.tokens * (hidden + self.experts) + 6 * hidden * width)
         return weights_and_gradients + activations + reference
@@ -84,7 +97,8 @@ class Workload:
         limit = f", {self.kept_groups} of {self.groups} groups" if self.limited else ""
         ranks = f", EP={self.ep}" if self.ep > 1 else ""
         options = "".join(f", {name}={value}" for name, value in self.dispatch.items())
-        return f"{self.name}: {shape}{limit}{ranks}, {self.dtype}, {self.routing}{options}"
+        duty = ", as Megatron runs it" if self.as_megatron else ""
+        return f"{self.name}: {shape}{limit}{ranks}, {self.dtype}, {self.routing}{options}{duty}"
 
 
 @dataclass(frozen=True)
@@ -97,6 +111,7 @@ class Preset:
     top_k: int
     groups: int = 1
     kept_groups: int = 1
+    duty: str = "plain"
 
 
 PRESETS = {
@@ -104,6 +119,9 @@ PRESETS = {
     "qwen3-30b-a3b": Preset((8192, 2048, 768), (2048, 512, 192), 128, 8),
     "deepseek-v3": Preset((8192, 7168, 2048), (2048, 448, 128), 256, 8, groups=8, kept_groups=4),
     "olmoe": Preset((8192, 2048, 1024), (1024, 512, 256), 64, 8),
+    # One rank's GEMMs at EP=8: 16 experts, which get 4,096 rows each.
+    "qwen3-30b-a3b-ep8": Preset((8192, 2048, 768), (2048, 512, 192), 16, 8, duty="megatron"),
+    "sonicmoe": Preset((24576, 1536, 256), (2048, 384, 64), 128, 8),  # the shape of SonicMoE's own benchmark
 }
 
 
@@ -127,5 +145,6 @@ def from_preset(name: str, device: str, **changes: Any) -> Workload:
         "groups": preset.groups,
         "kept_groups": preset.kept_groups,
         "dtype": default_dtype(device),
+        "duty": preset.duty,
     }
     return Workload(name, **fields | changes)

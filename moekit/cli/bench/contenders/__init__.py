@@ -6,12 +6,13 @@ from functools import partial
 from moekit.cli.bench.contenders import peers, stock
 from moekit.cli.bench.contenders.base import Contender
 from moekit.cli.bench.contenders.bound import DenseBound
-from moekit.cli.bench.contenders.ours import MoekitLayer
+from moekit.cli.bench.contenders.ours import moekit_layer
 from moekit.config import BACKENDS
 from moekit.io.messages import RunError
 
+_BACKENDS = [name for name in BACKENDS if name != "auto"]
 CONTENDERS = (
-    *(Contender(f"moekit-{name}", "moekit", partial(MoekitLayer, backend=name)) for name in BACKENDS if name != "auto"),
+    *(Contender(f"moekit-{each}", "moekit", partial(moekit_layer, backend=each)) for each in _BACKENDS),
     Contender("megatron-sequential", "baseline", stock.Sequential),
     Contender("megatron-te", "baseline", stock.TransformerEngine),
     Contender("megatron-grouped_gemm", "baseline", stock.GroupedGemm),
@@ -20,7 +21,7 @@ CONTENDERS = (
     Contender("sonicmoe", "peer", peers.SonicMoE),
     Contender("bmm", "bound", DenseBound),
 )
-# Not among those, since "moekit" must stand for contenders that need no Megatron.
+# Megatron's form of moekit's layer, even for the plain duty. There "moekit" stands for those that need no Megatron.
 AS_MEGATRONS_LAYER = Contender("moekit-in-megatron", "moekit", stock.Swapped)
 
 

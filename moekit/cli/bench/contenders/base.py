@@ -37,8 +37,8 @@ class Entrant(ABC):
     def clear_gradients(self) -> None: ...
 
     @abstractmethod
-    def fault(self, y: Tensor, training: bool, reference: Reference) -> str | None:
-        """What is wrong with the step that returned `y`, or None."""
+    def check(self, step: Callable[[], Tensor], training: bool, reference: Reference) -> str | None:
+        """Run `step`, which is a fresh step or a replay of one. Returns what is wrong with it, or None."""
 
     def fresh_step(self, training: bool) -> Tensor:
         """A step whose gradients are not added to the last one's."""
@@ -83,16 +83,38 @@ class Layer(Entrant):
 
     def clear_gradients(self) -> None:
         self.x.grad = None
-        self.module.zero_grad(set_to_none=True)
+        if not self.problem.workload.as_megatron:  # there `_after_gradient` clears them, and `main_grad` keeps adding
+            self.module.zero_grad(set_to_none=True)
 
-    def fault(self, y: Tensor, training: bool, reference: Reference) -> str | None:
-        if training:
-            return reference.fault_in_training(y, self.x.grad, self.gradients())
-        return reference.fault_in_inference(y)
+    def check(self, step: Callable[[], Tensor], training: bool, reference: Reference) -> str | None:
+        if not training:
+            return reference.fault_in_inference(step())
+        if self.problem.workload.as_megatron:  # the mean of two steps, in which one that overwrites is caught
+            self.problem.main_grads.zero_()
+            step()
+        y = step()
+        self.problem.main_grads.div_(2)
+        return reference.fault_in_training(y, self.x.grad, self.gradients())
+
+    def attach_main_grads(self) -> None:
+        """Do what Megatron's DDP does for each parameter, apart from the reduction."""
+        parameters = list(self.module.parameters())
+        buffers = self.problem.main_grads.split([parameter.numel() for parameter in parameters])
+        for parameter, buffer in zip(parameters, buffers, strict=True):
+            vars(parameter).update(main_grad=buffer.view(parameter.shape), grad_added_to_main_grad=False)
+            parameter.register_post_accumulate_grad_hook(_after_gradient)
 
 
-def gradient(parameter: Tensor) -> Tensor:
+def _after_gradient(parameter: Any) -> None:
+    if parameter.grad is not None and not parameter.grad_added_to_main_grad:
+        parameter.main_grad.add_(parameter.grad)
+    parameter.grad = None
+
+
+def gradient(parameter: Any) -> Tensor:
     """An idle expert may have none, which means zero."""
+    if hasattr(parameter, "main_grad"):
+        return parameter.main_grad
     return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
 
 
@@ -123,7 +145,8 @@ def router_and_expert_fields(problem: Problem) -> dict[str, Any]:
         "moe_router_topk": workload.top_k,
         "moe_router_pre_softmax": workload.pre_softmax,
         "moe_router_dtype": "fp32",  # in bf16 some scores tie, and layers break ties differently
-        "moe_router_load_balancing_type": "none",
+        "moe_router_load_balancing_type": "aux_loss" if workload.as_megatron else "none",
+        "moe_aux_loss_coeff": problem.balance_coefficient,
         "gated_linear_unit": True,
         "activation_func": torch.nn.functional.silu,
         "add_bias_linear": False,

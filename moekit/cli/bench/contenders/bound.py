@@ -1,6 +1,6 @@
 """The bound: a layer's six GEMMs and nothing else."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -54,8 +54,9 @@ class DenseBound(Entrant):
     def clear_gradients(self) -> None:
         """Each step overwrites the last one's."""
 
-    def fault(self, y: Tensor, training: bool, reference: Reference) -> None:
+    def check(self, step: Callable[[], Tensor], training: bool, reference: Reference) -> None:
         """There is no right result to compare with."""
+        step()
 
     def _operand(self, width: int) -> Tensor:
         """The tokens' values, repeated. Zeros would flatter a GPU, whose clock depends on the power that it draws."""

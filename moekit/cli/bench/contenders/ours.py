@@ -8,8 +8,20 @@ from torch.distributed import ProcessGroup
 
 import moekit
 from moekit.cli.bench.contenders.base import Layer, Unavailable, gradient, router_and_expert_fields
+from moekit.cli.bench.contenders.stock import Swapped
 from moekit.cli.bench.problem import Problem
 from moekit.cli.bench.reference import Gradients
+
+
+def moekit_layer(problem: Problem, backend: str) -> Layer:
+    """The core's layer, or for Megatron's duty the one that `swap_moe` puts into Megatron's spec."""
+    if backend == "triton" and problem.device.type == "cpu":
+        raise Unavailable("needs a GPU: Triton's interpreter is never timed")
+    try:
+        _try_backend(problem, backend)
+    except ValueError as error:
+        raise Unavailable(error) from None
+    return Swapped(problem, backend) if problem.workload.as_megatron else MoekitLayer(problem, backend)
 
 
 class MoekitLayer(Layer):
@@ -17,12 +29,6 @@ class MoekitLayer(Layer):
 
     def __init__(self, problem: Problem, backend: str, **changes: Any) -> None:
         super().__init__(problem)
-        if backend == "triton" and problem.device.type == "cpu":
-            raise Unavailable("needs a GPU: Triton's interpreter is never timed")
-        try:
-            _try_backend(problem, backend)
-        except ValueError as error:
-            raise Unavailable(error) from None
         self.module = _build(problem, backend, problem.rank.group, **problem.workload.dispatch | changes)
 
     def gradients(self) -> Gradients:

@@ -1,4 +1,4 @@
-"""Stock Megatron's `MoELayer`, with each of its three kinds of experts."""
+"""Stock Megatron's `MoELayer` with each of its three kinds of experts, and moekit's in its place."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -34,11 +34,21 @@ class _Stock(Layer):
                     expert_model_parallel_size=problem.workload.ep, create_gloo_process_groups=False
                 )
                 core.tensor_parallel.model_parallel_cuda_manual_seed(0)
-            config = core.transformer.TransformerConfig(**_fields(problem, use_te), moe_grouped_gemm=grouped)
+            config = core.transformer.TransformerConfig(
+                **_fields(problem, use_te),
+                moe_grouped_gemm=grouped,
+                gradient_accumulation_fusion=problem.workload.as_megatron and self._adds_to_main_grad(core),
+            )
             spec = specs.get_moe_module_spec(use_te, problem.workload.experts, grouped)
-            self.module = self._adapt(spec)(config=config).to(problem.device)
+            self.module = self._adapt(spec)(config=config, layer_number=1).to(problem.device)
         self.module.router.weight.data = problem.router
         self._load_experts()
+        if problem.workload.as_megatron:
+            self.attach_main_grads()
+
+    def _adds_to_main_grad(self, core: Any) -> bool:
+        """Whether the experts' own GEMMs can. Otherwise DDP adds their gradients."""
+        return True
 
     def _adapt(self, spec: Any) -> Any:
         return spec
@@ -96,6 +106,10 @@ class Sequential(_TensorPerExpert):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem, use_te=False, grouped=False)
 
+    def _adds_to_main_grad(self, core: Any) -> bool:
+        """With Apex."""
+        return self.problem.device.type == "cuda" and core.tensor_parallel.layers._grad_accum_fusion_available
+
     def _weights(self, linear: str) -> list[Tensor]:
         return [getattr(expert, linear).weight for expert in self.module.experts.local_experts]
 
@@ -103,8 +117,15 @@ class Sequential(_TensorPerExpert):
 class Swapped(Sequential):
     """The same spec after `swap_moe`: moekit as Megatron's layer, with a tensor per expert."""
 
+    def __init__(self, problem: Problem, backend: str = "auto") -> None:
+        self._options = {"backend": backend, **problem.workload.dispatch}
+        super().__init__(problem)
+
+    def _adds_to_main_grad(self, core: Any) -> bool:
+        return True
+
     def _adapt(self, spec: Any) -> Any:
-        return require("moekit.megatron", "megatron-core").swap_moe(spec, **self.problem.workload.dispatch)
+        return require("moekit.megatron", "megatron-core").swap_moe(spec, **self._options)
 
 
 class TransformerEngine(_TensorPerExpert):
@@ -131,6 +152,9 @@ class GroupedGemm(_Stock):
         if problem.dtype != torch.bfloat16:
             raise Unavailable("runs only in bf16")
         super().__init__(problem, use_te=False, grouped=True)
+
+    def _adds_to_main_grad(self, core: Any) -> bool:
+        return False
 
     def _load_experts(self) -> None:
         experts = self.module.experts

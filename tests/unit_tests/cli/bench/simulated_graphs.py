@@ -74,22 +74,22 @@ class Plain(RoutedExperts):
         super().__init__(problem)
         self.cuda = cuda
 
-    def experts(self, x, ids, weights):
-        gate, up = (x @ self.weight1.mT).chunk(2, dim=2)
-        scales = x.new_zeros(len(x), len(self.router)).scatter(1, ids, weights)
-        return (scales.T[:, :, None] * ((F.silu(gate) * up) @ self.weight2.mT)).sum(0)
+    def experts(self, x, ids, weights, weight1, weight2):
+        gate, up = (x @ weight1.mT).chunk(2, dim=2)
+        scales = x.new_zeros(len(x), len(self.router)).scatter(1, ids, weights.to(x.dtype))
+        return (scales.T[:, :, None] * ((F.silu(gate) * up) @ weight2.mT)).sum(0)
 
 
 class Waits(Plain):
-    def experts(self, x, ids, weights):
+    def experts(self, *operands):
         self.cuda.sync(noticed=True)
-        return super().experts(x, ids, weights)
+        return super().experts(*operands)
 
 
 class WaitsUnseen(Plain):
-    def experts(self, x, ids, weights):
+    def experts(self, *operands):
         self.cuda.sync(noticed=False)
-        return super().experts(x, ids, weights)
+        return super().experts(*operands)
 
 
 class EscapesTheCapture(Plain):

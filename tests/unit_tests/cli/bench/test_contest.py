@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from moekit.cli.bench.command import check_outcome
 from moekit.cli.bench.contenders import CONTENDERS, choose_contenders
 from moekit.cli.bench.contenders.base import Contender
-from moekit.cli.bench.contenders.ours import MoekitLayer
+from moekit.cli.bench.contenders.ours import MoekitLayer, moekit_layer
 from moekit.cli.bench.contest import Contest
 from moekit.cli.bench.problem import Problem
 from moekit.cli.bench.ranks import Rank
@@ -80,7 +80,7 @@ def test_every_back_end_is_a_contender():
 
 @pytest.mark.parametrize(("backend", "reason"), [("triton", "interpreter is never timed"), ("abacus", "'abacus'")])
 def test_a_back_end_that_cannot_run_says_why(backend, reason):
-    contender = Contender(backend, "moekit", lambda problem: MoekitLayer(problem, backend))
+    contender = Contender(backend, "moekit", lambda problem: moekit_layer(problem, backend))
     result = Contest(SMALL, ALONE).run([contender], seconds=0)
     assert result.rows[0].status == "missing"
     assert reason in result.rows[0].reason
@@ -115,7 +115,7 @@ def test_group_limited_routing_on_paper():
 def test_no_token_is_near_a_tie():
     problem = Problem(replace(SMALL, tokens=8192, experts=256, top_k=8), ALONE)
     best = (problem.x @ problem.router.T).topk(9).values
-    assert (best[:, 7] - best[:, 8]).min() > 5e-5
+    assert (best[:, 7] - best[:, 8]).min() > 9e-4
 
 
 def test_skewed_routing_overloads_an_expert_and_balanced_does_not():

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks import targets
+from benchmarks import gpu_targets, targets
+from benchmarks.verdicts import table_line
 from moekit.cli.bench.report import as_text
 from moekit.cli.bench.results import Figures, Kernel, Profile, Replay, Result, Row, Steady, add_ratios
-from moekit.cli.bench.workloads import Workload
+from moekit.cli.bench.workloads import PRESETS, Workload, from_preset
 from moekit.io.messages import RunError
 
 
@@ -80,10 +81,54 @@ def test_targets_are_met_and_missed():
     assert judged("scaling", result_with(1.0), result_with(12.0))[0] == ("12.000", False)
 
 
-def test_a_target_without_its_baseline_is_missed():
+def test_a_target_without_its_baseline_is_not_measured():
     result = result_with(1.0)
     result.rows[2] = replace(result.rows[2], status="missing", reason="not installed")
-    assert judged("fine-64-fp32", result) == [("transformers missing: not installed", False)]
+    assert judged("fine-64-fp32", result) == [("transformers missing: not installed", None)]
+
+
+def on_a_gpu(preset, duty, replay, **milliseconds):
+    """The single steps and the forward passes all take a second, so only the queued steps can give the ratios."""
+    rows = [
+        Row(name, "peer", "ok", None, Figures(1, 1, 3, 1), Figures(1, 1, 3, 1, steady=Steady(each / 1000, 1, 24, 1)))
+        if each
+        else Row(name, "peer", "missing", "not | installed")
+        for name, each in ({"moekit-triton": 4} | milliseconds).items()
+    ]
+    rows[0].with_backward.replay = replay
+    return Result(from_preset(preset, "cuda", duty=duty), "cuda", 1, 1.0, rows)
+
+
+def test_each_gpu_target_is_met_missed_or_not_measured():
+    times = {"sonicmoe": 4.4, "transformers": 5.6, "liger": None, "bmm": 3.5}
+    result = on_a_gpu("olmoe", "plain", Replay(0.0037), **times)
+    assert [table_line("x", None, verdict) for verdict in gpu_targets.judge(result)] == [
+        "| x |  | Speed-up over SonicMoE | 1.100 | ≥ 1.00 | met |",
+        "| x |  | Speed-up over transformers | 1.400 | ≥ 1.50 | **missed** |",
+        "| x |  | Speed-up over Liger | liger missing: not / installed | ≥ 1.25 | not measured |",
+        "| x |  | Share of the bound | 0.875 | ≥ 0.85 | met |",
+        "| x |  | Queued step over graph replay | 1.081 | ≤ 1.05 | **missed** |",
+    ]
+    result = on_a_gpu("olmoe", "megatron", Replay(reason="it waits"), **times)
+    assert [verdict[1:] for verdict in gpu_targets.judge(result)] == [
+        ("1.100", "≥ 1.15", False),
+        ("no graph: it waits", "≤ 1.05", None),
+    ]
+
+
+def test_make_bench_judges_every_preset_on_a_gpu():
+    theirs = [each for each in targets.all_targets() if each.judge is gpu_targets.judge]
+    assert {each.workloads[0].name for each in theirs if not each.workloads[0].as_megatron} == set(PRESETS)
+    assert {(each.device, each.workloads[0].dtype, each.graphs) for each in theirs} == {("cuda", "bf16", True)}
+
+
+def test_a_target_that_cannot_fit_is_not_measured():
+    (target,) = targets.select(["held"])
+    target = replace(target, workloads=(replace(target.workloads[0], tokens=10**12),))
+    ((_, reason),) = targets.measure([target], seconds=0)
+    (verdict,) = targets.verdicts(target, reason)
+    assert verdict.outcome == "not measured"
+    assert "needs at least" in verdict.measured
 
 
 def test_targets_are_selected_by_name_or_part():
