@@ -1,4 +1,4 @@
-# Every target but test-gpu builds its own environment.
+# Every target but test-gpu and gpu-report builds its own environment.
 # PYTHON=python3.12 chooses the interpreter, and ARGS passes flags on.
 PYTHON ?= python3
 VENV ?= .venv
@@ -18,7 +18,7 @@ READY := $(VENV)/.installed
 UV_INSTALL := uv pip install $(if $(PYTHONDONTWRITEBYTECODE),--compile-bytecode) --python $(BIN)/python
 INSTALL := $(if $(shell uv --version 2>/dev/null),$(UV_INSTALL),$(BIN)/python -m pip install)
 
-.PHONY: train test test-slow test-candidates test-gpu lint bench bench-hf bench-host bench-lora bench-nodes bench-reshard bench-scale bench-sharding bench-skew bench-tensors install
+.PHONY: train test test-slow test-candidates test-gpu gpu-report lint bench bench-hf bench-host bench-lora bench-nodes bench-reshard bench-scale bench-sharding bench-skew bench-tensors install
 
 train: $(RUNNABLE)
 	$(BIN)/python -m moekit train $(ARGS)
@@ -37,6 +37,12 @@ test-gpu:
 	@$(PYTHON) -c 'import pytest, tomllib' 2>/dev/null || { echo "The test suite needs Python 3.11 or newer with \
 	pytest, hypothesis, torch, triton and numpy. To choose another than $(PYTHON), pass PYTHON=..." >&2; exit 1; }
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest --require-gpu -ra $(ARGS)
+
+# Likewise.
+gpu-report:
+	@$(PYTHON) -c 'import tomllib, psutil, pytest, rich, typer' || { echo "The report needs Python 3.11 or newer \
+	with psutil, pytest, rich and typer. To choose another than $(PYTHON), pass PYTHON=..." >&2; exit 1; }
+	$(PYTHON) -m benchmarks.gpu_report $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -9,9 +9,12 @@ import pytest
 
 from tests import environment
 
+_RANK_CALLS = pytest.StashKey()  # `ranks.calls` before the test
+
 
 def pytest_addoption(parser, pluginmanager):
     parser.addoption("--require-gpu", action="store_true", help="fail at once if torch sees no GPU")
+    parser.addoption("--ranks", type=int, help="skip tests of other numbers of ranks, and let these share a GPU")
     if not pluginmanager.has_plugin("timeout"):
         parser.addini("timeout", "has no effect without pytest-timeout")
 
@@ -33,6 +36,7 @@ def pytest_configure(config):
 
     if config.getoption("--require-gpu", False) and not torch.cuda.is_available():
         raise pytest.UsageError("--require-gpu was given, but torch sees no GPU")
+    ranks.only_size = config.getoption("--ranks", None)
     if not config.pluginmanager.has_plugin("timeout"):
         config.addinivalue_line("markers", "timeout: has no effect without pytest-timeout")
     # So that the tests' subprocesses run this checkout from any folder, whether moekit is installed or not.
@@ -76,15 +80,26 @@ def pytest_make_collect_report(collector):
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item, call):
+    from tests import ranks
+
     report = (yield).get_result()
+    line = item.location[1] + 1
     if report.failed:
-        _skip_if_a_package_is_missing(report, call.excinfo, item.path, line=item.location[1] + 1)
+        _skip_if_a_package_is_missing(report, call.excinfo, item.path, line)
+    elif call.when == "setup":
+        item.stash[_RANK_CALLS] = ranks.calls
+    elif call.when == "call" and (ranks.only_size or 1) > 1 and ranks.calls == item.stash[_RANK_CALLS]:
+        _skip(report, item.path, line, "has no ranks")  # so that each test which passes has passed on ranks
 
 
 def _skip_if_a_package_is_missing(report, excinfo, path, line):
     if excinfo and (reason := environment.reason_to_skip(excinfo.value)):
-        report.outcome = "skipped"
-        report.longrepr = (str(path), line, f"Skipped: {reason}")
+        _skip(report, path, line, reason)
+
+
+def _skip(report, path, line, reason):
+    report.outcome = "skipped"
+    report.longrepr = (str(path), line, f"Skipped: {reason}")
 
 
 def pytest_collection_modifyitems(items):

@@ -22,12 +22,15 @@ from tests import environment
 TIMEOUT = 180  # seconds, after which a test counts as hung
 OBJECTS_BETWEEN_COLLECTIONS = 100_000  # at Python's own threshold, imports and tracing spend long in the collector
 
+only_size = None  # pytest's --ranks
+calls = 0  # that ranks have served
+
 _groups = {}
 
 
 def run_on(size, function, *args, **kwargs):
     """Call a module-level function on each of `size` ranks, and return their results in order."""
-    return _run(size, torch.cuda.device_count() >= size, function, args, kwargs)
+    return _run(size, torch.cuda.device_count() >= (1 if only_size else size), function, args, kwargs)
 
 
 def run_on_cpu(size, function, *args, **kwargs):
@@ -36,6 +39,10 @@ def run_on_cpu(size, function, *args, **kwargs):
 
 
 def _run(size, on_gpus, function, args, kwargs):
+    global calls
+    if only_size and (size, on_gpus) != (only_size, torch.cuda.is_available()):
+        pytest.skip(f"has other ranks than those of --ranks={only_size}")
+    calls += 1
     if (size, on_gpus) not in _groups:
         _groups[size, on_gpus] = _Group(size, on_gpus)
     try:
@@ -129,6 +136,14 @@ def _share_one_gloo_thread():
     dist.distributed_c10d.ProcessGroupGloo = OnSharedDevice
 
 
+def _take_gpu(rank, size):
+    """NCCL refuses two ranks of one host on one GPU. So those claim a host each, and talk over loopback sockets."""
+    gpus = torch.cuda.device_count()
+    if size > gpus:
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_NET="Socket", NCCL_IB_DISABLE="1")
+    torch.cuda.set_device(rank % gpus)
+
+
 def _megatron_host(on_gpus):
     if environment.lacking("megatron-core") and not environment.STRICT:
         return nullcontext()
@@ -141,7 +156,7 @@ def _serve(rank, size, on_gpus, folder, pipe):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     if on_gpus:
         environment.hide_unsupported()
-        torch.cuda.set_device(rank)
+        _take_gpu(rank, size)
     else:
         importlib.import_module("tests.preloaded")  # in case the fork server has not
         _share_one_gloo_thread()
