@@ -84,7 +84,7 @@ def test_the_preset_of_one_rank_s_share_runs_as_megatron_does(tmp_path):
     (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
     assert result["workload"]["duty"] == "megatron"
     measured = [row["name"] for row in result["rows"] if row["status"] == "ok"]
-    assert measured == ["moekit-grouped_mm", "moekit-cpu", "megatron-sequential", "transformers", "bmm"]
+    assert measured == ["moekit-cpu", "moekit-grouped_mm", "megatron-sequential", "transformers", "bmm"]
 
 
 def test_a_broken_capture_costs_one_figure_and_new_ranks_measure_the_rest(monkeypatch):
