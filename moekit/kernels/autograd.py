@@ -89,7 +89,7 @@ def _backward(ctx: Any, dy: Tensor | None) -> _InputGradients:
     first = _WeightGradient("weight1", parameters1, trains1, stacked1, needs.into1 is not None, gradients.weight1)
     second = _WeightGradient("weight2", parameters2, trains2, stacked2, needs.into2 is not None, gradients.weight2)
     if settings.backlog is not None:
-        settings.backlog.append(_Unfinished([first, second], needs.later or {}))
+        settings.backlog.append(_Unfinished([first, second], needs.later or {}, {}))
     return _InputGradients(
         gradients.x if needs.x else None,
         gradients.weights if needs.weights else None,
@@ -155,12 +155,15 @@ class _Unfinished(NamedTuple):
 
     gradients: list[_WeightGradient]
     later: dict[str, Any]  # what the back end has put off
+    borrowers: dict[str, PerTensor]  # the parts that other ranks computed, on copies of these experts
 
     def compute(self, gradient: _WeightGradient) -> PerTensor:
         if gradient.name in self.later:
             with torch.no_grad():
                 gradient = gradient._replace(stack=self.later.pop(gradient.name)())
-        return gradient.for_autograd()
+        own = gradient.for_autograd()
+        parts = zip(own, self.borrowers.pop(gradient.name, [None] * len(own)), strict=True)
+        return [mine if mine is None or theirs is None else mine + theirs for mine, theirs in parts]
 
     def __call__(self) -> None:
         """Give the gradients to the parameters through autograd, which runs their hooks."""

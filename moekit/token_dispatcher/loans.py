@@ -18,7 +18,8 @@ from moekit.distributed.traffic import ByteCounter
 from moekit.kernels.activations import working_dtype
 from moekit.kernels.fused import Options
 from moekit.kernels.low_rank import Adapters
-from moekit.kernels.main_grad import main_grads, owner_of
+from moekit.kernels.main_grad import main_grads, mark_added
+from moekit.kernels.op import Backlog
 from moekit.kernels.operands import ExpertWeights, PerExpert
 from moekit.token_dispatcher.loan_plan import Loan
 
@@ -78,11 +79,9 @@ class Loans(NamedTuple):
             return torch.compiler.disable(self.compute)(run, x, ids, weights, experts, options, num_routes)
         count = len(experts.weight1)
         parameters = {name: tensors for name, tensors in experts._asdict().items() if tensors is not None}
-        copies = [
-            self._copies(tensors, options if name.startswith("weight") else None)
-            for name, tensors in parameters.items()
-        ]
-        copies += [self._copies(tensors, None) for tensors in (options.adapters.tensors() if options.adapters else ())]
+        adapters = options.adapters.tensors() if options.adapters else ()
+        kinds = [*parameters.items(), *(("adapter", each) for each in adapters)]
+        copies = [self._copies(name, tensors, options, weights) for name, tensors in kinds]
         arrival = start_transfer(self.collective, *copies)
 
         own_ids = ids.masked_fill(ids >= count, -1)
@@ -100,45 +99,51 @@ class Loans(NamedTuple):
         borrowed_ids = (ids - count).clamp(min=-1)
         return y + run(x, borrowed_ids, weights, experts, options, min(self.borrowed_routes, ids.numel()))
 
-    def _copies(self, tensors: PerExpert, options: Options | None) -> Tensor:
-        """[len(lent), ...]. `options` are given for the matrices, whose gradients the op may take round autograd."""
-        inputs = parameters = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-        is_delayed = options is not None and options.backlog is not None
+    def _copies(self, name: str, tensors: PerExpert, options: Options, weights: Tensor) -> Tensor:
+        """[len(lent), ...]. Their backward leads to the routing `weights` too, as that of every collective does."""
+        parameters = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+        is_matrix = name.startswith("weight")  # only those have gradients that the op may take round autograd
         trains = any(each.requires_grad for each in parameters)
+        backlog = options.backlog if is_matrix and trains else None
+        home = _Home(name, tensors, parameters, self.lent, is_matrix and options.into_main_grad, backlog)
+        if not (trains or self.always_return_gradients):
+            return _Copy.apply(home)
+        anchor = weights if weights.requires_grad else weights.new_empty(0).requires_grad_()
         # Delayed matrices stay out of the graph, where hooks would take their gradients for complete.
-        if is_delayed or not trains:
-            inputs = [parameters[0].new_empty(0).requires_grad_(trains or self.always_return_gradients)]
-        home = _Home(
-            tensors, parameters, self.lent, options is not None and options.into_main_grad, is_delayed or not trains
-        )
-        return _Copy.apply(home, *inputs)
+        return _Copy.apply(home, anchor, *(parameters if trains and backlog is None else ()))
 
 
 class _Home(NamedTuple):
     """Where one kind of parameter is, and how its gradient gets there."""
 
+    name: str
     tensors: PerExpert
     parameters: list[Tensor]  # the same, as a list of one stacked tensor or of one for each expert
     lent: list[int]
     into_main_grad: bool
-    outside_graph: bool
+    backlog: Backlog | None
 
     def take(self, of_copies: Tensor) -> list[Tensor | None]:
-        """Take the copies' gradients. It returns those that are left for autograd, one for each of `parameters`."""
+        """Take the copies' gradients. It returns those for autograd: one for each of `parameters`, or none at all."""
+        if not any(each.requires_grad for each in self.parameters):
+            return []
         totals: dict[int, Tensor] = {}
         for expert, gradient in zip(self.lent, of_copies.to(working_dtype(of_copies.dtype)), strict=True):
             totals[expert] = totals[expert] + gradient if expert in totals else gradient
         if (buffers := main_grads(self.parameters) if self.into_main_grad else None) is not None:
             for expert, total in totals.items():
                 buffers[expert].add_(total)
-            totals = {}
+            return self._stand_ins() if self.backlog is None else []  # or else `backward_dw` gives them, later
         gradients = self._as_parameters({expert: total.to(of_copies.dtype) for expert, total in totals.items()})
-        if not self.outside_graph:
+        if self.backlog is None:
             return gradients
-        for parameter, gradient in zip(map(owner_of, self.parameters), gradients, strict=True):
-            if gradient is not None and parameter.requires_grad:  # its hooks run later, with the rest of it
-                parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
-        return [None]
+        self.backlog[-1].borrowers[self.name] = gradients  # the rank's own experts have just left that entry
+        return []
+
+    def _stand_ins(self) -> list[Tensor | None]:
+        """Autograd makes the stream of DDP's hook wait only for the nodes that give the parameter a gradient."""
+        written = {0 if isinstance(self.tensors, Tensor) else expert for expert in self.lent}
+        return [mark_added([each])[0] if index in written else None for index, each in enumerate(self.parameters)]
 
     def _as_parameters(self, by_expert: dict[int, Tensor]) -> list[Tensor | None]:
         if not (isinstance(self.tensors, Tensor) and by_expert):
@@ -161,4 +166,4 @@ class _Copy(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise NotImplementedError("max_rank_load has no second derivative. Unset it.")
-        return None, *ctx.home.take(grad)
+        return None, None, *ctx.home.take(grad)
