@@ -4,6 +4,7 @@ from functools import partial
 from typing import Generic, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -12,6 +13,7 @@ from moekit.distributed.traffic import ByteCounter
 from moekit.router.batch import Routing
 from moekit.token_dispatcher.base import Arrival, Dispatcher, Handle, LocalExperts, Wrapper
 from moekit.token_dispatcher.counts import Counts
+from moekit.token_dispatcher.static import StaticDispatcher
 
 
 def my_share(whole: Tensor, mesh: DeviceMesh, dim: int = 0) -> Tensor:
@@ -35,6 +37,7 @@ def sharded(share: Tensor, mesh: DeviceMesh, length: int, dim: int) -> DTensor:
 class SharingHandle(NamedTuple, Generic[Handle]):
     inner: Handle
     num_tokens: int  # in all the shares
+    num_own: int  # in this rank's, without padding
     sent: ByteCounter
 
 
@@ -53,11 +56,14 @@ class SharingDispatcher(Wrapper[SharingHandle[Handle]]):
         for share in (own_tokens, own_routing.weights):
             if share.requires_grad and self.mesh.size() > 1:  # backward gathers the shares' gradients
                 share.register_hook(partial(self._count_gather, sent, len(tokens)))
-        arrival, handle = self.inner.dispatch(own_tokens, own_routing, experts, counts)
-        return arrival, SharingHandle(handle, len(tokens), sent)
+        padded = self._padded(own_tokens, own_routing, tokens, experts)
+        arrival, handle = self.inner.dispatch(*padded, experts, counts)
+        return arrival, SharingHandle(handle, len(tokens), len(own_tokens), sent)
 
     def combine(self, rows: Tensor, handle: SharingHandle[Handle]) -> Tensor:
         share = self.inner.combine(rows, handle.inner)
+        if len(share) > handle.num_own:
+            share = share[: handle.num_own]
         self._count_gather(handle.sent, handle.num_tokens, share)
         return all_shares(share, self.mesh, handle.num_tokens)
 
@@ -65,7 +71,20 @@ class SharingDispatcher(Wrapper[SharingHandle[Handle]]):
         return self.inner.with_loans(experts, handle.inner)
 
     def count(self, tokens: Tensor, routing: Routing, experts: LocalExperts, *extra: Tensor) -> Tensor:
-        return self.inner.count(*self._share(tokens, routing), experts, *extra)
+        return self.inner.count(*self._padded(*self._share(tokens, routing), tokens, experts), experts, *extra)
+
+    def longest_share(self, tokens: Tensor, experts: LocalExperts) -> int:
+        """Among all the ranks that share the experts."""
+        return -(-len(tokens) // self.mesh.size())
+
+    def _padded(self, own: Tensor, routing: Routing, tokens: Tensor, experts: LocalExperts) -> tuple[Tensor, Routing]:
+        """With fixed sizes, all ranks must send as many tokens. Those that are added name no expert."""
+        if not isinstance(self.innermost, StaticDispatcher):
+            return own, routing
+        below = (0, 0, 0, self.longest_share(tokens, experts) - len(own))
+        if not any(below):
+            return own, routing
+        return F.pad(own, below), Routing(F.pad(routing.expert_ids, below, value=-1), F.pad(routing.weights, below))
 
     def _count_gather(self, sent: ByteCounter, num_tokens: int, share: Tensor) -> None:
         """DTensor pads each share to the length of the longest."""
