@@ -19,12 +19,14 @@ from torch.distributed import ProcessGroup
 
 from moekit.config import Config, MoESpec, check_values
 from moekit.config.megatron_fields import ONLY_UNDER_MEGATRON
+from moekit.distributed.collectives import tied
 from moekit.distributed.copying import SharesGroups
 from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels import eager
 from moekit.kernels.fused import autocast_input
 from moekit.kernels.selective import only_products_saved
 from moekit.moe.experts import GroupedMLP, SequentialMLP, takes_loans
+from moekit.moe.gathering import gathering_once
 from moekit.moe.latent import Projections, add_projections, projections_of
 from moekit.moe.offloading import with_offloading
 from moekit.moe.overlap import reserve_turn, weight_gradients_at
@@ -105,12 +107,14 @@ class MoELayer(SharesGroups, nn.Module):
         if self._audit is not None:
             self._check_peers(self._audit, x)
         compute = with_offloading(self.experts, self.config)
+        experts = LocalExperts(module=self.experts, compute=compute, can_lend=takes_loans(self.experts), layer=self)
+        dispatcher, experts = gathering_once(self.token_dispatcher, experts)
         return run_moe(
             x,
             padding_mask,
             self.router,
-            self.token_dispatcher,
-            LocalExperts(module=self.experts, compute=compute, can_lend=takes_loans(self.experts)),
+            dispatcher,
+            experts,
             self.shared_experts,
             projections_of(self),
             cu_seqlens=cu_seqlens,
@@ -174,6 +178,8 @@ def run_routed_experts(
     """
     if eager.is_transformed():
         dispatcher = for_transforms(dispatcher)
+    elif dispatcher.group is not None and torch.is_grad_enabled():
+        routing = Routing(routing.expert_ids, _tied_to_layer(routing.weights, x, experts))
     with only_products_saved():
         with stage_range("dispatch"):
             arrival, handle = dispatcher.dispatch(as_tokens(x), routing, experts)
@@ -190,6 +196,16 @@ def run_routed_experts(
     if widen is not None:
         y = widen(y)
     return y if extra is None else y + extra
+
+
+def _tied_to_layer(weights: Tensor, x: Tensor, experts: LocalExperts) -> Tensor:
+    """`backward(inputs=...)` and `autograd.grad` skip what leads to none of their inputs, which may differ by rank.
+
+    Every collective leads to the routing weights. So a rank that asks for any gradient of the layer runs them all.
+    """
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(_tied_to_layer)(weights, x, experts)
+    return tied(weights, x, *experts.layer_parameters())
 
 
 def _router_in(module: Any) -> Router:

@@ -3,7 +3,6 @@
 All `tp` ranks route all of their tokens, and each then sends its share of them to the experts.
 """
 
-import warnings
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from moekit.config import DispatchOptions
+from moekit.distributed.agreement import from_group
 from moekit.distributed.nodes import check_nodes
 from moekit.distributed.placement import ExpertPlacement
 from moekit.hf.counting import count_calls
@@ -26,11 +26,7 @@ from moekit.sharding.plan import Plan
 from moekit.token_dispatcher.base import Dispatcher, LocalExperts
 from moekit.token_dispatcher.build import build_dispatcher
 from moekit.token_dispatcher.shares import SharingDispatcher
-
-_NO_PASSES = (
-    "with a moekit layer whose experts are each sharded over {} ranks. "
-    "Those would gather them for each pass, and may differ in their passes. Spread the experts over ep instead."
-)
+from moekit.token_dispatcher.static import StaticDispatcher
 
 
 def spread_experts(plan: Plan, layout: Layout, dispatch_options: dict[str, Any]) -> None:
@@ -46,11 +42,8 @@ def check_dispatch(plan: Plan, sizes: Sizes, dispatch_options: dict[str, Any]) -
     if (switched_on := DispatchOptions(**dispatch_options).switched_on()) and not plan.sparse:
         raise ValueError(f"{next(iter(switched_on))} is for MoE layers, and this model has none.")
     ep_size = sizes.ep * sizes.tp if plan.spread_over_tp else sizes.ep
-    replicas = sizes.dp * sizes.ep * sizes.tp // ep_size
     for block, _, _ in plan.sparse:
         check_nodes(ep_size, options_for(block, dispatch_options).ranks_per_node)
-        if "max_rows_per_pass" in switched_on and replicas > 1 and isinstance(block, MoELayer):
-            raise ValueError(f"max_rows_per_pass does not work {_NO_PASSES.format(replicas)}")
 
 
 def options_for(block: nn.Module, dispatch_options: dict[str, Any]) -> DispatchOptions:
@@ -59,9 +52,6 @@ def options_for(block: nn.Module, dispatch_options: dict[str, Any]) -> DispatchO
 
 
 def _spread_layer(layer: MoELayer, layout: Layout, options: DispatchOptions) -> None:
-    if options.max_rows_per_pass and (replicas := layout.expert_data.size()) > 1:  # the layer's own, from `moefy`
-        warnings.warn(f"max_rows_per_pass bounds nothing {_NO_PASSES.format(replicas)}", stacklevel=1)
-        options = replace(options, max_rows_per_pass=None)
     group = layout.experts.get_group()
     placement = ExpertPlacement.over(layer.spec.num_experts, group)
     dispatcher = build_dispatcher(layer.config, options, placement, group, layer.spec.dispatcher_backend)
@@ -84,7 +74,15 @@ def _spread_stock_experts(experts: nn.Module, layout: Layout, options: DispatchO
 
 
 def _with_shares(dispatcher: Dispatcher, layout: Layout) -> Dispatcher:
-    return SharingDispatcher(dispatcher, layout.tp) if layout.tp.size() > 1 else dispatcher
+    is_static = isinstance(dispatcher.innermost, StaticDispatcher)
+    return _Shares(dispatcher, layout.tp) if layout.tp.size() > 1 or is_static else dispatcher
+
+
+class _Shares(SharingDispatcher):
+    def longest_share(self, tokens: Tensor, experts: LocalExperts) -> int:
+        """Only in evaluation may ranks have different numbers of rows."""
+        longest = super().longest_share(tokens, experts)
+        return longest if experts.module.training else max(from_group(longest, self.group))
 
 
 def _run_stock_experts(experts: nn.Module, dispatcher: Dispatcher, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

@@ -1,8 +1,10 @@
 """What every dispatcher does. R is the number of rows that a rank receives."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import cache
+from itertools import chain
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -36,12 +38,37 @@ class LocalExperts(NamedTuple):
     compute: Callable[..., Tensor]  # the fields of `Received` -> [R, H]
     replay_draws: Callable[[torch.device], Callable[[], AbstractContextManager]] = draws_as_now  # for a recompute
     can_lend: bool = False  # whether `compute` takes `loans=`, and a copy of the parameters computes the same
+    layer: nn.Module | None = None  # the whole layer around `module`, where that is moekit's own
 
     def need_grad(self) -> bool:
-        if any(parameter.requires_grad for parameter in self.module.parameters()):
-            return True
-        # PEFT adds its adapters through a parametrization, and keeps their parameters elsewhere.
-        return any(getattr(self.module, name).requires_grad for name in getattr(self.module, "parametrizations", ()))
+        return any(each.requires_grad for each in chain(self.module.parameters(), self._adapted()))
+
+    def layer_parameters(self) -> list[Tensor]:
+        """Those whose gradients may wait for the end of the layer's backward."""
+        return [*_unmanaged(self.layer or self.module), *self._adapted()]
+
+    def _adapted(self) -> list[Tensor]:
+        """PEFT adapts frozen experts through a parametrization, and keeps the adapters' parameters elsewhere."""
+        names = getattr(self.module, "parametrizations", ())
+        if not names or any(each.requires_grad for each in self.module.parameters()):
+            return []
+        return [getattr(self.module, name) for name in names]
+
+
+def _unmanaged(root: nn.Module) -> Iterator[Tensor]:
+    """Leaves out what FSDP or a wrapper like it manages, which takes the gradients as soon as its module is done."""
+    modules: list[Any] = [root]
+    for module in modules:
+        if module is not None and not _is_torchs_wrapper(module.__class__):
+            modules += module._modules.values()
+            for parameter in module._parameters.values():
+                if parameter is not None and parameter.numel() and not hasattr(parameter, "__fsdp_param__"):
+                    yield parameter
+
+
+@cache
+def _is_torchs_wrapper(kind: type) -> bool:
+    return any(base.__module__.startswith("torch.distributed") for base in kind.__mro__)
 
 
 class Dispatcher(ABC, Generic[Handle]):
@@ -49,6 +76,7 @@ class Dispatcher(ABC, Generic[Handle]):
 
     group: ProcessGroup | None = None  # None for a rank that is alone
     counts_length = 0  # of what `count` returns
+    runs_experts = False  # whether `dispatch` may call them itself
     traffic: Traffic  # a wrapper shares that of the dispatcher inside it
 
     @abstractmethod
@@ -94,6 +122,7 @@ class Wrapper(Dispatcher[Handle]):
         self.inner = inner
         self.group = inner.group
         self.counts_length = inner.counts_length
+        self.runs_experts = inner.runs_experts
 
     @property
     def traffic(self) -> Traffic:  # type: ignore[override]

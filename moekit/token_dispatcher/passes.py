@@ -22,9 +22,9 @@ from moekit.token_dispatcher.dealing import deal
 from moekit.token_dispatcher.quantised import Quantised, refuse_second_derivative
 
 _NOT_THEIR_OWN = (
-    "max_rows_per_pass cannot recompute experts whose parameters are swapped by fully_shard(layer.experts) or by "
-    "PEFT's target_parameters, or whose hook trains a tensor that is not one of their parameters. "
-    "Shard the whole layer, register that tensor on layer.experts, or unset max_rows_per_pass."
+    "max_rows_per_pass cannot recompute experts whose parameters are swapped by PEFT's target_parameters, or whose "
+    "hook trains a tensor that is not one of their parameters. "
+    "Register that tensor on layer.experts, or unset max_rows_per_pass."
 )
 
 
@@ -46,6 +46,7 @@ class BoundedPasses(Wrapper[PassesHandle]):
 
     def __init__(self, inner: AllToAllDispatcher, max_rows: int, quantised: bool = False) -> None:
         super().__init__(inner)
+        self.runs_experts = True
         self.max_rows = max_rows
         self.quantised = quantised
 

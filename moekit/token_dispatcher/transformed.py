@@ -38,7 +38,9 @@ class _Transformed(Dispatcher[DispatchHandle]):
             plain = (plain_tokens, Routing(*plain_routing))
             handle = inner.plan(*plain, inner.count(*plain, experts), inner.traffic.counter(experts.module.training))
         outward = self._outward(handle)
-        received = inner.unpack(handle, outward(join_routes(*routing)), outward(tokens))
+        # Whichever of these a rank differentiates, it runs every collective, as other ranks may need it to.
+        inputs = [tokens, routing.weights, *experts.layer_parameters()]
+        received = inner.unpack(handle, outward(join_routes(*routing), *inputs), outward(tokens, *inputs))
         return lambda: received, handle
 
     def combine(self, rows: Tensor, handle: DispatchHandle) -> Tensor:
@@ -57,8 +59,8 @@ class _LinearMap:
         self.function = function
         self.transpose = transpose
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return _Apply.apply(x, self)
+    def __call__(self, x: Tensor, *tied_to: Tensor) -> Tensor:
+        return _Apply.apply(x, self, *tied_to)
 
     def transposed(self) -> "_LinearMap":
         return _LinearMap(self.transpose, self.function)
@@ -66,7 +68,7 @@ class _LinearMap:
 
 class _Apply(torch.autograd.Function):
     @staticmethod
-    def forward(x: Tensor, linear: _LinearMap) -> Tensor:
+    def forward(x: Tensor, linear: _LinearMap, *tied_to: Tensor) -> Tensor:
         return linear.function(x.detach())
 
     @staticmethod
@@ -74,9 +76,9 @@ class _Apply(torch.autograd.Function):
         ctx.linear = inputs[1]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.linear.transposed()(grad), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.linear.transposed()(grad), *(None for _ in ctx.needs_input_grad[1:])
 
     @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+    def jvp(ctx: Any, tangent: Tensor, *_: Tensor | None) -> Tensor:
         return ctx.linear(tangent)

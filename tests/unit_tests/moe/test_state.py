@@ -1,6 +1,7 @@
 """Wrappers, checkpoints and copies around a layer whose experts are spread over ranks."""
 
 import copy
+from functools import cache
 
 import pytest
 import torch
@@ -20,6 +21,11 @@ SHARED = BIASED | {"moe_shared_expert_intermediate_size": 4, "moe_shared_expert_
 
 def world_mesh():
     return DeviceMesh.from_group(dist.group.WORLD, device().type)
+
+
+@cache
+def dp_and_ep():
+    return init_device_mesh(device().type, (2, 2), mesh_dim_names=("dp", "ep"))
 
 
 def _over_a_mesh():
@@ -90,7 +96,7 @@ def test_ranks_that_start_or_become_different_all_raise():
 
 
 def _save_and_load(folder):
-    mesh = init_device_mesh(device().type, (2, 2), mesh_dim_names=("dp", "ep"))
+    mesh = dp_and_ep()
 
     def build(layout, seed):
         group = {"ep 4": dist.group.WORLD, "ep 1": None}.get(layout, mesh.get_group("ep"))

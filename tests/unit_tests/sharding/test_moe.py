@@ -88,14 +88,38 @@ def test_passes_through_transformers_experts(sizes, prepare):
     assert_matches(sizes, "MixtralForCausalLM", prepare=prepare, max_rows_per_pass=14, max_rank_load=1.1)
 
 
-def _warns(*args, **kwargs):
-    with pytest.warns(UserWarning, match="max_rows_per_pass bounds nothing"):
-        compare(*args, **kwargs)
+@pytest.mark.parametrize(
+    ("sizes", "moefy", "options"),
+    [
+        ({"dp": 2}, {"max_rows_per_pass": 8}, {}),
+        ({"dp": 2, "ep": 2}, {}, {"max_rows_per_pass": 14, "max_rank_load": 1.1, "prepare": recompute}),
+        ({"tp": 2}, {"num_experts": 3}, {"max_rows_per_pass": 8}),
+    ],
+    ids=str,
+)
+def test_passes_through_converted_experts_that_are_sharded(sizes, moefy, options):
+    assert_matches(sizes, "BloomForCausalLM", model={"moefy": moefy}, **options)
 
 
-@pytest.mark.parametrize("most_rows", [8, 1000])
-def test_a_converted_layers_own_bound_is_dropped_where_its_experts_are_sharded(most_rows):
-    on_mesh({"dp": 2}, _warns, "BloomForCausalLM", model={"moefy": {"max_rows_per_pass": most_rows}})
+def _static(mesh, name, fields, rows):
+    compare(mesh, name, model=fields, batches=[{"rows": rows, "length": 5}], static_dispatch=True)
+    reference, batch = build(name, **fields).eval(), batch_for(name, rows=3, length=1)
+    del batch["labels"]
+    sharded = moekit.sharding.shard(copy.deepcopy(reference), mesh, static_dispatch=True)
+    assert_near(sharded.forward(batch).logits, reference(**batch).logits)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "name", "fields"),
+    [
+        ({"tp": 2}, "MixtralForCausalLM", {}),
+        ({"ep": 2}, "MixtralForCausalLM", {}),
+        ({"ep": 2, "tp": 2}, "BloomForCausalLM", {"moefy": {}}),
+    ],
+    ids=str,
+)
+def test_static_dispatch_takes_batches_that_do_not_split_evenly(sizes, name, fields):
+    on_mesh(sizes, _static, name, fields, sizes.get("ep", 1))
 
 
 def test_a_stage_with_no_experts_and_a_head_with_no_balance_loss():

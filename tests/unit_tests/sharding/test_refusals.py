@@ -29,8 +29,6 @@ BAD_MODELS = [
     ("pp=2 is more than the model's 1 layers", {"pp": 2}, "BloomModel", {"n_layer": 1}, {}),
     ("ep=2 needs experts", {"ep": 2}, "BloomModel", {}, {}),
     ("ep=2 must divide the number of experts, which is 3", {"ep": 2}, "MixtralModel", {"num_local_experts": 3}, {}),
-    ("max_rows_per_pass does not work with", {"dp": 2}, "BloomModel", {"moefy": {}}, {"max_rows_per_pass": 8}),
-    ("sharded over 2 ranks", {"tp": 2}, "BloomModel", {"moefy": {"num_experts": 3}}, {"max_rows_per_pass": 8}),
     ("needs slow_but_exact=False", {"tp": 2}, "BloomModel", {"slow_but_exact": True}, {}),
     ("must be named from ('pp', 'dp', 'ep', 'tp'), but are ('cp',)", {"cp": 2}, "BloomModel", {}, {}),
     ('needs a "tp" dimension', {"dp": 2}, "BloomModel", {}, {"sequence_parallel": True}),

@@ -81,11 +81,12 @@ def _order_of_events(fields):
 
     module = layer.shared_experts or layer.experts
     module.register_forward_pre_hook(lambda *_: events.append("work"))
+    if layer.shared_experts:
+        module.linear_fc1.register_full_backward_hook(lambda *_: events.append("work"))
     with patch.object(AllToAll, "start", watched):
         y = layer(randn(6, 5, grad=True), expert_ids=tensor([[0, 4, -1]] * 6))
         if layer.shared_experts:
             events.append("|")
-            module.linear_fc1.weight.register_hook(lambda _: events.append("work"))
             y.sum().backward()
     return "".join(events)
 
