@@ -52,7 +52,9 @@ def load_without_mlps(
             site.install(nn.Identity())
         inside = (site.name.removeprefix(f"{self.base_model_prefix}.") for site in sites)
         ignored = {rf"(^|\.){re.escape(name)}\." for name in inside}
-        self._keys_to_ignore_on_load_unexpected = {*(self._keys_to_ignore_on_load_unexpected or ()), *ignored}
+        before = self._keys_to_ignore_on_load_unexpected
+        kind = set if isinstance(before, set) else list  # in transformers 5.7 it is a list, or None
+        self._keys_to_ignore_on_load_unexpected = kind([*(before or ()), *ignored])
 
     # transformers finds a class's features by its name and module, so the stand-in has the same.
     members = {"__init__": build, "__module__": model_class.__module__, "leaves_out_mlps": True}
