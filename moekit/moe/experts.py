@@ -97,6 +97,8 @@ class Experts(nn.Module):
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if self.peers:
             check_not_spread(param, self.num_local_experts, self.peers)
+            if is_sharded(outgoing := self._parameters.get(name)):  # FSDP2 hides it, but the optimizer has it
+                vars(self).setdefault("_shards", {})[name] = outgoing
         super().register_parameter(name, param)
 
     # Megatron keeps a module per expert, so its experts override these three.

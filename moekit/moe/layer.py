@@ -10,7 +10,7 @@ One token's way, from here:
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -30,7 +30,7 @@ from moekit.moe.gathering import gathering_once
 from moekit.moe.latent import Projections, add_projections, projections_of
 from moekit.moe.offloading import with_offloading
 from moekit.moe.overlap import reserve_turn, weight_gradients_at
-from moekit.moe.peers import Audit, check_not_replicated
+from moekit.moe.peers import Audit, spread_layers, watch_for_ddp
 from moekit.moe.profiling import stage_range
 from moekit.moe.shared import SharedExpert, run_shared_expert
 from moekit.router.batch import Routing, widened
@@ -82,10 +82,28 @@ class MoELayer(SharesGroups, nn.Module):
             )
             self.experts = experts(config, ep_rank=placement.ep_rank, ep_size=placement.ep_size)
             self.shared_experts = SharedExpert(config) if config.moe_shared_expert_intermediate_size else None
-        self._audit = None
+        self._audit: Audit | None = None
         if ep_group is not None and placement.ep_size > 1:
-            self._audit = Audit(ep_group)
-            self.experts.peers = frozenset(dist.get_process_group_ranks(ep_group))
+            self._spread_over(ep_group)
+
+    def _spread_over(self, group: ProcessGroup) -> None:
+        """Tell torch's tools that the ranks' experts are no copies of each other."""
+        # These import DTensor, which is slow, and which a layer without a group does not need.
+        from moekit.moe.state import add_state_hooks
+        from moekit.moe.whole_gradient import judge_all_experts
+
+        spread_layers[self] = group
+        self.experts.peers = frozenset(dist.get_process_group_ranks(group))
+        self._audit = Audit(group)
+        add_state_hooks(self, group)
+        judge_all_experts()
+        watch_for_ddp()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = super().__deepcopy__(memo)
+        if self in spread_layers:
+            spread_layers[twin] = spread_layers[self]
+        return twin
 
     def reset_parameters(self) -> None:
         """After `to_empty`, one seed gives the weights that it gives to a layer that is built on a real device."""
@@ -103,7 +121,6 @@ class MoELayer(SharesGroups, nn.Module):
         input_ids: Tensor | None = None,
     ) -> Tensor:
         """[..., H] -> [..., H]. Padding's output is zero. `Router.route` describes the other arguments."""
-        check_not_replicated(self.experts, self.token_dispatcher.group)
         if self._audit is not None:
             self._check_peers(self._audit, x)
         compute = with_offloading(self.experts, self.config)

@@ -1,9 +1,14 @@
 """Across an expert-parallel group, routers must be copies of each other, and experts must never be treated as such."""
 
+from functools import cache
+from typing import Any
+from weakref import WeakKeyDictionary
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -14,13 +19,44 @@ from moekit.router.recompute import is_recompute
 _ADVICE = "Leave the experts out of it, or give it only ranks that hold the same experts."
 _SAMPLE = 2**12  # elements of each parameter that go into a fingerprint
 
+spread_layers: WeakKeyDictionary[Any, ProcessGroup] = WeakKeyDictionary()  # every layer that has an `ep_group`
+
+
+def spread_parameters() -> dict[Tensor, ProcessGroup]:
+    """Those layers' experts. A mark on a parameter would not survive `to_empty`, a copy or FSDP2."""
+    return {
+        parameter: group
+        for layer, group in spread_layers.items()
+        for module in layer.experts.modules()
+        for parameter in (*module.parameters(recurse=False), *vars(module).get("_shards", {}).values())
+    }
+
+
+@cache
+def watch_for_ddp() -> None:
+    """DDP adopts its module just before it overwrites the parameters with the first rank's."""
+
+    def check(owner: nn.Module, name: str, _: object) -> None:
+        if isinstance(owner, DistributedDataParallel) and name == "module":
+            groups = spread_parameters()
+            for group in {groups[each] for each in owner._module_parameters if each in groups}:
+                _check_ddp(owner, group)
+
+    register_module_module_registration_hook(check)
+
 
 def check_not_replicated(experts: nn.Module, ep_group: ProcessGroup | None) -> None:
-    if ep_group is None or torch.compiler.is_compiling():
+    """For a call of Megatron's layer, which is none of the `spread_layers`."""
+    if ep_group is None:
         return
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(check_not_replicated)(experts, ep_group)
     wrapper = DistributedDataParallel._get_active_ddp_module()
-    if wrapper is None or set(experts.parameters()).isdisjoint(wrapper._module_parameters):
-        return
+    if wrapper is not None and not set(experts.parameters()).isdisjoint(wrapper._module_parameters):
+        _check_ddp(wrapper, ep_group)
+
+
+def _check_ddp(wrapper: DistributedDataParallel, ep_group: ProcessGroup) -> None:
     replicas, peers = (set(dist.get_process_group_ranks(each)) for each in (wrapper.process_group, ep_group))
     if len(replicas & peers) > 1:
         raise RuntimeError(

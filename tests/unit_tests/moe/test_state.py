@@ -1,19 +1,21 @@
 """Wrappers, checkpoints and copies around a layer whose experts are spread over ranks."""
 
 import copy
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import distribute_module
+from torch.distributed.tensor import DTensor, distribute_module
+from torch.nn.parallel import DistributedDataParallel
 
 import moekit
 from tests.ranks import device, run_on
-from tests.tensors import assert_near
+from tests.tensors import assert_near, randn
 from tests.unit_tests.moe.habits import BIASED, make_layer, step, tokens
 
 SHARED = BIASED | {"moe_shared_expert_intermediate_size": 4, "moe_shared_expert_gate": True}
@@ -95,27 +97,203 @@ def test_ranks_that_start_or_become_different_all_raise():
     run_on(2, _disagreements)
 
 
-def _save_and_load(folder):
-    mesh = dp_and_ep()
+def _under_ddp():
+    layer = make_layer(dist.group.WORLD)
+    before = layer.experts.weight1.detach().clone()
+    for module in (layer, torch.compile(layer), torch.nn.Sequential(copy.deepcopy(layer))):
+        with pytest.raises(RuntimeError, match=r"spans ranks \[0, 1\] of ep_group"):
+            DistributedDataParallel(module)
+    assert torch.equal(layer.experts.weight1, before)
 
-    def build(layout, seed):
-        group = {"ep 4": dist.group.WORLD, "ep 1": None}.get(layout, mesh.get_group("ep"))
-        model = torch.nn.Sequential(make_layer(group, seed, **SHARED))
-        return fully_shard(model, mesh=mesh["dp"]) if layout == "fsdp" else model
-
-    for source in ("ep 2", "fsdp"):
-        saved = build(source, 0)
-        saved[0].router.expert_bias += torch.linspace(-1, 1, 4, device=device())
-        dcp.save(moekit.distributed_state_dict(saved), checkpoint_id=f"{folder}/{source}")
-        for target in ("ep 4", "ep 1", "fsdp"):
-            loaded = build(target, 1)
-            dcp.load(moekit.distributed_state_dict(loaded), checkpoint_id=f"{folder}/{source}")
-            with torch.no_grad():
-                assert_near(loaded(tokens()), saved(tokens()), what=f"{source} to {target}")
+    expected = step(make_layer(dist.group.WORLD))
+    dist.all_reduce(expected["router.weight"])
+    expected["router.weight"] /= 2
+    layer._ddp_params_and_buffers_to_ignore = [name for name, _ in layer.experts.named_parameters("experts")]
+    assert_near(step(layer, DistributedDataParallel(layer)), expected)
 
 
-def test_distributed_state_dict_stores_every_expert_and_changes_the_layout(tmp_path):
-    run_on(4, _save_and_load, str(tmp_path))
+def test_ddp_over_different_experts_is_refused_before_it_overwrites_them():
+    run_on(2, _under_ddp)
+
+
+ADAMW = partial(torch.optim.AdamW, eps=1e-3)  # a smaller one would blow up the rounding of gradients near zero
+
+
+class Job:
+    """A model and its optimizer. In every layout, all ranks train on the same tokens, and so as one process does."""
+
+    def __init__(self, layout, seed=0, optimizer=ADAMW, **options):
+        mesh = dp_and_ep()
+        self.group = {"ep 4": dist.group.WORLD, "ep 1": None}.get(layout, mesh.get_group("ep"))
+        self.model = torch.nn.Sequential(copy.deepcopy(make_layer(self.group, seed, **SHARED)))
+        if layout == "fsdp":
+            fully_shard(self.model, mesh=mesh["dp"])
+        self.optimizer = optimizer(self.model.parameters(), lr=0.05, **options)
+
+    def step(self, max_norm=0.5, norm_type=2.0):
+        torch.manual_seed(0)
+        y = self.model(randn(9, 16))
+        y.square().sum().backward()
+        for parameter in self.model[0].experts.parameters() if self.group else ():
+            parameter.grad /= self.group.size()
+        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), max_norm, norm_type)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return {"y": y, "norm": norm.full_tensor() if isinstance(norm, DTensor) else norm}
+
+    def state(self, **options):
+        state = get_state_dict(self.model, self.optimizer, options=StateDictOptions(**options))
+        return dict(zip(("model", "optimizer"), state, strict=True))
+
+    def load(self, state, **options):
+        named = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
+        set_state_dict(self.model, self.optimizer, **named, options=StateDictOptions(**options))
+
+    def plain_state(self):
+        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+
+    def load_plain(self, state):
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+
+
+def trained(layout, **options):
+    job = Job(layout, **options)
+    job.step()
+    return job
+
+
+def assert_goes_on(job, **options):
+    """As one process does after its first step. The second of these steps shows the moments."""
+    alone = trained("ep 1", **options)
+    for _ in range(2):
+        assert_near(job.step(), alone.step())
+
+
+def _through_dcp(folder, source):
+    dcp.save(trained(source).state(), checkpoint_id=folder)
+    for target in ("ep 4", "ep 1", "fsdp"):
+        job = Job(target, seed=1)
+        dcp.load(state := job.state(), checkpoint_id=folder)
+        job.load(state)
+        assert_goes_on(job)
+
+
+@pytest.mark.parametrize("source", ["ep 2", "fsdp"])
+def test_a_checkpoint_has_every_expert_and_its_moments_and_loads_in_any_layout(source, tmp_path):
+    run_on(4, _through_dcp, str(tmp_path), source)
+
+
+def _plain_state_through_dcp(folder):
+    saved = trained("fsdp")
+    with torch.no_grad():
+        saved.model(tokens())  # after which FSDP2 keeps its shards out of sight
+    dcp.save({"optimizer": saved.optimizer.state_dict(), "model": saved.model.state_dict()}, checkpoint_id=folder)
+    job = trained("ep 4", seed=1)
+    dcp.load(job.plain_state(), checkpoint_id=folder)  # in place
+    assert_goes_on(job)
+    job = Job("ep 2", seed=1)
+    dcp.load({"model": moekit.distributed_state_dict(job.model)}, checkpoint_id=folder)
+    assert_near(job.step(), trained("ep 1").step())
+    assert job.model[0].experts.state_dict()["weight1"].shape == (4, 16, 16)
+
+
+def test_so_does_one_of_the_plain_state_dicts(tmp_path):
+    run_on(4, _plain_state_through_dcp, str(tmp_path))
+
+
+def _whole_tensors():
+    whole = trained("fsdp").state(full_state_dict=True)
+    assert_near(whole["model"], trained("ep 1").model.state_dict())
+    for layout in ("ep 4", "fsdp"):
+        job = Job(layout, seed=1)
+        job.load(copy.deepcopy(whole), full_state_dict=True)
+        assert_goes_on(job)
+    job = Job("ep 4", seed=1)
+    job.load_plain(trained("ep 1").plain_state())
+    assert_goes_on(job)
+
+
+def test_a_full_state_dict_has_all_experts_and_loads_in_any_layout():
+    run_on(4, _whole_tensors)
+
+
+def _a_file_for_each_rank(folder, layout):
+    torch.save(trained(layout).plain_state(), folder / f"{dist.get_rank()}.pt")
+    job = Job(layout, seed=1)
+    job.load_plain(torch.load(folder / f"{dist.get_rank()}.pt"))
+    assert_goes_on(job)
+    dist.barrier()
+    neighbours = torch.load(folder / f"{dist.get_rank() ^ 1}.pt")
+    for part in ("model", "optimizer"):
+        with pytest.raises(ValueError, match=rf"holds the experts of rank {1 - dist.get_rank() % 2} of 2"):
+            getattr(job, part).load_state_dict(neighbours[part])
+
+    # The released version's state dicts held a rank's own experts, as the parameters and the optimizer do.
+    saved = trained(layout)
+    moments = {index: saved.optimizer.state[each] for index, each in enumerate(saved.model.parameters())}
+    own = {name: each.detach() for name, each in saved.model.state_dict(keep_vars=True).items()}
+    assert len(own["0.experts.weight1"]) == 2
+    job = Job(layout, seed=1)
+    job.load_plain({"model": own, "optimizer": saved.optimizer.state_dict() | {"state": moments}})
+    assert len(job.state()["optimizer"]["state"]["0.experts.weight1"]["exp_avg"]) == 4  # before any step
+    assert_goes_on(job)
+
+
+@pytest.mark.parametrize("layout", ["ep 2", "fsdp"])
+def test_a_rank_loads_its_own_state_dict_of_either_version_and_refuses_anothers(layout, tmp_path):
+    run_on(4, _a_file_for_each_rank, tmp_path, layout)
+
+
+def _each_optimizer():
+    for options in ({"foreach": True}, {"fused": True}, {"optimizer": torch.optim.SGD, "momentum": 0.9}):
+        job = Job("ep 4", seed=1, **options)
+        job.load(trained("ep 4", **options).state())
+        assert_goes_on(job, **options)
+    assert_near(*(trained(layout).step(0.01, torch.inf) for layout in ("ep 4", "ep 1")))
+
+
+def test_foreach_and_fused_optimizers_and_clipping_give_one_process_s_steps():
+    run_on(4, _each_optimizer)
+
+
+def _overflow_in_one_ranks_experts():
+    layer, scaler = make_layer(dist.group.WORLD), torch.amp.GradScaler(device().type, 8.0)
+    before = layer.router.weight.detach().clone()
+    scaler.scale(layer(tokens()).sum()).backward()
+    if dist.get_rank():
+        layer.experts.weight1.grad[0] = torch.inf
+    scaler.step(torch.optim.SGD(layer.parameters(), 0.1))
+    scaler.update()
+    return torch.equal(layer.router.weight, before), scaler.get_scale()
+
+
+def test_a_loss_scaler_skips_the_step_on_all_ranks():
+    assert run_on(2, _overflow_in_one_ranks_experts) == [(True, 4.0)] * 2
+
+
+class Adapted(torch.nn.Module):
+    def __init__(self, inner, value):
+        super().__init__()
+        self.inner = inner
+        self.delta = torch.nn.Parameter(torch.full((2, 3), value, device=device()))
+        self.gain = torch.nn.Parameter(torch.tensor(value, device=device()))
+        inner.register_buffer("scale", torch.full((2,), value, device=device()))
+
+
+def _with_an_adapter(folder):
+    saved, loaded = (make_layer(dist.group.WORLD, seed) for seed in range(2))
+    saved.experts = Adapted(saved.experts, 1.0 + dist.get_rank())
+    loaded.experts = Adapted(loaded.experts, 0.0)
+    dcp.save(saved.state_dict(), checkpoint_id=folder)
+    state = copy.deepcopy(loaded.state_dict())
+    dcp.load(state, checkpoint_id=folder)
+    loaded.load_state_dict(state)
+    assert_near(*(dict([*each.named_parameters(), *each.named_buffers()]) for each in (loaded, saved)))
+
+
+def test_what_others_keep_with_the_experts_is_stored_for_every_rank(tmp_path):
+    run_on(2, _with_an_adapter, str(tmp_path))
 
 
 def _from_meta():

@@ -1,0 +1,75 @@
+"""With `ep_group`, torch's `clip_grad_norm_` and `GradScaler` judge the gradients of all ranks' experts.
+
+If each rank judged only its own, the ranks would scale or skip a step differently, and their routers would drift apart.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import cache, partial, partialmethod
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.distributed import ProcessGroup
+from torch.distributed.tensor import DTensor
+from torch.nn.utils import clip_grad
+from torch.optim import Optimizer
+
+from moekit.kernels.activations import working_dtype
+from moekit.moe.peers import spread_layers, spread_parameters
+
+
+@cache
+def judge_all_experts() -> None:
+    """The public `get_total_norm`, with which users add up the ranks' norms themselves, stays as it is."""
+    vars(clip_grad)["_get_total_norm"] = partial(_total_norm, clip_grad._get_total_norm)
+    GradScaler._unscale_grads_ = partialmethod(_unscale, GradScaler._unscale_grads_)  # type: ignore[assignment, method-assign]
+
+
+def _groups() -> dict[Tensor, ProcessGroup]:
+    """For the layers' other parameters too, so that a rank whose experts are frozen takes part."""
+    return spread_parameters() | {each: group for layer, group in spread_layers.items() for each in layer.parameters()}
+
+
+def _unscale(scaler: GradScaler, unscale: Callable, optimizer: Optimizer, *args: Any) -> dict[torch.device, Tensor]:
+    """Returns a flag for each device, which says whether a gradient has overflowed."""
+    overflows = unscale(scaler, optimizer, *args)
+    of_layers = _groups()
+    parameters = (each for members in optimizer.param_groups for each in members["params"])
+    for group in dict.fromkeys(of_layers[each] for each in parameters if each in of_layers):
+        for flag in overflows.values():
+            dist.all_reduce(flag, dist.ReduceOp.MAX, group)
+    return overflows
+
+
+def _total_norm(
+    norm_of: Callable[..., Tensor],
+    tensors: Tensor | Iterable[Tensor],
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    gradients = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    of_layers = {each.grad: group for each, group in _groups().items()}
+    by_group: dict[ProcessGroup, list[Tensor]] = {of_layers[each]: [] for each in gradients if each in of_layers}
+    if not by_group:
+        return norm_of(gradients, norm_type, error_if_nonfinite, *args, **kwargs)
+    of_experts = {each.grad for each in spread_parameters()}
+    others: list[Tensor] = []
+    for each in gradients:
+        (by_group[of_layers[each]] if each in of_experts else others).append(each)
+
+    first = gradients[0]
+
+    def plain_norm(members: list[Tensor]) -> Tensor:
+        norm = norm_of(members, norm_type, False, *args, **kwargs)
+        return (norm.full_tensor() if isinstance(norm, DTensor) else norm).to(first.device, torch.float64)
+
+    norms = [plain_norm(others)]
+    for group, members in by_group.items():
+        norms.append(norms[0].new_empty(group.size()))
+        dist.all_gather_into_tensor(norms[-1], plain_norm(members)[None], group=group)
+    total = norm_of(norms, norm_type, error_if_nonfinite).to(working_dtype(first.dtype))
+    return DTensor.from_local(total, first.device_mesh) if isinstance(first, DTensor) else total
