@@ -132,7 +132,7 @@ def _load_layer(
     prefix = next((each for each in stored_prefixes(site) if f"{each}router.weight" in stored), f"{site.name}.")
     count = layer.spec.num_experts
     own = layer.experts.placement.local_experts
-    for name, tensor in layer.state_dict().items():
+    for name, tensor in layer.state_dict(keep_vars=True).items():
         is_expert = name.startswith("experts.")
         value = _take(stored, prefix + name, (count, *tensor.shape[1:]) if is_expert else tensor.shape).load()
         tensor.copy_(value[own.start : own.stop] if is_expert else value)
