@@ -10,6 +10,7 @@ from torch import nn
 
 from moekit.distributed.placement import ExpertPlacement
 from moekit.megatron import compat
+from moekit.megatron.checkpoints.old_defaults import note_changed_defaults
 from moekit.megatron.submodules import MoESubmodules
 
 
@@ -25,18 +26,21 @@ def build_router(
             is_mtp_layer=is_mtp_layer, hash_moe_layer_threshold=hash_moe_layer_threshold
         )
         return options.stock_parts().router(config=config, pg_collection=groups, **arguments)
-    return options.router(
+    router = options.router(
         config,
         groups,
         is_mtp_layer=is_mtp_layer,
         hash_moe_layer_threshold=hash_moe_layer_threshold,
         per_document_loss=options.per_document_loss,
         stock_weights=_draws_as_stock(config, options),
-        bias=options.has_router_bias(config),
-        group_score=options.group_score or ("topk_sum" if options.as_stock else None),
+        bias=config.add_bias_linear if options.router_bias is None else options.router_bias,
+        group_score=options.group_score or "topk_sum",
         backend=options.backend,
         device=torch.device("cpu" if config.use_cpu_initialization else torch.cuda.current_device()),
     )
+    if options.had_other_defaults:
+        note_changed_defaults(router, options.router_bias, options.group_score)
+    return router
 
 
 def build_experts(

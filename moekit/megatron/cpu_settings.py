@@ -61,6 +61,8 @@ REFUSED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("exp_avg_dtype", "exp_avg_sq_dtype", "main_grads_dtype", "main_params_dtype"), ("fp32",)),
     "context_parallel_size": (1,),
     "transformer_impl": ("transformer_engine", "local"),
+    # The other kind is loose files, which a rehearsal could not tell from a GPU job's.
+    "non_persistent_ckpt_type": ("global",),
 }
 
 

@@ -48,16 +48,40 @@ def cpu_host() -> Iterator[None]:
         yield
 
 
+class _Shared:
+    """Patches that are applied once, and last until the last of their users ends, in whatever order those do."""
+
+    def __init__(self, *groups: Callable[[], Patches]) -> None:
+        self._groups = groups
+        self._undo = ExitStack()
+        self._users = 0
+
+    def __enter__(self) -> None:
+        if not self._users:
+            self._undo.enter_context(applied(*(group() for group in self._groups)))
+        self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        self._users -= 1
+        if not self._users:
+            self._undo.close()
+
+
 @contextmanager
 def torch_fallbacks() -> Iterator[None]:
     """Mend what Megatron falls back on, on any device, when Transformer Engine and Apex are missing.
 
-    Without this, a resumed distributed optimizer silently diverges, torch's norms refuse sequence
-    parallelism, and multi-token prediction does not build.
+    Without this, torch's norms refuse sequence parallelism, and multi-token prediction does not build.
+    It includes `mend_torch_adam`, for a model that is all stock's. Blocks may overlap.
     """
-    undefined = ((module, name, None) for module, name in UNDEFINED_NAMES)
-    with applied(_norm(), _adam(), _mtp(), undefined):
+    with _MODULE_FALLBACKS, _ADAM:
         yield
+
+
+@functools.cache
+def mend_torch_adam() -> None:
+    """For the whole process. Without it, a resumed distributed optimizer that falls back on torch's Adam diverges."""
+    _ADAM.__enter__()
 
 
 @contextmanager
@@ -240,6 +264,11 @@ def _norm() -> Patches:
     yield WrappedTorchNorm, "__new__", new
 
 
+def _undefined_names() -> Patches:
+    for module, name in UNDEFINED_NAMES:
+        yield module, name, None
+
+
 def _mtp() -> Patches:
     """0.21's multi-token prediction asks whether a module is of two classes that only Transformer Engine brings."""
     if not HAVE_TE and hasattr(multi_token_prediction, "is_inference_column_parallel_linear"):
@@ -292,3 +321,7 @@ def _adam() -> Patches:
     yield owner, "state_dict", state_dict
     yield owner, "load_state_dict", load_state_dict
     yield owner, "_set_main_param_and_optimizer_states", set_states
+
+
+_MODULE_FALLBACKS = _Shared(_norm, _mtp, _undefined_names)
+_ADAM = _Shared(_adam)

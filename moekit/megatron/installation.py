@@ -13,6 +13,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_layer as stock
 
 from moekit.megatron.graphs.excused import excuse_configs
+from moekit.megatron.host import torch_fallbacks
 from moekit.megatron.layer import MoELayer, OnStockDispatcher
 from moekit.megatron.monitor import watch
 from moekit.megatron.specs import swap_keywords, swap_options
@@ -27,7 +28,7 @@ def install(**options: Any) -> "Installation":
 
     `options` are `swap_moe`'s keywords, and `initial_weights` is "stock" unless it is given.
     The layers' load and traffic go to Megatron's logs, for which every rank must call this.
-    As a context manager, it lasts until the end of the block.
+    It includes `torch_fallbacks`. As a context manager, it lasts until the end of the block.
     """
     if unknown := sorted(options.keys() - swap_keywords()):
         raise ValueError(f"{unknown[0]!r} is not one of moekit's options, which are {', '.join(swap_keywords())}.")
@@ -41,8 +42,9 @@ class Installation:
         self._options = options
         self._layers: weakref.WeakSet[MoELayer] = weakref.WeakSet()
         self._has_built = False
-        self._watching = ExitStack()
-        self._monitor = self._watching.enter_context(watch(self._layers))
+        self._until_end = ExitStack()
+        self._until_end.enter_context(torch_fallbacks())
+        self._monitor = self._until_end.enter_context(watch(self._layers))
         excuse_configs(lambda: bool(_installations))
         stock.MoELayer.__new__ = staticmethod(_new)  # for good: CPython cannot give a class its inherited one back
         _installations.append(self)
@@ -63,7 +65,7 @@ class Installation:
             return
         _installations.remove(self)
         atexit.unregister(self.uninstall)
-        self._watching.close()
+        self._until_end.close()
         was_used = self._has_built or self._monitor.saw_layers  # perhaps only on another pipeline stage
         if warn and not was_used and os.environ.get("RANK", "0") == "0":
             warnings.warn(

@@ -18,12 +18,14 @@ from moekit.distributed.copying import SharesGroups
 from moekit.megatron import compat, latent
 from moekit.megatron.announcement import announce
 from moekit.megatron.building import build_experts, build_router, check_config, placement_of
+from moekit.megatron.checkpoints.loading import ADAPTERS, guard_checkpoints, homeless_adapters
 from moekit.megatron.experts import MegatronExperts
 from moekit.megatron.gradient_order import OrderedGradients
 from moekit.megatron.graphs import partial_graphs, protocol
 from moekit.megatron.graphs.budget import BudgetedDispatcher
 from moekit.megatron.graphs.repairs import repair_graphs
 from moekit.megatron.graphs.warm_up import counting_real_calls
+from moekit.megatron.recompute import keep_gradients_under_recompute
 from moekit.megatron.router import Router
 from moekit.megatron.router_slot import RouterSlot
 from moekit.megatron.stages import Stages, delayed_wgrad, sequence_first
@@ -69,6 +71,9 @@ class MoELayer(SharesGroups, Stages, stock.MoELayer):
         groups = pg_collection or get_default_pg_collection()
         check_config(config, groups)
         repair_graphs(config)
+        guard_checkpoints()
+        if config.recompute_granularity:
+            keep_gradients_under_recompute()
         router = build_router(config, options, groups, is_mtp_layer, hash_moe_layer_threshold)
         experts = build_experts(config, options, groups, name)
         self._assemble(config, options, groups, router, experts, name)
@@ -102,7 +107,7 @@ class MoELayer(SharesGroups, Stages, stock.MoELayer):
         if options.max_rows_per_pass or (options.max_rank_load and placement.ep_size > 1):
             dispatcher = OrderedGradients(dispatcher)
         if protocol.rank_capacity_factor(config) is not None:
-            dispatcher = BudgetedDispatcher(dispatcher, config, placement.tp_size)
+            dispatcher = BudgetedDispatcher(dispatcher, config, placement, router)
         self.token_dispatcher = with_stock_steps(dispatcher, config, groups, placement.local_experts)
         protocol.prepare_layer(self)
         if config.moe_shared_expert_intermediate_size is not None:
@@ -167,6 +172,12 @@ class MoELayer(SharesGroups, Stages, stock.MoELayer):
             output = compute(hidden_states)
         self._announce()
         return output, None
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Megatron's loop loads again with `strict=False` when a key has no place, which would drop the adapters."""
+        if "lora" not in self.experts._modules and any(key.startswith(prefix + ADAPTERS) for key in state_dict):
+            raise homeless_adapters(prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _replaying(self, expert_ids: Tensor | None) -> AbstractContextManager:
         replay = getattr(self.router, "router_replay", None)

@@ -18,7 +18,9 @@ from moekit.distributed.seeds import draw_seed
 from moekit.kernels.glu_rows import interleaved
 from moekit.kernels.low_rank import Adapters
 from moekit.kernels.main_grad import owner_of
+from moekit.megatron.checkpoints.empty_optimizer import let_empty_optimizers_save
 from moekit.megatron.experts import LINEARS, MegatronExperts
+from moekit.megatron.recompute import keep_gradients_under_recompute
 from moekit.moe.experts import GroupedMLP
 
 Model = nn.Module | Iterable[nn.Module]  # one model, or a rank's virtual stages
@@ -29,11 +31,12 @@ _SPLIT_DIMS = {"fc1_b": 2, "fc2_a": 2}
 def add_lora(model: Model, rank: int, alpha: float | None = None) -> None:
     """Freeze the routed experts, and give both linears of each an adapter `alpha / rank · B·A`, with B at zero.
 
-    Call it after loading the weights, and before building DDP and the optimizer. `alpha` is by default `rank`.
+    Call it after loading the weights, and before building DDP and the optimizer.
+    `alpha` is by default `rank`, or that of the adapters which are then loaded.
     """
     check_count("rank", rank)
-    alpha = rank if alpha is None else alpha
-    if isinstance(alpha, bool) or not isinstance(alpha, int | float) or not 0 < alpha < math.inf:
+    is_number = isinstance(alpha, int | float) and not isinstance(alpha, bool)
+    if alpha is not None and not (is_number and 0 < alpha < math.inf):
         raise ValueError(f"alpha must be a positive number, but is {alpha!r}.")
     found = _experts_of(model)
     for name, experts in found:
@@ -41,6 +44,8 @@ def add_lora(model: Model, rank: int, alpha: float | None = None) -> None:
             raise ValueError(f"{name} has adapters already. Call merge_lora first.")
         if any(hasattr(each, "main_grad") for each in experts.parameters()):
             raise ValueError("Call add_lora before wrapping the model in DDP, which would not train later adapters.")
+    keep_gradients_under_recompute()
+    let_empty_optimizers_save()
     for _, experts in found:
         experts.lora = ExpertLoRA(experts, rank, alpha)
         for parameter in _own_parameters(experts):
@@ -67,12 +72,14 @@ def merge_lora(model: Model) -> None:
 class ExpertLoRA(nn.Module):
     """This rank's adapters, stacked over its experts. `fc1_b` is [E, gate and up, F, r]."""
 
-    def __init__(self, experts: MegatronExperts, rank: int, alpha: float) -> None:
+    def __init__(self, experts: MegatronExperts, rank: int, alpha: float | None) -> None:
         super().__init__()
         spec = experts.spec
         self.placement = placement = experts.placement
         self.groups = experts.groups
-        self.scale = alpha / rank
+        self.rank = rank
+        self.alpha = alpha or rank
+        self._is_alpha_given = alpha is not None
         self.glu_interleave = experts.glu_interleave
         self.trained_before = [parameter.requires_grad for parameter in _own_parameters(experts)]
         like = experts._read_parameters().as_lists()[0][0]
@@ -111,7 +118,8 @@ class ExpertLoRA(nn.Module):
         if self.placement.tp_size > 1:  # each rank has only its slice's part of these two gradients
             fc1_a, fc2_b = (copy_to_tensor_model_parallel_region(each, self.groups.expt_tp) for each in (fc1_a, fc2_b))
         fc1_b = interleaved(fc1_b.flatten(1, 2), self.glu_interleave, dim=1)
-        return Adapters.of(fc1_a, fc1_b * self.scale, fc2_a, fc2_b * self.scale)
+        scale = self.alpha / self.rank
+        return Adapters.of(fc1_a, fc1_b * scale, fc2_a, fc2_b * scale)
 
     @contextmanager
     def as_hooks(self, owners: list[nn.Module]) -> Iterator[None]:
@@ -125,10 +133,35 @@ class ExpertLoRA(nn.Module):
                     handles.enter_context(getattr(owner, name).register_forward_hook(hook, prepend=True))
             yield
 
+    def _saved_alpha(self) -> Tensor:
+        """It is no buffer, which a cast of the model would round."""
+        return torch.tensor([self.alpha], dtype=torch.float64, device=self.fc1_a.device)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}alpha"] = self._saved_alpha()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Adapters that were saved without their alpha take this module's."""
+        saved = float(state_dict.pop(f"{prefix}alpha", self.alpha))
+        if saved != self.alpha:
+            if self._is_alpha_given:
+                raise ValueError(
+                    f"The adapters in {prefix[:-1]} were saved with alpha={saved:g}, and add_lora was given "
+                    f"alpha={self.alpha:g}. Pass alpha={saved:g}, or leave it out."
+                )
+            self.alpha = saved
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
     def sharded_state_dict(self, prefix: str, sharded_offsets: tuple) -> dict[str, ShardedTensor]:
         placement = self.placement
         first = len(sharded_offsets)
-        state = {}
+        key = f"{prefix}alpha"
+        copy = (placement.ep_rank, placement.tp_rank, self.groups.expt_dp.rank())
+        alpha = ShardedTensor.from_rank_offsets(
+            key, self._saved_alpha(), *sharded_offsets, replica_id=copy, prepend_axis_num=first
+        )
+        state = {key: alpha}
         for name, parameter in self.named_parameters():
             offsets = [*sharded_offsets, (first, placement.ep_rank, placement.ep_size)]
             if name in _SPLIT_DIMS:

@@ -7,27 +7,38 @@ import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from megatron.core.dist_checkpointing import serialization
 from megatron.core.transformer import TransformerConfig
 
+from moekit.distributed.agreement import on_first_rank
+from moekit.io.routing_log import RoutingLog
+from moekit.megatron.checkpoints.rehearsed import Claims
 from moekit.megatron.cpu_settings import fit_to_cpu
 from moekit.megatron.host import Patches, applied, cpu_host
 from moekit.megatron.stand_ins import stand_ins
+from moekit.megatron.wrapping import wrapped
 
 # The loop tests for a GPU here. All other code, moekit's included, must go on seeing that there is none.
 _NEEDS_A_GPU = "megatron.training.initialize"
 
 
 @contextmanager
-def rehearsal(say: Callable[[str], None], hidden: Sequence[str] = ()) -> Iterator[None]:
+def rehearsal(say: Callable[[str], None], hidden: Sequence[str] = ()) -> Iterator[Claims]:
     """`say` is given a line about what was changed, which names the `hidden` packages too."""
     changes = _Changes(say, hidden)
+    claims = Claims()
     # The arguments come first, so that `megatron.training` is imported with torch as it really is.
-    with applied(_arguments(changes), _config(changes)), cpu_host(), applied(_gpu(), _log(), _dumps(), stand_ins()):
-        yield
+    with (
+        applied(_arguments(changes), _config(changes)),
+        cpu_host(),
+        applied(_gpu(), _log(), _dumps(), _saves(claims), stand_ins()),
+    ):
+        yield claims
 
 
 class _Changes:
@@ -98,11 +109,30 @@ def _dumps() -> Patches:
                 yield module, table, tuple(each for each in getattr(module, table, ()) if isinstance(each, type))
 
 
+def _saves(claims: Claims) -> Patches:
+    """In any loop. checkpoints/job.py has the other formats of Megatron's own."""
+
+    def save(real: Callable[..., Any], sharded_state_dict: Any, checkpoint_dir: str, *args: Any, **kwargs: Any) -> Any:
+        on_first_rank(lambda: claims.claim_checkpoint(checkpoint_dir))
+        return real(sharded_state_dict, checkpoint_dir, *args, **kwargs)
+
+    def open_log(real: Callable[..., None], log: RoutingLog, folder: Path) -> None:
+        claims.claim_output(str(folder))
+        real(log, folder)
+
+    yield from wrapped(serialization, "save", save)
+    yield from wrapped(RoutingLog, "__init__", open_log)
+
+
 def _log() -> Patches:
-    """The CPU's generator stands for the GPU's, and Megatron would warn each time that it is used."""
+    """Megatron would warn of the CPU's generator, which stands for the GPU's, and of the mark in a new checkpoint."""
+    expected = {
+        "megatron.core.tensor_parallel.random": "CPU RNG state changed within GPU RNG context",
+        serialization.__name__: "Overwriting old incomplete / corrupted checkpoint...",
+    }
 
     def is_news(record: logging.LogRecord) -> bool:
-        return record.msg != "CPU RNG state changed within GPU RNG context"
+        return record.msg != expected[record.name]
 
-    logger = logging.getLogger("megatron.core.tensor_parallel.random")
-    yield logger, "filters", [*logger.filters, is_news]
+    for logger in map(logging.getLogger, expected):
+        yield logger, "filters", [*logger.filters, is_news]

@@ -15,6 +15,7 @@ from torch import Tensor
 from moekit.config import Config, check_values
 from moekit.megatron import compat, router_parts, stock_routing
 from moekit.megatron.balancer import Balancer
+from moekit.megatron.checkpoints.old_defaults import UNSAID
 from moekit.megatron.temporary import having
 from moekit.megatron.touches import say_once
 from moekit.router import quantile, router
@@ -39,6 +40,7 @@ class Router(router.Router, TopKRouter):
     router_replay: Any
     topk: int
     tensor_model_parallel = False  # tells Megatron-FSDP that each rank has the whole weight
+    unsaid_keywords: frozenset[str] = frozenset()  # see checkpoints/old_defaults.py
 
     def __init__(
         self,
@@ -104,6 +106,8 @@ class Router(router.Router, TopKRouter):
             self.__dict__[name] = value
 
     def _mark_parameters(self) -> None:
+        if self.unsaid_keywords:
+            vars(self.weight)[UNSAID] = self.unsaid_keywords
         for parameter in self.parameters():
             vars(parameter)["sequence_parallel"] = self.config.sequence_parallel  # Megatron sums their gradients
             if getattr(self.config, "moe_router_skip_muon", False):

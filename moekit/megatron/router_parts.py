@@ -55,6 +55,13 @@ class RunningStats(statistics.RunningStats):
         self.config = config
 
     def add(self, routing: Routing, batch: Batch, losses: list[Tensor], load: Tensor | None) -> None:
-        repeats = self.config.overlap_moe_expert_parallel_comm and self.config.recompute_granularity == "full"
-        if not (repeats and batch.training) or backward_may_follow():
+        if self._counts_this_pass(batch.training):
             super().add(routing, batch, losses, load)
+
+    def drop(self, counts: Tensor, training: bool) -> None:
+        if self._counts_this_pass(training):
+            super().drop(counts, training)
+
+    def _counts_this_pass(self, training: bool) -> bool:
+        repeats = self.config.overlap_moe_expert_parallel_comm and self.config.recompute_granularity == "full"
+        return not (repeats and training) or backward_may_follow()

@@ -14,6 +14,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 
 from moekit.megatron.compat import LAYERS_SEE_PACKED_SEQUENCES, open_slot
 from moekit.megatron.experts import GroupedMLP, MegatronExperts, SequentialMLP
+from moekit.megatron.host import mend_torch_adam
 from moekit.megatron.layer import MoELayer
 from moekit.megatron.submodules import MoESubmodules, check_router, experts_like
 
@@ -73,7 +74,7 @@ def swap_options(*, experts: str = "auto", dispatcher: str = "auto", **options: 
     """From `swap_moe`'s keywords."""
     if options.get("per_document_loss") and not LAYERS_SEE_PACKED_SEQUENCES:
         raise ValueError("per_document_loss needs megatron-core 0.21: this one tells its MoE layers of no documents.")
-    return MoESubmodules(**options, whose_experts=experts, whose_dispatcher=dispatcher, as_stock=True)
+    return MoESubmodules(**options, whose_experts=experts, whose_dispatcher=dispatcher)
 
 
 def _is_function(spec: object) -> TypeGuard[Callable[..., Any]]:
@@ -85,6 +86,7 @@ def get_gpt_layer_local_spec(
     num_experts: int | None = None,
     moe_grouped_gemm: bool = True,
     *,
+    num_moe_experts: int | None = None,
     router_bias: bool | None = None,
     group_score: str | None = None,
     backend: str = "auto",
@@ -93,17 +95,16 @@ def get_gpt_layer_local_spec(
     dispatch_dtype: Literal["fp8"] | None = None,
     max_rank_load: float | None = None,
     static_dispatch: bool = False,
-    per_document_loss: bool = True,
+    per_document_loss: bool = False,
     **stock_options: Any,
 ) -> ModuleSpec:
     """Megatron's spec of this name, which takes `stock_options`, with moekit as its MoE layer.
 
-    `moe_grouped_gemm` chooses the fused experts or the reference loop, and outranks the config. Unlike
-    stock's, the router has no bias, scores a device by its best expert and balances packed documents,
-    unless told otherwise.
+    `moe_grouped_gemm` chooses the fused experts or the reference loop, and outranks the config.
+    `num_moe_experts`, the config's name for it, may stand for `num_experts`. The rest are as for `swap_moe`.
     """
+    num_experts, options = _read_keywords(num_experts, **_keywords_of(get_gpt_layer_local_spec, locals()))
     spec = gpt_layer_specs.get_gpt_layer_local_spec(num_experts, moe_grouped_gemm=False, **stock_options)
-    options = MoESubmodules(**_keywords_of(get_gpt_layer_local_spec, locals()))
     experts = GroupedMLP if moe_grouped_gemm else SequentialMLP
     return spec if num_experts is None else replace_moe(spec, options, lambda _: experts)
 
@@ -112,6 +113,7 @@ def get_gpt_layer_with_transformer_engine_spec(
     num_experts: int | None = None,
     moe_grouped_gemm: bool = True,
     *,
+    num_moe_experts: int | None = None,
     router_bias: bool | None = None,
     group_score: str | None = None,
     backend: str = "auto",
@@ -120,7 +122,7 @@ def get_gpt_layer_with_transformer_engine_spec(
     dispatch_dtype: Literal["fp8"] | None = None,
     max_rank_load: float | None = None,
     static_dispatch: bool = False,
-    per_document_loss: bool = True,
+    per_document_loss: bool = False,
     **stock_options: Any,
 ) -> ModuleSpec:
     """As `get_gpt_layer_local_spec`, with Transformer Engine's attention and norms.
@@ -132,16 +134,26 @@ def get_gpt_layer_with_transformer_engine_spec(
             "This spec needs Transformer Engine. Install moekit's transformer-engine extra, "
             "or use get_gpt_layer_local_spec."
         )
+    keywords = _keywords_of(get_gpt_layer_with_transformer_engine_spec, locals())
+    num_experts, options = _read_keywords(num_experts, **keywords)
     spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(num_experts, moe_grouped_gemm, **stock_options)
-    options = MoESubmodules(**_keywords_of(get_gpt_layer_with_transformer_engine_spec, locals()))
     experts = experts_like if moe_grouped_gemm else lambda _: SequentialMLP
     return spec if num_experts is None else replace_moe(spec, options, experts)
+
+
+def _read_keywords(
+    num_experts: int | None, num_moe_experts: int | None, **options: Any
+) -> tuple[int | None, MoESubmodules]:
+    if None not in (num_experts, num_moe_experts) and num_experts != num_moe_experts:
+        raise ValueError(f"num_experts={num_experts} and num_moe_experts={num_moe_experts} are one setting. Pass one.")
+    return num_moe_experts if num_experts is None else num_experts, MoESubmodules(**options, had_other_defaults=True)
 
 
 def replace_moe(
     spec: Spec, options: MoESubmodules, choose_experts: Callable[[stock.MoESubmodules], type[MegatronExperts]]
 ) -> Spec:
     """Copy the tree of dataclasses and lists that is a spec, replacing the stock MoE layers in it."""
+    mend_torch_adam()  # here, since a stage without MoE layers needs it too
     found = False
 
     def visit(node: Any) -> Any:

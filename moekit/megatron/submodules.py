@@ -38,8 +38,8 @@ class MoESubmodules:
     experts: type[MegatronExperts] = GroupedMLP
     router: type[Router] = Router
     replaced: stock.MoESubmodules | None = None  # which has the shared expert, and stock's experts
-    router_bias: bool | None = None  # None: as stock if `as_stock`, and otherwise no bias
-    group_score: str | None = None  # None: as stock if `as_stock`, and otherwise the core's default
+    router_bias: bool | None = None  # None: as stock
+    group_score: str | None = None  # None: as stock
     backend: str = "auto"
     max_rows_per_pass: int | None = None
     ranks_per_node: int | Literal["auto"] | None = None
@@ -50,7 +50,7 @@ class MoESubmodules:
     whose_experts: str = "auto"
     whose_dispatcher: str = "auto"
     initial_weights: str = "moekit"
-    as_stock: bool = False
+    had_other_defaults: bool = False  # whether earlier versions built another router from the same call
     # What `install` has found that moekit cannot stand for: the reason, by "router", "experts" or "dispatcher".
     kept: dict[str, str] = dataclasses.field(default_factory=dict, hash=False)
 
@@ -101,18 +101,6 @@ class MoESubmodules:
             check_values(config, dict.fromkeys(("fp8", "fp4", "quant_recipe"), (None,)), "max_rows_per_pass")
         return keeps
 
-    def has_router_bias(self, config: TransformerConfig) -> bool:
-        if self.router_bias is not None:
-            return self.router_bias
-        if config.add_bias_linear and not self.as_stock:
-            warnings.warn(  # attributed to this line, so that Python shows it once and not for every layer
-                "With add_bias_linear, stock Megatron checkpoints hold a router bias, and this layer has none. "
-                "Pass router_bias=True to the spec function to load them, or router_bias=False to silence this.",
-                stacklevel=1,
-            )
-            return False
-        return config.add_bias_linear
-
     def _why_stock(self, part: str, owner: str, field: str | None, config: TransformerConfig) -> str | None:
         """`field` is the one, if any, that only stock's `part` implements."""
         if owner == "stock":
@@ -139,11 +127,11 @@ def _local_parts() -> stock.MoESubmodules:
 
 def as_ours(submodules: MoESubmodules | stock.MoESubmodules | None, config: TransformerConfig) -> MoESubmodules:
     if submodules is None:
-        return MoESubmodules(experts=GroupedMLP if config.moe_grouped_gemm else SequentialMLP, per_document_loss=True)
+        return MoESubmodules(experts=GroupedMLP if config.moe_grouped_gemm else SequentialMLP, had_other_defaults=True)
     if isinstance(submodules, MoESubmodules):
         return submodules
     check_router(submodules)
-    return MoESubmodules(experts=experts_like(submodules), replaced=submodules, as_stock=True)
+    return MoESubmodules(experts=experts_like(submodules), replaced=submodules)
 
 
 def keeping_custom_parts(options: MoESubmodules, submodules: stock.MoESubmodules) -> MoESubmodules:

@@ -75,6 +75,10 @@ class RunningStats:
             kernels = backends.for_totals(batch.options.backend, counts, case)
             kernels.add_to_totals(totals, self.losses, load, counts, num_tokens, k, losses)
 
+    def drop(self, counts: Tensor, training: bool) -> None:
+        """Of the routes that were added, these [E] were dropped after all."""
+        (self.counts if training else self.eval_counts)[: self.num_experts].sub_(counts)
+
     def training_counts(self) -> Tensor:
         """`counts` as they would be without any `pop`, on the CPU. It is for a reader that keeps its own place."""
         return self._popped_counts + self.counts.cpu()

@@ -91,7 +91,8 @@ def test_either_layer_resumes_the_other(flags, tmp_path):
 
     files = [path for path in (tmp_path / "second").rglob("*") if path.is_file()]
     assert "run_config.yaml" in [path.name for path in files]
-    assert [path.name for path in files if b"moekit" in path.read_bytes()] == ["moekit-routing.jsonl"]
+    ours = {path.name for path in files if b"moekit" in path.read_bytes()}
+    assert ours == {"moekit-rehearsal.json", "moekit-routing.jsonl"}
     assert (tmp_path / "second/moekit-routing.jsonl").is_file()  # the monitor's, beside the checkpoints
 
 

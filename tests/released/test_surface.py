@@ -12,13 +12,18 @@ import typer
 from tests.released import surface
 
 RELEASES = sorted(Path(__file__).parent.glob("*/surface.json"))
+# Users gain by these, and CHANGELOG.md has the upgrade step for each.
+DELIBERATE = {
+    f"moekit.megatron.get_gpt_layer_{kind}_spec: per_document_loss defaulted to True, and now to False"
+    for kind in ("local", "with_transformer_engine")
+}
 
 
 def test_nothing_that_was_released_is_broken():
     assert RELEASES
     current = surface.describe()
     lines = [line for path in RELEASES for line in surface.breaks(json.loads(path.read_text()), current)]
-    assert not lines, "\n".join(lines)
+    assert set(lines) == DELIBERATE, "\n".join(set(lines) ^ DELIBERATE)
 
 
 def test_the_ready_spec_is_a_layer_with_moekits_mlp():

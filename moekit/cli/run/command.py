@@ -17,6 +17,10 @@ def run(
     assignments: Annotated[
         list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="A keyword of swap_moe. May be repeated.")
     ] = None,
+    may_differ: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A setting or tensors that need not be the checkpoint's. May be repeated."),
+    ] = None,
 ) -> None:
     """Run a Megatron script, unedited, on moekit's MoE layer. Without a GPU it is rehearsed on the CPU.
 
@@ -31,5 +35,5 @@ def run(
     program = Script(script, flags or [])
     program.take_over_process()  # first, since the script's folder may have the Megatron that is to be used
     options = read_keywords(assignments or []) if layer == "moekit" else None
-    with prepared(options):
+    with prepared(options, may_differ or []):
         program.run()

@@ -16,18 +16,30 @@ from moekit.cli.run.gpu_packages import PACKAGES, has_gpu, hide_without_gpu
 
 
 @contextmanager
-def prepared(options: dict[str, Any] | None) -> Iterator[None]:
+def prepared(options: dict[str, Any] | None, may_differ: list[str]) -> Iterator[None]:
     """`options` are for `install`. With None, the MoE layer stays stock's."""
 
     def prepare() -> None:
         hidden = hide_without_gpu()
-        from moekit.megatron import install
+        from moekit.megatron import install, torch_fallbacks
+        from moekit.megatron.checkpoints.loading import guard_checkpoints
         from moekit.megatron.launch import easy_launch
         from moekit.megatron.rehearsal import rehearsal
 
         until_exit.enter_context(easy_launch())
-        if not has_gpu():
-            until_exit.enter_context(rehearsal(_say, hidden))
+        until_exit.enter_context(torch_fallbacks())
+        claims = None if has_gpu() else until_exit.enter_context(rehearsal(_say, hidden))
+        guard_checkpoints()
+
+        def guard_loop() -> None:
+            from moekit.megatron.checkpoints.job import guarded_job
+
+            until_exit.enter_context(guarded_job(claims, may_differ, _say))
+
+        if "megatron.training" in sys.modules:
+            guard_loop()
+        else:  # the script may have no use for it, or patch megatron.core first
+            BeforeImport(("megatron.training",), guard_loop)
         if options is not None:
             while_script_runs.enter_context(install(**options))
 

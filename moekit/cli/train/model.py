@@ -27,7 +27,7 @@ def build_model(job: Job, config: TransformerConfig) -> GPTModel:
     if config.normalization == "RMSNorm":
         stock_spec.layer_norm = WrappedTorchNorm  # where Apex is installed, Megatron may choose its LayerNorm
     experts = GroupedMLP if config.moe_grouped_gemm else SequentialMLP
-    options = MoESubmodules(backend=settings.backend, as_stock=True, **vars(job.dispatch))
+    options = MoESubmodules(backend=settings.backend, **vars(job.dispatch))
     spec = replace_moe(stock_spec, options, lambda _: experts)
 
     stage = parallel_state.get_pipeline_model_parallel_rank()

@@ -1,21 +1,34 @@
 """`moe_expert_rank_capacity_factor`: a bound on the routes that a rank computes, and so on its experts' buffers.
 
-Routes past the bound are left out, and raise a flag on the device. After each step Megatron's training loop reads the
-flags. If one is up, it lifts the bound and runs the step again, so that no step that counts has dropped anything.
+Routes past the bound are left out, and raise a flag on the device. After each step Megatron's `PagedStashRunner` reads
+the flags. If one is up, it lifts the bound and runs the step again, so that no step that counts has dropped anything.
+Outside that runner the routes are lost, so they count as dropped, and the layer's next call fails.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
+import torch.distributed as dist
 from megatron.core.transformer import TransformerConfig
-from torch import Tensor
+from torch import Tensor, nn
 
+from moekit.distributed.placement import ExpertPlacement
+from moekit.kernels.permutation import count_slots
 from moekit.megatron.graphs.protocol import captures_whole_layer
+from moekit.megatron.router import Router
+from moekit.megatron.wrapping import wrap_for_good
 from moekit.router.batch import Routing
+from moekit.router.recompute import is_recompute
 from moekit.token_dispatcher.base import Arrival, Dispatcher, LocalExperts, Received, Wrapper
 from moekit.token_dispatcher.counts import Counts
+
+_UNHANDLED = (
+    "In this layer's last call a rank got more routes than moe_expert_rank_capacity_factor allows, and the rest were "
+    "dropped. Raise the factor, unset it, or wrap the schedule in Megatron's PagedStashRunner to run the step again."
+)
 
 
 class _Budget:
@@ -28,15 +41,30 @@ class _Budget:
         self._max_tokens_per_rank = 0
         self.is_exceeded = torch.zeros(1, dtype=torch.bool, device=device)
         self.most_routes = torch.zeros(1, dtype=torch.int64, device=device)
+        self.is_in_runner = False
 
 
 _budgets: WeakValueDictionary[tuple, _Budget] = WeakValueDictionary()
 
 
-class BudgetedDispatcher(Wrapper[Any]):
-    """`slices` is the size of expert tensor parallelism, under which each route is computed on that many ranks."""
+def _in_runner(run: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+    dispatchers = (layer.token_dispatcher for layer in runner.moe_layers)
+    budgets = {each._comm_manager for each in dispatchers if isinstance(each, BudgetedDispatcher)}
+    for budget in budgets:
+        budget.is_in_runner = True
+    try:
+        return run(runner, *args, **kwargs)
+    finally:
+        for budget in budgets:
+            budget.is_in_runner = False
 
-    def __init__(self, inner: Dispatcher, config: TransformerConfig, slices: int) -> None:
+
+class BudgetedDispatcher(Wrapper[Any]):
+    def __init__(
+        self, inner: Dispatcher, config: TransformerConfig, placement: ExpertPlacement, router: nn.Module
+    ) -> None:
+        from megatron.core.transformer.moe.paged_stash import PagedStashRunner  # which 0.16.1 lacks
+
         super().__init__(inner)
         if not 0 < config.moe_expert_rank_capacity_factor < math.inf:
             raise ValueError(
@@ -47,19 +75,28 @@ class BudgetedDispatcher(Wrapper[Any]):
                 "moe_expert_rank_capacity_factor does not work in a CUDA graph of the whole layer, which would replay "
                 "the bound in a step that runs again. Unset it, or use cuda_graph_impl='full_iteration'."
             )
-        self.slices = slices
+        self.placement = placement
+        self._statistics: Any = router.router_parts.statistics if isinstance(router, Router) else None
         terms = config.moe_expert_rank_capacity_factor, config.moe_router_topk, torch.cuda.current_device()
         self._comm_manager = _budgets.setdefault(terms, _Budget(*terms))
+        self._has_dropped = torch.zeros_like(self._comm_manager.is_exceeded)
+        self._has_run_outside_runner = False
+        wrap_for_good(PagedStashRunner, "__call__", _in_runner)
 
     def dispatch(
         self, tokens: Tensor, routing: Routing, experts: LocalExperts, counts: Counts | None = None
     ) -> tuple[Arrival, Any]:
-        arrival, handle = self.inner.dispatch(tokens, routing, experts, counts)
         factor = self._comm_manager.moe_expert_rank_capacity_factor
         if factor is None:
-            return arrival, handle
-        self._comm_manager._max_tokens_per_rank = len(tokens) * self.slices
-        budget = int(routing.expert_ids.numel() * self.slices * factor)
+            return self.inner.dispatch(tokens, routing, experts, counts)
+        slices = self.placement.tp_size  # each route is computed on that many ranks
+        self._comm_manager._max_tokens_per_rank = len(tokens) * slices
+        budget = int(routing.expert_ids.numel() * slices * factor)
+        if not self._comm_manager.is_in_runner:
+            routing = self._drop_and_count(budget, routing, experts.module.training)
+        elif self._has_run_outside_runner:
+            torch._assert_async(~self._has_dropped, _UNHANDLED)
+        arrival, handle = self.inner.dispatch(tokens, routing, experts, counts)
         return lambda: self._within(budget, arrival()), handle
 
     def combine(self, rows: Tensor, handle: Any) -> Tensor:
@@ -70,10 +107,44 @@ class BudgetedDispatcher(Wrapper[Any]):
         if budget >= ids.numel():
             return received
         routes_so_far = (ids >= 0).flatten().cumsum(0)
-        if not (self.traffic.is_warming_up and self.traffic.is_warming_up()):
-            self._comm_manager.is_exceeded |= routes_so_far[-1:] > budget
-            torch.maximum(self._comm_manager.most_routes, routes_so_far[-1:], out=self._comm_manager.most_routes)
+        if not self._is_warming_up():
+            self._note_load(routes_so_far[-1:], budget)
         return received._replace(expert_ids=ids.masked_fill(routes_so_far.view_as(ids) > budget, -1), num_routes=budget)
+
+    @torch.compiler.disable
+    def _drop_and_count(self, budget: int, routing: Routing, training: bool) -> Routing:
+        """The senders leave out what does not fit, so each knows its own loss and all ranks fail together."""
+        ids = routing.expert_ids
+        owners = torch.arange(self.placement.ep_size, device=ids.device)
+        goes_to = (self.placement.expert_to_owner(ids.flatten()) == owners[:, None]) & (ids.flatten() >= 0)  # [EP, T·k]
+        loads = self._from_all_ranks(goes_to.sum(1), training)  # [senders, EP]
+        places = loads[: self.placement.rank].sum(0)[:, None] + goes_to.cumsum(1)
+        is_dropped = (goes_to & (places > budget)).any(0).view_as(ids)
+        if not (is_recompute() or self._is_warming_up()):
+            torch._assert_async(~self._has_dropped, _UNHANDLED)
+            self._has_run_outside_runner = True
+            most = loads.sum(0).amax(0, keepdim=True)
+            self._has_dropped |= most > budget
+            self._note_load(most, budget)
+            if self._statistics is not None:
+                dropped = count_slots(ids.masked_fill(~is_dropped, -1), self.placement.num_experts)
+                self._statistics.drop(dropped, training)
+        return Routing(ids.masked_fill(is_dropped, -1), routing.weights.masked_fill(is_dropped, 0))
+
+    def _from_all_ranks(self, row: Tensor, training: bool) -> Tensor:
+        if self.placement.num_ranks == 1:
+            return row[None]
+        table = row.new_empty(self.placement.num_ranks, len(row))
+        dist.all_gather_into_tensor(table, row[None], self.group)
+        self.traffic.counter(training).add_rows(len(table) - 1, table)
+        return table
+
+    def _note_load(self, routes: Tensor, budget: int) -> None:
+        self._comm_manager.is_exceeded |= routes > budget
+        torch.maximum(self._comm_manager.most_routes, routes, out=self._comm_manager.most_routes)
+
+    def _is_warming_up(self) -> bool:
+        return bool(self.traffic.is_warming_up and self.traffic.is_warming_up())
 
     # What Megatron's `PagedStashRunner` calls.
 
@@ -86,6 +157,7 @@ class BudgetedDispatcher(Wrapper[Any]):
     def reset_over_budget(self) -> None:
         self._comm_manager.is_exceeded.zero_()
         self._comm_manager.most_routes.zero_()
+        self._has_dropped.zero_()
 
     def invalidate_ep_bootstrap(self) -> None:
         """NCCL EP sets its buffers up again. There are none here."""

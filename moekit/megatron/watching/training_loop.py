@@ -1,6 +1,5 @@
 """Where the monitor meets a training loop: at the call in which the loop reports its MoE losses, once a step."""
 
-import functools
 import inspect
 import sys
 import traceback
@@ -9,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from moekit.megatron.compat import loss_reporter
+from moekit.megatron.wrapping import arguments_of, wrap_for_good
 
 _DEFAULT_LOG_INTERVAL = 100  # Megatron's own
 
@@ -25,12 +25,11 @@ class Step(NamedTuple):
 Listener = Callable[[Step], str]  # returns what is to be added to the loop's line on the console
 
 _listeners: list[Listener] = []
-_wrappers: list[Callable] = []
 
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    _wrap_reporter()
+    wrap_for_good(*loss_reporter(), _report_and_tell)
     _listeners.append(listener)
     try:
         yield
@@ -38,30 +37,14 @@ def listening(listener: Listener) -> Iterator[None]:
         _listeners.remove(listener)
 
 
-def _wrap_reporter() -> None:
-    """For good, since a loop may import the wrapper by name. With no listeners it only passes the call on."""
-    owner, name = loss_reporter()
-    report = getattr(owner, name)
-    if inspect.unwrap(report, stop=_wrappers.__contains__) in _wrappers:
-        return
-    signature = inspect.signature(report)
-
-    @functools.wraps(report)
-    def report_and_tell(*args: Any, **kwargs: Any) -> Any:
-        text = report(*args, **kwargs)
-        if not _listeners:
-            return text
-        given = signature.bind(*args, **kwargs).arguments
-        step = Step._make(given.get(field) for field in Step._fields)
-        additions = [listener(step) for listener in _listeners]
-        return "".join([text, *additions]) if isinstance(text, str) else text
-
-    _wrappers.append(report_and_tell)
-    setattr(owner, name, report_and_tell)
-    if inspect.ismodule(owner):  # then a loop that was imported earlier has the function under its own name
-        for module in list(sys.modules.values()):
-            if inspect.ismodule(module) and vars(module).get(name) is report:
-                setattr(module, name, report_and_tell)
+def _report_and_tell(report: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    text = report(*args, **kwargs)
+    if not _listeners:
+        return text
+    given = arguments_of(report, *args, **kwargs)
+    step = Step._make(given.get(field) for field in Step._fields)
+    additions = [listener(step) for listener in _listeners]
+    return "".join([text, *additions]) if isinstance(text, str) else text
 
 
 class Settings(NamedTuple):

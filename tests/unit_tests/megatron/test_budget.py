@@ -3,16 +3,19 @@
 from unittest.mock import patch
 
 import pytest
+import torch
+import torch.distributed as dist
 from megatron.core.full_cuda_graph import FullCudaGraphWrapper
 from megatron.core.transformer import TransformerConfig
 
+from moekit import collect_stats
 from moekit.megatron import install, swap_moe
 from moekit.megatron.compat import IS_NEW
 from moekit.moe import experts
-from tests.megatron_setup import SEQUENCE, Training, build_gpt, make_config, start, stock_spec
-from tests.ranks import run_on
+from tests.megatron_setup import SEQUENCE, Training, build_gpt, build_layer, make_config, start, stock_spec
+from tests.ranks import device, run_on, run_on_cpu
 from tests.recorded_graphs import megatron_graphs
-from tests.tensors import assert_near
+from tests.tensors import assert_near, randn
 from tests.unit_tests.megatron.test_gpt import DEEPSEEK, FIELDS
 from tests.unit_tests.megatron.test_graphs import PARTIAL, graphed_config, replays_in
 from tests.unit_tests.megatron.test_models import needs_new
@@ -84,6 +87,69 @@ def _overflow_in_a_replayed_step():
 @needs_new
 def test_a_replayed_step_that_overflows_runs_again():
     run_on(2, _overflow_in_a_replayed_step)
+
+
+def _overflow_in_a_loop_of_ones_own(ep, etp, recompute):
+    """All routes go to the first two experts, whose rank has room for as many as one rank sends."""
+    start(ep, etp=etp)
+    fields = {"recompute_granularity": "selective", "recompute_modules": ["moe"]} if recompute else {}
+    with install():
+        config = make_config(ep, **fields, add_bias_linear=False, moe_expert_rank_capacity_factor=1.0)
+    layer, dropless = (build_layer(swap_moe(stock_spec(config)), config) for _ in range(2))
+    dropless.load_state_dict(layer.state_dict())
+    dropless.token_dispatcher = dropless.token_dispatcher.inner
+    x = randn(8, 1, 16).requires_grad_()
+    even = (torch.arange(16, device=device()) * 4 + torch.arange(16, device=device()) // 2).view(8, 2) % 8
+    skewed = torch.arange(2, device=device()).expand(8, 2)
+
+    def step(model, ids):
+        with torch.no_grad():
+            model.router.weight.copy_(torch.eye(8, 16))
+            x[..., :8] = torch.zeros(8, 8, device=device()).scatter(1, ids, 1.0)[:, None]
+        y, _ = model(x)
+        y.sum().backward()
+        return y
+
+    for _ in range(2):
+        assert_near(step(layer, even), step(dropless, even))
+    assert collect_stats(layer)[0].dropped == 0
+    y = step(layer, skewed)
+    (stats,) = collect_stats(layer)
+    is_served = dist.get_rank() < etp
+    assert_near(y, step(dropless, skewed) * is_served)
+    assert (stats.dropped, int(stats.tokens_per_expert.sum())) == ((0, 16) if is_served else (16, 0))
+    with pytest.raises(RuntimeError, match="more routes than moe_expert_rank_capacity_factor allows"):
+        step(layer, even)
+    layer.token_dispatcher.reset_over_budget()
+    assert_near(step(layer, even), step(dropless, even))
+
+
+@needs_new
+@pytest.mark.parametrize(("ep", "etp", "recompute"), [(2, 1, False), (2, 1, True), (2, 2, False)])
+def test_an_overflow_that_nobody_handles_is_counted_and_fails_the_next_call_on_all_ranks(ep, etp, recompute):
+    """On a GPU the failure is the device's, after which the process cannot go on."""
+    run_on_cpu(ep * etp, _overflow_in_a_loop_of_ones_own, ep, etp, recompute)
+
+
+def _unhandled_overflow_in_a_replayed_step():
+    start(2)
+    with megatron_graphs():  # whose graphs refuse a read on the host
+        config = graphed_config(
+            2, "full_iteration", [], moe_router_bias_update_rate=0, moe_expert_rank_capacity_factor=1.75
+        )
+        training = Training(build_gpt(config, ours=True))
+        training.schedule = FullCudaGraphWrapper(training.schedule, cuda_graph_warmup_steps=1)
+        for step in range(3):
+            training.step(step)
+        training.gpt.decoder.layers[0].mlp.router.expert_bias[:2] = 9
+        with pytest.raises(RuntimeError, match="more routes than moe_expert_rank_capacity_factor allows"):
+            training.step(3)
+        training.gpt.decoder.layers[0].mlp.token_dispatcher.reset_over_budget()
+
+
+@needs_new
+def test_it_fails_with_no_host_sync():
+    run_on_cpu(2, _unhandled_overflow_in_a_replayed_step)
 
 
 def _refusals():

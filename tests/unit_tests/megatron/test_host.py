@@ -1,4 +1,6 @@
 import time
+import warnings
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from torch._dynamo import trace_rules
 
-from moekit.megatron import cpu_host, torch_fallbacks
+from moekit.megatron import cpu_host, install, torch_fallbacks
 from tests.megatron_setup import make_config
 from tests.ranks import device, run_on
 
@@ -39,6 +41,18 @@ def test_torch_norms_accept_sequence_parallelism():
         WrappedTorchNorm(config, 16)
     with torch_fallbacks():
         assert all(parameter.sequence_parallel for parameter in WrappedTorchNorm(config, 16).parameters())
+
+
+def test_fallbacks_are_applied_once_however_their_blocks_overlap():
+    real = WrappedTorchNorm.__new__
+    with ExitStack() as first:
+        first.enter_context(torch_fallbacks())
+        mended = WrappedTorchNorm.__new__
+        with warnings.catch_warnings(action="ignore"), install():
+            assert WrappedTorchNorm.__new__ is mended
+            first.close()
+            assert WrappedTorchNorm.__new__ is mended
+    assert WrappedTorchNorm.__new__ is real is not mended
 
 
 def _gather_uneven():

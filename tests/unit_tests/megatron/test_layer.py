@@ -75,8 +75,7 @@ def both_layers(ep, fields, kind="cpu", seed=0, layout=None, **options):
     config = make_config(ep, **fields | {"activation_func": ACTIVATIONS[fields.get("activation_func", "gelu")]})
     stock = build_layer(stock_spec(config), config)
     if kind == "loop":
-        options = {"router_bias": config.add_bias_linear, "group_score": "topk_sum"}
-        ours = build_layer(get_gpt_layer_local_spec(config.num_moe_experts, False, **options), config)
+        ours = build_layer(get_gpt_layer_local_spec(config.num_moe_experts, False), config)
     else:
         ours = build_layer(swap_moe(stock_spec(config), backend=kind, **options), config)
     torch.manual_seed(seed + 1000 * dist.get_rank())

@@ -8,13 +8,14 @@ from megatron.core import dist_checkpointing
 
 from moekit.megatron import add_lora, merge_lora, swap_moe
 from tests.megatron_setup import Training, build_gpt, build_layer, make_config, slow_paths, start, stock_spec
-from tests.ranks import run_on
+from tests.ranks import device, run_on
 from tests.tensors import assert_near, randn
 from tests.unit_tests.megatron.test_layer import both_layers, run
 from tests.unit_tests.megatron.test_specs import te_grouped_spec
 
 GATED = {"gated_linear_unit": True, "activation_func": "silu", "add_bias_linear": False}
 RANK, ALPHA = 3, 5
+FULL = {"recompute_granularity": "full", "recompute_num_layers": 1}
 
 
 class Adapted(torch.nn.Module):
@@ -129,6 +130,112 @@ def _in_three_layouts(folder):
 
 def test_adapters_train_under_ddp_and_reshard_in_a_checkpoint(tmp_path):
     run_on(2, _in_three_layouts, str(tmp_path))
+
+
+def _resumed_with_only_adapters(folder):
+    def build():
+        start(2, seed=3)
+        gpt = build_gpt(make_config(2), True).requires_grad_(False)
+        add_lora(gpt, RANK)
+        return Training(gpt, distributed_optimizer=True)
+
+    def state_of(training, **options):
+        model = training.gpt.sharded_state_dict()
+        metadata = {"distrib_optim_sharding_type": "dp_reshardable"}
+        return {"model": model, "optimizer": training.optimizer.sharded_state_dict(model, metadata=metadata, **options)}
+
+    first = build()
+    first.step(0)
+    dist_checkpointing.save(state_of(first), folder)
+    expected = [first.step(step)["grad_norm"] for step in (1, 2, 3)]
+    second = build()
+    state = dist_checkpointing.load(state_of(second, is_loading=True), folder)
+    second.gpt.load_state_dict(state["model"])
+    second.optimizer.load_state_dict(state["optimizer"])
+    assert_near([second.step(step)["grad_norm"] for step in (1, 2, 3)], expected)
+
+
+def test_a_distributed_optimizer_that_has_only_adapters_resumes(tmp_path):
+    run_on(2, _resumed_with_only_adapters, str(tmp_path))
+
+
+def _adapter_gradients(recompute, pp):
+    start(pp=pp)
+    gpt = build_gpt(make_config(num_layers=4, **recompute), True).requires_grad_(False)
+    for layer in gpt.decoder.layers:  # which leaves add_lora no way to the block around them
+        add_trained_lora(layer.mlp)
+    Training(gpt).backward(0)
+    return {name: each.main_grad for name, each in gpt.named_parameters() if each.requires_grad}
+
+
+def _with_and_without_recompute(recompute, pp):
+    expected = _adapter_gradients({}, pp)
+    assert all(each.any() for each in expected.values())
+    assert_near(_adapter_gradients(recompute, pp), expected)
+
+
+@pytest.mark.parametrize(
+    ("recompute", "pp"),
+    [
+        (FULL | {"recompute_method": "uniform"}, 1),
+        (FULL | {"recompute_method": "uniform"}, 2),
+        (FULL | {"recompute_method": "block"}, 2),
+        ({"recompute_granularity": "selective", "recompute_modules": ["moe", "core_attn"]}, 2),
+    ],
+)
+def test_adapters_in_a_frozen_model_get_their_gradients_under_recompute(recompute, pp):
+    run_on(2, _with_and_without_recompute, recompute, pp)
+
+
+def _adapted(ep=1, pp=1, **alpha):
+    """With PP, the first stage is dense."""
+    start(ep, pp)
+    gpt = build_gpt(make_config(ep, moe_layer_freq=[0, 1]), True)
+    if alpha:
+        add_lora(gpt, RANK, **alpha)
+    return gpt
+
+
+def _without_alpha(state):
+    """As adapters were first saved."""
+    return {key: each for key, each in state.items() if not key.endswith("lora.alpha")}
+
+
+def _alpha_in_checkpoints(folders):
+    tokens = torch.arange(8, device=device())[None]
+    saved = _adapted(alpha=32)
+    for name, parameter in saved.named_parameters():
+        if name.endswith("_b"):
+            parameter.data.normal_(std=0.3)
+    expected = saved(tokens, tokens, None)
+    new, old, staged = folders
+    dist_checkpointing.save(saved.sharded_state_dict(), new)
+    dist_checkpointing.save(_without_alpha(saved.sharded_state_dict()), old)
+    state = saved.state_dict()
+
+    def load(gpt, source, **options):
+        if isinstance(source, str):
+            source = dist_checkpointing.load(gpt.sharded_state_dict(), source, **options)
+        gpt.load_state_dict(source, strict=bool(options))  # as Megatron's loop does on its second try
+        return gpt
+
+    for source, alpha in ((new, 32), (new, None), (state, None), (old, 32), (_without_alpha(state), 32)):
+        assert_near(load(_adapted(alpha=alpha), source, strict="raise_all")(tokens, tokens, None), expected)
+    for source in (new, state):
+        with pytest.raises(ValueError, match="saved with alpha=32, and add_lora was given alpha=8"):
+            load(_adapted(alpha=8), source)
+    for source in (new, old, state):
+        with pytest.raises(ValueError, match=r"adapters in decoder.layers.1.mlp.experts.*Call add_lora"):
+            load(_adapted(), source)
+    _, left, _ = dist_checkpointing.load(_adapted().sharded_state_dict(), new, strict="return_all")
+    assert len(left) == 5
+
+    dist_checkpointing.save(load(_adapted(pp=2, alpha=None), new).sharded_state_dict(), staged)
+    assert_near(load(_adapted(ep=2, alpha=None), staged)(tokens, tokens, None), expected)
+
+
+def test_adapters_load_with_their_own_alpha_and_are_never_discarded(tmp_path_factory):
+    run_on(2, _alpha_in_checkpoints, [str(tmp_path_factory.mktemp("lora")) for _ in range(3)])
 
 
 def _refusals():

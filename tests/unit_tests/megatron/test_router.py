@@ -13,7 +13,7 @@ from tests.ranks import device, run_on
 from tests.tensors import assert_near, randn
 
 
-def make_layer(experts, ep=1, **fields):
+def make_layer(experts, ep=1, group_score=None, **fields):
     start(ep)
     config = TransformerConfig(
         num_layers=2,
@@ -24,7 +24,9 @@ def make_layer(experts, ep=1, **fields):
         expert_model_parallel_size=ep,
         **{"moe_router_topk": 2, "moe_aux_loss_coeff": 0} | fields,
     )
-    spec = get_gpt_layer_local_spec(num_experts=experts, moe_grouped_gemm=False)
+    spec = get_gpt_layer_local_spec(
+        num_experts=experts, moe_grouped_gemm=False, router_bias=False, group_score=group_score
+    )
     return MoELayer(config, spec.submodules.mlp.submodules).to(device()), config
 
 
@@ -63,7 +65,7 @@ def test_losses_reach_the_router_only_when_set(field):
 
 
 def _limited_to_two_devices(experts, k):
-    layer, config = make_layer(experts, ep=8, moe_router_topk_limited_devices=2, moe_router_topk=k)
+    layer, config = make_layer(experts, ep=8, group_score="max", moe_router_topk_limited_devices=2, moe_router_topk=k)
     assert sum(each.numel() for each in layer.router.parameters()) == 12 * experts
     torch.manual_seed(dist.get_rank())
     x = randn(32, 2, 12)

@@ -1,15 +1,17 @@
 import dataclasses
 import importlib.util
 import inspect
-import warnings
 from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
+from megatron.core import dist_checkpointing
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.fp8_utils import get_fp8_context
 from megatron.core.models.gpt import gpt_layer_specs
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.moe import experts as stock_experts
 from megatron.core.transformer.moe import moe_layer as stock
@@ -27,6 +29,7 @@ from moekit.megatron.compat import IS_NEW, open_slot
 from tests.megatron_setup import build_gpt, build_layer, make_config, start, stock_spec
 from tests.ranks import device, run_on
 from tests.tensors import assert_near, gradients, randn
+from tests.unit_tests.megatron.test_layer import run
 
 OTHER_LINEARS = ModuleSpec(stock_experts.SequentialMLP, submodules=MLPSubmodules(torch.nn.Linear, torch.nn.Linear))
 
@@ -198,27 +201,67 @@ def test_the_spec_chooses_the_experts_and_outranks_the_config():
     assert run_on(1, _experts_class, False) == [experts.SequentialMLP]
 
 
-def _router_bias(swapped, options):
-    start()
-    config = make_config(add_bias_linear=True)
-    spec = swap_moe(stock_spec(config), **options) if swapped else get_gpt_layer_local_spec(8, **options)
-    with warnings.catch_warnings(record=True, action="default") as caught:
-        layers = [build_layer(spec, config) for _ in range(3)]
-    return layers[0].router.bias is not None, sum("router bias" in str(each.message) for each in caught)
+def _limited(**fields):
+    """A config for which the spec functions once built another model than stock's."""
+    start(2)
+    return make_config(2, **{"moe_router_topk": 3, "moe_router_topk_limited_devices": 1} | fields)
+
+
+def _defaults_beside_stocks():
+    config = _limited(moe_router_load_balancing_type="seq_aux_loss", moe_aux_loss_coeff=1.0)
+    theirs = build_layer(stock_spec(config), config)
+    theirs.router.bias.data.normal_()
+    x, dy = randn(32, 1, 16), randn(32, 1, 16)
+    documents = PackedSeqParams(qkv_format="thd", cu_seqlens_q=torch.tensor([0, 5, 32], device=device()))
+    packed = {"packed_seq_params": documents} if IS_NEW else {}
+    expected = run(theirs, x, dy, **packed)
+    for ours in (build_layer(get_gpt_layer_local_spec(num_moe_experts=8), config), MoELayer(config, layer_number=1)):
+        ours.to(device()).load_state_dict(theirs.state_dict())
+        assert_near(run(ours, x, dy, **packed), expected)
+        theirs.load_state_dict(ours.state_dict())
+
+
+def test_the_spec_functions_build_stocks_model_by_default():
+    run_on(2, _defaults_beside_stocks)
+    with pytest.raises(ValueError, match="num_experts=4 and num_moe_experts=8"):
+        get_gpt_layer_local_spec(4, num_moe_experts=8)
+
+
+def _stored_with_other_defaults(folders, fields, old, refusal):
+    config = _limited(**fields)
+    x = randn(32, 1, 16)
+
+    def build(**keywords):
+        return build_layer(get_gpt_layer_local_spec(8, **keywords), config)
+
+    def load(layer, source):
+        if isinstance(source, str):
+            source = dist_checkpointing.load(layer.sharded_state_dict(), source)
+        layer.load_state_dict(source, strict=False)  # as Megatron's loop does on its second try
+        return layer(x)[0]
+
+    for keywords, folder in zip((old, {}), folders, strict=True):
+        saved = build(**keywords)
+        dist_checkpointing.save(saved.sharded_state_dict(), folder)
+        dist.barrier()
+        for source in (folder, saved.state_dict()):
+            assert_near(load(build(**keywords), source), saved(x)[0])
+            if keywords:
+                with pytest.raises(ValueError, match=refusal):
+                    load(build(), source)
 
 
 @pytest.mark.parametrize(
-    ("swapped", "options", "has_bias", "times_warned"),
+    ("fields", "old", "refusal"),
     [
-        (False, {}, False, 1),
-        (False, {"router_bias": False}, False, 0),
-        (False, {"router_bias": True}, True, 0),
-        (True, {}, True, 0),
-        (True, {"router_bias": False}, False, 0),
+        ({"moe_router_topk_limited_devices": None}, {"router_bias": False}, "Pass router_bias=False"),
+        ({"add_bias_linear": False}, {"group_score": "max"}, 'Pass group_score to the spec function: "max"'),
     ],
 )
-def test_router_bias(swapped, options, has_bias, times_warned):
-    assert run_on(1, _router_bias, swapped, options) == [(has_bias, times_warned)]
+def test_what_the_earlier_defaults_stored_is_refused_with_the_keyword_to_pass(tmp_path_factory, fields, old, refusal):
+    run_on(
+        2, _stored_with_other_defaults, [str(tmp_path_factory.mktemp("old")) for _ in range(2)], fields, old, refusal
+    )
 
 
 def _te_layout():
@@ -244,7 +287,7 @@ def test_under_transformer_engines_grouped_spec_parameters_take_its_names():
 def _against_transformer_engine(grouped):
     start()
     config = make_config(transformer_impl="transformer_engine", use_cpu_initialization=False)
-    ours = build_layer(get_gpt_layer_with_transformer_engine_spec(8, grouped, router_bias=True), config)
+    ours = build_layer(get_gpt_layer_with_transformer_engine_spec(8, grouped), config)
     theirs = build_layer(gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(8, grouped), config)
     ours.load_state_dict(theirs.state_dict())
     x = randn(16, 2, 16)
