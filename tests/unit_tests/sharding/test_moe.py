@@ -95,7 +95,7 @@ def test_passes_through_transformers_experts(sizes, prepare):
         ({"dp": 2, "ep": 2}, {}, {"max_rows_per_pass": 14, "max_rank_load": 1.1, "prepare": recompute}),
         ({"tp": 2}, {"num_experts": 3}, {"max_rows_per_pass": 8}),
     ],
-    ids=str,
+    ids=["dp", "dp, ep and recompute", "tp"],
 )
 def test_passes_through_converted_experts_that_are_sharded(sizes, moefy, options):
     assert_matches(sizes, "BloomForCausalLM", model={"moefy": moefy}, **options)
