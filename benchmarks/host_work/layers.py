@@ -1,8 +1,8 @@
-"""Steps of Megatron's layer on the stand-in: `python -m benchmarks.host_work.layers count|time FILE`.
+"""Steps of Megatron's layer on the stand-in: `python -m benchmarks.host_work.layers count|time|calls FILE`.
 
-It runs on whichever moekit is first on the path, so it uses only what every release has.
-`count` prints each layout's events as JSON, and writes the FILE that `time` needs.
+`count` prints each layout's events as JSON, and writes the FILE that the other two need.
 `time` reads a layout's name at a time, and answers each with a line of timings.
+`calls` prints the Python calls of each layout's step as JSON.
 """
 
 import json
@@ -21,6 +21,7 @@ import torch.nn.functional as F
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.host_work import kernels, stand_in
+from benchmarks.host_work.calls import count_calls
 from benchmarks.host_work.stand_in import clock, events
 
 TOKENS = 16
@@ -150,5 +151,16 @@ def time_on_request(file: Path) -> None:
         print(json.dumps(timings[2:]), flush=True)  # the first ones find the processor's caches cold
 
 
+def python_calls(file: Path) -> None:
+    recordings = torch.load(file)
+    driver = kernels.IdleDriver()
+    found = {}
+    for name, step in prepare().items():
+        for _ in range(3):  # the first steps compile the kernels, and fill the caches
+            driver.play(recordings[name])
+            found[name] = count_calls(step, builtins=True)
+    print(json.dumps(found))
+
+
 if __name__ == "__main__":
-    {"count": count, "time": time_on_request}[sys.argv[1]](Path(sys.argv[2]))
+    {"count": count, "time": time_on_request, "calls": python_calls}[sys.argv[1]](Path(sys.argv[2]))
