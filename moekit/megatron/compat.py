@@ -1,4 +1,5 @@
-"""Every difference between megatron-core 0.16.1 and 0.21 that moekit has to know about."""
+"""Every difference between megatron-core 0.16.1 and 0.21 that moekit has to know about, and every private name of
+Megatron that it uses."""
 
 import importlib.util
 import inspect
@@ -35,6 +36,21 @@ _ROUTER_KEYWORDS = {
     )
     for name in inspect.signature(function).parameters
 }
+
+# Private names, for `getattr`, `setattr` and patches. Megatron has no hook or public name for any of them.
+GRAPH_RUNNER = "_CudaGraphRunner"  # of `cuda_graphs`
+# `PagedStashRunner` reads these two from each dispatcher, to see whether a step overflowed.
+COMM_MANAGER = "_comm_manager"
+MAX_TOKENS_PER_RANK = "_max_tokens_per_rank"
+TP_GROUP = "_tp_group"  # of a module. By it a checkpoint tells the module's copies apart
+LOAD_BASE_CHECKPOINT = "_load_base_checkpoint"  # of `training.checkpointing`: reads any format, before it is applied
+GLOBAL_ARGS = "_GLOBAL_ARGS"  # of `training.global_vars`, whose getters assert if a value is not yet set
+GLOBAL_RUN_CONFIG = "_GLOBAL_RUN_CONFIG"
+SYNCHRONIZE_STEPS = "_synchronize_steps"  # of `ChainedOptimizer`
+GET_OPTIMIZER_STATES = "_get_main_param_and_optimizer_states"  # of `DistributedOptimizer`
+SET_OPTIMIZER_STATES = "_set_main_param_and_optimizer_states"
+LAZY_CUDA_CALL = "_lazy_call"  # of `tensor_parallel.random`
+GROUPED_LINEAR_TYPES = "_GROUPED_LINEAR_TYPES"  # of the training loop's dumps of activations and gradients
 
 # Without Transformer Engine, 0.16.1's own router tests this name for None and never defines it.
 UNDEFINED_NAMES = [(moe_utils, name) for name in ("te_general_gemm",) if not hasattr(moe_utils, name)]
