@@ -16,8 +16,8 @@ from moekit.config import Config, check_values
 from moekit.megatron import compat, router_parts, stock_routing
 from moekit.megatron.balancer import Balancer
 from moekit.megatron.checkpoints.old_defaults import UNSAID
+from moekit.megatron.hook_detection import say_once
 from moekit.megatron.temporary import having
-from moekit.megatron.touches import say_once
 from moekit.router import quantile, router
 from moekit.router.padding import ServePadding
 from moekit.router.parts import RouterParts

@@ -9,10 +9,10 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from moekit.megatron import compat
+from moekit.megatron.hook_detection import has_global_hook, has_hook, patch_on, say_once
 from moekit.megatron.router import Router
 from moekit.megatron.stock_routing import as_routing, count_routes
 from moekit.megatron.temporary import having
-from moekit.megatron.touches import has_global_hook, has_hook, patch_on, say_once
 from moekit.router import router as core
 from moekit.router.batch import Routing
 from moekit.router.padding import SkipPadding

@@ -9,7 +9,14 @@ from torch import Tensor
 
 from moekit.kernels.permutation import count_slots
 from moekit.kernels.totals import add_to_totals
-from moekit.megatron.touches import hidden_method, is_original_package, patch_on, takes_part_in_a_call
+from moekit.megatron.hook_detection import (
+    cached_check,
+    depends_on,
+    hidden_method,
+    is_original_package,
+    patch_on,
+    takes_part_in_a_call,
+)
 from moekit.router import router as core
 from moekit.router.batch import Routing, widened
 from moekit.router.recompute import is_recompute
@@ -32,8 +39,10 @@ def settings_of(router: Any) -> list:
     return [getattr(router, name) for name in _SETTINGS]
 
 
+@cached_check
 def find_patch(router: Any) -> str | None:
     """The name of something that stock's routing would use, that outside code has changed, and that moekit's skips."""
+    depends_on(router, "router_replay", "built_settings", *_SETTINGS)
     replay = router.router_replay
     if replay is not None and not is_original_package(type(replay).__module__):
         return "router.router_replay"

@@ -1,0 +1,230 @@
+"""Detecting outside code in a part of the layer: a hook, a wrapper or a patch.
+
+The fast paths call neither stock's methods nor its linears, and would skip such code. So each call asks first, through
+a `cached_check`. Every query here notes what it has read, and the check runs again only when some of that has changed.
+A patch may be older than moekit's import, so it is recognised by the package that its code comes from.
+"""
+
+import dis
+import operator
+import sys
+import warnings
+import weakref
+from collections.abc import Callable, Collection
+from contextvars import ContextVar
+from functools import cache, partial, partialmethod, wraps
+from types import FunctionType, MappingProxyType
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+Result = TypeVar("Result")
+
+# The packages whose code moekit's fast paths stand for.
+ORIGINAL_PACKAGES = ["megatron.core", "transformer_engine", "torch", "moekit"]
+# Their hooks only fetch parameters or keep track of modules, whatever the call's arguments and results are.
+_ENGINES = ("megatron.core.distributed", "megatron_fsdp", "torch.utils.module_tracker", "moekit.")
+
+# torch has no public way to list hooks.
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_GLOBAL_HOOK_TABLES = tuple(f"_global{name}" for name in _HOOK_TABLES)
+
+_known_patches: dict[tuple, tuple[dict, str | None]] = {}  # each with a copy of the namespace that was searched
+said: set[str] = set()
+
+
+class _Snapshot:
+    """A check's result, with a reader for everything that the check looked at and the value that it found there."""
+
+    def __init__(self, owner: object) -> None:
+        readers: list[Callable[[], object]] = []
+        self.readers = readers
+        self.values: list[object] = []
+        self.result: Any = None
+        # Some readers hold the owner's `__dict__`, which holds this. Break that cycle, or its tensors would linger.
+        self.owner = weakref.ref(owner, lambda _: readers.clear())
+
+    def __reduce__(self) -> tuple:
+        """A copy of the owner gets None in its place."""
+        return type(None), ()
+
+    def add(self, read: Callable[..., object], source: object, *args: object) -> None:
+        reader = partial(read, weakref.proxy(source) if source is self.owner() else source, *args)
+        self.readers.append(reader)
+        self.values.append(_copied(reader()))
+
+
+_open_snapshot: ContextVar[_Snapshot | None] = ContextVar("open_snapshot", default=None)
+
+
+def cached_check(check: Callable[[Any], Result]) -> Callable[[Any], Result]:
+    """Decorates a function of one object, or a method without arguments, that asks this module's queries.
+
+    Anything else that it reads must be declared with `depends_on`. A check may call other checks. Under
+    `torch.compile` it is traced like any other code, with the answers about classes taken as constants.
+    """
+    key = f"{check.__module__}.{check.__qualname__}"
+
+    @wraps(check)
+    def cached(owner: Any) -> Result:
+        if torch.compiler.is_compiling() or _open_snapshot.get() is not None:
+            return check(owner)
+        last = owner.__dict__.get(key)
+        # The readers are all built-in functions, so this comparison runs no Python.
+        if last is not None and last.owner() is owner and list(map(operator.call, last.readers)) == last.values:
+            return last.result
+        snapshot = _Snapshot(owner)
+        token = _open_snapshot.set(snapshot)
+        try:
+            snapshot.result = check(owner)
+        finally:
+            _open_snapshot.reset(token)
+        owner.__dict__[key] = snapshot
+        return snapshot.result
+
+    return cached
+
+
+def depends_on(source: object, *attributes: str) -> None:
+    """The running check reads the class of `source`, its child modules, and these other attributes (no tensors)."""
+    for name in ("__class__", *attributes):
+        _note(getattr, source, name, None)
+    if isinstance(source, nn.Module):
+        _note(getattr, source, "_modules")
+
+
+def _note(read: Callable[..., object], source: object, *args: object) -> None:
+    if not torch.compiler.is_compiling() and (snapshot := _open_snapshot.get()) is not None:
+        snapshot.add(read, source, *args)
+
+
+def _copied(value: object) -> object:
+    """Hook tables and namespaces change in place."""
+    if isinstance(value, dict | MappingProxyType):
+        return dict(value)
+    if type(value) is tuple:
+        return tuple(map(_copied, value))
+    return list(value) if isinstance(value, list) else value
+
+
+_hook_tables_in = operator.itemgetter(*_HOOK_TABLES)
+
+
+def has_hook(module: nn.Module) -> bool:
+    """Whether outside code sees the module's calls. A `forward` that is set on the instance counts too."""
+    own = module.__dict__
+    _note(_hook_tables_in, own)
+    _note(operator.contains, own, "forward")
+    if "forward" in own or own["_backward_hooks"] or own["_backward_pre_hooks"]:
+        return True
+    return _any_from_outside(own["_forward_pre_hooks"], own["_forward_hooks"])
+
+
+@torch.compiler.assume_constant_result
+def has_global_hook() -> bool:
+    read = operator.attrgetter(*_GLOBAL_HOOK_TABLES)
+    _note(read, torch_module)
+    return _any_from_outside(*read(torch_module))
+
+
+def _any_from_outside(*tables: dict[int, Callable]) -> bool:
+    for hooks in tables:
+        for hook in hooks.values():
+            if not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(_ENGINES):
+                return True
+    return False
+
+
+def hidden_method(owner: object, methods: Collection[str]) -> str | None:
+    """The first of `methods` that is set on the instance."""
+    own = owner.__dict__
+    if not torch.compiler.is_compiling():
+        _note(operator.and_, own.keys(), tuple(methods))
+    for name in methods:
+        if name in own:
+            return name
+    return None
+
+
+def has_own_method(module: nn.Module) -> bool:
+    """Whether an attribute of the instance hides any method of its class that takes part in a call."""
+    return hidden_method(module, _methods_of(type(module))) is not None
+
+
+@torch.compiler.assume_constant_result
+def _methods_of(kind: type) -> tuple[str, ...]:
+    return _list_methods(kind)  # the compiler would trace through a cached function
+
+
+@cache
+def _list_methods(kind: type) -> tuple[str, ...]:
+    """Without those that every module has."""
+    attributes = (pair for owner in kind.__mro__ if owner not in nn.Module.__mro__ for pair in vars(owner).items())
+    return tuple(name for name, value in attributes if isinstance(value, FunctionType) and takes_part_in_a_call(name))
+
+
+@torch.compiler.assume_constant_result
+def patch_on(owner: Any, names: Collection[str] | None = None) -> str | None:
+    """The name of a function that outside code has put on a class or a Python module. `names` must be hashable."""
+    _note(vars, owner)
+    if isinstance(owner, type):
+        _note(getattr, owner, "__bases__")
+    attributes = vars(owner)
+    known = _known_patches.get((owner, names))
+    if known is None or known[0] != attributes:
+        watched = (name for name in attributes if (takes_part_in_a_call(name) if names is None else name in names))
+        name = next((name for name in watched if not _is_original(attributes[name])), None)
+        known = dict(attributes), name and f"{owner.__name__.rpartition('.')[2]}.{name}"
+        _known_patches[owner, names] = known
+    return known[1]
+
+
+def takes_part_in_a_call(method: str) -> bool:
+    """False for the methods that build or save a module. moekit runs those as stock does, patched or not."""
+    if method.startswith("__"):
+        return method == "__call__"
+    return method not in ("reset_parameters", "set_layer_number") and "state" not in method
+
+
+def _is_original(value: Any) -> bool:
+    value = getattr(value, "__func__", value) if isinstance(value, classmethod | staticmethod) else value
+    if isinstance(value, FunctionType):  # `functools.wraps` copies `__module__`, but not the globals
+        packages = [value.__globals__.get("__name__", ""), *_imports_of(value)]
+        inner = getattr(value, "__wrapped__", None)
+        if packages[0] == "torch.utils._contextlib" and _is_routing(inner):
+            return False  # a decorator such as `no_grad`, which stock's routing never has
+        return all(map(is_original_package, packages)) and _is_original(inner)
+    if isinstance(value, partial | partialmethod):
+        return False
+    if isinstance(value, type):
+        return is_original_package(value.__module__)
+    return not callable(value) or is_original_package(type(value).__module__)
+
+
+def _imports_of(function: FunctionType) -> list[str]:
+    """slime edits Megatron's source. Its edits show as imports of its own code inside the routing's functions."""
+    if not _is_routing(function):
+        return []
+    steps = dis.get_instructions(function)
+    return [step.argval for step in steps if step.opname == "IMPORT_NAME" and "." in step.argval]
+
+
+def _is_routing(function: object) -> bool:
+    return getattr(function, "__globals__", {}).get("__name__", "").endswith((".moe.router", ".moe.moe_utils"))
+
+
+@torch.compiler.assume_constant_result
+def is_original_package(name: str) -> bool:
+    top = name.partition(".")[0]
+    in_library = top in sys.stdlib_module_names and top != "unittest"  # as a decorator or a helper, but not as a mock
+    return in_library or any(f"{name}.".startswith(f"{package}.") for package in ORIGINAL_PACKAGES)
+
+
+@torch.compiler.assume_constant_result
+def say_once(message: str) -> None:
+    """Python's own "once" would warn again whenever anybody changes the warning filters."""
+    if message not in said:
+        said.add(message)
+        warnings.warn(message, stacklevel=2)
