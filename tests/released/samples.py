@@ -15,6 +15,7 @@ import transformers
 from torch.distributed.device_mesh import init_device_mesh
 
 import moekit
+from tests.environment import ROOT
 from tests.integration.commands import MOEKIT, succeed
 from tests.ranks import close_all, device, run_on
 from tests.released import surface
@@ -118,7 +119,9 @@ def record():
     folder = Path(__file__).resolve().with_name(moekit.__version__)
     if not folder.exists():
         folder.mkdir()
-        (folder / "surface.json").write_text(surface.as_json(surface.describe()))
+        pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+        promised = surface.documented(surface.describe(), "\n".join(page.read_text() for page in pages))
+        (folder / "surface.json").write_text(surface.as_json(promised))
         _archive(_write_samples, folder / "samples")
     _archive(_write_run, folder / run_archive())
 

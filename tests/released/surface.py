@@ -3,20 +3,20 @@
     "moekit.MoEBlock": ["config", "pre_norm=False", "*", "dropout=0.0", "**options"]
     "$ moekit train --steps": ["takes a value", "default 300"]
 
-Annotations, help texts and the modules that names live in are left out: no program depends on them.
+Annotations, help texts and the modules that names live in are left out: no program depends on them. Nor is
+anything promised that the docs do not show.
 """
 
 import dataclasses
 import importlib
 import inspect
 import json
+import re
 import typing
 
-import torch
 import typer.main
 
 MODULES = ("moekit", "moekit.checkpoint", "moekit.hf", "moekit.megatron", "moekit.megatron.ready", "moekit.sharding")
-_PROTOCOLS = ("__bool__", "__call__", "__getitem__", "__iter__", "__len__")
 
 
 def describe():
@@ -27,10 +27,32 @@ def describe():
         for name in module.__all__:
             add_object(surface, f"{module.__name__}.{name}", getattr(module, name))
     add_command(surface, "$ moekit", typer.main.get_command(importlib.import_module("moekit.cli").app))
-    for name in torch._C._dispatch_get_all_op_names():
-        if name.startswith("moekit::"):
-            add_op(surface, getattr(torch.ops.moekit, name.removeprefix("moekit::")).default._schema)
     return surface
+
+
+def documented(surface, manual):
+    """Without the methods, attributes, constructors and optional keywords that the code in `manual` does not show."""
+    code = " ".join(re.findall(r"```.*?```|`[^`]*`", manual, re.DOTALL))
+    shown = set(re.findall(r"\w+", code.replace("-", "_").replace("__", " ")))  # a keyword may be shown as its flag
+
+    def is_shown(name):
+        return name.startswith("$") or name.rpartition(".")[2] in shown
+
+    def parameters(words):
+        start = next((index for index, word in enumerate(words) if word.startswith("*")), len(words))
+        keywords = [word for word in words[start:] if "=" not in word or is_shown(word.partition("=")[0])]
+        return words[:start] + keywords
+
+    def facts(name, words):
+        return (
+            words if name.startswith("$") else [word for word in words if word.startswith("extends ") or is_shown(word)]
+        )
+
+    return {
+        "signatures": {name: parameters(words) for name, words in surface["signatures"].items() if is_shown(name)},
+        "facts": {name: facts(name, words) for name, words in surface["facts"].items() if is_shown(name)},
+        "exact": {name: words for name, words in surface["exact"].items() if is_shown(name)},
+    }
 
 
 def as_json(surface):
@@ -51,7 +73,7 @@ def add_object(surface, name, value):
 
 def _add_class(surface, name, cls):
     own = [base for base in cls.__mro__ if base.__module__.partition(".")[0] == name.partition(".")[0]]
-    members = {member for base in own for member in vars(base) if not member.startswith("_") or member in _PROTOCOLS}
+    members = {member for base in own for member in vars(base) if not member.startswith("_")}
     members |= {field.name for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
     bases = [f"extends {base.__name__}" for base in cls.__mro__[:-1] if base not in own]
     surface["facts"][name] = [*sorted(members), *bases]
@@ -108,18 +130,6 @@ def _choices(hint):
     if typing.get_origin(hint) is typing.Literal:
         return typing.get_args(hint)
     return [choice for part in typing.get_args(hint) for choice in _choices(part)]
-
-
-def add_op(surface, schema):
-    """An exported program stores an op's arguments by name."""
-    words = []
-    for argument in schema.arguments:
-        if argument.kwarg_only and "*" not in words:
-            words.append("*")
-        default = f"={argument.default_value!r}" if argument.has_default_value() else ""
-        words.append(f"{'mutable ' * argument.is_write}{argument.type} {argument.name}{default}")
-    surface["signatures"][schema.name] = words
-    surface["exact"][schema.name] = [str(result.type) for result in schema.returns]
 
 
 def breaks(released, current):

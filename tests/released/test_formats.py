@@ -34,16 +34,6 @@ def expected(samples):
     return json.loads((samples / "expected.json").read_text())
 
 
-@pytest.mark.parametrize(
-    ("kind", "name"), [(moekit.MoEConfig, "moekit.config.MoEConfig"), (moekit.Routing, "moekit.router.router.Routing")]
-)
-def test_values_are_saved_under_the_names_that_safe_globals_has_to_find(tmp_path, kind, name):
-    torch.save(kind, tmp_path / "saved.pt")
-    assert torch.serialization.get_unsafe_globals_in_checkpoint(tmp_path / "saved.pt") == [name]
-    with torch.serialization.safe_globals([kind]):
-        assert torch.load(tmp_path / "saved.pt") is kind
-
-
 @needs("megatron-core", "matplotlib")
 def test_a_run_resumes_to_the_same_steps(tmp_path):
     from tests.integration.forked import run_moekit

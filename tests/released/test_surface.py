@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 
 import pytest
-import torch
 import typer
 
 from tests.released import surface
@@ -114,12 +113,14 @@ def test_a_command_keeps_its_flags_defaults_and_choices():
     ]
 
 
-def test_an_op_keeps_its_arguments_and_results():
-    def add(found, text):
-        surface.add_op(found, torch._C.parse_schema(f"a::b{text}"))
+def test_only_what_the_docs_show_is_recorded():
+    class Thing:
+        def __init__(self, size, *, dry_run=False, hidden=0): ...
+        def grow(self): ...
+        def helper(self): ...
 
-    old = "(Tensor x, int k) -> Tensor"
-    assert not _breaks(add, old, "(Tensor x, int k, bool fast=False) -> Tensor")
-    assert "has lost int k" in _breaks(add, old, "(Tensor x, float k) -> Tensor")
-    assert "has lost Tensor x" in _breaks(add, old, "(Tensor(a!) x, int k) -> Tensor")
-    assert "was ['Tensor']" in _breaks(add, old, "(Tensor x, int k) -> (Tensor, Tensor)")
+    found = {"signatures": {}, "facts": {}, "exact": {}}
+    surface.add_object(found, "tests.Thing", Thing)
+    recorded = surface.documented(found, "`Thing(size).grow()` has a hidden helper, and takes `--dry-run`.")
+    assert recorded["signatures"] == {"tests.Thing": ["size", "*", "dry_run=False"], "tests.Thing.grow": []}
+    assert recorded["facts"] == {"tests.Thing": ["grow"]}
