@@ -5,6 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 
+def calling_module() -> str:
+    """The name of the module that has called the function which calls this."""
+    frame: Any = inspect.currentframe()
+    return frame.f_back.f_back.f_globals.get("__name__", "")
+
+
 def callers(method: str, kind: type) -> Iterator[Any]:
     """The instances of `kind` whose `method` has led to this call, innermost first."""
     frame = inspect.currentframe()

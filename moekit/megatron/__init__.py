@@ -1,7 +1,9 @@
 """moekit inside Megatron-Core: call `install`, put `swap_moe` around a layer spec, or take a spec from here."""
 
+from typing import Any
+
 from moekit.megatron.conversion.provider import moefy_provider
-from moekit.megatron.host import cpu_host, torch_fallbacks
+from moekit.megatron.fallbacks import torch_fallbacks
 from moekit.megatron.installation import install
 from moekit.megatron.layer import MoELayer
 from moekit.megatron.lora import add_lora, merge_lora
@@ -27,3 +29,12 @@ __all__ = [
     "torch_fallbacks",
     "watch",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`cpu_host` loads on first use, so that a job on GPUs imports none of it."""
+    if name != "cpu_host":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from moekit.cpu_host.device import cpu_host
+
+    return cpu_host

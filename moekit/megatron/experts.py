@@ -24,7 +24,7 @@ from moekit.kernels.operands import ExpertWeights
 from moekit.megatron import compat
 from moekit.megatron.grouped_parameter import as_plain
 from moekit.megatron.offloading import with_offloading
-from moekit.megatron.temporary import having
+from moekit.megatron.patching import override_attrs
 from moekit.megatron.touches import has_global_hook, has_hook, has_own_method, patch_on, say_once
 from moekit.moe import experts
 from moekit.token_dispatcher.loans import Loans
@@ -64,7 +64,7 @@ class MegatronExperts(experts.Experts):
         self._draws_as_stock = stock_weights and config.perform_initialization
         ep = groups.ep
         tp = groups.expt_tp
-        with having(config, perform_initialization=config.perform_initialization and not stock_weights):
+        with override_attrs(config, perform_initialization=config.perform_initialization and not stock_weights):
             super().__init__(
                 config, ep_rank=ep.rank(), ep_size=ep.size(), tp_rank=tp.rank(), tp_size=tp.size(), **options
             )
@@ -153,7 +153,7 @@ class MegatronExperts(experts.Experts):
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: tuple = (), metadata: dict | None = None) -> Any:
         without_lora = {name: module for name, module in self._modules.items() if name != "lora"}
-        with having(self, _modules=without_lora):
+        with override_attrs(self, _modules=without_lora):
             state = super().sharded_state_dict(prefix, sharded_offsets, metadata)  # type: ignore[misc]
         lora: Any = self._modules.get("lora")
         if lora is not None:
@@ -171,7 +171,7 @@ class MegatronExperts(experts.Experts):
             "gradient_accumulation_fusion": self._linears_fuse,
         }
         # Stock warns that `SequentialMLP` is deprecated, which is about its way to compute.
-        with having(config, **fields), having(stock, _warn_sequential_mlp_deprecated=_no_output):
+        with override_attrs(config, **fields), override_attrs(stock, _warn_sequential_mlp_deprecated=_no_output):
             count = self.placement.experts_per_rank
             self.stock_class.__init__(self, count, config, self._linears, pg_collection=self.groups)
         first_owner = self._owners()[0]

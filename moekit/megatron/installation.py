@@ -12,8 +12,8 @@ from typing import Any, Self
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_layer as stock
 
+from moekit.megatron.fallbacks import torch_fallbacks
 from moekit.megatron.graphs.excused import excuse_configs
-from moekit.megatron.host import torch_fallbacks
 from moekit.megatron.layer import MoELayer, OnStockDispatcher
 from moekit.megatron.monitor import watch
 from moekit.megatron.specs import swap_keywords, swap_options
@@ -74,7 +74,7 @@ class Installation:
                 stacklevel=3,
             )
 
-    def _new_layer(self, cls: type, *args: Any, **kwargs: Any) -> MoELayer:
+    def new_layer(self, cls: type, *args: Any, **kwargs: Any) -> MoELayer:
         """Python goes on to call the `__init__` of what this returns."""
         options = self._options
         if cls is not stock.MoELayer:
@@ -95,7 +95,7 @@ def _new(cls: type, *args: Any, **kwargs: Any) -> Any:
     is_copy = not (args or kwargs)
     if is_copy or not _installations:
         return object.__new__(cls)
-    return _installations[-1]._new_layer(cls, *args, **kwargs)
+    return _installations[-1].new_layer(cls, *args, **kwargs)
 
 
 def _keeping_dispatcher(options: MoESubmodules, reason: str) -> MoESubmodules:

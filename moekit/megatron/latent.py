@@ -16,7 +16,7 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
 from moekit.megatron import compat
-from moekit.megatron.temporary import having
+from moekit.megatron.patching import override_attrs
 from moekit.moe.latent import Projection, Projections, build_norm
 
 
@@ -116,7 +116,7 @@ def for_stocks_constructor(config: TransformerConfig, groups: ProcessGroupCollec
     if te.HAVE_TE or not config.moe_latent_size:
         return nullcontext()
     linear, norm = _in_torch(groups)
-    return having(stock, HAVE_TE=True, TELinear=linear, TENorm=norm)
+    return override_attrs(stock, HAVE_TE=True, TELinear=linear, TENorm=norm)
 
 
 def projections_of(layer: Any) -> Projections | None:

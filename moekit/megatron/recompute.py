@@ -11,7 +11,7 @@ import torch
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor
 
-from moekit.megatron.wrapping import wrap_for_good
+from moekit.megatron.patching import wrap_for_good
 
 
 def keep_gradients_under_recompute() -> None:

@@ -17,7 +17,7 @@ from moekit.megatron import compat, router_parts, stock_routing
 from moekit.megatron.balancer import Balancer
 from moekit.megatron.checkpoints.old_defaults import UNSAID
 from moekit.megatron.hook_detection import say_once
-from moekit.megatron.temporary import having
+from moekit.megatron.patching import override_attrs
 from moekit.router import quantile, router
 from moekit.router.padding import ServePadding
 from moekit.router.parts import RouterParts
@@ -59,7 +59,7 @@ class Router(router.Router, TopKRouter):
         self._draws_as_stock = stock_weights and config.perform_initialization
         self.is_mtp_layer = is_mtp_layer
         self.hash_moe_layer_threshold = hash_moe_layer_threshold
-        with having(config, perform_initialization=config.perform_initialization and not stock_weights):
+        with override_attrs(config, perform_initialization=config.perform_initialization and not stock_weights):
             super().__init__(config, **options)
         self._balancer = Balancer(config, options.get("sequence_group"), options.get("batch_group"))
         self.compose(
@@ -77,10 +77,12 @@ class Router(router.Router, TopKRouter):
 
     def _create_parameters(self, config: Config, has_bias: bool, device: torch.device | str | None) -> None:
         """Stock's constructor runs, with any patch that it has. Its counts then make way for moekit's, in integers."""
-        without_gpu = nullcontext() if torch.cuda.is_available() else having(torch.cuda, current_device=lambda: "cpu")
+        without_gpu = (
+            nullcontext() if torch.cuda.is_available() else override_attrs(torch.cuda, current_device=lambda: "cpu")
+        )
         with (
-            having(config, add_bias_linear=has_bias, perform_initialization=self._draws_as_stock),
-            having(self, reset_parameters=partial(TopKRouter.reset_parameters, self)),
+            override_attrs(config, add_bias_linear=has_bias, perform_initialization=self._draws_as_stock),
+            override_attrs(self, reset_parameters=partial(TopKRouter.reset_parameters, self)),
             without_gpu,
             nullcontext() if device is None or self._draws_as_stock else torch.device(device),
         ):

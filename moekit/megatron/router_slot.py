@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from moekit.megatron import compat
 from moekit.megatron.hook_detection import has_global_hook, has_hook, patch_on, say_once
+from moekit.megatron.patching import override_attrs
 from moekit.megatron.router import Router
 from moekit.megatron.stock_routing import as_routing, count_routes
-from moekit.megatron.temporary import having
 from moekit.router import router as core
 from moekit.router.batch import Routing
 from moekit.router.padding import SkipPadding
@@ -53,7 +53,7 @@ class RouterSlot:
 
         say_once("moekit's router gives [tokens, experts] maps, which is slower, because it has a hook or a wrapper.")
         calls = own.calls_with_maps
-        with nullcontext() if padding is None else having(own, router_parts=own.parts_serving_padding()):
+        with nullcontext() if padding is None else override_attrs(own, router_parts=own.parts_serving_padding()):
             probs, routing_map = module(x, padding, **arguments)
         if own.calls_with_maps == calls:  # a wrapper has used its `gating` and `routing`
             count_routes(own, probs, routing_map, padding)

@@ -14,7 +14,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 
 from moekit.megatron.compat import LAYERS_SEE_PACKED_SEQUENCES, open_slot
 from moekit.megatron.experts import GroupedMLP, MegatronExperts, SequentialMLP
-from moekit.megatron.host import mend_torch_adam
+from moekit.megatron.fallbacks import mend_torch_adam
 from moekit.megatron.layer import MoELayer
 from moekit.megatron.submodules import MoESubmodules, check_router, experts_like
 

@@ -23,15 +23,10 @@ EXAMPLE = {str(ROOT / "examples/pretrain_gpt.py")!r}
 if sys.argv[1] == "gpu":  # moekit sees a GPU, and the parts of a rehearsal that only stand in for one are added here
     torch.cuda.device_count = lambda: 1
     import megatron.training
-    from unittest import mock
-    from moekit.megatron import host, rehearsal
+    from moekit.cpu_host.rehearsal import loop_on_cpu
 
-    changes = rehearsal._Changes(print, ())
-    with mock.patch.object(host, "torch_fallbacks", host.nullcontext):
-        patches = (rehearsal._arguments(changes), rehearsal._config(changes), rehearsal._gpu())
-        stand_ins = [host.cpu_host(), host.applied(*patches)]
-        for each in stand_ins:
-            each.__enter__()
+    stand_in = loop_on_cpu(print)
+    stand_in.__enter__()
 runpy.run_path(EXAMPLE)  # its imports
 import megatron.core.tokenizers.text
 gc.freeze()

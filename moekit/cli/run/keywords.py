@@ -5,7 +5,7 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from moekit.cli.run.gpu_packages import hide_without_gpu
+from moekit.cpu_host.gpu_packages import hide_without_gpu
 from moekit.io.messages import RunError, quietly
 
 

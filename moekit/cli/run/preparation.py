@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from moekit.cli.run.first_import import BeforeImport
-from moekit.cli.run.gpu_packages import PACKAGES, has_gpu, hide_without_gpu
+from moekit.cpu_host.gpu_packages import PACKAGES, has_gpu, hide_without_gpu
 
 
 @contextmanager
@@ -21,10 +21,10 @@ def prepared(options: dict[str, Any] | None, may_differ: list[str]) -> Iterator[
 
     def prepare() -> None:
         hidden = hide_without_gpu()
+        from moekit.cli.run.launch import easy_launch
+        from moekit.cpu_host.rehearsal import rehearsal
         from moekit.megatron import install, torch_fallbacks
         from moekit.megatron.checkpoints.loading import guard_checkpoints
-        from moekit.megatron.launch import easy_launch
-        from moekit.megatron.rehearsal import rehearsal
 
         until_exit.enter_context(easy_launch())
         until_exit.enter_context(torch_fallbacks())
@@ -32,7 +32,7 @@ def prepared(options: dict[str, Any] | None, may_differ: list[str]) -> Iterator[
         guard_checkpoints()
 
         def guard_loop() -> None:
-            from moekit.megatron.checkpoints.job import guarded_job
+            from moekit.cli.run.checkpoints import guarded_job
 
             until_exit.enter_context(guarded_job(claims, may_differ, _say))
 

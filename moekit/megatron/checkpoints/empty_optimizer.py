@@ -10,9 +10,9 @@ from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject
 from megatron.core.optimizer import ChainedOptimizer
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
-from moekit.megatron.host import mend_torch_adam
-from moekit.megatron.temporary import having
-from moekit.megatron.wrapping import wrap_for_good
+from moekit.megatron.compat import SYNCHRONIZE_STEPS
+from moekit.megatron.fallbacks import mend_torch_adam
+from moekit.megatron.patching import override_attrs, wrap_for_good
 
 
 def let_empty_optimizers_save() -> None:
@@ -20,7 +20,7 @@ def let_empty_optimizers_save() -> None:
     wrap_for_good(DistributedOptimizer, "state_dict", _no_state)
     wrap_for_good(DistributedOptimizer, "load_state_dict", _no_state)
     wrap_for_good(DistributedOptimizer, "sharded_state_dict", _placeholder)
-    wrap_for_good(ChainedOptimizer, "_synchronize_steps", _without_empty_links)
+    wrap_for_good(ChainedOptimizer, SYNCHRONIZE_STEPS, _without_empty_links)
 
 
 def _no_state(method: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -36,5 +36,5 @@ def _placeholder(method: Callable[..., Any], optimizer: Any, *args: Any, **kwarg
 
 def _without_empty_links(method: Callable[..., Any], chain: Any) -> Any:
     links = [each for each in chain.chained_optimizers if not getattr(each, "is_stub_optimizer", False)]
-    with having(chain, chained_optimizers=links):
+    with override_attrs(chain, chained_optimizers=links):
         return method(chain)

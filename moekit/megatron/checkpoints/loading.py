@@ -13,8 +13,9 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from megatron.core.dist_checkpointing.validation import parse_strict_flag
 
 from moekit.megatron.checkpoints import old_defaults
-from moekit.megatron.checkpoints.rehearsed import checkpoint_around, refuse_on_gpu
-from moekit.megatron.wrapping import arguments_of, wrap_for_good
+from moekit.megatron.checkpoints.marks import checkpoint_around, refuse_on_gpu
+from moekit.megatron.compat import LOAD_BASE_CHECKPOINT
+from moekit.megatron.patching import arguments_of, wrap_for_good
 
 ADAPTERS = "experts.lora."
 _ASKS_FOR_A_PART = ("log_all", "return_all", "ignore_all")
@@ -24,7 +25,7 @@ def guard_checkpoints() -> None:
     wrap_for_good(serialization, "load", _load)
     wrap_for_good(serialization, "save", _save)
     if loop := sys.modules.get("megatron.training.checkpointing"):  # which reads the other formats
-        wrap_for_good(loop, "_load_base_checkpoint", _read_in_loop)
+        wrap_for_good(loop, LOAD_BASE_CHECKPOINT, _read_in_loop)
 
 
 def sharded_tensors(state: Any) -> list[Any]:

@@ -1,14 +1,18 @@
 """A small file in a folder, which says what Megatron's own files there cannot."""
 
 import json
+import re
 import uuid
 from pathlib import Path
 from typing import NamedTuple
+
+import torch
 
 from moekit.io.messages import as_value_error
 from moekit.io.text_files import read_json_object
 
 _VERSION = 1
+CHECKPOINT_NAME = re.compile(r"iter_\d+|release")
 
 
 class Mark(NamedTuple):
@@ -34,5 +38,23 @@ class Mark(NamedTuple):
         draft.replace(self.path(folder))
 
 
+REHEARSAL = Mark("moekit-rehearsal")  # on what a run on the CPU has saved
+
+
 def is_in_object_store(path: object) -> bool:
     return "://" in str(path)
+
+
+def checkpoint_around(path: str | Path) -> Path | None:
+    """The iteration's folder, from the name of that folder or of a rank's file in it."""
+    nearest = [Path(path), *Path(path).parents][:3]
+    return next((each for each in nearest if CHECKPOINT_NAME.fullmatch(each.name)), None)
+
+
+def refuse_on_gpu(checkpoint: str | Path) -> None:
+    path = Path(checkpoint)
+    if torch.cuda.device_count() and REHEARSAL.is_on(path):
+        raise ValueError(
+            f"A rehearsal on the CPU saved {path}, and a GPU job neither loads that nor saves beside it. "
+            f"Use another folder, or delete what the rehearsal saved. If you do want it, delete {REHEARSAL.path(path)}."
+        )

@@ -12,6 +12,7 @@ from typing import Any
 from megatron.core.transformer.moe.router import TopKRouter
 
 from moekit.megatron.checkpoints.marks import Mark, is_in_object_store
+from moekit.torch_internals import STATE_DICT_VERSION
 
 STOCK_SCORE = Mark("moekit-stock-group-score")
 _STOCK_SCORE_VERSION = 2
@@ -39,13 +40,14 @@ def note_changed_defaults(router: Any, router_bias: bool | None, group_score: st
         unsaid.add("router_bias")
     if group_score is None and rules_differ:
         unsaid.add("group_score")
-        TopKRouter._version = _STOCK_SCORE_VERSION  # so that stock's state dicts in this process say so too
+        # So that stock's state dicts in this process say so too.
+        setattr(TopKRouter, STATE_DICT_VERSION, _STOCK_SCORE_VERSION)
     if unsaid:
         router.unsaid_keywords = frozenset(unsaid)
         router._mark_parameters()
         router.register_load_state_dict_pre_hook(_check_state_dict)
     if group_score not in (None, "topk_sum"):
-        router._version = 1
+        setattr(router, STATE_DICT_VERSION, 1)
 
 
 def _check_state_dict(router: Any, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:

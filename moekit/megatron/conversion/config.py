@@ -14,8 +14,8 @@ from megatron.core.transformer import TransformerConfig
 
 from moekit.config import check_config, check_values
 from moekit.conversion.recipe import Recipe, refuse_options
+from moekit.megatron.patching import override_attrs
 from moekit.megatron.specs import swap_keywords
-from moekit.megatron.temporary import having
 
 _DEFAULTS = {
     field.name: field.default
@@ -50,7 +50,7 @@ def split_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, An
 def looking_dense(*configs: TransformerConfig) -> Iterator[None]:
     with ExitStack() as stack:
         for config in configs:
-            stack.enter_context(having(config, **_DENSE))
+            stack.enter_context(override_attrs(config, **_DENSE))
         yield
 
 

@@ -24,9 +24,9 @@ from moekit.conversion.seeding import MLPWeights, expert_from, router_rows
 from moekit.megatron.compat import open_slot, set_pre_mlp_norm
 from moekit.megatron.experts import MegatronExperts
 from moekit.megatron.layer import MoELayer
+from moekit.megatron.patching import override_attrs
 from moekit.megatron.router import with_gate
 from moekit.megatron.specs import swap_moe
-from moekit.megatron.temporary import having
 from moekit.router.gates import router_class
 
 
@@ -78,7 +78,10 @@ def build_moe(
     options = dataclasses.replace(options, router=with_gate(router_class(recipe.gate)))
 
     is_mtp = getattr(layer, "is_mtp_layer", False)
-    with torch.random.fork_rng(devices=[]), having(config, perform_initialization=True):  # no dense weight has them
+    with (
+        torch.random.fork_rng(devices=[]),
+        override_attrs(config, perform_initialization=True),
+    ):  # no dense weight has them
         torch.default_generator.manual_seed(hash((seed, layer.layer_number, is_mtp)) % 2**31)
         moe = MoELayer(config, options, layer.layer_number, block.pg_collection, is_mtp)
     if config.bias_activation_fusion and config.activation_func is F.gelu and isinstance(moe.experts, MegatronExperts):
@@ -90,7 +93,7 @@ class _SharedExpertWithoutBias(SharedExpertMLP):
     """Megatron's refuses a model with biases, and its fused GELU needs one."""
 
     def __init__(self, config: TransformerConfig, **options: Any) -> None:
-        with having(config, add_bias_linear=False, bias_activation_fusion=False):  # it keeps a copy
+        with override_attrs(config, add_bias_linear=False, bias_activation_fusion=False):  # it keeps a copy
             super().__init__(config, **options)
 
 

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels.permutation import count_slots
 from moekit.megatron.graphs.protocol import captures_whole_layer
+from moekit.megatron.patching import wrap_for_good
 from moekit.megatron.router import Router
-from moekit.megatron.wrapping import wrap_for_good
 from moekit.router.batch import Routing
 from moekit.router.recompute import is_recompute
 from moekit.token_dispatcher.base import Arrival, Dispatcher, LocalExperts, Received, Wrapper

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from moekit.megatron.compat import loss_reporter
-from moekit.megatron.wrapping import arguments_of, wrap_for_good
+from moekit.megatron.patching import arguments_of, wrap_for_good
 
 _DEFAULT_LOG_INTERVAL = 100  # Megatron's own
 

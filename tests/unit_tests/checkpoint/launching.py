@@ -18,8 +18,8 @@ from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.module import MegatronModule
 
 import moekit.megatron
-from moekit.megatron.host import applied
-from moekit.megatron.stand_ins import NormedLinear, stand_ins
+from moekit.cpu_host.stand_ins import NormedLinear, stand_ins
+from moekit.megatron.patching import applied
 from tests.megatron_setup import start
 from tests.unit_tests.checkpoint.megatron_runs import exit_on_any, parse_flags, set_up_job
 

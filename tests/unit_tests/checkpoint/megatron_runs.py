@@ -24,9 +24,9 @@ from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
+from moekit.cpu_host.stand_ins import stand_ins
 from moekit.megatron import swap_moe
-from moekit.megatron.host import applied
-from moekit.megatron.stand_ins import stand_ins
+from moekit.megatron.patching import applied
 from tests.megatron_setup import SEQUENCE, VOCAB, Training, _with_own_outputs, start
 from tests.ranks import device
 from tests.tensors import tensor

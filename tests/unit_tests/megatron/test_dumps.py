@@ -8,9 +8,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from moekit.megatron import rehearsal
+from moekit.cpu_host.rehearsal import loop_on_cpu
 from moekit.megatron.compat import IS_NEW
-from moekit.megatron.host import applied
 from tests.megatron_setup import SEQUENCE, VOCAB, build_gpt, make_config, slow_paths, start
 from tests.ranks import device, run_on
 from tests.tensors import assert_near, randn
@@ -39,7 +38,7 @@ def _dumps():
     found = []
     for gpt in both_models():
         activations, gradients = activation_logging.ActivationLogger(""), dgrad_logging.DataGradLogger("")
-        with applied(rehearsal._dumps()):
+        with loop_on_cpu(print):
             activations.register_activation_hooks([gpt])
             gradients.register_hooks([gpt])
         step(gpt)

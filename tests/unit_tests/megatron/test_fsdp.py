@@ -13,7 +13,7 @@ from megatron.core.distributed.fsdp.src.megatron_fsdp import megatron_fsdp
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from torch.distributed import DeviceMesh
 
-from moekit.megatron.host import _TorchWithOneDevice
+from moekit.cpu_host.device import TorchWithOneDevice
 from tests.environment import needs
 from tests.megatron_setup import SEQUENCE, VOCAB, build_gpt, make_config, start
 from tests.ranks import device, run_on
@@ -33,7 +33,7 @@ def on_cpu():
     if not HAVE_TE:  # 0.16.1 asks whether a module is one of these
         patches.enter_context(patch.object(mcore_fsdp_adapter, "TELinear", type(None), create=True))
     if device().type == "cpu":
-        patches.enter_context(patch.object(megatron_fsdp, "torch", _TorchWithOneDevice()))
+        patches.enter_context(patch.object(megatron_fsdp, "torch", TorchWithOneDevice()))
         patches.enter_context(
             patch.object(DeviceMesh, "from_group", lambda *a, **k: from_group(*a, **k | {"device_type": "cpu"}))
         )

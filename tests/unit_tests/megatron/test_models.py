@@ -13,9 +13,9 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer.moe import moe_layer
 
 import moekit
+from moekit.cpu_host.rehearsal import rehearsal
 from moekit.megatron import Router, install, merge_lora, swap_moe
 from moekit.megatron.compat import IS_NEW
-from moekit.megatron.rehearsal import rehearsal
 from tests.crossings import exhaustive
 from tests.loans import watching_loans
 from tests.megatron_setup import (

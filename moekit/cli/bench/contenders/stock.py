@@ -27,7 +27,7 @@ class _Stock(Layer):
         super().__init__(problem)
         core = require("megatron.core", "megatron-core")
         specs = require("megatron.core.models.gpt.moe_module_specs", "megatron-core")
-        self._patches = require("moekit.megatron.host", "megatron-core")
+        self._patches = require("moekit.megatron", "megatron-core")
         with self._host():
             if not core.parallel_state.model_parallel_is_initialized():
                 core.parallel_state.initialize_model_parallel(

@@ -15,13 +15,16 @@ import torch
 from megatron.core.dist_checkpointing import serialization
 from megatron.core.transformer import TransformerConfig
 
+from moekit.cpu_host.checkpoints import Claims
+from moekit.cpu_host.device import cpu_as_cuda
+from moekit.cpu_host.settings import fit_to_cpu
+from moekit.cpu_host.stand_ins import stand_ins
 from moekit.distributed.agreement import on_first_rank
+from moekit.io.callers import calling_module
 from moekit.io.routing_log import RoutingLog
-from moekit.megatron.checkpoints.rehearsed import Claims
-from moekit.megatron.cpu_settings import fit_to_cpu
-from moekit.megatron.host import Patches, applied, cpu_host
-from moekit.megatron.stand_ins import stand_ins
-from moekit.megatron.wrapping import wrapped
+from moekit.megatron.compat import GROUPED_LINEAR_TYPES
+from moekit.megatron.fallbacks import torch_fallbacks
+from moekit.megatron.patching import Patches, applied, wrapped
 
 # The loop tests for a GPU here. All other code, moekit's included, must go on seeing that there is none.
 _NEEDS_A_GPU = "megatron.training.initialize"
@@ -30,15 +33,18 @@ _NEEDS_A_GPU = "megatron.training.initialize"
 @contextmanager
 def rehearsal(say: Callable[[str], None], hidden: Sequence[str] = ()) -> Iterator[Claims]:
     """`say` is given a line about what was changed, which names the `hidden` packages too."""
-    changes = _Changes(say, hidden)
     claims = Claims()
-    # The arguments come first, so that `megatron.training` is imported with torch as it really is.
-    with (
-        applied(_arguments(changes), _config(changes)),
-        cpu_host(),
-        applied(_gpu(), _log(), _dumps(), _saves(claims), stand_ins()),
-    ):
+    with torch_fallbacks(), loop_on_cpu(say, hidden), applied(_log(), _saves(claims), stand_ins()):
         yield claims
+
+
+@contextmanager
+def loop_on_cpu(say: Callable[[str], None], hidden: Sequence[str] = ()) -> Iterator[None]:
+    """The part of a rehearsal that stands in for the GPU."""
+    changes = _Changes(say, hidden)
+    # The arguments come first, so that `megatron.training` is imported with torch as it really is.
+    with applied(_arguments(changes), _config(changes)), cpu_as_cuda(), applied(_gpu(), _dumps()):
+        yield
 
 
 class _Changes:
@@ -90,7 +96,7 @@ def _config(changes: _Changes) -> Patches:
 
 def _gpu() -> Patches:
     def for_the_loop(real: Callable[[], object], answer: object) -> Callable[[], object]:
-        return lambda: answer if sys._getframe(1).f_globals.get("__name__") == _NEEDS_A_GPU else real()
+        return lambda: answer if calling_module() == _NEEDS_A_GPU else real()
 
     # From compute capability 10, Megatron asks nothing of CUDA_DEVICE_MAX_CONNECTIONS.
     properties = SimpleNamespace(name="CPU", major=10, minor=0, total_memory=0)
@@ -105,12 +111,12 @@ def _dumps() -> Patches:
     """Without Transformer Engine, some of the classes whose activations and gradients are to be saved are None."""
     for name in ("activation_logging", "dgrad_logging"):
         if module := sys.modules.get(f"megatron.training.{name}"):
-            for table in ("LINEAR_TYPES", "_GROUPED_LINEAR_TYPES"):
+            for table in ("LINEAR_TYPES", GROUPED_LINEAR_TYPES):
                 yield module, table, tuple(each for each in getattr(module, table, ()) if isinstance(each, type))
 
 
 def _saves(claims: Claims) -> Patches:
-    """In any loop. checkpoints/job.py has the other formats of Megatron's own."""
+    """In any loop. cli/run/checkpoints.py has the other formats of Megatron's own."""
 
     def save(real: Callable[..., Any], sharded_state_dict: Any, checkpoint_dir: str, *args: Any, **kwargs: Any) -> Any:
         on_first_rank(lambda: claims.claim_checkpoint(checkpoint_dir))

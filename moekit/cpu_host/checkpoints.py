@@ -1,20 +1,21 @@
-"""Keeping what a rehearsal writes apart from what a GPU job does.
+"""A rehearsal's checkpoints: it keeps what it writes apart from a GPU job's files, and can load that job's checkpoint.
 
 A rehearsal marks each of its output folders, and each checkpoint before it writes any of it. A checkpoint has its own
 mark because it may be moved, and because a job that knows nothing of moekit may later save beside it.
 """
 
-import re
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import nn
 
-from moekit.megatron.checkpoints.marks import Mark, is_in_object_store
+from moekit.checkpoint.names import name_of
+from moekit.megatron.checkpoints.marks import CHECKPOINT_NAME, REHEARSAL, is_in_object_store, refuse_on_gpu
 
-REHEARSAL = Mark("moekit-rehearsal")
-_CHECKPOINT_NAME = re.compile(r"iter_\d+|release")
 _OF_A_CHECKPOINT = ("mp_rank_*", "*.distcp", ".metadata", "metadata.json", "common.pt")
 _OF_A_JOB = ("latest_*", "progress.txt", "moekit-routing*.jsonl", "events.out.tfevents.*")
+_ORDER_PARAMETERS = ("transformer_impl", "moe_grouped_gemm")
 
 
 class Claims:
@@ -33,7 +34,7 @@ class Claims:
 
     def claim_checkpoint(self, folder: str | Path) -> None:
         path = _local(folder)
-        if _CHECKPOINT_NAME.fullmatch(path.name):
+        if CHECKPOINT_NAME.fullmatch(path.name):
             self._check_checkpoints(path.parent)
         if (file := _first(path, _OF_A_CHECKPOINT)) and not REHEARSAL.is_on(path):
             raise _foreign(path, file)
@@ -50,12 +51,6 @@ class Claims:
             self._own.add(checkpoint.absolute())
 
 
-def checkpoint_around(path: str | Path) -> Path | None:
-    """The iteration's folder, from the name of that folder or of a rank's file in it."""
-    nearest = [Path(path), *Path(path).parents][:3]
-    return next((each for each in nearest if _CHECKPOINT_NAME.fullmatch(each.name)), None)
-
-
 def take_over_output(folder: str) -> None:
     """For a GPU job. A rehearsal that has left no checkpoint there loses its claim."""
     path = Path(folder)
@@ -63,15 +58,6 @@ def take_over_output(folder: str) -> None:
         refuse_on_gpu(checkpoint)
     if REHEARSAL.is_on(path):
         REHEARSAL.path(path).unlink(missing_ok=True)
-
-
-def refuse_on_gpu(checkpoint: str | Path) -> None:
-    path = Path(checkpoint)
-    if torch.cuda.device_count() and REHEARSAL.is_on(path):
-        raise ValueError(
-            f"A rehearsal on the CPU saved {path}, and a GPU job neither loads that nor saves beside it. "
-            f"Use another folder, or delete what the rehearsal saved. If you do want it, delete {REHEARSAL.path(path)}."
-        )
 
 
 def _checkpoints(root: Path, is_recursive: bool = False) -> list[Path]:
@@ -94,4 +80,35 @@ def _foreign(folder: Path, found: Path) -> ValueError:
         f"There is no GPU, so this is a rehearsal, and it does not write to {folder}, where another job has saved "
         f"{found.relative_to(folder)}. If this node should have a GPU, see why torch finds none. "
         "To rehearse, name a new folder for the output. It may still load from the old one."
+    )
+
+
+def rename_to_local_keys(stored: dict[str, Any], model: nn.Module) -> None:
+    """Give a state dict of the `torch` format the model's own names, in place."""
+    spellings = {name_of(key): key for key in model.state_dict()}
+    for key in list(stored):
+        stored[spellings.get(name_of(key), key)] = stored.pop(key)
+
+
+def replace_gpu_generators(state: dict[str, Any]) -> None:
+    """The CPU's generator stands for the GPU's, and cannot take its state."""
+
+    def for_cpu(saved: torch.Tensor) -> torch.Tensor:
+        if saved.shape == torch.get_rng_state().shape:
+            return saved
+        return torch.Generator().manual_seed(hash(tuple(saved.tolist())) % 2**63).get_state()
+
+    by_rank = state.get("rng_state")
+    for own in by_rank if isinstance(by_rank, list) else ():
+        own["cuda_rng_state"] = for_cpu(own["cuda_rng_state"])
+        own["rng_tracker_states"] = {name: for_cpu(each) for name, each in own["rng_tracker_states"].items()}
+
+
+def would_scramble_optimizer(saved: Any, args: Any) -> bool:
+    """Whether the checkpoint's optimizer state goes by an order of parameters that this model does not have."""
+    settings = vars(saved)
+    in_buckets = settings.get("use_distributed_optimizer") and not settings.get("dist_ckpt_optim_fully_reshardable")
+    goes_by_order = in_buckets or settings.get("ckpt_format") == "torch"
+    return bool(goes_by_order) and any(
+        name in settings and settings[name] != vars(args)[name] for name in _ORDER_PARAMETERS
     )

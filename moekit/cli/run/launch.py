@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from megatron.core.datasets import utils as dataset_utils
 
-from moekit.megatron.host import Patches, applied
+from moekit.megatron.patching import Patches, applied
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 
-from moekit.megatron.host import Patches
+from moekit.megatron.patching import Patches
 
 
 class NormedLinear(ColumnParallelLinear):
@@ -38,7 +38,9 @@ class NormedLinear(ColumnParallelLinear):
         self.layer_norm_weight = norm_parameter(1)
         self.layer_norm_bias = None if config.normalization == "RMSNorm" else norm_parameter(0)
         for name in ("weight", "bias"):  # they come last in Transformer Engine, and optimizer state is saved by order
-            self._parameters[name] = self._parameters.pop(name)
+            parameter = getattr(self, name)
+            delattr(self, name)
+            self.register_parameter(name, parameter)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         weight = self.layer_norm_weight

@@ -8,15 +8,19 @@ from typing import Any
 from megatron.core.utils import unwrap_model
 from megatron.training import checkpointing, global_vars
 
+from moekit.cli.run.same_model import SameModel
+from moekit.cpu_host.checkpoints import (
+    Claims,
+    rename_to_local_keys,
+    replace_gpu_generators,
+    take_over_output,
+    would_scramble_optimizer,
+)
 from moekit.distributed.agreement import on_first_rank
-from moekit.megatron.checkpoints import from_gpus
 from moekit.megatron.checkpoints.loading import guard_checkpoints
-from moekit.megatron.checkpoints.rehearsed import Claims, checkpoint_around, take_over_output
-from moekit.megatron.checkpoints.same_model import SameModel
-from moekit.megatron.compat import IS_NEW
-from moekit.megatron.host import Patches, applied
-from moekit.megatron.temporary import having
-from moekit.megatron.wrapping import arguments_of, wrapped
+from moekit.megatron.checkpoints.marks import checkpoint_around
+from moekit.megatron.compat import GLOBAL_ARGS, GLOBAL_RUN_CONFIG, IS_NEW, LOAD_BASE_CHECKPOINT
+from moekit.megatron.patching import Patches, applied, arguments_of, override_attrs, wrapped
 
 _NON_PERSISTENT = "non_persistent_global_ckpt_dir"
 _OUTPUTS = ("save", _NON_PERSISTENT, "dataloader_save", "tensorboard_dir")
@@ -34,7 +38,7 @@ def guarded_job(claims: Claims | None, may_differ: Collection[str], say: Callabl
 def _settings() -> dict[str, Any]:
     """The run's config, where Megatron has one, outranks its arguments."""
     settings = vars(global_vars.get_args())
-    if config := getattr(global_vars, "_GLOBAL_RUN_CONFIG", None):
+    if config := getattr(global_vars, GLOBAL_RUN_CONFIG, None):
         return settings | vars(config.checkpoint) | {"tensorboard_dir": config.logger.tensorboard_dir}
     return settings
 
@@ -48,7 +52,7 @@ def _outputs(claims: Claims | None) -> Patches:
                 take_over_output(settings[name])
 
     def start(real: Callable[..., Any], args: Any, *more: Any, **options: Any) -> Any:
-        check(_settings() if global_vars._GLOBAL_ARGS else vars(args))
+        check(_settings() if getattr(global_vars, GLOBAL_ARGS) else vars(args))
         return real(args, *more, **options)
 
     def save(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -84,9 +88,9 @@ class _Loads:
                 if IS_NEW:
                     kwargs["load_optim"] = False
                 else:
-                    undo.enter_context(having(global_vars.get_args(), no_load_optim=True))
+                    undo.enter_context(override_attrs(global_vars.get_args(), no_load_optim=True))
             read = partial(self._read, call, undo)
-            undo.enter_context(applied(wrapped(checkpointing, "_load_base_checkpoint", read)))
+            undo.enter_context(applied(wrapped(checkpointing, LOAD_BASE_CHECKPOINT, read)))
             return real(*args, **kwargs)
 
     def _would_scramble_optimizer(self) -> bool:
@@ -94,8 +98,8 @@ class _Loads:
         if settings["finetune"] or not checkpointing.checkpoint_exists(settings["load"]):
             return False
         args = global_vars.get_args()
-        state, *_ = checkpointing._load_base_checkpoint(settings["load"], args, rank0=True)
-        return bool(state.get("args")) and from_gpus.would_scramble_optimizer(state["args"], args)
+        state, *_ = getattr(checkpointing, LOAD_BASE_CHECKPOINT)(settings["load"], args, rank0=True)
+        return bool(state.get("args")) and would_scramble_optimizer(state["args"], args)
 
     def _read(self, call: dict[str, Any], undo: ExitStack, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """`call` has the arguments of `load_checkpoint`, which reads twice: first only what all ranks share."""
@@ -111,9 +115,9 @@ class _Loads:
             self._same_model.check_distributed(kwargs["sharded_state_dict"], path, call.get("checkpoint_group"))
         for index, part in enumerate(parts if kind.name == "LEGACY" else ()):
             if self._is_rehearsal:
-                from_gpus.respell(state.get("model" if len(parts) == 1 else f"model{index}", {}), part)
+                rename_to_local_keys(state.get("model" if len(parts) == 1 else f"model{index}", {}), part)
             if is_strict:
                 undo.enter_context(part.register_load_state_dict_post_hook(partial(self._same_model.on_load, path)))
         if self._is_rehearsal:
-            from_gpus.replace_gpu_generators(state)
+            replace_gpu_generators(state)
         return result

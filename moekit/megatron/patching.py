@@ -1,16 +1,19 @@
-"""Wrapping a function of Megatron's, also for the modules that have imported it by name."""
+"""Replacing attributes and functions of Megatron's, for the length of a block or for good."""
 
 import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
+Patches = Iterator[tuple[object, str, object]]  # (owner, name, replacement)
 Around = Callable[..., Any]  # called with the real function, and then with that one's arguments
 
 
-def wrapped(owner: object, name: str, around: Around) -> Iterator[tuple[object, str, object]]:
-    """Each place that holds the function, with the wrapper to put there. None if it has this wrapper already."""
+def wrapped(owner: object, name: str, around: Around) -> Patches:
+    """Patches that wrap a function, also in the modules that have imported it by name. None if it is already."""
     real = getattr(owner, name)
 
     def has_it(function: object) -> bool:
@@ -40,3 +43,26 @@ def wrap_for_good(owner: object, name: str, around: Around) -> None:
 def arguments_of(function: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
     """Those that a call passes, by name."""
     return inspect.signature(function).bind(*args, **kwargs).arguments
+
+
+@contextmanager
+def override_attrs(owner: object, **attributes: Any) -> Iterator[None]:
+    """They go into the instance's own dictionary, where they also hide its class's methods."""
+    own = vars(owner)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            own.pop(name, None)
+        own.update(before)
+
+
+@contextmanager
+def applied(*groups: Patches) -> Iterator[None]:
+    with ExitStack() as undo:
+        for group in groups:
+            for owner, name, replacement in group:
+                undo.enter_context(mock.patch.object(owner, name, replacement, create=True))
+        yield

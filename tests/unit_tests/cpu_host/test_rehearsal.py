@@ -8,10 +8,10 @@ import torch
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
+from moekit.cpu_host.rehearsal import rehearsal
+from moekit.cpu_host.settings import REFUSED, REPLACED, fit_to_cpu
 from moekit.megatron import MoELayer, install
 from moekit.megatron.compat import IS_NEW
-from moekit.megatron.cpu_settings import REFUSED, REPLACED, fit_to_cpu
-from moekit.megatron.rehearsal import rehearsal
 from tests.megatron_setup import make_config, start
 from tests.ranks import run_on_cpu
 from tests.tensors import assert_near, gradients

@@ -1,32 +1,26 @@
-"""Run Megatron without a GPU, or without Transformer Engine and Apex.
+"""`cpu_host`: patches under which Megatron takes the CPU for a GPU.
 
-Both context managers are opt-in, undo themselves, and leave Megatron's MoE maths alone, so that stock remains
-something to compare against.
+They undo themselves, and leave Megatron's MoE maths alone, so that stock remains something to compare against.
 """
 
-import copy
 import functools
 import inspect
-import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
-from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.models.common.embeddings import rotary_pos_embedding
-from megatron.core.optimizer import distrib_optimizer
 from megatron.core.tensor_parallel import random as megatron_random
-from megatron.core.transformer import multi_token_prediction
-from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
-from moekit.megatron.compat import UNDEFINED_NAMES
-
-Patches = Iterator[tuple[object, str, object]]  # (owner, name, replacement)
+from moekit.io.callers import calling_module
+from moekit.megatron.compat import LAZY_CUDA_CALL
+from moekit.megatron.fallbacks import torch_fallbacks
+from moekit.megatron.patching import Patches, applied
+from moekit.torch_internals import forget_compiler_rules
 
 
 @contextmanager
@@ -35,6 +29,12 @@ def cpu_host() -> Iterator[None]:
 
     It includes `torch_fallbacks`, and turns `torch.compile` off. It affects the whole process.
     """
+    with torch_fallbacks(), cpu_as_cuda():
+        yield
+
+
+@contextmanager
+def cpu_as_cuda() -> Iterator[None]:
     # torch makes tables of its own functions on first use, and they must hold the real ones.
     torch.compile(_nothing, backend="eager")
     with torch.device("cpu"):
@@ -42,46 +42,9 @@ def cpu_host() -> Iterator[None]:
     with (
         _fresh_compiler_rules_afterwards(),
         torch.compiler.set_stance("force_eager"),
-        torch_fallbacks(),
         applied(_device(), _streams(), _random_numbers(), _tensors(), _groups(), _collectives()),
     ):
         yield
-
-
-class _Shared:
-    """Patches that are applied once, and last until the last of their users ends, in whatever order those do."""
-
-    def __init__(self, *groups: Callable[[], Patches]) -> None:
-        self._groups = groups
-        self._undo = ExitStack()
-        self._users = 0
-
-    def __enter__(self) -> None:
-        if not self._users:
-            self._undo.enter_context(applied(*(group() for group in self._groups)))
-        self._users += 1
-
-    def __exit__(self, *error: object) -> None:
-        self._users -= 1
-        if not self._users:
-            self._undo.close()
-
-
-@contextmanager
-def torch_fallbacks() -> Iterator[None]:
-    """Mend what Megatron falls back on, on any device, when Transformer Engine and Apex are missing.
-
-    Without this, torch's norms refuse sequence parallelism, and multi-token prediction does not build.
-    It includes `mend_torch_adam`, for a model that is all stock's. Blocks may overlap.
-    """
-    with _MODULE_FALLBACKS, _ADAM:
-        yield
-
-
-@functools.cache
-def mend_torch_adam() -> None:
-    """For the whole process. Without it, a resumed distributed optimizer that falls back on torch's Adam diverges."""
-    _ADAM.__enter__()
 
 
 @contextmanager
@@ -92,23 +55,14 @@ def _fresh_compiler_rules_afterwards() -> Iterator[None]:
         yield
     finally:
         if not had_group:
-            torch._dynamo.trace_rules.clear_lru_cache()
-
-
-@contextmanager
-def applied(*groups: Patches) -> Iterator[None]:
-    with ExitStack() as undo:
-        for group in groups:
-            for owner, name, replacement in group:
-                undo.enter_context(mock.patch.object(owner, name, replacement, create=True))
-        yield
+            forget_compiler_rules()
 
 
 def _nothing(*args: object, **kwargs: object) -> None:
     pass
 
 
-class _TorchWithOneDevice:
+class TorchWithOneDevice:
     """`torch`, for a module that calls `torch.device("cuda", index)`. That class itself cannot be patched."""
 
     def __getattr__(self, name: str) -> Any:
@@ -116,7 +70,7 @@ class _TorchWithOneDevice:
 
 
 def _device() -> Patches:
-    yield rotary_pos_embedding, "torch", _TorchWithOneDevice()
+    yield rotary_pos_embedding, "torch", TorchWithOneDevice()
     yield torch.cuda, "current_device", lambda: "cpu"
     # A function each: the compiler's table refuses one that stands for two of torch's.
     yield torch.cuda, "set_device", lambda device: None
@@ -167,7 +121,7 @@ def _random_numbers() -> Patches:
     for module in (torch.cuda, torch.cuda.random):
         yield module, "get_rng_state", lambda device=None: generator.get_state()
         yield module, "set_rng_state", lambda new_state, device=None: generator.set_state(new_state)
-    yield megatron_random, "_lazy_call", lambda callback: callback()
+    yield megatron_random, LAZY_CUDA_CALL, lambda callback: callback()
 
 
 def _is_cuda(device: object) -> bool:
@@ -189,8 +143,7 @@ def _tensors() -> Patches:
     def type_name(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         """Megatron's optimizers tell dtypes apart by names such as "torch.cuda.FloatTensor"."""
         result = real_type(tensor, *args, **kwargs)
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        asked_by_optimizer = isinstance(result, str) and caller.startswith("megatron.core.optimizer")
+        asked_by_optimizer = isinstance(result, str) and calling_module().startswith("megatron.core.optimizer")
         return result.replace("torch.", "torch.cuda.") if asked_by_optimizer else result
 
     real_init_data = ShardedTensor.init_data
@@ -247,81 +200,3 @@ def _collectives() -> Patches:
 
     yield dist, "all_to_all_single", all_to_all_single
     yield dist, "all_gather", all_gather
-
-
-def _norm() -> Patches:
-    real_new = WrappedTorchNorm.__new__
-
-    def new(cls: type, config: Any, *args: Any, **kwargs: Any) -> torch.nn.Module:
-        """A norm works on any slice of the sequence, provided that its gradients are summed over the slices."""
-        unsplit = copy.copy(config)
-        unsplit.sequence_parallel = False
-        norm = real_new(cls, unsplit, *args, **kwargs)
-        for parameter in norm.parameters():
-            parameter.sequence_parallel = config.sequence_parallel  # finalize_model_grads sums these
-        return norm
-
-    yield WrappedTorchNorm, "__new__", new
-
-
-def _undefined_names() -> Patches:
-    for module, name in UNDEFINED_NAMES:
-        yield module, name, None
-
-
-def _mtp() -> Patches:
-    """0.21's multi-token prediction asks whether a module is of two classes that only Transformer Engine brings."""
-    if not HAVE_TE and hasattr(multi_token_prediction, "is_inference_column_parallel_linear"):
-        yield multi_token_prediction, "is_inference_column_parallel_linear", lambda module: False
-
-
-def _adam() -> Patches:
-    """The distributed optimizer assumes a fused Adam's single step count. torch's has one per parameter."""
-    if distrib_optimizer.HAVE_APEX_OR_TE:
-        return
-    owner = distrib_optimizer.DistributedOptimizer
-    real_save = owner.state_dict
-    real_load = owner.load_state_dict
-    real_set = owner._set_main_param_and_optimizer_states
-    real_step = owner.step_with_ready_grads
-
-    def step_with_ready_grads(self: Any) -> Any:
-        self._steps_taken = getattr(self, "_steps_taken", 0) + 1
-        return real_step(self)
-
-    def state_dict(self: Any) -> Any:
-        """Loading starts by asking for the state, which torch's Adam lacks until its first step.
-
-        The experts' optimizer on a dense stage never has any, and yet rank 0's step count is saved for all ranks.
-        """
-        if not any(group["params"] for group in self.optimizer.param_groups):
-            with mock.patch.dict(self.optimizer.state, none={"step": torch.tensor(getattr(self, "_steps_taken", 0.0))}):
-                return real_save(self)
-        if not self.optimizer.state:
-            for group in self.optimizer.param_groups:
-                for parameter in group["params"]:
-                    moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-                    self.optimizer.state[parameter] = {"step": torch.tensor(0.0), **moments}
-        return real_save(self)
-
-    def load_state_dict(self: Any, state_dict: Any) -> None:
-        """Megatron gives all parameters one step tensor, which each of them would then advance."""
-        real_load(self, state_dict)
-        self._steps_taken = state_dict["optimizer"]["param_groups"][0]["step"]
-        for state in self.optimizer.state.values():
-            state["step"] = state["step"].clone()
-
-    @torch.no_grad()  # in fp32 the main parameter is a view of the real one
-    def set_states(self: Any, model_param: Any, tensors: dict[str, Any]) -> Any:
-        """Keep the step just loaded: among a parameter's tensors, Megatron has none or a placeholder."""
-        step = self._get_main_param_and_optimizer_states(model_param).get("step")
-        return real_set(self, model_param, tensors if step is None else tensors | {"step": step})
-
-    yield owner, "step_with_ready_grads", step_with_ready_grads
-    yield owner, "state_dict", state_dict
-    yield owner, "load_state_dict", load_state_dict
-    yield owner, "_set_main_param_and_optimizer_states", set_states
-
-
-_MODULE_FALLBACKS = _Shared(_norm, _mtp, _undefined_names)
-_ADAM = _Shared(_adam)

@@ -1,0 +1,131 @@
+"""Fixes for the code that Megatron falls back on, on any device, when Transformer Engine and Apex are missing."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from megatron.core.extensions.transformer_engine import HAVE_TE
+from megatron.core.optimizer import distrib_optimizer
+from megatron.core.transformer import multi_token_prediction
+from megatron.core.transformer.torch_norm import WrappedTorchNorm
+
+from moekit.megatron.compat import GET_OPTIMIZER_STATES, SET_OPTIMIZER_STATES, UNDEFINED_NAMES
+from moekit.megatron.patching import Patches, applied
+
+
+@contextmanager
+def torch_fallbacks() -> Iterator[None]:
+    """Fix what Megatron falls back on, on any device, when Transformer Engine and Apex are missing.
+
+    Without this, torch's norms refuse sequence parallelism, and multi-token prediction does not build.
+    It includes `mend_torch_adam`. Blocks may overlap.
+    """
+    with _MODULE_FALLBACKS, _ADAM:
+        yield
+
+
+@functools.cache
+def mend_torch_adam() -> None:
+    """For the whole process. Without it, a resumed distributed optimizer that falls back on torch's Adam diverges."""
+    _ADAM.__enter__()
+
+
+class _SharedPatches:
+    """Patches that are applied once, and last until the last of their users ends, in whatever order those do."""
+
+    def __init__(self, *groups: Callable[[], Patches]) -> None:
+        self._groups = groups
+        self._undo = ExitStack()
+        self._users = 0
+
+    def __enter__(self) -> None:
+        if not self._users:
+            self._undo.enter_context(applied(*(group() for group in self._groups)))
+        self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        self._users -= 1
+        if not self._users:
+            self._undo.close()
+
+
+def _norm() -> Patches:
+    real_new = WrappedTorchNorm.__new__
+
+    def new(cls: type, config: Any, *args: Any, **kwargs: Any) -> torch.nn.Module:
+        """A norm works on any slice of the sequence, provided that its gradients are summed over the slices."""
+        unsplit = copy.copy(config)
+        unsplit.sequence_parallel = False
+        norm = real_new(cls, unsplit, *args, **kwargs)
+        for parameter in norm.parameters():
+            parameter.sequence_parallel = config.sequence_parallel  # finalize_model_grads sums these
+        return norm
+
+    yield WrappedTorchNorm, "__new__", new
+
+
+def _undefined_names() -> Patches:
+    for module, name in UNDEFINED_NAMES:
+        yield module, name, None
+
+
+def _mtp() -> Patches:
+    """0.21's multi-token prediction asks whether a module is of two classes that only Transformer Engine brings."""
+    if not HAVE_TE and hasattr(multi_token_prediction, "is_inference_column_parallel_linear"):
+        yield multi_token_prediction, "is_inference_column_parallel_linear", lambda module: False
+
+
+def _adam() -> Patches:
+    """The distributed optimizer assumes a fused Adam's single step count. torch's has one per parameter."""
+    if distrib_optimizer.HAVE_APEX_OR_TE:
+        return
+    owner = distrib_optimizer.DistributedOptimizer
+    real_save = owner.state_dict
+    real_load = owner.load_state_dict
+    real_set = getattr(owner, SET_OPTIMIZER_STATES)
+    real_step = owner.step_with_ready_grads
+
+    def step_with_ready_grads(self: Any) -> Any:
+        self._steps_taken = getattr(self, "_steps_taken", 0) + 1
+        return real_step(self)
+
+    def state_dict(self: Any) -> Any:
+        """Loading starts by asking for the state, which torch's Adam lacks until its first step.
+
+        The experts' optimizer on a dense stage never has any, and yet rank 0's step count is saved for all ranks.
+        """
+        if not any(group["params"] for group in self.optimizer.param_groups):
+            with mock.patch.dict(self.optimizer.state, none={"step": torch.tensor(getattr(self, "_steps_taken", 0.0))}):
+                return real_save(self)
+        if not self.optimizer.state:
+            for group in self.optimizer.param_groups:
+                for parameter in group["params"]:
+                    moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+                    self.optimizer.state[parameter] = {"step": torch.tensor(0.0), **moments}
+        return real_save(self)
+
+    def load_state_dict(self: Any, state_dict: Any) -> None:
+        """Megatron gives all parameters one step tensor, which each of them would then advance."""
+        real_load(self, state_dict)
+        self._steps_taken = state_dict["optimizer"]["param_groups"][0]["step"]
+        for state in self.optimizer.state.values():
+            state["step"] = state["step"].clone()
+
+    @torch.no_grad()  # in fp32 the main parameter is a view of the real one
+    def set_states(self: Any, model_param: Any, tensors: dict[str, Any]) -> Any:
+        """Keep the step just loaded: among a parameter's tensors, Megatron has none or a placeholder."""
+        step = getattr(self, GET_OPTIMIZER_STATES)(model_param).get("step")
+        return real_set(self, model_param, tensors if step is None else tensors | {"step": step})
+
+    yield owner, "step_with_ready_grads", step_with_ready_grads
+    yield owner, "state_dict", state_dict
+    yield owner, "load_state_dict", load_state_dict
+    yield owner, SET_OPTIMIZER_STATES, set_states
+
+
+_MODULE_FALLBACKS = _SharedPatches(_norm, _mtp, _undefined_names)
+_ADAM = _SharedPatches(_adam)
