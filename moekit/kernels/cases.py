@@ -40,7 +40,7 @@ class ExpertsCase(NamedTuple):
         weight1, weight2, bias1, bias2 = call.experts
         into = None if needs is None else needs.into2 if needs.into1 is None else needs.into1
         hidden, width = shape_of_one(weight2)
-        tiling = choose_tiling(call)
+        tiling = choose_tiling(call, needs)
         parameter_dtype = (needs and needs.parameter_dtype) or dtype_of(weight1)
         return cls(
             call.x.dtype,

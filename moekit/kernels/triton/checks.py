@@ -39,7 +39,7 @@ from moekit.kernels.triton.weight_gradient import (
 
 # Several tiles with a ragged end, an idle expert, a single row and a ragged tile. The remaining slots are unused.
 _GROUP_SIZES = (330, 0, 1, 40)
-_PROGRAMS = 3  # so few that each program of a persistent GEMM goes on to another expert, as at full size
+_PROGRAMS = 3  # so few that each program of a Hopper GEMM goes on to another expert, as at full size
 
 
 class Pair(NamedTuple):

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from moekit.kernels.operands import Call, shape_of_one
 from moekit.kernels.triton.activations import activate, activate_gated, constants
-from moekit.kernels.triton.gemm import half, times_matrix, unit_columns, weight_loads
-from moekit.kernels.triton.plan import Plan, count_turns, find_tile, launch_over_tiles, tile_rows
+from moekit.kernels.triton.gemm import half, times_matrix, unit_columns
+from moekit.kernels.triton.plan import Plan, find_tile, launch_over_tiles, tile_rows
 from moekit.kernels.triton.portable import cdiv, launch, rounded, steps
 from moekit.kernels.triton.stack import Stack, load_bias, stack_of
-from moekit.kernels.triton.tiles import ALL_REGISTERS
+from moekit.kernels.triton.tiles import ALL_REGISTERS, HopperTile
 
 _SLOTS = 256  # per program of the last sum
 
@@ -28,18 +28,27 @@ def down_backward(
     """
     experts = call.experts
     tile = plan.tiling.down_backward
-    if more_g is not None:
-        tile = tile._replace(registers=ALL_REGISTERS)
     hidden, width = shape_of_one(experts.weight2)
     blocks = cdiv(width, tile.columns)
     dz = z.new_empty(z.shape if needs_g else 0)
     scaled = z.new_empty(z.shape[0], width)
     ds_parts = call.weights.new_empty(z.shape[0], blocks)
     weight2 = stack_of(experts.weight2 if needs_g else None, dy.dtype, transposed=True)
+    row_to_slot = plan.permutation.row_to_slot
+    k = call.weights.shape[1]
+    if isinstance(tile, HopperTile):
+        from moekit.kernels.triton.hopper import row_gemms
+
+        row_gemms.down_backward(call, z, dy, plan, tile, weight2, dz, ds_parts, scaled)
+        if experts.bias2 is not None:
+            bias2 = stack_of(experts.bias2, dy.dtype)
+            launch_over_tiles(_add_bias_share, plan, 1, dy, bias2, ds_parts, row_to_slot, hidden, blocks, K=k, ROWS=tile.rows)
+        return dz, _sum_by_slot(ds_parts, plan), scaled
+    if more_g is not None:
+        tile = tile._replace(registers=ALL_REGISTERS)
     launch_over_tiles(
         _down_backward,
         plan,
-        tile,
         blocks,
         dy,
         z,
@@ -50,12 +59,11 @@ def down_backward(
         dz,
         ds_parts,
         scaled,
-        plan.permutation.row_to_slot,
+        row_to_slot,
         hidden,
         width,
-        K=call.weights.shape[1],
+        K=k,
         EVEN=hidden % tile.inner == 0,
-        LOADS=weight_loads(tile, weight2),
         **constants(call.activation),
         **tile.options(dy.dtype),
     )
@@ -88,10 +96,9 @@ def down_backward_in_torch(
     return dz, ds.view(call.weights.shape).float(), (a * scale).to(z.dtype)
 
 
-@triton.jit(do_not_specialize=["num_tiles"])
+@triton.jit
 def _down_backward(
     table: tl.tensor,
-    num_tiles: tl.tensor,
     dy: tl.tensor,
     z: tl.tensor,
     weights: tl.tensor,
@@ -117,48 +124,45 @@ def _down_backward(
     COLUMNS: tl.constexpr,
     INNER: tl.constexpr,
     PRECISION: tl.constexpr,
-    LOADS: tl.constexpr,
-    PERSISTENT: tl.constexpr,
 ) -> None:
     blocks = tl.cdiv(width, COLUMNS)
-    for turn in steps(0, count_turns(num_tiles, PERSISTENT)):
-        expert, start, count, block = find_tile(table, turn, blocks)
-        if count > 0:
-            rows, real_rows = tile_rows(start, count, ROWS)
-            slots = tl.load(row_to_slot + rows).to(tl.int64)
-            tokens = dy + slots // K * hidden
-            if weight2.base is not None:
-                product = times_matrix(
-                    tokens, weight2, expert, block, width, hidden, 1, COLUMNS, INNER, EVEN, PRECISION, LOADS
-                )
+    expert, start, count, block = find_tile(table, blocks)
+    if count > 0:
+        rows, real_rows = tile_rows(start, count, ROWS)
+        slots = tl.load(row_to_slot + rows).to(tl.int64)
+        tokens = dy + slots // K * hidden
+        if weight2.base is not None:
+            product = times_matrix(
+                tokens, weight2, expert, block, width, hidden, 1, COLUMNS, INNER, EVEN, PRECISION
+            )
 
-            scale = tl.load(weights + slots)[:, None]
-            ds = tl.zeros([ROWS], tl.float32)
-            for part in tl.static_range(4):  # all of Z's tile would not fit in the registers beside the product
-                units = block * COLUMNS + part * (COLUMNS // 4) + tl.arange(0, COLUMNS // 4)[None, :]
-                real = real_rows[:, None] & (units < width)
-                gates, to_up = unit_columns(units, width, INTERLEAVE)
-                in_z = rows[:, None] * (HALVES * width) + gates
-                first = tl.load(z + in_z, real, other=0).to(tl.float32)
+        scale = tl.load(weights + slots)[:, None]
+        ds = tl.zeros([ROWS], tl.float32)
+        for part in tl.static_range(4):  # all of Z's tile would not fit in the registers beside the product
+            units = block * COLUMNS + part * (COLUMNS // 4) + tl.arange(0, COLUMNS // 4)[None, :]
+            real = real_rows[:, None] & (units < width)
+            gates, to_up = unit_columns(units, width, INTERLEAVE)
+            in_z = rows[:, None] * (HALVES * width) + gates
+            first = tl.load(z + in_z, real, other=0).to(tl.float32)
+            if HALVES == 2:
+                up = tl.load(z + in_z + to_up, real, other=0).to(tl.float32)
+                a, slope, by_up = activate_gated(first, up, ACTIVATION, CLAMP, OFFSET, TANH_CLAMP, TANH_CLAMP_UP)
+            else:
+                a, slope = activate(first, ACTIVATION, TANH_CLAMP)
+            tl.store(scaled_out + rows[:, None] * width + units, rounded(a * scale, z), real)
+            if weight2.base is not None:
+                g = half(half(product, part // 2), part % 2)
+                if more_g is not None:
+                    g += tl.load(more_g + rows[:, None] * width + units, real, other=0).to(tl.float32)
+                ds += tl.sum(g * a, 1)
+                tl.store(dz_out + in_z, rounded(g * scale * slope, z), real)
                 if HALVES == 2:
-                    up = tl.load(z + in_z + to_up, real, other=0).to(tl.float32)
-                    a, slope, by_up = activate_gated(first, up, ACTIVATION, CLAMP, OFFSET, TANH_CLAMP, TANH_CLAMP_UP)
-                else:
-                    a, slope = activate(first, ACTIVATION, TANH_CLAMP)
-                tl.store(scaled_out + rows[:, None] * width + units, rounded(a * scale, z), real)
-                if weight2.base is not None:
-                    g = half(half(product, part // 2), part % 2)
-                    if more_g is not None:
-                        g += tl.load(more_g + rows[:, None] * width + units, real, other=0).to(tl.float32)
-                    ds += tl.sum(g * a, 1)
-                    tl.store(dz_out + in_z, rounded(g * scale * slope, z), real)
-                    if HALVES == 2:
-                        tl.store(dz_out + in_z + to_up, rounded(g * scale * by_up, z), real)
+                    tl.store(dz_out + in_z + to_up, rounded(g * scale * by_up, z), real)
 
-            if weight2.base is not None:
-                if bias2.base is not None:
-                    ds += _times_bias(tokens, bias2, expert, block, blocks, hidden, INNER)
-                tl.store(ds_parts + rows * blocks + block, ds, real_rows)
+        if weight2.base is not None:
+            if bias2.base is not None:
+                ds += _times_bias(tokens, bias2, expert, block, blocks, hidden, INNER)
+            tl.store(ds_parts + rows * blocks + block, ds, real_rows)
 
 
 @triton.jit
@@ -178,6 +182,27 @@ def _times_bias(
         dy = tl.load(tokens[:, None] + columns[None, :], columns[None, :] < hidden, other=0).to(tl.float32)
         total += tl.sum(dy * load_bias(bias, expert, columns, columns < hidden)[None, :], 1)
     return total
+
+
+@triton.jit(do_not_specialize=["blocks"])
+def _add_bias_share(
+    table: tl.tensor,
+    dy: tl.tensor,
+    bias2: Stack,
+    ds_parts: tl.tensor,
+    row_to_slot: tl.tensor,
+    hidden: tl.tensor,
+    blocks: tl.tensor,
+    K: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Add `dY·b2` to each row's first part of ds. Hopper's GEMM never has dY in its registers, and leaves this out."""
+    expert, start, count, _ = find_tile(table, 1)
+    if count > 0:
+        rows, real_rows = tile_rows(start, count, ROWS)
+        tokens = dy + tl.load(row_to_slot + rows).to(tl.int64) // K * hidden
+        parts = ds_parts + rows * blocks
+        tl.store(parts, tl.load(parts) + _times_bias(tokens, bias2, expert, 0, 1, hidden, 32), real_rows)
 
 
 @triton.jit(do_not_specialize=["num_slots", "blocks"])

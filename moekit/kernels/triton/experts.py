@@ -34,7 +34,7 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
     ds_dtype = call.weights.dtype
     weight1, weight2, bias1, bias2 = call.experts
     dy = dy.contiguous()
-    call, plan = _prepare(call)
+    call, plan = _prepare(call, needs)
     row_to_slot, slot_to_row, _ = plan.permutation
     dx = dw1 = dw2 = db1 = db2 = None
     d_adapters = more_dx = None
@@ -83,10 +83,10 @@ def _sorted(tokens: Tensor, plan: Plan) -> Tensor:
     return tokens.index_select(0, plan.permutation.row_to_token())
 
 
-def _prepare(call: Call) -> tuple[Call, Plan]:
+def _prepare(call: Call, needs: Needs | None = None) -> tuple[Call, Plan]:
     """The kernels take the parameters with any strides, and everything else contiguous."""
     call = call._replace(x=call.x.contiguous(), weights=call.weights.float().contiguous())
-    return call, _plan_once(call.permutation, choose_tiling(call))
+    return call, _plan_once(call.permutation, choose_tiling(call, needs))
 
 
 def _plan_once(permutation: Permutation, tiling: Tiling) -> Plan:

@@ -4,15 +4,7 @@ import triton
 import triton.language as tl
 
 from moekit.kernels.triton.portable import dot, steps
-from moekit.kernels.triton.stack import Stack, expert_rows, expert_start
-from moekit.kernels.triton.tiles import Tile
-
-
-def weight_loads(tile: Tile, matrices: Stack, gated: bool = False) -> str:
-    """How `times_matrix` is to read `matrices`: through pointers, or with TMA along the dimension that is dense."""
-    if tile.persistent and matrices.column_stride == 1:
-        return "tma by rows"
-    return "tma by columns" if tile.persistent and matrices.row_stride == 1 and not gated else "pointers"
+from moekit.kernels.triton.stack import Stack, expert_rows
 
 
 @triton.jit
@@ -52,46 +44,22 @@ def times_matrix(
     INNER: tl.constexpr,
     EVEN: tl.constexpr,
     PRECISION: tl.constexpr,
-    LOADS: tl.constexpr,
     INTERLEAVE: tl.constexpr = None,
 ) -> tl.tensor:
     """A block of columns of `rows · matrices[expert]ᵀ` in fp32, for the contiguous rows that `row_starts` points at.
 
-    EVEN says that INNER divides `inner_size`, and lets the compiler drop that mask. TMA reads zeros past an edge.
-    INTERLEAVE needs loads through pointers.
+    EVEN says that INNER divides `inner_size`, and lets the compiler drop that mask.
     """
-    UNITS: tl.constexpr = COLUMNS // HALVES
     inner = tl.arange(0, INNER)
     left = row_starts[:, None] + inner[None, :]
-    if LOADS == "pointers":
-        columns, real_columns = block_columns(block, width, COLUMNS, HALVES, INTERLEAVE)
-        right = expert_rows(matrices, expert, columns)[None, :] + inner.to(tl.int64)[:, None] * matrices.column_stride
-    elif LOADS == "tma by rows":
-        descriptor = tl.make_tensor_descriptor(
-            expert_start(matrices, expert),
-            shape=[HALVES, width, inner_size],
-            strides=[width.to(tl.int64) * matrices.row_stride, matrices.row_stride, 1],
-            block_shape=[HALVES, UNITS, INNER],
-        )
-    else:
-        descriptor = tl.make_tensor_descriptor(
-            expert_start(matrices, expert),
-            shape=[inner_size, width],
-            strides=[matrices.column_stride, 1],
-            block_shape=[INNER, COLUMNS],
-        )
-
+    columns, real_columns = block_columns(block, width, COLUMNS, HALVES, INTERLEAVE)
+    right = expert_rows(matrices, expert, columns)[None, :] + inner.to(tl.int64)[:, None] * matrices.column_stride
     total = tl.zeros([row_starts.shape[0], COLUMNS], tl.float32)
     for done in steps(0, inner_size, INNER):
         real = (inner < inner_size - done) | EVEN
         rows = tl.load(left, real[None, :], other=0)
-        if LOADS == "pointers":
-            matrix = tl.load(right, real[:, None] & real_columns[None, :], other=0)
-            right += INNER * tl.cast(matrices.column_stride, tl.int64)
-        elif LOADS == "tma by rows":
-            matrix = descriptor.load([0, block * UNITS, done]).reshape(COLUMNS, INNER).trans()
-        else:
-            matrix = descriptor.load([done, block * COLUMNS])
+        matrix = tl.load(right, real[:, None] & real_columns[None, :], other=0)
+        right += INNER * tl.cast(matrices.column_stride, tl.int64)
         total = dot(rows, matrix, total, PRECISION)
         left += INNER
     return total

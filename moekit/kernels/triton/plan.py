@@ -2,12 +2,12 @@
 
 With group ends [3, 3, 4] and tiles of 2 rows, the table of (expert, start, end) is
 
-    [[0, 0, 2], [0, 2, 3], [2, 3, 4], [0, 0, 0], ...]
+    [[0, 0, 2], [0, 2, 3], [2, 3, 4], [3, 0, 0], ...]
 
-Its length is a bound that the host knows without asking the device. Programs skip an empty tile.
+Its length is a bound that the host knows without asking the device. Programs skip an empty tile. At least one
+ends the table, and each holds the number of real tiles in place of an expert.
 """
 
-from contextvars import copy_context
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from moekit.kernels.permutation import Permutation
 from moekit.kernels.triton.portable import cdiv, launch, steps
-from moekit.kernels.triton.tiles import ALL_REGISTERS, Tile, Tiling
+from moekit.kernels.triton.tiles import ALL_REGISTERS, Tiling, count_sms
 
 # Neighbouring programs take this many row tiles through the same columns, to share the weights in L2.
 _BAND = 8
@@ -29,7 +29,10 @@ class Plan(NamedTuple):
     tiling: Tiling
     table: Tensor  # [tiles, 3] int32
     busiest_first: Tensor  # [E] int32: the experts by their number of rows, and then by id
-    programs: int | None = None  # of a persistent GEMM. If unset, as many as the GPU holds at once
+    programs: int | None = None  # of a Hopper GEMM, if not one for each SM
+
+    def persistent_programs(self) -> int:
+        return self.programs or count_sms(self.table.device)
 
 
 def plan_tiles(permutation: Permutation, tiling: Tiling) -> Plan:
@@ -49,6 +52,7 @@ def plan_tiles_in_torch(permutation: Permutation, tiling: Tiling) -> Plan:
         for expert, rows in enumerate(permutation.group_rows())
         for start in range(rows.start, rows.stop, height)
     ]
+    table[:, 0] = len(tiles)
     table[: len(tiles)] = table.new_tensor(tiles).view(-1, 3)
     order = permutation.group_sizes().argsort(descending=True, stable=True)
     return Plan(permutation, tiling, table, order.int())
@@ -57,21 +61,12 @@ def plan_tiles_in_torch(permutation: Permutation, tiling: Tiling) -> Plan:
 def _empty_table(permutation: Permutation, tiling: Tiling) -> Tensor:
     rows = permutation.row_to_slot.numel()
     most = min(rows, rows // tiling.up.rows + permutation.group_ends.numel())
-    return permutation.group_ends.new_empty(cdiv(most, _BAND) * _BAND, 3)
+    return permutation.group_ends.new_empty(cdiv(most + 1, _BAND) * _BAND if rows else 0, 3)
 
 
-def launch_over_tiles(kernel: Any, plan: Plan, tile: Tile, column_blocks: int, *arguments: Any, **options: Any) -> None:
-    """Launch a GEMM, whose first two parameters are the table and its number of tiles in all blocks of columns."""
-    tiles = plan.table.shape[0] * column_blocks
-    if not tile.persistent:
-        launch(kernel, tiles, plan.table, tiles, *arguments, PERSISTENT=False, **options)
-        return
-    device = plan.table.device
-    programs = min(tiles, plan.programs or tile.programs_at_once(device))
-    context = copy_context()  # so that the user's own allocator stays
-    # A program writes its TMA descriptor to memory that Triton asks for.
-    context.run(triton.set_allocator, lambda size, *_: torch.empty(size, dtype=torch.uint8, device=device))
-    context.run(launch, kernel, programs, plan.table, tiles, *arguments, PERSISTENT=True, **options)
+def launch_over_tiles(kernel: Any, plan: Plan, column_blocks: int, *arguments: Any, **options: Any) -> None:
+    """Launch a program for each tile in each block of columns. The kernel's first parameter is the table."""
+    launch(kernel, plan.table.shape[0] * column_blocks, plan.table, *arguments, **options)
 
 
 @triton.jit
@@ -88,7 +83,7 @@ def _plan_tiles(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program per expert compares it with the others, and writes its tiles. The last one also clears the rest."""
+    """One program per expert compares it with the others, and writes its tiles. The last one also fills the rest."""
     expert = tl.program_id(0)
     last = tl.num_programs(0) - 1
     start, end = expert_span(group_ends, expert)
@@ -105,29 +100,34 @@ def _plan_tiles(
     tl.store(busiest_first + tl.sum(busier), expert)
 
     first_tile = tl.sum(earlier_tiles)
-    num_tiles = tl.where(expert == last, length - first_tile, ((end - start).to(tl.int64) + ROWS - 1) // ROWS)
+    own_tiles = ((end - start).to(tl.int64) + ROWS - 1) // ROWS
+    num_tiles = tl.where(expert == last, length - first_tile, own_tiles)
     for done in steps(0, num_tiles, BLOCK):
         tiles = done + lanes.to(tl.int64)
         rows = start + tiles * ROWS
         entries = table + 3 * (first_tile + tiles)
-        tl.store(entries, tl.where(rows < end, expert, 0), tiles < num_tiles)
+        tl.store(entries, tl.where(rows < end, expert, (first_tile + own_tiles).to(tl.int32)), tiles < num_tiles)
         tl.store(entries + 1, tl.where(rows < end, rows, 0).to(tl.int32), tiles < num_tiles)
         tl.store(entries + 2, tl.where(rows < end, tl.minimum(rows + ROWS, end), 0).to(tl.int32), tiles < num_tiles)
 
 
 @triton.jit
-def count_turns(num_tiles: tl.tensor, PERSISTENT: tl.constexpr) -> tl.tensor:
-    """How many tiles this program takes. The compiler drops a loop that has one turn."""
-    if PERSISTENT:
-        return tl.cdiv(num_tiles - tl.program_id(0), tl.num_programs(0))
-    else:
-        return 1
+def find_job(
+    group_ends: tl.tensor, busiest_first: tl.tensor, job: tl.tensor, num_parts: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """The expert, start and end of a weight gradient's `job`: the busiest expert's parts, and then the other experts."""
+    expert = tl.load(busiest_first + tl.maximum(job - num_parts + 1, 0))
+    start, end = expert_span(group_ends, expert)
+    size = tl.cdiv(end - start, num_parts)
+    part_start = tl.minimum(start + tl.minimum(job, num_parts) * size, end)
+    is_part = job < num_parts
+    return expert, tl.where(is_part, part_start, start), tl.where(is_part, tl.minimum(part_start + size, end), end)
 
 
 @triton.jit
-def find_tile(table: tl.tensor, turn: tl.tensor, column_blocks: tl.tensor) -> tuple[tl.tensor, ...]:
+def find_tile(table: tl.tensor, column_blocks: tl.tensor) -> tuple[tl.tensor, ...]:
     """This program's expert, first row, number of rows, and block of columns."""
-    tile = turn * tl.num_programs(0) + tl.program_id(0)
+    tile = tl.program_id(0)
     band = tile // (BAND * column_blocks)
     within = tile % (BAND * column_blocks)
     entry = table + 3 * (band * BAND + within % BAND).to(tl.int64)

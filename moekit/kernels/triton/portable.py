@@ -15,16 +15,20 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 WITH_ASSERTS = {"debug": True, "sanitize_overflow": False}  # launch options, without which `require` is left out
 
 _only_compiles = ContextVar("only_compiles", default=False)
+only_compiles = _only_compiles.get
 
 
-def launch(kernel: Any, programs: int, first: Tensor, /, *rest: object, **options: object) -> None:
-    """Run `kernel` on the device of its first argument, which need not be the current one.
+def launch(kernel: Any, programs: int, first: Tensor, /, *rest: object, **options: object) -> Any:
+    """Run `kernel` on the device of its first argument, which need not be the current one. Returns the code that ran.
 
     Triton 3.9 warns unless it is told whether to fuse multiplications with additions.
     """
-    if programs:
-        with torch.cuda.device_of(first):
-            kernel.run(first, *rest, grid=(programs,), warmup=_only_compiles.get(), enable_fp_fusion=True, **options)
+    if not programs:
+        return None
+    warmup = only_compiles()
+    with torch.cuda.device_of(first):
+        compiled = kernel.run(first, *rest, grid=(programs,), warmup=warmup, enable_fp_fusion=True, **options)
+    return None if warmup else compiled
 
 
 @contextmanager
@@ -77,10 +81,16 @@ def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.const
 
 @triton.jit
 def rounded(values: tl.tensor, pointer: tl.tensor) -> tl.tensor:
-    """fp32 `values` to the nearest in the dtype that `pointer` points at. The interpreter would misround bf16."""
-    if INTERPRETED and pointer.dtype.element_ty == tl.bfloat16:
+    """fp32 `values` to the nearest in the dtype that `pointer` points at."""
+    return rounded_to(values, pointer.dtype.element_ty)
+
+
+@triton.jit
+def rounded_to(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The interpreter would misround bf16."""
+    if INTERPRETED and tl.bfloat16 == DTYPE:
         bits = values.to(tl.uint32, bitcast=True)
         bits = tl.where(values == values, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
         return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
-        return values.to(pointer.dtype.element_ty)
+        return values.to(DTYPE)

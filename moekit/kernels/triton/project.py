@@ -8,10 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from moekit.kernels.operands import PerExpert, shape_of_one
-from moekit.kernels.triton.gemm import block_columns, times_matrix, weight_loads
-from moekit.kernels.triton.plan import Plan, count_turns, find_tile, launch_over_tiles, tile_rows
-from moekit.kernels.triton.portable import cdiv, rounded, steps
+from moekit.kernels.triton.gemm import block_columns, times_matrix
+from moekit.kernels.triton.plan import Plan, find_tile, launch_over_tiles, tile_rows
+from moekit.kernels.triton.portable import cdiv, rounded
 from moekit.kernels.triton.stack import Stack, load_bias, stack_of
+from moekit.kernels.triton.tiles import HopperTile
 
 
 def project(
@@ -23,21 +24,25 @@ def project(
     width = rows.shape[1]
     out = rows.new_empty(rows.shape[0], hidden)
     stack = stack_of(matrices, rows.dtype, transposed)
+    biases = stack_of(bias, rows.dtype)
+    if isinstance(tile, HopperTile):
+        from moekit.kernels.triton.hopper import row_gemms
+
+        row_gemms.project(rows, stack, transposed, biases, weights, plan, tile, out)
+        return out
     launch_over_tiles(
         _project,
         plan,
-        tile,
         cdiv(hidden, tile.columns),
         rows,
         stack,
-        stack_of(bias, rows.dtype),
+        biases,
         weights,
         out,
         plan.permutation.row_to_slot,
         hidden,
         width,
         EVEN=width % tile.inner == 0,
-        LOADS=weight_loads(tile, stack),
         **tile.options(rows.dtype),
     )
     return out
@@ -54,10 +59,9 @@ def project_in_torch(
     return out
 
 
-@triton.jit(do_not_specialize=["num_tiles"])
+@triton.jit
 def _project(
     table: tl.tensor,
-    num_tiles: tl.tensor,
     source: tl.tensor,
     matrices: Stack,
     bias: Stack,
@@ -71,19 +75,16 @@ def _project(
     COLUMNS: tl.constexpr,
     INNER: tl.constexpr,
     PRECISION: tl.constexpr,
-    LOADS: tl.constexpr,
-    PERSISTENT: tl.constexpr,
 ) -> None:
-    for turn in steps(0, count_turns(num_tiles, PERSISTENT)):
-        expert, start, count, block = find_tile(table, turn, tl.cdiv(hidden, COLUMNS))
-        if count > 0:
-            rows, real_rows = tile_rows(start, count, ROWS)
-            total = times_matrix(
-                source + rows * width, matrices, expert, block, hidden, width, 1, COLUMNS, INNER, EVEN, PRECISION, LOADS
-            )
-            columns, real_columns = block_columns(block, hidden, COLUMNS, 1)
-            if bias.base is not None:
-                scale = tl.load(weights + tl.load(row_to_slot + rows))
-                total += scale[:, None] * load_bias(bias, expert, columns, real_columns)[None, :]
-            targets = out + (rows[:, None] * hidden + columns[None, :])
-            tl.store(targets, rounded(total, source), real_rows[:, None] & real_columns[None, :])
+    expert, start, count, block = find_tile(table, tl.cdiv(hidden, COLUMNS))
+    if count > 0:
+        rows, real_rows = tile_rows(start, count, ROWS)
+        total = times_matrix(
+            source + rows * width, matrices, expert, block, hidden, width, 1, COLUMNS, INNER, EVEN, PRECISION
+        )
+        columns, real_columns = block_columns(block, hidden, COLUMNS, 1)
+        if bias.base is not None:
+            scale = tl.load(weights + tl.load(row_to_slot + rows))
+            total += scale[:, None] * load_bias(bias, expert, columns, real_columns)[None, :]
+        targets = out + (rows[:, None] * hidden + columns[None, :])
+        tl.store(targets, rounded(total, source), real_rows[:, None] & real_columns[None, :])

@@ -1,5 +1,6 @@
 """How a kernel finds an expert's tensor, whether the experts' tensors are stacked or lie anywhere in memory."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from operator import attrgetter
@@ -28,6 +29,7 @@ class Stack(NamedTuple):
 
 
 NO_TENSORS = Stack(None, None, 0, 0, 0)
+MOST_POSITIONS = 0x7FFF0000  # that a TMA descriptor's first dimension counts
 
 
 def stack_of(tensors: PerExpert | None, dtype: torch.dtype, transposed: bool = False) -> Stack:
@@ -39,9 +41,9 @@ def stack_of(tensors: PerExpert | None, dtype: torch.dtype, transposed: bool = F
         table = None
         step, *strides = base.stride()
     else:
-        base = tensors[0]
+        table, step, lowest = _table(tensors)
+        base = tensors[lowest]
         strides = list(base.stride())
-        table, step = _table(tensors)
     row_stride, column_stride = [*strides, 0][:2]
     if transposed:
         row_stride, column_stride = column_stride, row_stride
@@ -54,8 +56,10 @@ def _is_uniform(tensors: Sequence[Tensor], dtype: torch.dtype) -> bool:
     return all(map(Tensor.is_contiguous, tensors)) or len(set(map(Tensor.stride, tensors))) == 1
 
 
-def _table(tensors: Sequence[Tensor]) -> tuple[Tensor, int]:
-    """A table is kept under the addresses that it holds, so a tensor that has moved gets another.
+def _table(tensors: Sequence[Tensor]) -> tuple[Tensor, int, int]:
+    """The table, the step, and which tensor is the base.
+
+    A table is kept under the addresses that it holds, so a tensor that has moved gets another.
 
     It is also kept by stream, which orders its upload and its release with the kernels that read it.
     """
@@ -66,31 +70,52 @@ def _table(tensors: Sequence[Tensor]) -> tuple[Tensor, int]:
     return _upload_once(*arguments, torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0)
 
 
-def _upload(addresses: tuple[int, ...], itemsize: int, device: torch.device) -> tuple[Tensor, int]:
+def _upload(addresses: tuple[int, ...], itemsize: int, device: torch.device) -> tuple[Tensor, int, int]:
     """From pinned memory the copy does not wait, and torch keeps that memory for good if a CUDA graph captures it."""
-    offsets = [(address - addresses[0]) // itemsize for address in addresses]
-    step = 1 if any(offset % 16 for offset in offsets) else 16
-    table = torch.tensor([offset // step for offset in offsets], device="cpu", pin_memory=device.type == "cuda")
-    return table.to(device, non_blocking=True), step
+    positions, step = _positions(addresses, itemsize)
+    table = torch.tensor(positions, device="cpu", pin_memory=device.type == "cuda")
+    return table.to(device, non_blocking=True), step, positions.index(0)
 
 
 @lru_cache(4096)  # a layer has up to six
-def _upload_once(addresses: tuple[int, ...], itemsize: int, device: torch.device, stream: int) -> tuple[Tensor, int]:
+def _upload_once(addresses: tuple[int, ...], itemsize: int, device: torch.device, stream: int) -> tuple[Tensor, int, int]:
     return _upload(addresses, itemsize, device)
 
 
+def _positions(addresses: tuple[int, ...], itemsize: int) -> tuple[list[int], int]:
+    """Counted from the lowest address, in the longest step that serves, since TMA counts from 0 to `MOST_POSITIONS`."""
+    lowest = min(addresses)
+    offsets = [(address - lowest) // itemsize for address in addresses]
+    step = math.gcd(2**20, *offsets)
+    return [offset // step for offset in offsets], step
+
+
+def tma_reaches(matrices: PerExpert) -> bool:
+    """Whether one descriptor can address them all: row by row, aligned, and not too far from each other."""
+    tensors = [matrices] if isinstance(matrices, Tensor) else matrices
+    *strides, last = tensors[0].stride()
+    is_dense = last == 1 and all(stride and stride % 16 == 0 for stride in strides)
+    return is_dense and _are_in_reach(tuple(map(Tensor.data_ptr, tensors)), tensors[0].element_size())
+
+
+@lru_cache(4096)
+def _are_in_reach(addresses: tuple[int, ...], itemsize: int) -> bool:
+    return math.gcd(16, *addresses) == 16 and max(_positions(addresses, itemsize)[0]) < MOST_POSITIONS
+
+
 @triton.jit
-def expert_start(stack: Stack, expert: tl.tensor) -> tl.tensor:
-    position = expert.to(tl.int64)
-    if stack.table is not None:
-        position = tl.load(stack.table + expert)
-    return stack.base + position * stack.step
+def expert_position(table: "tl.tensor | None", expert: tl.tensor) -> tl.tensor:
+    """In steps from a `Stack`'s base, given its `table`."""
+    if table is None:
+        return expert.to(tl.int64)
+    else:
+        return tl.load(table + expert)
 
 
 @triton.jit
 def expert_rows(stack: Stack, expert: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """Pointers to the starts of some `rows` of one expert's matrix, or to those elements of its bias."""
-    return expert_start(stack, expert) + rows.to(tl.int64) * stack.row_stride
+    return stack.base + expert_position(stack.table, expert) * stack.step + rows.to(tl.int64) * stack.row_stride
 
 
 @triton.jit

@@ -21,7 +21,6 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     registers: int = ALL_REGISTERS
-    persistent: bool = False  # whether a few programs share all the tiles, and load the weights with TMA
 
     def options(self, dtype: torch.dtype) -> dict[str, object]:
         return {
@@ -36,18 +35,42 @@ class Tile(NamedTuple):
 
     def programs_at_once(self, device: torch.device) -> int:
         """As far as each SM's 2¹⁶ registers allow."""
-        return _count_sms(device) * (2**16 // (32 * self.warps * self.registers))
+        return count_sms(device) * (2**16 // (32 * self.warps * self.registers))
+
+
+class HopperTile(NamedTuple):
+    """For the kernels in hopper/, which are no default until they have passed on a GPU. It has 128 rows."""
+
+    columns: int
+    stages: int
+    pingpong: bool  # whether the two warp groups that multiply take alternate tiles, or share each
+    chunk: int  # the columns of one store
+    buffers: int = 2  # through which each group stores. `down_backward` has its own number
+
+    @property
+    def rows(self) -> int:
+        return 128
+
+    def programs_at_once(self, device: torch.device) -> int:
+        return count_sms(device)
+
+
+AnyTile = Tile | HopperTile
 
 
 class Tiling(NamedTuple):
     """A tile for each of the six GEMMs. The first four walk a table of row tiles, so they must agree on `rows`."""
 
-    up: Tile
-    down: Tile
-    down_backward: Tile  # narrower, since its last step holds parts of Z beside the product
-    dx: Tile
-    dw1: Tile  # deeper, since looking up the rows to gather takes a stage
-    dw2: Tile
+    up: AnyTile
+    down: AnyTile
+    down_backward: AnyTile  # narrower, since its last step holds parts of Z beside the product
+    dx: AnyTile
+    dw1: AnyTile  # deeper, since looking up the rows to gather takes a stage
+    dw2: AnyTile
+
+    def on_hopper(self) -> list[str]:
+        """The GEMMs that run on Hopper's own kernels."""
+        return [gemm for gemm, tile in self._asdict().items() if isinstance(tile, HopperTile)]
 
 
 ROW_GEMMS = Tiling._fields[:4]
@@ -94,7 +117,7 @@ def architecture(device: torch.device) -> int:
 
 
 @cache
-def _count_sms(device: torch.device) -> int:
+def count_sms(device: torch.device) -> int:
     if device.type != "cuda":
         return 6  # so that the interpreter's small inputs are both split and shared out
     return torch.cuda.get_device_properties(device).multi_processor_count

@@ -12,10 +12,10 @@ import torch
 from moekit.io.messages import RunError, one_line
 from moekit.io.text_files import read_json_object
 from moekit.kernels.triton.candidates import all_candidates
-from moekit.kernels.triton.tiles import ROW_GEMMS, Tile, Tiling, architecture
+from moekit.kernels.triton.tiles import HALF_AN_SM, ROW_GEMMS, AnyTile, HopperTile, Tile, Tiling, architecture
 
 FORMAT = "moekit-tiles"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PATH_VARIABLE = "MOEKIT_TILES"
 
 _TUNE_AGAIN = "Run `moekit tune` again."
@@ -41,6 +41,11 @@ class Key(NamedTuple):
         return cls(card, triton.__version__, str(dtype).removeprefix("torch."), *shape)
 
 
+class Entry(NamedTuple):
+    fastest: Tiling
+    portable: Tiling  # for the calls that Hopper's kernels do not take. If `fastest` uses none of those, the same object
+
+
 class Damaged(RunError):
     """A file that `moekit tune` sets aside and starts anew."""
 
@@ -50,7 +55,7 @@ def path() -> Path:
     return Path(os.path.expanduser(os.environ.get(PATH_VARIABLE) or f"{cache_folder}/moekit/tiles.json"))
 
 
-def read(file: Path) -> dict[Key, Tiling]:
+def read(file: Path) -> dict[Key, Entry]:
     """Raises a `RunError` for a file that cannot be used. One that is missing has no entries."""
     if not os.path.exists(file):
         return {}
@@ -65,36 +70,55 @@ def read(file: Path) -> dict[Key, Tiling]:
     version = content.get("format_version")
     if not isinstance(version, int):
         raise Damaged(f"{file} has no format version.")
-    if version != FORMAT_VERSION:
+    if not 1 <= version <= FORMAT_VERSION:
         raise RunError(
-            f"{file} has format version {version}, and this moekit reads version {FORMAT_VERSION}. "
+            f"{file} has format version {version}, and this moekit reads up to version {FORMAT_VERSION}. "
             f"Upgrade moekit, or set {PATH_VARIABLE} to another file."
         )
     try:
-        return dict(map(_parse, content["entries"]))
+        return dict(_parse(entry, version) for entry in content["entries"])
     except (KeyError, TypeError) as error:
         raise Damaged(f"{file} has a damaged entry ({type(error).__name__}: {one_line(error)}).") from None
 
 
-def _parse(entry: dict[str, Any]) -> tuple[Key, Tiling]:
-    key = Key(*(entry[name] for name in Key._fields))
-    tiling = Tiling(*(Tile(**entry["tiles"][gemm]) for gemm in Tiling._fields))
-    for record in (key, *tiling):
-        for name, kind in type(record).__annotations__.items():
-            if type(getattr(record, name)) is not kind:
-                raise TypeError(f"{name} is {getattr(record, name)!r}")
-    return key, tiling
+def _parse(entry: dict[str, Any], version: int) -> tuple[Key, Entry]:
+    key = _typed(Key(*(entry[name] for name in Key._fields)))
+    fastest = _parse_tiling(entry["tiles"], version)
+    portable = _parse_tiling(entry["portable_tiles"], version) if fastest.on_hopper() else fastest
+    return key, Entry(fastest, portable)
 
 
-def as_text(entries: dict[Key, Tiling]) -> str:
+def _parse_tiling(tiles: dict[str, Any], version: int) -> Tiling:
+    return Tiling(*(_parse_tile(gemm, {**tiles[gemm]}, version) for gemm in Tiling._fields))
+
+
+def _parse_tile(gemm: str, fields: dict[str, Any], version: int) -> AnyTile:
+    """Version 1 had persistent forms of the portable kernels. Such a tile becomes the nearest that is still offered."""
+    if version == 1 and fields.pop("persistent", False):
+        return Tile(128, 64, 64, 8, 4, HALF_AN_SM) if gemm == "down_backward" else Tile(128, 256, 64, 8, 4)
+    return _typed(HopperTile(**fields) if "pingpong" in fields else Tile(**fields))
+
+
+def _typed(record: Any) -> Any:
+    for name, kind in type(record).__annotations__.items():
+        if type(getattr(record, name)) is not kind:
+            raise TypeError(f"{name} is {getattr(record, name)!r}")
+    return record
+
+
+def as_text(entries: dict[Key, Entry]) -> str:
     listed = [
-        key._asdict() | {"tiles": {gemm: tile._asdict() for gemm, tile in tiling._asdict().items()}}
-        for key, tiling in entries.items()
+        key._asdict() | {"tiles": _as_fields(fastest)} | ({"portable_tiles": _as_fields(portable)} if fastest != portable else {})
+        for key, (fastest, portable) in entries.items()
     ]
     return json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION, "entries": listed}, indent=1) + "\n"
 
 
-def find(key: Key, device: torch.device, dtype: torch.dtype) -> Tiling | None:
+def _as_fields(tiling: Tiling) -> dict[str, dict[str, Any]]:
+    return {gemm: tile._asdict() for gemm, tile in tiling._asdict().items()}
+
+
+def find(key: Key, device: torch.device, dtype: torch.dtype) -> Entry | None:
     """The entry for this card and shape whose rows per expert are nearest, within a factor of two."""
     file = path()
     entries = _read_once(file)
@@ -115,18 +139,21 @@ def find(key: Key, device: torch.device, dtype: torch.dtype) -> Tiling | None:
 
 
 def is_stored(tiling: Tiling | None) -> bool:
-    return tiling in _read_once(path()).values()
+    return any(tiling in entry for entry in _read_once(path()).values())
 
 
-def is_offered(tiling: Tiling, device: torch.device, dtype: torch.dtype) -> bool:
+def is_offered(entry: Entry, device: torch.device, dtype: torch.dtype) -> bool:
     """Only candidates are known to compute the right thing."""
-    tiles = tiling._asdict()
-    known = all(tile in all_candidates(architecture(device), dtype, gemm) for gemm, tile in tiles.items())
-    return known and len({tiles[gemm].rows for gemm in ROW_GEMMS}) == 1
+    for tiling in entry:
+        tiles = tiling._asdict()
+        known = all(tile in all_candidates(architecture(device), dtype, gemm) for gemm, tile in tiles.items())
+        if not known or len({tiles[gemm].rows for gemm in ROW_GEMMS}) > 1:
+            return False
+    return not entry.portable.on_hopper()
 
 
 @cache
-def _read_once(file: Path) -> dict[Key, Tiling]:
+def _read_once(file: Path) -> dict[Key, Entry]:
     try:
         return read(file)
     except RunError as error:

@@ -15,10 +15,10 @@ from torch import Tensor
 from moekit.kernels.operands import PerExpert, dtype_of, shape_of_one
 from moekit.kernels.permutation import Permutation
 from moekit.kernels.triton.gemm import half
-from moekit.kernels.triton.plan import BAND, Plan, expert_span
+from moekit.kernels.triton.plan import BAND, Plan, expert_span, find_job
 from moekit.kernels.triton.portable import cdiv, dot, launch, rounded, steps
 from moekit.kernels.triton.stack import Stack, expert_rows, stack_of
-from moekit.kernels.triton.tiles import ALL_REGISTERS
+from moekit.kernels.triton.tiles import ALL_REGISTERS, HopperTile
 
 _LEAST_PART = 128  # rows, if the busiest expert had them all
 _MOST_PARTS = 16
@@ -36,25 +36,33 @@ class Rows(NamedTuple):
 
 def weight_gradient(out: PerExpert, left: Rows, right: Rows, plan: Plan, accumulate: bool) -> None:
     """Write, or add, `leftᵀ·right` of each expert into `out`, whose tensors must agree in dtype and strides."""
-    tile = plan.tiling.dw1 if left.row_to_slot is None else plan.tiling.dw2  # dW1's left side is dZ
+    gemm = "dw1" if left.row_to_slot is None else "dw2"  # dW1's left side is dZ
+    tile = getattr(plan.tiling, gemm)
     permutation = plan.permutation
     height, width = shape_of_one(out)
     tiles = cdiv(height, tile.rows) * cdiv(width, tile.columns)
     room = tile.programs_at_once(left.tensor.device) // tiles
     num_parts = max(min(room, permutation.row_to_slot.numel() // _LEAST_PART, _MOST_PARTS), 1)
     parts = left.tensor.new_empty(num_parts if num_parts > 1 else 0, height, width, dtype=torch.float32)
-    targets = (plan.busiest_first, stack_of(out, dtype_of(out)), parts, num_parts, height, width)
-    launch(
-        _weight_gradient,
-        (plan.busiest_first.numel() + num_parts - 1) * tiles,
-        permutation.group_ends,
-        left,
-        right,
-        *targets,
-        K=permutation.slot_to_row.shape[1],
-        ACCUMULATE=accumulate,
-        **tile.options(left.tensor.dtype),
-    )
+    stack = stack_of(out, dtype_of(out))
+    targets = (plan.busiest_first, stack, parts, num_parts, height, width)
+    if isinstance(tile, HopperTile):
+        from moekit.kernels.triton.hopper import weight_gradient as hopper
+
+        rows, tokens = (left, right) if gemm == "dw1" else (right, left)
+        hopper.weight_gradient(gemm, stack, tokens.tensor, rows.tensor, parts, plan, tile, accumulate)
+    else:
+        launch(
+            _weight_gradient,
+            (plan.busiest_first.numel() + num_parts - 1) * tiles,
+            permutation.group_ends,
+            left,
+            right,
+            *targets,
+            K=permutation.slot_to_row.shape[1],
+            ACCUMULATE=accumulate,
+            **tile.options(left.tensor.dtype),
+        )
     if num_parts > 1:
         programs = cdiv(height, _PART_TILE) * cdiv(width, _PART_TILE)
         launch(_add_parts, programs, *targets, ACCUMULATE=accumulate, SIZE=_PART_TILE, maxnreg=ALL_REGISTERS)
@@ -132,15 +140,10 @@ def _weight_gradient(
 ) -> None:
     down = tl.cdiv(height, ROWS)
     across = tl.cdiv(width, COLUMNS)
-    job = tl.program_id(0) // (down * across)  # the busiest expert's parts, and then the other experts
+    job = tl.program_id(0) // (down * across)
     tile = tl.program_id(0) % (down * across)
-    expert = tl.load(busiest_first + tl.maximum(job - num_parts + 1, 0))
-    start, end = expert_span(group_ends, expert)
+    expert, start, end = find_job(group_ends, busiest_first, job, num_parts)
     is_part = (num_parts > 1) & (job < num_parts)
-    if is_part:
-        size = (end - start).to(tl.int64)
-        end = start + (size * (job + 1) // num_parts).to(tl.int32)
-        start += (size * job // num_parts).to(tl.int32)
     if ACCUMULATE and (start == end) & ~is_part:
         return
     i, j = tl.swizzle2d(tile // across, tile % across, down, across, BAND)

@@ -26,7 +26,7 @@ from moekit.kernels.low_rank import Adapters
 from moekit.kernels.operands import Call, ExpertWeights, Needs
 from moekit.kernels.routing import TopKGradients, TopKRule
 from moekit.kernels.triton import choice, dispatch, experts, fp8, route, rows, sort, tiles, totals
-from moekit.kernels.triton.candidates import all_candidates
+from moekit.kernels.triton.candidates import all_candidates, hopper_tiling
 from moekit.kernels.triton.portable import compiling_in_parallel
 
 
@@ -132,6 +132,11 @@ def run_candidates_under_megatron(tokens, activation):
                 run_experts(tokens, torch.float16, activation=activation, megatron=True)
 
 
+def run_hopper(tokens, pingpong=True, dtype=torch.bfloat16, **options):
+    with patch.object(experts, "choose_tiling", return_value=hopper_tiling(pingpong)):
+        run_experts(tokens, dtype, **options)
+
+
 def refuse_to_compile(fn, **_):
     raise AssertionError(f"{fn.name} was not compiled beforehand")
 
@@ -182,7 +187,17 @@ ON_REQUEST = {
     "tanh GELU": (run_experts, {"dtype": torch.bfloat16, "activation": ("tanh_gelu", False), "megatron": True}),
     "tanh GEGLU": (run_experts, {"dtype": torch.bfloat16, "activation": ("tanh_gelu", True)}),
     "soft clamp": (run_experts, {"dtype": torch.bfloat16, "activation": ("squared_relu", False, None, 0.0, 4.0)}),
-    "persistent": (run_candidates, {"wanted": lambda tile: tile.persistent and tile.columns <= 128}),
+    "in parallel": (run_candidates, {"wanted": lambda tile: tile == hopper_tiling(True).down}),
+}
+HOPPER = {
+    "ping-pong": (run_hopper, {}),
+    "cooperative, Megatron": (
+        run_hopper,
+        {"pingpong": False, "dtype": torch.float16, "width": 272, "activation": ("gelu", True), "megatron": True},
+    ),
+    "ping-pong, GPT-OSS": (run_hopper, {"activation": ("quick_gelu", True, 7.0, 1.0, None, None, 1), "megatron": True}),
+    "ping-pong, Kimi K3": (run_hopper, {"activation": ("silu", True, None, 0.0, 4.0, 25.0, 32)}),
+    "ping-pong, no gate": (run_hopper, {"activation": ("relu", False), "megatron": True}),
 }
 TOKEN_COUNTS = (256, 1, 7, 1001)
 
@@ -193,7 +208,7 @@ def describe(kernel):
         cubin.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
         disassemble = [triton.knobs.nvidia.nvdisasm.path, "--print-code", "--no-dataflow", cubin.name]
-        multiplies = "tt.dot" in kernel.asm["ttir"]  # the others have no use for tensor cores, and reading is slow
+        multiplies = "mma" in kernel.asm["ptx"]  # the others have no use for tensor cores, and reading is slow
         code = subprocess.check_output(disassemble, text=True) if multiplies else ""
     return {
         "kernel": kernel.name,
@@ -203,31 +218,38 @@ def describe(kernel):
         "tensor_cores": sorted(set(re.findall(r"\b(HMMA|HGMMA|UTCHMMA)\b", code))),
         "pipelined_loads": bool(re.search(r"cp\.async\.c[ag]\.shared\.global", kernel.asm["ptx"])),
         "tma": "cp.async.bulk.tensor" in kernel.asm["ptx"],
+        "tma_stores": bool(re.search(r"cp\.(reduce\.)?async\.bulk\.tensor\.5d\.global\.shared", kernel.asm["ptx"])),
+        "plain_stores": len(re.findall(r"\bst\.global", kernel.asm["ptx"])),
+        "sets_registers": "USETMAXREG" in code,
+        # Where ptxas cannot keep MMAs in flight, it waits for each of a step's four.
+        "serialised": 2 * code.count("WARPGROUP.DEPBAR") > code.count("HGMMA") > 0,
         "asserts": "__assertfail" in kernel.asm["ptx"],
         "atomics": bool(re.search(r"\b(atom|red)\.global", kernel.asm["ptx"])),
     }
 
 
-def describe_launch(options):
-    names = ("ROWS", "COLUMNS", "INNER", "num_warps", "num_stages", "maxnreg", "PERSISTENT")
-    return {name.lower(): options.get(name) for name in names}
+def describe_launch(arguments, options):
+    names = ("ROWS", "COLUMNS", "INNER", "num_warps", "num_stages", "maxnreg")
+    last = arguments[-1]
+    hopper = {name: each.value for name, each in vars(last).items()} if hasattr(last, "pingpong") else {}
+    return {name.lower(): options.get(name) for name in names} | hopper
 
 
 def main(architecture, names):
     triton.runtime.driver.set_active(AbsentGPU(architecture))
     tiles.architecture = lambda device: architecture
-    tiles._count_sms = lambda device: 132
+    tiles.count_sms = lambda device: 132
     run, compiled, context = triton.JITFunction.run, set(), {}
 
     def compile_only(self, *args, grid, warmup, **options):
         kernel = run(self, *args, grid=grid, warmup=True, **options)
         if not warmup and kernel.hash not in compiled:
             compiled.add(kernel.hash)
-            print(json.dumps(context | describe(kernel) | describe_launch(options)), flush=True)
+            print(json.dumps(context | describe(kernel) | describe_launch(args, options)), flush=True)
 
     triton.JITFunction.run = compile_only
     for name in names:
-        function, options = (CONFIGURATIONS | ON_REQUEST)[name]
+        function, options = (CONFIGURATIONS | ON_REQUEST | HOPPER)[name]
         for tokens in TOKEN_COUNTS:
             context.update(configuration=name, tokens=tokens)
             function(tokens, **options)
