@@ -14,7 +14,8 @@ from moekit.kernels.triton import stack
 
 class Launch:
     def __init__(self, tensors):
-        spans = sorted(_span(tensor) for tensor in tensors if tensor.numel())
+        spans = [_span(tensor) for tensor in tensors if tensor.numel()]
+        spans = sorted(spans + [span for tensor in tensors for span in getattr(tensor, "spans_behind", ())])
         self.starts = np.array([0, *(start for start, _ in spans)], np.uint64)
         self.ends = np.maximum.accumulate(np.array([0, *(end for _, end in spans)], np.uint64))
         self.patched = set()  # the modules whose functions have been called
@@ -41,7 +42,7 @@ def _span(tensor):
 
 def install():
     builder, executor = interpreter.InterpreterBuilder, interpreter.GridExecutor
-    launches, behind_tables = [], []
+    launches = []
 
     def wrap(owner, name):
         original = getattr(owner, name)
@@ -49,14 +50,14 @@ def install():
 
     @wrap(stack, "_table")
     def _(original, tensors):
-        behind_tables.extend(tensors)
-        return original(tensors)
+        table, *rest = original(tensors)
+        table.spans_behind = list(map(_span, tensors))
+        return table, *rest
 
     @wrap(executor, "__call__")
     def _(original, self, *args, **kwargs):
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-        launches[:] = [Launch(tensors + behind_tables)]
-        behind_tables.clear()
+        launches[:] = [Launch(tensors)]
         with np.errstate(all="ignore"):
             original(self, *args, **kwargs)
         launches.pop().check_races()

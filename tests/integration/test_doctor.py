@@ -13,6 +13,7 @@ from moekit.cli.doctor import checks, exchange, launch, precision
 from moekit.cli.doctor.problems import NotRun
 from moekit.io.messages import RunError
 from moekit.kernels.comparison import Mismatch
+from moekit.kernels.triton import tiles
 from tests import ranks
 from tests.environment import needs
 from tests.integration import commands, flawed_checks
@@ -30,6 +31,7 @@ def test_a_healthy_machine_without_megatron(tmp_path, monkeypatch):
     for name in checks.all_checks(torch.device("cuda" if gpus else "cpu")):
         (line,) = (each for each in lines if name in each)
         left_out = {0: "sync" in name or "CUDA" in name, 1: "two ranks" in name}.get(gpus, False)
+        left_out |= "tuned" in name or ("Hopper" in name and tiles.architecture(ranks.device()) != 90)
         assert line.startswith("not run" if left_out else "ok")
     timed = {line.split()[0] for line in lines if "×" in line}
     assert {"moekit-cpu", "moekit-grouped_mm", "transformers", "bmm"} <= timed

@@ -24,11 +24,11 @@ def test_it_prints_before_and_after_and_training_uses_what_it_stores(monkeypatch
     environment = ENVIRONMENT | INTERPRET | {"MOEKIT_TILES": str(tuned.path())}
     done = subprocess.run([*MOEKIT, "tune", *SHAPE], env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    assert "persistent: " in done.stdout or torch.cuda.is_available()
+    assert "Hopper ping-pong: " in done.stdout or torch.cuda.is_available()
     assert "rejected" not in done.stdout
     before, after = map(float, re.search(r"^all +([\d.]+) +([\d.]+)", done.stdout, re.MULTILINE).groups())
     assert 0 < after <= before
-    ((key, tiling),) = tuned.read(tuned.path()).items()
+    ((key, entry),) = tuned.read(tuned.path()).items()
     assert key[2:] == ("bfloat16", 16, 16, True, 256)
 
     plans = count_calls(monkeypatch, experts, "plan_tiles")
@@ -36,7 +36,7 @@ def test_it_prints_before_and_after_and_training_uses_what_it_stores(monkeypatch
     dy = randn(200, 16, dtype=torch.bfloat16)
     actual = results(expert_mlp(expert_ids=ids, **inputs, backend="triton"), inputs, dy)
     assert_near(actual, expected(ids, inputs, dy), torch.bfloat16)
-    assert [used for _, used in plans] == [tiling]
+    assert [used for _, used in plans] == [entry.fastest]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from moekit.cli.doctor import exchange, layer, precision
+from moekit.cli.doctor import exchange, layer, precision, tuned_shapes
 from moekit.cli.doctor.problems import BF16, FP16, FP32, NotRun, require
 from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels.activations import Activation
@@ -22,11 +22,12 @@ from moekit.kernels.cases import (
     TotalsCase,
 )
 from moekit.kernels.routing import TopKRule
-from moekit.kernels.triton.tiles import default_tiling
+from moekit.kernels.triton.candidates import hopper_tiling
+from moekit.kernels.triton.tiles import architecture, default_tiling
 
 
 class Check(NamedTuple):
-    run: Callable[[], None]  # passes by returning
+    run: Callable[[], str | None]  # passes by returning, perhaps with a remark for the report
     group_size: int | None = None  # if given, it runs on that many ranks, which are torch's default process group
 
 
@@ -41,7 +42,7 @@ def all_checks(device: torch.device) -> dict[str, Check]:
         ],
         "sort, pack and combine": [SortingCase(torch.int64), RowsCase(BF16, hidden, 4), Fp8Case(BF16, hidden + 130)],
         "bf16 experts": _both_ways(ExpertsCase(BF16, hidden, width, k=4)),
-        "fp16 per-expert tensors, biases, main_grad": _both_ways(as_megatron),
+        "fp16 per expert, biases, main_grad": _both_ways(as_megatron),
         "fp32 experts": _both_ways(ExpertsCase(FP32, hidden, width, activation=Activation("squared_relu", False))),
         "decoding": [
             ExpertsCase(BF16, hidden, width, keep_z=False, tiling=default_tiling(90, BF16, rows_per_expert=1))
@@ -50,7 +51,8 @@ def all_checks(device: torch.device) -> dict[str, Check]:
         "odd sizes": _both_ways(ExpertsCase(BF16, 35, 17)),
     }
     checks = {
-        f"kernels: {name}": Check(partial(_kernels_match_twins, cases, device)) for name, cases in kernels.items()
+        f"portable kernels: {name}": Check(partial(_kernels_match_twins, cases, device))
+        for name, cases in kernels.items()
     }
     checks["router: fp32 logits from bf16 against float64"] = Check(partial(precision.routes_in_fp32, device))
     for backend in ("triton", "grouped_mm", "cpu"):
@@ -62,10 +64,14 @@ def all_checks(device: torch.device) -> dict[str, Check]:
     checks["auto: passes its check on first use"] = Check(partial(layer.chooses_quietly, device))
     checks["triton: no host sync"] = Check(partial(layer.never_waits, device))
     checks["triton: CUDA graph replay"] = Check(partial(layer.replays, device))
-    # These come last, since a collective that hangs takes all the time that is left.
+    # These come last, since a collective or a barrier that hangs takes all the time that is left.
     library = "NCCL" if device.type == "cuda" else "gloo"
     checks[f"all-to-all: one rank over {library}"] = _exchange(1, device)
     checks[f"all-to-all: two ranks over {library}"] = _exchange(2, device)
+    for schedule, case in (("ping-pong", ExpertsCase(BF16, hidden, width, k=4)), ("cooperative", as_megatron)):
+        cases = _both_ways(case._replace(tiling=hopper_tiling(schedule == "ping-pong")))
+        checks[f"Hopper kernels: {schedule}"] = Check(partial(_hopper_matches_twins, cases, device))
+    checks["triton: tuned shapes against float64"] = Check(partial(tuned_shapes.match_float64, device))
     return checks
 
 
@@ -79,6 +85,13 @@ def _kernels_match_twins(cases: list[Case], device: torch.device) -> None:
 
     for case in cases:
         check(case, device)
+
+
+def _hopper_matches_twins(cases: list[Case], device: torch.device) -> None:
+    require("triton", device)
+    if architecture(device) != 90:
+        raise NotRun("needs an sm90 GPU, such as an H100. This one runs the portable kernels")
+    _kernels_match_twins(cases, device)
 
 
 def _exchange(ranks: int, device: torch.device) -> Check:

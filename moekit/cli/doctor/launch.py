@@ -64,11 +64,11 @@ def _run_checks(make_checks: Checks, names: tuple[str, ...], device: torch.devic
 
 def _outcome(check: Check, rank: Rank) -> tuple[str, str]:
     try:
-        check.run()
+        remark = check.run()
         rank.finish_work()  # so that a fault is put down to this check
         rank.gather(None)  # it has passed only if it has on every rank
     except NotRun as error:
         return "not run", str(error)
     except Exception as error:  # a compiler's message ends with its cause
         return "FAILED", f"{type(error).__name__}: {one_line(error)[-600:]}"
-    return "ok", ""
+    return "ok", remark or ""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,17 +12,19 @@ from moekit.cli.tune.trials import DTYPES
 from moekit.kernels import permutation
 from moekit.kernels.activations import Activation
 from moekit.kernels.cases import ExpertsCase, shrunk
-from moekit.kernels.comparison import compare
+from moekit.kernels.comparison import ROUNDING, Mismatch, compare
 from moekit.kernels.operands import Call, ExpertWeights
 from moekit.kernels.triton import checks
 from moekit.kernels.triton.down_backward import down_backward
 from moekit.kernels.triton.plan import plan_tiles
 from moekit.kernels.triton.project import project
-from moekit.kernels.triton.tiles import Tiling
+from moekit.kernels.triton.tiles import Tiling, architecture, default_tiling
 from moekit.kernels.triton.up import up
 from moekit.kernels.triton.weight_gradient import Rows, weight_gradient
 
 _CHECKED_AS = {"up": "up", "down": "down", "down_backward": "down backward", "dx": "dX", "dw1": "dW1", "dw2": "dW2"}
+_PIECE = 2**24  # elements that are compared at a time, in float64
+_REPEATS = 10
 
 
 class Problem:
@@ -71,6 +74,24 @@ class Problem:
         case = self.case._replace(tiling=tiling, backward=name not in ("up", "down"))
         pair = next(each for each in checks.pairs(case, self.device) if each.name == _CHECKED_AS[name])
         compare(pair.name, pair.kernel(), pair.twin(), pair.rounding)
+
+    def check_at_full_size(self, name: str, tiling: Tiling) -> None:
+        """Compare that GEMM with the portable one, and with itself. A race may show only when every SM is busy."""
+        default = default_tiling(architecture(self.device), self.dtype, rows_per_expert=1000)
+        actual = self._results(name, tiling)
+        for ours, theirs in zip(actual, self._results(name, default), strict=True):
+            for pieces in zip(ours.flatten().split(_PIECE), theirs.flatten().split(_PIECE), strict=True):
+                compare(f"{name} at full size", *pieces, ROUNDING[self.dtype])
+        for _ in range(_REPEATS if self.device.type == "cuda" else 1):
+            if not all(map(torch.equal, actual, self._results(name, tiling))):
+                raise Mismatch(f"{name} gives other bits when it is repeated")
+
+    def _results(self, name: str, tiling: Tiling) -> list[Tensor]:
+        self.main_grad.zero_()
+        results: Any = self.gemm(name, tiling)()
+        if results is None:
+            return [self.main_grad.clone()]
+        return [results] if isinstance(results, Tensor) else list(results)
 
     def _normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, dtype=self.dtype, device=self.device)

@@ -23,7 +23,7 @@ def tune_workload(workload: Workload, gated: bool, device: torch.device, deadlin
     default = tiles.default_tiling(tiles.architecture(device), dtype, load)
     file = tuned.path()
     stored = store.read_for_adding(file).get(key)
-    known = [default, stored] if stored and tuned.is_offered(stored, device, dtype) else [default]
+    known = [default, *stored] if stored and tuned.is_offered(stored, device, dtype) else [default]
     trials = search.list_trials(known, tiles.architecture(device), dtype, load)
 
     out = console()
@@ -32,14 +32,14 @@ def tune_workload(workload: Workload, gated: bool, device: torch.device, deadlin
     times = {each.trial: each.seconds for each in outcomes if each.seconds is not None}
     is_cut_short = len(outcomes) < len(trials)
     best = search.winners(default, times)
-    untried = set(search.trials_of(known[-1])) - {each.trial for each in outcomes}
+    untried = {trial for tiling in known for trial in search.trials_of(tiling)} - {each.trial for each in outcomes}
     if untried or (best is None and is_cut_short):
         raise RunError("Time ran out before today's tiles had all been timed, so nothing changes. Raise --minutes.")
     if best is None:
         raise RunError("Some GEMM has no tile that works, so nothing is stored. `moekit doctor` prints a full report.")
     store.add(file, key, best)
 
-    out.print(_before_and_after(default, best, times))
+    out.print(_before_and_after(default, best.fastest, times))
     if is_cut_short:
         out.print(f"Time ran out after {len(outcomes)} of {len(trials)} candidates. A second run compiles less.")
     out.print(printable(f"Stored in {file}. A process reads it once, at its first use of the kernels."))
@@ -84,6 +84,9 @@ def _milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.3f}"
 
 
-def _describe(tile: tiles.Tile) -> str:
-    kind = ", persistent" if tile.persistent else ", 2 per SM" if tile.registers == tiles.HALF_AN_SM else ""
+def _describe(tile: tiles.AnyTile) -> str:
+    if isinstance(tile, tiles.HopperTile):
+        schedule = "ping-pong" if tile.pingpong else "cooperative"
+        return f"{tile.rows}×{tile.columns}, {tile.stages} stages, Hopper {schedule}"
+    kind = ", 2 per SM" if tile.registers == tiles.HALF_AN_SM else ""
     return f"{tile.rows}×{tile.columns}×{tile.inner}, {tile.stages} stages{kind}"

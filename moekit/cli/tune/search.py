@@ -11,7 +11,8 @@ from moekit.cli.launcher import RankFailed, Worker, launch
 from moekit.cli.tune.trials import COMPILING, MOST_SECONDS, TRYING, Outcome, Trial
 from moekit.io.messages import RunError
 from moekit.kernels.triton.candidates import worth_trying
-from moekit.kernels.triton.tiles import ROW_GEMMS, Tile, Tiling
+from moekit.kernels.triton.tiles import ROW_GEMMS, AnyTile, Tile, Tiling
+from moekit.kernels.triton.tuned import Entry
 
 MARGIN = 0.02  # by which a candidate has to beat the default, since less may be noise
 
@@ -65,14 +66,21 @@ def _cause(crash: RankFailed) -> str:
     return crash.message or f"its process ended with status {crash.exit_code}"
 
 
-def winners(default: Tiling, times: Times) -> Tiling | None:
-    """The fastest tiles whose row GEMMs agree on their height. None until every GEMM has a tile that works."""
+def winners(default: Tiling, times: Times) -> Entry | None:
+    """The fastest tiles, with and without Hopper's own. None until every GEMM has a portable tile that works."""
+    portable = _fastest(default, {trial: time for trial, time in times.items() if isinstance(trial.tile, Tile)})
+    fastest = _fastest(default, times)
+    return Entry(fastest if fastest.on_hopper() else portable, portable) if portable and fastest else None
+
+
+def _fastest(default: Tiling, times: Times) -> Tiling | None:
+    """Its row GEMMs agree on their height."""
     favoured = set(trials_of(default))
 
     def cost(trial: Trial) -> float:
         return times[trial] * (1 - MARGIN if trial in favoured else 1)
 
-    def best(gemm: str, height: int) -> Tile | None:
+    def best(gemm: str, height: int) -> AnyTile | None:
         fitting = [each for each in times if each.gemm == gemm and (gemm not in ROW_GEMMS or each.tile.rows == height)]
         return min(fitting, key=cost).tile if fitting else None
 

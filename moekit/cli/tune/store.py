@@ -11,10 +11,9 @@ from moekit.io.console import console
 from moekit.io.messages import RunError, printable
 from moekit.io.text_files import write_whole
 from moekit.kernels.triton import tuned
-from moekit.kernels.triton.tiles import Tiling
 
 
-def read_for_adding(file: Path) -> dict[tuned.Key, Tiling]:
+def read_for_adding(file: Path) -> dict[tuned.Key, tuned.Entry]:
     """The entries so far. It refuses now what `add` would refuse after all the work."""
     with _locked(file.resolve()):
         try:
@@ -23,7 +22,7 @@ def read_for_adding(file: Path) -> dict[tuned.Key, Tiling]:
             return {}
 
 
-def add(file: Path, key: tuned.Key, tiling: Tiling) -> None:
+def add(file: Path, key: tuned.Key, entry: tuned.Entry) -> None:
     file = file.resolve()  # every link to a shared file has to take the same lock
     with _locked(file):
         try:
@@ -31,7 +30,7 @@ def add(file: Path, key: tuned.Key, tiling: Tiling) -> None:
         except tuned.Damaged as error:
             entries = {}
             console(stderr=True).print(printable(f"warning: {error} It is kept as {_set_aside(file)}."), style="yellow")
-        write_whole(file, tuned.as_text(entries | {key: tiling}))
+        write_whole(file, tuned.as_text(entries | {key: entry}))
 
 
 def _set_aside(file: Path) -> Path:

@@ -12,7 +12,7 @@ import torch
 from moekit.cli.bench.workloads import Workload
 from moekit.cli.launcher import Worker
 from moekit.io.messages import RunError, one_line
-from moekit.kernels.triton.tiles import Tile, Tiling
+from moekit.kernels.triton.tiles import AnyTile, HopperTile, Tiling
 
 if TYPE_CHECKING:
     from moekit.cli.tune.problem import Problem
@@ -25,7 +25,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 class Trial(NamedTuple):
     gemm: str  # a field of `Tiling`
-    tile: Tile
+    tile: AnyTile
 
     @property
     def tiling(self) -> Tiling:
@@ -80,6 +80,8 @@ def limited(worker: Worker, activity: str) -> Iterator[None]:
 def _outcome(trial: Trial, problem: "Problem") -> Outcome:
     try:
         problem.check(trial.gemm, trial.tiling)
+        if isinstance(trial.tile, HopperTile):
+            problem.check_at_full_size(trial.gemm, trial.tiling)
         return Outcome(trial, _seconds(problem.gemm(trial.gemm, trial.tiling), problem.device))
     except Exception as error:  # Triton's compiler, ptxas and the driver have no common class
         if problem.device.type == "cuda":

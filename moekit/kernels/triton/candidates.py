@@ -36,8 +36,8 @@ _WEIGHT_GRADIENT = {
     Tile(128, 256, 64, 8, 7): _NEWER,
 }
 # Ping-pong and cooperative, each with as many stages as fit beside its staging buffers.
-_HOPPER_FORWARD = [HopperTile(128, 5, True, 64), HopperTile(128, 6, True, 64), HopperTile(256, 4, False, 64)]
-_HOPPER_DOWN_BACKWARD = [HopperTile(128, 4, True, 64), HopperTile(128, 5, True, 32), HopperTile(256, 3, False, 32)]
+_HOPPER_FORWARD = [HopperTile(128, 6, True, 64), HopperTile(128, 5, True, 64, 4), HopperTile(256, 4, False, 64)]
+_HOPPER_DOWN_BACKWARD = [HopperTile(128, 5, True, 32), HopperTile(128, 6, True, 16), HopperTile(256, 4, False, 16)]
 _HOPPER_WEIGHT_GRADIENT = [HopperTile(128, 6, True, 32), HopperTile(256, 4, False, 32)]
 
 _BY_GEMM = {

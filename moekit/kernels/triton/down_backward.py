@@ -42,7 +42,9 @@ def down_backward(
         row_gemms.down_backward(call, z, dy, plan, tile, weight2, dz, ds_parts, scaled)
         if experts.bias2 is not None:
             bias2 = stack_of(experts.bias2, dy.dtype)
-            launch_over_tiles(_add_bias_share, plan, 1, dy, bias2, ds_parts, row_to_slot, hidden, blocks, K=k, ROWS=tile.rows)
+            launch_over_tiles(
+                _add_bias_share, plan, 1, dy, bias2, ds_parts, row_to_slot, hidden, blocks, K=k, ROWS=tile.rows
+            )
         return dz, _sum_by_slot(ds_parts, plan), scaled
     if more_g is not None:
         tile = tile._replace(registers=ALL_REGISTERS)
@@ -132,9 +134,7 @@ def _down_backward(
         slots = tl.load(row_to_slot + rows).to(tl.int64)
         tokens = dy + slots // K * hidden
         if weight2.base is not None:
-            product = times_matrix(
-                tokens, weight2, expert, block, width, hidden, 1, COLUMNS, INNER, EVEN, PRECISION
-            )
+            product = times_matrix(tokens, weight2, expert, block, width, hidden, 1, COLUMNS, INNER, EVEN, PRECISION)
 
         scale = tl.load(weights + slots)[:, None]
         ds = tl.zeros([ROWS], tl.float32)

@@ -115,7 +115,7 @@ def _plan_tiles(
 def find_job(
     group_ends: tl.tensor, busiest_first: tl.tensor, job: tl.tensor, num_parts: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """The expert, start and end of a weight gradient's `job`: the busiest expert's parts, and then the other experts."""
+    """The expert, start and end of a weight gradient's `job`: the busiest expert's parts, then the other experts."""
     expert = tl.load(busiest_first + tl.maximum(job - num_parts + 1, 0))
     start, end = expert_span(group_ends, expert)
     size = tl.cdiv(end - start, num_parts)

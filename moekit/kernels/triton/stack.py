@@ -78,7 +78,9 @@ def _upload(addresses: tuple[int, ...], itemsize: int, device: torch.device) -> 
 
 
 @lru_cache(4096)  # a layer has up to six
-def _upload_once(addresses: tuple[int, ...], itemsize: int, device: torch.device, stream: int) -> tuple[Tensor, int, int]:
+def _upload_once(
+    addresses: tuple[int, ...], itemsize: int, device: torch.device, stream: int
+) -> tuple[Tensor, int, int]:
     return _upload(addresses, itemsize, device)
 
 

@@ -43,7 +43,9 @@ class Key(NamedTuple):
 
 class Entry(NamedTuple):
     fastest: Tiling
-    portable: Tiling  # for the calls that Hopper's kernels do not take. If `fastest` uses none of those, the same object
+    portable: (
+        Tiling  # for the calls that Hopper's kernels do not take. If `fastest` uses none of those, the same object
+    )
 
 
 class Damaged(RunError):
@@ -108,7 +110,9 @@ def _typed(record: Any) -> Any:
 
 def as_text(entries: dict[Key, Entry]) -> str:
     listed = [
-        key._asdict() | {"tiles": _as_fields(fastest)} | ({"portable_tiles": _as_fields(portable)} if fastest != portable else {})
+        key._asdict()
+        | {"tiles": _as_fields(fastest)}
+        | ({"portable_tiles": _as_fields(portable)} if fastest != portable else {})
         for key, (fastest, portable) in entries.items()
     ]
     return json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION, "entries": listed}, indent=1) + "\n"
@@ -121,7 +125,7 @@ def _as_fields(tiling: Tiling) -> dict[str, dict[str, Any]]:
 def find(key: Key, device: torch.device, dtype: torch.dtype) -> Entry | None:
     """The entry for this card and shape whose rows per expert are nearest, within a factor of two."""
     file = path()
-    entries = _read_once(file)
+    entries = read_once(file)
     rows = key.rows_per_expert
     near = [
         each
@@ -139,7 +143,7 @@ def find(key: Key, device: torch.device, dtype: torch.dtype) -> Entry | None:
 
 
 def is_stored(tiling: Tiling | None) -> bool:
-    return any(tiling in entry for entry in _read_once(path()).values())
+    return any(tiling in entry for entry in read_once(path()).values())
 
 
 def is_offered(entry: Entry, device: torch.device, dtype: torch.dtype) -> bool:
@@ -153,7 +157,7 @@ def is_offered(entry: Entry, device: torch.device, dtype: torch.dtype) -> bool:
 
 
 @cache
-def _read_once(file: Path) -> dict[Key, Entry]:
+def read_once(file: Path) -> dict[Key, Entry]:
     try:
         return read(file)
     except RunError as error:

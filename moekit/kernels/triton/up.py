@@ -102,7 +102,9 @@ def _up(
         rows, real_rows = tile_rows(start, count, ROWS)
         slots = tl.load(row_to_slot + rows)
         tokens = x + (slots // K).to(tl.int64) * hidden
-        z = times_matrix(tokens, weight1, expert, block, width, hidden, HALVES, COLUMNS, INNER, EVEN, PRECISION, INTERLEAVE)
+        z = times_matrix(
+            tokens, weight1, expert, block, width, hidden, HALVES, COLUMNS, INNER, EVEN, PRECISION, INTERLEAVE
+        )
         if bias1.base is not None:
             columns, real_columns = block_columns(block, width, COLUMNS, HALVES, INTERLEAVE)
             z += load_bias(bias1, expert, columns, real_columns)[None, :]

@@ -7,7 +7,7 @@ nothing there. Both kinds here have five dimensions, so that one descriptor serv
 import triton.language as tl
 from torch import Tensor
 
-from moekit.kernels.triton.hopper import Descriptor, Shared, gl
+from moekit.kernels.triton.hopper import Descriptor, gl
 from moekit.kernels.triton.stack import MOST_POSITIONS, Stack
 
 _FAR = 2**30  # more than any expert's rows
@@ -49,7 +49,9 @@ def matrices(stack: Stack, height: int, width: int, box_height: int, box_width: 
     return gl.describe(stack.base, shape, (stack.step, row, row, row, 1), (1, 1, 1, box_height, box_width))
 
 
-def gated_matrices(stack: Stack, units: int, width: int, interleave: int | None, box_units: int, box_width: int) -> Descriptor:
+def gated_matrices(
+    stack: Stack, units: int, width: int, interleave: int | None, box_units: int, box_width: int
+) -> Descriptor:
     """Each expert's W1. A box holds the gate rows of `box_units` units and then their up rows, however they are stored.
 
     It is at [`expert_position`, 0, unit // run, unit % run, column], where a run is `interleave` rows, or all `units`.

@@ -1,4 +1,4 @@
-"""What the kernels use of Gluon, under names that hold from Triton 3.6 to 3.9, and a launch that binds nothing twice."""
+"""What the kernels use of Gluon, under names that hold from Triton 3.6 to 3.9. Launches and descriptors are cached."""
 
 from collections.abc import Hashable
 from functools import lru_cache
@@ -47,7 +47,9 @@ mma_wait = hopper.warpgroup_mma_wait
 def _tma_add(descriptor: Any, place: Any, source: Any, _semantic: Any = None) -> None:
     """Before 3.8, Triton compiles this operation but has no name for it."""
     coordinates = _semantic._convert_to_ir_values(place, require_i64=False)
-    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, coordinates, source.handle)
+    _semantic.builder.create_async_tma_reduce(
+        ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, coordinates, source.handle
+    )
 
 
 tma_add = getattr(tma, "async_atomic_add", _tma_add)

@@ -6,7 +6,7 @@ takes as long as it may, and holds its shared memory until then. So these are er
 
 - a deadlock, too many arrivals, or the wrong number of bytes
 - a buffer that is written while an MMA or a store may still read it, or used while a load may still write it
-- a write that TMA reads with no fence or no sync between, and an arrival with no sync after the MMAs that it vouches for
+- a write that TMA reads with no fence or no sync between, and an arrival with no sync after the MMAs before it
 - a program that ends with work in flight
 
 It shows nothing of register layouts, of other races inside a warp group, or of speed.
@@ -330,7 +330,9 @@ def tma_store(descriptor: _Descriptor, place: Sequence[Any], source: _Shared, ad
     _require(not group.unfenced and not group.unsynced, "TMA reads a buffer with no fence and sync after its writing")
     pointers, inside = descriptor.pointers(place)
     read = source.start_read()
-    group.stores.append(lambda: tl.store(pointers, read() + tl.load(pointers, inside, other=0) if add else read(), inside))
+    group.stores.append(
+        lambda: tl.store(pointers, read() + tl.load(pointers, inside, other=0) if add else read(), inside)
+    )
 
 
 def tma_add(descriptor: _Descriptor, place: Sequence[Any], source: _Shared) -> None:

@@ -42,7 +42,7 @@ class Constants(SimpleNamespace):
 def constants(
     tile: HopperTile, gemm: str, k: int = 1, activation: Activation = _NO_ACTIVATION, accumulate: bool = False
 ) -> Constants:
-    """The fields of `tile` and `activation`, the other arguments, and the `halves` of Z. `gemm` is a field of `Tiling`."""
+    """The fields of `tile` and `activation`, the other arguments, and the number of `halves` of Z."""
     fields = tile._asdict() | activation._asdict()
     fields |= {"gemm": gemm, "k": k, "accumulate": accumulate, "halves": 2 if activation.gated else 1}
     return Constants(**{name: value if INTERPRETED else tl.constexpr(value) for name, value in fields.items()})
@@ -74,11 +74,17 @@ def next_stage(ring: Ring, step: tl.tensor, BYTES: tl.constexpr, C: tl.constexpr
 
 @gl.jit
 def multiply(
-    ring: Ring, index: tl.tensor, step: tl.tensor, count: tl.tensor, rows: tl.tensor, GROUP: tl.constexpr, C: tl.constexpr
+    ring: Ring,
+    index: tl.tensor,
+    step: tl.tensor,
+    count: tl.tensor,
+    rows: tl.tensor,
+    GROUP: tl.constexpr,
+    C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """This group's slabs of the program's tile number `index`, which takes `count` steps from `step` on.
 
-    The group has `rows` of the tile from `first_row` on. A slab without any, such as a cooperative group's second, is 0.
+    The tile has `rows` from the group's first on. A slab without any, such as a cooperative group's second, is zero.
     """
     if C.pingpong:
         gl.wait(ring.turn.index(GROUP), (index // 2 & 1) ^ (1 - GROUP))
@@ -160,7 +166,12 @@ def chunk_of(slab: tl.tensor, INDEX: tl.constexpr, WIDTH: tl.constexpr) -> tl.te
 
 @gl.jit
 def store_chunk(
-    values: tl.tensor, descriptor: "Descriptor", box: list, staging: "Shared", stored: tl.tensor, ADD: tl.constexpr = False
+    values: tl.tensor,
+    descriptor: "Descriptor",
+    box: list,
+    staging: "Shared",
+    stored: tl.tensor,
+    ADD: tl.constexpr = False,
 ) -> tl.tensor:
     """Through the next of the `staging` buffers, which have served `stored` stores so far. Returns their new number."""
     COUNT: tl.constexpr = staging.shape[0]

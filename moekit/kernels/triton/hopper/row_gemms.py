@@ -1,6 +1,6 @@
-"""The four GEMMs that multiply a tile of rows by one expert's matrix. One kernel has them all, with an epilogue for each.
+"""The four GEMMs that multiply a tile of rows by one expert's matrix: one kernel, with an epilogue for each.
 
-`up` and `down_backward` gather their rows from the tokens, which TMA cannot do on sm90, so the loader's threads copy them.
+`up` and `down_backward` gather their rows from the tokens. TMA cannot on sm90, so the loader's threads copy them.
 """
 
 from typing import Any, NamedTuple
@@ -39,8 +39,11 @@ from moekit.kernels.triton.stack import NO_TENSORS, Stack, expert_position, load
 from moekit.kernels.triton.tiles import HopperTile
 
 
-def up(call: Call, plan: Plan, tile: HopperTile, weight1: Stack, bias1: Stack, z: Tensor | None, scaled: Tensor) -> None:
+def up(
+    call: Call, plan: Plan, tile: HopperTile, weight1: Stack, bias1: Stack, z: Tensor | None, scaled: Tensor
+) -> None:
     hidden, width = shape_of_one(call.experts.weight2)
+    tile = _fitted(tile, call.activation)
     settings = constants(tile, "up", call.weights.shape[1], call.activation)
     if call.activation.gated:
         weights = gated_matrices(weight1, width, hidden, call.activation.interleave, tile.columns // 2, DEPTH.value)
@@ -65,15 +68,30 @@ def project(
 
 
 def down_backward(
-    call: Call, z: Tensor, dy: Tensor, plan: Plan, tile: HopperTile, weight2: Stack, dz: Tensor, ds: Tensor, scaled: Tensor
+    call: Call,
+    z: Tensor,
+    dy: Tensor,
+    plan: Plan,
+    tile: HopperTile,
+    weight2: Stack,
+    dz: Tensor,
+    ds: Tensor,
+    scaled: Tensor,
 ) -> None:
     """`ds` [R, blocks of columns] gets no part from the bias."""
     z = aligned(z)
     hidden, width = shape_of_one(call.experts.weight2)
+    tile = _fitted(tile, call.activation)
     settings = constants(tile, "down_backward", call.weights.shape[1], call.activation)
     weights = matrices(weight2, hidden, width, DEPTH.value, tile.columns)
     outputs = (_chunks(scaled, tile), _z_chunks(z, tile, call.activation), _z_chunks(dz, tile, call.activation), ds)
     _launch(plan, call.weights, aligned(dy), weights, weight2, NO_TENSORS, hidden, width, outputs, settings)
+
+
+def _fitted(tile: HopperTile, activation: Activation) -> HopperTile:
+    """Interleaving within a chunk takes registers, which a narrower chunk gives back."""
+    is_shuffled = activation.interleave and activation.interleave < tile.chunk
+    return tile._replace(chunk=max(tile.chunk // 2, 16)) if is_shuffled else tile
 
 
 def _chunks(rows: Tensor, tile: HopperTile) -> Descriptor:
@@ -174,7 +192,7 @@ def _row_gemm(
             (_load_tiles, (ring, work, source, weights, positions, GATHERS, C)),
         ],
         [4, 4 if GATHERS else 1],
-        [224, 56],
+        [216, 72],
     )
 
 
@@ -189,7 +207,13 @@ def _find_tile(work: Work, index: tl.tensor) -> Tile:
 
 @gl.jit
 def _load_tiles(
-    ring: Ring, work: Work, source: "Descriptor", weights: "Descriptor", positions: "tl.tensor | None", GATHERS: tl.constexpr, C: tl.constexpr
+    ring: Ring,
+    work: Work,
+    source: "Descriptor",
+    weights: "Descriptor",
+    positions: "tl.tensor | None",
+    GATHERS: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
     """It reads the table a tile ahead. The one wait that is left falls while the ring is full."""
     LAYOUT: tl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
@@ -303,7 +327,7 @@ def _finish_up(
     for INDEX in tl.static_range(CHUNKS):
         unit = (tile.block * CHUNKS + INDEX) * C.chunk
         first = _z_with_bias(chunk_of(slab, INDEX, C.chunk), epilogue, tile, unit, 0, C)
-        if C.halves == 2:  # noqa: SIM108
+        if C.halves == 2:
             second = _z_with_bias(chunk_of(slab, CHUNKS + INDEX, C.chunk), epilogue, tile, unit, 1, C)
         else:
             second = first
@@ -378,7 +402,13 @@ def _z_buffer(staging: "Shared", INDEX: tl.constexpr, WHICH: tl.constexpr, C: tl
 
 @gl.jit
 def _fetch_z(
-    epilogue: Epilogue, tile: Tile, ROW: tl.constexpr, INDEX: tl.constexpr, staging: "Shared", z_full: "Shared", C: tl.constexpr
+    epilogue: Epilogue,
+    tile: Tile,
+    ROW: tl.constexpr,
+    INDEX: tl.constexpr,
+    staging: "Shared",
+    z_full: "Shared",
+    C: tl.constexpr,
 ) -> None:
     """Start to load a chunk of Z, once the stores from its set of buffers have left."""
     if tile.count > ROW:

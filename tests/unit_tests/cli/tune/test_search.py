@@ -13,12 +13,17 @@ from moekit.cli.tune.run import tune_workload
 from moekit.cli.tune.trials import COMPILING, TRYING, Outcome, Trial, limited
 from moekit.io.messages import RunError
 from moekit.kernels.triton import tuned
-from moekit.kernels.triton.tiles import ROW_GEMMS, Tile, default_tiling
+from moekit.kernels.triton.candidates import hopper_tiling
+from moekit.kernels.triton.tiles import ROW_GEMMS, HopperTile, Tile, default_tiling
 
 DEFAULT = default_tiling(90, torch.bfloat16, 1000)
 WIDE = Tile(128, 256, 64, 8, 4)
 SHORT = Tile(64, 64, 64, 4, 4)
 KEY = tuned.Key("card", "3.6", "bfloat16", 32, 16, True, 100)
+
+
+def entry(tiling):
+    return tuned.Entry(tiling, tiling)
 
 
 def winners(*timed):
@@ -28,25 +33,31 @@ def winners(*timed):
 
 
 def test_a_candidate_has_to_beat_the_default_by_more_than_noise():
-    assert winners(("up", WIDE, 0.99), ("down", WIDE, 0.9)) == DEFAULT._replace(down=WIDE)
+    assert winners(("up", WIDE, 0.99), ("down", WIDE, 0.9)) == entry(DEFAULT._replace(down=WIDE))
 
 
 def test_the_row_gemms_change_their_height_together_or_not_at_all():
     three = [(gemm, SHORT, 0.8) for gemm in ROW_GEMMS[:3]]
-    assert winners(*three) == winners(*three, ("dx", SHORT, 2.0)) == DEFAULT
-    assert winners(*three, ("dx", SHORT, 1.2)) == DEFAULT._replace(**dict.fromkeys(ROW_GEMMS, SHORT))
+    assert winners(*three) == winners(*three, ("dx", SHORT, 2.0)) == entry(DEFAULT)
+    assert winners(*three, ("dx", SHORT, 1.2)) == entry(DEFAULT._replace(**dict.fromkeys(ROW_GEMMS, SHORT)))
+
+
+def test_a_hopper_tile_wins_its_own_gemm_and_the_best_portable_one_is_kept_beside_it():
+    hopper = hopper_tiling(pingpong=True)
+    found = winners(("up", hopper.up, 0.5), ("up", WIDE, 0.9), ("down", hopper.down, 1.1))
+    assert found == (DEFAULT._replace(up=hopper.up), DEFAULT._replace(up=WIDE))
 
 
 def test_there_is_no_winner_while_a_gemm_has_no_tile():
     assert search.winners(DEFAULT, dict.fromkeys(search.trials_of(DEFAULT)[1:], 1.0)) is None
 
 
-def test_the_defaults_come_first_and_tma_only_where_a_card_has_it():
+def test_the_defaults_come_first_and_hoppers_kernels_are_tried_only_on_it():
     for architecture in (80, 89, 90, 100):
         default = default_tiling(architecture, torch.bfloat16, 1000)
         trials = search.list_trials([default], architecture, torch.bfloat16, 1000)
         assert trials[:6] == search.trials_of(default)
-        assert any(trial.tile.persistent for trial in trials) == (architecture >= 90)
+        assert any(isinstance(trial.tile, HopperTile) for trial in trials) == (architecture == 90)
 
 
 def test_stored_tiles_are_timed_straight_after_the_defaults():
@@ -102,38 +113,41 @@ def test_a_run_that_is_cut_short_keeps_the_stored_winners(tmp_path, monkeypatch)
     with pytest.raises(RunError, match="nothing changes"):
         tune(6)
     tune(7)
-    assert list(tuned.read(file).values()) == [DEFAULT._replace(dx=WIDE)]
+    assert list(tuned.read(file).values()) == [entry(DEFAULT._replace(dx=WIDE))]
 
 
 def test_a_link_takes_the_lock_of_its_file_which_all_users_may_take(tmp_path):
     (tmp_path / "link.json").symlink_to("shared.json")
-    store.add(tmp_path / "link.json", KEY, DEFAULT)
+    store.add(tmp_path / "link.json", KEY, entry(DEFAULT))
     assert sorted(each.name for each in tmp_path.iterdir()) == ["link.json", "shared.json", "shared.json.lock"]
     assert (tmp_path / "shared.json.lock").stat().st_mode & 0o777 == 0o666
 
 
 def test_storing_keeps_other_entries_and_a_damaged_file(tmp_path):
     file = tmp_path / "new folder" / "tiles.json"
-    entries = {KEY: DEFAULT._replace(up=WIDE), KEY._replace(card="another"): DEFAULT}
-    for key, tiling in [(KEY, DEFAULT), *entries.items()]:
-        store.add(file, key, tiling)
+    entries = {
+        KEY: tuned.Entry(hopper_tiling(False), DEFAULT._replace(up=WIDE)),
+        KEY._replace(card="another"): entry(DEFAULT),
+    }
+    for key, stored in [(KEY, entry(DEFAULT)), *entries.items()]:
+        store.add(file, key, stored)
     assert tuned.read(file) == entries
 
     file.write_text("my notes")
     assert store.read_for_adding(file) == {}
-    store.add(file, KEY, DEFAULT)
-    assert tuned.read(file) == {KEY: DEFAULT}
+    store.add(file, KEY, entry(DEFAULT))
+    assert tuned.read(file) == {KEY: entry(DEFAULT)}
     assert file.with_name("tiles.json.damaged-1").read_text() == "my notes"
 
 
 def test_a_file_that_cannot_take_the_winners_is_refused_before_the_work(tmp_path):
     (tmp_path / "folder").mkdir()
     newer = tmp_path / "newer.json"
-    newer.write_text('{"format": "moekit-tiles", "format_version": 2}')
+    newer.write_text('{"format": "moekit-tiles", "format_version": 3}')
     foreign = tmp_path / "config.json"
     foreign.write_text('{"model_type": "llama"}')
     for file, message in (
-        (newer, "format version 2.*Upgrade"),
+        (newer, "format version 3.*Upgrade"),
         (foreign, "not written by moekit tune"),
         (tmp_path / "folder", "not a file"),
         (newer / "tiles.json", "Cannot write"),

@@ -187,7 +187,7 @@ ON_REQUEST = {
     "tanh GELU": (run_experts, {"dtype": torch.bfloat16, "activation": ("tanh_gelu", False), "megatron": True}),
     "tanh GEGLU": (run_experts, {"dtype": torch.bfloat16, "activation": ("tanh_gelu", True)}),
     "soft clamp": (run_experts, {"dtype": torch.bfloat16, "activation": ("squared_relu", False, None, 0.0, 4.0)}),
-    "in parallel": (run_candidates, {"wanted": lambda tile: tile == hopper_tiling(True).down}),
+    "in parallel": (run_candidates, {"wanted": lambda tile: tile == hopper_tiling(True).up}),
 }
 HOPPER = {
     "ping-pong": (run_hopper, {}),
@@ -217,9 +217,10 @@ def describe(kernel):
         "shared": kernel.metadata.shared,
         "tensor_cores": sorted(set(re.findall(r"\b(HMMA|HGMMA|UTCHMMA)\b", code))),
         "pipelined_loads": bool(re.search(r"cp\.async\.c[ag]\.shared\.global", kernel.asm["ptx"])),
-        "tma": "cp.async.bulk.tensor" in kernel.asm["ptx"],
-        "tma_stores": bool(re.search(r"cp\.(reduce\.)?async\.bulk\.tensor\.5d\.global\.shared", kernel.asm["ptx"])),
-        "plain_stores": len(re.findall(r"\bst\.global", kernel.asm["ptx"])),
+        "tma_loads": "UTMALDG" in code,
+        "tma_stores": "UTMASTG" in code,
+        "tma_adds": "UTMAREDG" in code,
+        "plain_stores": "st.global" in kernel.asm["ptx"],
         "sets_registers": "USETMAXREG" in code,
         # Where ptxas cannot keep MMAs in flight, it waits for each of a step's four.
         "serialised": 2 * code.count("WARPGROUP.DEPBAR") > code.count("HGMMA") > 0,

@@ -8,16 +8,21 @@ from moekit.kernels.activations import Activation
 from moekit.kernels.operands import Call, ExpertWeights
 from moekit.kernels.permutation import Permutation
 from moekit.kernels.triton import down_backward, project, rows, up
+from moekit.kernels.triton.candidates import hopper_tiling
 from moekit.kernels.triton.plan import BAND, Plan
 from moekit.kernels.triton.tiles import default_tiling
 from moekit.kernels.triton.weight_gradient import Rows, bias_gradient, weight_gradient
 from tests.ranks import device
 from tests.tensors import assert_near, randn, tensor
 from tests.unit_tests.kernels.definition import expected, make_inputs, results
+from tests.unit_tests.kernels.triton.test_hopper import on_hopper
 
 BF16, WIDTH = torch.bfloat16, 64
 TILING = default_tiling(89, BF16, rows_per_expert=100)
 FAR = 2**31 // WIDTH + 1  # a row, and also a token
+both_kinds = pytest.mark.parametrize(
+    "tiling", [TILING, pytest.param(hopper_tiling(True), marks=on_hopper)], ids=["portable", "Hopper"]
+)
 
 
 def far_rows(last):
@@ -33,7 +38,7 @@ def test_gather_from_row_299594_of_width_7168():
     assert rows.sum_rows(source, tensor([[299_594, 299_594]], dtype=torch.int32)).tolist() == [[6] * 7168]
 
 
-def run_last_row(stretch, first):
+def run_last_row(stretch, first, tiling):
     """The tiled kernels on one row, which is row `first` and token `first`. Expert 0 has the others, and no tiles."""
     torch.manual_seed(0)
     x, dy, weights = (
@@ -45,8 +50,8 @@ def run_last_row(stretch, first):
     slots = stretch(tensor([[first]], dtype=torch.int32))
     order = Permutation(slots[:, 0], slots, tensor([first, first + 1], dtype=torch.int32))
     call = Call(x, weights, experts, order, Activation("silu", gated=False))
-    table = tensor([[1, first, first + 1]] + [[0] * 3] * (BAND.value - 1)).int()
-    plan = Plan(order, TILING, table, tensor([0, 1]).int())
+    table = tensor([[1, first, first + 1]] + [[1, 0, 0]] * (BAND.value - 1)).int()
+    plan = Plan(order, tiling, table, tensor([0, 1]).int())
 
     z, scaled = up.up(call, plan, keep_z=True)
     found = {"z": z[-1].clone(), "scaled": scaled[-1].clone()}
@@ -57,20 +62,34 @@ def run_last_row(stretch, first):
 
 
 @pytest.mark.skipif(torch.cuda.is_available() and torch.cuda.mem_get_info()[1] < 30 * 2**30, reason="needs 30 GiB")
-def test_rows_and_tokens_past_the_limit():
-    far = run_last_row(far_rows, FAR)
-    near = run_last_row(lambda last: last, 0)
+@both_kinds
+def test_rows_and_tokens_past_the_limit(tiling):
+    far = run_last_row(far_rows, FAR, tiling)
+    near = run_last_row(lambda last: last, 0, tiling)
     torch.testing.assert_close(far, near, rtol=0, atol=0)
 
 
-def test_gradients_gather_tokens_past_the_limit():
+@both_kinds
+def test_gradients_gather_tokens_past_the_limit(tiling):
     left, right = randn(1, WIDTH, dtype=BF16), randn(1, WIDTH, dtype=BF16)
     slots = tensor([[FAR]], dtype=torch.int32)
-    plan = Plan(Permutation(slots[0], slots, torch.ones_like(slots[0])), TILING, slots, torch.zeros_like(slots[0]))
+    plan = Plan(Permutation(slots[0], slots, torch.ones_like(slots[0])), tiling, slots, torch.zeros_like(slots[0]))
     gathered, out = Rows(far_rows(right), slots[0]), randn(1, WIDTH, WIDTH)
     weight_gradient(out, Rows(left), gathered, plan, accumulate=False)
     assert_near(out[0], left.double().T @ right.double())
     assert_near(bias_gradient(gathered, None, plan), right)
+
+
+@both_kinds
+def test_gradients_of_sorted_rows_past_the_limit(tiling):
+    """Expert 0 has the rows before FAR, and is left out of the plan."""
+    left, right = randn(1, WIDTH, dtype=BF16), randn(1, WIDTH, dtype=BF16)
+    slots = far_rows(tensor([[0]], dtype=torch.int32))
+    order = Permutation(slots[:, 0], slots[-1:], tensor([FAR, FAR + 1], dtype=torch.int32))
+    only_the_last = Plan(order, tiling, slots, tensor([1], dtype=torch.int32))
+    out = randn(2, WIDTH, WIDTH)
+    weight_gradient(out, Rows(right, slots[:, 0]), Rows(far_rows(left)), only_the_last, accumulate=False)
+    assert_near(out[1], right.double().T @ left.double())
 
 
 @pytest.mark.parametrize("per_expert", [False, True])

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.unit_tests.kernels.triton.machine_code import CONFIGURATIONS, TOKEN_COUNTS
+from moekit.kernels.triton.tiles import Tiling
+from tests.unit_tests.kernels.triton.machine_code import CONFIGURATIONS, HOPPER, TOKEN_COUNTS
 
 # The most shared memory that a block may have, and the tensor cores' newest instruction.
 CARDS = {80: (163 * 1024, "HMMA"), 89: (99 * 1024, "HMMA"), 90: (227 * 1024, "HGMMA"), 100: (227 * 1024, "UTCHMMA")}
@@ -45,6 +46,17 @@ def _faults(kernel, architecture):
         "has lost or gained an assert": kernel["asserts"] != (kernel["kernel"] in ASSERTING),
         "was compiled for a new token count": kernel["tokens"] != TOKEN_COUNTS[0],
     }
+    if "pingpong" in kernel:
+        return found | {
+            "is not on the tensor cores": kernel["tensor_cores"] != ["HGMMA"],
+            "waits for each MMA": kernel["serialised"],
+            "does not move registers to the groups that multiply": not kernel["sets_registers"],
+            "has no TMA loads": not kernel["tma_loads"],
+            "does not gather asynchronously": kernel["pipelined_loads"] == (kernel["gemm"] in ("down", "dx")),
+            "has no TMA stores": not kernel["tma_stores"],
+            "has other stores than those of ds": kernel["plain_stores"] != (kernel["gemm"] == "down_backward"),
+            "adds where it should store": kernel["tma_adds"] != kernel["accumulate"],
+        }
     if kernel["kernel"] not in GEMMS:
         return found
     if kernel["rows"] < 64:  # the newer instructions take 64 rows
@@ -53,7 +65,6 @@ def _faults(kernel, architecture):
     return found | {
         "is not on the tensor cores": instruction not in kernel["tensor_cores"],
         "has no pipelined loads": not kernel["pipelined_loads"] and not kernel["configuration"].startswith("unaligned"),
-        "has TMA loads unless it is persistent": kernel["tma"] != bool(kernel["persistent"]),
         # The driver keeps 1 KiB for each block, and an SM has 1 KiB more than one block may take.
         "does not fit an SM twice": two_per_sm and 2 * (kernel["shared"] + 1024) > most_shared + 1024,
     }
@@ -77,7 +88,15 @@ def test_each_kernel_compiles_for_the_other_architectures_with_their_own_tiles(a
     assert faults(compiled, architecture) == []
 
 
-def test_the_persistent_gemms_compile_in_parallel_to_sound_machine_code():
-    compiled = [each for each in compile_for(90, "persistent") if each["kernel"] in GEMMS]
-    assert [each["persistent"] for each in compiled] == [True] * 4
+def test_candidates_compile_in_parallel():
+    compiled = [each for each in compile_for(90, "in parallel") if "gemm" in each]
+    assert [each["gemm"] for each in compiled] == ["up", "down", "dx"]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.candidates] * (index > 1)) for index, name in enumerate(HOPPER)]
+)
+def test_hoppers_kernels_compile_to_sound_machine_code(name):
+    compiled = compile_for(90, name)
+    assert {each.get("gemm") for each in compiled} == {None, *Tiling._fields}
     assert faults(compiled, 90) == []

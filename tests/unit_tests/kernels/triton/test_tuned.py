@@ -12,6 +12,7 @@ from moekit.kernels.cases import ExpertsCase
 from moekit.kernels.operands import Call, ExpertWeights
 from moekit.kernels.permutation import sort_slots
 from moekit.kernels.triton import choice, tiles, tuned
+from moekit.kernels.triton.candidates import hopper_tiling
 from tests.ranks import device
 from tests.tensors import randn
 
@@ -21,7 +22,7 @@ TUNED = DEFAULT._replace(dw1=tiles.Tile(64, 128, 32, 4, 3))
 
 
 def forget():
-    for function in (choice._choose, tuned._read_once, tuned._warn_once):
+    for function in (choice._choose, tuned.read_once, tuned._warn_once):
         function.cache_clear()
 
 
@@ -42,8 +43,10 @@ def chosen(load, hidden=32):
     )
 
 
-def content(tiling=TUNED, **changes):
-    return tuned.as_text({tuned.Key.on(device(), BF16, 32, 16, True, 100)._replace(**changes): tiling})
+def content(tiling=TUNED, portable=None, **changes):
+    return tuned.as_text(
+        {tuned.Key.on(device(), BF16, 32, 16, True, 100)._replace(**changes): tuned.Entry(tiling, portable or tiling)}
+    )
 
 
 def test_the_row_tile_follows_the_rows_per_expert():
@@ -86,6 +89,21 @@ def test_format_version_1_is_read(file):
     assert chosen(100) == (tiles.Tile(64, 64, 64, 4, 4),) * 4 + (tiles.Tile(64, 128, 32, 4, 3),) * 2
 
 
+@pytest.mark.skipif(tiles.architecture(device()) < 90, reason="older cards had no persistent tiles")
+def test_a_persistent_tile_of_version_1_gives_way_and_the_other_tiles_stay(file):
+    stored = json.loads(content()) | {"format_version": 1}
+    (entry,) = stored["entries"]
+    for tile in entry["tiles"].values():
+        tile["persistent"] = False
+    persistent = {"rows": 128, "inner": 64, "warps": 8, "stages": 4, "registers": 255, "persistent": True}
+    entry["tiles"] |= {"up": persistent | {"columns": 128}, "down_backward": persistent | {"columns": 64}}
+    file.write_text(json.dumps(stored))
+    with warnings.catch_warnings(action="error"):
+        assert chosen(100) == TUNED._replace(
+            up=tiles.Tile(128, 256, 64, 8, 4), down_backward=tiles.Tile(128, 64, 64, 8, 4, 128)
+        )
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -93,7 +111,9 @@ def test_format_version_1_is_read(file):
         (lambda: "", "not valid JSON"),
         (lambda: "[]", "should hold a JSON object"),
         (lambda: "{}", "not written by moekit tune"),
-        (lambda: content().replace('"format_version": 1', '"format_version": 2'), "format version 2"),
+        (lambda: content().replace('"format_version": 2', '"format_version": 3'), "format version 3"),
+        (lambda: content(hopper_tiling(True)), "damaged entry"),
+        (lambda: content(hopper_tiling(True), hopper_tiling(False)), "another version"),
         (lambda: content().replace("format_version", "version"), "no format version"),
         (lambda: content().replace('"dw2"', '"dw3"'), "damaged entry"),
         (lambda: content(rows_per_expert="many"), "rows_per_expert is 'many'"),

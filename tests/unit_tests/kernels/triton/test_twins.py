@@ -19,7 +19,6 @@ from tests.ranks import device
 from tests.tensors import assert_near, poisoned_memory, randn, tensor
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-PERSISTENT = tiles.Tiling(*[tiles.Tile(128, 64, 64, 8, 3, persistent=True)] * 6)
 SHAPES = [
     ExpertsCase(BF16, 144, 80),
     ExpertsCase(FP16, 48, 32, 3, Activation("gelu", True), (True, True), per_expert=True, main_grad=FP32),
@@ -27,9 +26,9 @@ SHAPES = [
     ExpertsCase(BF16, 32, 16, aligned=False, per_expert=True),
     ExpertsCase(FP16, 32, 16, parameter_dtype=FP32),
     ExpertsCase(BF16, 32, 16, per_expert=True, rank=5),
-    ExpertsCase(BF16, 80, 48, per_expert=True, biases=(True, True), tiling=PERSISTENT),
-    ExpertsCase(BF16, 16, 48, 2, Activation("silu", True, None, 0.5, 1.0, 2.0, 8), (True, True), tiling=PERSISTENT),
-    ExpertsCase(FP16, 16, 16, transposed=(True, True), tiling=PERSISTENT),
+    ExpertsCase(BF16, 80, 48, per_expert=True, biases=(True, True)),
+    ExpertsCase(BF16, 16, 48, 2, Activation("silu", True, None, 0.5, 1.0, 2.0, 8), (True, True)),
+    ExpertsCase(FP16, 16, 16, transposed=(True, True)),
     ExpertsCase(FP32, 80, 48, 1, Activation("squared_relu", False), (True, False), transposed=(True, True)),
     ExpertsCase(BF16, 35, 17, 4, Activation("relu", False), (False, True), True, keep_z=False, needs_g=False),
 ]
