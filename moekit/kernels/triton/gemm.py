@@ -21,8 +21,20 @@ def block_columns(
     block: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr, HALVES: tl.constexpr, INTERLEAVE: tl.constexpr = None
 ) -> tuple[tl.tensor, tl.tensor]:
     """A block's columns of the product, and which are real. Of two halves of `width`, it has the same part of each."""
+    return columns_of_lanes(tl.arange(0, COLUMNS), block, width, COLUMNS, HALVES, INTERLEAVE)
+
+
+@triton.jit
+def columns_of_lanes(
+    lanes: tl.tensor,
+    block: tl.tensor,
+    width: tl.tensor,
+    COLUMNS: tl.constexpr,
+    HALVES: tl.constexpr,
+    INTERLEAVE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """`block_columns`, for some `lanes` of the block. Gluon's kernels must make their ranges themselves."""
     UNITS: tl.constexpr = COLUMNS // HALVES
-    lanes = tl.arange(0, COLUMNS)
     if HALVES == 1:
         return block * COLUMNS + lanes, block * COLUMNS + lanes < width
     else:

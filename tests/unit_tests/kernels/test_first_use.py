@@ -24,7 +24,9 @@ def _new_device(monkeypatch):
 
 def count_calls(monkeypatch, owner, name):
     calls, function = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *arguments, **named: calls.append(arguments) or function(*arguments, **named))
+    monkeypatch.setattr(
+        owner, name, lambda *arguments, **named: calls.append(arguments) or function(*arguments, **named)
+    )
     return calls
 
 

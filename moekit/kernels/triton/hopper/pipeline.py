@@ -200,9 +200,9 @@ def count_own(tiles: tl.tensor) -> tl.tensor:
 
 
 @gl.jit
-def own_tile(index: tl.tensor, tiles: tl.tensor) -> tl.tensor:
-    """The number of this program's `index`-th tile. The loader looks ahead, and past the end gets the last of all."""
-    return tl.minimum(index * tl.num_programs(0) + tl.program_id(0), tiles - 1)
+def own_tile(index: tl.tensor) -> tl.tensor:
+    """The number, among all tiles, of this program's `index`-th."""
+    return index * tl.num_programs(0) + tl.program_id(0)
 
 
 @gl.jit

@@ -11,7 +11,7 @@ from torch import Tensor
 from moekit.kernels.activations import Activation
 from moekit.kernels.operands import Call, shape_of_one
 from moekit.kernels.triton.activations import activate, activate_gated
-from moekit.kernels.triton.gemm import unit_columns
+from moekit.kernels.triton.gemm import columns_of_lanes, unit_columns
 from moekit.kernels.triton.hopper import Descriptor, Shared, gl
 from moekit.kernels.triton.hopper.descriptors import aligned, gated_matrices, matrices, row_box, sorted_rows
 from moekit.kernels.triton.hopper.pipeline import (
@@ -43,7 +43,6 @@ def up(
     call: Call, plan: Plan, tile: HopperTile, weight1: Stack, bias1: Stack, z: Tensor | None, scaled: Tensor
 ) -> None:
     hidden, width = shape_of_one(call.experts.weight2)
-    tile = _fitted(tile, call.activation)
     settings = constants(tile, "up", call.weights.shape[1], call.activation)
     if call.activation.gated:
         weights = gated_matrices(weight1, width, hidden, call.activation.interleave, tile.columns // 2, DEPTH.value)
@@ -81,17 +80,13 @@ def down_backward(
     """`ds` [R, blocks of columns] gets no part from the bias."""
     z = aligned(z)
     hidden, width = shape_of_one(call.experts.weight2)
-    tile = _fitted(tile, call.activation)
-    settings = constants(tile, "down_backward", call.weights.shape[1], call.activation)
+    activation = call.activation
+    if activation.clamp or activation.tanh_clamp or activation.tanh_clamp_up or activation.interleave:
+        tile = tile._replace(pingpong=False)  # beside two slabs, their derivatives would spill registers
+    settings = constants(tile, "down_backward", call.weights.shape[1], activation)
     weights = matrices(weight2, hidden, width, DEPTH.value, tile.columns)
-    outputs = (_chunks(scaled, tile), _z_chunks(z, tile, call.activation), _z_chunks(dz, tile, call.activation), ds)
+    outputs = (_chunks(scaled, tile), _z_chunks(z, tile, activation), _z_chunks(dz, tile, activation), ds)
     _launch(plan, call.weights, aligned(dy), weights, weight2, NO_TENSORS, hidden, width, outputs, settings)
-
-
-def _fitted(tile: HopperTile, activation: Activation) -> HopperTile:
-    """Interleaving within a chunk takes registers, which a narrower chunk gives back."""
-    is_shuffled = activation.interleave and activation.interleave < tile.chunk
-    return tile._replace(chunk=max(tile.chunk // 2, 16)) if is_shuffled else tile
 
 
 def _chunks(rows: Tensor, tile: HopperTile) -> Descriptor:
@@ -192,14 +187,13 @@ def _row_gemm(
             (_load_tiles, (ring, work, source, weights, positions, GATHERS, C)),
         ],
         [4, 4 if GATHERS else 1],
-        [216, 72],
+        [224, 56],
     )
 
 
 @gl.jit
 def _find_tile(work: Work, index: tl.tensor) -> Tile:
-    row_tiles = tl.maximum(work.row_tiles, 1)  # with no rows at all, the loader still looks at an empty tile
-    row, block = in_bands(own_tile(index, row_tiles * work.blocks), row_tiles, work.blocks)
+    row, block = in_bands(own_tile(index), work.row_tiles, work.blocks)
     entry = work.table + 3 * row
     start = tl.load(entry + 1)
     return Tile(tl.load(entry), start, tl.load(entry + 2) - start, block)
@@ -215,13 +209,11 @@ def _load_tiles(
     GATHERS: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """It reads the table a tile ahead. The one wait that is left falls while the ring is full."""
+    """The ring's stages keep the other groups busy while it looks up the next tile."""
     LAYOUT: tl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    following = _find_tile(work, 0)
     step = 0
     for index in steps(0, count_own(work.row_tiles * work.blocks)):
-        tile = following
-        following = _find_tile(work, index + 1)
+        tile = _find_tile(work, index)
         position = expert_position(positions, tile.expert).to(tl.int32)
         if GATHERS:
             lanes = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
@@ -233,7 +225,7 @@ def _load_tiles(
             full = ring.full.index(stage)
             gl.tma_load(weights, _weights_box(position, tile.block, done, C), full, ring.right.index(stage))
             if GATHERS:
-                real = (lanes < tile.count)[:, None] & (columns < work.inner - done)
+                real = lanes[:, None] < tl.where(columns < work.inner - done, tile.count, 0)
                 gl.gather(ring.left.index(stage), tokens + done, real)
                 gl.arrive_after_gathers(full, increment_count=False)
             else:
@@ -266,48 +258,75 @@ def _multiply_tiles(own: Group, GROUP: tl.constexpr, C: tl.constexpr) -> None:
             _fetch_z(epilogue, tile, ROW, 0, staging, z_full, C)
             _fetch_z(epilogue, tile, ROW, 1, staging, z_full, C)
         top, bottom = multiply(ring, index, index * depth, depth, tile.count - ROW, GROUP, C)
-        if tile.count > ROW:
-            moved = _finish(top, top_scale, own, tile, ROW, moved, C)
-        if C.pingpong and tile.count > SLAB:
-            moved = _finish(bottom, bottom_scale, own, tile, SLAB, moved, C)
+        if C.pingpong and C.gemm != "down_backward":  # rounding now frees half of the registers
+            top = _rounded_with_bias(top, 0, top_scale, epilogue, tile, C)
+            bottom = _rounded_with_bias(bottom, 0, bottom_scale, epilogue, tile, C)
+        for row in steps(ROW, tile.count if C.pingpong else tl.minimum(tile.count, ROW + SLAB), SLAB):
+            moved = _finish(top, top_scale, own, tile, row, moved, C)
+            if C.pingpong:
+                top = bottom
+                top_scale = bottom_scale
     gl.tma_store_wait(0)
 
 
 @gl.jit
-def _rows_of_slab(ROW: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    return ROW + gl.arange(0, SLAB, gl.SliceLayout(1, gl.MmaLayout([3, 0], [4, 1], [16, C.chunk, 16])))
+def _rows_of_slab(row: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    WIDTH: tl.constexpr = (
+        C.columns if C.pingpong and C.gemm == "down" else C.chunk
+    )  # of what they will be multiplied with
+    return row + gl.arange(0, SLAB, gl.SliceLayout(1, gl.MmaLayout([3, 0], [4, 1], [16, WIDTH, 16])))
 
 
 @gl.jit
-def _units_of_chunk(first: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return first + gl.arange(0, C.chunk, gl.SliceLayout(0, gl.MmaLayout([3, 0], [4, 1], [16, C.chunk, 16])))
+def _rounded_with_bias(
+    values: tl.tensor, FIRST: tl.constexpr, scale: tl.tensor, epilogue: Epilogue, tile: Tile, C: tl.constexpr
+) -> tl.tensor:
+    """For a slab's columns from FIRST on. Z is rounded before the activation, so that backward recomputes the same A."""
+    WIDTH: tl.constexpr = values.shape[1]
+    if epilogue.bias.base is not None:
+        lanes = FIRST + gl.arange(0, WIDTH, gl.SliceLayout(0, gl.MmaLayout([3, 0], [4, 1], [16, WIDTH, 16])))
+        columns, real = columns_of_lanes(lanes, tile.block, epilogue.width, C.columns, C.halves, C.interleave)
+        bias = load_bias(epilogue.bias, tile.expert, columns, real)[None, :]
+        if C.gemm == "down":
+            values += scale * bias
+        else:
+            values += bias
+    return rounded_to(values, epilogue.out.dtype)
 
 
 @gl.jit
-def _scales(work: Work, epilogue: Epilogue, tile: Tile, ROW: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+def _rounded_chunk(
+    slab: tl.tensor, INDEX: tl.constexpr, scale: tl.tensor, epilogue: Epilogue, tile: Tile, C: tl.constexpr
+) -> tl.tensor:
+    """A cooperative slab is too wide to have all its biases in registers, so it gets them chunk by chunk."""
+    values = chunk_of(slab, INDEX, C.chunk)
+    if not C.pingpong:
+        values = _rounded_with_bias(values, INDEX * C.chunk, scale, epilogue, tile, C)
+    return values
+
+
+@gl.jit
+def _scales(work: Work, epilogue: Epilogue, tile: Tile, row: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """The routing weights of a slab's rows. The compiler drops the loads where they go unused."""
-    rows = tile.start + tl.minimum(_rows_of_slab(ROW, C), tile.count - 1)
+    rows = tile.start + tl.minimum(_rows_of_slab(row, C), tile.count - 1)
     return tl.load(epilogue.scales + tl.load(work.row_to_slot + rows))[:, None]
 
 
 @gl.jit
 def _finish(
-    slab: tl.tensor, scale: tl.tensor, own: Group, tile: Tile, ROW: tl.constexpr, moved: tl.tensor, C: tl.constexpr
+    slab: tl.tensor, scale: tl.tensor, own: Group, tile: Tile, row: tl.tensor, moved: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
     _, work, epilogue, staging, z_full = own
     if C.gemm == "up":
-        return _finish_up(slab, scale, epilogue, tile, ROW, staging, moved, C)
+        return _finish_up(slab, scale, epilogue, tile, row, staging, moved, C)
     elif C.gemm == "down_backward":
-        return _finish_down_backward(slab, scale, work, epilogue, tile, ROW, staging, z_full, moved, C)
+        return _finish_down_backward(slab, scale, work, epilogue, tile, row, staging, z_full, moved, C)
     else:
         for INDEX in tl.static_range(C.columns // C.chunk):
-            column = tile.block * C.columns + INDEX * C.chunk
-            values = chunk_of(slab, INDEX, C.chunk)
-            if epilogue.bias.base is not None:
-                columns = _units_of_chunk(column, C)
-                values += scale * load_bias(epilogue.bias, tile.expert, columns, columns < epilogue.width)[None, :]
-            box = row_box(tile.start, tile.count, ROW, column, 0)
-            moved = store_chunk(rounded_to(values, epilogue.out.dtype), epilogue.out, box, staging, moved)
+            box = row_box(tile.start, tile.count, row, tile.block * C.columns + INDEX * C.chunk, 0)
+            moved = store_chunk(
+                _rounded_chunk(slab, INDEX, scale, epilogue, tile, C), epilogue.out, box, staging, moved
+            )
         return moved
 
 
@@ -317,7 +336,7 @@ def _finish_up(
     scale: tl.tensor,
     epilogue: Epilogue,
     tile: Tile,
-    ROW: tl.constexpr,
+    row: tl.tensor,
     staging: "Shared",
     moved: tl.tensor,
     C: tl.constexpr,
@@ -326,31 +345,16 @@ def _finish_up(
     CHUNKS: tl.constexpr = C.columns // C.halves // C.chunk
     for INDEX in tl.static_range(CHUNKS):
         unit = (tile.block * CHUNKS + INDEX) * C.chunk
-        first = _z_with_bias(chunk_of(slab, INDEX, C.chunk), epilogue, tile, unit, 0, C)
-        if C.halves == 2:
-            second = _z_with_bias(chunk_of(slab, CHUNKS + INDEX, C.chunk), epilogue, tile, unit, 1, C)
-        else:
-            second = first
+        first = _rounded_chunk(slab, INDEX, scale, epilogue, tile, C)
+        second = _rounded_chunk(slab, (C.halves - 1) * CHUNKS + INDEX, scale, epilogue, tile, C)
         if epilogue.z is not None:
             stored = _as_stored(first, second, C)
             for SIDE in tl.static_range(C.halves):
-                box = _z_box(tile, ROW, unit, SIDE, C)
+                box = _z_box(tile, row, unit, SIDE, C)
                 moved = store_chunk(stored[SIDE], epilogue.z, box, staging, moved)
         scaled = rounded_to(_activate(first, second, C)[0] * scale, epilogue.out.dtype)
-        moved = store_chunk(scaled, epilogue.out, row_box(tile.start, tile.count, ROW, unit, 0), staging, moved)
+        moved = store_chunk(scaled, epilogue.out, row_box(tile.start, tile.count, row, unit, 0), staging, moved)
     return moved
-
-
-@gl.jit
-def _z_with_bias(
-    values: tl.tensor, epilogue: Epilogue, tile: Tile, unit: tl.tensor, SIDE: tl.constexpr, C: tl.constexpr
-) -> tl.tensor:
-    """Rounded before the activation, so that backward recomputes the same A."""
-    if epilogue.bias.base is not None:
-        units = _units_of_chunk(unit, C)
-        gates, to_up = unit_columns(units, epilogue.width, C.interleave)
-        values += load_bias(epilogue.bias, tile.expert, gates + SIDE * to_up, units < epilogue.width)[None, :]
-    return rounded_to(values, epilogue.out.dtype)
 
 
 @gl.jit
@@ -360,7 +364,7 @@ def _finish_down_backward(
     work: Work,
     epilogue: Epilogue,
     tile: Tile,
-    ROW: tl.constexpr,
+    row: tl.tensor,
     staging: "Shared",
     z_full: "Shared",
     moved: tl.tensor,
@@ -384,13 +388,13 @@ def _finish_down_backward(
         as_matrix(scaled).store(rounded_to(a * scale, DTYPE))
         publish()
         for SIDE in tl.static_range(C.halves):
-            gl.tma_store(epilogue.dz, _z_box(tile, ROW, unit, SIDE, C), _z_buffer(staging, INDEX, SIDE, C))
-        gl.tma_store(epilogue.out, row_box(tile.start, tile.count, ROW, unit, 0), scaled)
+            gl.tma_store(epilogue.dz, _z_box(tile, row, unit, SIDE, C), _z_buffer(staging, INDEX, SIDE, C))
+        gl.tma_store(epilogue.out, row_box(tile.start, tile.count, row, unit, 0), scaled)
         if INDEX + 2 < CHUNKS:
-            _fetch_z(epilogue, tile, ROW, INDEX + 2, staging, z_full, C)
-        elif C.pingpong and ROW == 0:
-            _fetch_z(epilogue, tile, SLAB, INDEX + 2 - CHUNKS, staging, z_full, C)
-    rows = _rows_of_slab(ROW, C)
+            _fetch_z(epilogue, tile, row, INDEX + 2, staging, z_full, C)
+        elif C.pingpong:
+            _fetch_z(epilogue, tile, row + SLAB, INDEX + 2 - CHUNKS, staging, z_full, C)
+    rows = _rows_of_slab(row, C)
     tl.store(epilogue.ds + (tile.start + rows).to(tl.int64) * work.blocks + tile.block, ds, rows < tile.count)
     return moved + CHUNKS
 
@@ -404,20 +408,20 @@ def _z_buffer(staging: "Shared", INDEX: tl.constexpr, WHICH: tl.constexpr, C: tl
 def _fetch_z(
     epilogue: Epilogue,
     tile: Tile,
-    ROW: tl.constexpr,
+    row: tl.tensor,
     INDEX: tl.constexpr,
     staging: "Shared",
     z_full: "Shared",
     C: tl.constexpr,
 ) -> None:
     """Start to load a chunk of Z, once the stores from its set of buffers have left."""
-    if tile.count > ROW:
+    if tile.count > row:
         gl.tma_store_wait(0)
         gl.sync()
         full = z_full.index(INDEX % 2)
         gl.expect(full, 2 * C.halves * SLAB * C.chunk)
         for SIDE in tl.static_range(C.halves):
-            box = _z_box(tile, ROW, tile.block * C.columns + INDEX * C.chunk, SIDE, C)
+            box = _z_box(tile, row, tile.block * C.columns + INDEX * C.chunk, SIDE, C)
             gl.tma_load(epilogue.z, box, full, _z_buffer(staging, INDEX, SIDE, C))
 
 
@@ -438,12 +442,12 @@ def _activate(first: tl.tensor, second: tl.tensor, C: tl.constexpr) -> tuple[tl.
 
 
 @gl.jit
-def _z_box(tile: Tile, ROW: tl.constexpr, unit: tl.tensor, SIDE: tl.constexpr, C: tl.constexpr) -> list:
+def _z_box(tile: Tile, row: tl.tensor, unit: tl.tensor, SIDE: tl.constexpr, C: tl.constexpr) -> list:
     if C.interleave is None:
-        return row_box(tile.start, tile.count, ROW, unit, SIDE)
+        return row_box(tile.start, tile.count, row, unit, SIDE)
     else:
         RUN: tl.constexpr = C.interleave if C.interleave > C.chunk else C.chunk
-        return row_box(tile.start, tile.count, ROW, unit_columns(unit, 0, RUN)[0] + SIDE * RUN, 0)
+        return row_box(tile.start, tile.count, row, unit_columns(unit, 0, RUN)[0] + SIDE * RUN, 0)
 
 
 @gl.jit

@@ -135,7 +135,7 @@ def _staging(out: "Descriptor", parts: "Descriptor", C: tl.constexpr) -> tuple["
 def _find_tile(work: Work, index: tl.tensor, C: tl.constexpr) -> Tile:
     down = tl.cdiv(work.height, ROWS)
     across = tl.cdiv(work.width, C.columns)
-    number = own_tile(index, work.tiles)
+    number = tl.minimum(own_tile(index), work.tiles - 1)  # the groups look ahead, also past the end
     job = number // (down * across)
     expert, start, end = find_job(work.group_ends, work.busiest_first, job, work.num_parts)
     row, column = in_bands(number % (down * across), down, across)
@@ -200,26 +200,26 @@ def _multiply_tiles(ring: Ring, work: Work, to: Destinations, GROUP: tl.constexp
         if not C.pingpong or index % 2 == GROUP:
             rows = work.height - tile.row - ROW
             top, bottom = multiply(ring, index, step, depth, rows, GROUP, C)
-            if rows > 0:
-                stored = _deliver(top, work, tile, ROW, to, stored, C)
-            if C.pingpong and rows > SLAB:
-                stored = _deliver(bottom, work, tile, SLAB, to, stored, C)
+            for row in steps(ROW, ROW + tl.minimum(rows, ROWS if C.pingpong else SLAB), SLAB):
+                stored = _deliver(top, work, tile, row, to, stored, C)
+                if C.pingpong:
+                    top = bottom
         step += depth
     gl.tma_store_wait(0)
 
 
 @gl.jit
 def _deliver(
-    slab: tl.tensor, work: Work, tile: Tile, ROW: tl.constexpr, to: Destinations, stored: tl.tensor, C: tl.constexpr
+    slab: tl.tensor, work: Work, tile: Tile, row: tl.tensor, to: Destinations, stored: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
     if (work.num_parts > 1) & (tile.job < work.num_parts):
         for INDEX in tl.static_range(C.columns // C.chunk):
-            box = [tile.job, 0, 0, tile.row + ROW, tile.column + INDEX * C.chunk]
+            box = [tile.job, 0, 0, tile.row + row, tile.column + INDEX * C.chunk]
             stored = store_chunk(chunk_of(slab, INDEX, C.chunk), to.parts, box, to.part_staging, stored)
     elif not C.accumulate or tile.count > 0:
         position = expert_position(to.positions, tile.expert).to(tl.int32)
         for INDEX in tl.static_range(C.columns // C.chunk):
-            box = [position, 0, 0, tile.row + ROW, tile.column + INDEX * C.chunk]
+            box = [position, 0, 0, tile.row + row, tile.column + INDEX * C.chunk]
             values = rounded_to(chunk_of(slab, INDEX, C.chunk), to.out.dtype)
             stored = store_chunk(values, to.out, box, to.staging, stored, C.accumulate)
     return stored

@@ -78,7 +78,14 @@ FAULTS = {
     "no sync before a store": (pipeline, "publish", "gl.sync()", "pass", "up", "no fence and sync"),
     "stores left in flight": (row_gemms, "_multiply_tiles", "gl.tma_store_wait(0)", "pass", "up", "in flight"),
     "Z loaded over a store": (row_gemms, "_fetch_z", "gl.tma_store_wait(0)", "pass", "down backward", "in use"),
-    "Z read too soon": (row_gemms, "_finish_down_backward", "gl.wait(z_full", "(z_full", "down backward", "may still write"),
+    "Z read too soon": (
+        row_gemms,
+        "_finish_down_backward",
+        "gl.wait(z_full",
+        "(z_full",
+        "down backward",
+        "may still write",
+    ),
     "a lost count of steps": (weight_gradient, "_multiply_tiles", "step += depth", "step += 1", "dW2", "Hazard|off by"),
     "rows of the next expert": (
         descriptors,

@@ -21,16 +21,20 @@ OTHERS |= {"_sum_parts", "_add_parts", "_bias_gradient", "_split_routes", "_quan
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 
-def compile_for(architecture, *names):
+def run_compiling(module, *arguments):
     """In another process, because a process either interprets its kernels or compiles them.
 
     Triton's own cache, which it keys by source and version, makes a second run quick.
     """
-    command = [sys.executable, "-m", "tests.unit_tests.kernels.triton.machine_code", str(architecture), *names]
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    command = [sys.executable, "-m", f"{__package__}.{module}", *arguments]
+    environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[4], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def compile_for(architecture, *names):
+    return run_compiling("machine_code", str(architecture), *names)
 
 
 def faults(compiled, architecture):
@@ -100,3 +104,7 @@ def test_hoppers_kernels_compile_to_sound_machine_code(name):
     compiled = compile_for(90, name)
     assert {each.get("gemm") for each in compiled} == {None, *Tiling._fields}
     assert faults(compiled, 90) == []
+
+
+def test_a_cached_launch_reaches_the_driver_as_tritons_own_would():
+    assert run_compiling("cached_launches") == [3 * 3]
