@@ -55,6 +55,7 @@ bench-hf: $(READY)
 
 bench-host: $(READY)
 	$(BIN)/python -m benchmarks.host_work $(ARGS)
+	$(BIN)/python -m benchmarks.host_work.launches
 
 bench-lora: $(READY)
 	$(BIN)/python benchmarks/lora.py $(ARGS)

@@ -38,7 +38,7 @@ def _check(key: tuned.Key, device: torch.device) -> str:
         y, z = backend.forward(operands, keep_z=True)
         results.append([y, *backend.backward(operands, z, operands.x.flip(0), _EVERYTHING)[:4]])
     shape = f"{key.dtype} {key.hidden_size}×{key.expert_size}, {key.rows_per_expert} rows"
-    compare_with_exact(f"the experts of {shape}", *results, dtype)
+    compare_with_exact(f"the experts of {shape}", results[0], results[1], dtype)
     on_hopper = choose_tiling(call, _EVERYTHING).on_hopper()
     if len(on_hopper) in (0, 6):
         return f"{shape}: {'Hopper' if on_hopper else 'portable'} kernels"

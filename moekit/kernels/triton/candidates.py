@@ -1,5 +1,7 @@
 """The tiles that `moekit tune` tries beside the defaults. `make test-candidates` checks every one."""
 
+from collections.abc import Mapping
+
 import torch
 
 from moekit.kernels.triton.tiles import HALF_AN_SM, ROW_GEMMS, AnyTile, HopperTile, Tile, Tiling, default_tiling
@@ -40,7 +42,7 @@ _HOPPER_FORWARD = [HopperTile(128, 6, True, 64), HopperTile(128, 5, True, 64, 4)
 _HOPPER_DOWN_BACKWARD = [HopperTile(128, 5, True, 32), HopperTile(128, 6, True, 16), HopperTile(256, 4, False, 16)]
 _HOPPER_WEIGHT_GRADIENT = [HopperTile(128, 6, True, 32), HopperTile(256, 4, False, 32)]
 
-_BY_GEMM = {
+_BY_GEMM: dict[str, tuple[Mapping[Tile, tuple[int, ...]], list[HopperTile]]] = {
     "up": (_FORWARD, _HOPPER_FORWARD),
     "down": (_FORWARD, _HOPPER_FORWARD),
     "down_backward": (_DOWN_BACKWARD, _HOPPER_DOWN_BACKWARD),

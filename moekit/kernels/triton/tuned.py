@@ -43,9 +43,7 @@ class Key(NamedTuple):
 
 class Entry(NamedTuple):
     fastest: Tiling
-    portable: (
-        Tiling  # for the calls that Hopper's kernels do not take. If `fastest` uses none of those, the same object
-    )
+    portable: Tiling  # for the calls that Hopper's kernels do not take. It is `fastest` itself if that has none
 
 
 class Damaged(RunError):

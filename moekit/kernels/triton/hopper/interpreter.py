@@ -218,7 +218,7 @@ class _Shared(NamedTuple):
 def _allocate(dtype: Any, *shape: Any) -> _Shared:
     """Every bit is set, which is a NaN."""
     sizes = list(map(_number, shape))
-    data = np.empty(sizes, _STORAGE[dtype])
+    data: np.ndarray = np.empty(sizes, _STORAGE[dtype])
     data.view(np.uint8).fill(255)
     return _Shared(data, np.zeros(sizes, np.int8), dtype)
 

@@ -281,7 +281,7 @@ def _rows_of_slab(row: tl.tensor, C: tl.constexpr) -> tl.tensor:
 def _rounded_with_bias(
     values: tl.tensor, FIRST: tl.constexpr, scale: tl.tensor, epilogue: Epilogue, tile: Tile, C: tl.constexpr
 ) -> tl.tensor:
-    """For a slab's columns from FIRST on. Z is rounded before the activation, so that backward recomputes the same A."""
+    """For a slab's columns from FIRST on. Z is rounded before the activation, so that backward finds the same A."""
     WIDTH: tl.constexpr = values.shape[1]
     if epilogue.bias.base is not None:
         lanes = FIRST + gl.arange(0, WIDTH, gl.SliceLayout(0, gl.MmaLayout([3, 0], [4, 1], [16, WIDTH, 16])))

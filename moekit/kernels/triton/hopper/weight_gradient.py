@@ -200,7 +200,7 @@ def _multiply_tiles(ring: Ring, work: Work, to: Destinations, GROUP: tl.constexp
         if not C.pingpong or index % 2 == GROUP:
             rows = work.height - tile.row - ROW
             top, bottom = multiply(ring, index, step, depth, rows, GROUP, C)
-            for row in steps(ROW, ROW + tl.minimum(rows, ROWS if C.pingpong else SLAB), SLAB):
+            for row in steps(ROW, tl.minimum(rows, ROWS if C.pingpong else SLAB) + ROW, SLAB):
                 stored = _deliver(top, work, tile, row, to, stored, C)
                 if C.pingpong:
                     top = bottom

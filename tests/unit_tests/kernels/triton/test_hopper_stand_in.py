@@ -1,4 +1,4 @@
-"""The stand-in for Gluon has to catch what would hang a GPU or corrupt its results. Faults are planted in the source."""
+"""The stand-in for Gluon has to catch planted faults that would hang a GPU or corrupt its results."""
 
 import inspect
 import linecache
