@@ -157,12 +157,13 @@ def test_tokens_at_an_odd_address_and_a_nan_that_stays_in_its_token(launches):
 ACTIVATIONS = [
     Activation("quick_gelu", True, clamp=0.75, offset=1.0, interleave=1),
     Activation("squared_relu", False, tanh_clamp=2.0),
+    pytest.param(Activation("silu", True, None, 0.5, 1.0, 2.0, 64), marks=pytest.mark.exhaustive),
     *(
-        pytest.param(each, marks=pytest.mark.exhaustive)
+        pytest.param(each, marks=[pytest.mark.slow, pytest.mark.candidates])
         for each in (
             *(Activation(name, True) for name in ("gelu", "tanh_gelu", "relu")),
             *(Activation(name, False) for name in ("silu", "gelu", "quick_gelu")),
-            *(Activation("silu", True, None, 0.5, 1.0, 2.0, run) for run in (4, 32, 64, 128, 256)),
+            *(Activation("silu", True, None, 0.5, 1.0, 2.0, run) for run in (4, 32, 128, 256)),
         )
     ),
 ]
@@ -171,7 +172,7 @@ ACTIVATIONS = [
 @both_schedules
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda each: "-".join(map(str, each)))
 def test_each_activation_with_biases_matches_the_twins(tiling, activation):
-    width = max(2 * (activation.interleave or 0), 160)
+    width = 160 if (activation.interleave or 1) <= 32 else max(2 * activation.interleave, 192)
     for backward in (False, True):
         with poisoned_memory():
             check(ExpertsCase(BF16, 16, width, 2, activation, (True, True), backward=backward, tiling=tiling), device())
