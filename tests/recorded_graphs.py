@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from moekit import torch_internals
 from moekit.kernels import eager
 from tests.ranks import device
 
@@ -46,7 +47,7 @@ class RecordedGraph(TorchDispatchMode):
                 self.ops.append(
                     (
                         op,
-                        torch._C._current_graph_task_id(),
+                        torch_internals.current_graph_task_id(),
                         *tree_map_only(torch.Tensor, _buffer, (args, kwargs, result)),
                     )
                 )
@@ -72,7 +73,7 @@ class RecordedGraph(TorchDispatchMode):
     def replay(self):
         for op, task, args, kwargs, result in self.ops:
             # The ops that count ask whether they are in a backward pass, and a kernel keeps the capture's answer.
-            with patch.object(torch._C, "_current_graph_task_id", lambda task=task: task):
+            with patch.object(torch_internals, "current_graph_task_id", lambda task=task: task):
                 fresh = _finished(op(*args, **kwargs))
             for old, new in zip(_tensors(result), _tensors(fresh), strict=True):
                 if old.data_ptr() != new.data_ptr():

@@ -15,7 +15,6 @@ from moekit.config import MoEConfig
 from moekit.io.callers import callers
 from moekit.moe.layer import MoELayer
 from moekit.router.gates import router_class
-from moekit.router.padding import ServePadding
 from moekit.router.recompute import is_recompute
 from moekit.router.router import Router
 
@@ -30,7 +29,7 @@ class ConvertedMLP(MoELayer):
         self, config: MoEConfig, gate: str | type[Router], dropout: float, ep_group: ProcessGroup | None
     ) -> None:
         super().__init__(config, ep_group, router=router_class(gate))
-        self.router.compose(padding=ServePadding())
+        self.router.compose(serves_padding=True)
         self.gate = gate
         self.dropout = dropout
         self._follows_attention = False

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from moekit.hf.trainer import RouterSteps
 from moekit.io import run_folder
 from moekit.router.controls import collect_stats, routers_of
 from moekit.router.statistics import LayerStats
-from moekit.router.trainer import RouterSteps
 
 try:
     from transformers import DefaultFlowCallback, Trainer, TrainerCallback

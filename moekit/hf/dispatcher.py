@@ -9,12 +9,11 @@ from transformers.distributed.expert_parallel import EPImplementation
 
 from moekit.config import DispatchOptions
 from moekit.distributed.placement import ExpertPlacement
-from moekit.hf.counting import count_calls
+from moekit.hf.counting import count_calls, counter_of
 from moekit.hf.experts import NAME, can_lend
 from moekit.hf.routes import as_routing, route_by_route
 from moekit.kernels.permutation import check_ids
 from moekit.moe.layer import run_routed_experts
-from moekit.router.tally import tally_of
 from moekit.token_dispatcher.base import LocalExperts
 from moekit.token_dispatcher.build import build_dispatcher
 from moekit.token_dispatcher.shares import SharingDispatcher
@@ -33,7 +32,7 @@ class ExpertParallel(EPImplementation):
         self.placement = ExpertPlacement.over(self.num_local_experts * group.size(), group)
         self.dispatcher = SharingDispatcher(build_dispatcher(None, self.options, self.placement, group), tp_mesh)
         count_calls(experts)
-        tally_of(experts).dispatcher = self.dispatcher
+        counter_of(experts).dispatcher = self.dispatcher
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[T, H], [T, k] and [T, k] -> [T, H]."""

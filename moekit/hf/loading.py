@@ -14,8 +14,8 @@ from moekit.conversion.converted import ConvertedMLP
 from moekit.conversion.settings import KEY, NOTICE
 from moekit.conversion.storage import load_moefied
 from moekit.hf.experts import NAME, expert_weights
+from moekit.hf.routers import is_transformers_experts
 from moekit.io.callers import callers
-from moekit.router.tally import is_transformers_experts
 
 
 @cache

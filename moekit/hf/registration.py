@@ -9,7 +9,7 @@ from torch import nn
 from moekit.config import BACKENDS, DispatchOptions, check_choice
 from moekit.hf.counting import count_calls
 from moekit.hf.experts import NAME, experts_forward
-from moekit.router.tally import is_transformers_experts
+from moekit.hf.routers import is_transformers_experts
 
 
 def register(backend: str = "auto", **dispatch_options: Any) -> None:

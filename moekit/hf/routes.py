@@ -8,7 +8,7 @@ from torch import Tensor
 from moekit.kernels.activations import working_dtype
 from moekit.kernels.permutation import check_ids
 from moekit.kernels.permutation_ops import permute, sort_slots, unpermute
-from moekit.router.batch import Routing, widened
+from moekit.router.router import Routing, widened
 
 
 def as_routing(top_k_index: Tensor, top_k_weights: Tensor) -> Routing:

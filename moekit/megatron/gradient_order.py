@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from moekit.distributed.collectives import tied
 from moekit.megatron.experts import MegatronExperts
 from moekit.moe.overlap import next_turn
-from moekit.router.batch import Routing
+from moekit.router.router import Routing
 from moekit.token_dispatcher.base import Arrival, LocalExperts, Wrapper
 from moekit.token_dispatcher.counts import Counts
 

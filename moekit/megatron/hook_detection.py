@@ -18,7 +18,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.nn.modules import module as torch_module
+
+from moekit.torch_internals import GLOBAL_HOOK_TABLES, HOOK_TABLES, MODULES
 
 Result = TypeVar("Result")
 
@@ -26,10 +27,6 @@ Result = TypeVar("Result")
 ORIGINAL_PACKAGES = ["megatron.core", "transformer_engine", "torch", "moekit"]
 # Their hooks only fetch parameters or keep track of modules, whatever the call's arguments and results are.
 _ENGINES = ("megatron.core.distributed", "megatron_fsdp", "torch.utils.module_tracker", "moekit.")
-
-# torch has no public way to list hooks.
-_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_GLOBAL_HOOK_TABLES = tuple(f"_global{name}" for name in _HOOK_TABLES)
 
 _known_patches: dict[tuple, tuple[dict, str | None]] = {}  # each with a copy of the namespace that was searched
 said: set[str] = set()
@@ -92,7 +89,7 @@ def depends_on(source: object, *attributes: str) -> None:
     for name in ("__class__", *attributes):
         _note(getattr, source, name, None)
     if isinstance(source, nn.Module):
-        _note(getattr, source, "_modules")
+        _note(getattr, source, MODULES)
 
 
 def _note(read: Callable[..., object], source: object, *args: object) -> None:
@@ -109,7 +106,7 @@ def _copied(value: object) -> object:
     return list(value) if isinstance(value, list) else value
 
 
-_hook_tables_in = operator.itemgetter(*_HOOK_TABLES)
+_hook_tables_in = operator.itemgetter(*HOOK_TABLES)
 
 
 def has_hook(module: nn.Module) -> bool:
@@ -117,16 +114,14 @@ def has_hook(module: nn.Module) -> bool:
     own = module.__dict__
     _note(_hook_tables_in, own)
     _note(operator.contains, own, "forward")
-    if "forward" in own or own["_backward_hooks"] or own["_backward_pre_hooks"]:
-        return True
-    return _any_from_outside(own["_forward_pre_hooks"], own["_forward_hooks"])
+    before, after, before_backward, after_backward = (own[name] for name in HOOK_TABLES)
+    return "forward" in own or bool(before_backward) or bool(after_backward) or _any_from_outside(before, after)
 
 
 @torch.compiler.assume_constant_result
 def has_global_hook() -> bool:
-    read = operator.attrgetter(*_GLOBAL_HOOK_TABLES)
-    _note(read, torch_module)
-    return _any_from_outside(*read(torch_module))
+    _note(tuple, GLOBAL_HOOK_TABLES)
+    return _any_from_outside(*GLOBAL_HOOK_TABLES)
 
 
 def _any_from_outside(*tables: dict[int, Callable]) -> bool:
@@ -179,6 +174,12 @@ def patch_on(owner: Any, names: Collection[str] | None = None) -> str | None:
         known = dict(attributes), name and f"{owner.__name__.rpartition('.')[2]}.{name}"
         _known_patches[owner, names] = known
     return known[1]
+
+
+def defines(kind: type, names: Collection[str]) -> bool:
+    """Whether the class itself, and not a base, has any of these attributes."""
+    _note(vars, kind)
+    return any(name in vars(kind) for name in names)
 
 
 def takes_part_in_a_call(method: str) -> bool:

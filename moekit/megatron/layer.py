@@ -35,7 +35,7 @@ from moekit.megatron.submodules import MoESubmodules, as_ours, keeping_custom_pa
 from moekit.moe.layer import run_moe
 from moekit.moe.peers import check_not_replicated
 from moekit.moe.profiling import in_stage_range
-from moekit.router.padding import without_padding
+from moekit.router.router import without_padding
 from moekit.token_dispatcher.base import LocalExperts
 from moekit.token_dispatcher.build import build_dispatcher
 

@@ -1,21 +1,38 @@
-"""`watch`: each MoE layer's load and traffic in Megatron's console log, TensorBoard and W&B, and in a file."""
+"""`watch`: each MoE layer's load and traffic in Megatron's console log, TensorBoard and W&B, and in a file.
 
+It hooks the call in which a training loop reports its MoE losses, once a step. Its collectives depend on the job's
+groups alone, and never on a rank's layers: a stage may be dense, and ranks free an unused model at different times.
+"""
+
+import inspect
+import math
 import os
+import sys
 import time
-from collections.abc import Collection, Iterator
+import traceback
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
+from torch import Tensor
 
-from moekit.io.figures import Figures
+from moekit.distributed.traffic import ByteCounter
+from moekit.io.figures import TITLES, Figures, by_layer, of_model, short
 from moekit.io.routing_log import Record, RoutingLog
+from moekit.kernels.totals import ROUTES_ASKED_FOR
+from moekit.megatron.compat import loss_reporter
 from moekit.megatron.layer import MoELayer
-from moekit.megatron.watching import display
-from moekit.megatron.watching.gathering import LoadReader, gather
-from moekit.megatron.watching.training_loop import Settings, Step, job_settings, listening
-from moekit.router.load import Ranks
+from moekit.megatron.patching import arguments_of, wrap_for_good
+from moekit.router.collection import Load, Ranks, pool, traffic_of
+from moekit.router.router import find_router
+from moekit.router.statistics import RunningStats
+
+_MAX_LAYERS_PER_BLOCK = 20
+_monitors: list["Monitor"] = []
 
 
 @contextmanager
@@ -29,8 +46,31 @@ def watch(
     if log_interval is not None and (not isinstance(log_interval, int) or log_interval < 1):
         raise ValueError(f"log_interval={log_interval!r} must be a whole number of steps, and at least 1.")
     monitor = Monitor(layers, None if out is None else Path(out), log_interval)
-    with listening(monitor.on_step):
+    wrap_for_good(*loss_reporter(), _report_with_monitors)
+    _monitors.append(monitor)
+    try:
         yield monitor
+    finally:
+        _monitors.remove(monitor)
+
+
+def _report_with_monitors(report: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    text = report(*args, **kwargs)
+    if not _monitors:
+        return text
+    given = arguments_of(report, *args, **kwargs)
+    step = Step._make(given.get(field) for field in Step._fields)
+    additions = [monitor.on_step(step) for monitor in _monitors]
+    return "".join([text, *additions]) if isinstance(text, str) else text
+
+
+class Step(NamedTuple):
+    """What the loop passes to the call that reports its MoE losses."""
+
+    iteration: int
+    writer: Any  # TensorBoard's, on the one rank that has it
+    wandb_writer: Any
+    pg_collection: Any  # None stands for the groups of `parallel_state`
 
 
 class Monitor:
@@ -52,14 +92,16 @@ class Monitor:
         return self._saw_layers or bool(self._layers)
 
     def on_step(self, step: Step) -> str:
-        """Megatron prints at each log interval and after a job's first step. In between, this only counts."""
+        """Returns the text to add to the loop's line. That is printed after a job's first step and at each interval."""
         if step.iteration == self._last_iteration:  # a loop with several models may report for each
             return ""
         is_first = self._last_iteration is None or step.iteration < self._last_iteration  # or after a restart
         self._last_iteration = step.iteration
         self._num_steps += 1
         if is_first:
-            self._adopt(job_settings())
+            if (settings := _job_settings()) != self._settings:  # a script may run one job after another
+                self._settings = settings
+                self._log = None
         elif step.iteration % (self._log_interval or self._settings.log_interval):
             return ""
 
@@ -72,36 +114,119 @@ class Monitor:
         if all(group.rank() == group.size() - 1 for group in ranks.dimensions):  # where Megatron prints too
             self._log = self._log or RoutingLog(self._out or _default_folder(self._settings))
             self._log.append(record)
-            print(display.table(record), flush=True)
-        return display.summary(record)
-
-    def _adopt(self, settings: Settings) -> None:
-        if settings != self._settings:  # a script may run one job after another, each with its own folder
-            self._settings = settings
-            self._log = None
-
-    def _gather(self, iteration: int, ranks: Ranks) -> Record:
-        gathered = gather(self._reader.read(self._layers), self.saw_layers, ranks)
-        self._saw_layers = gathered.any_rank_has_layers
-        num_steps = self._num_steps
-        self._num_steps = 0
-        return Record(
-            iteration, num_steps, {name: _per_step(each, num_steps) for name, each in gathered.layers.items()}
+            print(table(record), flush=True)
+        return "".join(
+            f" moe {TITLES[name]}: {short(name, value)} |" for name, value in of_model(record.layers).items()
         )
 
+    def _gather(self, iteration: int, ranks: Ranks) -> Record:
+        """All ranks call it, and all get the same result."""
+        own = self._reader.read(self._layers)
+        num_steps = self._num_steps
+        self._num_steps = 0
+        needs = [
+            self.saw_layers,
+            max((place.mtp_depth for place, _ in own), default=0),
+            max((place.number for place, _ in own), default=0),
+            max((max(len(load.tokens_per_expert), load.ep_size) for _, load in own), default=0),
+        ]
+        any_has_layers, last_depth, last_number, width = ranks.largest(torch.tensor(needs, device="cpu")).tolist()
+        self._saw_layers = bool(any_has_layers or width)
+        if not width:
+            return Record(iteration, num_steps, {})
+        rows_per_depth = last_number + 1
+        by_row = [(place.mtp_depth * rows_per_depth + place.number, load) for place, load in own]
+        layers = {}
+        for row, pooled in pool(by_row, (last_depth + 1) * rows_per_depth, width, ranks).items():
+            figures = pooled.figures
+            if figures.bytes_sent is not None:
+                figures = figures._replace(bytes_sent=round(figures.bytes_sent / num_steps))
+            layers[Place(*divmod(row, rows_per_depth)).name] = figures
+        return Record(iteration, num_steps, layers)
 
-def _per_step(figures: Figures, num_steps: int) -> Figures:
-    if figures.bytes_sent is None:
-        return figures
-    return figures._replace(bytes_sent=round(figures.bytes_sent / num_steps))
+
+class Place(NamedTuple):
+    """Where a layer is in its model. Both numbers start at 1, as Megatron's do."""
+
+    mtp_depth: int  # 0 in the main stack
+    number: int  # in its stack. 0 for the one layer of a GPT's MTP depth
+
+    @classmethod
+    def of(cls, layer: MoELayer) -> "Place":
+        number = layer.layer_number
+        if not layer.is_mtp_layer:
+            past_the_end = number - layer.config.num_layers  # which is how 0.16.1 numbers its MTP layers
+            return cls(past_the_end, 0) if past_the_end > 0 else cls(0, number)
+        depths = (getattr(module, "mtp_layer_number", None) for module in layer.router.modules())
+        depth = next(filter(None, depths), None)  # only a hybrid stack sets it
+        return cls(depth, number) if depth else cls(number, 0)
+
+    @property
+    def name(self) -> str:
+        """From 0, as in Megatron's logs and in parameters' names."""
+        if not self.mtp_depth:
+            return str(self.number - 1)
+        return f"mtp{self.mtp_depth - 1}" + (f".{self.number - 1}" if self.number else "")
 
 
-def _tell_writers(record: Record, step: Step) -> None:
-    if step.writer is not None:
-        for tag, value in display.scalars(record).items():
-            step.writer.add_scalar(tag, value, record.step)
-    if step.wandb_writer is not None:
-        step.wandb_writer.log(display.scalars(record), record.step)
+class LoadReader:
+    """Reads the layers' running totals without resetting them, so `collect_stats` and this never disturb each other."""
+
+    def __init__(self) -> None:
+        self._counts: WeakKeyDictionary[RunningStats, Tensor] = WeakKeyDictionary()
+        self._bytes: WeakKeyDictionary[ByteCounter, int] = WeakKeyDictionary()
+
+    def read(self, layers: Iterable[MoELayer]) -> list[tuple[Place, Load]]:
+        """What is new since the last call, of the layers that have run in training mode."""
+        numbered = [layer for layer in layers if getattr(layer, "layer_number", None) is not None]
+        loads = [(Place.of(layer), self._new_load(layer)) for layer in numbered]
+        return [
+            (place, load) for place, load in loads if load.tokens_per_expert.any() or load.dropped or load.bytes_sent
+        ]
+
+    def _new_load(self, layer: MoELayer) -> Load:
+        traffic = traffic_of(layer.token_dispatcher)
+        bytes_sent = self._new_bytes(traffic.in_training) if traffic else None
+        router = find_router(layer)
+        if router is None:
+            return Load(torch.zeros(0, dtype=torch.int64, device="cpu"), 0, bytes_sent, layer.ep_group.size())
+        counts = self._new_counts(router.router_parts.statistics)
+        routes = counts[:ROUTES_ASKED_FOR]
+        return Load(routes, int(counts[ROUTES_ASKED_FOR] - routes.sum()), bytes_sent, layer.ep_group.size())
+
+    def _new_counts(self, statistics: RunningStats) -> Tensor:
+        before = self._counts.get(statistics, 0)
+        self._counts[statistics] = statistics.training_counts()
+        return self._counts[statistics] - before
+
+    def _new_bytes(self, counter: ByteCounter) -> int:
+        before = self._bytes.get(counter, 0)
+        self._bytes[counter] = counter.total
+        return counter.total - before
+
+
+class Settings(NamedTuple):
+    log_interval: int = 100  # Megatron's own default
+    tensorboard_dir: str | None = None
+    save: str | None = None
+
+
+def _job_settings() -> Settings:
+    """Those of the loop that is reporting. It is not imported here: 0.16.1's wheel does not have one."""
+    megatron_lm = sys.modules.get("megatron.training.global_vars")
+    if config := _bridges_config() or getattr(megatron_lm, "_GLOBAL_RUN_CONFIG", None):
+        return Settings(config.logger.log_interval, config.logger.tensorboard_dir, config.checkpoint.save)
+    if args := getattr(megatron_lm, "_GLOBAL_ARGS", None):
+        return Settings(**{field: getattr(args, field) for field in Settings._fields if hasattr(args, field)})
+    return Settings()
+
+
+def _bridges_config() -> Any:
+    """Megatron-Bridge keeps its config in no global. Its `training_log`, which is calling, has it as an argument."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == "training_log" and frame.f_globals["__name__"].startswith("megatron.bridge."):
+            return frame.f_locals.get("config")
+    return None
 
 
 def _default_folder(settings: Settings) -> Path:
@@ -109,3 +234,33 @@ def _default_folder(settings: Settings) -> Path:
         if folder and "://" not in str(folder):  # either may name an object store
             return Path(folder)
     return Path("runs") / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+
+
+def _tell_writers(record: Record, step: Step) -> None:
+    """With tags like those of Megatron's per-layer losses."""
+    scalars = {f"moe/{figure}": value for figure, value in of_model(record.layers).items()}
+    for figure in Figures._fields:
+        scalars |= {f"moe/{figure}_layer_{name}": value for name, value in by_layer(record.layers, figure).items()}
+    if step.writer is not None:
+        for tag, value in scalars.items():
+            step.writer.add_scalar(tag, value, record.step)
+    if step.wandb_writer is not None:
+        step.wandb_writer.log(scalars, record.step)
+
+
+def table(record: Record) -> str:
+    """A column for each layer, in blocks that fit a wide terminal."""
+    names = list(record.layers)
+    block_size = math.ceil(len(names) / math.ceil(len(names) / _MAX_LAYERS_PER_BLOCK))
+    lines = [f" moekit, {record.span('iteration')} (loads over the mean, bytes per iteration):"]
+    for start in range(0, len(names), block_size):
+        lines += _block({name: record.layers[name] for name in names[start : start + block_size]})
+    return "\n".join(lines)
+
+
+def _block(layers: dict[str, Figures]) -> list[str]:
+    rows = {"MoE layer": list(layers)}
+    for figure, title in TITLES.items():
+        rows[f"  {title}"] = [short(figure, getattr(each, figure)) for each in layers.values()]
+    widths = [max(5, *map(len, column)) for column in zip(*rows.values(), strict=True)]
+    return [f"  {title:16} " + " ".join(map(str.rjust, cells, widths)) for title, cells in rows.items()]

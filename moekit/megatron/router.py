@@ -1,7 +1,7 @@
 """moekit's router as a `TopKRouter`, with stock's arguments, attributes, random streams and replay switch."""
 
 import dataclasses
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, Self
@@ -9,25 +9,90 @@ from typing import Any, Self
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router import TopKRouter
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
-from moekit.config import Config, check_values
-from moekit.megatron import compat, router_parts, stock_routing
-from moekit.megatron.balancer import Balancer
+from moekit import torch_internals
+from moekit.config import Config, balance_coefficients, check_values
+from moekit.megatron import compat, stock_routing
 from moekit.megatron.checkpoints.old_defaults import UNSAID
-from moekit.megatron.hook_detection import say_once
+from moekit.megatron.hook_detection import cached_check, depends_on, has_global_hook, has_hook, patch_on, say_once
 from moekit.megatron.patching import override_attrs
-from moekit.router import quantile, router
-from moekit.router.padding import ServePadding
-from moekit.router.parts import RouterParts
+from moekit.router import losses, statistics
+from moekit.router import router as core
+from moekit.router.expert_bias import BIAS_BUFFERS, BIAS_COUNTS
+from moekit.router.options import Batch, Count, RouterOptions
+from moekit.router.recompute import backward_may_follow
+from moekit.router.router import Routing
+
+if compat.HAS_TENSOR_METRICS:
+    from moekit.megatron import tensor_metrics
 
 _NO_GROUPS = SimpleNamespace(**dict.fromkeys(("tp", "expt_tp", "cp", "tp_cp", "tp_dp_cp")))
-_COUNTS = ("expert_bias", "local_tokens_per_expert", "global_tokens_per_expert", "ga_steps")
-_NEWER_STATE = (*quantile.SAVED, *quantile.RUNNING, "tid2eid")  # which 0.16.1 lacks
+# Stock's constructor makes these, or those of them that its version knows, and moekit's makes them again.
+_STOCK_STATE = (*BIAS_BUFFERS, *BIAS_COUNTS, "tid2eid", "global_tokens_per_expert", "ga_steps")
+_LOGGED_AS = {
+    "aux_loss": "load_balancing_loss",
+    "seq_aux_loss": "seq_load_balancing_loss",
+    "global_aux_loss": "global_load_balancing_loss",
+    "z_loss": "z_loss",
+}
 
 
-class Router(router.Router, TopKRouter):
+def call_router(
+    module: nn.Module,
+    config: TransformerConfig,
+    x: Tensor,  # [s, b, H]
+    padding: Tensor | None,  # [s, b]
+    *,
+    input_ids: Tensor | None = None,
+    packed_seq_params: Any = None,
+    **options: Any,  # that only moekit's router takes
+) -> Routing:
+    """Route with whatever is in a layer's `router` slot: moekit's router, a wrapper around it, or another's.
+
+    Where outside code can see the call, it has stock's arguments and returns stock's [T, E] maps.
+    """
+    if isinstance(module, core.Router) and not (isinstance(module, Router) and _is_hooked(module)):
+        routing = module(x, padding, as_ids=True, input_ids=input_ids, packed_seq_params=packed_seq_params, **options)
+        return core.widened(routing)
+
+    k = max(config.moe_router_topk, getattr(module, "topk", 0))
+    arguments = compat.router_arguments(input_ids=input_ids, packed_seq_params=packed_seq_params)
+    arguments |= {name: value for name, value in options.items() if value is not None}
+    own = core.find_router(module)
+    if not isinstance(own, Router):
+        probs, routing_map = module(x, padding, **arguments)
+        return stock_routing.as_routing(probs, routing_map, padding, k)
+
+    say_once("moekit's router gives [tokens, experts] maps, which is slower, because it has a hook or a wrapper.")
+    calls = own.calls_with_maps
+    serving: AbstractContextManager = nullcontext()
+    if padding is not None:  # stock gives padding experts too, and Megatron's routing trace counts on that
+        serving = override_attrs(own, router_parts=dataclasses.replace(own.router_parts, serves_padding=True))
+    with serving:
+        probs, routing_map = module(x, padding, **arguments)
+    if own.calls_with_maps == calls:  # a wrapper has called its `gating` and `routing`, and not its `forward`
+        stock_routing.count_routes(own, probs, routing_map, padding)
+    return stock_routing.as_routing(probs, routing_map, padding, k)
+
+
+@cached_check
+def _is_hooked(router: "Router") -> bool:
+    depends_on(router)
+    return _has_other_forward(type(router)) or has_hook(router) or has_global_hook()
+
+
+@torch.compiler.assume_constant_result
+def _has_other_forward(kind: type) -> bool:
+    classes = kind.__mro__
+    return any(patch_on(owner, ("forward",)) for owner in classes[: classes.index(Router) + 1])
+
+
+class Router(core.Router, TopKRouter):
     """`moekit.Router` for [s, b, H], with its losses scaled by Megatron's schedules and shown in Megatron's log.
 
     Stock's methods are inherited. They do the routing only once outside code has patched something that they use.
@@ -63,17 +128,16 @@ class Router(router.Router, TopKRouter):
             super().__init__(config, **options)
         self._balancer = Balancer(config, options.get("sequence_group"), options.get("batch_group"))
         self.compose(
-            gate=router_parts.Gate(jitters_in_eval=True),  # as stock
-            selector=router_parts.Selector(),
+            jitters_in_eval=True,  # as stock
             balancer=self._balancer,
-            statistics=router_parts.RunningStats(config, self.router_parts.gate_losses.names),
-            observer=router_parts.Observer(),
+            statistics=RunningStats(config, self.router_parts.statistics.gate_loss_names),
+            observer=_show_tensor_metrics if compat.HAS_TENSOR_METRICS else None,
         )
         self._per_document_loss = per_document_loss
         self._tp_rank = groups.tp.rank() if groups and config.sequence_parallel else 0
         self.mtp_layer_number: int | None = None  # set by a hybrid stack
         self.calls_with_maps = 0
-        self._mark_parameters()
+        self.mark_parameters()
 
     def _create_parameters(self, config: Config, has_bias: bool, device: torch.device | str | None) -> None:
         """Stock's constructor runs, with any patch that it has. Its counts then make way for moekit's, in integers."""
@@ -90,8 +154,9 @@ class Router(router.Router, TopKRouter):
             TopKRouter.__init__(self, config, self._groups, **compat.router_arguments(**place))
         self.built_settings = stock_routing.settings_of(self)
         self._follows_global_load = self.ga_steps is not None
-        for name in (*_COUNTS, *_NEWER_STATE) if compat.IS_NEW else _COUNTS:
-            delattr(self, name)
+        for name in _STOCK_STATE:
+            if hasattr(self, name):
+                delattr(self, name)
         self.global_tokens_per_expert: Tensor | None = None
         self.ga_steps: Tensor | None = None
         self._viewed_counts: Tensor | None = None
@@ -104,10 +169,10 @@ class Router(router.Router, TopKRouter):
     def __setattr__(self, name: str, value: Any) -> None:
         """A subclass's `self.gating = nn.Linear(...)` would otherwise stay hidden behind stock's method."""
         super().__setattr__(name, value)
-        if isinstance(value, torch.nn.Module) and hasattr(TopKRouter, name):
+        if isinstance(value, nn.Module) and hasattr(TopKRouter, name):
             self.__dict__[name] = value
 
-    def _mark_parameters(self) -> None:
+    def mark_parameters(self) -> None:
         if self.unsaid_keywords:
             vars(self.weight)[UNSAID] = self.unsaid_keywords
         for parameter in self.parameters():
@@ -126,7 +191,7 @@ class Router(router.Router, TopKRouter):
         was_meta = self.weight.is_meta
         super()._apply(*args, **kwargs)
         if was_meta:  # then the parameters are new objects
-            self._mark_parameters()
+            self.mark_parameters()
         return self
 
     def set_layer_number(self, layer_number: int | None) -> None:
@@ -161,7 +226,7 @@ class Router(router.Router, TopKRouter):
             padded = packed_seq_params.cu_seqlens_q_padded
             cu_seqlens = packed_seq_params.cu_seqlens_q if padded is None else padded
         own_boundaries = None
-        if cu_seqlens is not None and self.training and "seq_aux_loss" in self._read_options().loss_coefficients:
+        if cu_seqlens is not None and self.training and "seq_aux_loss" in self.read_options().loss_coefficients:
             own_boundaries = self._own_boundaries(cu_seqlens, x)
         if not options.get("as_ids"):
             self.calls_with_maps += 1
@@ -182,17 +247,12 @@ class Router(router.Router, TopKRouter):
     def routing(self, logits: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """Stock's, for outside code that has logits [s, b, E] of its own."""
         has_documents = self._per_document_loss and kwargs.get("packed_seq_params") is not None
-        by_document = has_documents and self.training and "seq_aux_loss" in self._read_options().loss_coefficients
+        by_document = has_documents and self.training and "seq_aux_loss" in self.read_options().loss_coefficients
         self._refuse_if_lost("routing(logits)", by_document)
         return super().routing(logits, *args, **kwargs)
 
-    def parts_serving_padding(self) -> RouterParts:
-        """With these, padding gets experts as it does from stock. Megatron's routing trace counts on that."""
-        self._follow_weight()
-        return dataclasses.replace(self.router_parts, padding=ServePadding())
-
-    def _follow_weight(self) -> None:
-        super()._follow_weight()
+    def follow_weight(self) -> None:
+        super().follow_weight()
         counts = self.router_parts.balancer.step_counts
         if self._follows_global_load and counts is not self._viewed_counts:
             # Stock's names for the running counts of `global_aux_loss`. Its methods add to them in place.
@@ -206,7 +266,7 @@ class Router(router.Router, TopKRouter):
         if lost:
             raise ValueError(f"{what} needs Megatron's own routing, which cannot do {lost}. Leave out one of the two.")
 
-    def route(self, *args: Any, **kwargs: Any) -> router.Routing:
+    def route(self, *args: Any, **kwargs: Any) -> Routing:
         config = self.config
         number = self.layer_number
         balancer = self._balancer
@@ -215,6 +275,26 @@ class Router(router.Router, TopKRouter):
             balancer.repeats = config.mtp_num_layers if config.mtp_use_repeated_layer else 1
         balancer.layer_number = number
         return super().route(*args, **kwargs)
+
+    def _forced_logits(self, logits: Tensor, options: RouterOptions) -> Tensor:
+        """From stock's random streams."""
+        if options.forces_balance:
+            logits = moe_utils.apply_random_logits(logits)
+        if options.forced_bias is not None:
+            logits = moe_utils.apply_biased_logits(logits, options.forced_bias, self.layer_number)
+        return logits
+
+    def _replayed_ids(self, ids: Tensor, batch: Batch) -> Tensor | None:
+        """Obeys Megatron's `RouterReplay`, unless moekit's own replay is on."""
+        replayed = super()._replayed_ids(ids, batch)
+        if replayed is not None or self.router_replay is None:
+            return replayed
+        k = batch.rule.k
+        own = torch.where(ids < 0, torch.arange(k, device=ids.device), ids)  # stock cannot replay a -1
+        _, chosen = self.router_replay.get_replay_topk(
+            batch.logits.detach(), k, None, None, lambda *_, **__: (None, own)
+        )
+        return None if chosen is own else chosen
 
     def _own_boundaries(self, cu_seqlens: Tensor, x: Tensor) -> Tensor:
         """Context parallelism takes an equal part of each document, and sequence parallelism a run of the result."""
@@ -231,15 +311,118 @@ class Router(router.Router, TopKRouter):
         return (boundaries - self._tp_rank * len(x)).clamp(0, len(x))
 
 
+class Balancer(losses.Balancer):
+    """With Megatron's token order [s, b], loss scale and log."""
+
+    config: TransformerConfig
+
+    def __init__(
+        self, config: TransformerConfig, sequence_group: ProcessGroup | None, batch_group: ProcessGroup | None
+    ) -> None:
+        super().__init__(config, sequence_group, batch_group)
+        self.layer_number: int | None = None  # in the log
+        self.repeats = 1  # how often one micro-batch goes through the layer
+
+    def positions(self, shape: torch.Size, device: torch.device) -> tuple[Tensor, int]:
+        places = torch.arange(shape.numel(), device=device)
+        return places.view(self.num_sequences(shape), shape[0]).T.flatten(), shape[0]
+
+    def num_sequences(self, shape: torch.Size) -> int:
+        return shape[1:].numel()
+
+    def z_divisor(self, batch: Batch, group_tokens: Count) -> Count:
+        """Stock takes the mean of the ranks' means."""
+        return batch.num_tokens * self.splits
+
+    def factor(self, name: str, batch: Batch, group_tokens: Count) -> Tensor | float:
+        tokens: Count = 1
+        if batch.options.per_token_loss:
+            tokens = compat.per_token_factor(
+                name, batch.num_tokens, group_tokens, self.splits, self.num_sequences(batch.shape)
+            )
+        return tokens if name == "z_loss" or self.repeats == 1 else tokens / self.repeats
+
+    def attach(self, carrier: Tensor, loss: Tensor) -> Tensor:
+        return MoEAuxLossAutoScaler.apply(carrier, loss)
+
+    def set_scale(self, scale: float | Tensor) -> None:
+        # Megatron keeps the first tensor that it is given, and later copies a [1] tensor into it.
+        own = torch.as_tensor(scale, dtype=torch.float32, device=self.scale.device).reshape(1).clone()
+        held = MoEAuxLossAutoScaler.main_loss_backward_scale
+        if held is not None and (held.shape, held.dtype, held.device) == (own.shape, own.dtype, own.device):
+            held.data.copy_(own)  # which is where a CUDA graph reads it
+        else:
+            MoEAuxLossAutoScaler.main_loss_backward_scale = own
+
+    def log_first_pass(self, losses: dict[str, Tensor]) -> None:
+        """Neither a recompute nor a pass without backward: Megatron divides its log by the trained micro-batches."""
+        if torch_internals.current_graph_task_id() == -1 and (torch.is_grad_enabled() or backward_may_follow()):
+            for name, loss in losses.items():
+                self.log(name, loss.detach())
+                if name not in _LOGGED_AS:  # a gate's own: Megatron's training loop reports only the names it knows
+                    self.log("aux_loss", loss.detach())
+
+    def log_zeros(self, gate_loss_names: tuple[str, ...]) -> None:
+        """For a pipeline stage without routers: make the log's entries that a router with these losses would."""
+        names = list(balance_coefficients(self.config))
+        self.layer_number = 1
+        names += gate_loss_names if "aux_loss" in names else ()
+        names += ["z_loss"] if self.config.moe_z_loss_coeff else []
+        for name in names:
+            self.log(name, torch.zeros((), device=torch.cuda.current_device()))
+
+    def log(self, name: str, loss: Tensor) -> None:
+        groups = compat.LossGroups(summed=self.sequence_group)
+        factor = 1 / self.repeats
+        if name == "global_aux_loss":
+            groups = compat.LossGroups(summed=self.batch_group, has_replicas=True)
+        elif name == "z_loss":
+            groups = compat.LossGroups(averaged=self.batch_group)
+            factor *= self.splits
+        num_layers = self.config.num_layers + (self.config.mtp_num_layers or 0)
+        value = loss if factor == 1 else loss * factor
+        compat.log_loss(_LOGGED_AS.get(name, name), value, self.layer_number, num_layers, groups)
+
+
+class RunningStats(statistics.RunningStats):
+    """With full recompute, the overlap schedule repeats a pass outside backward. Only the repeat has a graph."""
+
+    def __init__(self, config: TransformerConfig, gate_loss_names: tuple[str, ...]) -> None:
+        super().__init__(config.num_moe_experts, gate_loss_names)
+        self.config = config
+
+    def add(self, ids: Tensor, batch: Batch, losses: list[Tensor], load: Tensor | None) -> None:
+        if self._counts_this_pass(batch.training):
+            super().add(ids, batch, losses, load)
+
+    def drop(self, counts: Tensor, training: bool) -> None:
+        if self._counts_this_pass(training):
+            super().drop(counts, training)
+
+    def _counts_this_pass(self, training: bool) -> bool:
+        repeats = self.config.overlap_moe_expert_parallel_comm and self.config.recompute_granularity == "full"
+        return not (repeats and training) or backward_may_follow()
+
+
+def _show_tensor_metrics(router: Router, gate_logits: Tensor, routing: Routing, batch: Batch) -> None:
+    if _is_observed():
+        tensor_metrics.show(router, gate_logits, routing, batch)
+
+
+@torch.compiler.assume_constant_result
+def _is_observed() -> bool:
+    return any(map(tensor_metrics.is_observing_tensor, ("router_logits", "router_scores", "router_diagnostics")))
+
+
 class _Gate(Router):
     """A gate's draws come from the current stream, which `TransformerBlock` forks by rank and a recompute restores."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.compose(gate=router_parts.Gate(jitters_in_eval=False))
-        self._mark_parameters()  # again, for those that a subclass of Megatron's router has added since
+        self.compose(jitters_in_eval=False)
+        self.mark_parameters()  # again, for those that a subclass of Megatron's router has added since
 
 
-def with_gate(gate: type[router.Router]) -> type[Router]:
+def with_gate(gate: type[core.Router]) -> type[Router]:
     """The router that routes as `gate` does, under Megatron."""
     return type(gate.__name__, (_Gate, gate), {})

@@ -21,8 +21,7 @@ from moekit.megatron.router_slot import RouterSlot
 from moekit.moe.layer import as_tokens
 from moekit.moe.overlap import reserve_turn, weight_gradients_at
 from moekit.moe.profiling import follow_nvtx_switch, in_stage_range
-from moekit.router.batch import Routing, widened
-from moekit.router.padding import without_padding
+from moekit.router.router import Routing, widened, without_padding
 from moekit.token_dispatcher.base import Dispatcher, LocalExperts
 
 follow_nvtx_switch(nvtx_is_on)

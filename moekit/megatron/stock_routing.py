@@ -11,6 +11,7 @@ from moekit.kernels.permutation import count_slots
 from moekit.kernels.totals import add_to_totals
 from moekit.megatron.hook_detection import (
     cached_check,
+    defines,
     depends_on,
     hidden_method,
     is_original_package,
@@ -18,18 +19,18 @@ from moekit.megatron.hook_detection import (
     takes_part_in_a_call,
 )
 from moekit.router import router as core
-from moekit.router.batch import Routing, widened
 from moekit.router.recompute import is_recompute
+from moekit.router.router import Routing, widened
 
 _STOCK_CLASSES = (stock.TopKRouter, stock.Router)
-# Without `forward`, which the layer treats as it does a hook, and what runs between steps.
+# Left out: `forward`, which `call_router` treats as a hook, and a method that runs only between steps.
 _METHODS = tuple(
     name
     for owner in _STOCK_CLASSES
     for name, value in vars(owner).items()
     if callable(value) and takes_part_in_a_call(name) and name not in ("forward", "reset_global_aux_loss_tracker")
 )
-# What the router's functions call in their own module. Those that it imports are watched in its module.
+# Of `moe_utils`, and called from there. The functions that the router's module imports are watched in that module.
 _HELPERS = ("group_limited_topk", "get_capacity", "compute_normalized_router_scores", "RouterGatingLinearFunction")
 _SETTINGS = ("topk", "score_function", "routing_type", "enable_expert_bias", "calculate_per_token_loss")
 
@@ -41,16 +42,16 @@ def settings_of(router: Any) -> list:
 
 @cached_check
 def find_patch(router: Any) -> str | None:
-    """The name of something that stock's routing would use, that outside code has changed, and that moekit's skips."""
+    """The name of something in stock's routing that outside code has changed, and that moekit's routing would skip."""
     depends_on(router, "router_replay", "built_settings", *_SETTINGS)
     replay = router.router_replay
-    if replay is not None and not is_original_package(type(replay).__module__):
-        return "router.router_replay"
-    if replay is not None and (patch := patch_on(type(replay))):
-        return patch
-    if own_gate(
-        type(router)
-    ):  # it may have been written without stock's names in mind, so its own use of them is no patch
+    if replay is not None:
+        depends_on(replay)
+        if not is_original_package(type(replay).__module__):
+            return "router.router_replay"
+        if patch := patch_on(type(replay)):
+            return patch
+    if own_gate(type(router)):  # its author may have used stock's names for other things, and that is no patch
         return patch_on(stock.TopKRouter) or patch_on(stock.Router) or patch_on(stock) or patch_on(moe_utils, _HELPERS)
     if method := hidden_method(router, _METHODS):
         return f"router.{method}"
@@ -76,14 +77,14 @@ def own_gate(kind: type) -> str | None:
     for owner in kind.__mro__:
         if owner is core.Router:
             break
-        if ("logits" in vars(owner) or "route" in vars(owner)) and not is_original_package(owner.__module__):
+        if defines(owner, ("logits", "route")) and not is_original_package(owner.__module__):
             return owner.__name__
     return None
 
 
 def lost_on_stock(router: Any) -> str | None:
     """What this router does that stock's methods would not."""
-    tape = router.router_parts.selector.tape
+    tape = router.router_parts.tape
     if tape.recording is not None or tape.playing is not None:
         return "record_routing and replay_routing"
     for owner in type(router).__mro__:
@@ -91,7 +92,7 @@ def lost_on_stock(router: Any) -> str | None:
             return f"the gate {owner.__name__}"
     if gate := own_gate(type(router)):
         return f"the gate {gate}"
-    rule = router._read_options().eval_rule
+    rule = router.read_options().eval_rule
     group_size = len(router.weight) // rule.num_groups
     if rule.limits_groups and rule.experts_per_group_score != min(max(rule.k // rule.kept_groups, 1), group_size):
         return "a group_score other than 'topk_sum'"
@@ -129,7 +130,7 @@ def count_routes(router: Any, probs: Tensor, routing_map: Tensor, padding: Tenso
         counts = (routing_map.bool() & real & (probs != 0)).sum(0)
     else:
         counts = (routing_map.bool() & real).sum(0)
-    router._follow_weight()
+    router.follow_weight()
     totals = router.router_parts.statistics
     count_totals = totals.counts if router.training else totals.eval_counts
     add_to_totals(count_totals, totals.losses, None, counts, real.sum(), router.topk, [])

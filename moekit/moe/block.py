@@ -8,8 +8,7 @@ from torch.distributed import ProcessGroup
 from moekit.config import Config
 from moekit.distributed.copying import SharesGroups
 from moekit.moe.layer import MoELayer
-from moekit.router.batch import check_input
-from moekit.router.padding import without_padding
+from moekit.router.router import check_input, without_padding
 
 
 class MoEBlock(SharesGroups, nn.Module):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moekit.router.batch import Routing, widened
+from moekit.router.router import Routing, widened
 from moekit.token_dispatcher.base import Arrival, Dispatcher, Handle, LocalExperts, Wrapper
 from moekit.token_dispatcher.counts import Counts
 

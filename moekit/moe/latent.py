@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from moekit.config import Config, check_values, init_methods
 from moekit.distributed.filling import fill
-from moekit.router.padding import without_padding
+from moekit.router.router import without_padding
 
 
 class Projections(NamedTuple):

@@ -33,8 +33,7 @@ from moekit.moe.overlap import reserve_turn, weight_gradients_at
 from moekit.moe.peers import Audit, spread_layers, watch_for_ddp
 from moekit.moe.profiling import stage_range
 from moekit.moe.shared import SharedExpert, run_shared_expert
-from moekit.router.batch import Routing, widened
-from moekit.router.router import Router
+from moekit.router.router import Router, Routing, widened
 from moekit.token_dispatcher.base import Dispatcher, LocalExperts
 from moekit.token_dispatcher.build import build_dispatcher
 from moekit.token_dispatcher.transformed import for_transforms
@@ -168,7 +167,7 @@ def run_moe(
             dispatcher.check_agreement(x.device)
     with stage_range("route"):
         routing = widened(router(x, padding_mask, as_ids=True, **router_arguments))
-    skipped = own.router_parts.padding.skipped(padding_mask)
+    skipped = None if own.router_parts.serves_padding else padding_mask
     routed = partial(run_routed_experts, x, routing, dispatcher, experts)
     if latent is not None:
         narrow = latent.narrow(x, skipped)

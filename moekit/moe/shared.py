@@ -9,7 +9,7 @@ from moekit.config import Config, check_values, init_methods
 from moekit.distributed.filling import fill
 from moekit.moe.experts import activate
 from moekit.moe.profiling import in_stage_range
-from moekit.router.padding import without_padding
+from moekit.router.router import without_padding
 
 
 class SharedExpert(nn.Module):

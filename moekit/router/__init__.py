@@ -1,1 +1,1 @@
-"""Choosing each token's experts. Start at router.py, which composes the parts in the other files."""
+"""Choosing each token's experts. Start at `Router.route`, in router.py."""

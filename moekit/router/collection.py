@@ -1,60 +1,123 @@
-"""A model's `LayerStats`: each router's totals together with its layer's traffic, on one rank or over several."""
+"""From the routers' totals and the dispatchers' traffic to each layer's figures, on one rank or over many.
+
+A replica is a set of ranks that hold each expert once between them, and that send their tokens only to each other.
+"""
 
 import dataclasses
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from moekit.distributed.placement import ExpertPlacement
 from moekit.distributed.traffic import Traffic
-from moekit.router.foreign import ForeignRouter
-from moekit.router.load import Load, Ranks, pool
-from moekit.router.router import Router
+from moekit.io.figures import DEAD, Figures
 from moekit.router.statistics import LayerStats
 
 
+class Load(NamedTuple):
+    tokens_per_expert: Tensor  # [E] int64, on the CPU. Empty where the router is not moekit's
+    dropped: int
+    bytes_sent: int | None
+    ep_size: int
+
+    def routes_per_owner(self) -> Tensor:
+        """[ep_size] int64."""
+        counts = self.tokens_per_expert
+        placement = ExpertPlacement(len(counts), ep_size=self.ep_size)
+        owners = placement.expert_to_owner(torch.arange(len(counts), device="cpu"))
+        return counts.new_zeros(self.ep_size).index_add_(0, owners, counts)
+
+    def figures(self, max_rank_load: float | None = None) -> Figures:
+        """By default the ranks are loaded by these routes alone."""
+        counts = self.tokens_per_expert
+        routes = int(counts.sum())
+        dropped_share = self.dropped / (routes + self.dropped) if routes + self.dropped else None
+        if not routes:
+            return Figures(dropped_share=dropped_share, bytes_sent=self.bytes_sent)
+        loads = counts.double() * len(counts) / routes
+        return Figures(
+            max_expert_load=float(loads.max()),
+            max_rank_load=max_rank_load or int(self.routes_per_owner().max()) * self.ep_size / routes,
+            dead_experts=int((loads < DEAD).sum()),
+            dropped_share=dropped_share,
+            bytes_sent=self.bytes_sent,
+        )
+
+
+class Ranks(NamedTuple):
+    replica: ProcessGroup | None  # this rank's. None for a rank that is alone
+    dimensions: Sequence[ProcessGroup]  # a reduction over each of these in turn covers all the ranks
+    device: torch.device
+
+    def largest(self, table: Tensor) -> Tensor:
+        return self._reduced(table, self.dimensions, dist.ReduceOp.MAX)
+
+    def sum(self, table: Tensor) -> Tensor:
+        return self._reduced(table, self.dimensions, dist.ReduceOp.SUM)
+
+    def sum_in_replica(self, table: Tensor) -> Tensor:
+        return self._reduced(table, [] if self.replica is None else [self.replica], dist.ReduceOp.SUM)
+
+    def _reduced(self, table: Tensor, groups: Sequence[ProcessGroup], op: dist.ReduceOp.RedOpType) -> Tensor:
+        table = table.to(self.device, copy=True)
+        for group in groups:
+            if group.size() > 1:
+                dist.all_reduce(table, op, group)
+        return table.cpu()
+
+
+class Pooled(NamedTuple):
+    load: Load  # summed over the ranks
+    figures: Figures
+
+
+def pool(own: Iterable[tuple[int, Load]], num_rows: int, width: int, ranks: Ranks) -> Mapping[int, Pooled]:
+    """Add up the loads that have the same row, on all ranks. Only the rows that some rank has come back.
+
+    The ranks must agree on `num_rows`, and on a `width` of at least each E and `ep_size`, and on nothing else.
+    What they send has that size, however many they are.
+    """
+    per_expert = torch.zeros(num_rows, width, dtype=torch.int64, device="cpu")
+    per_owner = torch.zeros_like(per_expert)
+    totals = per_expert.new_zeros(num_rows, 2)  # dropped routes and bytes
+    facts = per_expert.new_zeros(num_rows, 3)  # E, ep_size, and whether the bytes are known
+    for row, load in own:
+        num_experts = len(load.tokens_per_expert)
+        per_expert[row, :num_experts] += load.tokens_per_expert
+        per_owner[row, : load.ep_size] += load.routes_per_owner()
+        totals[row] += totals.new_tensor([load.dropped, load.bytes_sent or 0])
+        facts[row] = facts[row].maximum(facts.new_tensor([num_experts, load.ep_size, load.bytes_sent is not None]))
+
+    per_owner = ranks.sum_in_replica(per_owner)
+    replica_routes = per_owner.sum(1)
+    holds_layer = (facts[:, 1] > 0) | (replica_routes > 0)  # a rank with only padding may have given no load
+    # Each rank adds its replica's routes, so those over the number of ranks are the mean replica's.
+    sums = ranks.sum(torch.column_stack([per_expert, totals, replica_routes, holds_layer]))
+    maxima = ranks.largest(torch.column_stack([facts, per_owner.amax(1)]))
+
+    pooled = {}
+    for row in sums[:, -1].nonzero().flatten().tolist():
+        dropped, bytes_sent, routes, num_ranks = sums[row, width:].tolist()
+        num_experts, ep_size, knows_bytes, most_routes = maxima[row].tolist()
+        load = Load(sums[row, :num_experts].clone(), dropped, bytes_sent if knows_bytes else None, ep_size)
+        max_rank_load = most_routes * ep_size * num_ranks / max(routes, 1)
+        pooled[row] = Pooled(load, load.figures(max_rank_load))
+    return pooled
+
+
 class Source(NamedTuple):
+    """One layer, as `collect_stats` needs it, whoever's router it has."""
+
     name: str
     pop: Callable[[str], LayerStats]
     gate_loss_names: tuple[str, ...]
     ep_size: int
     device: torch.device
     dispatcher: object  # moekit's, Megatron's, or None for a router on its own and for transformers' dispatchers
-
-
-def sources_of(model: nn.Module, routers: Mapping[str, Router | ForeignRouter]) -> list[Source]:
-    """A router's dispatcher is that of the nearest module around it, since the router may be inside a wrapper."""
-    dispatchers: dict[nn.Module, object] = {}
-    for module in model.modules():
-        if (dispatcher := getattr(module, "token_dispatcher", None)) is not None:
-            dispatchers |= dict.fromkeys(module.modules(), dispatcher)
-    return [
-        _own_source(name, router, dispatchers.get(router))
-        if isinstance(router, Router)
-        else _foreign_source(name, router)
-        for name, router in routers.items()
-    ]
-
-
-def _own_source(name: str, router: Router, dispatcher: object) -> Source:
-    statistics = router.router_parts.statistics
-    return Source(name, statistics.pop, statistics.gate_loss_names, router.ep_size, router.weight.device, dispatcher)
-
-
-def _foreign_source(name: str, router: ForeignRouter) -> Source:
-    tally = router.tally
-    if tally.has_missed_calls:
-        tally.has_missed_calls = False
-        warnings.warn(
-            "collect_stats counts this model's routes from now on. Earlier calls are left out if they were "
-            "compiled, or did not run on moekit's experts.",
-            stacklevel=4,
-        )
-    return Source(name, tally.pop, (), router.ep_size, router.experts.down_proj.device, tally.dispatcher)
 
 
 def traffic_of(dispatcher: object) -> Traffic | None:

@@ -2,16 +2,22 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import TYPE_CHECKING, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from moekit.router.collection import pop_over, pop_own, sources_of
-from moekit.router.foreign import ForeignRouter, attached_routers_of, foreign_routers_of
+from moekit.router.collection import Source, pop_over, pop_own
+from moekit.router.expert_bias import update_by_load
 from moekit.router.replay import Tape, playing_from, recording_into
 from moekit.router.router import Router
 from moekit.router.statistics import LayerStats
+
+if TYPE_CHECKING:
+    from moekit.hf.routers import HFRouter
+
+AnyRouter: TypeAlias = "Router | HFRouter"
 
 
 def set_aux_loss_scale(model: nn.Module, scale: float | Tensor) -> None:
@@ -29,7 +35,7 @@ def collect_stats(model: nn.Module, group: dist.ProcessGroup | None = None) -> l
     Without `group` it covers this rank's tokens, and runs no collective. With one it covers those of all the group's
     ranks, which must hold the same layers and all call it.
     """
-    sources = sources_of(model, _all_routers(model, "collect_stats"))
+    sources = _sources_of(model, _all_routers(model, "collect_stats"))
     return list(map(pop_own, sources)) if group is None else pop_over(sources, group)
 
 
@@ -48,10 +54,12 @@ def update_expert_bias(model: nn.Module, group: dist.ProcessGroup | None = None)
         router.reset_global_aux_loss_tracker()
         parts = router.router_parts
         is_frozen = router.frozen_expert_bias or (saved is not None and router not in saved)
-        parts.quantiles.update(router, is_frozen, group or parts.bias_rule.group)
+        ranks = group or parts.bias_group
+        if parts.quantiles is not None:
+            parts.quantiles.update(router, is_frozen, ranks)
         if router.expert_bias is not None and router.local_tokens_per_expert is not None:
             rate = 0 if is_frozen else router.config.moe_router_bias_update_rate
-            parts.bias_rule.update(router.expert_bias, router.local_tokens_per_expert, rate, group)
+            update_by_load(router.expert_bias, router.local_tokens_per_expert, rate, ranks)
 
 
 @contextmanager
@@ -67,7 +75,7 @@ def replay_routing(model: nn.Module, recording: Mapping[str, Tensor]) -> Iterato
     """Make each layer use its ids in `recording`. A recompute uses its own forward pass's, in this context or not."""
     routers = _all_routers(model, "replay_routing")
     for router in routers.values():
-        if isinstance(router, ForeignRouter):
+        if not isinstance(router, Router):
             router.check_replayable()
     elsewhere = tuple(f"{name}." for name, module in model.named_modules() if "is_on_another_stage" in vars(module))
     if {name for name in recording if not name.startswith(elsewhere)} != set(routers):
@@ -81,20 +89,36 @@ def replay_routing(model: nn.Module, recording: Mapping[str, Tensor]) -> Iterato
 
 def tapes_in_use(model: nn.Module) -> list[Tape]:
     """Those that are recording or playing."""
+    from moekit.hf.routers import attached_routers_of
+
     tapes = _tapes_of({**routers_of(model), **attached_routers_of(model)}).values()
     return [tape for tape in tapes if tape.recording is not None or tape.playing is not None]
 
 
-def _tapes_of(routers: Mapping[str, Router | ForeignRouter]) -> dict[str, Tape]:
-    return {
-        name: router.router_parts.selector.tape if isinstance(router, Router) else router.tape
-        for name, router in routers.items()
-    }
+def _tapes_of(routers: Mapping[str, AnyRouter]) -> dict[str, Tape]:
+    return {name: each.router_parts.tape if isinstance(each, Router) else each.tape for name, each in routers.items()}
+
+
+def _sources_of(model: nn.Module, routers: Mapping[str, AnyRouter]) -> list[Source]:
+    """A router's dispatcher is that of the nearest module around it, since the router may be inside a wrapper."""
+    dispatchers: dict[nn.Module, object] = {}
+    for module in model.modules():
+        if (dispatcher := getattr(module, "token_dispatcher", None)) is not None:
+            dispatchers |= dict.fromkeys(module.modules(), dispatcher)
+    sources = []
+    for name, router in routers.items():
+        if isinstance(router, Router):
+            totals = router.router_parts.statistics
+            place = (router.ep_size, router.weight.device, dispatchers.get(router))
+            sources.append(Source(name, totals.pop, totals.gate_loss_names, *place))
+        else:
+            sources.append(router.as_source(name))
+    return sources
 
 
 def _own_routers(model: nn.Module, control: str) -> dict[str, Router]:
     routers = routers_of(model)
-    if not routers and not _may_be_a_stage(model):
+    if not routers and not _may_be_a_stage():
         raise ValueError(
             f"{control} found none of moekit's routers in this {type(model).__name__}. "
             "It does not act on transformers' or Megatron's own."
@@ -102,32 +126,24 @@ def _own_routers(model: nn.Module, control: str) -> dict[str, Router]:
     return routers
 
 
-def _all_routers(model: nn.Module, control: str) -> dict[str, Router | ForeignRouter]:
+def _all_routers(model: nn.Module, control: str) -> dict[str, AnyRouter]:
     """moekit's and transformers', in the model's order."""
+    from moekit.hf.routers import check_no_unknown_moe, hf_routers_of
+
     own = routers_of(model)
-    foreign = foreign_routers_of(model)
-    if own and foreign:
-        places = {module: place for place, module in enumerate(model.modules())}
-        both: list[tuple[int, str, Router | ForeignRouter]] = [(places[each], name, each) for name, each in own.items()]
-        both += [(places[each.experts], name, each) for name, each in foreign.items()]
-        return {name: router for _, name, router in sorted(both)}
-    if not (own or foreign):
-        _check_is_dense_stage(model, control)
-    return {**own, **foreign}
+    others = hf_routers_of(model)
+    if not (own or others):
+        check_no_unknown_moe(model, control)
+        if not _may_be_a_stage():
+            kind = type(model).__name__
+            raise ValueError(f"{control} found no MoE layer of moekit's or transformers' in this {kind}.")
+    routers: dict[str, AnyRouter] = {**own, **others}
+    places = {module: place for place, module in enumerate(model.modules())}
+    in_order = sorted(routers, key=lambda name: places[own[name] if name in own else others[name].experts])
+    return {name: routers[name] for name in in_order}
 
 
-def _check_is_dense_stage(model: nn.Module, control: str) -> None:
-    for kind in map(type, model.modules()):
-        if kind.__module__.startswith("transformers") and kind.__name__.endswith(("Experts", "Router", "MoE")):
-            raise ValueError(
-                f"{control} cannot follow {kind.__name__}. Of transformers' MoE layers it takes those with a router "
-                "module beside experts that accept `experts_implementation`."
-            )
-    if not _may_be_a_stage(model):
-        raise ValueError(f"{control} found no MoE layer of moekit's or transformers' in this {type(model).__name__}.")
-
-
-def _may_be_a_stage(model: nn.Module) -> bool:
+def _may_be_a_stage() -> bool:
     """Whether the MoE layers may be in another part of the model. A loop calls the controls on every stage."""
     return dist.is_initialized() and dist.get_world_size() > 1
 

@@ -11,11 +11,10 @@ from moekit.distributed.collectives import summed
 from moekit.kernels.activations import working_dtype
 from moekit.kernels.permutation import count_slots
 from moekit.kernels.routing import fill_padding
-from moekit.router.batch import Batch, Noise, Routing
-from moekit.router.capacity import Capacity, drop, over_capacity
-from moekit.router.gating import NoNoise, linear
-from moekit.router.losses import GateLosses, balance_slopes, squared_variation
-from moekit.router.router import Router
+from moekit.router.losses import balance_slopes, squared_variation
+from moekit.router.options import Batch, Noise
+from moekit.router.router import Router, gating_linear
+from moekit.router.selection import over_capacity
 from moekit.router.statistics import RunningStats
 
 _LEAST_NOISE = 0.01  # the load loss divides by the noise's spread
@@ -29,7 +28,7 @@ class NoisyRouter(Router):
         self.noise_weight = nn.Parameter(torch.zeros_like(self.weight))
         vars(self.noise_weight).update(vars(self.weight))  # Megatron's marks: it is reduced as the weight is
         self.compose(
-            noise=LearnedNoise(),
+            noise=_add_learned_noise,
             gate_losses=ImportanceAndLoad(),
             statistics=RunningStats(len(self.weight), ImportanceAndLoad.names),
         )
@@ -41,19 +40,15 @@ class NoisyRouter(Router):
             parameter.zero_()
 
 
-class LearnedNoise(NoNoise):
-    def __call__(
-        self, router: Any, logits: Tensor, tokens: Tensor, padding: Tensor | None
-    ) -> tuple[Tensor, Noise | None]:
-        if not router.training:
-            return logits, None
-        wide = working_dtype(logits.dtype)
-        spread = F.softplus(linear(tokens, router.noise_weight, None, padding, logits.dtype).to(wide)) + _LEAST_NOISE
-        return logits + torch.randn_like(spread) * spread, Noise(logits.to(wide), spread)
+def _add_learned_noise(router: Any, logits: Tensor, tokens: Tensor, padding: Tensor | None) -> tuple[Tensor, Noise]:
+    wide = working_dtype(logits.dtype)
+    noise_logits = gating_linear(tokens, router.noise_weight, None, padding, logits.dtype)
+    spread = F.softplus(noise_logits.to(wide)) + _LEAST_NOISE
+    return logits + torch.randn_like(spread) * spread, Noise(logits.to(wide), spread)
 
 
-class ImportanceAndLoad(GateLosses):
-    names = ("importance_loss", "load_loss")
+class ImportanceAndLoad:
+    names: tuple[str, ...] = ("importance_loss", "load_loss")
 
     def __call__(self, batch: Batch, sequence_group: ProcessGroup | None) -> dict[str, Tensor]:
         assert batch.noise is not None
@@ -75,7 +70,12 @@ class SwitchRouter(Router):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.compose(capacity=Capacity(applies_in_eval=False))
+        self.compose(drop_rule=_over_capacity_in_training)
+
+
+def _over_capacity_in_training(ids: Tensor, weights: Tensor, batch: Batch) -> Tensor | None:
+    has_capacity = batch.training and batch.options.capacity_factor is not None
+    return over_capacity(ids, weights, batch) if has_capacity else None
 
 
 class GShardRouter(Router):
@@ -84,27 +84,26 @@ class GShardRouter(Router):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.compose(
-            capacity=RandomSecondExpert(),
+            drop_rule=_skip_light_second_experts,
             gate_losses=FirstChoiceLoss(),
             statistics=RunningStats(len(self.weight), FirstChoiceLoss.names),
         )
 
 
-class RandomSecondExpert(Capacity):
-    def __call__(self, routing: Routing, batch: Batch) -> Routing:
-        if not batch.training:
-            return routing
-        first, second = routing.weights.detach().unbind(1)
-        skipped = torch.rand_like(second) * (first + second) >= 2 * second
-        dropped = F.pad(skipped[:, None], (1, 0))
-        if batch.options.capacity_factor is not None:
-            queue = routing.expert_ids.masked_fill(dropped, -1).T  # transposed, so that all first choices queue first
-            dropped = dropped | over_capacity(queue, routing.weights.T, batch).T
-        return drop(routing, dropped)
+def _skip_light_second_experts(ids: Tensor, weights: Tensor, batch: Batch) -> Tensor | None:
+    if not batch.training:
+        return None
+    first, second = weights.detach().unbind(1)
+    skipped = torch.rand_like(second) * (first + second) >= 2 * second
+    dropped = F.pad(skipped[:, None], (1, 0))
+    if batch.options.capacity_factor is None:
+        return dropped
+    queue = ids.masked_fill(dropped, -1).T  # transposed, so that all first choices queue first
+    return dropped | over_capacity(queue, weights.T, batch).T
 
 
-class FirstChoiceLoss(GateLosses):
-    names = ("first_choice_loss",)
+class FirstChoiceLoss:
+    names: tuple[str, ...] = ("first_choice_loss",)
 
     def __call__(self, batch: Batch, sequence_group: ProcessGroup | None) -> dict[str, Tensor]:
         prob_sums = batch.top_k.prob_sums

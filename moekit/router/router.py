@@ -1,39 +1,57 @@
 """The router: tokens in, expert ids and weights out."""
 
+import copy
 import dataclasses
 import sys
 from collections.abc import Callable
-from typing import Any, Self
+from itertools import repeat
+from typing import Any, NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from moekit.config import (
-    BACKENDS,
-    GROUP_SCORES,
-    Config,
-    MoESpec,
-    check_choice,
-    check_count,
-    init_methods,
-    quantile_scope,
-)
+from moekit.config import BACKENDS, GROUP_SCORES, Config, MoESpec, check_choice, check_count, init_methods
 from moekit.distributed.copying import SharesGroups
 from moekit.distributed.filling import fill
+from moekit.kernels import eager, mixed_gemm
+from moekit.kernels.cpu.gemm import matmul
+from moekit.kernels.routing import fill_padding
 from moekit.kernels.routing_ops import choose_top_k
 from moekit.kernels.selective import only_products_saved
-from moekit.router import hashing, quantile
-from moekit.router.balancer import Balancer
-from moekit.router.batch import Batch, Routing, check_input, count_tokens
-from moekit.router.capacity import fill_to_capacity
-from moekit.router.gating import linear
-from moekit.router.options import OptionsReader, RouterOptions
-from moekit.router.parts import RouterParts
+from moekit.router import selection
+from moekit.router.expert_bias import BIAS_BUFFERS, BIAS_COUNTS, QUANTILES_BY_SCOPE, Quantiles
+from moekit.router.losses import Balancer, GateLosses
+from moekit.router.options import LIVE_FIELDS, Batch, Count, FixedOptions, Noise, RouterOptions, resolve_options
+from moekit.router.replay import Tape
 from moekit.router.statistics import RunningStats
+from moekit.torch_internals import BUFFERS
 
-_FP32_BUFFERS = ("expert_bias", *quantile.SAVED)  # in 16 bits their small steps would round to nothing
-_RUNNING = ("local_tokens_per_expert", *quantile.RUNNING)
+
+class Routing(NamedTuple):
+    expert_ids: Tensor  # [T, k] int64, best first; -1 for padding and for a dropped route
+    weights: Tensor  # [T, k] in at least fp32; 0 where the id is -1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RouterParts:
+    """In the order in which a call meets them. Megatron's router, the gates, `moefy` and `shard` each replace some."""
+
+    serves_padding: bool = False  # whether padding gets experts. Either way it counts in no loss, capacity or statistic
+    jitters_in_eval: bool = False
+    # In training: (router, logits, tokens, padding) -> the noisy logits, and what the gate's losses need of the noise.
+    noise: Callable[[Any, Tensor, Tensor, Tensor | None], tuple[Tensor, Noise]] | None = None
+    quantiles: Quantiles | None
+    tape: Tape = dataclasses.field(default_factory=Tape)
+    # (ids, weights, batch) -> which routes [T, k] to drop, if any. By default, those over their expert's capacity.
+    drop_rule: Callable[[Tensor, Tensor, Batch], Tensor | None] | None = None
+    gate_losses: GateLosses | None = None
+    balancer: Balancer
+    statistics: RunningStats
+    # Is shown (router, the gate's own logits, routing, batch), for a framework that has metrics of its own.
+    observer: Callable[[Any, Tensor, Routing, Batch], None] | None = None
+    bias_group: ProcessGroup | None = None  # the ranks whose loads update the expert bias. None for all
 
 
 class Router(SharesGroups, nn.Module):
@@ -67,27 +85,27 @@ class Router(SharesGroups, nn.Module):
         self._create_parameters(config, spec.has_router_bias if bias is None else bias, device)
         self.config = config
         self.ep_size = ep_size
-        self._options_reader = OptionsReader(config, group_score, backend)
+        self._fixed_options = FixedOptions.of(config, group_score, backend)
+        self._last_options: tuple[list, RouterOptions] | None = None  # with the values that they were resolved from
 
         self.frozen_expert_bias = False
-        for name in (*_FP32_BUFFERS, "tid2eid"):
+        for name in (*BIAS_BUFFERS, "tid2eid"):
             self.register_buffer(name, None)
-        vars(self).update(dict.fromkeys(_RUNNING))
-        if spec.has_expert_bias:
-            with torch.inference_mode(False):  # these change in place, in any mode
+        vars(self).update(dict.fromkeys(BIAS_COUNTS))
+        quantiles = QUANTILES_BY_SCOPE[self._fixed_options.quantile_scope]
+        with torch.inference_mode(False):  # these change in place, in any mode
+            if spec.has_expert_bias:
                 self.expert_bias = torch.zeros(spec.num_experts, dtype=torch.float32, device=device)
                 self.local_tokens_per_expert = torch.zeros(spec.num_experts, dtype=torch.int64, device="cpu")
-        quantiles = quantile.BY_SCOPE[quantile_scope(config)]
-        with torch.inference_mode(False):
-            for name, tensor in quantiles.initial_state(config, device).items():
-                setattr(self, name, torch.zeros_like(tensor, device="cpu") if name in _RUNNING else tensor)
+            for name, tensor in (quantiles.initial_state(config, device) if quantiles else {}).items():
+                setattr(self, name, torch.zeros_like(tensor, device="cpu") if name in BIAS_COUNTS else tensor)
 
         self.router_parts = RouterParts(
             quantiles=quantiles,
             balancer=Balancer(config, sequence_group, batch_group),
             statistics=RunningStats(spec.num_experts),
         )
-        self._follow_weight()
+        self.follow_weight()
         if config.perform_initialization:
             self.reset_parameters()
 
@@ -116,43 +134,57 @@ class Router(SharesGroups, nn.Module):
             input_ids: [...], the tokens' ids in the vocabulary. Only a hash layer reads them.
         """
         parts = self.router_parts
-        options = self._read_options()
+        options = self.read_options()
         check_input(x, padding_mask, self.weight)
-        self._follow_weight()
+        self.follow_weight()
         tokens = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
         padding = None if padding_mask is None else padding_mask.flatten()
 
         # Score every expert, and take the k best.
-        skipped = parts.padding.skipped(padding)
-        gate_logits = self.logits(tokens, skipped)
-        logits = parts.gate.override_logits(self, gate_logits, options)
-        logits, noise = parts.noise(self, logits, tokens, skipped)
+        unread = None if parts.serves_padding else padding
+        gate_logits = self.logits(tokens, unread)
+        logits = gate_logits
+        if options.forces_balance or options.forced_bias is not None:
+            logits = self._forced_logits(gate_logits, options)
+        is_forced = logits is not gate_logits
+        noise = None
+        if parts.noise is not None and self.training:
+            logits, noise = parts.noise(self, logits, tokens, unread)
         rule = options.training_rule if self.training else options.eval_rule
         top_k = choose_top_k(logits, padding, self.expert_bias, options.backend, rule)
-        num_tokens = count_tokens(logits, padding)
+        num_tokens = _count_tokens(logits, padding)
         batch = Batch(options, rule, self.training, x.shape[:-1], padding, cu_seqlens, num_tokens, logits, noise, top_k)
 
         # Overrule that choice where asked to, and drop what does not fit.
-        balanced_ids = parts.quantiles(self, batch)
-        if expert_ids is None:
-            hashed_ids = self._hashed_ids(input_ids, batch)
-            expert_ids = balanced_ids if hashed_ids is None else hashed_ids
-        routing = parts.selector(self, batch, expert_ids)
-        routing = parts.capacity(routing, batch)
+        other_ids = self._overruling_ids(batch, expert_ids, input_ids, is_forced)
+        ids, weights = (top_k.ids, top_k.weights) if other_ids is None else selection.weigh(other_ids, batch)
+        drop_rule = parts.drop_rule or (None if options.capacity_factor is None else selection.over_capacity)
+        if drop_rule is not None and (dropped := drop_rule(ids, weights, batch)) is not None:
+            ids = ids.masked_fill(dropped, -1)
+            weights = weights.masked_fill(dropped, 0)
 
         # Attach the losses, and count.
         losses: list[Tensor] = []
         if self.training:
-            routing, losses = parts.balancer(routing, batch, parts.gate_losses)
-        parts.statistics.add(routing, batch, losses, self.local_tokens_per_expert)
-        parts.observer(self, gate_logits, routing, batch)
-        return parts.padding.serve(routing, batch, self.expert_bias)
+            weights, losses = parts.balancer(weights, batch, parts.gate_losses)
+        parts.statistics.add(ids, batch, losses, self.local_tokens_per_expert)
+        routing = Routing(ids, weights)
+        if parts.observer is not None:
+            parts.observer(self, gate_logits, routing, batch)
+
+        if parts.serves_padding and padding is not None:
+            unmasked = choose_top_k(logits, None, self.expert_bias, options.backend, options.eval_rule)
+            return Routing(unmasked.ids.where(padding[:, None], ids), unmasked.weights.where(padding[:, None], weights))
+        return routing
 
     def logits(self, tokens: Tensor, padding: Tensor | None = None) -> Tensor:
         """[T, H] -> [T, E]. The rows that `padding` [T] marks may hold anything, even NaN, and must not be read."""
-        options = self._read_options()
-        tokens = self.router_parts.gate.jitter(tokens, options, self.training)
-        return linear(tokens, self.weight, self.bias, padding, options.gating_dtype or tokens.dtype)
+        options = self.read_options()
+        if options.jitter is not None and (self.training or self.router_parts.jitters_in_eval):
+            low = tokens.new_full((), 1 - options.jitter)
+            high = tokens.new_full((), 1 + options.jitter)
+            tokens = tokens * (low + torch.rand_like(tokens) * (high - low))
+        return gating_linear(tokens, self.weight, self.bias, padding, options.gating_dtype or tokens.dtype)
 
     def forward(
         self, x: Tensor, padding_mask: Tensor | None = None, *, as_ids: bool = False, **options: Any
@@ -164,7 +196,7 @@ class Router(SharesGroups, nn.Module):
         """
         with only_products_saved():
             routing = self.route(x, padding_mask, **options)
-        return routing if as_ids else self._as_maps(routing, x.dtype)
+        return routing if as_ids else self.as_maps(routing, x.dtype)
 
     def set_layer_number(self, layer_number: int) -> None:
         """Say which of the model's layers this is, from 1. The first `moe_num_hash_layers` route by token id."""
@@ -178,7 +210,7 @@ class Router(SharesGroups, nn.Module):
     def compose(self, **parts: Any) -> None:
         """Replace some `RouterParts`, as the model is built. The parts' interfaces are moekit's own, and may change."""
         self.router_parts = dataclasses.replace(self.router_parts, **parts)
-        self._follow_weight()
+        self.follow_weight()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -190,7 +222,8 @@ class Router(SharesGroups, nn.Module):
             self.bias.zero_()
         if self.expert_bias is not None:
             self.expert_bias.zero_()
-        first_state = quantile.BY_SCOPE[quantile_scope(self.config)].initial_state(self.config, "cpu")
+        quantiles = QUANTILES_BY_SCOPE[self._fixed_options.quantile_scope]
+        first_state = quantiles.initial_state(self.config, "cpu") if quantiles else {}
         if self.tid2eid is not None:
             first_state["tid2eid"] = self._placeholder_table(torch.device("cpu"))
         for name, tensor in first_state.items():
@@ -199,7 +232,7 @@ class Router(SharesGroups, nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         if mode and "transformers.trainer" in sys.modules:
-            from moekit.router.trainer import join_calling_trainer  # which imports this module
+            from moekit.hf.trainer import join_calling_trainer  # which imports this module
 
             join_calling_trainer()
         return super().train(mode)
@@ -207,52 +240,82 @@ class Router(SharesGroups, nn.Module):
     def reset_global_aux_loss_tracker(self) -> None:
         self.router_parts.balancer.step_counts.zero_()
 
-    def _read_options(self) -> RouterOptions:
-        return self._options_reader.read(self.config, self.ep_size)
+    def read_options(self) -> RouterOptions:
+        """A script may change the config between calls. It is checked and resolved again only when it has changed."""
+        if torch.compiler.is_compiling():  # the compiler has guards of its own
+            return resolve_options(self.config, self.ep_size, self._fixed_options)
+        values = [*map(getattr, repeat(self.config), LIVE_FIELDS, repeat(None)), self.ep_size]
+        if self._last_options is None or values != self._last_options[0]:
+            options = resolve_options(self.config, self.ep_size, self._fixed_options)
+            self._last_options = copy.deepcopy(values), options  # a list may be changed in place
+        return self._last_options[1]
 
-    def _become_hash_layer(self) -> None:
-        """No bias sways its choice. The buffers that are left are those of Megatron's checkpoints."""
-        if self.tid2eid is None:
-            self.tid2eid = self._placeholder_table(self.weight.device)
-        self.expert_bias = None
-        vars(self).update(dict.fromkeys(_RUNNING))
-        self._options_reader.route_by_hash()
-        self.compose(quantiles=quantile.NoQuantiles())
+    def _forced_logits(self, logits: Tensor, options: RouterOptions) -> Tensor:
+        """For benchmarks: random logits, which pass their gradient on to the real ones."""
+        return torch.randn_like(logits) + (logits - logits.detach()) if options.forces_balance else logits
 
-    def _placeholder_table(self, device: torch.device) -> Tensor:
-        config = self.config
-        assert config.hash_moe_vocab_size is not None  # which was checked with the config
-        return hashing.placeholder_table(
-            config.hash_moe_vocab_size, config.moe_router_topk, config.num_moe_experts, device
-        )
-
-    def _hashed_ids(self, input_ids: Tensor | None, batch: Batch) -> Tensor | None:
-        if self.layer_number is None and getattr(self.config, "moe_num_hash_layers", 0) > 0:
+    def _overruling_ids(
+        self, batch: Batch, expert_ids: Tensor | None, input_ids: Tensor | None, is_forced: bool
+    ) -> Tensor | None:
+        """The experts [..., k] to use in place of the top-k, if any. A replay outranks the caller's `expert_ids`."""
+        quantiles = self.router_parts.quantiles
+        balanced_ids = None if quantiles is None else quantiles(self, batch)  # which also counts the batch
+        if expert_ids is not None:
+            ids: Tensor | None = expert_ids
+        elif batch.options.has_hash_layers and self.layer_number is None:
             raise ValueError(
                 "With moe_num_hash_layers, each layer must know its place. "
                 "Give MoELayer a layer_number, or call the router's set_layer_number."
             )
-        if self.tid2eid is None or self.router_parts.gate.is_forced(self, batch.options):
-            return None
-        return hashing.look_up(self.tid2eid, input_ids, batch)
+        elif self.tid2eid is not None and not is_forced:
+            ids = selection.hashed_ids(self.tid2eid, input_ids, batch)
+        elif batch.options.uses_sinkhorn and batch.training:
+            ids = selection.sinkhorn_ids(batch.logits, batch.padding, batch.rule.k)
+        else:
+            ids = balanced_ids
+        replayed = self._replayed_ids(batch.top_k.ids if ids is None else ids, batch)
+        return ids if replayed is None else replayed
 
-    def _as_maps(self, routing: Routing, input_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def _replayed_ids(self, ids: Tensor, batch: Batch) -> Tensor | None:
+        """Takes the choice so far, which may be recorded, and returns the ids to use instead, if any."""
+        tape = self.router_parts.tape
+        return tape.exchange(ids) if torch.compiler.is_compiling() or tape.has_been_used else None
+
+    def _become_hash_layer(self) -> None:
+        """A hash layer has no bias. The buffers that it keeps are those of Megatron's checkpoints."""
+        if self.tid2eid is None:
+            self.tid2eid = self._placeholder_table(self.weight.device)
+        self.expert_bias = None
+        vars(self).update(dict.fromkeys(BIAS_COUNTS))
+        self._fixed_options = self._fixed_options._replace(by_hash=True)
+        self._last_options = None
+        self.compose(quantiles=None)
+
+    def _placeholder_table(self, device: torch.device) -> Tensor:
+        config = self.config
+        assert config.hash_moe_vocab_size is not None  # which was checked with the config
+        return selection.placeholder_table(
+            config.hash_moe_vocab_size, config.moe_router_topk, config.num_moe_experts, device
+        )
+
+    def as_maps(self, routing: Routing, input_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Megatron's `(probs, routing_map)`, both [T, E]."""
         ids, weights = routing
-        options = self._read_options()
+        options = self.read_options()
         shape = (ids.shape[0], len(self.weight))
         columns = ids.clamp(min=0)
         probs = weights.new_zeros(shape).scatter_add(1, columns, weights)
         routing_map = ids.new_zeros(shape).scatter_add_(1, columns, (ids >= 0).long()).bool()
         if options.pads_to_capacity:
-            routing_map = fill_to_capacity(routing_map, options)
+            routing_map = selection.fill_to_capacity(routing_map, options)
         return probs.to(options.gating_dtype or input_dtype), routing_map
 
-    def _follow_weight(self) -> None:
-        """Keep the router's own state on its weight's device. As buffers it would be cast, saved and broadcast."""
+    def follow_weight(self) -> None:
+        """Move the running totals to the weight's device. As buffers they would also be cast, saved and broadcast."""
         device = self.weight.device
         parts = self.router_parts
-        for name in _FP32_BUFFERS:
-            buffer = self._buffers.get(name)
+        for name in BIAS_BUFFERS:
+            buffer = getattr(self, BUFFERS).get(name)
             if buffer is not None and buffer.dtype != torch.float32:  # from `assign=True`, say
                 with torch.inference_mode(False):
                     setattr(self, name, buffer.float())
@@ -262,20 +325,119 @@ class Router(SharesGroups, nn.Module):
         with torch.inference_mode(False):
             parts.balancer.move_to(device)
             parts.statistics.move_to(device)
-            for name in _RUNNING:
+            for name in BIAS_COUNTS:
                 if (tensor := getattr(self, name)) is not None:
                     setattr(self, name, tensor.to(device))
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        self._follow_weight()
+        self.follow_weight()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """What `to`, `cuda` and `bfloat16` call."""
-        before = {name: buffer for name in _FP32_BUFFERS if (buffer := getattr(self, name)) is not None}
+        before = {name: buffer for name in BIAS_BUFFERS if (buffer := getattr(self, name)) is not None}
         super()._apply(fn, recurse)
         for name, buffer in before.items():
             if (after := getattr(self, name)).dtype != buffer.dtype:
                 setattr(self, name, buffer.to(after.device))
-        self._follow_weight()  # now and not in the next call, which may be compiled or captured
+        self.follow_weight()  # now and not in the next call, which may be compiled or captured
         return self
+
+
+def find_router(module: nn.Module) -> Router | None:
+    """`module` itself, or the router inside it: an adapter, such as PEFT's, may have put a wrapper in its place."""
+    if isinstance(module, Router):
+        return module
+    return next((each for each in module.modules() if isinstance(each, Router)), None)
+
+
+def widened(routing: Routing) -> Routing:
+    """With weights in at least fp32, since ids and counts travel in their dtype. Another's router may give 16 bits."""
+    ids, weights = routing
+    return Routing(ids, weights if weights.dtype in (torch.float32, torch.float64) else weights.float())
+
+
+def without_padding(x: Tensor, padding_mask: Tensor | None) -> Tensor:
+    """`x` [..., H] with zeros where `padding_mask` [...] is True."""
+    return x if padding_mask is None else x.masked_fill(padding_mask[..., None], 0)
+
+
+def check_input(x: Tensor, padding_mask: Tensor | None, weight: Tensor) -> None:
+    """`x` [..., H] and `padding_mask` [...], for a router whose `weight` is [E, H]."""
+    hidden = weight.shape[1]
+    if x.shape[-1:] != (hidden,) or not x.is_floating_point():
+        raise ValueError(f"The input must be floating point [..., {hidden}], but is {x.dtype} {list(x.shape)}.")
+    if x.device != weight.device:
+        raise ValueError(f"The input is on {x.device}, but the layer is on {weight.device}.")
+    if padding_mask is not None and (padding_mask.shape != x.shape[:-1] or padding_mask.dtype != torch.bool):
+        raise ValueError(
+            f"padding_mask must be torch.bool {list(x.shape[:-1])}, with True for padding, "
+            f"but is {padding_mask.dtype} {list(padding_mask.shape)}."
+        )
+
+
+def _count_tokens(logits: Tensor, padding: Tensor | None) -> Count:
+    """Those that are not padding. In a traced graph it is a tensor, or the graph would fit only this many tokens.
+
+    A dispatch mode changes nothing: it may cover a forward pass and not its recompute, and both must save alike.
+    """
+    if padding is not None:
+        return (~padding).sum()
+    count = logits.shape[0]
+    is_traced = torch.compiler.is_compiling() or not isinstance(count, int)
+    return logits.new_full((), count, dtype=torch.int64) if is_traced else count
+
+
+def gating_linear(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """`x` [T, H] · `weight`ᵀ + `bias` in `dtype`, whatever autocast says, with `padding` [T] read as zeros."""
+    if eager.is_transformed() or torch.compiler.is_exporting():  # an export drops a Function's backward
+        with eager.without_autocast(x):
+            return _cast_linear(fill_padding(x, padding), weight, bias, dtype)
+    function = _GatingLinear.apply if torch.is_grad_enabled() or not eager.is_plain(x) else _linear
+    return function(x, weight, bias, padding, dtype)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if padding is not None:
+        x = fill_padding(x, padding)
+    with eager.without_autocast(x):
+        if x.dtype == weight.dtype == dtype and bias is None:
+            return F.linear(x, weight)
+        if not mixed_gemm.suits(x, weight, dtype):
+            return _cast_linear(x, weight, bias, dtype)
+        logits = mixed_gemm.linear(x, weight)
+        return logits if bias is None else logits + bias
+
+
+def _cast_linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return F.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+
+
+class _GatingLinear(torch.autograd.Function):
+    """Keeps x and the weight themselves for backward, where plain autograd would keep a copy or a view of each."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, padding: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight, padding)
+        return _linear(x, weight, bias, padding, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, padding = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        if padding is not None and needs_weight:
+            x = fill_padding(x, padding)
+        with eager.without_autocast(x):
+            if torch.is_grad_enabled():  # create_graph=True, and the quicker GEMMs have no derivative
+                dx = grad.mm(weight.to(grad.dtype)).to(x.dtype) if needs_x else None
+                dweight = grad.T.mm(x.to(grad.dtype)) if needs_weight else None
+            elif grad.dtype != x.dtype and mixed_gemm.suits_backward(x, weight, grad.dtype):
+                parts = mixed_gemm.split(grad)
+                dx = mixed_gemm.input_gradient(parts, weight) if needs_x else None
+                dweight = mixed_gemm.weight_gradient(parts, x) if needs_weight else None
+            else:
+                dx = matmul(grad, weight).to(x.dtype) if needs_x else None
+                dweight = matmul(grad.T, x) if needs_weight else None
+        return dx, dweight, grad.sum(0) if needs_bias else None, None, None

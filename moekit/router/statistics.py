@@ -6,11 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from moekit import torch_internals
 from moekit.kernels import backends, eager
 from moekit.kernels.cases import TotalsCase
 from moekit.kernels.permutation import count_slots
 from moekit.kernels.totals import CALLS_WITH_LOSSES, ROUTES_ASKED_FOR, add_to_totals
-from moekit.router.batch import Batch, Count, Routing
+from moekit.router.options import Batch
 from moekit.router.recompute import backward_may_follow, is_recompute
 
 
@@ -50,37 +51,41 @@ class RunningStats:
         self.eval_counts = self.eval_counts.to(device)
         self.losses = self.losses.to(device)
 
-    def add(self, routing: Routing, batch: Batch, losses: list[Tensor], load: Tensor | None) -> None:
-        """A call that trains is also added to `load` [E], which the expert bias follows."""
-        counts = batch.top_k.counts
-        if routing.expert_ids is not batch.top_k.ids:
-            counts = count_slots(routing.expert_ids, self.num_experts)
-        # A graph cannot see a checkpoint around it, nor an exported one the grad mode. Then the op asks as it runs.
-        asks_later = torch.compiler.is_exporting() or (torch.compiler.is_compiling() and not torch.is_grad_enabled())
-        if not (batch.training and backward_may_follow()):
+    def add(self, ids: Tensor, batch: Batch, losses: list[Tensor], load: Tensor | None) -> None:
+        """Count the routes `ids` [T, k]. A call that trains is also added to `load` [E], for the expert bias."""
+        counts = batch.top_k.counts if ids is batch.top_k.ids else count_slots(ids, self.num_experts)
+        if load is not None and not (batch.training and backward_may_follow()):
             load = None
-        num_tokens = batch.num_tokens
-        k = batch.rule.k
         totals = self.counts if batch.training else self.eval_counts
+        k = batch.rule.k
         if not eager.is_plain(batch.logits):
-            num_tokens = num_tokens if isinstance(num_tokens, Tensor) else counts.new_full((), num_tokens)
-            loads = [] if load is None else [load]
-            if eager.is_transformed():
-                with eager.outside_transforms(counts, num_tokens, *losses) as (counts, num_tokens, *losses):
-                    _add_unless_recomputing(totals, self.losses, loads, counts, num_tokens, k, losses)
-            else:
-                _add_op(totals, self.losses, loads, counts, num_tokens, k, losses, asks_later)
-        elif not is_recompute():
+            self._add_traced(totals, load, counts, batch, losses)
+        elif torch_internals.current_graph_task_id() == -1:  # no recompute
             case = partial(TotalsCase, self.num_experts, k, len(losses), load is not None, batch.padding is not None)
             kernels = backends.for_totals(batch.options.backend, counts, case)
-            kernels.add_to_totals(totals, self.losses, load, counts, num_tokens, k, losses)
+            kernels.add_to_totals(totals, self.losses, load, counts, batch.num_tokens, k, losses)
+
+    def _add_traced(
+        self, totals: Tensor, load: Tensor | None, counts: Tensor, batch: Batch, losses: list[Tensor]
+    ) -> None:
+        num_tokens = batch.num_tokens
+        if not isinstance(num_tokens, Tensor):
+            num_tokens = counts.new_full((), num_tokens)
+        loads = [] if load is None else [load]
+        if eager.is_transformed():
+            with eager.outside_transforms(counts, num_tokens, *losses) as (counts, num_tokens, *losses):
+                _add_unless_recomputing(totals, self.losses, loads, counts, num_tokens, batch.rule.k, losses, False)
+            return
+        # A graph cannot see a checkpoint around it, nor an exported one the grad mode. Then the op asks as it runs.
+        asks_later = torch.compiler.is_exporting() or (torch.compiler.is_compiling() and not torch.is_grad_enabled())
+        _add_op(totals, self.losses, loads, counts, num_tokens, batch.rule.k, losses, asks_later)
 
     def drop(self, counts: Tensor, training: bool) -> None:
-        """Of the routes that were added, these [E] were dropped after all."""
+        """Take back `counts` [E] of the routes that were added, because a dispatcher has dropped them."""
         (self.counts if training else self.eval_counts)[: self.num_experts].sub_(counts)
 
     def training_counts(self) -> Tensor:
-        """`counts` as they would be without any `pop`, on the CPU. It is for a reader that keeps its own place."""
+        """`counts` as they would be without any `pop`, on the CPU. The monitor takes differences of these."""
         return self._popped_counts + self.counts.cpu()
 
     def pop(self, name: str) -> LayerStats:
@@ -109,10 +114,10 @@ def _add_unless_recomputing(
     loss_totals: Tensor,
     loads: list[Tensor],
     counts: Tensor,
-    num_tokens: Count,
+    num_tokens: Tensor,
     k: int,
     losses: list[Tensor],
-    loads_only_before_backward: bool = False,
+    loads_only_before_backward: bool,
 ) -> None:
     if loads_only_before_backward and not backward_may_follow():
         loads = []
@@ -125,6 +130,4 @@ _add_op = torch.library.custom_op(
     "moekit::add_to_stats",
     _add_unless_recomputing,
     mutates_args=("count_totals", "loss_totals", "loads"),
-    schema="(Tensor(a0!) count_totals, Tensor(a1!) loss_totals, Tensor(a2!)[] loads, Tensor counts, "
-    "Tensor num_tokens, SymInt k, Tensor[] losses, bool loads_only_before_backward=False) -> ()",
 )

@@ -14,13 +14,11 @@ from moekit.config import DispatchOptions
 from moekit.distributed.agreement import from_group
 from moekit.distributed.nodes import check_nodes
 from moekit.distributed.placement import ExpertPlacement
-from moekit.hf.counting import count_calls
+from moekit.hf.counting import count_calls, counter_of
 from moekit.hf.experts import can_lend, experts_forward
 from moekit.hf.routes import as_routing
 from moekit.moe.layer import MoELayer, run_routed_experts
-from moekit.router.balancer import Balancer
-from moekit.router.expert_bias import BiasRule
-from moekit.router.tally import tally_of
+from moekit.router.losses import Balancer
 from moekit.sharding.layout import Layout, Sizes
 from moekit.sharding.plan import Plan
 from moekit.token_dispatcher.base import Dispatcher, LocalExperts
@@ -59,7 +57,7 @@ def _spread_layer(layer: MoELayer, layout: Layout, options: DispatchOptions) -> 
     layer.experts.placement = placement
     layer.router.ep_size = placement.ep_size
     data = layout.data.get_group()
-    layer.router.compose(balancer=_AcrossData(layer.config, data, data), bias_rule=BiasRule(data))
+    layer.router.compose(balancer=_AcrossData(layer.config, data, data), bias_group=data)
 
 
 def _spread_stock_experts(experts: nn.Module, layout: Layout, options: DispatchOptions) -> None:
@@ -68,9 +66,9 @@ def _spread_stock_experts(experts: nn.Module, layout: Layout, options: DispatchO
     dispatcher = _with_shares(build_dispatcher(None, options, placement, group), layout)
     experts.forward = partial(_run_stock_experts, experts, dispatcher)
     count_calls(experts)
-    tally = tally_of(experts)
-    tally.dispatcher = dispatcher
-    tally.ep_size = placement.ep_size
+    counter = counter_of(experts)
+    counter.dispatcher = dispatcher
+    counter.ep_size = placement.ep_size
 
 
 def _with_shares(dispatcher: Dispatcher, layout: Layout) -> Dispatcher:

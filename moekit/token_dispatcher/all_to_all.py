@@ -18,7 +18,7 @@ from moekit.distributed.traffic import ByteCounter, Traffic
 from moekit.kernels import backends, eager
 from moekit.kernels.dispatch import join_routes
 from moekit.kernels.permutation_ops import permute, sort_slots, unpermute
-from moekit.router.batch import Routing
+from moekit.router.router import Routing
 from moekit.token_dispatcher.base import Arrival, Dispatcher, LocalExperts, Received
 from moekit.token_dispatcher.counts import CallForm, CountExchange, Counts, NeedsGrad, TokenCounts
 

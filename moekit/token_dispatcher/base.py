@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 
 from moekit.distributed.seeds import draws_as_now
 from moekit.distributed.traffic import Traffic
-from moekit.router.batch import Routing
+from moekit.router.router import Routing
 from moekit.token_dispatcher.counts import Counts
 
 Handle = TypeVar("Handle")

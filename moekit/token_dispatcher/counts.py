@@ -17,7 +17,7 @@ from torch import Tensor
 from moekit.distributed.agreement import from_group
 from moekit.distributed.traffic import ByteCounter
 from moekit.kernels import eager
-from moekit.router.batch import Routing
+from moekit.router.router import Routing
 
 _FLAG_BITS = 8
 

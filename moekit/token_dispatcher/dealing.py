@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moekit.distributed.collectives import AllToAll, Collective
 from moekit.distributed.traffic import ByteCounter
-from moekit.router.batch import Routing
+from moekit.router.router import Routing
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher, DispatchHandle
 from moekit.token_dispatcher.base import LocalExperts
 from moekit.token_dispatcher.counts import TokenCounts

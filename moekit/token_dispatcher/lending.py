@@ -18,7 +18,7 @@ from torch import Tensor
 from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels.permutation import count_slots
 from moekit.kernels.permutation_ops import sort_slots
-from moekit.router.batch import Routing
+from moekit.router.router import Routing
 from moekit.token_dispatcher.base import Arrival, Dispatcher, LocalExperts, Wrapper
 from moekit.token_dispatcher.counts import Counts
 from moekit.token_dispatcher.loan_plan import Loan, own_ends, plan_loans, runs_of

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from moekit.distributed.traffic import Traffic
-from moekit.router.batch import Routing
+from moekit.router.router import Routing
 from moekit.token_dispatcher.base import Arrival, Dispatcher, LocalExperts, Received
 from moekit.token_dispatcher.counts import Counts
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from moekit.distributed.collectives import Collective, Wait, start_transfer
 from moekit.kernels.dispatch import join_routes
-from moekit.router.batch import Routing
+from moekit.router.router import Routing
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher, DispatchHandle
 from moekit.token_dispatcher.base import Arrival, LocalExperts, Wrapper
 from moekit.token_dispatcher.counts import Counts

@@ -13,7 +13,7 @@ from moekit.distributed.collectives import Collective, Wait, join_backward, star
 from moekit.kernels import backends
 from moekit.kernels.dispatch import join_routes
 from moekit.kernels.permutation_ops import unpermute
-from moekit.router.batch import Routing
+from moekit.router.router import Routing
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher, DispatchHandle
 from moekit.token_dispatcher.base import Arrival, LocalExperts, Wrapper
 from moekit.token_dispatcher.counts import Counts, NeedsGrad

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from moekit.distributed.traffic import ByteCounter
-from moekit.router.batch import Routing
+from moekit.router.router import Routing
 from moekit.token_dispatcher.base import Arrival, Dispatcher, Handle, LocalExperts, Wrapper
 from moekit.token_dispatcher.counts import Counts
 from moekit.token_dispatcher.static import StaticDispatcher

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moekit.distributed.traffic import ByteCounter
 from moekit.kernels import eager
-from moekit.router.batch import Routing
+from moekit.router.router import Routing
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
 from moekit.token_dispatcher.base import LocalExperts
 from moekit.token_dispatcher.counts import CallForm, Counts, NeedsGrad, TokenCounts

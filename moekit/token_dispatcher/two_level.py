@@ -23,7 +23,7 @@ from moekit.distributed.placement import ExpertPlacement
 from moekit.distributed.traffic import ByteCounter
 from moekit.kernels import backends
 from moekit.kernels.permutation_ops import permute, sort_slots, unpermute
-from moekit.router.batch import Routing
+from moekit.router.router import Routing
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher, DispatchHandle
 from moekit.token_dispatcher.base import LocalExperts
 from moekit.token_dispatcher.counts import Counts, TokenCounts

@@ -22,7 +22,7 @@ from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels.comparison import Mismatch
 from moekit.moe.experts import GroupedMLP
 from moekit.moe.layer import run_routed_experts
-from moekit.router.batch import Routing
+from moekit.router.router import Routing
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
 from moekit.token_dispatcher.base import LocalExperts
 

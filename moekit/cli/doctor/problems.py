@@ -13,7 +13,7 @@ from moekit.config import MoEConfig
 from moekit.kernels import backends
 from moekit.kernels.comparison import ROUNDING, compare
 from moekit.moe.experts import SequentialMLP
-from moekit.router.batch import Routing
+from moekit.router.router import Routing
 
 BF16 = torch.bfloat16
 FP16 = torch.float16

@@ -44,7 +44,7 @@ def note_changed_defaults(router: Any, router_bias: bool | None, group_score: st
         setattr(TopKRouter, STATE_DICT_VERSION, _STOCK_SCORE_VERSION)
     if unsaid:
         router.unsaid_keywords = frozenset(unsaid)
-        router._mark_parameters()
+        router.mark_parameters()
         router.register_load_state_dict_pre_hook(_check_state_dict)
     if group_score not in (None, "topk_sum"):
         setattr(router, STATE_DICT_VERSION, 1)

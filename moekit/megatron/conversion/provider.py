@@ -15,11 +15,11 @@ from torch.distributed import ProcessGroup
 
 from moekit.conversion.recipe import Recipe, choose_layers
 from moekit.distributed.agreement import failing_together, from_group
-from moekit.megatron.balancer import Balancer
 from moekit.megatron.conversion.checkpoint import DenseCheckpoint
 from moekit.megatron.conversion.config import looking_dense, make_moe, split_options
 from moekit.megatron.conversion.layers import build_moe, dense_layers, install, transformer_block
 from moekit.megatron.fallbacks import mend_torch_adam
+from moekit.megatron.router import Balancer
 from moekit.router.gates import gate_loss_names, router_class
 from moekit.router.router import Router
 

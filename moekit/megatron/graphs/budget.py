@@ -20,8 +20,8 @@ from moekit.kernels.permutation import count_slots
 from moekit.megatron.graphs.protocol import captures_whole_layer
 from moekit.megatron.patching import wrap_for_good
 from moekit.megatron.router import Router
-from moekit.router.batch import Routing
 from moekit.router.recompute import is_recompute
+from moekit.router.router import Routing
 from moekit.token_dispatcher.base import Arrival, Dispatcher, LocalExperts, Received, Wrapper
 from moekit.token_dispatcher.counts import Counts
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moekit.kernels import eager
 from moekit.megatron.compat import IS_NEW
-from moekit.router import quantile
+from moekit.router.expert_bias import BIAS_COUNTS
 from moekit.router.recompute import backward_may_follow
 from moekit.router.router import Router
 
@@ -49,13 +49,13 @@ def _restoring(totals: list[Tensor]) -> Iterator[None]:
 
 
 def _statistics(router: Router) -> list[Tensor]:
-    router._follow_weight()
+    router.follow_weight()
     statistics = router.router_parts.statistics
     return [statistics.counts, statistics.eval_counts, statistics.losses]
 
 
 def _loads(router: Router) -> list[Tensor]:
     """What the losses and the biases follow."""
-    for_biases = (getattr(router, name, None) for name in ("local_tokens_per_expert", *quantile.RUNNING))
+    for_biases = (getattr(router, name, None) for name in BIAS_COUNTS)
     totals = [router.router_parts.balancer.step_counts, *router.buffers(), *for_biases]
     return [each for each in totals if each is not None]

@@ -5,7 +5,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from moekit.kernels import mixed_gemm
-from moekit.router.gating import linear
+from moekit.router.router import gating_linear as linear
 from tests.ranks import device
 from tests.tensors import assert_near, randn, tensor
 

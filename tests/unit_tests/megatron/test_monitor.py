@@ -18,9 +18,7 @@ import moekit
 from moekit.io.figures import Figures
 from moekit.io.routing_log import Record, read_records
 from moekit.megatron import MoELayer
-from moekit.megatron.monitor import watch
-from moekit.megatron.watching import display
-from moekit.megatron.watching.gathering import Place
+from moekit.megatron.monitor import Place, table, watch
 from moekit.router.controls import routers_of
 from tests.crossings import exhaustive
 from tests.megatron_setup import Training, build_gpt, make_config, start
@@ -245,7 +243,7 @@ def test_each_moe_layer_of_a_hybrid_mtp_depth_has_its_own_name():
 
 def test_the_table_of_sixty_layers_fits_a_screen():
     layers = {str(number): Figures(12.345, 1.5, number, 0.0004, 999_600_000) for number in range(60)}
-    lines = display.table(Record(200, 100, layers)).splitlines()
+    lines = table(Record(200, 100, layers)).splitlines()
     assert len(lines) == 19
     assert max(map(len, lines)) <= 140
     assert [line.split()[-1] for line in lines[-6:]] == ["59", "12.35", "1.50", "59", "<0.1%", "1G"]

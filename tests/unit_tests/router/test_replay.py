@@ -132,7 +132,7 @@ def test_the_routes_live_as_long_as_the_graph(kind):
     x = randn(TOKENS, 10, grad=True)
     with replaying(layer, some_ids()):
         loss = KINDS[kind](layer, x).sum()
-    tape = layer.router.router_parts.selector.tape
+    tape = layer.router.router_parts.tape
     (kept,) = (weakref.ref(given[tape]) for given in replay._GIVEN.values() if tape in given)
     loss.backward(retain_graph=True)
     once = x.grad.clone()

@@ -8,23 +8,15 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.router_diagnostics import build_router_diagnostics
 from torch import Tensor
 
-from moekit.router import observer
-from moekit.router.batch import Batch, Routing
+from moekit.router.options import Batch
+from moekit.router.router import Routing
 
 
-class Observer(observer.Observer):
-    def __call__(self, router: Any, gate_logits: Tensor, routing: Routing, batch: Batch) -> None:
-        if torch.compiler.is_compiling() and not _is_observed():
-            return
-        if is_observing_tensor("router_logits") or is_observing_tensor("router_scores"):
-            _show_logits(router, gate_logits.detach(), batch)
-        if batch.training and is_observing_tensor("router_diagnostics"):
-            _show_diagnostics(router, routing, batch)
-
-
-@torch.compiler.assume_constant_result
-def _is_observed() -> bool:
-    return any(map(is_observing_tensor, ("router_logits", "router_scores", "router_diagnostics")))
+def show(router: Any, gate_logits: Tensor, routing: Routing, batch: Batch) -> None:
+    if is_observing_tensor("router_logits") or is_observing_tensor("router_scores"):
+        _show_logits(router, gate_logits.detach(), batch)
+    if batch.training and is_observing_tensor("router_diagnostics"):
+        _show_diagnostics(router, routing, batch)
 
 
 def _show_logits(router: Any, logits: Tensor, batch: Batch) -> None:
@@ -51,7 +43,7 @@ def _show_diagnostics(router: Any, routing: Routing, batch: Batch) -> None:
     free_map, scores = moe_utils.compute_routing_scores_for_aux_loss(
         batch.logits, batch.rule.k, config.moe_router_score_function, padding_mask=batch.padding
     )
-    _, routing_map = router._as_maps(routing, scores.dtype)
+    _, routing_map = router.as_maps(routing, scores.dtype)
     length = batch.shape[0]
     bias = router.expert_bias if router.qb_beta is None else -router.qb_beta
     diagnostics = build_router_diagnostics(
