@@ -17,6 +17,8 @@ IS_EXPERT_PARALLEL = "_is_expert_parallel"  # then the ids that it gets are loca
 # Of a model.
 INIT_WEIGHTS = "_init_weights"  # for one module. The public `init_weights` does the whole model
 IGNORED_ON_LOAD = "_keys_to_ignore_on_load_unexpected"  # `from_pretrained` has no argument for them
+KEPT_IN_FP32 = "_keep_in_fp32_modules"  # the modules that stay in fp32 when the model is loaded in fp16
+FROM_CONFIG = "_from_config"  # which tells a model's class from an Auto class, with no import
 HAS_ADAPTER = "_hf_peft_config_loaded"  # the public `active_adapters` needs peft to be installed
 
 # Of Bloom's attention: the method that splits its fused projection into queries, keys and values.

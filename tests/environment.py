@@ -148,12 +148,12 @@ def reason_to_skip(error):
 def need_hub(model):
     """Skip unless the model hub answers. Its client would try again for minutes."""
     __tracebackhide__ = True
-    if not STRICT and (problem := _hub_problem()):
+    if not STRICT and (problem := hub_problem()):
         pytest.skip(f"needs {model} from the model hub, which cannot be reached: {problem}")
 
 
 @functools.cache
-def _hub_problem():
+def hub_problem():
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     try:

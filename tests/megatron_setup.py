@@ -14,10 +14,10 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router_replay import RouterReplay
-from torch.distributed.distributed_c10d import _world
 
 from moekit.megatron import Router, swap_moe, touches
 from moekit.megatron.compat import pop_logged_losses
+from moekit.torch_internals import process_groups
 from tests.ranks import device
 
 VOCAB, SEQUENCE = 32, 8
@@ -30,7 +30,7 @@ def start(ep=1, pp=1, seed=0, tp=1, etp=None, cp=1, vp=None):
     sizes = layout_fields(ep, pp, tp, etp, cp, vp)
     if _layout != sizes:
         parallel_state.destroy_model_parallel()
-        for group in list(_world.pg_map)[1:]:  # all but the world: Megatron leaves them open, with their threads
+        for group in list(process_groups())[1:]:  # all but the world: Megatron leaves them open, with their threads
             dist.destroy_process_group(group)
         parallel_state.initialize_model_parallel(**sizes)
         _layout = sizes

@@ -8,21 +8,20 @@ from functools import partial
 from pathlib import Path
 from typing import get_args
 
-from moekit.checkpoint.arguments import SIZES, stated_args
-from moekit.checkpoint.assembly import check_complete
-from moekit.checkpoint.companions import companions_of
 from moekit.checkpoint.comparison import Comparison, compare
-from moekit.checkpoint.flags import launch_notes
-from moekit.checkpoint.folders import UNFINISHED, locate
+from moekit.checkpoint.files.folders import UNFINISHED, locate
 from moekit.checkpoint.formats import huggingface, per_rank, torch_dist
-from moekit.checkpoint.meaning import Args, overruled
-from moekit.checkpoint.names import some
-from moekit.checkpoint.plan import Plan, plan_huggingface, plan_megatron, write_files
-from moekit.checkpoint.progress import progress_bar
-from moekit.checkpoint.spread import files_of_ranks, write_ranks
+from moekit.checkpoint.formats.hf_companions import companions_of
+from moekit.checkpoint.model.assembly import check_complete
+from moekit.checkpoint.model.names import some
+from moekit.checkpoint.model.view import Checkpoint, Format, Hints
+from moekit.checkpoint.plan import Plan, files_of_ranks, plan_huggingface, plan_megatron, write_files, write_ranks
+from moekit.checkpoint.settings.arguments import SIZES, stated_args
+from moekit.checkpoint.settings.flags import launch_notes
+from moekit.checkpoint.settings.meaning import Args, overruled
 from moekit.checkpoint.summary import summarize
 from moekit.checkpoint.transform import choose_layout, transform
-from moekit.checkpoint.view import Checkpoint, Format, Hints
+from moekit.io.console import progress_bar
 from moekit.io.messages import RunError
 from moekit.io.staging import check_target, leftover_note, leftovers
 

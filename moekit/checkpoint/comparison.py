@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moekit.checkpoint import meaning
-from moekit.checkpoint.arguments import LIMIT
-from moekit.checkpoint.names import VOCABULARY
-from moekit.checkpoint.pickles import equal_trees
-from moekit.checkpoint.progress import progress_bar
-from moekit.checkpoint.splits import check_whole
-from moekit.checkpoint.tiled import Tiled, bits
-from moekit.checkpoint.view import Checkpoint, Optimizer
+from moekit.checkpoint.files.pickles import equal_trees
+from moekit.checkpoint.model.names import VOCABULARY
+from moekit.checkpoint.model.splits import check_whole
+from moekit.checkpoint.model.tiled import Tiled, bits
+from moekit.checkpoint.model.view import Checkpoint, Optimizer
+from moekit.checkpoint.settings import meaning
+from moekit.checkpoint.settings.arguments import LIMIT
+from moekit.io.console import progress_bar
 from moekit.io.messages import RunError
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 from rich.filesize import decimal
 
-from moekit.checkpoint.names import EMBEDDING, expert_of, layer_of, of_experts, some
-from moekit.checkpoint.splits import Unknown
-from moekit.checkpoint.tiled import Tiled
-from moekit.checkpoint.view import Checkpoint
+from moekit.checkpoint.model.names import EMBEDDING, expert_of, layer_of, of_experts, some
+from moekit.checkpoint.model.splits import Unknown
+from moekit.checkpoint.model.tiled import Tiled
+from moekit.checkpoint.model.view import Checkpoint
 
 
 def summarize(checkpoint: Checkpoint) -> str:

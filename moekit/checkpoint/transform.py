@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from moekit.checkpoint import arguments, names
-from moekit.checkpoint.layout import MAX_RANKS, Layout, Rank, even_stages
-from moekit.checkpoint.run_config import changed_run_config
-from moekit.checkpoint.splits import Split, check_divides, check_whole
-from moekit.checkpoint.tiled import Tiled
-from moekit.checkpoint.view import SCHEDULER_KEYS, Checkpoint, Format
-from moekit.checkpoint.vocabulary import repadded_size
+from moekit.checkpoint.model import names
+from moekit.checkpoint.model.layout import MAX_RANKS, Layout, Rank, even_stages
+from moekit.checkpoint.model.splits import Split, check_divides, check_whole, repadded_size
+from moekit.checkpoint.model.tiled import Tiled
+from moekit.checkpoint.model.view import SCHEDULER_KEYS, Checkpoint, Format
+from moekit.checkpoint.settings import arguments
+from moekit.checkpoint.settings.run_config import changed_run_config
 from moekit.io.messages import RunError
 
 Changes = dict[str, Any]  # to the saved arguments

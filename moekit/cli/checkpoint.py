@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterable
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,7 +12,7 @@ from rich.filesize import decimal
 from moekit import checkpoint as api
 from moekit.cli.options import in_panel, parse_indices, parse_size
 from moekit.cli.signals import unwinding_on_signals
-from moekit.io.console import console
+from moekit.io.console import console, print_notes
 from moekit.io.messages import RunError, one_line, printable
 
 if TYPE_CHECKING:
@@ -142,7 +141,7 @@ def verify(
     """Compare two checkpoints bit for bit, in any layouts or formats. Exits with 1 if they differ."""
     hints = _hints(arg, split, allow_class, ignore_copies)
     comparison = api.verify(a, b, weights_only=weights_only, limit=limit, hints=hints)
-    _note(comparison.notes)
+    print_notes(comparison.notes)
     for line in comparison.differences or [f"All {comparison.tensors:,} tensors are the same."]:
         console().print(one_line(line))
     raise typer.Exit(0 if comparison else 1)
@@ -172,7 +171,7 @@ def _write(
             hints=_hints(arg, split, allow_class, ignore_copies),
             **options,
         )
-    _note(plan.notes)
+    print_notes(plan.notes)
     if options["dry_run"]:
         message = f"{plan}\nNothing was written. In all it would be {decimal(plan.nbytes)}."
     elif plan.ranks_left:
@@ -203,8 +202,3 @@ def _value(text: str) -> Any:
         return json.loads({"true": "true", "false": "false", "none": "null"}.get(text.lower(), text))
     except ValueError:
         return text
-
-
-def _note(lines: Iterable[str]) -> None:
-    for line in lines:
-        console(stderr=True).print(f"note: {one_line(line)}", style="yellow")

@@ -33,13 +33,13 @@ class ConvertedMLP(MoELayer):
         self.gate = gate
         self.dropout = dropout
         self._follows_attention = False
-        self._noted: tuple = ()  # the attention's mask, from its call until this layer's
+        self._attention_mask: tuple = ()  # the attention's mask, from its call until this layer's
 
     def forward(  # type: ignore[override]
         self, x: Tensor, residual: Tensor | None = None, *, padding_mask: Tensor | None = None
     ) -> Tensor:
         if padding_mask is None and self._follows_attention:
-            padding_mask = self._noted_padding(x)
+            padding_mask = self._padding_from_mask(x)
         y = super().forward(x.to(torch.promote_types(x.dtype, self.router.weight.dtype)), padding_mask)
         y = F.dropout(y, self.dropout, self.training)
         return y if residual is None else y + residual
@@ -63,22 +63,24 @@ class ConvertedMLP(MoELayer):
         for module in list(block.modules())[1:] if block is not None else ():
             if "attention_mask" in (names := list(inspect.signature(module.forward).parameters)):
                 self._follows_attention = True
-                module.register_forward_pre_hook(partial(self._note, names.index("attention_mask")), with_kwargs=True)
+                module.register_forward_pre_hook(
+                    partial(self._save_mask, names.index("attention_mask")), with_kwargs=True
+                )
                 return
 
-    def _note(self, position: int, attention: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        self._noted = (args[position] if position < len(args) else kwargs.get("attention_mask"),)
+    def _save_mask(self, position: int, attention: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        self._attention_mask = (args[position] if position < len(args) else kwargs.get("attention_mask"),)
 
-    def _noted_padding(self, x: Tensor) -> Tensor | None:
-        noted = self._noted
-        self._noted = ()
-        padding = padding_of(noted[0], x, self.training) if noted else None
+    def _padding_from_mask(self, x: Tensor) -> Tensor | None:
+        saved = self._attention_mask
+        self._attention_mask = ()
+        padding = padding_of(saved[0], x, self.training) if saved else None
         if not self.training or torch.compiler.is_compiling():
             return padding
         storage = x.untyped_storage()
         if not is_recompute():
             _PADDING_OF_INPUT[storage] = padding
-        elif not noted and storage not in _PADDING_OF_INPUT:
+        elif not saved and storage not in _PADDING_OF_INPUT:
             raise RuntimeError("This recompute cannot tell which tokens are padding. Checkpoint whole blocks instead.")
         return _PADDING_OF_INPUT.get(storage, padding)
 

@@ -1,11 +1,22 @@
-"""The kinds of dense MLP that `moefy` knows, and how to teach it another."""
+"""The kinds of dense MLP and of activation that `moefy` knows, and how to teach it another."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch.nn.functional as F
 from torch import nn
 
-from moekit.kernels.activations import Elementwise
+from moekit.kernels.activations import Elementwise, quick_gelu, squared_relu, tanh_gelu
+
+_ACTIVATIONS: dict[str, Elementwise] = {
+    "SiLU": F.silu,
+    "SiLUActivation": F.silu,
+    "ReLU": F.relu,
+    "ReLUSquaredActivation": squared_relu,
+    "GELUActivation": F.gelu,
+    "QuickGELUActivation": quick_gelu,
+    **dict.fromkeys(("AccurateGELUActivation", "BloomGelu", "GELUTanh", "NewGELUActivation"), tanh_gelu),
+}
 
 
 class DenseMLP(NamedTuple):
@@ -54,3 +65,15 @@ def describer_of(module: nn.Module) -> Describe | None:
         if kind.__name__ in _OF_TRANSFORMERS and kind.__module__.startswith("transformers."):
             return _OF_TRANSFORMERS[kind.__name__]
     return None
+
+
+def plain_activation(activation: Elementwise) -> Elementwise:
+    """The function that one of torch's or transformers' modules stands for. Anything else is returned as it is.
+
+    The fused experts recognise such functions, and have kernels for them.
+    """
+    kind = type(activation)
+    if kind is nn.GELU:
+        return F.gelu if activation.approximate == "none" else tanh_gelu  # type: ignore[attr-defined]
+    is_known = kind.__module__.startswith(("torch.nn.", "transformers."))
+    return _ACTIVATIONS.get(kind.__name__, activation) if is_known else activation

@@ -14,6 +14,7 @@ from torch import nn
 from moekit.conversion.moefy import dense_sites
 from moekit.conversion.settings import FUSIONS_KEY, NOTICE
 from moekit.conversion.sites import Site
+from moekit.transformers_internals import FROM_CONFIG, HAS_ADAPTER, IGNORED_ON_LOAD, KEPT_IN_FP32
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 
@@ -42,7 +43,7 @@ def load_without_mlps(
     saved_as = (config.get("architectures") or [None])[0]
     sites = list[Site]()
     model_class = model_class or _saved_class(saved_as, folder)
-    if not hasattr(model_class, "_from_config"):
+    if not hasattr(model_class, FROM_CONFIG):
         raise ValueError(f"model={model_class!r} must be a dense model, or a class such as LlamaForCausalLM.")
 
     def build(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -52,9 +53,9 @@ def load_without_mlps(
             site.install(nn.Identity())
         inside = (site.name.removeprefix(f"{self.base_model_prefix}.") for site in sites)
         ignored = {rf"(^|\.){re.escape(name)}\." for name in inside}
-        before = self._keys_to_ignore_on_load_unexpected
+        before = getattr(self, IGNORED_ON_LOAD)
         kind = set if isinstance(before, set) else list  # in transformers 5.7 it is a list, or None
-        self._keys_to_ignore_on_load_unexpected = kind([*(before or ()), *ignored])
+        setattr(self, IGNORED_ON_LOAD, kind([*(before or ()), *ignored]))
 
     # transformers finds a class's features by its name and module, so the stand-in has the same.
     members = {"__init__": build, "__module__": model_class.__module__, "leaves_out_mlps": True}
@@ -65,7 +66,7 @@ def load_without_mlps(
         Path(clean, "config.json").write_text(json.dumps(config))
         model, report = stand_in.from_pretrained(folder, output_loading_info=True, **{"config": clean} | options)
     model.__class__ = model_class
-    if model._hf_peft_config_loaded:  # before there was a router for it to change
+    if getattr(model, HAS_ADAPTER):  # before there was a router for it to change
         raise ValueError(f"Load {folder} without its adapter, and then add that with PeftModel.from_pretrained.")
     if model_class.__name__ == saved_as and (lost := {*report["missing_keys"], *report["unexpected_keys"]}):
         raise ValueError(f"{folder} does not fit its own config.json: {min(lost)} is missing or has no place.")
@@ -105,6 +106,6 @@ def _place(site: Site) -> None:
     site.device = next(around.parameters(), next(site.model.parameters())).device
     if site.device.type == "meta":
         raise ValueError(f"device_map offloads {site.name}, and an MoE layer has to be in memory.")
-    wide = getattr(site.model, "_keep_in_fp32_modules", None) or ()
+    wide = getattr(site.model, KEPT_IN_FP32, None) or ()
     if site.dense.down.weight.dtype == torch.float16 and site.down_paths[0].rpartition(".")[2] in wide:
         site.dense.down.float()

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moekit.conversion.activations import plain_activation
 from moekit.conversion.converted import ConvertedMLP
-from moekit.conversion.mlps import DenseMLP, describer_of
+from moekit.conversion.mlps import DenseMLP, describer_of, plain_activation
 from moekit.conversion.seeding import MLPWeights
+from moekit.transformers_internals import OFFLOAD_HOOK
 
 
 class Site:
@@ -143,7 +143,7 @@ def _matrix(linear: Any) -> Tensor:
 
 def _check_linear(linear: Any, name: str) -> None:
     plain = (type(linear) is nn.Linear or _is_conv1d(linear)) and type(linear.weight) is nn.Parameter
-    if not plain or (linear.weight.is_meta and hasattr(linear, "_hf_hook")):
+    if not plain or (linear.weight.is_meta and hasattr(linear, OFFLOAD_HOOK)):
         raise ValueError(
             f"{name} has a {type(linear).__module__}.{type(linear).__name__} that is not a plain linear layer in "
             "memory. Convert the model before it is quantised, sharded, offloaded or given adapters."

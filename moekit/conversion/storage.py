@@ -12,8 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from moekit.checkpoint.hf_counts import check_config_counts
-from moekit.checkpoint.reader import SINGLE_FILE, LazyTensor, read_tensors
+from moekit.checkpoint.files.safetensors import SINGLE_FILE, LazyTensor, read_tensors
 from moekit.config import MoEConfig
 from moekit.conversion.converted import ConvertedMLP
 from moekit.conversion.moefy import config_for, dense_sites, install
@@ -22,6 +21,7 @@ from moekit.conversion.settings import KEY, LayerSettings, parse_settings, recor
 from moekit.conversion.sites import Site
 from moekit.distributed.agreement import on_first_rank
 from moekit.distributed.seeds import reseeded
+from moekit.families.fields import check_config_counts
 from moekit.io.messages import as_value_error
 from moekit.io.text_files import read_json_object, write_whole
 from moekit.router.router import Router

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from moekit.checkpoint.names import name_of
+from moekit.checkpoint.model.names import name_of
 from moekit.megatron.checkpoints.marks import CHECKPOINT_NAME, REHEARSAL, is_in_object_store, refuse_on_gpu
 
 _OF_A_CHECKPOINT = ("mp_rank_*", "*.distcp", ".metadata", "metadata.json", "common.pt")
-_OF_A_JOB = ("latest_*", "progress.txt", "moekit-routing*.jsonl", "events.out.tfevents.*")
+_TRACKERS = ("latest_*",)
+_LOGS = ("progress.txt", "moekit-routing*.jsonl", "events.out.tfevents.*")
 _ORDER_PARAMETERS = ("transformer_impl", "moe_grouped_gemm")
 
 
@@ -28,7 +29,9 @@ class Claims:
         """For checkpoints or logs. `is_recursive` is for one that Megatron cleans up at any depth."""
         path = _local(folder)
         self._check_checkpoints(path, is_recursive)
-        if (file := _first(path, _OF_A_JOB)) and not REHEARSAL.is_on(path):
+        # A tracker beside checkpoints that are all marked is a rehearsal's too, as after `moekit checkpoint convert`.
+        of_a_job = _LOGS if _checkpoints(path) else _TRACKERS + _LOGS
+        if (file := _first(path, of_a_job)) and not REHEARSAL.is_on(path):
             raise _foreign(path, file)
         REHEARSAL.put_on(path)
 

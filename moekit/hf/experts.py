@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moekit.conversion.activations import plain_activation
+from moekit.conversion.mlps import plain_activation
 from moekit.hf.counting import count_first_call
 from moekit.hf.routes import route_by_route
 from moekit.kernels.activations import Elementwise, RowFunction, is_named

@@ -20,9 +20,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from moekit.checkpoint.formats.dcp import read_own
-from moekit.checkpoint.pickles import load_values, no_further_classes
-from moekit.checkpoint.tiled import Tiled
+from moekit.checkpoint.files.dcp import read_own
+from moekit.checkpoint.files.pickles import load_values, no_further_classes
+from moekit.checkpoint.model.tiled import Tiled
 from moekit.conversion.settings import check_same_routing, settings_of
 from moekit.distributed.agreement import failing_together, on_first_rank
 from moekit.io.messages import as_value_error

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from moekit.checkpoint.reader import LazyTensor, read_tensors
+from moekit.checkpoint.files.safetensors import LazyTensor, read_tensors
 from moekit.conversion.pretrained import local_folder
 from moekit.conversion.settings import KEY, check_same_routing
 from moekit.conversion.storage import write_model

@@ -14,8 +14,8 @@ from tests.environment import gpu_only_installed
 from tests.integration.commands import ENVIRONMENT, MOEKIT, finish, start
 
 with suppress(ModuleNotFoundError):  # each fork of `moekit train` would import these again
+    import moekit.cli.report.training
     import moekit.cli.train.rank
-    import moekit.cli.train.report
 
 
 def start_moekit(*arguments, cwd=None, environment=None):

@@ -183,7 +183,7 @@ def test_a_converted_model_starts_only_as_the_model_that_it_is(tmp_path, rehears
     assert "layernorm_epsilon=1e-06, where the job has 1e-05" in error
     # A setting that is named, by a flag or by --may-differ, is meant.
     changed = re.sub(r"--rotary-base \d+", "", flags)
-    assert rehearse(changed, "--norm-epsilon 0.1 --train-iters 1").losses != expected
+    assert rehearse(changed, "--norm-epsilon 1e-5 --train-iters 1").losses != expected  # Megatron's default
 
     _, fused = converted(tmp_path, "torch", transformer_impl="transformer_engine", moe_grouped_gemm=True)
     assert rehearse(fused, "--train-iters 1").losses == pytest.approx(expected, rel=1e-5)

@@ -88,7 +88,7 @@ def test_a_missing_package_skips_unless_all_are_required(lenient, monkeypatch):
 def test_a_hub_that_refuses_skips_by_the_models_name(lenient, monkeypatch):
     from huggingface_hub import constants
 
-    monkeypatch.setattr(environment, "_hub_problem", environment._hub_problem.__wrapped__)
+    monkeypatch.setattr(environment, "hub_problem", environment.hub_problem.__wrapped__)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))

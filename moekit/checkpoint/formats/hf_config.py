@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from moekit.checkpoint.hf_counts import check_config_counts, check_expert_count
-from moekit.checkpoint.meaning import Args, differences, meaning, missing
+from moekit.checkpoint.settings.meaning import Args, differences, meaning, missing
 from moekit.families import FAMILIES, family_of
 from moekit.families.family import Family
+from moekit.families.fields import check_config_counts, check_expert_count
 from moekit.io.messages import RunError
 
 _BALANCING = "moe_router_load_balancing_type"

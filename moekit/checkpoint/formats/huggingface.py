@@ -8,23 +8,21 @@ from typing import Any
 
 import torch
 
-from moekit.checkpoint.arguments import check_counts
-from moekit.checkpoint.assembly import gpt_traits
-from moekit.checkpoint.companions import GENERATION_FILE, TOKEN_IDS, Companions
-from moekit.checkpoint.flags import caveats
-from moekit.checkpoint.folders import CONFIG_FILE, KEPT, side_files
+from moekit.checkpoint.files.folders import CONFIG_FILE, KEPT, side_files
+from moekit.checkpoint.files.safetensors import LazyTensor, read_tensors, write_tensors
+from moekit.checkpoint.formats.hf_companions import GENERATION_FILE, TOKEN_IDS, Companions
 from moekit.checkpoint.formats.hf_config import Config, make_config, read_config
-from moekit.checkpoint.formats.hf_stacks import stacked, unstacked
-from moekit.checkpoint.formats.hf_tensors import HEAD, mtp_copies, table
+from moekit.checkpoint.formats.hf_tensors import HEAD, mtp_copies, stacked, table, unstacked
 from moekit.checkpoint.formats.quantised import dequantised
-from moekit.checkpoint.layout import Layout
-from moekit.checkpoint.meaning import Args, assumed, described
-from moekit.checkpoint.names import EMBEDDING, VOCABULARY, some
-from moekit.checkpoint.reader import LazyTensor, read_tensors
-from moekit.checkpoint.tiled import Shape, Tiled, first_of_copies, unweave, weave
-from moekit.checkpoint.view import Checkpoint, Hints, Output
-from moekit.checkpoint.vocabulary import padded_size
-from moekit.checkpoint.writer import write_tensors
+from moekit.checkpoint.model.assembly import gpt_traits
+from moekit.checkpoint.model.layout import Layout
+from moekit.checkpoint.model.names import EMBEDDING, VOCABULARY, some
+from moekit.checkpoint.model.splits import padded_size
+from moekit.checkpoint.model.tiled import Shape, Tiled, first_of_copies, unweave, weave
+from moekit.checkpoint.model.view import Checkpoint, Hints, Output
+from moekit.checkpoint.settings.arguments import check_counts
+from moekit.checkpoint.settings.flags import caveats
+from moekit.checkpoint.settings.meaning import Args, assumed, described
 from moekit.families.family import PROJECTIONS, ExpertNames
 from moekit.io.messages import RunError
 from moekit.io.text_files import read_json_object

@@ -8,19 +8,20 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from moekit.checkpoint import arguments, names
-from moekit.checkpoint.archive import archive_output, read_archive
-from moekit.checkpoint.assembly import ExtraStates, find_splits
-from moekit.checkpoint.folders import side_files
-from moekit.checkpoint.layout import Layout, Rank
+from moekit.checkpoint.files.archive import archive_output, read_archive
+from moekit.checkpoint.files.folders import side_files
+from moekit.checkpoint.files.pickles import equal_trees
+from moekit.checkpoint.model import names
+from moekit.checkpoint.model.assembly import ExtraStates, find_splits
+from moekit.checkpoint.model.layout import Layout, Rank
+from moekit.checkpoint.model.placement import Gathered, held_extra_states, held_weights, single_grouped, usual_home
+from moekit.checkpoint.model.splits import Split, Unknown
+from moekit.checkpoint.model.tiled import Tiled, same, tensors_in
+from moekit.checkpoint.model.view import Checkpoint, Hints, Home, Output, Traits
 from moekit.checkpoint.optimizer import per_rank as optimizer_state
 from moekit.checkpoint.optimizer.groups import with_optimizer
-from moekit.checkpoint.pickles import equal_trees
-from moekit.checkpoint.placement import Gathered, held_extra_states, held_weights, single_grouped, usual_home
-from moekit.checkpoint.run_config import read_run_config
-from moekit.checkpoint.splits import Split, Unknown
-from moekit.checkpoint.tiled import Tiled, same, tensors_in
-from moekit.checkpoint.view import Checkpoint, Hints, Home, Output, Traits
+from moekit.checkpoint.settings import arguments
+from moekit.checkpoint.settings.run_config import read_run_config
 from moekit.distributed.placement import ExpertPlacement
 from moekit.io.messages import RunError
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moekit.checkpoint.names import some
-from moekit.checkpoint.tiled import Tiled, stack
+from moekit.checkpoint.model.names import some
+from moekit.checkpoint.model.tiled import Tiled, stack
 from moekit.io.messages import RunError
 
 _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by a value's low three bits. The fourth is its sign

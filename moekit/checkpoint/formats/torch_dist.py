@@ -8,18 +8,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from moekit.checkpoint import arguments, hybrid, names
-from moekit.checkpoint.archive import archive_output, read_archive
-from moekit.checkpoint.assembly import HEAD_STATE, ExtraStates, empty_extra_states, gpt_traits
-from moekit.checkpoint.folders import side_files
-from moekit.checkpoint.formats import dcp
-from moekit.checkpoint.layout import Rank
+from moekit.checkpoint.files import dcp
+from moekit.checkpoint.files.archive import archive_output, read_archive
+from moekit.checkpoint.files.folders import side_files
+from moekit.checkpoint.model import names
+from moekit.checkpoint.model.assembly import HEAD_STATE, ExtraStates, empty_extra_states, gpt_traits
+from moekit.checkpoint.model.layout import Rank, hybrid_pattern
+from moekit.checkpoint.model.splits import check_whole
+from moekit.checkpoint.model.tiled import Shape, Tiled, cat
+from moekit.checkpoint.model.view import Checkpoint, Hints, Output
 from moekit.checkpoint.optimizer import torch_dist as optimizer_state
 from moekit.checkpoint.optimizer.groups import with_optimizer
-from moekit.checkpoint.run_config import read_run_config
-from moekit.checkpoint.splits import check_whole
-from moekit.checkpoint.tiled import Shape, Tiled, cat
-from moekit.checkpoint.view import Checkpoint, Hints, Output
+from moekit.checkpoint.settings import arguments
+from moekit.checkpoint.settings.run_config import read_run_config
 from moekit.io.messages import RunError
 
 COMMON_FILE = "common.pt"
@@ -123,7 +124,7 @@ def entries(checkpoint: Checkpoint) -> tuple[dict[str, dcp.Stacked], dict[str, A
     extra_states = empty_extra_states(checkpoint.weights, fused) | {
         name: values
         for name, values in checkpoint.extra_states.items()
-        if (name != HEAD_STATE or hybrid.pattern_of(checkpoint.args))
+        if (name != HEAD_STATE or hybrid_pattern(checkpoint.args))
         and (names.expert_of(name) is not None or not names.of_experts(name))
     }
     by_layer = _is_by_layer(checkpoint)
@@ -216,5 +217,5 @@ def _is_by_layer(checkpoint: Checkpoint) -> bool:
         if (layer := names.layer_of(name)) is not None:
             layers[layer].add((names.renumber(name, -layer, 0), weight.shape, weight.dtype))
     patterns = (checkpoint.args.get(name) not in (None, 1) for name in ("moe_layer_freq", "linear_attention_freq"))
-    is_hybrid = bool(hybrid.pattern_of(checkpoint.args))
+    is_hybrid = bool(hybrid_pattern(checkpoint.args))
     return is_hybrid or any(patterns) or any(layer != layers[0] for layer in layers.values())

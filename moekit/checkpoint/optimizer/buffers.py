@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moekit.checkpoint.layout import Rank
-from moekit.checkpoint.names import EMBEDDING
+from moekit.checkpoint.model.layout import Rank
+from moekit.checkpoint.model.names import EMBEDDING
+from moekit.checkpoint.model.placement import Held
+from moekit.checkpoint.model.tiled import Tile, Tiled
+from moekit.checkpoint.model.view import MASTER, Checkpoint, Optimizer
 from moekit.checkpoint.optimizer.groups import Part
 from moekit.checkpoint.optimizer.pieces import Pieces
-from moekit.checkpoint.placement import Held
-from moekit.checkpoint.tiled import Tile, Tiled
-from moekit.checkpoint.view import MASTER, Checkpoint, Optimizer
 from moekit.io.messages import RunError
 
 _ALIGNMENT = 64  # of a parameter within its bucket

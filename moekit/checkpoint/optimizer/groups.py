@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from moekit.checkpoint.layout import Rank
-from moekit.checkpoint.names import EMBEDDING, OUTPUT, of_experts
+from moekit.checkpoint.files.pickles import equal_trees
+from moekit.checkpoint.model.layout import Rank
+from moekit.checkpoint.model.names import EMBEDDING, OUTPUT, of_experts
+from moekit.checkpoint.model.placement import Held, held_weights
+from moekit.checkpoint.model.splits import Unknown
+from moekit.checkpoint.model.view import Checkpoint, Optimizer, Role
 from moekit.checkpoint.optimizer.interleaving import in_weights_order
-from moekit.checkpoint.pickles import equal_trees
-from moekit.checkpoint.placement import Held, held_weights
-from moekit.checkpoint.splits import Unknown
-from moekit.checkpoint.view import Checkpoint, Optimizer, Role
 from moekit.io.messages import RunError
 
 MASTERS = "fp32_from_fp16_params"

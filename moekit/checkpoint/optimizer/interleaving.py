@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from moekit.checkpoint.layout import Rank
-from moekit.checkpoint.splits import Split
-from moekit.checkpoint.tiled import Tiled
-from moekit.checkpoint.view import Checkpoint, Optimizer
+from moekit.checkpoint.model.layout import Rank
+from moekit.checkpoint.model.splits import Split
+from moekit.checkpoint.model.tiled import Tiled
+from moekit.checkpoint.model.view import Checkpoint, Optimizer
 from moekit.io.messages import RunError
 
 _GROUPED_FC1 = re.compile(r"\.(experts|shared_experts)\.linear_fc1\.(weight|bias)\d*$")

@@ -5,14 +5,14 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from moekit.checkpoint.layout import Layout, Rank
-from moekit.checkpoint.names import place_in_gpt
+from moekit.checkpoint.model.layout import Layout, Rank
+from moekit.checkpoint.model.names import place_in_gpt
+from moekit.checkpoint.model.placement import held_weights
+from moekit.checkpoint.model.tiled import Tiled
+from moekit.checkpoint.model.view import MASTER, Checkpoint, Hints, Optimizer
 from moekit.checkpoint.optimizer import buffers
 from moekit.checkpoint.optimizer.groups import MASTERS, Arrangement, Part, describe, inner, parameters, roles_of
 from moekit.checkpoint.optimizer.pieces import Pieces
-from moekit.checkpoint.placement import held_weights
-from moekit.checkpoint.tiled import Tiled
-from moekit.checkpoint.view import MASTER, Checkpoint, Hints, Optimizer
 from moekit.io.messages import RunError
 
 

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from typing import Any
 
-from moekit.checkpoint.pickles import equal_trees
-from moekit.checkpoint.placement import Gathered, Held
-from moekit.checkpoint.tiled import Tiled
-from moekit.checkpoint.view import Checkpoint, Hints
+from moekit.checkpoint.files.pickles import equal_trees
+from moekit.checkpoint.model.placement import Gathered, Held
+from moekit.checkpoint.model.tiled import Tiled
+from moekit.checkpoint.model.view import Checkpoint, Hints
 from moekit.io.messages import RunError
 
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from moekit.checkpoint.names import some
+from moekit.checkpoint.model.names import some
+from moekit.checkpoint.model.tiled import Tiled, cat
+from moekit.checkpoint.model.view import MASTER, Checkpoint, Hints, Optimizer
 from moekit.checkpoint.optimizer import buffers
 from moekit.checkpoint.optimizer.groups import Arrangement, describe, inner, parameters
 from moekit.checkpoint.optimizer.pieces import Pieces
-from moekit.checkpoint.tiled import Tiled, cat
-from moekit.checkpoint.view import MASTER, Checkpoint, Hints, Optimizer
 from moekit.io.messages import RunError
 
 _KIND = "param_state_sharding_type"

@@ -7,9 +7,8 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from moekit.cli.bench.report import heading
+from moekit.cli.bench.report import heading, number
 from moekit.cli.bench.results import Result, Row
-from moekit.cli.bench.tables import number
 from moekit.cli.pictures import LITERAL, drawable
 
 _COLOURS = {"moekit": "#0072b2", "baseline": "#e69f00", "peer": "#009e73", "bound": "#999999"}

@@ -11,11 +11,11 @@ import torch
 
 from moekit.cli.bench import meters
 from moekit.cli.bench.contenders.base import Contender, Entrant, Layer, Unavailable
+from moekit.cli.bench.meters import BURST_STEPS, Burst, time_burst
 from moekit.cli.bench.problem import Problem
 from moekit.cli.bench.ranks import Rank
 from moekit.cli.bench.reference import Reference
 from moekit.cli.bench.results import Figures, Result, Row, Steady, add_ratios
-from moekit.cli.bench.steady import BURST_STEPS, Burst, time_burst
 from moekit.cli.bench.workloads import Workload
 from moekit.io.messages import one_line
 
@@ -41,7 +41,7 @@ class Contest:
 
         With `steady`, half of that time goes to steps that are queued one behind another.
         """
-        rows = [self._admit(contender) for contender in contenders]
+        rows = [self.admit(contender) for contender in contenders]
         admitted = [row for row in rows if row.status == "ok"]
         forward = self._measure(training=False, seconds=seconds / 4, steady=steady)
         with_backward = self._measure(training=True, seconds=3 * seconds / 4, steady=steady)
@@ -58,7 +58,7 @@ class Contest:
         threads = torch.get_num_threads()
         return Result(self.workload, device, threads, self.reference.busiest_expert, rows)
 
-    def _admit(self, contender: Contender) -> Row:
+    def admit(self, contender: Contender) -> Row:
         """Build a contender and check its results, which also warms it up, and lets it tune itself."""
         name = contender.name
         role = contender.role
@@ -72,7 +72,7 @@ class Contest:
 
         fault = None
         for training in (True, False):
-            with self._turn(name, training):
+            with self._running(name, training):
                 found = entrant.check(partial(entrant.fresh_step, training), training, self.reference)
             fault = fault or found
         if fault := self.rank.first_reason(fault):
@@ -105,7 +105,7 @@ class Contest:
         deadline = time.monotonic() + seconds
         while order and (rounds < LEAST_ROUNDS or all(self.rank.gather(time.monotonic() < deadline))):
             for name in order:
-                with self._turn(name, training) as entrant:
+                with self._running(name, training) as entrant:
                     samples[name] += take_samples(entrant, training)
             order = order[1:] + order[:1]
             rounds += 1
@@ -137,14 +137,14 @@ class Contest:
         layer = self._entrants[name]
         if not isinstance(layer, Layer):
             return None
-        with self._turn(name, training=True):
+        with self._running(name, training=True):
             return max(self.rank.gather(meters.held_bytes(layer.forward, layer.x, layer.module.parameters())))
 
     def _add_sizes(self, name: str, figures: Figures, training: bool) -> None:
         entrant = self._entrants[name]
         if isinstance(entrant, Layer):
             step = partial(entrant.step, training)
-            with self._turn(name, training):
+            with self._running(name, training):
                 peaks = self.rank.gather(meters.peak_bytes(step, self.rank.device))
                 figures.peak_bytes = max((peak for peak in peaks if peak is not None), default=None)
                 if self.workload.ep > 1:
@@ -152,10 +152,10 @@ class Contest:
                     figures.sent_bytes = sum(self.rank.gather(meters.sent_bytes(step)))
 
     @contextmanager
-    def _turn(self, name: str, training: bool) -> Iterator[Entrant]:
+    def _running(self, name: str, training: bool) -> Iterator[Entrant]:
         entrant = self._entrants[name]
         self._announce(name)
-        with torch.set_grad_enabled(training), entrant.turn(training):
+        with torch.set_grad_enabled(training), entrant.active(training):
             yield entrant
         entrant.clear_gradients()
         self.rank.finish_work()

@@ -70,7 +70,7 @@ def _run(pending: list[Workload], contenders: list[Contender], method: Method, d
     crashes: dict[str, str] = {}  # the reasons, by contender
     unfinished = None
     while pending:
-        job = Job(_next_batch(pending, method), contenders, method, frozenset(crashes), unfinished)
+        job = Job(next_batch(pending, method), contenders, method, frozenset(crashes), unfinished)
         try:
             with closing(_attempt(job, deadline)) as results:
                 for result in results:
@@ -91,7 +91,7 @@ def _run(pending: list[Workload], contenders: list[Contender], method: Method, d
             raise RunError(f"{pending[0].name} could not be measured: {error}.") from None
 
 
-def _next_batch(pending: list[Workload], method: Method) -> list[Workload]:
+def next_batch(pending: list[Workload], method: Method) -> list[Workload]:
     """The workloads that one set of ranks can measure."""
     if "profile" in method.extras and method.device == "cuda":
         return pending[:1]  # the profiler would slow the launches of the next

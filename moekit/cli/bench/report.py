@@ -2,17 +2,23 @@
 
 import io
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from moekit.cli.bench import tables
-from moekit.cli.bench.results import Result, Row
+from moekit.cli.bench.results import Figures, Kernel, Result, Row
 from moekit.io.messages import printable
+
+_MOST_KERNELS = 20  # that get a line of their own
+_LONGEST_KERNEL_NAME = 72
+_BOILERPLATE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")  # in the names of torch's kernels
+
 
 if TYPE_CHECKING:
     from moekit.cli.bench.machine import Machine
@@ -32,11 +38,11 @@ _UNLIMITED = 1000  # columns
 
 def show(result: Result, console: Console) -> None:
     console.print(Text(heading(result), style="bold"), soft_wrap=True)
-    _print_table(tables.single_steps(result), console)
+    _print_table(single_steps(result), console)
     for row in result.rows:
         if row.status != "ok":
             _print_note(result, row, f"{row.status}: {row.reason}", _STYLES[row.status], console)
-    for table in (tables.steady_state(result), *map(tables.kernels, result.rows)):
+    for table in (steady_state(result), *map(kernels, result.rows)):
         if table.row_count:
             console.print()
             _print_table(table, console)
@@ -48,7 +54,7 @@ def show(result: Result, console: Console) -> None:
 
 
 def legend(results: Sequence[Result]) -> str:
-    has_steady_state = any(tables.steady_state(result).row_count for result in results)
+    has_steady_state = any(steady_state(result).row_count for result in results)
     return f"{_LEGEND}\n{_STEADY_LEGEND}" if has_steady_state else _LEGEND
 
 
@@ -93,3 +99,103 @@ def _gaps(row: Row) -> Iterator[str]:
                 yield f"no {what}: {forward.reason}"
             elif both and both.reason:
                 yield f"no {what} with backward: {both.reason}"
+
+
+def number(value: float | None, scale: float = 1) -> str:
+    """About three significant digits, and no exponent."""
+    if value is None:
+        return "-"
+    value *= scale
+    return f"{value:,.{sum(0 < value < limit for limit in (100, 10, 1, 0.1))}f}"
+
+
+def single_steps(result: Result) -> Table:
+    headers = ["forward\nms", "TFLOP/s", "speed-\nup", "with\nbackward\nms", "TFLOP/s", "speed-\nup", "of\nbound"]
+    headers += ["held\nMiB", "peak\nMiB", "sent\nMiB"]
+    columns = len(headers) - (result.workload.ep == 1)
+    table = _table("contender", headers[:columns])
+    for row in result.rows:
+        if row.forward and row.with_backward:
+            both = row.with_backward
+            sizes = (number(size, 2**-20) for size in (row.held_bytes, both.peak_bytes, both.sent_bytes))
+            cells = [*_speed(row.forward), *_speed(both), _ratio(both.share_of_bound), *sizes]
+            _add_contender(table, row, cells[:columns])
+    return table
+
+
+def steady_state(result: Result) -> Table:
+    """It has no lines if neither queued steps nor replays were timed."""
+    times = ["queued\nms", "host\nms", "graph\nms"]
+    headers = [f"forward\n{times[0]}", *times[1:], f"with\nbackward\n{times[0]}", *times[1:]]
+    table = _table("steady state", [*headers, "TFLOP/s", "speed-\nup", "of\nbound"])
+    for row in result.rows:
+        if row.forward and row.with_backward and (row.forward.steady or row.forward.replay):
+            rates = ["-"] * 3
+            if steady := row.with_backward.steady:
+                rates = [number(steady.tflops), _ratio(steady.speedup, "×"), _ratio(steady.share_of_bound)]
+            _add_contender(table, row, [*_steady_times(row.forward), *_steady_times(row.with_backward), *rates])
+    return table
+
+
+def kernels(row: Row) -> Table:
+    """It has no lines if the contender has no profile."""
+    forward = _kernels_by_name(row.forward)
+    both = _kernels_by_name(row.with_backward)
+    names = list(both | forward)  # by their time with backward
+    lines = [(_short_name(name), [name]) for name in names[:_MOST_KERNELS]]
+    if rest := names[_MOST_KERNELS:]:
+        lines.append((f"{len(rest)} more", rest))
+    if names:
+        lines.append(("all", names))
+
+    table = _table(row.name, ["forward\ncalls", "ms", "share", "with\nbackward\ncalls", "ms", "share"])
+    for label, members in lines:
+        table.add_row(Text(label), *_kernel_cells(forward, members), *_kernel_cells(both, members))
+    return table
+
+
+def _table(title: str, headers: Sequence[str]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column(Text(title))
+    for header in headers:
+        table.add_column(header, justify="right")
+    return table
+
+
+def _add_contender(table: Table, row: Row, cells: Sequence[str]) -> None:
+    table.add_row(Text(row.name), *cells, style="cyan" if row.role == "moekit" else None)
+
+
+def _speed(figures: Figures) -> list[str]:
+    return [number(figures.seconds, 1000), number(figures.tflops), _ratio(figures.speedup, "×")]
+
+
+def _ratio(value: float | None, sign: str = "") -> str:
+    return "-" if value is None else f"{value:.2f}{sign}"
+
+
+def _steady_times(figures: Figures) -> list[str]:
+    steady = figures.steady
+    queued = [steady.seconds, steady.host_seconds] if steady else [None, None]
+    replayed = figures.replay.seconds if figures.replay else None
+    return [number(seconds, 1000) for seconds in (*queued, replayed)]
+
+
+def _kernels_by_name(figures: Figures | None) -> dict[str, Kernel]:
+    return {kernel.name: kernel for kernel in figures.profile.kernels} if figures and figures.profile else {}
+
+
+def _kernel_cells(by_name: dict[str, Kernel], names: Sequence[str]) -> list[str]:
+    """The calls, time and share of the named kernels together."""
+    found = [by_name[name] for name in names if name in by_name]
+    if not found:
+        return ["-"] * 3
+    calls = sum(kernel.calls for kernel in found)
+    seconds = sum(kernel.seconds for kernel in found)
+    share = seconds / sum(kernel.seconds for kernel in by_name.values())
+    return [f"{round(calls, 1):g}", number(seconds, 1000), f"{share:.0%}"]
+
+
+def _short_name(name: str) -> str:
+    name = printable(_BOILERPLATE.sub("", name))
+    return name if len(name) <= _LONGEST_KERNEL_NAME else f"{name[: _LONGEST_KERNEL_NAME - 3]}..."

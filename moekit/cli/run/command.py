@@ -1,10 +1,14 @@
-"""The flags of `moekit run`."""
+"""The flags of `moekit run`. Those of `--set` are checked before the script starts."""
 
-from typing import Annotated, Literal
+import inspect
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from typing import Annotated, Any, Literal
 
 import typer
 
-from moekit.io.messages import RunError
+from moekit.cpu_host.gpu_packages import hide_without_gpu
+from moekit.io.messages import RunError, quietly
 
 # The first word that is no flag of ours is the script, and all that follows is the script's.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
@@ -26,7 +30,6 @@ def run(
 
     For several ranks: torchrun --nproc-per-node 8 -m moekit run SCRIPT ...
     """
-    from moekit.cli.run.keywords import read_keywords
     from moekit.cli.run.preparation import prepared
     from moekit.cli.run.script import Script
 
@@ -37,3 +40,29 @@ def run(
     options = read_keywords(assignments or []) if layer == "moekit" else None
     with prepared(options, may_differ or []):
         program.run()
+
+
+def read_keywords(assignments: list[str]) -> dict[str, Any]:
+    """The checks import torch and Megatron, which must be left to the script. So another process makes them."""
+    if not assignments:
+        return {}
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as helper:
+        return helper.submit(_read, assignments).result()
+
+
+def _read(assignments: list[str]) -> dict[str, Any]:
+    with quietly():
+        hide_without_gpu()
+        from moekit.cli.train.overrides import parse_assignment
+        from moekit.megatron import swap_moe
+        from moekit.megatron.specs import swap_options
+
+        parameters = inspect.signature(swap_moe, eval_str=True).parameters.values()
+        hints = {each.name: each.annotation for each in parameters if each.kind is each.KEYWORD_ONLY}
+        unknown = f"swap_moe takes only {', '.join(hints)}."
+        options = dict(parse_assignment(each, hints, unknown) for each in assignments)
+        try:
+            swap_options(**options)
+        except (TypeError, ValueError) as error:
+            raise RunError(f"--set: {error}") from None
+    return options

@@ -5,6 +5,7 @@ drawn if the checkpoint lacks it. Of the settings it compares only a few sizes.
 """
 
 import argparse
+import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -13,9 +14,9 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from moekit.checkpoint.arguments import stated_args
-from moekit.checkpoint.meaning import SETTINGS, differences, meaning
-from moekit.checkpoint.names import some
+from moekit.checkpoint.model.names import some
+from moekit.checkpoint.settings.arguments import stated_args
+from moekit.checkpoint.settings.meaning import SETTINGS, differences, meaning
 from moekit.distributed.agreement import from_group
 from moekit.io.messages import RunError
 from moekit.megatron.checkpoints.loading import sharded_tensors
@@ -36,7 +37,7 @@ class SameModel:
         self._may_differ = may_differ
 
     def check_settings(self, state: Mapping[str, Any], args: argparse.Namespace, model: Any, path: str) -> None:
-        """A setting that the job has changed from Megatron's default is meant, as for a longer context."""
+        """A setting that the job has typed, or changed from Megatron's default, is meant, as for a longer context."""
         try:
             saved = _with_both_names(stated_args(state, None))
             if not saved.get("num_layers"):
@@ -48,7 +49,7 @@ class SameModel:
         except RunError:  # a fork's own spelling, which cannot be compared
             return
         changed = set(differences(theirs, by_flags)) & set(differences(theirs, as_built)) & saved.keys()
-        if not (names := self._unexcused(changed.difference(_OF_THE_RECIPE))):
+        if not (names := self._must_match(changed.difference(_OF_THE_RECIPE, _typed_arguments()))):
             return
         defaults = _default_arguments()
         if unsaid := [name for name in names if flags.get(name) == defaults.get(name)]:
@@ -67,7 +68,7 @@ class SameModel:
 
     def check_keys(self, lacking: Collection[str], homeless: Collection[str], path: str) -> None:
         lacking, homeless = (
-            self._unexcused([key for key in keys if "_extra_state" not in key]) for keys in (lacking, homeless)
+            self._must_match([key for key in keys if "_extra_state" not in key]) for keys in (lacking, homeless)
         )
         problems = [f"it lacks {some(lacking)}"] * bool(lacking)
         problems += [f"it has {some(homeless)}, for which the model has no place"] * bool(homeless)
@@ -78,12 +79,17 @@ class SameModel:
         """A hook for after `load_state_dict`. Unlike `strict`, it also stops the loop's second try."""
         self.check_keys(keys.missing_keys, keys.unexpected_keys, path)
 
-    def _unexcused(self, names: Collection[str]) -> list[str]:
+    def _must_match(self, names: Collection[str]) -> list[str]:
         return sorted(name for name in names if not any(part in name for part in self._may_differ))
 
 
 def _with_both_names(args: Mapping[str, Any]) -> dict[str, Any]:
     return {**args, "layernorm_epsilon": args.get("norm_epsilon") or args.get("layernorm_epsilon")}
+
+
+def _typed_arguments() -> set[str]:
+    names = {word[2:].partition("=")[0].replace("-", "_") for word in sys.argv if word.startswith("--")}
+    return names | {"layernorm_epsilon"} if "norm_epsilon" in names else names
 
 
 def _default_arguments() -> dict[str, Any]:

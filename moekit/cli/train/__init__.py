@@ -1,1 +1,1 @@
-"""What `moekit train` and `moekit report` do. Start at launch.py, then rank.py."""
+"""What `moekit train` does. Start at launch.py, then rank.py."""

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from moekit.cli.train.layout import Layout
 from moekit.cli.train.overrides import DTYPES
-from moekit.cli.train.settings import Settings
+from moekit.cli.train.settings import Layout, Settings
 from moekit.io.messages import RunError
 
 _MAX_LAYERS = 2**16

@@ -9,9 +9,8 @@ import torch
 
 from moekit.cli.train.corpus import Corpus
 from moekit.cli.train.fields import config_fields
-from moekit.cli.train.layout import FIELDS, Layout, choose_layout
 from moekit.cli.train.overrides import parse_overrides
-from moekit.cli.train.settings import Settings
+from moekit.cli.train.settings import FIELDS, Layout, Settings, choose_layout
 from moekit.config import DispatchOptions, MoEConfig, check_config
 from moekit.distributed.nodes import check_nodes
 from moekit.io.messages import RunError, quietly

@@ -35,7 +35,7 @@ def run(settings: Settings) -> bool:
             return os.environ["RANK"] == "0"
         if not settings.resume:
             check_unused(settings.out)
-        _start_ranks(_open(_prepare(settings, Path(scratch)), held))
+        _start_ranks(open_run(_prepare(settings, Path(scratch)), held))
         return True
 
 
@@ -53,7 +53,7 @@ def _prepare(settings: Settings, scratch: Path, world_size: int | None = None) -
     return job
 
 
-def _open(job: "Job", held: ExitStack) -> "Job":
+def open_run(job: "Job", held: ExitStack) -> "Job":
     """Claim the folder until `held` closes, and find the step to start from."""
     settings = job.settings
     fields = job.fields
@@ -106,7 +106,7 @@ def _join_ranks(settings: Settings, scratch: Path, held: ExitStack) -> None:
         check_agreement(from_all(job.must_agree()))
         try:
             if dist.get_rank() == 0:
-                job = _open(job, held)
+                job = open_run(job, held)
         except RunError as error:
             problem = str(error)
         _raise_first(from_all(problem))

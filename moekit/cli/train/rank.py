@@ -65,7 +65,7 @@ def train(job: Job) -> None:
             parallel_state.initialize_model_parallel(**job.layout.sizes())
             trainer = Trainer(job)
         steps = _steps(trainer, job)
-        for _ in _recorded(steps, job) if dist.get_rank() == 0 else steps:
+        for _ in record_steps(steps, job) if dist.get_rank() == 0 else steps:
             pass
         prompt, continuation = trainer.sample()
         parallel_state.destroy_model_parallel()
@@ -92,7 +92,7 @@ def _steps(trainer: Trainer, job: Job) -> Iterator[dict[str, Any]]:
                 trainer.save(step)
 
 
-def _recorded(steps: Iterator[dict[str, Any]], job: Job) -> Iterator[dict[str, Any]]:
+def record_steps(steps: Iterator[dict[str, Any]], job: Job) -> Iterator[dict[str, Any]]:
     """The same steps, written to the run folder and shown on a progress bar as they pass."""
     settings = job.settings
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()

@@ -6,8 +6,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from moekit.cli.train.layout import FIELDS
-from moekit.cli.train.settings import Settings
+from moekit.cli.train.settings import FIELDS, Settings
 from moekit.io.messages import RunError
 from moekit.io.run_folder import METRICS_FILE, read_header, saved_steps
 

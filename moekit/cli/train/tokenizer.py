@@ -7,7 +7,7 @@ import numpy as np
 
 from moekit.io.messages import RunError, quietly
 
-_PIECE = 2**18  # characters per call to a Hugging Face tokenizer, which needs far more memory than the text
+PIECE_LENGTH = 2**18  # characters per call to a Hugging Face tokenizer, which needs far more memory than the text
 
 
 class ByteTokenizer:
@@ -50,7 +50,7 @@ class HuggingFaceTokenizer:
         """The document's ids and then its end mark, if the tokenizer has one, in pieces."""
         start = 0
         while start < len(document):
-            end = start + _PIECE
+            end = start + PIECE_LENGTH
             if end < len(document) and (space := document.rfind(" ", start + 1, end)) > 0:
                 end = space  # between words, where tokenizers split anyway
             # A document that mentions "<|endoftext|>" means those characters.

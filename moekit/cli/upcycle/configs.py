@@ -13,9 +13,9 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
-from moekit.checkpoint.hf_counts import check_config_counts
 from moekit.conversion.recipe import Recipe
 from moekit.families import UPCYCLED
+from moekit.families.fields import check_config_counts
 from moekit.families.settings.experts import LISTED_LAYERS_ARE_DENSE
 from moekit.io.messages import RunError
 

@@ -10,18 +10,22 @@ from pathlib import Path
 from huggingface_hub.utils import disable_progress_bars
 from rich.filesize import decimal
 
-from moekit.checkpoint.folders import CONFIG_FILE
-from moekit.checkpoint.hf_counts import check_expert_count
-from moekit.checkpoint.progress import progress_bar
-from moekit.checkpoint.reader import INDEX_FILE, SINGLE_FILE, LazyTensor, read_index, read_tensors
-from moekit.checkpoint.writer import write_tensors
-from moekit.cli.upcycle.companions import copy_companions, find_companions, settle_tokenizer
+from moekit.checkpoint.files.folders import CONFIG_FILE
+from moekit.checkpoint.files.safetensors import (
+    INDEX_FILE,
+    SINGLE_FILE,
+    LazyTensor,
+    read_index,
+    read_tensors,
+    write_tensors,
+)
 from moekit.cli.upcycle.configs import dense_config, moe_config
-from moekit.cli.upcycle.source import fetch_config, fetch_rest
+from moekit.cli.upcycle.source import copy_companions, fetch_config, fetch_rest, find_companions, settle_tokenizer
 from moekit.cli.upcycle.tensors import Upcycler, is_recomputed, match_config
 from moekit.conversion.recipe import Recipe, choose_layers
-from moekit.io.console import console
-from moekit.io.messages import RunError, one_line
+from moekit.families.fields import check_expert_count
+from moekit.io.console import print_notes, progress_bar
+from moekit.io.messages import RunError
 from moekit.io.staging import check_target, leftover_note, leftovers, staged_folder
 from moekit.io.text_files import read_json_object
 
@@ -73,12 +77,12 @@ def upcycle_checkpoint(
     after = Upcycler(dense, recipe, seed).tensors(before, chosen)
     nbytes = sum(tensor.nbytes for tensor in after.values())
 
-    _note(_cautions(recipe, out))
-    _note(_left_behind(source, companions, stored))
+    print_notes(_cautions(recipe, out))
+    print_notes(_left_behind(source, companions, stored))
     with staged_folder(out, nbytes) as folder:
         (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
         copy_companions(companions, source, folder)
-        _note(settle_tokenizer(folder, dense, model))
+        print_notes(settle_tokenizer(folder, dense, model))
         with progress_bar("Writing", nbytes) as advance:
             write_tensors(folder, after, max_shard_bytes, advance)
     return (
@@ -114,11 +118,6 @@ def _left_behind(source: Path, companions: list[Path], stored: dict[str, LazyTen
     used = {CONFIG_FILE, *weights, *(path.relative_to(source).parts[0] for path in companions)}
     if names := sorted(path.name for path in source.iterdir() if path.name not in used and path.name[0] != "."):
         yield f"Not copied: {', '.join(names)}."
-
-
-def _note(lines: Iterable[str]) -> None:
-    for line in lines:
-        console(stderr=True).print(f"note: {one_line(line)}", style="yellow")
 
 
 def _parameters(tensors: dict[str, LazyTensor]) -> int:

@@ -1,7 +1,7 @@
 """The MoE's tensors, each as a way to make it from the dense ones. Nothing here reads a weight until it is asked to."""
 
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
-from moekit.checkpoint.reader import LazyTensor
+from moekit.checkpoint.files.safetensors import LazyTensor
+from moekit.checkpoint.model.names import some
 from moekit.conversion.recipe import Recipe
 from moekit.conversion.seeding import MLPWeights, expert_from, router_rows
 from moekit.families import UPCYCLED
@@ -38,9 +39,9 @@ def match_config(stored: dict[str, LazyTensor], dense: PreTrainedConfig) -> dict
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     optional = _TIED if dense.tie_word_embeddings and _TIED & stored.keys() else set()
     if unknown := [name for name in stored if name not in shapes and not is_recomputed(name)]:
-        raise RunError(f"The checkpoint holds {_some(unknown)}, for which its config.json has no place.")
+        raise RunError(f"The checkpoint holds {some(unknown)}, for which its config.json has no place.")
     if missing := shapes.keys() - stored.keys() - optional:
-        raise RunError(f"The checkpoint lacks {_some(missing)}, which its config.json calls for.")
+        raise RunError(f"The checkpoint lacks {some(missing)}, which its config.json calls for.")
     tensors = {name: stored[name] for name in shapes if name in stored}
     for name, tensor in tensors.items():
         if not tensor.dtype.is_floating_point:
@@ -48,10 +49,6 @@ def match_config(stored: dict[str, LazyTensor], dense: PreTrainedConfig) -> dict
         if tensor.shape != shapes[name]:
             raise RunError(f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shapes[name])}.")
     return tensors
-
-
-def _some(names: Collection[str]) -> str:
-    return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
 @dataclass(frozen=True)

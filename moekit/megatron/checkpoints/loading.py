@@ -41,10 +41,8 @@ def homeless_adapters(layer: str) -> ValueError:
 
 def _save(save: Callable[..., Any], sharded_state_dict: Any, checkpoint_dir: str, *args: Any, **kwargs: Any) -> Any:
     refuse_on_gpu(checkpoint_dir)
-    entries = sharded_tensors(sharded_state_dict)
-    result = save(sharded_state_dict, checkpoint_dir, *args, **kwargs)
-    old_defaults.mark_saved(entries, checkpoint_dir)
-    return result
+    with old_defaults.marking(sharded_tensors(sharded_state_dict), checkpoint_dir):
+        return save(sharded_state_dict, checkpoint_dir, *args, **kwargs)
 
 
 def _load(load: Callable[..., Any], sharded_state_dict: Any, checkpoint_dir: str, *args: Any, **kwargs: Any) -> Any:
@@ -59,7 +57,11 @@ def _load(load: Callable[..., Any], sharded_state_dict: Any, checkpoint_dir: str
         # Adapters were once saved without their alpha.
         if absent := {id(each) for each in entries if each.key.endswith(f"{ADAPTERS}alpha") and each.key not in stored}:
             _, sharded_state_dict = extract_matching_values(sharded_state_dict, lambda each: id(each) in absent)
-    return load(sharded_state_dict, checkpoint_dir, *args, **kwargs)
+    is_checked = old_defaults.score_is_unsaid(entries)  # first, since loading replaces their tensors
+    loaded = load(sharded_state_dict, checkpoint_dir, *args, **kwargs)
+    if is_checked:
+        old_defaults.remember_checked(loaded)
+    return loaded
 
 
 def _check_adapters(wanted: Collection[str], stored: Collection[str]) -> None:

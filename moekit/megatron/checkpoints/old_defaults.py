@@ -1,15 +1,19 @@
-"""Checkpoints from before the spec functions took stock's defaults, which must not open as another model.
+"""Refusing a checkpoint that a spec function built with other defaults, since it would open as another model.
 
-Their routers had no bias, which a checkpoint shows. With a device limit they scored a rank by its best expert, which
-it does not show. So what is saved now says that it follows stock's rule: a state dict by its router's version, and a
-distributed checkpoint by a mark.
+Under those defaults a router had no bias, which a checkpoint shows. With a device limit it scored a rank by its best
+expert, which a checkpoint does not show. So a model that follows stock's rule says so when it is saved: a state dict
+by its router's version, and a distributed checkpoint by a mark. Anything else needs `group_score` to be passed.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.transformer.moe.router import TopKRouter
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from moekit.megatron.checkpoints.marks import Mark, is_in_object_store
 from moekit.torch_internals import STATE_DICT_VERSION
@@ -17,6 +21,7 @@ from moekit.torch_internals import STATE_DICT_VERSION
 STOCK_SCORE = Mark("moekit-stock-group-score")
 _STOCK_SCORE_VERSION = 2
 UNSAID = "moekit_unsaid"  # on a router's weight: the keywords that were left to a default which has changed
+_checked = WeakIdKeyDictionary()  # the tensors of distributed checkpoints that have passed `check_stored`
 _REFUSALS = {
     "router_bias": (
         "The checkpoint has no router bias, and with add_bias_linear this layer has one, as stock's does. "
@@ -52,7 +57,7 @@ def note_changed_defaults(router: Any, router_bias: bool | None, group_score: st
 
 def _check_state_dict(router: Any, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
     if f"{prefix}weight" in state:
-        is_stocks = metadata.get("version", _STOCK_SCORE_VERSION) >= _STOCK_SCORE_VERSION
+        is_stocks = metadata.get("version", 0) >= _STOCK_SCORE_VERSION or state[f"{prefix}weight"] in _checked
         _check(router.unsaid_keywords, has_bias=f"{prefix}bias" in state, scores_as_stock=is_stocks)
 
 
@@ -64,9 +69,28 @@ def check_stored(entries: list[Any], stored: Collection[str], folder: str) -> No
             _check(unsaid, has_bias=has_bias, scores_as_stock=STOCK_SCORE.is_on(Path(folder)))
 
 
-def mark_saved(entries: list[Any], folder: str) -> None:
-    if any("group_score" in getattr(entry.data, UNSAID, ()) for entry in entries) and not is_in_object_store(folder):
+def remember_checked(loaded: Any) -> None:
+    """A distributed checkpoint is loaded as a plain dictionary, which has no version for `load_state_dict` to see."""
+    for each in nested_values(loaded[0] if isinstance(loaded, tuple) else loaded):  # with the mismatched keys
+        if isinstance(each, Tensor):
+            _checked[each] = True
+
+
+@contextmanager
+def marking(entries: list[Any], folder: str) -> Iterator[None]:
+    """Around a save, which replaces the entries' tensors. It also removes the mark of an earlier save there."""
+    is_stocks = score_is_unsaid(entries)
+    yield
+    if is_in_object_store(folder):
+        return
+    if is_stocks:
         STOCK_SCORE.put_on(Path(folder))
+    elif any(entry.key.endswith("router.weight") for entry in entries):
+        STOCK_SCORE.path(Path(folder)).unlink(missing_ok=True)
+
+
+def score_is_unsaid(entries: list[Any]) -> bool:
+    return any("group_score" in getattr(entry.data, UNSAID, ()) for entry in entries)
 
 
 def _check(unsaid: Collection[str], has_bias: bool, scores_as_stock: bool) -> None:

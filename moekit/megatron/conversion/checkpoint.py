@@ -14,10 +14,10 @@ from torch.distributed import ProcessGroup
 
 from moekit.checkpoint.api import read
 from moekit.checkpoint.formats.torch_dist import name_at
-from moekit.checkpoint.names import some
-from moekit.checkpoint.splits import Unknown
-from moekit.checkpoint.tiled import Tiled, weave
-from moekit.checkpoint.view import Checkpoint, Hints
+from moekit.checkpoint.model.names import some
+from moekit.checkpoint.model.splits import Unknown
+from moekit.checkpoint.model.tiled import Tiled, weave
+from moekit.checkpoint.model.view import Checkpoint, Hints
 from moekit.distributed.agreement import from_group
 from moekit.io.messages import as_value_error
 

@@ -80,7 +80,7 @@ def test_a_note_says_that_stocks_local_norms_refuse_sequence_parallelism(tmp_pat
 
     def warns(source, **options):
         plan = checkpoint.convert(tmp_path / source, tmp_path / "out", "torch_dist", dry_run=True, **options)
-        return "torch_fallbacks()" in notes(plan)
+        return "Launch with `moekit run`" in notes(plan)
 
     checkpoint.convert(released.save(tmp_path / "hf", "Mixtral"), tmp_path / "trained", "torch")
     (tmp_path / "trained/release/huggingface/config.json").unlink()

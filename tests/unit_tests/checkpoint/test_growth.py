@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.many_tensors import save_model
 from moekit import checkpoint
-from moekit.checkpoint import reader
+from moekit.checkpoint.files import safetensors
 
 pytestmark = pytest.mark.any_version
 
@@ -39,6 +39,6 @@ def test_each_further_rank_with_its_experts_costs_the_same_calls(tmp_path):
 
 def test_a_files_header_is_parsed_once_and_not_for_each_tensor(tmp_path):
     save_model(tmp_path / "hf", 8, layers=4)
-    with mock.patch.object(reader, "safe_open", wraps=reader.safe_open) as opened:
+    with mock.patch.object(safetensors, "safe_open", wraps=safetensors.safe_open) as opened:
         checkpoint.convert(tmp_path / "hf", tmp_path / "dist", "torch_dist")
     assert opened.call_count == 1

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from moekit import checkpoint
-from moekit.checkpoint.arguments import EP, ETP, TP
+from moekit.checkpoint.settings.arguments import EP, ETP, TP
 from tests.unit_tests.checkpoint.files import assert_same, load, random_model, save, states
 from tests.unit_tests.checkpoint.test_huggingface import _save
 

@@ -3,8 +3,8 @@
 import pytest
 
 from moekit.cli.pictures import drawable
-from moekit.cli.routing_report import write_routing_report
-from moekit.cli.train.report import write_report
+from moekit.cli.report.routing import write_routing_report
+from moekit.cli.report.training import write_report
 from moekit.io.figures import Figures
 from moekit.io.routing_log import Record, RoutingLog
 from moekit.io.run_folder import append_metrics

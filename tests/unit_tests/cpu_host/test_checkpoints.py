@@ -55,6 +55,14 @@ def test_a_checkpoint_that_another_job_adds_later_ends_the_claim(tmp_path):
         claims.claim_output(str(tmp_path))
 
 
+def test_a_converted_rehearsal_has_only_its_checkpoints_marked_and_is_claimed(tmp_path):
+    for file in ("iter_0000001/.metadata", "latest_checkpointed_iteration.txt", "latest_train_state.pt"):
+        touch(tmp_path / file)
+    REHEARSAL.put_on(tmp_path / "iter_0000001")
+    Claims().claim_output(str(tmp_path))
+    assert REHEARSAL.is_on(tmp_path)
+
+
 def test_a_gpu_job_takes_over_a_folder_with_only_a_rehearsals_logs(tmp_path):
     Claims().claim_output(str(tmp_path))
     touch(tmp_path / "moekit-routing.jsonl")

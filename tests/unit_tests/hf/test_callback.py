@@ -118,7 +118,7 @@ class Reporter(TrainerCallback):
 
 
 def test_the_log_and_the_report(tmp_path):
-    from moekit.cli.train.report import write_report
+    from moekit.cli.report.training import write_report
 
     (tmp_path / "metrics.jsonl").write_text('{"earlier": 1}\n')
     options = {"logging_steps": 500, "max_steps": 3, "eval_strategy": "steps", "eval_steps": 2}

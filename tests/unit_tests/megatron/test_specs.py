@@ -3,6 +3,7 @@ import importlib.util
 import inspect
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -249,6 +250,18 @@ def _stored_with_other_defaults(folders, fields, old, refusal):
             if keywords:
                 with pytest.raises(ValueError, match=refusal):
                     load(build(), source)
+
+    with pytest.raises(ValueError, match=refusal):
+        load(build(), dict(build(**old).state_dict()))  # which has lost its version
+    dist.barrier()
+    if dist.get_rank() == 0:  # another save into the folder of the default model
+        for path in (*Path(folder).glob("*.distcp"), *Path(folder).glob("*metadata*")):
+            path.unlink()
+    dist.barrier()
+    dist_checkpointing.save(build(**old).sharded_state_dict(), folder)
+    dist.barrier()
+    with pytest.raises(ValueError, match=refusal):
+        load(build(), folder)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import moekit
-from moekit.conversion.activations import plain_activation
+from moekit.conversion.mlps import plain_activation
 from moekit.distributed import collectives
 from moekit.kernels import op
 from moekit.kernels.cpu import experts as cpu

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from moekit.checkpoint import writer
+from moekit.checkpoint.files import safetensors as writer
 from moekit.io.messages import RunError
 from moekit.io.staging import staged_folder
 from tests.unit_tests.upcycle.models import contents, edit_json, save_dense, upcycle
@@ -55,8 +55,8 @@ def refused(source, message, *flags):
         ({"num_labels": 10**9}, "num_labels 1,000,000,000, which is over the limit"),
         ({"num_hidden_layers": 4000}, "4,000 layers, but there are only 30 tensors"),
         ({"hidden_size": 2**30}, "config.json implies"),
-        ({"num_hidden_layers": 2}, "holds model.layers.2.input_layernorm.weight and 8 more"),
-        ({"num_hidden_layers": 4}, "lacks model.layers.3.input_layernorm.weight and 8 more"),
+        ({"num_hidden_layers": 2}, "holds model.layers.2.input_layernorm.weight, .* and 6 more"),
+        ({"num_hidden_layers": 4}, "lacks model.layers.3.input_layernorm.weight, .* and 6 more"),
     ],
 )
 def test_configs(source, fields, message):

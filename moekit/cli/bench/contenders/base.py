@@ -26,7 +26,7 @@ class Entrant(ABC):
     rows: int  # that go through its GEMMs
 
     @abstractmethod
-    def turn(self, training: bool) -> AbstractContextManager[None]:
+    def active(self, training: bool) -> AbstractContextManager[None]:
         """Surrounds its steps. Entering and leaving are not timed."""
 
     @abstractmethod
@@ -71,7 +71,7 @@ class Layer(Entrant):
     def gradients(self) -> Gradients: ...
 
     @contextmanager
-    def turn(self, training: bool) -> Iterator[None]:
+    def active(self, training: bool) -> Iterator[None]:
         self.module.train(training)
         yield
 

@@ -27,7 +27,7 @@ class DenseBound(Entrant):
         self._products: list[tuple[Tensor, Tensor, Tensor]] = []  # left, right, output
 
     @contextmanager
-    def turn(self, training: bool) -> Iterator[None]:
+    def active(self, training: bool) -> Iterator[None]:
         """The operands last for one turn, to leave the others their memory."""
         weight1 = self._weight1
         weight2 = self._weight2

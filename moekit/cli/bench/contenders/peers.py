@@ -14,6 +14,8 @@ from moekit.cli.bench.contenders.base import Layer, Unavailable, gradient, requi
 from moekit.cli.bench.problem import Problem
 from moekit.cli.bench.reference import Gradients
 from moekit.cli.bench.routing import allowed, balance_loss, count_routes, route
+from moekit.torch_internals import PARAMETERS
+from moekit.transformers_internals import EXPERTS_IMPLEMENTATION
 
 
 class _Logits(torch.autograd.Function):
@@ -136,12 +138,12 @@ class Transformers(RoutedExperts):
         config = qwen.Qwen3MoeConfig(
             hidden_size=workload.hidden_size, moe_intermediate_size=workload.expert_size, num_experts=workload.experts
         )
-        config._experts_implementation = "auto" if "auto" in implementations else "grouped_mm"
+        setattr(config, EXPERTS_IMPLEMENTATION, "auto" if "auto" in implementations else "grouped_mm")
         with torch.device("meta"):
             self._experts = qwen.Qwen3MoeExperts(config)
 
     def experts(self, x: Tensor, ids: Tensor, weights: Tensor, weight1: Tensor, weight2: Tensor) -> Tensor:
-        self._experts._parameters.update(gate_up_proj=weight1, down_proj=weight2)  # `setattr` takes only leaves
+        getattr(self._experts, PARAMETERS).update(gate_up_proj=weight1, down_proj=weight2)
         return self._experts(x, ids, weights.to(x.dtype))
 
 
@@ -177,7 +179,7 @@ class SonicMoE(Peer):
 
     def __init__(self, problem: Problem) -> None:
         _require_one_rank(problem)
-        _require_hopper(problem)
+        require_hopper(problem)
         self._function = require("sonicmoe", "sonic-moe").moe_TC_softmax_topk_layer
         super().__init__(problem, torch.stack(problem.weight1.chunk(2, dim=1), dim=2).flatten(1, 2))
 
@@ -204,7 +206,7 @@ class SonicMoE(Peer):
         return gradients._replace(weight1=(torch.cat([each[0::2], each[1::2]]) for each in gradients.weight1))
 
 
-def _require_hopper(problem: Problem) -> None:
+def require_hopper(problem: Problem) -> None:
     require_gpu(problem)
     if torch.cuda.get_device_capability(problem.device) < (9, 0) or problem.dtype == torch.float32:
         raise Unavailable("needs a Hopper or newer GPU, and a 16-bit dtype")

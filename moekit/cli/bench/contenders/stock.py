@@ -57,8 +57,8 @@ class _Stock(Layer):
         return self.module(x.unsqueeze(1))[0].squeeze(1)
 
     @contextmanager
-    def turn(self, training: bool) -> Iterator[None]:
-        with self._host(), super().turn(training):
+    def active(self, training: bool) -> Iterator[None]:
+        with self._host(), super().active(training):
             yield
 
     def _host(self) -> AbstractContextManager[None]:
@@ -108,7 +108,9 @@ class Sequential(_TensorPerExpert):
 
     def _adds_to_main_grad(self, core: Any) -> bool:
         """With Apex."""
-        return self.problem.device.type == "cuda" and core.tensor_parallel.layers._grad_accum_fusion_available
+        from moekit.megatron.compat import can_fuse_gradients
+
+        return self.problem.device.type == "cuda" and can_fuse_gradients(core.tensor_parallel.ColumnParallelLinear)
 
     def _weights(self, linear: str) -> list[Tensor]:
         return [getattr(expert, linear).weight for expert in self.module.experts.local_experts]

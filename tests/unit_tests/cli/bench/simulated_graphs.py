@@ -10,11 +10,10 @@ from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from moekit.cli.bench.contenders.base import Contender
 from moekit.cli.bench.contenders.peers import RoutedExperts
+from moekit.torch_internals import TorchDispatchMode, tree_leaves
 
 
 class _Graph(TorchDispatchMode):

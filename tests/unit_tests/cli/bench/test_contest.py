@@ -95,7 +95,7 @@ def test_the_bound_does_the_flops_that_it_reports(tokens, rows):
     bound = contender.build(Problem(workload, ALONE))
     (row,) = Contest(workload, ALONE).run([contender], seconds=0, steady=True).rows
     for training, figures, gemms in ((False, row.forward, 1), (True, row.with_backward, 3)):
-        with bound.turn(training), FlopCounterMode(display=False) as counter:
+        with bound.active(training), FlopCounterMode(display=False) as counter:
             bound.step(training)
         assert counter.get_total_flops() == gemms * 2 * rows * (32 * 32 + 16 * 32)
         for timed in (figures, figures.steady):

@@ -27,7 +27,7 @@ LIMITED = {"experts": 16, "top_k": 4, "groups": 4, "kept_groups": 2, "routing": 
 
 def faults(workload, contenders, rank=ALONE):
     contest = Contest(workload, rank)
-    return [contest._admit(each).reason for each in contenders]
+    return [contest.admit(each).reason for each in contenders]
 
 
 def _on_ranks(workload, names):
@@ -48,7 +48,7 @@ def test_stock_moekit_and_transformers_agree_with_the_reference(changes):
 def _parameters_after_a_step(name):
     parallel_state.destroy_model_parallel()
     layer = choose_contenders([name])[0].build(Problem(replace(SMALL, dtype="bf16"), ALONE))
-    with layer.turn(training=True):
+    with layer.active(training=True):
         layer.step(training=True)
     found = [
         (each.shape, each.grad, each.main_grad.dtype, each.grad_added_to_main_grad)
@@ -112,7 +112,7 @@ def like_sonicmoe(x, router_w, w1, b1, w2, b2, K, stream_id, activation_type, is
 @pytest.mark.parametrize("duty", ["plain", "megatron"])
 @pytest.mark.parametrize("changes", [{"dtype": "bf16"}, {"top_k": 1}, LIMITED], ids=str)
 def test_sonicmoe_s_own_router_chooses_as_the_others_do(changes, duty, monkeypatch):
-    monkeypatch.setattr(peers, "_require_hopper", lambda problem: None)
+    monkeypatch.setattr(peers, "require_hopper", lambda problem: None)
     monkeypatch.setattr(peers, "require", lambda *_: SimpleNamespace(moe_TC_softmax_topk_layer=like_sonicmoe))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=0))
     assert faults(replace(SMALL, **changes, duty=duty), choose_contenders(["sonicmoe"])) == [None]

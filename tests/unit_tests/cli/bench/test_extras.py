@@ -12,8 +12,8 @@ from moekit.cli.bench import extras
 from moekit.cli.bench.contenders import choose_contenders
 from moekit.cli.bench.contenders.base import Contender
 from moekit.cli.bench.contest import Contest
-from moekit.cli.bench.launch import _next_batch
-from moekit.cli.bench.profiling import summarise
+from moekit.cli.bench.extras import summarise
+from moekit.cli.bench.launch import next_batch
 from moekit.cli.bench.ranks import Rank
 from moekit.cli.bench.results import Figures, Kernel, Replay, Result, Row
 from moekit.cli.bench.worker import Method
@@ -109,4 +109,4 @@ def test_a_crash_with_backward_leaves_forward_and_all_other_extras():
     ("device", "extra", "workloads"), [("cuda", "profile", 1), ("cuda", "replay", 2), ("cpu", "profile", 2)]
 )
 def test_ranks_that_have_profiled_a_gpu_time_nothing_more(device, extra, workloads):
-    assert len(_next_batch([SMALL, SMALL], Method(device, 0, False, (extra,)))) == workloads
+    assert len(next_batch([SMALL, SMALL], Method(device, 0, False, (extra,)))) == workloads

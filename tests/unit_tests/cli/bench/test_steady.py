@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from moekit.cli.bench import steady
+from moekit.cli.bench import meters
 from moekit.cli.bench.ranks import Rank
 
 
@@ -40,7 +40,7 @@ def gpu(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "synchronize", gpu.synchronize)
-    monkeypatch.setattr(steady, "perf_counter", lambda: gpu.now)
+    monkeypatch.setattr(meters, "perf_counter", lambda: gpu.now)
     return gpu
 
 
@@ -55,8 +55,8 @@ def test_a_queued_step_costs_the_slower_of_host_and_device_unless_it_syncs(gpu, 
         if waits:
             gpu.synchronize()
 
-    assert steady.time_burst(step, Rank(torch.device("cuda"))) == pytest.approx(expected)
+    assert meters.time_burst(step, Rank(torch.device("cuda"))) == pytest.approx(expected)
 
 
 def test_on_a_cpu_all_time_is_the_hosts(gpu):
-    assert steady.time_burst(lambda: gpu.launch(3, 0), Rank(torch.device("cpu"))) == (3, 3)
+    assert meters.time_burst(lambda: gpu.launch(3, 0), Rank(torch.device("cpu"))) == (3, 3)

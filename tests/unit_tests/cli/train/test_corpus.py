@@ -40,7 +40,7 @@ def test_a_hugging_face_folder(settings, tmp_path, monkeypatch):
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>").save_pretrained(tmp_path / "words")
     (tmp_path / "a.txt").write_text("one three one two three three one")
-    monkeypatch.setattr(tokenizer, "_PIECE", 8)  # long text goes in pieces, which must not cut a word
+    monkeypatch.setattr(tokenizer, "PIECE_LENGTH", 8)  # long text goes in pieces, which must not cut a word
     corpus = prepare_corpus(
         settings(data=tmp_path / "a.txt", tokenizer=str(tmp_path / "words"), seq_length=2), tmp_path
     )

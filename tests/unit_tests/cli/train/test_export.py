@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from moekit import checkpoint
-from moekit.checkpoint.arguments import own_entry, saved_args, saved_layout, with_lost_lists
+from moekit.checkpoint.settings.arguments import own_entry, saved_args, saved_layout, with_lost_lists
 from moekit.cli.train.corpus import prepare_corpus
 from moekit.io.run_folder import read_metrics, write_header
 from tests.integration.commands import SMALL

@@ -54,7 +54,7 @@ def host_of_8_gib(monkeypatch):
     ],
 )
 def test_what_cannot_fit_is_refused_and_leaves_no_folder(tmp_path, text, flags, monkeypatch):
-    monkeypatch.setattr("moekit.cli.train.launch._start_ranks", lambda job: pytest.fail("It was not refused."))
+    monkeypatch.setattr("moekit.cli.launcher.launch", lambda *_, **__: pytest.fail("It was not refused."))
     with pytest.raises(RunError, match=r"needs at least [\d,]+ MiB, and the host has 8,192 MiB"):
         app(["train", "--device=cpu", f"--data={text}", f"--out={tmp_path}/run", *flags.split()], standalone_mode=False)
     assert not (tmp_path / "run").exists()

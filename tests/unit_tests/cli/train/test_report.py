@@ -3,7 +3,7 @@ import json
 import pytest
 from matplotlib.image import imread
 
-from moekit.cli.train.report import write_report
+from moekit.cli.report.training import write_report
 from moekit.io.messages import RunError
 from moekit.io.run_folder import append_metrics, claim, read_metrics
 

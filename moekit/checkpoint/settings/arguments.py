@@ -7,11 +7,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from moekit.checkpoint import hybrid
-from moekit.checkpoint.layout import MAX_RANKS, Layout
-from moekit.checkpoint.pickles import Foreign
-from moekit.checkpoint.run_config import as_arguments, model_fields
-from moekit.checkpoint.view import Checkpoint, Hints
+from moekit.checkpoint.files.pickles import Foreign
+from moekit.checkpoint.model.layout import (
+    HYBRID_PATTERN_NAMES,
+    MAX_RANKS,
+    Layout,
+    hybrid_pattern,
+    hybrid_stages,
+    with_hybrid_stages,
+)
+from moekit.checkpoint.model.view import Checkpoint, Hints
+from moekit.checkpoint.settings.run_config import as_arguments, model_fields
 from moekit.io.messages import RunError
 from moekit.io.run_folder import CHECKPOINTS, read_header
 
@@ -102,7 +108,7 @@ def saved_layout(args: Mapping[str, Any], layers: int, has_experts: bool) -> Lay
     if pp * virtual > MAX_RANKS:
         raise RunError(f"{PP}={pp} with {VIRTUAL}={virtual} is over the limit of {MAX_RANKS:,} stages.")
     first, last = (args.get(name) for name in ENDS)
-    if in_pattern := hybrid.stages_of(args):
+    if in_pattern := hybrid_stages(args):
         stages = in_pattern
     elif isinstance(args.get(LAYOUT), str):
         stages = _parse_layout(args[LAYOUT])
@@ -149,9 +155,11 @@ def layout_args(checkpoint: Checkpoint, layout: Layout, is_nested: bool) -> dict
         if_saved |= dict.fromkeys((*ENDS, LAYOUT, "num_virtual_stages_per_pipeline_rank"))
         if_saved |= dict.fromkeys((*COUNTED_ENDS, "standalone_embedding_stage"), False)
         if_saved["num_layers_per_virtual_pipeline_stage"] = stages[0] if virtual > 1 and is_even else None
-        if pattern := hybrid.pattern_of(checkpoint.args):  # with which Megatron takes no other word on stages
+        if pattern := hybrid_pattern(checkpoint.args):  # with which Megatron takes no other word on stages
             if_saved["num_layers_per_virtual_pipeline_stage"] = None
-            always |= {name: hybrid.with_stages(pattern, stages) for name in hybrid.NAMES if checkpoint.args.get(name)}
+            always |= {
+                name: with_hybrid_stages(pattern, stages) for name in HYBRID_PATTERN_NAMES if checkpoint.args.get(name)
+            }
         elif not is_even and not is_nested:
             always[LAYOUT] = _layout_text(stages, checkpoint.args.get("mtp_num_layers") or checkpoint.has_mtp)
     if checkpoint.args.get(BLOCKS) is not None or (is_nested and not is_even):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from moekit.checkpoint.view import Format
+from moekit.checkpoint.model.view import Format
 from moekit.io.messages import RunError
 from moekit.io.text_files import read_text
 

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moekit.checkpoint.archive import MAX_PICKLE_BYTES, Span, read_archive, write_archive
-from moekit.checkpoint.names import some
-from moekit.checkpoint.pickles import Unpickler
-from moekit.checkpoint.tiled import Shape, Tile, Tiled
-from moekit.checkpoint.view import Output
-from moekit.checkpoint.writer import plan_shards
+from moekit.checkpoint.files.archive import MAX_PICKLE_BYTES, Span, read_archive, write_archive
+from moekit.checkpoint.files.pickles import Unpickler
+from moekit.checkpoint.files.safetensors import plan_shards
+from moekit.checkpoint.model.names import some
+from moekit.checkpoint.model.tiled import Shape, Tile, Tiled
+from moekit.checkpoint.model.view import Output
 from moekit.io.messages import RunError
+from moekit.torch_internals import storage_info
 
 INDEX = ".metadata"
 # A data file ends with the offset at which each of its items ends, and then these, the last of which is a version.
@@ -75,7 +76,7 @@ def read_own(folder: Path) -> Contents:
 
 def outputs(tensors: Mapping[str, Stacked], objects: Mapping[str, Any], max_shard_bytes: int) -> list[Output]:
     """The index is the last, as it needs the others to have been written."""
-    from torch.distributed.checkpoint import filesystem, metadata  # takes a second
+    from torch.distributed.checkpoint import metadata  # takes a second
 
     entries: dict[str, Any] = {key: metadata.BytesStorageMetadata() for key in objects}
     items: dict[Any, Any] = {metadata.MetadataIndex(key): [value] for key, value in objects.items()}
@@ -104,7 +105,7 @@ def outputs(tensors: Mapping[str, Stacked], objects: Mapping[str, Any], max_shar
         places = {}
         for name, own in files.items():
             for item, (start, end) in zip(own, pairwise((0, *_ends(path.with_name(name), len(own)))), strict=True):
-                places[item] = filesystem._StorageInfo(name, start, end - start)
+                places[item] = storage_info(name, start, end - start)
         path.write_bytes(pickle.dumps(metadata.Metadata(entries, storage_data=places), protocol=4))
 
     data = [Output(name, sum(map(sizes.__getitem__, own)), partial(write, own)) for name, own in files.items()]

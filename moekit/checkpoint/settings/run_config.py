@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
-from moekit.checkpoint.folders import RUN_CONFIG
-from moekit.checkpoint.meaning import SETTINGS
+from moekit.checkpoint.files.folders import RUN_CONFIG
+from moekit.checkpoint.settings.meaning import SETTINGS
 from moekit.io.messages import RunError
 from moekit.io.text_files import read_text
 

@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from moekit.checkpoint import names
-from moekit.checkpoint.hf_counts import check_expert_count
-from moekit.checkpoint.layout import Rank
-from moekit.checkpoint.placement import usual_home
-from moekit.checkpoint.splits import Split, Unknown, find_split, matches, parse_split
-from moekit.checkpoint.tiled import Shape, Tiled
-from moekit.checkpoint.view import Checkpoint, Hints, Traits
+from moekit.checkpoint.model import names
+from moekit.checkpoint.model.layout import Rank
+from moekit.checkpoint.model.placement import usual_home
+from moekit.checkpoint.model.splits import Split, Unknown, find_split, matches, parse_split
+from moekit.checkpoint.model.tiled import Shape, Tiled
+from moekit.checkpoint.model.view import Checkpoint, Hints, Traits
+from moekit.families.fields import check_expert_count
 from moekit.io.messages import RunError
 
 ExtraStates = dict[str, dict[Rank, Any]]

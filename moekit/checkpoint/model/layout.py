@@ -1,13 +1,19 @@
-"""Parallel layouts, and the ranks that have a file in the per-rank format."""
+"""Parallel layouts: the layers of each pipeline stage, and the ranks that have a file in the per-rank format."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
-from moekit.checkpoint.names import expert_of, of_experts
+from moekit.checkpoint.model.names import expert_of, of_experts
 from moekit.io.messages import RunError
 
 MAX_RANKS = 2**16
+# Megatron's `HybridModel` takes its pipeline stages from this argument. In `*E|*E/*E`, each letter is a layer, a bar
+# ends a stage, and what follows a slash is an MTP depth.
+HYBRID_PATTERN = "hybrid_layer_pattern"
+HYBRID_PATTERN_NAMES = (HYBRID_PATTERN, "hybrid_override_pattern")  # the second is its older name
 
 
 class Rank(NamedTuple):
@@ -75,3 +81,27 @@ def even_stages(layers: int, chunks: int) -> tuple[int, ...]:
     if layers % chunks:
         raise RunError(f"{layers} layers do not divide into {chunks} even stages. Give --stage-layers, such as 3,2,2.")
     return (layers // chunks,) * chunks
+
+
+def hybrid_pattern(args: Mapping[str, Any]) -> str | None:
+    pattern = next(filter(None, map(args.get, HYBRID_PATTERN_NAMES)), None)
+    if not isinstance(pattern, str | None):
+        raise RunError(
+            f"{HYBRID_PATTERN} is {pattern!r}, but should have a letter for each layer. Correct it with --arg."
+        )
+    return pattern
+
+
+def hybrid_stages(args: Mapping[str, Any]) -> list[int] | None:
+    """None if there is no pattern, or if it has no bars."""
+    stages = (hybrid_pattern(args) or "").partition("/")[0].split("|")
+    return list(map(len, stages)) if len(stages) > 1 else None
+
+
+def with_hybrid_stages(pattern: str, stages: Sequence[int]) -> str:
+    layers, slash, depths = pattern.replace("|", "").partition("/")
+    if len(layers) != sum(stages):
+        raise RunError(
+            f"{HYBRID_PATTERN} has {len(layers)} layers, but the model has {sum(stages)}. Correct it with --arg."
+        )
+    return "|".join(layers[start:end] for start, end in pairwise((0, *accumulate(stages)))) + slash + depths

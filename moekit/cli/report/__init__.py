@@ -22,8 +22,8 @@ def report(
 
     For a `moekit run` job, draw each layer's load, dead experts, dropped routes and traffic.
     """
-    from moekit.cli.routing_report import write_routing_report
-    from moekit.cli.train.report import write_report
+    from moekit.cli.report.routing import write_routing_report
+    from moekit.cli.report.training import write_report
 
     was_trained = os.path.isfile(folder / METRICS_FILE)
     if not (was_trained or os.path.isfile(folder / FILE_NAME)):

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from itertools import product
 from typing import Any, NamedTuple
 
-from moekit.checkpoint.layout import Layout, Rank
-from moekit.checkpoint.names import EMBEDDING, NESTED_HEAD, OUTPUT, layer_of, renumber
-from moekit.checkpoint.splits import cut, join
-from moekit.checkpoint.tiled import Tiled, stack
-from moekit.checkpoint.view import ByPlace, Checkpoint, Home, Traits
+from moekit.checkpoint.model.layout import Layout, Rank
+from moekit.checkpoint.model.names import EMBEDDING, NESTED_HEAD, OUTPUT, layer_of, renumber
+from moekit.checkpoint.model.splits import cut, join
+from moekit.checkpoint.model.tiled import Tiled, stack
+from moekit.checkpoint.model.view import ByPlace, Checkpoint, Home, Traits
 from moekit.distributed.placement import ExpertPlacement
 from moekit.io.messages import RunError
 
@@ -38,7 +38,7 @@ class Held(NamedTuple):
 def held_weights(checkpoint: Checkpoint, rank: Rank) -> list[list[Held]]:
     """For each of the rank's virtual stages, in the model's order."""
     layout = checkpoint.layout
-    chunks = [_held(checkpoint, checkpoint._weights_by_place, rank, chunk) for chunk in layout.chunks(rank.pp)]
+    chunks = [_held(checkpoint, checkpoint.weights_by_place, rank, chunk) for chunk in layout.chunks(rank.pp)]
     if kinds := single_grouped(checkpoint.args):
         chunks = [_grouped(chunk, kinds) for chunk in chunks]
     if checkpoint.is_tied and layout.pp > 1 and rank.pp == layout.pp - 1:
@@ -47,7 +47,7 @@ def held_weights(checkpoint: Checkpoint, rank: Rank) -> list[list[Held]]:
 
 
 def held_extra_states(checkpoint: Checkpoint, rank: Rank, chunk: int) -> list[Held]:
-    return _held(checkpoint, checkpoint._extra_states_by_place, rank, chunk)
+    return _held(checkpoint, checkpoint.extra_states_by_place, rank, chunk)
 
 
 def single_grouped(args: Mapping[str, Any]) -> list[str]:

@@ -19,7 +19,7 @@ from typing import IO, Any
 
 import torch
 
-from moekit.checkpoint.tiled import Tiled, same
+from moekit.checkpoint.model.tiled import Tiled, same
 from moekit.io.messages import RunError
 
 _BUILT: dict[str, Any] = {
@@ -125,7 +125,7 @@ class Unpickler(pickle.Unpickler):
             raise RunError(f"{self.label} is damaged ({type(error).__name__}: {error}).") from None
 
 
-class Pickler(pickle._Pickler):
+class Pickler(pickle._Pickler):  # noqa: SLF001
     """The C pickler would import each class to check its name."""
 
     def __init__(self, file: IO[bytes]) -> None:

@@ -8,10 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from moekit.checkpoint.layout import Layout, Rank
-from moekit.checkpoint.names import NESTED, expert_of, layer_of
-from moekit.checkpoint.splits import Split, Unknown
-from moekit.checkpoint.tiled import Tiled
+from moekit.checkpoint.model.layout import Layout, Rank
+from moekit.checkpoint.model.names import NESTED, expert_of, layer_of
+from moekit.checkpoint.model.splits import Split, Unknown
+from moekit.checkpoint.model.tiled import Tiled
 
 Format = Literal["torch", "torch_dist", "hf"]
 ByPlace = dict[tuple[int | None, int | None], list[tuple[int, str]]]  # by layer and expert: positions and names
@@ -102,11 +102,11 @@ class Checkpoint:
         return any(name.startswith("mtp.") for name in self.weights)
 
     @cached_property
-    def _weights_by_place(self) -> ByPlace:
+    def weights_by_place(self) -> ByPlace:
         return _by_place(self.weights)
 
     @cached_property
-    def _extra_states_by_place(self) -> ByPlace:
+    def extra_states_by_place(self) -> ByPlace:
         return _by_place(self.extra_states)
 
 

@@ -10,12 +10,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from moekit.checkpoint import hybrid
-from moekit.checkpoint.arguments import COUNTED_ENDS, ENDS, EP, ETP, LAYOUT, LIMIT, PP, TP, VIRTUAL
-from moekit.checkpoint.folders import KEPT
-from moekit.checkpoint.meaning import Args
-from moekit.checkpoint.names import EMBEDDING
-from moekit.checkpoint.view import SCHEDULER_KEYS, Checkpoint
+from moekit.checkpoint.files.folders import KEPT
+from moekit.checkpoint.model.layout import HYBRID_PATTERN, hybrid_pattern
+from moekit.checkpoint.model.names import EMBEDDING
+from moekit.checkpoint.model.view import SCHEDULER_KEYS, Checkpoint
+from moekit.checkpoint.settings.arguments import COUNTED_ENDS, ENDS, EP, ETP, LAYOUT, LIMIT, PP, TP, VIRTUAL
+from moekit.checkpoint.settings.meaning import Args
 
 # An argument's flag is its own name, and one that is False or None needs none. These are the exceptions.
 _WHEN_FALSE = {
@@ -55,7 +55,14 @@ def launch_notes(checkpoint: Checkpoint, folder: Path) -> list[str]:
         return [*_local_norms(checkpoint), *steps, f"Run Megatron with {_as_flags(start | _layout_args(checkpoint))}"]
     args = _model_args(checkpoint.args) | _layout_args(checkpoint)
     flags = f"--use-checkpoint-args is not enough. Run Megatron with {_as_flags(args | start)}"
-    return [*caveats(args), *_obstacles(checkpoint.args), *_local_norms(checkpoint), *_balancing(args), *steps, flags]
+    return [
+        *caveats(args),
+        *_launch_limits(checkpoint.args),
+        *_local_norms(checkpoint),
+        *_balancing(args),
+        *steps,
+        flags,
+    ]
 
 
 def caveats(args: Args) -> Iterator[str]:
@@ -103,8 +110,8 @@ def _layout_args(checkpoint: Checkpoint) -> dict[str, Any]:
         if not checkpoint.args.get(LIMIT):  # which becomes these at another EP, and which Megatron refuses beside them
             args |= {name: checkpoint.args.get(name) for name in _GROUPS}
     args |= {name: checkpoint.args.get(name) for name in (LAYOUT, *ENDS, *COUNTED_ENDS)}
-    if pattern := hybrid.pattern_of(checkpoint.args):
-        args[hybrid.PATTERN] = pattern
+    if pattern := hybrid_pattern(checkpoint.args):
+        args[HYBRID_PATTERN] = pattern
     elif layout.virtual_stages > 1 and not args[LAYOUT]:
         args["num_virtual_stages_per_pipeline_rank"] = layout.virtual_stages
     if EMBEDDING in checkpoint.weights:  # or Megatron would go by the tokenizer, which may have fewer tokens
@@ -133,7 +140,7 @@ def _as_text(name: str, value: Any) -> str:
     return min(str(value).replace(" ", ""), runs, key=len)
 
 
-def _obstacles(args: Args) -> Iterator[str]:
+def _launch_limits(args: Args) -> Iterator[str]:
     unsaid = {name: args[name] for name, usual in _WITHOUT_FLAG.items() if args.get(name, usual) != usual}
     if args["rotary_base"] % 1:
         unsaid["rotary_base"] = args["rotary_base"]
@@ -159,8 +166,8 @@ def _local_norms(checkpoint: Checkpoint) -> Iterator[str]:
     if has_torchs and _layout_args(checkpoint).get("sequence_parallel"):
         yield (
             "Experts train under TP only with --sequence-parallel, which the RMSNorm of stock's local spec refuses. "
-            "Build the model inside moekit.megatron.torch_fallbacks(), or convert it from Hugging Face's format with "
-            "--arg transformer_impl=transformer_engine."
+            "Launch with `moekit run` or call moekit.megatron.install(), which fix that norm. Or convert the model "
+            "from Hugging Face's format with --arg transformer_impl=transformer_engine."
         )
 
 

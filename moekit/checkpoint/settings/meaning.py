@@ -7,8 +7,9 @@ rest on that, so a setting that is listed here cannot be lost in silence.
 from collections.abc import Mapping
 from typing import Any
 
-from moekit.checkpoint import hybrid, names
-from moekit.checkpoint.view import Checkpoint
+from moekit.checkpoint.model import names
+from moekit.checkpoint.model.layout import HYBRID_PATTERN, hybrid_pattern
+from moekit.checkpoint.model.view import Checkpoint
 from moekit.io.messages import RunError
 
 Args = Mapping[str, Any]
@@ -101,7 +102,7 @@ def meaning(args: Args) -> dict[str, Any]:
         if name not in _NOT_NUMBERS and not isinstance(value, int | float | None):
             raise RunError(f"{name} is {value!r}, but should be a number, true or false. Correct it with --arg.")
     found |= {name: args.get(name) or None for name in _OFF_IN_ALL}
-    found[hybrid.PATTERN] = (hybrid.pattern_of(args) or "").replace("|", "") or None  # whatever its stages
+    found[HYBRID_PATTERN] = (hybrid_pattern(args) or "").replace("|", "") or None  # whatever its stages
     found["spec"] = _foreign_spec(args)
     found |= _windows(args)
     if args.get("multi_latent_attention"):

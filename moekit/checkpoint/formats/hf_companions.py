@@ -9,8 +9,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from moekit.checkpoint.folders import CONFIG_FILE, KEPT, TRACKER, locate, side_files
-from moekit.checkpoint.view import Checkpoint
+from moekit.checkpoint.files.folders import CONFIG_FILE, KEPT, TRACKER, locate, side_files
+from moekit.checkpoint.model.view import Checkpoint
 from moekit.io.messages import RunError
 from moekit.io.text_files import read_json_object
 

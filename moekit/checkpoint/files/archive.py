@@ -19,9 +19,9 @@ from typing import IO, Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from moekit.checkpoint.pickles import Pickler, Unpickler, foreign
-from moekit.checkpoint.tiled import Shape, Tiled, bits, tensors_in
-from moekit.checkpoint.view import Output
+from moekit.checkpoint.files.pickles import Pickler, Unpickler, foreign
+from moekit.checkpoint.model.tiled import Shape, Tiled, bits, tensors_in
+from moekit.checkpoint.model.view import Output
 from moekit.io.messages import RunError
 
 MAX_PICKLE_BYTES = 2**30  # of what is not a tensor
