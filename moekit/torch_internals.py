@@ -94,6 +94,11 @@ def set_sequence_nr(node: Any, number: int) -> None:
     node._set_sequence_nr(number)
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it when the running backward pass ends. Public hooks belong to one tensor or node."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 # Telling a forward pass from its recompute, whoever's checkpoint it is in.
 current_graph_task_id = _C._current_graph_task_id  # -1 outside backward
 current_autograd_node = _C._current_autograd_node

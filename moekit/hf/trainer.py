@@ -1,4 +1,4 @@
-"""What a training loop owes to the routers, done for transformers' `Trainer` without being asked.
+"""The calls that the routers need from a training loop, made automatically under transformers' `Trainer`.
 
 A `Trainer` divides its loss among a step's batches and may multiply it by an fp16 scale, and it tells the model of
 neither. But its `training_step` calls `model.train()`, and there a router finds it and gives it a callback.
@@ -8,8 +8,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
+
 from moekit.io.callers import callers
-from moekit.router.controls import routers_of, set_aux_loss_scale, update_expert_bias
+from moekit.router.controls import end_step, routers_of, set_aux_loss_scale
 
 
 class RouterSteps:
@@ -36,14 +38,23 @@ class RouterSteps:
         set_aux_loss_scale(trainer.model, loss_scale / trainer.current_gradient_accumulation_steps)
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        update_expert_bias(self.trainer.model)
-        set_aux_loss_scale(self.trainer.model, 1)  # for whatever loop comes next
+        """A wholly frozen layer keeps its bias, so that what is trained on top of it still fits the original."""
+        model = self.trainer.model
+        routers = routers_of(model)
+        end_step(model, None, [router for name, router in routers.items() if _is_frozen(model.get_submodule(name))])
+        for router in routers.values():
+            router.router_parts.balancer.scale.set(None)  # for whatever loop comes next
 
     def __getattr__(self, name: str) -> Callable[..., None]:
-        """The other events pass, as they do in transformers' `TrainerCallback`, which the core does not import."""
+        """Other events do nothing, as in transformers' `TrainerCallback`, which this file does not import."""
         if not name.startswith("on_"):
             raise AttributeError(name)
         return lambda *_, **__: None
+
+
+def _is_frozen(layer: nn.Module) -> bool:
+    """Under FSDP1 a layer may have no parameters of its own, and then nothing tells."""
+    return {parameter.requires_grad for parameter in layer.parameters()} == {False}
 
 
 def join_calling_trainer() -> None:

@@ -347,7 +347,7 @@ class Balancer(losses.Balancer):
 
     def set_scale(self, scale: float | Tensor) -> None:
         # Megatron keeps the first tensor that it is given, and later copies a [1] tensor into it.
-        own = torch.as_tensor(scale, dtype=torch.float32, device=self.scale.device).reshape(1).clone()
+        own = torch.as_tensor(scale, dtype=torch.float32, device=self.step_counts.device).reshape(1).clone()
         held = MoEAuxLossAutoScaler.main_loss_backward_scale
         if held is not None and (held.shape, held.dtype, held.device) == (own.shape, own.dtype, own.device):
             held.data.copy_(own)  # which is where a CUDA graph reads it

@@ -1,6 +1,6 @@
 """What a training loop does to all the routers of a model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -23,7 +23,7 @@ AnyRouter: TypeAlias = "Router | HFRouter"
 def set_aux_loss_scale(model: nn.Module, scale: float | Tensor) -> None:
     """Scale the aux and z losses' gradients as the main loss is scaled: by `1 / accumulation_steps`, say.
 
-    Megatron's schedules and transformers' `Trainer` need no such call.
+    Without this call they follow `GradScaler`, `Accelerator.backward`, `Trainer` and Megatron's schedules.
     """
     for router in _own_routers(model, "set_aux_loss_scale").values():
         router.router_parts.balancer.set_scale(scale.detach().reshape(()) if isinstance(scale, Tensor) else scale)
@@ -39,7 +39,6 @@ def collect_stats(model: nn.Module, group: dist.ProcessGroup | None = None) -> l
     return list(map(pop_own, sources)) if group is None else pop_over(sources, group)
 
 
-@torch.no_grad()
 def update_expert_bias(model: nn.Module, group: dist.ProcessGroup | None = None) -> None:
     """End an optimizer step: raise the bias of each expert that had less than the mean load, and lower the others'.
 
@@ -49,11 +48,17 @@ def update_expert_bias(model: nn.Module, group: dist.ProcessGroup | None = None)
 
     Under PEFT only the routers in `modules_to_save` change, since the adapter's files hold no other's bias.
     """
+    end_step(model, group)
+
+
+@torch.no_grad()
+def end_step(model: nn.Module, group: dist.ProcessGroup | None, frozen: Collection[Router] = ()) -> None:
+    """`update_expert_bias`, in which the routers in `frozen` keep their bias too."""
     saved = _in_adapter_files(model)
     for router in _own_routers(model, "update_expert_bias").values():
         router.reset_global_aux_loss_tracker()
         parts = router.router_parts
-        is_frozen = router.frozen_expert_bias or (saved is not None and router not in saved)
+        is_frozen = router.frozen_expert_bias or router in frozen or (saved is not None and router not in saved)
         ranks = group or parts.bias_group
         if parts.quantiles is not None:
             parts.quantiles.update(router, is_frozen, ranks)

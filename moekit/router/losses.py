@@ -1,4 +1,4 @@
-"""The router's losses: their formulas, their weights, and how they join backward without being added to the loss."""
+"""The router's losses: which of them apply, over which ranks' tokens and how heavily, and then their formulas."""
 
 import math
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from moekit.kernels import eager
 from moekit.kernels.permutation import count_slots
 from moekit.kernels.routing import fill_padding, probabilities
 from moekit.kernels.selection import top_k
+from moekit.router.loss_scale import LossScale, attach_loss, follow_loss_scaling
 from moekit.router.options import Batch, Count
 from moekit.router.recompute import is_recompute
 from moekit.torch_internals import assert_async
@@ -42,8 +43,8 @@ class Balancer:
         self.splits = 1 if sequence_group is None else sequence_group.size()
         self.config = config
         self.has_expert_bias = config.moe_router_enable_expert_bias
-        with torch.inference_mode(False):  # these change in place, in any mode
-            self.scale = torch.ones((), dtype=torch.float64, device="cpu")
+        self.scale = LossScale()
+        with torch.inference_mode(False):  # they change in place, in any mode
             # For `global_aux_loss`: a count per expert since the step began, and then Megatron's `ga_steps`.
             self.step_counts = torch.zeros(config.num_moe_experts + 1, dtype=torch.int64, device="cpu")
 
@@ -53,7 +54,7 @@ class Balancer:
         return self.splits > 1 or (is_global and "global_aux_loss" in balance_coefficients(self.config))
 
     def move_to(self, device: torch.device) -> None:
-        self.scale = self.scale.to(device)
+        self.scale.value = self.scale.value.to(device)
         self.step_counts = self.step_counts.to(device)
 
     def __call__(self, weights: Tensor, batch: Batch, gate_losses: GateLosses | None) -> tuple[Tensor, list[Tensor]]:
@@ -156,12 +157,12 @@ class Balancer:
         return group_tokens if batch.options.per_token_loss else 1
 
     def attach(self, carrier: Tensor, loss: Tensor) -> Tensor:
-        return attach_loss(carrier, loss, self.scale)
+        if not torch.compiler.is_compiling():
+            follow_loss_scaling()
+        return attach_loss(carrier, loss, self.scale.value)
 
     def set_scale(self, scale: float | Tensor) -> None:
-        # Through `data`, or a compiled backward pass would refuse a scale that was set after its forward pass.
-        own = self.scale.data
-        own.fill_(scale.to(own.device) if isinstance(scale, Tensor) else scale)
+        self.scale.set(scale)
 
     def log_first_pass(self, losses: dict[str, Tensor]) -> None:
         """Called in every pass, with this rank's parts of the losses. Only Megatron has a log."""
@@ -237,57 +238,3 @@ class _RunningBalance(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad * ctx.take_slopes(), None
-
-
-def attach_loss(carrier: Tensor, loss: Tensor, scale: Tensor) -> Tensor:
-    """Returns `carrier`. Any backward pass through it also minimises `scale * loss`."""
-    if torch.compiler.is_exporting():  # which keeps an op's backward, and drops a Function's
-        return _attach_op(carrier, loss, scale)
-    return (_AttachUnderTransforms if eager.is_transformed() else _AttachLoss).apply(carrier, loss, scale)
-
-
-class _AttachLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, carrier: Tensor, loss: Tensor, scale: Tensor) -> Tensor:
-        ctx.scale = scale  # not saved: it may still change, since a loss scaler may only know it by backward
-        return carrier.view_as(carrier)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        read = _read_late if eager.is_plain(grad) else _read_late_op
-        return grad, read(ctx.scale, grad), None
-
-
-class _AttachUnderTransforms(torch.autograd.Function):
-    """The same in the form that `torch.func` needs, which costs more host time."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(carrier: Tensor, loss: Tensor, scale: Tensor) -> Tensor:
-        return carrier.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        ctx.scale = inputs[2]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        return grad, _read_late(ctx.scale, grad), None
-
-    @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, *_: Tensor) -> Tensor:
-        return tangent
-
-
-def _read_late(scale: Tensor, grad: Tensor) -> Tensor:
-    """`scale` in `grad`'s dtype. An op that takes a gradient is one that no compiler moves into the forward pass."""
-    return scale.to(grad.dtype, copy=True)
-
-
-_read_late_op = torch.library.custom_op("moekit::read_late", _read_late, mutates_args=())
-_read_late_op.register_fake(lambda scale, grad: grad.new_empty(()))
-
-_attach_op = torch.library.custom_op("moekit::attach_loss", _AttachUnderTransforms.forward, mutates_args=())
-_attach_op.register_fake(_AttachUnderTransforms.forward)
-_attach_op.register_autograd(_AttachLoss.backward, setup_context=_AttachUnderTransforms.setup_context)

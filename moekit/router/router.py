@@ -22,6 +22,7 @@ from moekit.kernels.routing_ops import choose_top_k
 from moekit.kernels.selective import only_products_saved
 from moekit.router import selection
 from moekit.router.expert_bias import BIAS_BUFFERS, BIAS_COUNTS, QUANTILES_BY_SCOPE, Quantiles
+from moekit.router.loss_scale import follow_loss_scaling
 from moekit.router.losses import Balancer, GateLosses
 from moekit.router.options import LIVE_FIELDS, Batch, Count, FixedOptions, Noise, RouterOptions, resolve_options
 from moekit.router.replay import Tape
@@ -106,6 +107,7 @@ class Router(SharesGroups, nn.Module):
             statistics=RunningStats(spec.num_experts),
         )
         self.follow_weight()
+        follow_loss_scaling()
         if config.perform_initialization:
             self.reset_parameters()
 
@@ -231,6 +233,7 @@ class Router(SharesGroups, nn.Module):
                 own.copy_(tensor)
 
     def train(self, mode: bool = True) -> Self:
+        follow_loss_scaling()  # as each call does, unless it is compiled
         if mode and "transformers.trainer" in sys.modules:
             from moekit.hf.trainer import join_calling_trainer  # which imports this module
 
@@ -319,7 +322,7 @@ class Router(SharesGroups, nn.Module):
             if buffer is not None and buffer.dtype != torch.float32:  # from `assign=True`, say
                 with torch.inference_mode(False):
                     setattr(self, name, buffer.float())
-        in_place = parts.balancer.scale.device == parts.statistics.counts.device == device
+        in_place = parts.balancer.step_counts.device == parts.statistics.counts.device == device
         if in_place or device.type == "meta":
             return
         with torch.inference_mode(False):

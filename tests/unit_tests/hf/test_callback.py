@@ -112,6 +112,31 @@ def test_any_model_with_a_router_needs_no_callback(balancing, tmp_path):
     assert_near(gradients(model), gradients(expected))
 
 
+@pytest.mark.parametrize("loss_scale", [None, 1024])
+def test_accelerates_own_loop_needs_no_scale(loss_scale):
+    from accelerate import Accelerator
+
+    model = OwnModel("aux_loss")
+    expected = copy.deepcopy(model)
+    x = tensor([A, A, A, B])
+    expected(x)["loss"].backward()
+    accelerator = Accelerator(gradient_accumulation_steps=8, cpu=device().type == "cpu")
+    if loss_scale:
+        accelerator.scaler = torch.amp.GradScaler(device().type, init_scale=loss_scale)
+    for _ in range(8):
+        accelerator.backward(model(x)["loss"])
+    assert_near(model.router.weight.grad / (loss_scale or 1), expected.router.weight.grad)
+
+
+@pytest.mark.parametrize(("frozen", "moves"), [("model", False), ("model.layers.1.mlp.router", True)])
+def test_only_a_wholly_frozen_layer_keeps_its_bias(frozen, moves, tmp_path):
+    model = converted(**BIASED)
+    model.get_submodule(frozen).requires_grad_(False)
+    model.model.norm.requires_grad_(True)
+    trainer_for(model, tmp_path, logs=False).train()
+    assert model.model.layers[1].mlp.router.expert_bias.any() == moves
+
+
 class Reporter(TrainerCallback):
     def on_log(self, *_, logs, **__):
         self.seen = getattr(self, "seen", set()) | set(logs)

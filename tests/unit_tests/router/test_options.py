@@ -1,5 +1,6 @@
 """The router's further options, on values that are worked out on paper."""
 
+import copy
 import math
 
 import pytest
@@ -214,3 +215,21 @@ def test_jitter_only_in_training_and_forced_balance():
     assert 100 < router.route(x).expert_ids.sum() < 200
     assert router.eval().route(x).expert_ids.sum() == 0
     assert 160 < top_1(moe_router_force_load_balancing=True).route(9 * x - 8).expert_ids.sum() < 240
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_losses_follow_a_grad_scaler_until_their_scale_is_set(compiled):
+    router = copy.deepcopy(top_1(moe_aux_loss_coeff=1))
+    route = torch.compile(router.route, backend="aot_eager", fullgraph=True) if compiled else router.route
+    scaler = torch.amp.GradScaler(device().type, init_scale=1024)
+
+    def gradient(scale):
+        loss = route(tensor([A, A, A, B])).weights.sum() * 0
+        return torch.autograd.grad(scale(loss), router.weight)[0]
+
+    plain = gradient(torch.clone)
+    assert plain.any()
+    assert_near(gradient(scaler.scale) / 1024, plain)
+    assert_near(gradient(torch.clone), plain)  # the scale lasts for one backward pass
+    moekit.set_aux_loss_scale(router, 2)
+    assert_near(gradient(scaler.scale), 2 * plain)
