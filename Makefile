@@ -74,7 +74,7 @@ bench-sharding: $(READY)
 
 bench-skew: $(READY)
 	$(BIN)/python benchmarks/skew.py $(ARGS)
-	$(BIN)/python benchmarks/lending.py $(ARGS)
+	$(BIN)/python benchmarks/replicas.py $(ARGS)
 
 bench-tensors: $(READY)
 	$(BIN)/python -m benchmarks.many_tensors

@@ -1,6 +1,6 @@
 """Bytes across nodes and the busiest rank at 16, 64 and 256 ranks, calculated in one process. Nothing is sent.
 
-The routes are drawn, and then go through the layer's own top-k, count of rows, plan of loans and readdressing.
+The routes are drawn, and then go through the layer's own top-k, count of rows, plan of replicas and readdressing.
 Each expert has a popularity, with a spread that gives about the skew that `make bench-skew` finds in a real model.
 """
 
@@ -13,8 +13,7 @@ import torch
 from moekit.distributed.nodes import Nodes
 from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels import dispatch, fp8, routing
-from moekit.token_dispatcher.lending import readdress, with_room_to_borrow
-from moekit.token_dispatcher.loan_plan import plan_loans
+from moekit.token_dispatcher.replica_plan import plan_replicas, readdress, with_replica_slots
 
 RANKS_PER_NODE = 8
 MAX_RANK_LOAD = 1.1
@@ -75,34 +74,34 @@ def row_of_table(model, num_ranks, tokens):
 
     routes = np.stack([each.flatten().bincount(minlength=model.experts) for each in ids])
     node_of_owner = nodes.of_rank[::slices]
-    plan = plan_loans(routes.sum(0), node_of_owner, MAX_RANK_LOAD)
-    lent_ids = [readdress(own, plan, routes, each, "cpu") for own, each in zip(ids, placements, strict=True)]
-    lent = with_room_to_borrow(placement)
-    far_loans = sum(
-        node_of_owner[each.expert // placement.experts_per_rank] != node_of_owner[each.borrower] for each in plan
+    plan = plan_replicas(routes.sum(0), node_of_owner, MAX_RANK_LOAD)
+    addresses = [readdress(own, plan, routes, each, "cpu") for own, each in zip(ids, placements, strict=True)]
+    with_slots = with_replica_slots(placement)
+    far_replicas = sum(
+        node_of_owner[each.expert // placement.experts_per_rank] != node_of_owner[each.rank] for each in plan
     )
 
     # A step moves a row four times, and its routes twice. Two levels also send the ids ahead.
     bf16 = 4 * 2 * model.hidden + 2 * 8 * K
     as_fp8 = bf16 - 2 * (2 * model.hidden - fp8.row_bytes(model.hidden))
     by_route, by_rank, by_node = rows_across(ids, placement, nodes)
-    copies = far_loans * 2 * 2 * 3 * model.hidden * model.width  # there, and the gradient back
+    copies = far_replicas * 2 * 2 * 3 * model.hidden * model.width  # there, and the gradient back
     sent = [
         by_route * (4 * 2 * model.hidden + 2 * 4),
         by_rank * bf16,
         by_node * (bf16 + 4 * K),
         by_node * (as_fp8 + 4 * K),
-        rows_across(lent_ids, lent, nodes)[2] * (as_fp8 + 4 * K) + copies,
+        rows_across(addresses, with_slots, nodes)[2] * (as_fp8 + 4 * K) + copies,
     ]
     cells = [f"{sent[0] / num_ranks / 2**20:,.0f}", *(f"{each / sent[0]:.2f}" for each in sent[1:])]
-    return [*cells, f"{busiest(ids, placement):.2f} → {busiest(lent_ids, lent):.2f}", str(len(plan))]
+    return [*cells, f"{busiest(ids, placement):.2f} → {busiest(addresses, with_slots):.2f}", str(len(plan))]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=4096, help="on each rank")
     tokens = parser.parse_args().tokens
-    print("| Model | Ranks | Stock, MiB a rank | moekit | Two levels | + FP8 | + lending | Busiest rank | Copies |")
+    print("| Model | Ranks | Stock, MiB a rank | moekit | Two levels | + FP8 | + replicas | Busiest rank | Copies |")
     print("|---" * 9 + "|")
     for name, model in MODELS.items():
         for num_ranks in (16, 64, 256):

@@ -21,7 +21,6 @@ from moekit.cli.bench.machine import choose_device, this_machine
 from moekit.cli.bench.problem import Problem
 from moekit.cli.bench.workloads import Workload
 from moekit.kernels.comparison import ROUNDING, compare
-from moekit.token_dispatcher.base import LocalExperts
 
 EP = 8
 MOST = 2
@@ -42,10 +41,10 @@ def compare_loads(rank, tokens, k):
     """A row of the table, and whether it meets the target."""
     problem = Problem(Workload("skew", tokens, 1024, 256, 64, k, ep=EP), rank)
     balanced = MoekitLayer(problem, "auto")
-    routing = balanced.module.router.route(problem.x)
-    experts = balanced.module.experts
-    arrival, _ = balanced.module.token_dispatcher.dispatch(problem.x, routing, LocalExperts(experts, experts))
-    most_rows = max(rank.gather(len(arrival().rows)))
+    rows = []
+    with balanced.module.experts.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0]))):
+        balanced.module(problem.x)
+    most_rows = max(rank.gather(rows[0]))
     peaks = [measure(layer)[0] for layer in (Sequential(problem), balanced)]
 
     problem.router[: problem.workload.local_experts, 0] = 12  # every token's first feature is 1
@@ -66,10 +65,10 @@ def work(index, device, store, tokens):
     dist.destroy_process_group()
     if index == 0:
         print(this_machine(device).describe(), end="\n\n")
-        print("| k | N | Stock, balanced | Stock, skewed | moekit, balanced | Skewed | Skewed, in passes | Ratio |")
+        print("| k | N | Stock, balanced | Stock, skewed | moekit, balanced | Skewed | Skewed, in chunks | Ratio |")
         print("|---" * 8 + "|", *lines, sep="\n", flush=True)
         if not all(verdicts):
-            sys.exit(f"error: in passes, the peak is more than {MOST} times the balanced one.")
+            sys.exit(f"error: in chunks, the peak is more than {MOST} times the balanced one.")
 
 
 if __name__ == "__main__":

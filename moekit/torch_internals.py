@@ -154,11 +154,27 @@ def profiler_emits_nvtx() -> bool:
 
 # Patched so that clipping and loss scaling judge the experts of all ranks. Neither has a hook.
 TOTAL_NORM = "_get_total_norm"  # of `torch.nn.utils.clip_grad`
+CLIP_GRADS = "_clip_grads_with_norm_"  # likewise
 UNSCALE_GRADS = "_unscale_grads_"  # of `GradScaler`
+# Of `checkpoint.state_dict_saver`: every kind of save ends there, and no planner or writer is told who takes part.
+SAVE_STATE_DICT = "_save_state_dict"
 # A method of the modules that `fully_shard` has sharded. Importing `FSDPModule` would load all of FSDP2.
 FSDP_STATE = "_get_fsdp_state"
 # The DDP wrapper whose forward pass is running, or None.
 active_ddp = DistributedDataParallel._get_active_ddp_module
+
+
+def fsdp_pre_forward(module: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+    """FSDP2's forward pre-hook. `register_fsdp_forward_method` runs it too, but 2.11 then skips a recompute's casts."""
+    state = module._get_fsdp_state()
+    policy = state._mp_policy
+    if policy.cast_forward_inputs and policy.param_dtype:
+        inputs = tuple(each.to(policy.param_dtype) for each in inputs)
+    return state._pre_forward(module, inputs, {})[0]
+
+
+def fsdp_post_forward(module: Any, output: Tensor) -> Tensor:
+    return module._get_fsdp_state()._post_forward(module, (), output)
 
 
 def ddp_parameters(wrapper: DistributedDataParallel) -> list[nn.Parameter]:

@@ -15,7 +15,7 @@ from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router_replay import RouterReplay
 
-from moekit.megatron import Router, swap_moe, touches
+from moekit.megatron import Router, hook_detection, swap_moe
 from moekit.megatron.compat import pop_logged_losses
 from moekit.torch_internals import process_groups
 from tests.ranks import device
@@ -38,7 +38,7 @@ def start(ep=1, pp=1, seed=0, tp=1, etp=None, cp=1, vp=None):
     model_parallel_cuda_manual_seed(seed)
     MoEAuxLossAutoScaler.main_loss_backward_scale = None
     pop_logged_losses()
-    touches.said.clear()
+    hook_detection.said.clear()
     RouterReplay.clear_global_router_replay_instances()
 
 
@@ -110,7 +110,7 @@ def count_calls(model):
 
 def slow_paths():
     """What moekit has said since `start` of its parts that outside code has touched."""
-    return sorted(touches.said)
+    return sorted(hook_detection.said)
 
 
 def build_gpt(config, ours, layer_class=None, **options):

@@ -1,6 +1,5 @@
 """The interface of Megatron's `TEGroupedLinear` in plain torch, so that stock's `TEGroupedMLP` runs without a GPU."""
 
-import sys
 from typing import Any
 
 import torch
@@ -9,6 +8,8 @@ from megatron.core.transformer.moe import experts, moe_layer
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
+
+from moekit.megatron.hook_detection import ORIGINAL_PACKAGES
 
 
 class GroupedLinear(nn.Module):
@@ -72,9 +73,8 @@ class GroupedLinear(nn.Module):
 
 def grouped_experts() -> moe_layer.MoESubmodules:
     """What stock's Transformer Engine spec has with `moe_grouped_gemm`."""
-    touches = sys.modules.get("moekit.megatron.touches")  # which 0.1.0 lacks
-    if touches and __name__ not in touches.ORIGINAL_PACKAGES:
-        touches.ORIGINAL_PACKAGES.append(__name__)
+    if __name__ not in ORIGINAL_PACKAGES:
+        ORIGINAL_PACKAGES.append(__name__)
     linears = getattr(experts, "GroupedMLPSubmodules", None) or experts.MLPSubmodules
     submodules = linears(linear_fc1=GroupedLinear, linear_fc2=GroupedLinear)
     return moe_layer.MoESubmodules(experts=ModuleSpec(module=experts.TEGroupedMLP, submodules=submodules))

@@ -1,17 +1,15 @@
-"""`MoEConfig`: every option of the layer."""
+"""A layer's options: `MoEConfig` has them all, and `MoESpec` those that are fixed once it is built."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moekit.config.choices import BACKENDS, GROUP_SCORES, check_choice
-from moekit.config.dispatch import DispatchOptions
-from moekit.config.model_checks import check_offloading
-from moekit.config.validation import check_config
+from moekit.config.checks import BACKENDS, GROUP_SCORES, check_choice, check_config, check_count, check_offloading
 
 if TYPE_CHECKING:
     from megatron.core.transformer import TransformerConfig
@@ -20,7 +18,47 @@ Config: TypeAlias = "MoEConfig | TransformerConfig"
 
 
 @dataclass(kw_only=True)
-class MoEConfig:
+class DispatchOptions:
+    """How tokens travel. Each is off by default.
+
+    They are fields of `MoEConfig`, and keywords of `swap_moe`, the spec functions, `shard` and `hf.register`.
+    """
+
+    max_rows_per_pass: int | None = None
+    ranks_per_node: int | Literal["auto"] | None = None
+    dispatch_dtype: Literal["fp8"] | None = None
+    max_rank_load: float | None = None
+    static_dispatch: bool = False
+
+    def __post_init__(self) -> None:
+        check_count("max_rows_per_pass", self.max_rows_per_pass, optional=True)
+        check_choice("dispatch_dtype", self.dispatch_dtype, (None, "fp8"))
+        check_choice("static_dispatch", self.static_dispatch, (False, True))
+        size = self.ranks_per_node
+        if size not in (None, "auto") and not (type(size) is int and size >= 1):
+            raise ValueError(f"ranks_per_node={size!r} must be 'auto', or a whole number, 1 or more.")
+        load = self.max_rank_load
+        if load is not None and not (type(load) in (int, float) and 1 <= load < math.inf):
+            raise ValueError(f"max_rank_load={load!r} must be a number, 1 or more: a multiple of the mean load.")
+        for name in ("max_rows_per_pass", "max_rank_load"):
+            if self.static_dispatch and getattr(self, name):
+                raise ValueError(
+                    f"{name} plans each micro-batch on the host, so it cannot go with static_dispatch, which CUDA "
+                    "graphs of the whole layer also turn on. Unset one of them."
+                )
+
+    @staticmethod
+    def of(holder: object) -> "DispatchOptions":
+        """From the attributes of these names. One that `holder` lacks is off."""
+        names = [field.name for field in fields(DispatchOptions)]
+        return DispatchOptions(**{name: getattr(holder, name) for name in names if hasattr(holder, name)})
+
+    def switched_on(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(DispatchOptions.of(self)).items() if value}
+
+
+@dataclass(kw_only=True)
+class MoEConfig(DispatchOptions):
     """The options of an MoE layer, with the names and meanings of Megatron's `TransformerConfig`.
 
     The router reads its options at each call, so a training script may change them on a live config.
@@ -101,15 +139,10 @@ class MoEConfig:
     init_method: Callable[[Tensor], object] | None = None  # normal(0, init_method_std) if unset
     output_layer_init_method: Callable[[Tensor], object] | None = None  # init_method if unset
 
-    # Options that Megatron lacks
+    # Options that Megatron lacks, beside the inherited ones
     router_bias: bool = False
     group_score: str | None = None  # "max" for a device limit and "topk_sum" for a group limit if unset
     backend: str = "auto"
-    max_rows_per_pass: int | None = None
-    ranks_per_node: int | Literal["auto"] | None = None
-    dispatch_dtype: Literal["fp8"] | None = None
-    max_rank_load: float | None = None
-    static_dispatch: bool = False
 
     def __post_init__(self) -> None:
         if self.ffn_hidden_size is None:
@@ -121,9 +154,47 @@ class MoEConfig:
         check_choice("group_score", self.group_score, (None, *GROUP_SCORES))
         check_choice("backend", self.backend, BACKENDS)
         check_choice("moe_token_dispatcher_type", self.moe_token_dispatcher_type, ("alltoall", "allgather"))
-        DispatchOptions.of(self)  # which checks them
+        super().__post_init__()
         check_offloading(self)
         check_config(self, ep_size=1)
 
 
-MoEConfig.__module__ = "moekit.config"  # the name in saved files, which torch's `safe_globals` must match
+@dataclass(frozen=True, kw_only=True)
+class MoESpec:
+    """The part of a config that a layer is built from, and that cannot change afterwards."""
+
+    hidden_size: int
+    num_experts: int
+    expert_width: int
+    gated: bool
+    has_linear_bias: bool
+    has_router_bias: bool
+    has_expert_bias: bool
+    dispatcher_backend: str
+    dispatch: DispatchOptions
+    latent_size: int | None = None
+    glu_interleave: int | None = None
+
+    @property
+    def expert_hidden_size(self) -> int:
+        """The width of the rows that travel, and that an expert takes and gives."""
+        return self.latent_size or self.hidden_size
+
+    @classmethod
+    def resolve(cls, config: Config, ep_size: int = 1) -> Self:
+        """Check `config` for `ep_size` ranks. A `TransformerConfig` gets the defaults of moekit's own fields."""
+        check_config(config, ep_size)
+        assert config.moe_ffn_hidden_size is not None  # which has just been checked
+        return cls(
+            hidden_size=config.hidden_size,
+            num_experts=config.num_moe_experts,
+            expert_width=config.moe_ffn_hidden_size,
+            gated=config.gated_linear_unit,
+            has_linear_bias=config.add_bias_linear,
+            has_router_bias=getattr(config, "router_bias", False),
+            has_expert_bias=config.moe_router_enable_expert_bias,
+            latent_size=config.moe_latent_size,
+            glu_interleave=getattr(config, "moe_mlp_glu_interleave_size", None) if config.gated_linear_unit else None,
+            dispatcher_backend=getattr(config, "backend", "auto"),
+            dispatch=DispatchOptions.of(config),
+        )

@@ -14,7 +14,7 @@ from moekit.conversion.recipe import Recipe, choose_layers, refuse_options
 from moekit.conversion.seeding import expert_from, router_rows
 from moekit.conversion.settings import record_settings
 from moekit.conversion.sites import Site, find_mlps
-from moekit.distributed.seeds import common_seed, reseeded
+from moekit.distributed.initialization import common_seed, reseeded
 from moekit.router.router import Router
 
 Model = TypeVar("Model", bound=nn.Module)

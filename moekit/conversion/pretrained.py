@@ -38,8 +38,8 @@ def local_folder(source: str | os.PathLike, options: dict[str, Any]) -> Path:
 
 def load_without_mlps(
     folder: Path, config: dict[str, Any], model_class: Any, layers: list[int], options: dict[str, Any]
-) -> tuple[nn.Module, list[Site]]:
-    """The model with nothing at these layers' sites. Their dense MLPs are never given any memory."""
+) -> tuple[nn.Module, list[Site], dict[str, Any]]:
+    """The model with nothing at these layers' sites, and transformers' report. The dense MLPs never get any memory."""
     saved_as = (config.get("architectures") or [None])[0]
     sites = list[Site]()
     model_class = model_class or _saved_class(saved_as, folder)
@@ -72,7 +72,7 @@ def load_without_mlps(
         raise ValueError(f"{folder} does not fit its own config.json: {min(lost)} is missing or has no place.")
     for site in sites:
         _place(site)
-    return model, sites
+    return model, sites, report
 
 
 def stored_prefixes(site: Site) -> Iterator[str]:

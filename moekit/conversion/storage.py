@@ -20,7 +20,7 @@ from moekit.conversion.pretrained import load_without_mlps, local_folder, stored
 from moekit.conversion.settings import KEY, LayerSettings, parse_settings, record_settings, settings_of
 from moekit.conversion.sites import Site
 from moekit.distributed.agreement import on_first_rank
-from moekit.distributed.seeds import reseeded
+from moekit.distributed.initialization import reseeded
 from moekit.families.fields import check_config_counts
 from moekit.io.messages import as_value_error
 from moekit.io.text_files import read_json_object, write_whole
@@ -91,6 +91,7 @@ def load_moefied(
     is_built = isinstance(model, nn.Module)
     if is_built and options:
         raise ValueError(f"{min(options)} is an option of from_pretrained, and this model is built already.")
+    wants_report = options.pop("output_loading_info", False)
     with as_value_error():
         folder = local_folder(source, options)
         config = read_json_object(folder / "config.json")
@@ -101,7 +102,7 @@ def load_moefied(
     if isinstance(model, nn.Module):
         sites = dense_sites(model, settings)
     else:
-        model, sites = load_without_mlps(folder, config, model, list(settings), options)
+        model, sites, report = load_without_mlps(folder, config, model, list(settings), options)
     saved_values = sum(math.prod(tensor.shape) for tensor in stored.values())
     for site in sites:
         _check_size(config_for(site, settings[site.index].config), saved_values)
@@ -109,7 +110,9 @@ def load_moefied(
     if is_built:
         _load_the_rest(model, sites, stored)
     install(model, layers)
-    return model if is_built else model.eval()
+    if is_built:
+        return model
+    return (model.eval(), report) if wants_report else model.eval()
 
 
 def _check_size(config: MoEConfig, saved_values: int) -> None:

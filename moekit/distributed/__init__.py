@@ -1,1 +1,1 @@
-"""What ranks share: where the experts are, collectives, agreement and seeds."""
+"""What ranks share: where the experts are, collectives, agreement and initial weights."""

@@ -1,6 +1,8 @@
 """Collectives that run while the caller works, and that autograd can go back through in the same way."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -104,64 +106,58 @@ def _send_back(collective: Collective, grad: Tensor) -> Wait:
     return lambda: moved
 
 
-def start_transfer(
-    collective: Collective | list[Collective], *tensors: Tensor, overlap_backward: bool = True
-) -> Callable[[], tuple[Tensor, ...]]:
-    """Start moving the tensors' rows, by one collective or one each, and return the function that waits for them.
+def start_transfer(collectives: list[Collective], *tensors: Tensor) -> Callable[[], tuple[Tensor, ...]]:
+    """Start moving each tensor's rows by its collective, and return the function that waits for them all.
 
-    In backward the two swap roles, so whatever ran between them overlaps the transfer again. The tensors share
-    their autograd nodes, so every rank runs the backward collectives in one order.
+    In backward the start and the wait swap roles, so whatever ran between them overlaps the transfer again. The
+    tensors share their autograd nodes, so every rank runs the backward collectives in one order.
     """
-    collectives = collective if isinstance(collective, list) else [collective] * len(tensors)
-    pending = _Pending(collectives, [tensor.requires_grad for tensor in tensors], overlap_backward)
-    link = _Start.apply(pending, *tensors)
-    return lambda: _Finish.apply(pending, link)
+    in_flight = _InFlight(collectives, [tensor.requires_grad for tensor in tensors], [])
+    return partial(_Finish.apply, in_flight, _Start.apply(in_flight, *tensors))
 
 
-class _Pending:
+@dataclass
+class _InFlight:
     """Buffers pass from node to node here, and not through autograd, which might read them before they are filled."""
 
-    def __init__(self, collectives: list[Collective], need_grad: list[bool], overlap_backward: bool) -> None:
-        self.collectives = collectives
-        self.need_grad = need_grad
-        self.overlap_backward = overlap_backward
-        self.waits: list[Wait | None] = []
+    collectives: list[Collective]
+    need_grad: list[bool]
+    waits: list[Wait | None]
 
-    def wait(self) -> tuple[Any, ...]:
-        outputs = tuple(wait and wait() for wait in self.waits)
+    def wait(self) -> list[Any]:
+        waits = self.waits
         self.waits = []
-        return outputs
+        return [wait and wait() for wait in waits]
 
 
 class _Start(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, pending: _Pending, *tensors: Tensor) -> Tensor:
-        ctx.pending = pending
-        pending.waits = [each.start(tensor) for each, tensor in zip(pending.collectives, tensors, strict=True)]
+    def forward(ctx: Any, in_flight: _InFlight, *tensors: Tensor) -> Tensor:
+        ctx.in_flight = in_flight
+        in_flight.waits = [each.start(tensor) for each, tensor in zip(in_flight.collectives, tensors, strict=True)]
         return tensors[0].new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.pending.wait()
+        return None, *ctx.in_flight.wait()
 
 
 class _Finish(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, pending: _Pending, link: Tensor) -> tuple[Tensor, ...]:
-        ctx.pending = pending
-        outputs = pending.wait()
-        ctx.mark_non_differentiable(*(each for each, need in zip(outputs, pending.need_grad, strict=True) if not need))
-        return outputs
+    def forward(ctx: Any, in_flight: _InFlight, link: Tensor) -> tuple[Tensor, ...]:
+        ctx.in_flight = in_flight
+        outputs = in_flight.wait()
+        frozen = [output for output, need in zip(outputs, in_flight.need_grad, strict=True) if not need]
+        ctx.mark_non_differentiable(*frozen)
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
-        pending = ctx.pending
-        pending.waits = [
+        in_flight = ctx.in_flight
+        in_flight.waits = [
             _send_back(collective, grad) if need else None
-            for collective, grad, need in zip(pending.collectives, grads, pending.need_grad, strict=True)
+            for collective, grad, need in zip(in_flight.collectives, grads, in_flight.need_grad, strict=True)
         ]
-        if not (pending.overlap_backward or torch.is_grad_enabled()):
-            pending.waits = [None if each is None else each.detach for each in pending.wait()]
         return None, grads[0].new_empty(0)
 
 
@@ -182,7 +178,7 @@ class _Tied(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return grad, *(None for _ in ctx.needs_input_grad[1:])
+        return grad, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 def summed(tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:

@@ -7,7 +7,7 @@ With 8 experts, `ep_size=4` and `tp_size=2`, each expert is cut into two slices 
     ranks    0 1   2 3   4 5   6 7     in the group that spans both dimensions, one for each slice
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import torch
@@ -24,30 +24,25 @@ class ExpertPlacement:
     ep_size: int = 1
     tp_rank: int = 0  # of expert tensor parallelism
     tp_size: int = 1
+    # These follow from the above. They are fields because each call of a layer reads them many times.
+    experts_per_rank: int = field(init=False, repr=False)
+    local_experts: range = field(init=False, repr=False)  # the global id of each expert here
+    num_ranks: int = field(init=False, repr=False)
+    rank: int = field(init=False, repr=False)  # among those
+
+    def __post_init__(self) -> None:
+        count = self.num_experts // self.ep_size
+        vars(self).update(
+            experts_per_rank=count,
+            local_experts=range(self.ep_rank * count, (self.ep_rank + 1) * count),
+            num_ranks=self.ep_size * self.tp_size,
+            rank=self.ep_rank * self.tp_size + self.tp_rank,
+        )
 
     @classmethod
     def over(cls, num_experts: int, ep_group: ProcessGroup | None, tp_group: ProcessGroup | None = None) -> Self:
         """A group of None is a rank that is alone."""
         return cls(num_experts, *_rank_and_size(ep_group), *_rank_and_size(tp_group))
-
-    @property
-    def experts_per_rank(self) -> int:
-        return self.num_experts // self.ep_size
-
-    @property
-    def local_experts(self) -> range:
-        """The global id of each expert here."""
-        first = self.ep_rank * self.experts_per_rank
-        return range(first, first + self.experts_per_rank)
-
-    @property
-    def rank(self) -> int:
-        """Among all `num_ranks`."""
-        return self.ep_rank * self.tp_size + self.tp_rank
-
-    @property
-    def num_ranks(self) -> int:
-        return self.ep_size * self.tp_size
 
     def expert_to_owner(self, expert_ids: Tensor) -> Tensor:
         return expert_ids.div(self.experts_per_rank, rounding_mode="floor")

@@ -17,7 +17,7 @@ _DIMENSION = "ep_group"  # the name of the mesh's first
 
 def as_whole(own: Tensor, group: ProcessGroup) -> Tensor:
     """All ranks' tensors one after another, on the memory of `own`. It runs no collective."""
-    if _is_whole(own):
+    if is_whole(own):
         return own
     own = own if own.ndim else own[None]
     local, placements = (own.to_local(), own.placements) if isinstance(own, DTensor) else (own, ())
@@ -26,7 +26,7 @@ def as_whole(own: Tensor, group: ProcessGroup) -> Tensor:
 
 def own_part(stored: Tensor, like: Tensor, group: ProcessGroup, name: str) -> Tensor:
     """What the rank that holds `like` takes from `as_whole`'s result, from all E experts, or from its own alone."""
-    if _is_whole(stored):
+    if is_whole(stored):
         own = _without_first_dimension(stored, like, group, name)
         return own if like.ndim else own.reshape(())
     if not _has_all_experts(stored, like, group):
@@ -37,7 +37,7 @@ def own_part(stored: Tensor, like: Tensor, group: ProcessGroup, name: str) -> Te
     return distribute_tensor(own.clone(), stored.device_mesh, stored.placements, src_data_rank=None)
 
 
-def _is_whole(tensor: Tensor) -> bool:
+def is_whole(tensor: object) -> bool:
     return isinstance(tensor, DTensor) and _DIMENSION in (tensor.device_mesh.mesh_dim_names or ())
 
 

@@ -10,13 +10,11 @@ from transformers.distributed.expert_parallel import EPImplementation
 from moekit.config import DispatchOptions
 from moekit.distributed.placement import ExpertPlacement
 from moekit.hf.counting import count_calls, counter_of
-from moekit.hf.experts import NAME, can_lend
-from moekit.hf.routes import as_routing, route_by_route
+from moekit.hf.experts import NAME, as_routing, local_experts, route_by_route
 from moekit.kernels.permutation import check_ids
-from moekit.moe.layer import run_routed_experts
-from moekit.token_dispatcher.base import LocalExperts
-from moekit.token_dispatcher.build import build_dispatcher
-from moekit.token_dispatcher.shares import SharingDispatcher
+from moekit.moe.routed import LocalExperts
+from moekit.moe.shares import RoutedInShares
+from moekit.transformers_internals import EXPERTS_IMPLEMENTATION
 
 
 class ExpertParallel(EPImplementation):
@@ -30,25 +28,22 @@ class ExpertParallel(EPImplementation):
         group = ep_mesh.get_group()
         self.experts = experts
         self.placement = ExpertPlacement.over(self.num_local_experts * group.size(), group)
-        self.dispatcher = SharingDispatcher(build_dispatcher(None, self.options, self.placement, group), tp_mesh)
+        self.routed = RoutedInShares(tp_mesh, self.placement, group, self.options)
         count_calls(experts)
-        counter_of(experts).dispatcher = self.dispatcher
+        counter_of(experts).dispatcher = self.routed.dispatcher
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[T, H], [T, k] and [T, k] -> [T, H]."""
         check_ids(top_k_index, self.placement.num_experts)
         routing = as_routing(top_k_index, top_k_weights)
-        is_ours = self.experts.config._experts_implementation == NAME
-        if self.options.max_rank_load and not is_ours:
-            raise ValueError(f'max_rank_load can lend only moekit\'s experts. Pass experts_implementation="{NAME}".')
-        experts = LocalExperts(self.experts, self._compute, can_lend=can_lend(self.experts))
-        return run_routed_experts(hidden_states, routing, self.dispatcher, experts)
+        if getattr(self.experts.config, EXPERTS_IMPLEMENTATION) == NAME:
+            return self.routed(hidden_states, routing, local_experts(self.experts, self.experts_forward))
+        if self.options.max_rank_load:
+            raise ValueError(f'max_rank_load needs moekit\'s experts. Pass experts_implementation="{NAME}".')
+        return self.routed(hidden_states, routing, LocalExperts(self.experts, self._compute_by_route))
 
-    def _compute(self, rows: Tensor, ids: Tensor, weights: Tensor, num_routes: int | None, **loans: Any) -> Tensor:
-        if self.experts.config._experts_implementation == NAME:
-            outputs = self.experts_forward(rows, ids, weights, num_routes=num_routes, **loans)
-        else:
-            outputs = route_by_route(self._run_other_experts, rows, ids, weights, self.num_local_experts, num_routes)
+    def _compute_by_route(self, rows: Tensor, ids: Tensor, weights: Tensor, num_routes: int | None) -> Tensor:
+        outputs = route_by_route(self._run_other_experts, rows, ids, weights, self.num_local_experts, num_routes)
         return outputs.to(rows.dtype)
 
     def _run_other_experts(self, rows: Tensor, ids: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The fused op as the `forward` of a transformers experts module, on views of that module's own parameters."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,11 +9,16 @@ from torch import Tensor
 
 from moekit.conversion.mlps import plain_activation
 from moekit.hf.counting import count_first_call
-from moekit.hf.routes import route_by_route
-from moekit.kernels.activations import Elementwise, RowFunction, is_named
+from moekit.kernels.activations import Elementwise, RowFunction, is_named, working_dtype
 from moekit.kernels.fused import Options, autocast_input, fused_experts
 from moekit.kernels.operands import ExpertWeights
-from moekit.token_dispatcher.loans import Loans
+from moekit.kernels.permutation import check_ids
+from moekit.kernels.permutation_ops import permute, sort_slots, unpermute
+from moekit.moe.chunks import RecomputeBound
+from moekit.moe.experts import Run
+from moekit.moe.routed import LocalExperts
+from moekit.router.router import Routing, widened
+from moekit.transformers_internals import APPLY_GATE, APPLY_POST_EXPERT_NORM, DEFAULT_APPLY_GATE, IS_EXPERT_PARALLEL
 
 NAME = "moekit"  # in transformers' registries
 
@@ -24,34 +30,52 @@ def experts_forward(
     top_k_weights: Tensor,
     *,
     num_routes: int | None = None,
-    loans: Loans | None = None,
+    run: Run | None = None,
+    experts: ExpertWeights | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """[T, H], [T, k] and [T, k] -> [T, H]. The names are transformers', and `num_routes` is `fused_experts`'."""
-    experts = expert_weights(module)
+    """[T, H], [T, k] and [T, k] -> [T, H]. The first names are transformers'.
+
+    `num_routes` and `run` are those of `GroupedMLP`. `experts` are the module's weights, if the caller has read them.
+    """
+    experts = experts or expert_weights(module)
     activation = _activation(module)
     count = len(experts.weight1)
     count_first_call(module, top_k_index)
     # An id just past the last expert means none. Under expert parallelism so does any higher one.
-    unused = top_k_index >= count if getattr(module, "_is_expert_parallel", False) else top_k_index == count
+    unused = top_k_index >= count if getattr(module, IS_EXPERT_PARALLEL, False) else top_k_index == count
     x, autocast = autocast_input(hidden_states)
     x = x if autocast else x.to(experts.weight1[0].dtype)  # some families keep an fp32 residual stream
 
-    run: Any = fused_experts
-    if getattr(module, "has_post_expert_norm", False):
-        run = partial(_normed_experts, module)
-    if loans is not None:  # then ids past the module's own experts name borrowed ones
-        run = partial(loans.compute, run)
+    op: Any = fused_experts
+    if _has_norm(module):
+        op = partial(_normed_experts, module)
+    if run is not None:  # then ids past the module's own experts name replicas
+        op = partial(run, op)
         unused = top_k_index < 0
     if torch.compiler.is_compiling() and not is_named(activation):
-        run = torch.compiler.disable(run)  # a graph would not keep the function alive for its backward
-    y = run(x, top_k_index.masked_fill(unused, -1), top_k_weights, experts, Options(activation, backend), num_routes)
+        op = torch.compiler.disable(op)  # a graph would not keep the function alive for its backward
+    y = op(x, top_k_index.masked_fill(unused, -1), top_k_weights, experts, Options(activation, backend), num_routes)
     return y.to(hidden_states.dtype)
 
 
-def can_lend(module: Any) -> bool:
-    """Whether a copy of an expert's weights and biases is all that it takes to compute it."""
-    return not getattr(module, "has_post_expert_norm", False)
+def local_experts(module: Any, forward: Callable[..., Tensor]) -> LocalExperts:
+    """For `RoutedExperts`. `forward` leads to `experts_forward` on this module.
+
+    The weights are read once, so a chunk's recompute has them although they have left the module by then.
+    """
+    experts = expert_weights(module)
+
+    def compute(rows: Tensor, ids: Tensor, weights: Tensor, num_routes: int | None, run: Run | None = None) -> Tensor:
+        return forward(rows, ids, weights, num_routes=num_routes, run=run, experts=experts).to(rows.dtype)
+
+    if _has_norm(module):  # whose parameters a replica would lack, and a recompute has to find in the module
+        return LocalExperts(module, compute)
+    return LocalExperts(module, compute, can_replicate=True, recompute=RecomputeBound)
+
+
+def _has_norm(module: Any) -> bool:
+    return getattr(module, "has_post_expert_norm", False)
 
 
 def expert_weights(module: Any) -> ExpertWeights:
@@ -74,9 +98,9 @@ def expert_weights(module: Any) -> ExpertWeights:
 
 def _activation(module: Any) -> Elementwise:
     """A family's own gate runs as it is written. That also settles whether gate and up columns are interleaved."""
-    gate = vars(module).get("_apply_gate", type(module)._apply_gate)  # unbound, or dynamo may misread its name
-    if module.has_gate and getattr(gate, "__name__", None) != "_default_apply_gate":
-        return RowFunction(module._apply_gate)
+    gate = vars(module).get(APPLY_GATE, getattr(type(module), APPLY_GATE))  # unbound, or dynamo may misread its name
+    if module.has_gate and getattr(gate, "__name__", None) != DEFAULT_APPLY_GATE:
+        return RowFunction(getattr(module, APPLY_GATE))
     return plain_activation(module.act_fn)
 
 
@@ -93,6 +117,33 @@ def _normed_experts(
 
     def compute(rows: Tensor, row_ids: Tensor) -> Tensor:
         outputs = fused_experts(rows, row_ids, rows.new_ones(row_ids.shape), experts, options)
-        return module._apply_post_expert_norm(outputs, row_ids[:, 0].clamp(min=0))
+        return getattr(module, APPLY_POST_EXPERT_NORM)(outputs, row_ids[:, 0].clamp(min=0))
 
     return route_by_route(compute, x, ids, weights, len(experts.weight1), num_routes)
+
+
+def as_routing(top_k_index: Tensor, top_k_weights: Tensor) -> Routing:
+    """A transformers router's choice [T, k]."""
+    return widened(Routing(top_k_index.long(), top_k_weights))
+
+
+def route_by_route(
+    compute: Callable[[Tensor, Tensor], Tensor],
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    num_experts: int,
+    num_routes: int | None,
+) -> Tensor:
+    """The weighted sum [T, H] of what `compute` makes of rows [R, H] and their ids [R, 1], in at least fp32.
+
+    R is `num_routes`, or else T·k. Rows beyond the routes in use have the id -1, and must come out finite.
+    """
+    if not torch.compiler.is_compiling():  # the sort trusts them
+        check_ids(ids, num_experts)
+    row_to_slot, slot_to_row, _ = sort_slots(ids, num_experts, "auto")
+    slots = row_to_slot[:num_routes]
+    maps = slots // ids.shape[1], slot_to_row, "auto"
+    row_ids, scale = (each.reshape(-1, 1)[slots] for each in (ids, weights.masked_fill(ids < 0, 0)))
+    rows = compute(permute(x, *maps), row_ids)
+    return unpermute(rows * scale.to(working_dtype(rows.dtype)), *maps)

@@ -16,6 +16,7 @@ from moekit.conversion.storage import load_moefied
 from moekit.hf.experts import NAME, expert_weights
 from moekit.hf.routers import is_transformers_experts
 from moekit.io.callers import callers
+from moekit.transformers_internals import EXPERTS_IMPLEMENTATION, OWN_EXPERTS_IMPLEMENTATION
 
 
 @cache
@@ -62,7 +63,7 @@ def _checking_set(stock: Callable) -> Callable:
     @wraps(stock)
     def set_experts_implementation(self: Any, experts_implementation: str | dict) -> None:
         configs = [each.config for each in self.modules() if isinstance(each, PreTrainedModel)]
-        before = [config._experts_implementation for config in configs]
+        before = [getattr(config, EXPERTS_IMPLEMENTATION) for config in configs]
         stock(self, experts_implementation)
         everywhere = experts_implementation == NAME
         try:
@@ -71,7 +72,7 @@ def _checking_set(stock: Callable) -> Callable:
                 _check_has_experts(self)
         except ValueError:
             for config, implementation in zip(configs, before, strict=True):
-                config._experts_implementation_internal = implementation
+                setattr(config, OWN_EXPERTS_IMPLEMENTATION, implementation)
             raise
 
     return set_experts_implementation
@@ -104,4 +105,4 @@ def _check_each_experts(model: Any, everywhere: bool = False) -> None:
 
 
 def _is_asked(module: Any) -> bool:
-    return module.config._experts_implementation == NAME
+    return getattr(module.config, EXPERTS_IMPLEMENTATION) == NAME

@@ -10,6 +10,7 @@ from moekit.config import BACKENDS, DispatchOptions, check_choice
 from moekit.hf.counting import count_calls
 from moekit.hf.experts import NAME, experts_forward
 from moekit.hf.routers import is_transformers_experts
+from moekit.transformers_internals import EXPERTS_IMPLEMENTATION
 
 
 def register(backend: str = "auto", **dispatch_options: Any) -> None:
@@ -60,7 +61,7 @@ def _count_in_new_models() -> None:
 
     def on_new_child(parent: nn.Module, name: str, child: Any) -> None:
         is_experts = name == "experts" and child is not None and is_transformers_experts(child)
-        if is_experts and child.config._experts_implementation == NAME:
+        if is_experts and getattr(child.config, EXPERTS_IMPLEMENTATION) == NAME:
             count_calls(child)
 
     nn.modules.module.register_module_module_registration_hook(on_new_child)

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from moekit.kernels import backends
 from moekit.megatron.experts import MegatronExperts
 from moekit.megatron.router import Router
+from moekit.megatron.stock_dispatch import DispatcherView
 from moekit.megatron.stock_routing import find_patch
-from moekit.token_dispatcher.base import Dispatcher
 
 said: set[str] = set()
 
@@ -21,7 +21,8 @@ def announce(layer: Any) -> None:
         return
     said.add(line)
     # The earliest stage gets here first. The store costs no collective, which dense stages would not join.
-    if layer.config.pipeline_model_parallel_size == 1 or dist.distributed_c10d._get_default_store().add(line, 1) == 1:
+    store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+    if layer.config.pipeline_model_parallel_size == 1 or store.add(line, 1) == 1:
         print(line, flush=True)
 
 
@@ -39,10 +40,10 @@ def _router(layer: Any) -> str:
 
 def _dispatcher(layer: Any) -> str:
     dispatcher = layer.token_dispatcher
-    if not isinstance(dispatcher, Dispatcher):
+    if not isinstance(dispatcher, DispatcherView):
         return _another(dispatcher, layer.submodules.why_stock_dispatcher(layer.config))
-    words = re.findall("[A-Z][a-z]*", type(dispatcher.innermost).__name__.removesuffix("Dispatcher"))
-    options = layer.submodules.dispatch(layer.config).switched_on() if dispatcher.group else {}
+    words = re.findall("[A-Z][a-z]*", type(dispatcher.dispatcher).__name__.removesuffix("Dispatcher"))
+    options = layer.routed.options.switched_on() if dispatcher.group else {}
     return ", ".join(["moekit's", "-".join(words).lower(), *(f"{name}={value}" for name, value in options.items())])
 
 
@@ -50,8 +51,8 @@ def _experts(layer: Any) -> str:
     experts = layer.experts
     if not isinstance(experts, MegatronExperts):
         return _another(experts, layer.submodules.why_stock_experts(layer.config))
-    if touch := experts.inner_touch():
-        return f"Megatron's linears, because {touch}"
+    if reason := experts.why_stock_linears():
+        return f"Megatron's linears, because {reason}"
     backend = layer.submodules.backend
     return f"moekit's, fused | back end: {backends.latest_choice.get(backend, backend)}"
 

@@ -158,6 +158,5 @@ def loss_reporter() -> tuple[object, str]:
     return (MoEMetricsTracker, "report") if IS_NEW else (moe_utils, "track_moe_metrics")
 
 
-def nvtx_is_on() -> bool:
-    """What `--nvtx-ranges` sets for the profiled steps. Neither version has a public way to ask."""
-    return utils._nvtx_enabled
+# What `--nvtx-ranges` sets for the profiled steps. Neither version has a public way to ask.
+nvtx_is_on: Callable[[], bool] = partial(getattr, utils, "_nvtx_enabled")

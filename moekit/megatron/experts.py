@@ -8,6 +8,8 @@ import copy
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from itertools import compress
+from operator import attrgetter, itemgetter
 from typing import Any, ClassVar
 
 import torch
@@ -18,16 +20,24 @@ from megatron.core.transformer.moe import experts as stock
 from torch import Tensor, nn
 
 from moekit.kernels.low_rank import Adapters
-from moekit.kernels.main_grad import owner_of
+from moekit.kernels.main_grad import owner_of, stand_for
 from moekit.kernels.op import Backlog
 from moekit.kernels.operands import ExpertWeights
 from moekit.megatron import compat
-from moekit.megatron.grouped_parameter import as_plain
-from moekit.megatron.offloading import with_offloading
+from moekit.megatron.hook_detection import (
+    cached_check,
+    depends_on,
+    has_global_hook,
+    has_hook,
+    has_own_method,
+    patch_on,
+    say_once,
+)
+from moekit.megatron.offloading import offload_through_megatron
 from moekit.megatron.patching import override_attrs
-from moekit.megatron.touches import has_global_hook, has_hook, has_own_method, patch_on, say_once
 from moekit.moe import experts
-from moekit.token_dispatcher.loans import Loans
+from moekit.moe.experts import Run
+from moekit.torch_internals import FORWARD_PRE_HOOKS, MODULES, PARAMETERS
 
 LINEARS = ("linear_fc1", "linear_fc2")
 # The dimension of each parameter that expert tensor parallelism splits. The second bias stays whole.
@@ -41,6 +51,8 @@ _PLAIN = {
     "overlap_dispatch_backward_with_experts_wgrad": False,  # likewise
     "use_transformer_engine_op_fuser": False,
 }
+_children = attrgetter(MODULES)
+_parameters = attrgetter(PARAMETERS)
 
 
 class MegatronExperts(experts.Experts):
@@ -50,6 +62,8 @@ class MegatronExperts(experts.Experts):
     local_experts: nn.ModuleList
     num_local_experts = 0  # stock sets it
     stock_class: ClassVar[Any] = stock.SequentialMLP
+    can_interleave = False  # in stock only `TEGroupedMLP` does, and only its checkpoints are put in order for that
+    offload = staticmethod(offload_through_megatron)
 
     def __init__(
         self,
@@ -71,35 +85,32 @@ class MegatronExperts(experts.Experts):
         self._unfinished = Backlog()
 
     def forward(
-        self, x: Tensor, ids: Tensor, weights: Tensor, num_routes: int | None = None, loans: Loans | None = None
+        self, x: Tensor, ids: Tensor, weights: Tensor, num_routes: int | None = None, run: Run | None = None
     ) -> Any:
         """As the core's experts, or as stock's: rows sorted by expert, a count per expert and a weight per row."""
-        compute = with_offloading(super().forward, self.config)
+        compute = super().forward
         if ids.ndim == 2:
-            return compute(x, ids, weights, num_routes, loans)
-        if touch := self.inner_touch():
-            say_once(f"moekit's experts run on Megatron's own linears, which is slower, because {touch}.")
+            return compute(x, ids, weights, num_routes, run)
+        if reason := self.why_stock_linears():
+            say_once(f"moekit's experts run on Megatron's own linears, which is slower, because {reason}.")
             return self._run_linears(x, ids, weights)
         ends = ids.to(x.device, non_blocking=True).cumsum(0)
         experts_of_rows = torch.searchsorted(ends, torch.arange(len(x), device=x.device), right=True)
         experts_of_rows.masked_fill_(experts_of_rows == len(ends), -1)  # a fixed-size buffer's spare rows
         return compute(x, experts_of_rows[:, None], weights.reshape(-1, 1)), None
 
-    @property
-    def glu_interleave(self) -> int | None:
-        """Only `TEGroupedMLP` interleaves its rows in stock, and only its checkpoints are put in order for that."""
-        return self.spec.glu_interleave if self.stock_class is stock.TEGroupedMLP else None
-
-    def is_touched(self) -> bool:
+    @cached_check
+    def has_outside_code(self) -> bool:
         """Whether the call must have stock's arguments."""
         if has_hook(self):
             say_once("moekit gives its experts a row for each route, which is slower, because they have a hook.")
             return True
-        return self.inner_touch() is not None
+        return self.why_stock_linears() is not None
 
-    def inner_touch(self) -> str | None:
+    @cached_check
+    def why_stock_linears(self) -> str | None:
         """Why the fused op cannot stand for stock's modules, or None if it can."""
-        return _touch_on_code(self.stock_class, *self._built_types) or self._touch_on_modules()
+        return _outside_code_in_classes(self.stock_class, *self._built_types) or self._outside_code_in_modules()
 
     def is_wrapped(self) -> bool:
         """Whether an expert or a linear is no longer of the class that it was built with."""
@@ -110,7 +121,7 @@ class MegatronExperts(experts.Experts):
         )
 
     @contextmanager
-    def delaying(self) -> Iterator[None]:
+    def deferring_wgrad(self) -> Iterator[None]:
         """Calls made in this context leave their weights' gradients to `backward_dw`."""
         self._backlog = self._unfinished
         try:
@@ -119,7 +130,7 @@ class MegatronExperts(experts.Experts):
             self._backlog = None
 
     @property
-    def is_delaying(self) -> bool:
+    def is_deferring(self) -> bool:
         return self._backlog is not None
 
     def backward_dw(self) -> None:
@@ -143,19 +154,19 @@ class MegatronExperts(experts.Experts):
             # Or DDP would drop these gradients, in a step in which the fused op has also written to `main_grad`.
             for parameter in self.parameters():
                 vars(parameter)["zero_out_wgrad"] = True
-        lora: Any = self._modules.get("lora")
+        lora: Any = getattr(self, MODULES).get("lora")
         with nullcontext() if lora is None else lora.as_hooks(self._owners()):
             return self.stock_class.forward(self, rows, counts, weights)
 
-    def _read_adapters(self) -> Adapters | None:
-        lora = self._modules.get("lora")
+    def read_adapters(self) -> Adapters | None:
+        lora = getattr(self, MODULES).get("lora")
         return None if lora is None else lora()
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: tuple = (), metadata: dict | None = None) -> Any:
-        without_lora = {name: module for name, module in self._modules.items() if name != "lora"}
-        with override_attrs(self, _modules=without_lora):
+        without_lora = {name: module for name, module in self.named_children() if name != "lora"}
+        with override_attrs(self, **{MODULES: without_lora}):
             state = super().sharded_state_dict(prefix, sharded_offsets, metadata)  # type: ignore[misc]
-        lora: Any = self._modules.get("lora")
+        lora: Any = getattr(self, MODULES).get("lora")
         if lora is not None:
             state |= lora.sharded_state_dict(f"{prefix}lora.", sharded_offsets)
         return state
@@ -177,7 +188,7 @@ class MegatronExperts(experts.Experts):
         first_owner = self._owners()[0]
         self._built_types = [type(getattr(first_owner, name)) for name in LINEARS]
         self._built_activation = first_owner.activation_func
-        for name, tensors in zip(ExpertWeights._fields, self._read_parameters(), strict=True):
+        for name, tensors in zip(ExpertWeights._fields, self.read_parameters(), strict=True):
             attributes = self._attributes(f"linear_fc{name[-1]}", name[:-1])
             if isinstance(tensors, Tensor):  # it has one more dimension, and stock's own marks for that
                 vars(owner_of(tensors))["allreduce"] = attributes["allreduce"]
@@ -193,19 +204,21 @@ class MegatronExperts(experts.Experts):
 
     def _owners(self) -> list[Any]:
         """The modules that hold `LINEARS`, in the experts' order."""
-        return list(self.local_experts._modules.values())
+        return list(getattr(self.local_experts, MODULES).values())
 
-    def _suffixes(self) -> list[str]:
-        """Of the parameters of one linear."""
-        return [""]
-
-    def _touch_on_modules(self) -> str | None:
+    def _outside_code_in_modules(self) -> str | None:
         first_type, second_type = self._built_types
+        depends_on(self, "_built_activation")
+        if self.stock_class is stock.SequentialMLP:
+            depends_on(self.local_experts)
         for owner in self._owners():
+            depends_on(owner, "activation_func")
             if owner is not self and (type(owner) is not MLP or has_hook(owner)):
                 return "an expert has a hook or a wrapper"
-            first = owner._modules["linear_fc1"]
-            second = owner._modules["linear_fc2"]
+            first = owner.linear_fc1
+            second = owner.linear_fc2
+            depends_on(first)
+            depends_on(second)
             if type(first) is not first_type or type(second) is not second_type or has_hook(first) or has_hook(second):
                 return "an expert's linear has a hook or a wrapper"
             if has_own_method(first) or has_own_method(second):
@@ -214,14 +227,31 @@ class MegatronExperts(experts.Experts):
                 return "an expert's activation_func is replaced"
         return None
 
-    def _read_parameters(self) -> ExpertWeights:
-        owners = self._owners()
-        firsts, seconds = ([_fetched(owner._modules[name]) for owner in owners] for name in LINEARS)
-        suffixes = self._suffixes()
-        matrices = _pick(firsts, "weight", suffixes), _pick(seconds, "weight", suffixes)
+    def read_parameters(self) -> ExpertWeights:
+        """There may be hundreds of linears, so the loops over them are `map`s, which run no Python."""
+        if torch.compiler.is_compiling():
+            firsts, seconds = ([getattr(owner, name) for owner in self._owners()] for name in LINEARS)
+            hooked = [linear for linear in firsts + seconds if getattr(linear, FORWARD_PRE_HOOKS)]
+        else:
+            children = list(map(_children, self._owners()))
+            firsts = list(map(itemgetter("linear_fc1"), children))
+            seconds = list(map(itemgetter("linear_fc2"), children))
+            hooked = list(compress(firsts + seconds, map(attrgetter(FORWARD_PRE_HOOKS), firsts + seconds)))
+        for linear in hooked:
+            _wait_for_parameters(linear)
+        matrices = self._pick(firsts, "weight"), self._pick(seconds, "weight")
         if not self.spec.has_linear_bias:
             return ExpertWeights(*matrices)
-        return ExpertWeights(*matrices, _pick(firsts, "bias", suffixes), _pick(seconds, "bias", suffixes))
+        return ExpertWeights(*matrices, self._pick(firsts, "bias"), self._pick(seconds, "bias"))
+
+    def _pick(self, linears: list[nn.Module], kind: str) -> Any:
+        """Each expert's "weight" or "bias"."""
+        if not torch.compiler.is_compiling():
+            try:
+                return list(map(itemgetter(kind), map(_parameters, linears)))
+            except KeyError:  # a parametrization or a pruning has taken one's place
+                pass
+        return [getattr(linear, kind) for linear in linears]
 
     def _attributes(self, linear: str, kind: str) -> dict[str, object]:
         """What Megatron's DDP and optimizer read from a parameter. 0.16.1 leaves some out, and gets one wrong."""
@@ -241,7 +271,7 @@ class MegatronExperts(experts.Experts):
 
 
 @torch.compiler.assume_constant_result
-def _touch_on_code(*classes: type) -> str | None:
+def _outside_code_in_classes(*classes: type) -> str | None:
     if has_global_hook():
         return "there is a hook on all modules"
     bases = (base for each in (MLP, *classes) for base in each.__mro__ if base not in nn.Module.__mro__)
@@ -249,30 +279,18 @@ def _touch_on_code(*classes: type) -> str | None:
     return next((f"{patch} is patched" for patch in patches if patch), None)
 
 
-def _fetched(linear: nn.Module) -> nn.Module:
+def _wait_for_parameters(linear: nn.Module) -> None:
     """Megatron's DDP and FSDP wait for a module's parameters in its hooks. So call it, with nothing to compute."""
-    if linear._forward_pre_hooks and not has_hook(linear):
+    if not has_hook(linear):
         linear.__dict__["forward"] = _no_output
         try:
             linear()
         finally:
             del linear.__dict__["forward"]
-    return linear
 
 
 def _no_output() -> None:
     pass
-
-
-def _pick(linears: list[nn.Module], kind: str, suffixes: list[str]) -> Any:
-    """Each expert's "weight" or "bias", or the single parameter that holds them all."""
-    if suffixes != [""] and (single := linears[0]._parameters.get(kind)) is not None:
-        return as_plain(single)
-    names = [kind + suffix for suffix in suffixes]
-    try:
-        return [linear._parameters[name] for linear in linears for name in names]  # much quicker than `getattr`
-    except KeyError:  # a parametrization or a pruning has taken one's place
-        return [getattr(linear, name) for linear in linears for name in names]
 
 
 class SequentialMLP(MegatronExperts, experts.SequentialMLP, stock.SequentialMLP):
@@ -287,9 +305,42 @@ class TEGroupedMLP(MegatronExperts, experts.GroupedMLP, stock.TEGroupedMLP):
     """The fused experts, on the modules of stock's `TEGroupedMLP`: `linear_fc1.weight{i}`."""
 
     stock_class = stock.TEGroupedMLP
+    can_interleave = True
 
     def _owners(self) -> list[Any]:
         return [self]
 
-    def _suffixes(self) -> list[str]:
-        return list(map(str, range(self.num_local_experts)))
+    def _pick(self, linears: list[nn.Module], kind: str) -> Any:
+        """Each expert's "weight" or "bias", or the single parameter that holds them all."""
+        (linear,) = linears
+        parameters = getattr(linear, PARAMETERS)
+        if parameters.get(kind) is not None:
+            return _as_plain(parameters[kind])
+        names = [f"{kind}{expert}" for expert in range(self.num_local_experts)]
+        try:
+            return [parameters[name] for name in names]
+        except KeyError:  # a parametrization or a pruning has taken one's place
+            return [getattr(linear, name) for name in names]
+
+
+def _as_plain(parameter: Any) -> Tensor:
+    """`moe_single_grouped_weight`'s one parameter as a tensor [E, ...], whose gradient goes to that parameter.
+
+    Transformer Engine makes it a `GroupedTensor`, which has no memory of its own and refuses to be indexed. Its values
+    are in `rowwise_data`, which Megatron's DDP moves into its own buffer.
+    """
+    if not hasattr(parameter, "rowwise_data"):
+        return parameter
+    if parameter.rowwise_data is None or parameter.rowwise_data.dtype != parameter.dtype:
+        raise ValueError("moekit's experts cannot read a quantised grouped weight. Pass experts='stock'.")
+    return stand_for(parameter, _Values.apply(parameter))
+
+
+class _Values(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parameter: Any) -> Tensor:
+        return parameter.rowwise_data.view(parameter.shape).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad

@@ -1,58 +1,33 @@
 """Giving the experts' parameters their gradients in one order, whatever a micro-batch's routes are.
 
-Megatron's DDP and FSDP reduce a bucket as soon as it is complete, and trust all replicas to complete theirs in the
-same order. But one replica may lend, or take several passes, while another does not, and backward then reaches the
-parameters by other ways. So each also waits for one more node, which runs after all of those.
+Megatron's DDP and FSDP reduce a bucket as soon as it is complete, and trust all data-parallel ranks to complete theirs
+in the same order. But one may use expert replicas or several chunks while another does not, and backward then reaches
+the parameters by other paths. So each parameter also waits for one more node, which runs after all of those paths.
 """
-
-from functools import partial
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from moekit.distributed.collectives import tied
 from moekit.megatron.experts import MegatronExperts
-from moekit.moe.overlap import next_turn
-from moekit.router.router import Routing
-from moekit.token_dispatcher.base import Arrival, LocalExperts, Wrapper
-from moekit.token_dispatcher.counts import Counts
+from moekit.moe.wgrad_order import reserve_sequence_nr
+from moekit.torch_internals import disable_compile, set_sequence_nr
 
 
-class OrderedHandle(NamedTuple):
-    inner: Any
-    turn: int  # in autograd's order, before anything that `inner` does
+@disable_compile
+def reserve_gradient_order() -> int | None:
+    """To be called before the dispatch."""
+    return reserve_sequence_nr() if torch.is_grad_enabled() else None
 
 
-class OrderedGradients(Wrapper[OrderedHandle]):
-    def dispatch(
-        self, tokens: Tensor, routing: Routing, experts: LocalExperts, counts: Counts | None = None
-    ) -> tuple[Arrival, OrderedHandle]:
-        turn = torch.compiler.disable(next_turn)() if torch.compiler.is_compiling() else next_turn()
-        arrival, handle = self.inner.dispatch(tokens, routing, experts, counts)
-        return arrival, OrderedHandle(handle, turn)
-
-    def with_loans(self, experts: LocalExperts, handle: OrderedHandle) -> LocalExperts:
-        experts = self.inner.with_loans(experts, handle.inner)
-        return experts._replace(compute=partial(_compute, experts, handle.turn))
-
-    def combine(self, rows: Tensor, handle: OrderedHandle) -> Tensor:
-        return self.inner.combine(rows, handle.inner)
-
-
-def _compute(experts: LocalExperts, turn: int, *received: Any) -> Tensor:
-    rows = experts.compute(*received)
-    return _holding_gradients(rows, experts.module, turn) if torch.is_grad_enabled() else rows
-
-
-@torch.compiler.disable
-def _holding_gradients(rows: Tensor, experts: nn.Module, turn: int) -> Tensor:
-    """`rows`, whose backward leaves the gradients of `experts` incomplete until `turn`."""
-    # Delayed matrices must stay out of the graph. `backward_dw` gives them their gradients, always in one order.
-    delays = isinstance(experts, MegatronExperts) and experts.is_delaying
-    parameters = [each for name, each in experts.named_parameters() if not (delays and "weight" in name)]
+@disable_compile
+def with_ordered_gradients(rows: Tensor, experts: nn.Module, order: int) -> Tensor:
+    """`rows`, whose backward leaves the gradients of `experts` incomplete until the dispatch's backward has ended."""
+    # Deferred matrices must stay out of the graph. `backward_dw` gives them their gradients, always in one order.
+    defers = isinstance(experts, MegatronExperts) and experts.is_deferring
+    parameters = [each for name, each in experts.named_parameters() if not (defers and "weight" in name)]
     link = tied(rows.new_empty(0), *parameters)
     if link.grad_fn is None:
         return rows
-    link.grad_fn._set_sequence_nr(turn)  # type: ignore[attr-defined]
+    set_sequence_nr(link.grad_fn, order)
     return tied(rows, link)

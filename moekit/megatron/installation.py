@@ -13,12 +13,12 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_layer as stock
 
 from moekit.megatron.fallbacks import torch_fallbacks
-from moekit.megatron.graphs.excused import excuse_configs
+from moekit.megatron.graphs.relaxed_checks import relax_config_checks
+from moekit.megatron.hook_detection import patch_on
 from moekit.megatron.layer import MoELayer, OnStockDispatcher
 from moekit.megatron.monitor import watch
 from moekit.megatron.specs import swap_keywords, swap_options
 from moekit.megatron.submodules import MoESubmodules, keeping_custom_parts
-from moekit.megatron.touches import patch_on
 
 _installations: list["Installation"] = []  # the last one is in force
 
@@ -45,7 +45,7 @@ class Installation:
         self._until_end = ExitStack()
         self._until_end.enter_context(torch_fallbacks())
         self._monitor = self._until_end.enter_context(watch(self._layers))
-        excuse_configs(lambda: bool(_installations))
+        relax_config_checks(lambda: bool(_installations))
         stock.MoELayer.__new__ = staticmethod(_new)  # for good: CPython cannot give a class its inherited one back
         _installations.append(self)
         atexit.register(self.uninstall)

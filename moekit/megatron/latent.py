@@ -101,7 +101,7 @@ def add_projections(
             is_expert=False,
             **({"name": f"{name}.{slot}"} if name and compat.IS_NEW else {}),
         )
-        vars(module)["_tp_group"] = groups.tp  # by which a checkpoint tells the copies apart
+        vars(module)[compat.TP_GROUP] = groups.tp  # by which a checkpoint tells the copies apart
         setattr(layer, slot, module)
 
     size = config.moe_latent_size
@@ -119,8 +119,6 @@ def for_stocks_constructor(config: TransformerConfig, groups: ProcessGroupCollec
     return override_attrs(stock, HAVE_TE=True, TELinear=linear, TENorm=norm)
 
 
-def projections_of(layer: Any) -> Projections | None:
-    if not hasattr(layer, "fc1_latent_proj"):
-        return None
+def projections_of(layer: Any) -> Projections:
     norm = getattr(layer, "fc2_norm", None)
     return Projections(lambda x: layer.fc1_latent_proj(x)[0], norm, lambda y: layer.fc2_latent_proj(y)[0])

@@ -1,6 +1,14 @@
-"""moekit's layer in the `mlp` slot of a Megatron transformer layer."""
+"""moekit's layer in the `mlp` slot of a Megatron transformer layer.
+
+Its forward pass is stock's six stages, which Megatron's overlap schedule and CUDA graphs also call one by one:
+
+    route  ->  preprocess  ->  dispatch  ->  routed_experts_compute  ->  combine  ->  postprocess
+
+The middle four are those of `RoutedExperts`, in moe/routed.py. The first two have fixed shapes and no host sync.
+"""
 
 import copy
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Self
@@ -15,40 +23,47 @@ from torch import Tensor, nn
 
 from moekit.config import MoESpec
 from moekit.distributed.copying import SharesGroups
-from moekit.megatron import compat, latent
+from moekit.kernels.selective import only_products_saved
+from moekit.megatron import compat, handoff, latent
 from moekit.megatron.announcement import announce
 from moekit.megatron.building import build_experts, build_router, check_config, placement_of
 from moekit.megatron.checkpoints.loading import ADAPTERS, guard_checkpoints, homeless_adapters
 from moekit.megatron.experts import MegatronExperts
-from moekit.megatron.gradient_order import OrderedGradients
-from moekit.megatron.graphs import partial_graphs, protocol
-from moekit.megatron.graphs.budget import BudgetedDispatcher
+from moekit.megatron.gradient_order import reserve_gradient_order, with_ordered_gradients
+from moekit.megatron.graphs import protocol
+from moekit.megatron.graphs.budget import RankCapacity
 from moekit.megatron.graphs.repairs import repair_graphs
 from moekit.megatron.graphs.warm_up import counting_real_calls
+from moekit.megatron.handoff import MicrobatchState
 from moekit.megatron.recompute import keep_gradients_under_recompute
-from moekit.megatron.router import Router
-from moekit.megatron.router_slot import RouterSlot
-from moekit.megatron.stages import Stages, delayed_wgrad, sequence_first
-from moekit.megatron.stock_dispatch import check_unpatched, with_stock_steps
-from moekit.megatron.stock_experts import draws_as_now, run_stock_experts
+from moekit.megatron.router import Router, call_router
+from moekit.megatron.stock_dispatch import DispatcherView, check_unpatched
+from moekit.megatron.stock_experts import RecomputeWithTracker, run_stock_experts
 from moekit.megatron.submodules import MoESubmodules, as_ours, keeping_custom_parts
-from moekit.moe.layer import run_moe
 from moekit.moe.peers import check_not_replicated
-from moekit.moe.profiling import in_stage_range
-from moekit.router.router import without_padding
-from moekit.token_dispatcher.base import LocalExperts
-from moekit.token_dispatcher.build import build_dispatcher
+from moekit.moe.profiling import follow_nvtx_switch, in_stage_range, stage_range
+from moekit.moe.routed import LocalExperts, RoutedExperts, as_tokens
+from moekit.moe.shared import run_shared_expert
+from moekit.router.router import Routing, find_router, widened, without_padding
+from moekit.token_dispatcher.base import Received
+from moekit.torch_internals import active_ddp
+
+follow_nvtx_switch(compat.nvtx_is_on)
+
+_ALL_PARTS = ("route", "expert_compute", "postprocess")  # which Megatron's local CUDA graphs run apart
 
 
-class MoELayer(SharesGroups, Stages, stock.MoELayer):
+class MoELayer(SharesGroups, stock.MoELayer):
     """Megatron's `MoELayer` by its parameters, arguments and results, computed by moekit.
 
     It is a subclass because `TransformerLayer` recognises MoE layers by their class.
     """
 
+    config: TransformerConfig
     router: Any  # outside code may replace it
     installed: MoESubmodules | None = None  # the options of `install`, if the layer was built in stock's place
     _announced = False
+    _has_run = False
 
     def __new__(
         cls, config: TransformerConfig | None = None, submodules: Any = None, *args: Any, **kwargs: Any
@@ -101,14 +116,13 @@ class MoELayer(SharesGroups, Stages, stock.MoELayer):
         MoESpec.resolve(config, placement.ep_size)  # which checks it, whoever's the router and the experts are
         # As in stock, the rows go over `ep`, for which users set NCCL's options, and the counts over `tp_ep`.
         sending_group = groups.ep if placement.tp_size == 1 else groups.tp_ep
-        dispatcher = build_dispatcher(
-            config, options.dispatch(config), placement, sending_group, options.backend, groups.tp_ep
-        )
-        if options.max_rows_per_pass or (options.max_rank_load and placement.ep_size > 1):
-            dispatcher = OrderedGradients(dispatcher)
-        if protocol.rank_capacity_factor(config) is not None:
-            dispatcher = BudgetedDispatcher(dispatcher, config, placement, router)
-        self.token_dispatcher = with_stock_steps(dispatcher, config, groups, placement.local_experts)
+        dispatch = options.dispatch(config)
+        self.routed = RoutedExperts(placement, sending_group, dispatch, config, options.backend, groups.tp_ep)
+        self._orders_gradients = bool(dispatch.max_rows_per_pass or self.routed.replica_planner)
+        if protocol.rank_capacity_factor(config) is None:
+            self.token_dispatcher = DispatcherView(self.routed.dispatcher, config, groups, placement.local_experts)
+        else:
+            self.token_dispatcher = RankCapacity(self.routed.dispatcher, config, groups, placement, router)
         protocol.prepare_layer(self)
         if config.moe_shared_expert_intermediate_size is not None:
             whole = copy.copy(config)
@@ -147,65 +161,238 @@ class MoELayer(SharesGroups, Stages, stock.MoELayer):
         if self.training and self.tp_group.size() > 1 and not self.config.sequence_parallel:
             raise ValueError("To train an MoE layer with tensor parallelism, set sequence_parallel=True.")
         check_unpatched(self)
-        check_not_replicated(self.experts, self.token_dispatcher.group)
-        options = {"input_ids": input_ids, "packed_seq_params": packed_seq_params, "cu_seqlens": cu_seqlens}
-        if intermediate_tensors is not None or protocol.signals_partial_capture(self.config):
-            with counting_real_calls(self), self._replaying(replay_topk_idx):
-                return partial_graphs.forward(self, hidden_states, intermediate_tensors, padding_mask, **options)
+        if self.token_dispatcher.group is not None and (wrapper := active_ddp()) is not None:
+            check_not_replicated(self.experts, self.token_dispatcher.group, wrapper)
+        for_router = {
+            "input_ids": input_ids,
+            "packed_seq_params": packed_seq_params,
+            "replay_topk_idx": replay_topk_idx,
+            "cu_seqlens": cu_seqlens,
+        }
+        has_graphs = self.config.cuda_graph_impl != "none"
+        in_parts = intermediate_tensors is not None or (has_graphs and protocol.signals_partial_capture(self.config))
 
-        def compute(x: Tensor) -> Tensor:
-            with counting_real_calls(self), self._replaying(replay_topk_idx):
-                return run_moe(
-                    x,
-                    sequence_first(padding_mask),
-                    RouterSlot(self.router, self.config),  # type: ignore[arg-type]
-                    self.token_dispatcher,
-                    self._local_experts(),
-                    self.shared_experts_compute if self.use_shared_expert else None,  # type: ignore[arg-type]
-                    latent.projections_of(self),
-                    **options,
-                )
+        def run(x: Tensor) -> Any:
+            with counting_real_calls(self) if has_graphs else nullcontext(), only_products_saved():
+                return self._run_stages(x, padding_mask, for_router, in_parts, intermediate_tensors)
 
-        if self.moe_layer_recompute and self.training:
-            output = compat.checkpoint(compute, self.config, self.tp_group, hidden_states)
-        else:
-            output = compute(hidden_states)
-        self._announce()
-        return output, None
+        if self.moe_layer_recompute and self.training and not in_parts:
+            return compat.checkpoint(lambda x: run(x)[0], self.config, self.tp_group, hidden_states), None
+        return run(hidden_states)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        """Megatron's loop loads again with `strict=False` when a key has no place, which would drop the adapters."""
-        if "lora" not in self.experts._modules and any(key.startswith(prefix + ADAPTERS) for key in state_dict):
-            raise homeless_adapters(prefix)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+    def _run_stages(
+        self,
+        x: Tensor,
+        padding_mask: Tensor | None,
+        for_router: dict[str, Any],
+        in_parts: bool,  # whether CUDA graphs hold the start of the layer
+        handed_on: tuple | None,  # local graphs call once for each part, with the results of the part before
+    ) -> Any:
+        parts = _ALL_PARTS if handed_on is None else self.fwd_execution_map
+        padding = None if padding_mask is None else sequence_first(padding_mask)
+        state = None
+        if not in_parts:
+            x = x.contiguous()  # so that the router and the experts keep one tensor between them for backward
+            state = MicrobatchState(self._local_experts(), padding, x.shape[:-1])
+            if not self._has_run and self.token_dispatcher.group is not None:
+                self._check_agreement(x.device)
+        shared: Tensor | None = None
 
-    def _replaying(self, expert_ids: Tensor | None) -> AbstractContextManager:
-        replay = getattr(self.router, "router_replay", None)
-        if replay is None or expert_ids is None:
-            return nullcontext()
-        return RouterReplay.replay_indices_for_call(replay, expert_ids)
+        def run_shared() -> None:
+            nonlocal shared
+            shared = run_shared_expert(self.shared_experts_compute, x, padding)
+
+        overlaps_shared = self.use_shared_expert and self.config.moe_shared_expert_overlap and handed_on is None
+        if "route" in parts:
+            if self.use_shared_expert and not overlaps_shared:
+                run_shared()
+            try:
+                probs, expert_ids = self.route(x, padding_mask, **for_router)
+                tokens, probs = self.preprocess(x, probs, expert_ids, padding_mask, state=state)
+            except protocol.PartialCaptureSignal as signal:  # Transformer Engine's capture ends at that stage
+                return signal.get_early_return_outputs(x, shared)
+            if handed_on is not None:
+                return tokens, probs, shared
+
+        if "expert_compute" in parts:
+            if handed_on is not None:
+                tokens, probs = handed_on
+                if not compat.IS_NEW:  # 0.16.1 lets later graphs use this memory, which the experts may keep
+                    tokens = tokens.clone()
+            rows, probs = self.dispatch(tokens, probs, state=state, overlap_fn=run_shared if overlaps_shared else None)
+            rows, _ = self.routed_experts_compute(rows, probs, state=state)
+            # `postprocess` belongs to this part, since the last graph is not told which tokens are padding.
+            y = self.postprocess(self.combine(rows, state=state), None, state=state)
+            return y if shared is None else y + shared, None
+
+        y, shared = handed_on or ()
+        return y if shared is None else y + shared
+
+    # The stages. Without a `state`, each finds it in the tensors of the stage before, as handoff.py describes.
 
     @protocol.graphed_stage("shared_experts_compute")
-    @in_stage_range("shared_expert")
-    def shared_experts_compute(self, hidden_states: Tensor) -> Tensor | None:
+    def shared_experts_compute(self, hidden_states: Tensor) -> Any:
         if self.shared_experts is None:
             return None
-        if self.shared_experts_recompute and self.training:
-            return compat.checkpoint(self.shared_experts, self.config, self.tp_group, hidden_states)
-        return self.shared_experts(hidden_states)
+        with stage_range("shared_expert"):
+            if self.shared_experts_recompute and self.training:
+                return compat.checkpoint(self.shared_experts, self.config, self.tp_group, hidden_states)
+            return self.shared_experts(hidden_states)
+
+    @protocol.graphed_stage("route")
+    def route(
+        self,
+        hidden_states: Tensor,
+        padding_mask: Tensor | None = None,
+        input_ids: Tensor | None = None,
+        replay_topk_idx: Tensor | None = None,
+        **options: Any,
+    ) -> tuple[Tensor, Tensor]:
+        """[s, b, H] -> the weights and ids [T, k], in place of stock's two [T, E] tensors."""
+        padding = None if padding_mask is None else sequence_first(padding_mask)
+        with stage_range("route"), nullcontext() if replay_topk_idx is None else self._replaying(replay_topk_idx):
+            ids, weights = call_router(self.router, self.config, hidden_states, padding, input_ids=input_ids, **options)
+        return weights, ids
+
+    @protocol.graphed_stage("preprocess")
+    def preprocess(
+        self,
+        hidden_states: Tensor,
+        probs: Tensor,
+        routing_map: Tensor,
+        padding_mask: Tensor | None = None,
+        *,
+        state: MicrobatchState | None = None,
+        **_: Any,
+    ) -> tuple[Tensor, Tensor]:
+        """Starts the exchange of counts. Returns the tokens, narrowed if the experts are latent, and their weights."""
+        with stage_range("dispatch"):
+            own = state or MicrobatchState(
+                self._local_experts(), sequence_first(padding_mask), hidden_states.shape[:-1]
+            )
+            if self.config.moe_latent_size:
+                hidden_states = latent.projections_of(self).narrow(hidden_states, own.padding)
+            tokens = as_tokens(hidden_states)
+            routing = Routing(routing_map, probs)
+            routing = widened(routing) if state is None else self.routed.tie(hidden_states, routing, own.experts)
+            own.expert_ids = routing_map
+            own.counts = self.routed.count(tokens, routing, own.experts)
+            if state is not None:
+                return tokens, routing.weights
+            if protocol.frees_input_of_graphed_preprocess(self.config) or self._schedule_frees_inputs():
+                tokens = tokens.clone()
+            return tokens.view(hidden_states.shape), handoff.pack(routing.weights, own)
+
+    def dispatch(
+        self,
+        hidden_states: Tensor,
+        probs: Tensor,
+        *,
+        state: MicrobatchState | None = None,
+        overlap_fn: Callable[[], None] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Waits for the counts. Returns the rows [R, H] that this rank receives, and their weights [R, k]."""
+        with stage_range("dispatch"):
+            own = state
+            if own is None:
+                counts_length = self.routed.dispatcher.counts_length
+                probs, own = handoff.unpack(probs, self._local_experts(), hidden_states.shape[:-1], counts_length)
+                hidden_states = hidden_states.flatten(0, -2)
+            routing = Routing(own.expert_ids, probs)
+            view = self.token_dispatcher
+            budget = None
+            if isinstance(view, RankCapacity):
+                routing, budget = view.before_dispatch(routing, own.experts.module.training)
+            if self._orders_gradients:
+                own.gradient_order = reserve_gradient_order()
+            received, own.batch = self.routed.dispatch(hidden_states, routing, own.experts, own.counts, overlap_fn)
+            if budget is not None:
+                received = view.after_dispatch(received, budget)
+            own.expert_ids = received.expert_ids
+            own.num_routes = received.num_routes
+            return received.rows, received.weights if state else handoff.attach(received.weights, own)
+
+    def routed_experts_compute(
+        self, hidden_states: Tensor, probs: Tensor, *, state: MicrobatchState | None = None
+    ) -> tuple[Tensor, None]:
+        """[R, H] -> [R, H]."""
+        own = state or handoff.state_of(probs)
+        deferring: AbstractContextManager = nullcontext()
+        if state is None:
+            if own.expert_ids.is_cuda:  # the schedule runs this stage on another stream than the others
+                own.expert_ids.record_stream(torch.cuda.current_stream())
+            if self._schedule_frees_inputs():
+                hidden_states = hidden_states.clone()
+            deferring = _deferring_wgrad(own.experts.module, self.config.delay_wgrad_compute)
+        with stage_range("experts"), deferring:
+            received = Received(hidden_states, own.expert_ids, probs, own.num_routes)
+            rows = self.routed.compute(received, own.batch, own.experts)
+            if own.gradient_order is not None:
+                rows = with_ordered_gradients(rows, own.experts.module, own.gradient_order)
+        if self.installed and not self._announced:
+            self._announce()
+        return rows if state else handoff.attach(rows, own), None
+
+    def combine(self, output: Tensor, *, state: MicrobatchState | None = None) -> Tensor:
+        """[R, H] -> [s, b, H]."""
+        own = state or handoff.state_of(output)
+        with stage_range("combine"):
+            y = self.routed.combine(output, own.batch)
+        y = y.view(*own.shape, y.shape[1])
+        return y if state else handoff.attach(y, own)
+
+    def postprocess(
+        self, output: Tensor, shared_expert_output: Tensor | None, *, state: MicrobatchState | None = None
+    ) -> Tensor:
+        if not self.config.moe_latent_size and shared_expert_output is None:
+            return output
+        padding = (state or handoff.state_of(output)).padding
+        y = latent.projections_of(self).widen(output, padding) if self.config.moe_latent_size else output
+        return y if shared_expert_output is None else y + without_padding(shared_expert_output, padding)
 
     def _local_experts(self) -> LocalExperts:
         experts = self.experts
-        if isinstance(experts, MegatronExperts) and not experts.is_touched():
-            return LocalExperts(module=experts, compute=experts, can_lend=True)
+        overlaps = getattr(self.config, "overlap_dispatch_backward_with_experts_wgrad", False)
+        if isinstance(experts, MegatronExperts) and not experts.has_outside_code():
+            return LocalExperts(experts, experts, can_replicate=True, overlaps_wgrad=overlaps)
         compute = partial(run_stock_experts, experts, self.num_local_experts, self.submodules.backend)
-        return LocalExperts(module=experts, compute=compute, replay_draws=draws_as_now)
+        return LocalExperts(experts, compute, overlaps_wgrad=overlaps, recompute=RecomputeWithTracker)
+
+    def _check_agreement(self, device: torch.device) -> None:
+        """Ranks whose configs differ would hang in the router's collectives, before they could find out."""
+        router = find_router(self.router)
+        if router is not None and router.router_parts.balancer.has_collectives:
+            self.routed.dispatcher.check_agreement(device)
+        self._has_run = True
+
+    def _schedule_frees_inputs(self) -> bool:
+        """Then a stage's input must not be a tensor that is kept for backward."""
+        return compat.SCHEDULE_FREES_INPUTS and self.config.overlap_moe_expert_parallel_comm
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Megatron's loop loads again with `strict=False` when a key has no place, which would drop the adapters."""
+        if not hasattr(self.experts, "lora") and any(key.startswith(prefix + ADAPTERS) for key in state_dict):
+            raise homeless_adapters(prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _replaying(self, expert_ids: Tensor) -> AbstractContextManager:
+        replay = getattr(self.router, "router_replay", None)
+        return nullcontext() if replay is None else RouterReplay.replay_indices_for_call(replay, expert_ids)
 
     def _announce(self) -> None:
-        """After a call, since only then is the back end known."""
-        if self.installed and not self._announced:
-            self._announced = True
-            announce(self)
+        """After the experts' first call, since only then is the back end known."""
+        self._announced = True
+        announce(self)
+
+
+def sequence_first(padding_mask: Tensor | None) -> Tensor | None:
+    """Megatron gives the mask as [b, s], and the tokens as [s, b, H]."""
+    return None if padding_mask is None else padding_mask.T.bool()
+
+
+def _deferring_wgrad(experts: object, defers: bool) -> AbstractContextManager:
+    """Stock's own experts read the config for themselves."""
+    return experts.deferring_wgrad() if defers and isinstance(experts, MegatronExperts) else nullcontext()
 
 
 def _stocks(method: str) -> Any:
@@ -257,13 +444,14 @@ class OnStockDispatcher(MoELayer):
         return results if is_for_graph else (without_padding(results[0], padding), None)
 
     @in_stage_range("experts")
-    def routed_experts_compute(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, None]:
+    def routed_experts_compute(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
         # Stock's `dispatch` asks for the weights' gradients as those of its input come by, if it has any.
         overlaps = getattr(self.config, "overlap_dispatch_backward_with_experts_wgrad", False)
-        is_asked_later = overlaps and hidden_states.requires_grad
-        with delayed_wgrad(self.experts, self.config, is_asked_later):  # in `forward` too, as stock's experts do
+        defers = self.config.delay_wgrad_compute or (overlaps and hidden_states.requires_grad)
+        with _deferring_wgrad(self.experts, defers):  # in `forward` too, as stock's experts do
             output = stock.MoELayer.routed_experts_compute(self, hidden_states, probs)
-        self._announce()
+        if self.installed and not self._announced:
+            self._announce()
         return output
 
 

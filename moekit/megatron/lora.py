@@ -14,7 +14,7 @@ from megatron.core.transformer.moe import moe_layer as stock
 from torch import Tensor, nn
 
 from moekit.config import check_count
-from moekit.distributed.seeds import draw_seed
+from moekit.distributed.initialization import draw_seed
 from moekit.kernels.glu_rows import interleaved
 from moekit.kernels.low_rank import Adapters
 from moekit.kernels.main_grad import owner_of
@@ -40,7 +40,7 @@ def add_lora(model: Model, rank: int, alpha: float | None = None) -> None:
         raise ValueError(f"alpha must be a positive number, but is {alpha!r}.")
     found = _experts_of(model)
     for name, experts in found:
-        if "lora" in experts._modules:
+        if hasattr(experts, "lora"):
             raise ValueError(f"{name} has adapters already. Call merge_lora first.")
         if any(hasattr(each, "main_grad") for each in experts.parameters()):
             raise ValueError("Call add_lora before wrapping the model in DDP, which would not train later adapters.")
@@ -56,10 +56,10 @@ def add_lora(model: Model, rank: int, alpha: float | None = None) -> None:
 def merge_lora(model: Model) -> None:
     """Add the adapters to the experts' weights, and remove them. The model has stock's parameters again."""
     found = _experts_of(model)
-    if missing := [name for name, experts in found if "lora" not in experts._modules]:
+    if missing := [name for name, experts in found if not hasattr(experts, "lora")]:
         raise ValueError(f"{missing[0]} has no adapters from add_lora to merge.")
     for _, experts in found:
-        matrices = experts._read_parameters()[:2]
+        matrices = experts.read_parameters()[:2]
         for weights, adapter in zip(matrices, experts.lora(torch.float32), strict=True):
             for weight, a, b in zip(weights, *adapter, strict=True):
                 weight.copy_(weight + b @ a)  # rounded once
@@ -82,7 +82,7 @@ class ExpertLoRA(nn.Module):
         self._is_alpha_given = alpha is not None
         self.glu_interleave = experts.glu_interleave
         self.trained_before = [parameter.requires_grad for parameter in _own_parameters(experts)]
-        like = experts._read_parameters().as_lists()[0][0]
+        like = experts.read_parameters().as_lists()[0][0]
         count = placement.experts_per_rank
         width = spec.expert_width // placement.tp_size
         self.fc1_a = nn.Parameter(self._draw(rank, spec.expert_hidden_size).to(like))
@@ -142,7 +142,12 @@ class ExpertLoRA(nn.Module):
         destination[f"{prefix}alpha"] = self._saved_alpha()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        """Adapters that were saved without their alpha take this module's."""
+        """Adapters that were saved without their alpha take the one that `add_lora` was given."""
+        if f"{prefix}fc1_b" in state_dict and f"{prefix}alpha" not in state_dict and not self._is_alpha_given:
+            raise ValueError(
+                f"The adapters in {prefix[:-1]} were saved without their alpha, so their scale is not known. "
+                "Pass add_lora the alpha that they were trained with."
+            )
         saved = float(state_dict.pop(f"{prefix}alpha", self.alpha))
         if saved != self.alpha:
             if self._is_alpha_given:
@@ -181,7 +186,7 @@ def _add_terms(pairs: list[tuple[Tensor, Tensor]], linear: nn.Module, args: tupl
 
 
 def _own_parameters(experts: MegatronExperts) -> list[Any]:
-    return [owner_of(tensor) for tensors in experts._read_parameters().as_lists() for tensor in tensors]
+    return [owner_of(tensor) for tensors in experts.read_parameters().as_lists() for tensor in tensors]
 
 
 def _experts_of(model: Model) -> list[tuple[str, Any]]:

@@ -9,22 +9,25 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from moekit.megatron import compat
-from moekit.moe.offloading import Choice, Compute, hooks_in_force
+from moekit.moe.offloading import Choice, Compute
 from moekit.router.recompute import is_recompute
+from moekit.torch_internals import top_saved_tensors_hooks
 
 
-def with_offloading(compute: Compute, config: TransformerConfig) -> Compute:
+def offload_through_megatron(compute: Compute, config: TransformerConfig) -> Compute:
     if (choice := Choice.of(config)) is None:
         return compute
     name = compat.OFFLOAD_GROUP_OF_BOTH if all(choice) else "moe_act" if choice.takes_z else "expert_fc1"
 
     def offloading(x: Tensor, *rest: Any) -> Tensor:
-        if is_recompute():  # whose tensors are needed at once
+        outer = top_saved_tensors_hooks(True)
+        # A recompute's tensors are needed at once, and torch's checkpoint keeps none.
+        if is_recompute() or (outer is not None and getattr(outer[0], "__module__", None) == "torch.utils.checkpoint"):
             return compute(x, *rest)
         group = FineGrainedActivationOffloadingInterface(True, x, name)
-        outer = hooks_in_force()
         with group as x:
-            hooks = hooks_in_force()  # The manager's would take every saved tensor. It sets none outside a step.
+            hooks = top_saved_tensors_hooks(True)  # the manager's, which would take every saved tensor
+            # Outside a step, the manager sets no hooks.
             with nullcontext() if hooks is None or hooks == outer else choice.applying(hooks, x.shape):
                 y = compute(x, *rest)
         return compat.commit_offload(group, y, config)

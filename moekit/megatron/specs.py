@@ -5,13 +5,14 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal, TypeGuard, TypeVar, cast
+from typing import Any, TypeGuard, TypeVar, cast
 
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.transformer.moe import moe_layer as stock
 from megatron.core.transformer.spec_utils import ModuleSpec
 
+from moekit.config import DispatchOptions
 from moekit.megatron.compat import LAYERS_SEE_PACKED_SEQUENCES, open_slot
 from moekit.megatron.experts import GroupedMLP, MegatronExperts, SequentialMLP
 from moekit.megatron.fallbacks import mend_torch_adam
@@ -27,15 +28,11 @@ def swap_moe(
     router_bias: bool | None = None,
     group_score: str | None = None,
     backend: str = "auto",
-    max_rows_per_pass: int | None = None,
-    ranks_per_node: int | Literal["auto"] | None = None,
-    dispatch_dtype: Literal["fp8"] | None = None,
-    max_rank_load: float | None = None,
-    static_dispatch: bool = False,
     per_document_loss: bool = False,
     experts: str = "auto",
     dispatcher: str = "auto",
     initial_weights: str = "moekit",
+    **dispatch_options: Any,
 ) -> Spec:
     """A copy of a layer, block or stack spec, in which moekit's layer replaces each stock `MoELayer`.
 
@@ -47,8 +44,18 @@ def swap_moe(
         experts: "moekit", "stock" to keep the spec's own, or "auto", which keeps them for FP8 and FP4.
         dispatcher: "moekit", "stock" to keep Megatron's, or "auto", which keeps it for `flex`.
         initial_weights: "moekit" for weights that do not depend on the layout, or "stock" for those that stock draws.
+        dispatch_options: `max_rows_per_pass` and the other fields of `DispatchOptions`, as in `MoEConfig`.
     """
-    options = swap_options(**_keywords_of(swap_moe, locals()))
+    options = swap_options(
+        router_bias=router_bias,
+        group_score=group_score,
+        backend=backend,
+        per_document_loss=per_document_loss,
+        experts=experts,
+        dispatcher=dispatcher,
+        initial_weights=initial_weights,
+        **vars(DispatchOptions(**dispatch_options)),
+    )
     choose_experts = (lambda _: GroupedMLP) if experts == "stock" else experts_like
     if not _is_function(spec):
         return replace_moe(spec, options, choose_experts)
@@ -60,14 +67,11 @@ def swap_moe(
     return cast(Spec, swapped)
 
 
-def _keywords_of(function: Callable[..., Any], values: dict[str, Any]) -> dict[str, Any]:
-    """The `values` of its keyword-only arguments, which are moekit's options."""
-    parameters = inspect.signature(function).parameters.values()
-    return {each.name: values[each.name] for each in parameters if each.kind is each.KEYWORD_ONLY}
-
-
-def swap_keywords() -> list[str]:
-    return list(inspect.signature(swap_moe).parameters)[1:]
+def swap_keywords() -> dict[str, Any]:
+    """The names and types of `swap_moe`'s options."""
+    parameters = inspect.signature(swap_moe).parameters.values()
+    own = {each.name: each.annotation for each in parameters if each.kind is each.KEYWORD_ONLY}
+    return own | {field.name: field.type for field in dataclasses.fields(DispatchOptions)}
 
 
 def swap_options(*, experts: str = "auto", dispatcher: str = "auto", **options: Any) -> MoESubmodules:
@@ -85,45 +89,24 @@ def _is_function(spec: object) -> TypeGuard[Callable[..., Any]]:
 def get_gpt_layer_local_spec(
     num_experts: int | None = None,
     moe_grouped_gemm: bool = True,
-    *,
-    num_moe_experts: int | None = None,
-    router_bias: bool | None = None,
-    group_score: str | None = None,
-    backend: str = "auto",
-    max_rows_per_pass: int | None = None,
-    ranks_per_node: int | Literal["auto"] | None = None,
-    dispatch_dtype: Literal["fp8"] | None = None,
-    max_rank_load: float | None = None,
-    static_dispatch: bool = False,
-    per_document_loss: bool = False,
-    **stock_options: Any,
+    **options: Any,
 ) -> ModuleSpec:
-    """Megatron's spec of this name, which takes `stock_options`, with moekit as its MoE layer.
+    """Megatron's spec of this name, with moekit as its MoE layer.
 
     `moe_grouped_gemm` chooses the fused experts or the reference loop, and outranks the config.
-    `num_moe_experts`, the config's name for it, may stand for `num_experts`. The rest are as for `swap_moe`.
+    `options` are those of `swap_moe` that concern moekit's own parts, and those of Megatron's function.
+    `num_moe_experts`, the config's name for it, may stand for `num_experts`.
     """
-    num_experts, options = _read_keywords(num_experts, **_keywords_of(get_gpt_layer_local_spec, locals()))
+    num_experts, ours, stock_options = _split_options(num_experts, **options)
     spec = gpt_layer_specs.get_gpt_layer_local_spec(num_experts, moe_grouped_gemm=False, **stock_options)
     experts = GroupedMLP if moe_grouped_gemm else SequentialMLP
-    return spec if num_experts is None else replace_moe(spec, options, lambda _: experts)
+    return spec if num_experts is None else replace_moe(spec, ours, lambda _: experts)
 
 
 def get_gpt_layer_with_transformer_engine_spec(
     num_experts: int | None = None,
     moe_grouped_gemm: bool = True,
-    *,
-    num_moe_experts: int | None = None,
-    router_bias: bool | None = None,
-    group_score: str | None = None,
-    backend: str = "auto",
-    max_rows_per_pass: int | None = None,
-    ranks_per_node: int | Literal["auto"] | None = None,
-    dispatch_dtype: Literal["fp8"] | None = None,
-    max_rank_load: float | None = None,
-    static_dispatch: bool = False,
-    per_document_loss: bool = False,
-    **stock_options: Any,
+    **options: Any,
 ) -> ModuleSpec:
     """As `get_gpt_layer_local_spec`, with Transformer Engine's attention and norms.
 
@@ -134,19 +117,21 @@ def get_gpt_layer_with_transformer_engine_spec(
             "This spec needs Transformer Engine. Install moekit's transformer-engine extra, "
             "or use get_gpt_layer_local_spec."
         )
-    keywords = _keywords_of(get_gpt_layer_with_transformer_engine_spec, locals())
-    num_experts, options = _read_keywords(num_experts, **keywords)
+    num_experts, ours, stock_options = _split_options(num_experts, **options)
     spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(num_experts, moe_grouped_gemm, **stock_options)
     experts = experts_like if moe_grouped_gemm else lambda _: SequentialMLP
-    return spec if num_experts is None else replace_moe(spec, options, experts)
+    return spec if num_experts is None else replace_moe(spec, ours, experts)
 
 
-def _read_keywords(
-    num_experts: int | None, num_moe_experts: int | None, **options: Any
-) -> tuple[int | None, MoESubmodules]:
+def _split_options(
+    num_experts: int | None, num_moe_experts: int | None = None, **options: Any
+) -> tuple[int | None, MoESubmodules, dict[str, Any]]:
+    """A spec function's number of experts, moekit's options, and the keywords for Megatron's function."""
     if None not in (num_experts, num_moe_experts) and num_experts != num_moe_experts:
         raise ValueError(f"num_experts={num_experts} and num_moe_experts={num_moe_experts} are one setting. Pass one.")
-    return num_moe_experts if num_experts is None else num_experts, MoESubmodules(**options, had_other_defaults=True)
+    names = swap_keywords().keys() - {"experts", "dispatcher", "initial_weights"}
+    ours = MoESubmodules(**{name: options.pop(name) for name in names & options.keys()}, had_other_defaults=True)
+    return num_moe_experts if num_experts is None else num_experts, ours, options
 
 
 def replace_moe(

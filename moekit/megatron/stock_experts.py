@@ -1,16 +1,15 @@
 """Megatron's own experts behind moekit's dispatcher. They want a row per route, sorted by expert."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
+from typing import Any
 
-import torch
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from torch import Tensor, nn
 
 from moekit.config import ROUTER_DTYPES
-from moekit.distributed import seeds
 from moekit.kernels import eager
 from moekit.kernels.permutation_ops import permute, sort_slots, unpermute
+from moekit.moe.chunks import Recompute
 
 
 def run_stock_experts(
@@ -32,20 +31,23 @@ def run_stock_experts(
     return unpermute(rows.to(x.dtype), *maps, backend)
 
 
-def draws_as_now(device: torch.device) -> Callable[[], AbstractContextManager]:
-    """As `seeds.draws_as_now`, with the streams that Megatron's linears fork."""
-    plain = seeds.draws_as_now(device)
-    tracker = get_cuda_rng_tracker()
-    states = tracker.get_states()
+class RecomputeWithTracker(Recompute):
+    """A chunk's recompute must also repeat the draws from the random streams that Megatron's linears fork."""
 
-    @contextmanager
-    def replaying() -> Iterator[None]:
-        later = tracker.get_states()
-        tracker.set_states(dict(states))
-        try:
-            with plain():
-                yield
-        finally:
-            tracker.set_states(later)
+    def same_random_state(self) -> AbstractContextManager:
+        return _TrackerStates(get_cuda_rng_tracker().get_states())
 
-    return replaying
+
+class _TrackerStates(AbstractContextManager):
+    """It can be entered more than once, as it is with `retain_graph`."""
+
+    def __init__(self, states: dict[str, Any]) -> None:
+        self.states = states
+        self.later: dict[str, Any] = {}
+
+    def __enter__(self) -> None:
+        self.later = get_cuda_rng_tracker().get_states()
+        get_cuda_rng_tracker().set_states(dict(self.states))
+
+    def __exit__(self, *_: object) -> None:
+        get_cuda_rng_tracker().set_states(self.later)

@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.transformer import TransformerConfig
@@ -31,8 +31,8 @@ _FUSED_LIKE: dict[object, type[MegatronExperts]] = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class MoESubmodules:
+@dataclass(kw_only=True)
+class MoESubmodules(DispatchOptions):
     """The config decides the rest. `swap_moe` describes the options."""
 
     experts: type[MegatronExperts] = GroupedMLP
@@ -41,18 +41,13 @@ class MoESubmodules:
     router_bias: bool | None = None  # None: as stock
     group_score: str | None = None  # None: as stock
     backend: str = "auto"
-    max_rows_per_pass: int | None = None
-    ranks_per_node: int | Literal["auto"] | None = None
-    dispatch_dtype: Literal["fp8"] | None = None
-    max_rank_load: float | None = None
-    static_dispatch: bool = False
     per_document_loss: bool = False
     whose_experts: str = "auto"
     whose_dispatcher: str = "auto"
     initial_weights: str = "moekit"
     had_other_defaults: bool = False  # whether earlier versions built another router from the same call
     # What `install` has found that moekit cannot stand for: the reason, by "router", "experts" or "dispatcher".
-    kept: dict[str, str] = dataclasses.field(default_factory=dict, hash=False)
+    kept: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_choice("group_score", self.group_score, (None, *GROUP_SCORES))
@@ -60,7 +55,7 @@ class MoESubmodules:
         check_choice("experts", self.whose_experts, _OWNERS)
         check_choice("dispatcher", self.whose_dispatcher, _OWNERS)
         check_choice("initial_weights", self.initial_weights, ("moekit", "stock"))
-        DispatchOptions.of(self)  # which checks them
+        super().__post_init__()
 
     def dispatch(self, config: TransformerConfig) -> DispatchOptions:
         options = DispatchOptions.of(self)
@@ -91,10 +86,10 @@ class MoESubmodules:
         keeps = self._why_stock("dispatcher", self.whose_dispatcher, field, config)
         if not keeps and self.whose_dispatcher == "auto" and (patch := class_patch()):
             keeps = f"{patch} is patched"
-        for name in DispatchOptions.of(self).switched_on() if keeps else ():
+        for name in self.switched_on() if keeps else ():
             raise ValueError(f"{name} needs moekit's dispatcher, and this layer keeps Megatron's, because {keeps}.")
         if self.max_rank_load and (reason := self.why_stock_experts(config)):
-            raise ValueError(f"max_rank_load can lend only moekit's experts, and these are not, because {reason}.")
+            raise ValueError(f"max_rank_load can replicate only moekit's experts, and these are not, because {reason}.")
         if self.max_rows_per_pass and config.overlap_moe_expert_parallel_comm:
             raise ValueError("max_rows_per_pass needs moekit's dispatcher, and overlap_moe_expert_parallel_comm=False.")
         if self.max_rows_per_pass:  # its recompute would run outside Transformer Engine's autocast

@@ -7,12 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from moekit.config import BACKENDS, Config, MoESpec, check_choice, init_methods, tanh_clamps
-from moekit.distributed.filling import fill, is_sharded
+from moekit.distributed.initialization import draw_seed, fill, is_sharded, reseeded
 from moekit.distributed.placement import ExpertPlacement
-from moekit.distributed.seeds import draw_seed, reseeded
 from moekit.kernels.activations import soft_clamp, working_dtype
 from moekit.kernels.fused import Options, autocast_input, fused_experts
 from moekit.kernels.glu_rows import interleaved, split_units
@@ -20,10 +18,13 @@ from moekit.kernels.ids import as_int64
 from moekit.kernels.low_rank import Adapters
 from moekit.kernels.op import Backlog
 from moekit.kernels.operands import ExpertWeights
+from moekit.moe.offloading import offload_to_host
 from moekit.moe.peers import check_not_spread
-from moekit.token_dispatcher.loans import Loans
+from moekit.torch_internals import GLOBAL_HOOK_TABLES, HOOK_TABLES, PARAMETERS
 
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+Op = Callable[[Tensor, Tensor, Tensor, ExpertWeights, Options, int | None], Tensor]  # as `fused_experts`
+Run = Callable[..., Tensor]  # takes an `Op` and then its arguments, and calls it
+
 _ENGINES = ("torch.distributed.fsdp", "torch.utils.module_tracker")  # their hooks fetch parameters, or only keep track
 
 
@@ -36,7 +37,9 @@ class Experts(nn.Module):
 
     peers: frozenset[int] = frozenset()  # the ranks of the layer's `ep_group`
     same_forward: Callable[..., Tensor] | None = None  # a wrapper of `forward` that does not change what it computes
-    _turn: int | None = None  # while set, the fused experts compute their weights' gradients then. See overlap.py
+    wgrad_order: int | None = None  # for the length of a call. See wgrad_order.py
+    can_interleave = True
+    offload = staticmethod(offload_to_host)
 
     def __init__(
         self,
@@ -54,6 +57,7 @@ class Experts(nn.Module):
         self.config = config
         self.spec = spec = MoESpec.resolve(config, ep_size)
         self.placement = ExpertPlacement(spec.num_experts, ep_rank, ep_size, tp_rank, tp_size)
+        self.glu_interleave = spec.glu_interleave if self.can_interleave else None  # in `weight1` and `bias1`
         self._backend = backend
         self._backlog: Backlog | None = None  # while set, the fused experts leave their weights' gradients in it
         if spec.expert_width % tp_size or (tp_size > 1 and spec.has_linear_bias):
@@ -85,11 +89,6 @@ class Experts(nn.Module):
     def first_expert(self) -> int:
         return self.placement.local_experts.start
 
-    @property
-    def glu_interleave(self) -> int | None:
-        """That of the rows of `weight1` and `bias1`."""
-        return self.spec.glu_interleave
-
     def __setattr__(self, name: str, value: Any) -> None:
         """FSDP2 writes past `register_parameter`, unless a module has this method of its own."""
         super().__setattr__(name, value)
@@ -97,7 +96,7 @@ class Experts(nn.Module):
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if self.peers:
             check_not_spread(param, self.num_local_experts, self.peers)
-            if is_sharded(outgoing := self._parameters.get(name)):  # FSDP2 hides it, but the optimizer has it
+            if is_sharded(outgoing := getattr(self, PARAMETERS).get(name)):  # FSDP2 hides it, but the optimizer has it
                 vars(self).setdefault("_shards", {})[name] = outgoing
         super().register_parameter(name, param)
 
@@ -113,10 +112,10 @@ class Experts(nn.Module):
         self.bias1 = new(count, shape1[0]) if has_bias else None
         self.bias2 = new(count, shape2[0]) if has_bias else None
 
-    def _read_parameters(self) -> ExpertWeights:
+    def read_parameters(self) -> ExpertWeights:
         return ExpertWeights(self.weight1, self.weight2, self.bias1, self.bias2)
 
-    def _read_adapters(self) -> Adapters | None:
+    def read_adapters(self) -> Adapters | None:
         return None
 
     @torch.no_grad()
@@ -126,7 +125,7 @@ class Experts(nn.Module):
         Every rank takes one number from the CPU generator, and each expert is drawn from that plus its id.
         """
         seed = draw_seed()
-        parameters: Any = self._read_parameters()
+        parameters: Any = self.read_parameters()
         weight1, weight2, *biases = parameters
         device = (weight1 if isinstance(weight1, Tensor) else weight1[0]).device
         if device.type == "meta":
@@ -159,11 +158,11 @@ class Experts(nn.Module):
         rows = weight1.view(halves, slices, -1, hidden)[:, own].flatten(0, 1)
         return interleaved(rows, self.glu_interleave, dim=0), weight2.chunk(slices, dim=1)[own]
 
-    def _weigh_input(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """With `moe_apply_probs_on_input`, a token's one weight scales the expert's input and not its output."""
-        if not self.config.moe_apply_probs_on_input:
-            return x, weights
-        return (x.masked_fill(expert_ids < 0, 0) * weights).to(x.dtype), torch.ones_like(weights)
+
+def _with_weights_on_input(op: Run, x: Tensor, expert_ids: Tensor, weights: Tensor, *rest: Any) -> Tensor:
+    """With `moe_apply_probs_on_input`, a token's one weight scales the expert's input and not its output."""
+    weighted = (x.masked_fill(expert_ids < 0, 0) * weights).to(x.dtype)
+    return op(weighted, expert_ids, torch.ones_like(weights), *rest)
 
 
 def activate(z: Tensor, config: Config, interleave: int | None = None) -> Tensor:
@@ -186,16 +185,18 @@ class SequentialMLP(Experts):
     """A plain autograd loop over the experts: the readable reference."""
 
     def forward(
-        self, x: Tensor, expert_ids: Tensor, weights: Tensor, num_routes: int | None = None, loans: Loans | None = None
+        self, x: Tensor, expert_ids: Tensor, weights: Tensor, num_routes: int | None = None, run: Run | None = None
     ) -> Tensor:
         """`x` [T, H], local `expert_ids` and `weights` [T, k] -> the weighted sum of the outputs [T, H].
 
-        With `loans`, which a dispatcher passes, ids past this rank's own experts name those that it borrows.
+        `run` is called in place of the computation, with that function and then its arguments, the parameters too.
         """
         expert_ids = as_int64(expert_ids)
-        x, weights = self._weigh_input(autocast_input(x)[0], expert_ids, weights)
-        run = self._loop if loans is None else partial(loans.compute, self._loop)
-        return run(x, expert_ids, weights, self._read_parameters(), Options(self.config.activation_func, "auto"))
+        op: Run = self._loop if run is None else partial(run, self._loop)
+        if self.config.moe_apply_probs_on_input:
+            op = partial(_with_weights_on_input, op)
+        options = Options(self.config.activation_func, "auto")
+        return op(autocast_input(x)[0], expert_ids, weights, self.read_parameters(), options)
 
     def _loop(self, x: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, *_: object) -> Tensor:
         y = torch.zeros_like(x, dtype=working_dtype(x.dtype))
@@ -213,35 +214,37 @@ class GroupedMLP(Experts):
     """`SequentialMLP`'s parameters and results, from one fused op that keeps little for backward."""
 
     def forward(
-        self, x: Tensor, expert_ids: Tensor, weights: Tensor, num_routes: int | None = None, loans: Loans | None = None
+        self, x: Tensor, expert_ids: Tensor, weights: Tensor, num_routes: int | None = None, run: Run | None = None
     ) -> Tensor:
         """As `SequentialMLP.forward`. `num_routes`, if given, must be at least the number of ids that are not -1."""
         config = self.config
-        x, weights = self._weigh_input(x, expert_ids, weights)
-        tanh_clamp, tanh_clamp_up = tanh_clamps(config)
         options = Options(
             activation=config.activation_func,
             backend=self._backend or getattr(config, "backend", "auto"),
             clamp=config.activation_func_clamp_value,
             offset=float(config.glu_linear_offset),
-            tanh_clamp=tanh_clamp,
-            tanh_clamp_up=tanh_clamp_up,
+            tanh_clamp=getattr(config, "activation_func_tanh_clamp_scale", None),
+            tanh_clamp_up=getattr(config, "activation_func_tanh_clamp_scale_linear", None),
             interleave=self.glu_interleave,
             into_main_grad=config.gradient_accumulation_fusion and hasattr(next(self.parameters()), "main_grad"),
             backlog=self._backlog,
-            adapters=self._read_adapters(),
-            turn=self._turn,
+            adapters=self.read_adapters(),
+            turn=self.wgrad_order,
         )
-        run = fused_experts if loans is None else partial(loans.compute, fused_experts)
-        return run(x, expert_ids, weights, self._read_parameters(), options, num_routes)
+        op: Run = fused_experts if run is None else partial(run, fused_experts)
+        if config.moe_apply_probs_on_input:
+            op = partial(_with_weights_on_input, op)
+        if config.fine_grained_activation_offloading:
+            op = self.offload(op, config)
+        return op(x, expert_ids, weights, self.read_parameters(), options, num_routes)
 
 
-def takes_loans(experts: nn.Module) -> bool:
+def can_replicate(experts: nn.Module) -> bool:
     """Whether a copy of its parameters computes what `experts` do. A subclass, a wrapper or a hook may do more."""
     if type(experts).forward not in (GroupedMLP.forward, SequentialMLP.forward):
         return False
     if "forward" in vars(experts) and experts.forward is not experts.same_forward:
         return False
-    tables = [getattr(experts, name) for name in _HOOKS] + [getattr(torch_module, f"_global{name}") for name in _HOOKS]
+    tables = [*(getattr(experts, name) for name in HOOK_TABLES), *GLOBAL_HOOK_TABLES]
     origins = [getattr(hook, "__module__", None) or "" for table in tables for hook in table.values()]
     return all(origin.startswith(_ENGINES) for origin in origins)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from moekit.config import Config, check_values, init_methods
-from moekit.distributed.filling import fill
+from moekit.distributed.initialization import fill
 from moekit.router.router import without_padding
 
 
@@ -65,7 +65,5 @@ def add_projections(layer: nn.Module, config: Config, size: int) -> None:
     layer.fc2_latent_proj = Projection(size, config.hidden_size, config, second)
 
 
-def projections_of(layer: Any) -> Projections | None:
-    if not hasattr(layer, "fc1_latent_proj"):
-        return None
+def projections_of(layer: Any) -> Projections:
     return Projections(layer.fc1_latent_proj, getattr(layer, "fc2_norm", None), layer.fc2_latent_proj)

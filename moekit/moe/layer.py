@@ -1,15 +1,22 @@
-"""The MoE layer: route, dispatch, compute, combine.
+"""The MoE layer: route each token, send it through its experts, and add the shared expert's output.
 
-One token's way, from here:
+One token's way, and the files that it passes:
 
-    router/router.py                 chooses its experts
-    token_dispatcher/all_to_all.py   takes it to their ranks, and brings the results back
-    moe/experts.py                   says what an expert computes, and kernels/ computes that fast
+    router/router.py                 scores the E experts, and keeps the ids and weights of the best k
+    moe/routed.py                    runs the next three steps, in one chunk of tokens or in several
+      token_dispatcher/all_to_all.py   dispatch: sends the token once to each rank that has any of its experts
+        token_dispatcher/counts.py       first tells every rank how many rows to expect
+        distributed/collectives.py       is the all-to-all, whose gradient is the same exchange reversed
+      moe/experts.py                   compute: holds this rank's weights, and hands them to the fused op
+        kernels/fused.py                 sorts the routes by expert, runs both GEMMs, and sums by routing weight
+      token_dispatcher/all_to_all.py   combine: brings one row back from each of those ranks, and adds them up
+
+On a single rank, dispatch and combine do nothing. Megatron's layer, in megatron/layer.py, takes the same steps.
+docs/design.md follows a token with numbers, and lists the files that the options add.
 """
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from typing import Any, Self
 
 import torch
@@ -19,24 +26,20 @@ from torch.distributed import ProcessGroup
 
 from moekit.config import Config, MoESpec, check_values
 from moekit.config.megatron_fields import ONLY_UNDER_MEGATRON
-from moekit.distributed.collectives import tied
 from moekit.distributed.copying import SharesGroups
 from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels import eager
-from moekit.kernels.fused import autocast_input
 from moekit.kernels.selective import only_products_saved
-from moekit.moe.experts import GroupedMLP, SequentialMLP, takes_loans
-from moekit.moe.gathering import gathering_once
-from moekit.moe.latent import Projections, add_projections, projections_of
-from moekit.moe.offloading import with_offloading
-from moekit.moe.overlap import reserve_turn, weight_gradients_at
-from moekit.moe.peers import Audit, spread_layers, watch_for_ddp
+from moekit.moe.chunks import as_one_fsdp_call
+from moekit.moe.experts import GroupedMLP, SequentialMLP, can_replicate
+from moekit.moe.latent import add_projections, projections_of
+from moekit.moe.peers import Audit, spread_layers, watch_for_data_parallelism
 from moekit.moe.profiling import stage_range
+from moekit.moe.routed import LocalExperts, RoutedExperts
 from moekit.moe.shared import SharedExpert, run_shared_expert
-from moekit.router.router import Router, Routing, widened
-from moekit.token_dispatcher.base import Dispatcher, LocalExperts
-from moekit.token_dispatcher.build import build_dispatcher
-from moekit.token_dispatcher.transformed import for_transforms
+from moekit.router.router import Router, Routing, find_router, widened
+from moekit.token_dispatcher.base import Dispatcher
+from moekit.torch_internals import FSDP_STATE
 
 _HELD_WHOLE = ("router", "shared_experts", "fc1_latent_proj", "fc2_norm", "fc2_latent_proj")  # by every rank
 
@@ -76,9 +79,7 @@ class MoELayer(SharesGroups, nn.Module):
                 self.router.set_layer_number(layer_number)
             if self.spec.latent_size:
                 add_projections(self, config, self.spec.latent_size)
-            self.token_dispatcher = build_dispatcher(
-                config, self.spec.dispatch, placement, ep_group, self.spec.dispatcher_backend
-            )
+            self.routed = RoutedExperts(placement, ep_group, self.spec.dispatch, config, self.spec.dispatcher_backend)
             self.experts = experts(config, ep_rank=placement.ep_rank, ep_size=placement.ep_size)
             self.shared_experts = SharedExpert(config) if config.moe_shared_expert_intermediate_size else None
         self._audit: Audit | None = None
@@ -96,7 +97,7 @@ class MoELayer(SharesGroups, nn.Module):
         self._audit = Audit(group)
         add_state_hooks(self, group)
         judge_all_experts()
-        watch_for_ddp()
+        watch_for_data_parallelism()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = super().__deepcopy__(memo)
@@ -106,7 +107,8 @@ class MoELayer(SharesGroups, nn.Module):
 
     def reset_parameters(self) -> None:
         """After `to_empty`, one seed gives the weights that it gives to a layer that is built on a real device."""
-        parts: Any = (self.router, *(projections_of(self) or ()), self.experts, self.shared_experts)
+        latent = projections_of(self) if self.spec.latent_size else ()
+        parts: Any = (self.router, *latent, self.experts, self.shared_experts)
         for part in parts:
             if part is not None:
                 part.reset_parameters()
@@ -120,117 +122,61 @@ class MoELayer(SharesGroups, nn.Module):
         input_ids: Tensor | None = None,
     ) -> Tensor:
         """[..., H] -> [..., H]. Padding's output is zero. `Router.route` describes the other arguments."""
-        if self._audit is not None:
-            self._check_peers(self._audit, x)
-        compute = with_offloading(self.experts, self.config)
-        experts = LocalExperts(module=self.experts, compute=compute, can_lend=takes_loans(self.experts), layer=self)
-        dispatcher, experts = gathering_once(self.token_dispatcher, experts)
-        return run_moe(
-            x,
-            padding_mask,
-            self.router,
-            dispatcher,
-            experts,
-            self.shared_experts,
-            projections_of(self),
-            cu_seqlens=cu_seqlens,
-            expert_ids=expert_ids,
-            **({} if input_ids is None else {"input_ids": input_ids}),  # which a user's own `route` need not take
-        )
+        router: Any = find_router(self.router)
+        if self._audit is not None or router.router_parts.balancer.has_collectives:
+            self._check_peers(router, x)
+        x = x.contiguous()  # so that the router and the experts keep one tensor between them for backward
+        hashing = {} if input_ids is None else {"input_ids": input_ids}  # which a user's own `route` need not take
+        with stage_range("route"):
+            routing = self.router(x, padding_mask, as_ids=True, cu_seqlens=cu_seqlens, expert_ids=expert_ids, **hashing)
+        padding = None if router.router_parts.serves_padding else padding_mask
 
-    def _check_peers(self, audit: Audit, x: Tensor) -> None:
-        eager.refuse_export("a layer with ep_group")
-        router = _router_in(self.router)
+        shared: list[Tensor] = []
+
+        def run_shared() -> None:
+            if self.shared_experts is not None:
+                shared.append(run_shared_expert(self.shared_experts, x, padding))
+
+        overlap_fn = run_shared if self.config.moe_shared_expert_overlap else None
+        if overlap_fn is None:
+            run_shared()
+        if self.spec.latent_size:
+            latent = projections_of(self)
+            y = latent.widen(self._run_routed(latent.narrow(x, padding), routing, overlap_fn), padding)
+        else:
+            y = self._run_routed(x, routing, overlap_fn)
+        return y + shared[0] if shared else y
+
+    def _run_routed(self, x: Tensor, routing: Routing, overlap_fn: Callable[[], None] | None) -> Tensor:
+        module = self.experts
+        options = self.routed.options
+
+        def run(x: Tensor, weights: Tensor, compute: Callable[..., Tensor]) -> Tensor:
+            experts = LocalExperts(
+                module,
+                compute,
+                can_replicate=bool(options.max_rank_load) and can_replicate(module),
+                overlaps_wgrad=getattr(self.config, "overlap_dispatch_backward_with_experts_wgrad", False),
+                layer=self,
+            )
+            return self.routed(x, widened(Routing(routing.expert_ids, weights)), experts, overlap_fn)
+
+        if options.max_rows_per_pass and hasattr(module, FSDP_STATE):
+            return as_one_fsdp_call(module, run, x, routing.weights)
+        return run(x, routing.weights, module)
+
+    @property
+    def token_dispatcher(self) -> Dispatcher:
+        """Under Megatron's name for it."""
+        return self.routed.dispatcher
+
+    def _check_peers(self, router: Router, x: Tensor) -> None:
+        audit = self._audit
+        if audit is not None:
+            eager.refuse_export("a layer with ep_group")
         with only_products_saved():
             # A rank in evaluation mode would not join the collectives of the router's losses.
-            training = router.training if router.router_parts.balancer.has_collectives else None
-            self.token_dispatcher.check_agreement(x.device, training)
-            if not audit.is_over:
+            compares_modes = audit is not None and router.router_parts.balancer.has_collectives
+            self.routed.dispatcher.check_agreement(x.device, router.training if compares_modes else None)
+            if audit is not None and not audit.is_over:
                 audit({name: getattr(self, name, None) for name in _HELD_WHOLE}, self.experts)
-
-
-def run_moe(
-    x: Tensor,  # [..., H]
-    padding_mask: Tensor | None,  # [...]
-    router: Router,
-    dispatcher: Dispatcher,
-    experts: LocalExperts,
-    shared_expert: Callable[[Tensor], Tensor] | None,
-    latent: Projections | None = None,
-    **router_arguments: Any,
-) -> Tensor:
-    """The forward pass of this layer and of Megatron's."""
-    x = x.contiguous()  # so that the router and the experts keep one tensor between them
-    own = _router_in(router)
-    if own.router_parts.balancer.has_collectives:
-        with only_products_saved():
-            dispatcher.check_agreement(x.device)
-    with stage_range("route"):
-        routing = widened(router(x, padding_mask, as_ids=True, **router_arguments))
-    skipped = None if own.router_parts.serves_padding else padding_mask
-    routed = partial(run_routed_experts, x, routing, dispatcher, experts)
-    if latent is not None:
-        narrow = latent.narrow(x, skipped)
-        widen = partial(latent.widen, padding_mask=skipped)
-        routed = partial(run_routed_experts, narrow, routing, dispatcher, experts, widen=widen)
-    if shared_expert is None:
-        return routed()
-
-    shared = partial(run_shared_expert, shared_expert, x, skipped)
-    return routed(meanwhile=shared) if own.config.moe_shared_expert_overlap else shared() + routed()
-
-
-def run_routed_experts(
-    x: Tensor,  # [..., H]
-    routing: Routing,  # [T, k]
-    dispatcher: Dispatcher,
-    experts: LocalExperts,
-    meanwhile: Callable[[], Tensor] | None = None,
-    widen: Callable[[Tensor], Tensor] | None = None,
-) -> Tensor:
-    """Dispatch, compute and combine, for moekit's layers and for transformers' own.
-
-    `meanwhile` runs while the tokens travel, and its result is added, after any latent layer's `widen`.
-    """
-    if eager.is_transformed():
-        dispatcher = for_transforms(dispatcher)
-    elif dispatcher.group is not None and torch.is_grad_enabled():
-        routing = Routing(routing.expert_ids, _tied_to_layer(routing.weights, x, experts))
-    with only_products_saved():
-        with stage_range("dispatch"):
-            arrival, handle = dispatcher.dispatch(as_tokens(x), routing, experts)
-            turn = reserve_turn(experts.module, x)
-            extra = None if meanwhile is None else meanwhile()
-            received = arrival()
-        with stage_range("experts"), weight_gradients_at(turn, experts.module):
-            experts = dispatcher.with_loans(experts, handle)
-            rows = experts.compute(received.rows, received.expert_ids, received.weights, received.num_routes)
-        with stage_range("combine"):
-            y = dispatcher.combine(rows, handle)
-    if x.ndim != 2:
-        y = y.view(x.shape)
-    if widen is not None:
-        y = widen(y)
-    return y if extra is None else y + extra
-
-
-def _tied_to_layer(weights: Tensor, x: Tensor, experts: LocalExperts) -> Tensor:
-    """`backward(inputs=...)` and `autograd.grad` skip what leads to none of their inputs, which may differ by rank.
-
-    Every collective leads to the routing weights. So a rank that asks for any gradient of the layer runs them all.
-    """
-    if torch.compiler.is_compiling():
-        return torch.compiler.disable(_tied_to_layer)(weights, x, experts)
-    return tied(weights, x, *experts.layer_parameters())
-
-
-def _router_in(module: Any) -> Router:
-    """An adapter, such as PEFT's, may have put a wrapper in the router's place."""
-    if hasattr(module, "router_parts"):
-        return module
-    return next(each for each in module.modules() if isinstance(each, Router))
-
-
-def as_tokens(x: Tensor) -> Tensor:
-    """[..., H] -> [T, H], cast for autocast before the network, which then carries half."""
-    return autocast_input(x if x.ndim == 2 else x.reshape(-1, x.shape[-1]))[0]

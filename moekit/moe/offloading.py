@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from moekit.config import Config
 from moekit.kernels.autograd import is_z
 from moekit.router.recompute import is_recompute
+from moekit.torch_internals import top_saved_tensors_hooks
 
-Compute = Callable[..., Tensor]  # the experts' call, whose first argument is its rows
+Compute = Callable[..., Tensor]  # the experts' op, whose first argument is its rows
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]  # autograd's, to pack and unpack a saved tensor
 
 
@@ -50,24 +51,19 @@ class _Packed(NamedTuple):
     content: object
 
 
-def with_offloading(compute: Compute, config: Config) -> Compute:
-    """For the core layer. The copies are on the current stream, so they cost their time."""
+def offload_to_host(compute: Compute, config: Config) -> Compute:
+    """Outside Megatron. The copies are on the current stream, so they cost their time."""
     if (choice := Choice.of(config)) is None:
         return compute
 
-    def offloading(x: Tensor, *rest: Any, **options: Any) -> Tensor:
+    def offloading(x: Tensor, *rest: Any) -> Tensor:
         # A recompute's tensors are needed at once, and a checkpoint's hooks keep none.
-        if is_recompute() or hooks_in_force() is not None:
-            return compute(x, *rest, **options)
+        if is_recompute() or top_saved_tensors_hooks(True) is not None:
+            return compute(x, *rest)
         with choice.applying((_to_host, _to_device), x.shape, config.min_offloaded_tensor_size):
-            return compute(x, *rest, **options)
+            return compute(x, *rest)
 
     return torch.compiler.disable(offloading) if torch.compiler.is_compiling() else offloading
-
-
-def hooks_in_force() -> Hooks | None:
-    autograd: Any = torch._C._autograd
-    return autograd._top_saved_tensors_default_hooks(True)
 
 
 def _to_host(saved: Tensor) -> tuple[Tensor, torch.device]:

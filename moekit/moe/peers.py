@@ -1,5 +1,6 @@
 """Across an expert-parallel group, routers must be copies of each other, and experts must never be treated as such."""
 
+import sys
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,11 +11,12 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from moekit.distributed.agreement import from_group
 from moekit.kernels import eager
 from moekit.router.recompute import is_recompute
+from moekit.torch_internals import ddp_parameters, without_dispatch_modes
 
 _ADVICE = "Leave the experts out of it, or give it only ranks that hold the same experts."
 _SAMPLE = 2**12  # elements of each parameter that go into a fingerprint
@@ -33,35 +35,42 @@ def spread_parameters() -> dict[Tensor, ProcessGroup]:
 
 
 @cache
-def watch_for_ddp() -> None:
-    """DDP adopts its module just before it overwrites the parameters with the first rank's."""
-
+def watch_for_data_parallelism() -> None:
     def check(owner: nn.Module, name: str, _: object) -> None:
+        """DDP adopts its module just before it overwrites the parameters with the first rank's."""
         if isinstance(owner, DistributedDataParallel) and name == "module":
             groups = spread_parameters()
-            for group in {groups[each] for each in owner._module_parameters if each in groups}:
-                _check_ddp(owner, group)
+            for group in {groups[each] for each in ddp_parameters(owner) if each in groups}:
+                _check_not_across("DistributedDataParallel", owner.process_group, group)
 
     register_module_module_registration_hook(check)
+    register_optimizer_step_pre_hook(_check_zero)
 
 
-def check_not_replicated(experts: nn.Module, ep_group: ProcessGroup | None) -> None:
-    """For a call of Megatron's layer, which is none of the `spread_layers`."""
-    if ep_group is None:
-        return
+def _check_zero(optimizer: Any, *_: object) -> None:
+    """ZeRO's step ends by broadcasting each parameter from the one rank that has updated it."""
+    zero = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    if zero is not None and isinstance(optimizer, zero.ZeroRedundancyOptimizer):
+        groups = spread_parameters()
+        parameters = (each for members in optimizer.param_groups for each in members["params"])
+        for group in {groups[each] for each in parameters if each in groups}:
+            _check_not_across("ZeroRedundancyOptimizer", optimizer.process_group, group)
+
+
+def check_not_replicated(experts: nn.Module, ep_group: ProcessGroup, wrapper: DistributedDataParallel) -> None:
+    """For a call of Megatron's layer, which is none of the `spread_layers`, inside torch's DDP."""
     if torch.compiler.is_compiling():
-        return torch.compiler.disable(check_not_replicated)(experts, ep_group)
-    wrapper = DistributedDataParallel._get_active_ddp_module()
-    if wrapper is not None and not set(experts.parameters()).isdisjoint(wrapper._module_parameters):
-        _check_ddp(wrapper, ep_group)
+        return torch.compiler.disable(check_not_replicated)(experts, ep_group, wrapper)
+    if not set(experts.parameters()).isdisjoint(ddp_parameters(wrapper)):
+        _check_not_across("DistributedDataParallel", wrapper.process_group, ep_group)
 
 
-def _check_ddp(wrapper: DistributedDataParallel, ep_group: ProcessGroup) -> None:
-    replicas, peers = (set(dist.get_process_group_ranks(each)) for each in (wrapper.process_group, ep_group))
-    if len(replicas & peers) > 1:
+def _check_not_across(wrapper: str, group: ProcessGroup, ep_group: ProcessGroup) -> None:
+    shared = set(dist.get_process_group_ranks(group)) & set(dist.get_process_group_ranks(ep_group))
+    if len(shared) > 1:
         raise RuntimeError(
-            f"DistributedDataParallel spans ranks {sorted(replicas & peers)} of ep_group, whose experts differ. It "
-            f"overwrites them with the first rank's and averages their gradients. {_ADVICE}"
+            f"{wrapper} spans ranks {sorted(shared)} of ep_group, whose experts differ. "
+            f"It would overwrite them with one rank's. {_ADVICE}"
         )
 
 
@@ -98,7 +107,7 @@ class Audit:
         self._calls += 1
         if self._calls & (self._calls - 1):
             return
-        with _disable_current_modes():  # this is no part of the model's work
+        with without_dispatch_modes():  # this is no part of the model's work
             own = [_fingerprint(part) for part in (*copied.values(), experts)]
             *by_part, of_experts = zip(*from_group(own, self.group), strict=True)
         for name, prints in zip(copied, by_part, strict=True):

@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Literal, ParamSpec, TypeVar
 
 import torch
-from torch._C._profiler import ActiveProfilerType
+
+from moekit.torch_internals import is_profiling, profiler_emits_nvtx
 
 Stage = Literal["route", "dispatch", "experts", "combine", "shared_expert"]
 Arguments = ParamSpec("Arguments")
@@ -23,7 +24,7 @@ def follow_nvtx_switch(is_on: Callable[[], bool]) -> None:
 
 def stage_range(stage: Stage) -> AbstractContextManager:
     """Compiled code has none, so that starting a profiler changes no graph."""
-    if torch.compiler.is_compiling() or not (torch.autograd._profiler_enabled() or _wants_nvtx()):
+    if torch.compiler.is_compiling() or not (is_profiling() or _wants_nvtx()):
         return nullcontext()
     return _recorded(f"moekit.{stage}")
 
@@ -45,7 +46,6 @@ def in_stage_range(stage: Stage) -> Callable[[Callable[Arguments, Result]], Call
 
 @contextmanager
 def _recorded(name: str) -> Iterator[None]:
-    torch_emits_nvtx = torch._C._autograd._profiler_type() == ActiveProfilerType.NVTX
-    nvtx = torch.cuda.nvtx.range(name) if _wants_nvtx() and not torch_emits_nvtx else nullcontext()
+    nvtx = torch.cuda.nvtx.range(name) if _wants_nvtx() and not profiler_emits_nvtx() else nullcontext()
     with nvtx, torch.profiler.record_function(name):
         yield

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from moekit.config import Config, check_values, init_methods
-from moekit.distributed.filling import fill
+from moekit.distributed.initialization import fill
 from moekit.moe.experts import activate
 from moekit.moe.profiling import in_stage_range
 from moekit.router.router import without_padding

@@ -4,21 +4,24 @@
 themselves stay plain, since foreach and fused optimizers cannot mix the two kinds.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import cache, partial, wraps
 from itertools import chain
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
+from torch.distributed.checkpoint import state_dict_saver
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
 from moekit.distributed.copying import SharesGroups
-from moekit.distributed.stacks import as_whole, own_part
+from moekit.distributed.stacks import as_whole, is_whole, own_part
 from moekit.moe.experts import Experts
 from moekit.moe.peers import spread_parameters
+from moekit.torch_internals import SAVE_STATE_DICT, tree_leaves, tree_map_only
 
 
 def distributed_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -36,6 +39,7 @@ def add_state_hooks(layer: Any, group: ProcessGroup) -> None:
         module.register_state_dict_post_hook(partial(_ModuleHooks.after_saving, hooks))
         module.register_load_state_dict_pre_hook(partial(_ModuleHooks.before_loading, hooks))
     _hook_optimizers()
+    _refuse_partial_saves()
 
 
 class _ModuleHooks(SharesGroups):
@@ -75,6 +79,27 @@ def _hook_optimizers() -> None:
 
     for name in ("state_dict", "load_state_dict"):
         setattr(Optimizer, name, with_hooks(getattr(Optimizer, name)))
+
+
+@cache
+def _refuse_partial_saves() -> None:
+    """A lone rank's `dcp.save` would store only its own experts, and a later load would not notice."""
+    save = getattr(state_dict_saver, SAVE_STATE_DICT)
+
+    @wraps(save)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(save).bind(*args, **kwargs).arguments
+        for experts in filter(is_whole, tree_leaves(given["state_dict"])):
+            group = given.get("process_group") or dist.group.WORLD
+            savers = [dist.get_rank()] if given.get("no_dist") else dist.get_process_group_ranks(group)
+            if missing := set(dist.get_process_group_ranks(experts.device_mesh.get_group(0))) - set(savers):
+                raise ValueError(
+                    f"This save would lose the experts of ranks {sorted(missing)} of ep_group. Save on all ranks, "
+                    "or gather the experts first with StateDictOptions(full_state_dict=True)."
+                )
+        return save(*args, **kwargs)
+
+    setattr(state_dict_saver, SAVE_STATE_DICT, checked)
 
 
 def _convert_state(convert: Callable, optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, Any] | None:

@@ -18,13 +18,15 @@ from torch.optim import Optimizer
 
 from moekit.kernels.activations import working_dtype
 from moekit.moe.peers import spread_layers, spread_parameters
+from moekit.torch_internals import CLIP_GRADS, TOTAL_NORM, UNSCALE_GRADS
 
 
 @cache
 def judge_all_experts() -> None:
     """The public `get_total_norm`, with which users add up the ranks' norms themselves, stays as it is."""
-    vars(clip_grad)["_get_total_norm"] = partial(_total_norm, clip_grad._get_total_norm)
-    GradScaler._unscale_grads_ = partialmethod(_unscale, GradScaler._unscale_grads_)  # type: ignore[assignment, method-assign]
+    setattr(clip_grad, TOTAL_NORM, partial(_total_norm, getattr(clip_grad, TOTAL_NORM)))
+    setattr(clip_grad, CLIP_GRADS, partial(_clip, getattr(clip_grad, CLIP_GRADS)))
+    setattr(GradScaler, UNSCALE_GRADS, partialmethod(_unscale, getattr(GradScaler, UNSCALE_GRADS)))
 
 
 def _groups() -> dict[Tensor, ProcessGroup]:
@@ -64,8 +66,10 @@ def _total_norm(
     first = gradients[0]
 
     def plain_norm(members: list[Tensor]) -> Tensor:
-        norm = norm_of(members, norm_type, False, *args, **kwargs)
-        return (norm.full_tensor() if isinstance(norm, DTensor) else norm).to(first.device, torch.float64)
+        norms = (norm_of(alike, norm_type, False, *args, **kwargs) for alike in _by_mesh(members).values())
+        return norm_of([_plain(each).to(first.device, torch.float64) for each in norms], norm_type).to(
+            first.device, torch.float64
+        )
 
     norms = [plain_norm(others)]
     for group, members in by_group.items():
@@ -73,3 +77,26 @@ def _total_norm(
         dist.all_gather_into_tensor(norms[-1], plain_norm(members)[None], group=group)
     total = norm_of(norms, norm_type, error_if_nonfinite).to(working_dtype(first.dtype))
     return DTensor.from_local(total, first.device_mesh) if isinstance(first, DTensor) else total
+
+
+def _clip(
+    clip: Callable[..., None], parameters: Tensor | Iterable[Tensor], max_norm: float, total_norm: Tensor, *args: Any
+) -> None:
+    """Under FSDP2 the experts are on another mesh than the rest, or on none, and torch cannot scale a mixture."""
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if _groups().keys().isdisjoint(parameters):
+        return clip(parameters, max_norm, total_norm, *args)
+    norm = _plain(total_norm)
+    for mesh, alike in _by_mesh(parameters).items():
+        clip(alike, max_norm, norm if mesh is None else DTensor.from_local(norm, mesh), *args)
+
+
+def _by_mesh(tensors: list[Tensor]) -> dict[Any, list[Tensor]]:
+    by_mesh: dict[Any, list[Tensor]] = {}
+    for each in tensors:
+        by_mesh.setdefault(getattr(each, "device_mesh", None), []).append(each)
+    return by_mesh
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

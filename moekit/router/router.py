@@ -14,7 +14,7 @@ from torch.distributed import ProcessGroup
 
 from moekit.config import BACKENDS, GROUP_SCORES, Config, MoESpec, check_choice, check_count, init_methods
 from moekit.distributed.copying import SharesGroups
-from moekit.distributed.filling import fill
+from moekit.distributed.initialization import fill
 from moekit.kernels import eager, mixed_gemm
 from moekit.kernels.cpu.gemm import matmul
 from moekit.kernels.routing import fill_padding

@@ -1,4 +1,4 @@
-"""Training a transformers model across devices. Start at policies/bloom.py, then read engine.py."""
+"""Training a transformers model across devices. Start at policies.py, then read engine.py."""
 
 from moekit.sharding.engine import shard
 from moekit.sharding.policies import register_policy

@@ -9,11 +9,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from moekit.sharding import parameters, tensor_parallel, weights
 from moekit.sharding.experts import check_dispatch, spread_experts
-from moekit.sharding.fusion import Fusions, compile_layers, fuse_attention, overlap_options
+from moekit.sharding.fusion import Fusions, compile_layers, fuse_attention
 from moekit.sharding.layout import Layout, sizes_of
 from moekit.sharding.plan import Plan, make_plan
 from moekit.sharding.sharded import ShardedModel
 from moekit.sharding.stage import Stage
+from moekit.torch_internals import async_tensor_parallel_options
 
 
 def shard(
@@ -71,7 +72,9 @@ def _apply(
     if tp.size > 1:
         tensor_parallel.split_modules(plan, tp)
     if fusions.compile:
-        compile_layers(plan, overlap_options(layout.tp.get_group()) if fusions.overlap and tp.size > 1 else {})
+        compile_layers(
+            plan, async_tensor_parallel_options(layout.tp.get_group()) if fusions.overlap and tp.size > 1 else {}
+        )
     if tp.size > 1:
         tensor_parallel.separate_dropout(plan, model.config, tp, layout.device)
     parameters.compute_locally(model, tensor_parallel.partial_gradients(plan, tp), whole=plan.splits)

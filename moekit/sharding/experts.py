@@ -3,6 +3,8 @@
 All `tp` ranks route all of their tokens, and each then sends its share of them to the experts.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,20 +13,17 @@ import torch
 from torch import Tensor, nn
 
 from moekit.config import DispatchOptions
-from moekit.distributed.agreement import from_group
 from moekit.distributed.nodes import check_nodes
 from moekit.distributed.placement import ExpertPlacement
 from moekit.hf.counting import count_calls, counter_of
-from moekit.hf.experts import can_lend, experts_forward
-from moekit.hf.routes import as_routing
-from moekit.moe.layer import MoELayer, run_routed_experts
+from moekit.hf.experts import as_routing, experts_forward, local_experts
+from moekit.moe.layer import MoELayer
+from moekit.moe.routed import RoutedExperts
+from moekit.moe.shares import RoutedInShares
 from moekit.router.losses import Balancer
 from moekit.sharding.layout import Layout, Sizes
 from moekit.sharding.plan import Plan
-from moekit.token_dispatcher.base import Dispatcher, LocalExperts
-from moekit.token_dispatcher.build import build_dispatcher
-from moekit.token_dispatcher.shares import SharingDispatcher
-from moekit.token_dispatcher.static import StaticDispatcher
+from moekit.torch_internals import is_view
 
 
 def spread_experts(plan: Plan, layout: Layout, dispatch_options: dict[str, Any]) -> None:
@@ -52,8 +51,7 @@ def options_for(block: nn.Module, dispatch_options: dict[str, Any]) -> DispatchO
 def _spread_layer(layer: MoELayer, layout: Layout, options: DispatchOptions) -> None:
     group = layout.experts.get_group()
     placement = ExpertPlacement.over(layer.spec.num_experts, group)
-    dispatcher = build_dispatcher(layer.config, options, placement, group, layer.spec.dispatcher_backend)
-    layer.token_dispatcher = _with_shares(dispatcher, layout)
+    layer.routed = _routed(layout, placement, options, layer.config, layer.spec.dispatcher_backend)
     layer.experts.placement = placement
     layer.router.ep_size = placement.ep_size
     data = layout.data.get_group()
@@ -63,34 +61,38 @@ def _spread_layer(layer: MoELayer, layout: Layout, options: DispatchOptions) -> 
 def _spread_stock_experts(experts: nn.Module, layout: Layout, options: DispatchOptions) -> None:
     group = layout.experts.get_group()
     placement = ExpertPlacement.over(len(next(experts.parameters())), group)
-    dispatcher = _with_shares(build_dispatcher(None, options, placement, group), layout)
-    experts.forward = partial(_run_stock_experts, experts, dispatcher)
+    routed = _routed(layout, placement, options)
+    vars(experts)["routed"] = routed
+    experts.forward = partial(_run_stock_experts, experts, routed)
     count_calls(experts)
     counter = counter_of(experts)
-    counter.dispatcher = dispatcher
+    counter.dispatcher = routed.dispatcher
     counter.ep_size = placement.ep_size
 
 
-def _with_shares(dispatcher: Dispatcher, layout: Layout) -> Dispatcher:
-    is_static = isinstance(dispatcher.innermost, StaticDispatcher)
-    return _Shares(dispatcher, layout.tp) if layout.tp.size() > 1 or is_static else dispatcher
+def _routed(layout: Layout, placement: ExpertPlacement, options: DispatchOptions, *rest: Any) -> RoutedExperts:
+    arguments: tuple = (placement, layout.experts.get_group(), options, *rest)
+    needs_padding = options.static_dispatch and placement.num_ranks > 1
+    return RoutedInShares(layout.tp, *arguments) if layout.tp.size() > 1 or needs_padding else RoutedExperts(*arguments)
 
 
-class _Shares(SharingDispatcher):
-    def longest_share(self, tokens: Tensor, experts: LocalExperts) -> int:
-        """Only in evaluation may ranks have different numbers of rows."""
-        longest = super().longest_share(tokens, experts)
-        return longest if experts.module.training else max(from_group(longest, self.group))
+@contextmanager
+def with_batch_sizes(model: nn.Module, own: int, largest: int) -> Iterator[None]:
+    """In evaluation the ranks may have different numbers of rows, and `static_dispatch` pads them to the largest."""
+    found = (getattr(module, "routed", None) for module in model.modules())
+    in_shares = [each for each in found if isinstance(each, RoutedInShares)]
+    for each in in_shares:
+        each.batch_sizes = own, largest
+    try:
+        yield
+    finally:
+        for each in in_shares:
+            each.batch_sizes = 1, 1
 
 
-def _run_stock_experts(experts: nn.Module, dispatcher: Dispatcher, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    def compute(rows: Tensor, local_ids: Tensor, row_weights: Tensor, num_routes: int | None, **loans: Any) -> Tensor:
-        return experts_forward(experts, rows, local_ids, row_weights, num_routes=num_routes, **loans)
-
-    y = run_routed_experts(
-        x, as_routing(ids, weights), dispatcher, LocalExperts(experts, compute, can_lend=can_lend(experts))
-    )
-    return y.to(x.dtype, copy=y._is_view())  # a view that the model changed in place would lose FSDP's backward hook
+def _run_stock_experts(experts: nn.Module, routed: RoutedExperts, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    y = routed(x, as_routing(ids, weights), local_experts(experts, partial(experts_forward, experts)))
+    return y.to(x.dtype, copy=is_view(y))  # a view that the model changed in place would lose FSDP's backward hook
 
 
 class _AcrossData(Balancer):

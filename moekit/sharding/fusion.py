@@ -35,15 +35,6 @@ def compile_layers(plan: Plan, options: dict[str, Any]) -> None:
     children = (child for layer in plan.layers for child in layer.children())
     modules = [*plan.splits, *(child for child in children if type(child).__name__.endswith("Norm"))]
     # They may all share one budget, and each needs graphs for training and evaluation, and for even and odd lengths.
-    with_room = torch._dynamo.config.patch(recompile_limit=64)
+    with_room = torch.compiler.config.patch(recompile_limit=64)  # type: ignore[attr-defined]
     for module in modules:
         module.forward = with_room(torch.compile(module.forward, options=options))
-
-
-def overlap_options(group: torch.distributed.ProcessGroup) -> dict[str, Any]:
-    """Inductor then cuts each all-gather and reduce-scatter into pieces that travel while its GEMM runs."""
-    from torch.distributed import _symmetric_memory
-
-    if enable := getattr(_symmetric_memory, "enable_symm_mem_for_group", None):
-        enable(group.group_name)
-    return {"_micro_pipeline_tp": True}

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from moekit.sharding.batches import IGNORED, Batch, count_rows, main_input
 from moekit.sharding.outputs import whole_over_tp
+from moekit.torch_internals import tree_map_only
 
 LossFunction = Callable[[Any, Batch], Tensor]  # of the model's output for some rows, and those rows
 LossWeight = Callable[[Batch], Tensor | float]  # how many things the loss of these rows is a mean over

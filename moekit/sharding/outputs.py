@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_map_only
 
-from moekit.token_dispatcher.shares import all_shares
+from moekit.moe.shares import all_shares
+from moekit.torch_internals import tree_map_only
 
 
 def whole_over_tp(output: Any) -> Any:

@@ -8,19 +8,21 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from moekit.moe.experts import Experts
 from moekit.sharding.layout import Layout
 from moekit.sharding.plan import Plan
 from moekit.sharding.wrapping import wrap
+from moekit.torch_internals import PARAMETERS, convert_tensors, local_shape_and_offset
 
 Slot = tuple[nn.Module, str]  # where a parameter hangs
 
 
 def slots_of(module: nn.Module, recurse: bool = True) -> list[Slot]:
     owners = module.modules() if recurse else [module]
-    return [(owner, name) for owner in owners for name, value in owner._parameters.items() if value is not None]
+    return [
+        (owner, name) for owner in owners for name, value in getattr(owner, PARAMETERS).items() if value is not None
+    ]
 
 
 def distribute(model: nn.Module, plan: Plan, layout: Layout, split_dims: dict[Slot, int]) -> None:
@@ -29,12 +31,12 @@ def distribute(model: nn.Module, plan: Plan, layout: Layout, split_dims: dict[Sl
     replacements: dict[Tensor | None, nn.Parameter] = {}
     for slot in slots_of(model):
         owner, name = slot
-        if (old := owner._parameters[name]) is not None and old not in replacements:
+        if (old := getattr(owner, PARAMETERS)[name]) is not None and old not in replacements:
             mesh, dim = (layout.experts, 0) if slot in experts else (layout.tp, split_dims.get(slot))
             placement = Replicate() if dim is None or mesh.size() == 1 else Shard(dim)
             new = distribute_tensor(torch.empty_like(old, device="meta"), mesh, [placement], src_data_rank=None)
             replacements[old] = nn.Parameter(new, old.requires_grad)
-        owner._parameters[name] = replacements[old]
+        getattr(owner, PARAMETERS)[name] = replacements[old]
 
 
 def compute_locally(module: nn.Module, partial_gradients: Collection[Slot], whole: Collection[nn.Module]) -> None:
@@ -46,7 +48,7 @@ def compute_locally(module: nn.Module, partial_gradients: Collection[Slot], whol
     if slots := slots_of(module, is_whole):
         was_wrapped = "forward" in vars(module)
         wrap(module, partial(_with_local_tensors, {slot: slot in partial_gradients for slot in slots}))
-        if isinstance(module, Experts) and not was_wrapped:  # so that they can still be lent
+        if isinstance(module, Experts) and not was_wrapped:  # so that they can still be replicated
             module.same_forward = module.forward
     if not is_whole:
         for child in module.children():
@@ -54,14 +56,16 @@ def compute_locally(module: nn.Module, partial_gradients: Collection[Slot], whol
 
 
 def _with_local_tensors(is_partial: dict[Slot, bool], forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-    kept: dict[Slot, Any] = {(owner, name): owner._parameters[name] for owner, name in is_partial}
+    kept: dict[Slot, Any] = {(owner, name): getattr(owner, PARAMETERS)[name] for owner, name in is_partial}
     try:
         for (owner, name), parameter in kept.items():
-            owner._parameters[name] = summing_gradients(parameter) if is_partial[owner, name] else local(parameter)
+            getattr(owner, PARAMETERS)[name] = (
+                summing_gradients(parameter) if is_partial[owner, name] else local(parameter)
+            )
         return forward(*args, **kwargs)
     finally:
         for (owner, name), parameter in kept.items():
-            owner._parameters[name] = parameter
+            getattr(owner, PARAMETERS)[name] = parameter
 
 
 def summing_gradients(tensor: DTensor) -> Any:
@@ -94,12 +98,14 @@ def shard_over_data(root: nn.Module, plan: Plan, layout: Layout) -> None:
 
 def allocate(root: nn.Module, device: torch.device) -> None:
     """Not `to_empty`, which would allocate a tied weight twice."""
-    root._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device))
+    convert_tensors(
+        root, lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
+    )
 
 
 def my_box(tensor: Tensor) -> tuple[slice, ...]:
     """Which part of the whole tensor this rank holds."""
     if not isinstance(tensor, DTensor):
         return tuple(slice(0, size) for size in tensor.shape)
-    shape, offsets = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
+    shape, offsets = local_shape_and_offset(tensor.shape, tensor.device_mesh, tensor.placements)
     return tuple(slice(offset, offset + size) for offset, size in zip(offsets, shape, strict=True))

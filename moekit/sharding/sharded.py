@@ -16,10 +16,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from moekit.distributed.seeds import common_seed
+from moekit.distributed.initialization import common_seed
 from moekit.router.controls import routers_of, set_aux_loss_scale, tapes_in_use, update_expert_bias
 from moekit.sharding import batches, checkpoints, outputs, pretrained
 from moekit.sharding.batches import Batch
+from moekit.sharding.experts import with_batch_sizes
 from moekit.sharding.gradients import Gradients
 from moekit.sharding.losses import LossFunction, LossWeight, Objective, has_targets
 from moekit.sharding.plan import Plan
@@ -57,7 +58,7 @@ class ShardedModel:
 
         # Dropout depends on these two alone, which checkpoints keep.
         self._random = {"seed": common_seed(dist.group.WORLD), "batches": 0}
-        self._has_trained = False  # since the last optimizer step
+        self.has_trained = False  # since the last optimizer step
         if routers_of(self.model):
             hook = register_optimizer_step_post_hook(partial(_after_step, weakref.ref(self)))
             weakref.finalize(self, hook.remove)
@@ -107,7 +108,7 @@ class ShardedModel:
         with self._gradients.accumulating():
             self._schedules.train(microbatches)
         self._random["batches"] += 1
-        self._has_trained = True
+        self.has_trained = True
         return summed_loss(losses, self._stage)
 
     def forward(self, batch: Mapping[str, Any]) -> Any:
@@ -139,7 +140,9 @@ class ShardedModel:
         microbatch = self._microbatch(rows, 0, routes, finish)
         if microbatch.counted is not None and not count:
             microbatch.counted.zero_()
-        return outputs.from_last_stage(self._schedules.evaluate(microbatch), self._layout.pp, self._layout.device)
+        with with_batch_sizes(self.model, len(part), size):
+            output = self._schedules.evaluate(microbatch)
+        return outputs.from_last_stage(output, self._layout.pp, self._layout.device)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip by the norm of the whole model's gradient, and return that norm."""
@@ -195,8 +198,8 @@ class ShardedModel:
 def _after_step(reference: weakref.ref[ShardedModel], optimizer: Optimizer, *_: object) -> None:
     """Any optimizer's step comes here. The first of this model's ends the step for its routers."""
     sharded = reference()
-    if sharded is not None and sharded._has_trained:
+    if sharded is not None and sharded.has_trained:
         ours = set(sharded.parameters())
         if any(each in ours for group in optimizer.param_groups for each in group["params"]):
-            sharded._has_trained = False
+            sharded.has_trained = False
             update_expert_bias(sharded.model)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from moekit.distributed.seeds import reseeded
+from moekit.distributed.initialization import reseeded
 from moekit.sharding.batches import Batch, main_input
 from moekit.sharding.layout import Layout
 from moekit.sharding.losses import STEP_COUNT
@@ -91,7 +91,7 @@ class Stage(nn.Module):
         return self._received[:1] if self._in_tuples else self._received[0]
 
     def _blank(self, hidden: Tensor) -> Tensor:
-        """It takes no memory, and lends the model its shape, dtype and device."""
+        """It takes no memory, and gives the model its shape, dtype and device."""
         return torch.zeros((), dtype=self._dtype, device=self.layout.device).expand(*self._shape, self._hidden)
 
 

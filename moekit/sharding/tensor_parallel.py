@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from moekit.distributed.seeds import draw_seed, reseed
+from moekit.distributed.initialization import draw_seed, reseed
+from moekit.moe.shares import all_shares, my_share, sharded
 from moekit.sharding.parameters import Slot, my_box, slots_of, summing_gradients
 from moekit.sharding.plan import Plan
 from moekit.sharding.policy import Split
 from moekit.sharding.wrapping import with_input, wrap
-from moekit.token_dispatcher.shares import all_shares, my_share, sharded
 
 
 class TensorParallel:

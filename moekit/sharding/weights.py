@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from moekit.sharding.parameters import local, my_box
 from moekit.sharding.plan import Plan
+from moekit.torch_internals import non_persistent_buffers
+from moekit.transformers_internals import INIT_WEIGHTS
 
 
 def skeleton_of(model: nn.Module) -> nn.Module:
@@ -35,14 +37,14 @@ def starting_values(model: Any, plan: Plan) -> dict[str, Tensor]:
     values: dict[str, Tensor] = {**dict(model.named_parameters()), **dict(model.named_buffers())}
     heads = {module for head in plan.heads if head is not plan.lm_head for module in head.modules()}
     for path, module in model.named_modules():
-        unsaved = [name for name in module._non_persistent_buffers_set if getattr(module, name) is not None]
+        unsaved = [name for name in non_persistent_buffers(module) if getattr(module, name) is not None]
         own = unsaved + [name for name, _ in module.named_parameters(recurse=False) if module in heads]
         if not (empty := [name for name in own if getattr(module, name).is_meta]):
             continue
-        if not hasattr(model, "_init_weights"):
+        if not hasattr(model, INIT_WEIGHTS):
             raise ValueError(f"{path}.{empty[0]} is on the meta device, and is in no file that could fill it.")
         fresh = copy.deepcopy(module).to_empty(device="cpu")
-        model._init_weights(fresh)
+        getattr(model, INIT_WEIGHTS)(fresh)
         values |= {f"{path}.{name}".lstrip("."): getattr(fresh, name) for name in empty}
     return values
 

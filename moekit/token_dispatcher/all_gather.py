@@ -17,18 +17,17 @@ class AllGatherDispatcher(AllToAllDispatcher):
     Only `unpermute` makes such rows. So the handle's two maps, and the two ops, have swapped roles.
     """
 
-    def for_each_rank(self, tokens: Tensor, routing: Routing) -> tuple[Tensor, ...]:
-        _, routes = super().for_each_rank(tokens, routing)
+    def own_counts(self, tokens: Tensor, routing: Routing) -> tuple[Tensor, ...]:
+        _, routes = super().own_counts(tokens, routing)
         return torch.full_like(routes, len(tokens)), routes
 
-    def plan(self, tokens: Tensor, routing: Routing, counts: Counts, sent: ByteCounter) -> DispatchHandle:
+    def plan(self, tokens: Tensor, routing: Routing, counts: Counts | None, sent: ByteCounter) -> DispatchHandle:
         assert self.group is not None
         token_counts = self.read(tokens, routing, counts, sent)
         rows = torch.arange(int(token_counts.rows.max()), dtype=torch.int32, device=tokens.device)
         token_to_row = rows[: len(tokens)]
         row_to_token = rows.masked_fill(rows >= len(tokens), -1)[:, None]
-        top_k = routing.expert_ids.shape[1]
-        return DispatchHandle(token_counts, AllGather(self.group, sent), token_to_row, row_to_token, top_k)
+        return DispatchHandle(token_counts, AllGather(self.group, sent), token_to_row, row_to_token)
 
     def gather_rows(self, per_token: Tensor, handle: DispatchHandle) -> Tensor:
         return unpermute(per_token, handle.row_to_token, handle.slot_to_row, self.backend)

@@ -4,9 +4,11 @@ Each rank adds a line to a table: its rows for each rank, its routes for each ra
 The header says which gradients it needs, and has a checksum of all that the ranks must agree on.
 """
 
+import copy
 import zlib
-from collections.abc import Callable, Sequence
-from enum import IntFlag
+from collections.abc import Sequence
+from dataclasses import fields
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,26 +16,34 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moekit.config import Config, MoEConfig
 from moekit.distributed.agreement import from_group
 from moekit.distributed.traffic import ByteCounter
 from moekit.kernels import eager
 from moekit.router.router import Routing
 
 _FLAG_BITS = 8
+# Ranks may differ in these: how they initialise, which kernels they run, and where they keep their activations.
+_FREE_FIELDS = (
+    *("init_method", "init_method_std", "output_layer_init_method", "perform_initialization"),
+    *("init_model_with_meta_device", "backend"),
+    *("fine_grained_activation_offloading", "offload_modules", "min_offloaded_tensor_size"),
+)
 
 
-class NeedsGrad(IntFlag):
+class NeedsGrad:
+    """The bits of a header. They are plain numbers, since an enum's operators are slow."""
+
     TOKENS = 1
     WEIGHTS = 2
-    EXPERTS = 4  # said only by a rank that needs neither of those
+    EXPERTS = 4  # set only by a rank that needs neither of those
 
 
 class TokenCounts(NamedTuple):
     rows: np.ndarray  # [source, destination]
     routes: np.ndarray  # [source, destination]: the (token, expert) pairs that those rows stand for
     extra: np.ndarray  # [source, :]
-    table: Tensor  # [source, :], still on the device. It starts with `rows`
-    needs_grad: NeedsGrad  # on any rank
+    needs_grad: int  # the `NeedsGrad` bits of all ranks
 
 
 Counts = Tensor | TokenCounts  # the flat table on the device, or what the host has read from it
@@ -67,41 +77,35 @@ Form = CallForm | bool | None  # or, for a check before the call, the training m
 
 
 class CountExchange:
-    """If the ranks of `group` differ in their terms, or in the form of a call, `read` raises on all of them."""
+    """If the ranks of `group` differ in `fixed_terms`, in `config` or in a call's form, `read` raises on all of them.
+
+    A script may change its config between calls, so each call looks at it.
+    """
 
     def __init__(
-        self,
-        group: dist.ProcessGroup | None,
-        fixed_terms: dict[str, Any],
-        live_terms: Callable[[], dict[str, Any]],
-        extra: int = 0,
+        self, group: dist.ProcessGroup | None, fixed_terms: dict[str, Any], config: "Config | None", extra: int = 0
     ) -> None:
         self.group = group
         self.size = 1 if group is None else group.size()
-        self.extra = extra
         self.length = self.size * (2 * self.size + extra + 1)  # of the table
         self._fixed_terms = fixed_terms
-        self._live_terms = live_terms
-        self._last_terms: dict[str, Any] = {}
+        self._config = config
+        names = (field.name for field in fields(MoEConfig))
+        self._fields = [name for name in names if name not in _FREE_FIELDS and hasattr(config, name)]
+        self._read_fields = attrgetter(*self._fields) if self._fields else None
+        self._values: tuple = ()  # of those fields, when the checksums were made
         self._checksums: dict[Form, int] = {}
         self._agreed = False
 
     def start(self, counts: Sequence[Tensor], needs_grad: int, form: Form) -> Tensor:
-        """This rank's rows, routes and extra counts -> the flat table, on the device. The host does not wait.
-
-        A wrapper that counts only for its own ends leaves out the counts of those around it.
-        """
-        if self.extra:  # ranks with other options would have lines of another length
+        """This rank's rows, routes and extra counts -> the flat table, on the device. The host does not wait."""
+        if len(counts) > 2:  # ranks with other options would have lines of another length
             self.check_agreement(counts[0].device, None, ByteCounter())
-            counts = [*counts, counts[0].new_zeros(2 * self.size + self.extra - sum(map(len, counts)))]
-        return self._gather(counts, needs_grad, form)
-
-    def _gather(self, counts: Sequence[Tensor], needs_grad: int, form: Form) -> Tensor:
         header = self._checksum(form) << _FLAG_BITS | needs_grad  # one number, which reaches a GPU without a copy
         line = torch.cat([*counts, counts[0].new_full((1,), header)])
         if self.group is None:
             return line
-        table = line.new_empty(self.size * len(line))
+        table = line.new_empty(self.size * line.shape[0])
         dist.all_gather_into_tensor(table, line, group=self.group)
         return table
 
@@ -111,35 +115,48 @@ class CountExchange:
             return torch.compiler.disable(self.read)(table, form, sent)
         if eager.is_capturing(table.device):
             raise RuntimeError("A CUDA graph can capture the dispatch only with static_dispatch=True.")
-        table = table.view(self.size, -1)
-        sent.add_rows(self.size - 1, table)
+        size = self.size
+        table = table.view(size, -1)
+        sent.add_rows(size - 1, table)
         on_host = table.numpy(force=True)
-        headers = on_host[:, -1].tolist()
+        headers = set(on_host[:, -1].tolist())
         if len({header >> _FLAG_BITS for header in headers}) > 1:
             raise ValueError(self._disagreement(form))
-        flags = 0
+        needs_grad = 0
         for header in headers:
-            flags |= header % 2**_FLAG_BITS
+            needs_grad |= header % 2**_FLAG_BITS
+        return TokenCounts(on_host[:, :size], on_host[:, size : 2 * size], on_host[:, 2 * size : -1], needs_grad)
+
+    def exchange_chunks(
+        self, by_chunk: Sequence[Sequence[Tensor]], whole: TokenCounts, sent: ByteCounter
+    ) -> list[TokenCounts]:
+        """`start` and `read` for several chunks at once. There is no header, since `whole` has had one."""
         size = self.size
-        return TokenCounts(
-            on_host[:, :size], on_host[:, size : 2 * size], on_host[:, 2 * size : -1], table, NeedsGrad(flags)
-        )
+        line = torch.cat([each for counts in by_chunk for each in counts])
+        table = line.new_empty(size * len(line))
+        dist.all_gather_into_tensor(table, line, group=self.group)
+        sent.add_rows(size - 1, line[None])
+        tables = table.view(size, len(by_chunk), -1).numpy(force=True).swapaxes(0, 1)
+        return [
+            TokenCounts(each[:, :size], each[:, size : 2 * size], each[:, 2 * size :], whole.needs_grad)
+            for each in tables
+        ]
 
     def check_agreement(self, device: torch.device, training: bool | None, sent: ByteCounter) -> None:
-        """A rank that has no reason to call this meets it with its next counts."""
+        """It looks like an exchange of counts, so it also pairs up with that of a rank which skips this check."""
         if training is not None or not self._agreed:
             if torch.compiler.is_compiling():
                 return torch.compiler.disable(self.check_agreement)(device, training, sent)
             with eager.outside_transforms():
                 nothing = torch.zeros(self.size, dtype=torch.int64, device=device)
-                self.read(self._gather([nothing, nothing], 0, training), training, sent)
+                self.read(self.start([nothing, nothing], 0, training), training, sent)
             self._agreed = True
 
     def _checksum(self, form: Form) -> int:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._checksum)(form)
-        if (terms := self._live_terms()) != self._last_terms:
-            self._last_terms = terms
+        if self._read_fields and (values := self._read_fields(self._config)) != self._values:
+            self._values = tuple(copy.copy(each) if isinstance(each, list) else each for each in values)
             self._checksums.clear()
         if form not in self._checksums:
             self._checksums[form] = zlib.crc32(repr(self._terms(form)).encode())
@@ -147,7 +164,8 @@ class CountExchange:
 
     def _terms(self, form: Form) -> dict[str, Any]:
         of_call = form.by_name() if isinstance(form, CallForm) else {} if form is None else {"layer.training": form}
-        return self._fixed_terms | self._last_terms | of_call
+        of_config = dict(zip(self._fields, map(_comparable, self._values), strict=True))
+        return of_config | self._fixed_terms | of_call
 
     def _disagreement(self, form: Form) -> str:
         by_rank = from_group({name: repr(value) for name, value in self._terms(form).items()}, self.group)
@@ -156,3 +174,7 @@ class CountExchange:
         names = [name for name in first if first[name] != other.get(name, first[name])]
         found = "; ".join(f"{name} is {first[name]} on rank 0 and {other[name]} on rank {rank}" for name in names)
         return f"The ranks of an expert-parallel group disagree: {found}."
+
+
+def _comparable(value: Any) -> Any:
+    return getattr(value, "__name__", type(value).__name__) if callable(value) else value

@@ -13,9 +13,9 @@ from moekit.distributed.traffic import ByteCounter
 from moekit.kernels import eager
 from moekit.router.router import Routing
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
-from moekit.token_dispatcher.base import LocalExperts
 from moekit.token_dispatcher.counts import CallForm, Counts, NeedsGrad, TokenCounts
 from moekit.token_dispatcher.two_level import TwoLevelDispatcher
+from moekit.torch_internals import assert_async
 
 _SAME_CALLS = "With static_dispatch, all ranks that share the experts must pass as many tokens, in the same dtype"
 _SAME_HEADERS = f"{_SAME_CALLS} and grad mode, and with the same config."
@@ -34,15 +34,17 @@ class StaticDispatcher(AllToAllDispatcher):
     def destinations(self, expert_ids: Tensor) -> Tensor:
         return torch.arange(self.placement.num_ranks, device=expert_ids.device).repeat(len(expert_ids), 1)
 
-    def for_each_rank(self, tokens: Tensor, routing: Routing) -> tuple[Tensor, ...]:
+    def own_counts(self, tokens: Tensor, routing: Routing) -> tuple[Tensor, ...]:
         rows = tokens.new_full((self.placement.num_ranks,), len(tokens), dtype=torch.int64)
         return rows, rows * routing.expert_ids.shape[1]
 
-    def needs_grad(self, tokens: Tensor, routing: Routing, experts: LocalExperts) -> int:
-        """No rank can hear in time what the others need."""
-        return (NeedsGrad.TOKENS | NeedsGrad.WEIGHTS) * torch.is_grad_enabled()
+    def count(self, tokens: Tensor, routing: Routing, experts_train: bool, *extra: Tensor) -> Tensor:
+        """No rank can hear in time which gradients the others need, so all are sent."""
+        self.check_agreement(tokens.device)
+        needs_grad = (NeedsGrad.TOKENS | NeedsGrad.WEIGHTS) * torch.is_grad_enabled()
+        return self.count_exchange.start(self.own_counts(tokens, routing), needs_grad, CallForm.of(tokens, routing))
 
-    def read(self, tokens: Tensor, routing: Routing, counts: Counts, sent: ByteCounter) -> TokenCounts:
+    def read(self, tokens: Tensor, routing: Routing, counts: Counts | None, sent: ByteCounter) -> TokenCounts:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.read)(tokens, routing, counts, sent)
         assert isinstance(counts, Tensor)
@@ -51,7 +53,7 @@ class StaticDispatcher(AllToAllDispatcher):
         if known := self._known.get(form):
             sent.add_rows(len(table) - 1, table)
             sizes_and_headers = table[:, :: table.shape[1] - 1]  # a header changes with the config's live options
-            torch._assert_async((sizes_and_headers == sizes_and_headers[:1]).all(), _SAME_HEADERS)
+            assert_async((sizes_and_headers == sizes_and_headers[:1]).all(), _SAME_HEADERS)
             return known
         if eager.is_capturing(tokens.device):
             raise RuntimeError("Before it is captured, a layer with static_dispatch needs one call of the same shape.")
@@ -63,14 +65,10 @@ class StaticDispatcher(AllToAllDispatcher):
         self._known[form] = super().read(tokens, routing, counts.clone(), sent)
         return self._known[form]
 
-    def count(self, tokens: Tensor, routing: Routing, experts: LocalExperts, *extra: Tensor) -> Tensor:
-        self.check_agreement(tokens.device)
-        return super().count(tokens, routing, experts, *extra)
-
     def check_agreement(self, device: torch.device, training: bool | None = None) -> None:
         """Only in the first call, since it takes a host sync."""
         super().check_agreement(device)
 
 
-class StaticTwoLevelDispatcher(StaticDispatcher, TwoLevelDispatcher):
+class StaticTwoLevelDispatcher(TwoLevelDispatcher, StaticDispatcher):
     """Every token goes to every node once, and there to every rank."""

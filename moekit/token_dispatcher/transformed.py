@@ -6,42 +6,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moekit.distributed.traffic import ByteCounter
 from moekit.kernels import eager
 from moekit.kernels.dispatch import join_routes
 from moekit.router.router import Routing
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher, DispatchHandle
-from moekit.token_dispatcher.base import Arrival, Dispatcher, LocalExperts
+from moekit.token_dispatcher.base import Dispatcher, PendingDispatch
 from moekit.token_dispatcher.counts import Counts
-from moekit.token_dispatcher.local import LocalDispatcher
 
 
-def for_transforms(dispatcher: Dispatcher) -> Dispatcher:
-    if isinstance(dispatcher, AllToAllDispatcher):
-        return _Transformed(dispatcher)
-    if not isinstance(dispatcher, LocalDispatcher):
-        raise NotImplementedError(
-            "torch.func and forward-mode AD cannot go through max_rows_per_pass, dispatch_dtype, max_rank_load "
-            "or shard's tp."
-        )
-    return dispatcher
+class TransformedDispatcher(Dispatcher[DispatchHandle]):
+    """`inner` counts and plans on plain values, outside the transform."""
 
-
-class _Transformed(Dispatcher[DispatchHandle]):
     def __init__(self, inner: AllToAllDispatcher) -> None:
         self.inner = inner
+        self.group = inner.group
+        self.traffic = inner.traffic
 
-    def dispatch(
-        self, tokens: Tensor, routing: Routing, experts: LocalExperts, counts: Counts | None = None
-    ) -> tuple[Arrival, DispatchHandle]:
-        inner = self.inner
+    def count(self, tokens: Tensor, routing: Routing, experts_train: bool, *extra: Tensor) -> Tensor:
         with eager.outside_transforms(tokens, *routing) as (plain_tokens, *plain_routing):
-            plain = (plain_tokens, Routing(*plain_routing))
-            handle = inner.plan(*plain, inner.count(*plain, experts), inner.traffic.counter(experts.module.training))
+            return self.inner.count(plain_tokens, Routing(*plain_routing), experts_train)
+
+    def plan(self, tokens: Tensor, routing: Routing, counts: Counts | None, sent: ByteCounter) -> DispatchHandle:
+        with eager.outside_transforms(tokens, *routing) as (plain_tokens, *plain_routing):
+            return self.inner.plan(plain_tokens, Routing(*plain_routing), counts, sent)
+
+    def dispatch(self, tokens: Tensor, routing: Routing, handle: DispatchHandle) -> PendingDispatch:
         outward = self._outward(handle)
-        # Whichever of these a rank differentiates, it runs every collective, as other ranks may need it to.
-        inputs = [tokens, routing.weights, *experts.layer_parameters()]
-        received = inner.unpack(handle, outward(join_routes(*routing), *inputs), outward(tokens, *inputs))
-        return lambda: received, handle
+        routes = outward(join_routes(*routing))
+        rows = outward(tokens, routing.weights)  # every collective must lead back to the weights
+        return lambda: self.inner.unpack(handle, routing.expert_ids.shape[1], routes, rows)
 
     def combine(self, rows: Tensor, handle: DispatchHandle) -> Tensor:
         return self._outward(handle).transposed()(rows)
@@ -52,6 +46,11 @@ class _Transformed(Dispatcher[DispatchHandle]):
             lambda tokens: handle.collective.start(inner.gather_rows(tokens, handle))(),
             lambda rows: inner.sum_by_token(handle.collective.reversed().start(rows)(), handle),
         )
+
+
+def tied_under_transforms(tensor: Tensor, *others: Tensor) -> Tensor:
+    """`collectives.tied`, in a form that the transforms accept."""
+    return _LinearMap(torch.clone, torch.clone)(tensor, *others)
 
 
 class _LinearMap:

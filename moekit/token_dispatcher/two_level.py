@@ -11,7 +11,7 @@ communicator, and no order between communicators to get wrong.
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,7 +25,6 @@ from moekit.kernels import backends
 from moekit.kernels.permutation_ops import permute, sort_slots, unpermute
 from moekit.router.router import Routing
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher, DispatchHandle
-from moekit.token_dispatcher.base import LocalExperts
 from moekit.token_dispatcher.counts import Counts, TokenCounts
 
 
@@ -37,17 +36,19 @@ class Relayed(NamedTuple):
     copy_to_row: Tensor  # on the relay: for each copy that it sends on, the row that it received
     row_to_copies: Tensor
     backend: str
-    homeward: bool = False
+    is_reversed: bool = False
 
     def reversed(self) -> "Relayed":
-        return self._replace(across=self.across.reversed(), within=self.within.reversed(), homeward=not self.homeward)
+        return self._replace(
+            across=self.across.reversed(), within=self.within.reversed(), is_reversed=not self.is_reversed
+        )
 
     def start(self, rows: Tensor) -> Wait:
         """The caller's work overlaps the hop across the nodes, which is the slow one."""
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.start)(rows)
         maps = self.copy_to_row, self.row_to_copies, self.backend
-        if self.homeward:
+        if self.is_reversed:
             return self.across.start(unpermute(self.within.start(rows)(), *maps))
         at_relay = self.across.start(rows)
         return lambda: self.within.start(permute(at_relay(), *maps))()
@@ -56,28 +57,26 @@ class Relayed(NamedTuple):
 class TwoLevelDispatcher(AllToAllDispatcher):
     """The one exchange of counts also has each rank's rows for each relay, which fixes the splits of both hops."""
 
-    def __init__(
-        self, placement: ExpertPlacement, *args: Any, ranks_per_node: int | Literal["auto"], extra_counts: int = 0
-    ) -> None:
-        super().__init__(placement, *args, extra_counts=placement.num_ranks + extra_counts)  # type: ignore[misc]
-        self.ranks_per_node = ranks_per_node
+    def __init__(self, placement: ExpertPlacement, *args: Any, extra_counts: int = 0, **keywords: Any) -> None:
+        super().__init__(placement, *args, extra_counts=placement.num_ranks + extra_counts, **keywords)
         self._tables: dict[torch.device, Tensor] = {}
-        check_nodes(placement.num_ranks, ranks_per_node)
+        check_nodes(placement.num_ranks, self.options.ranks_per_node)
 
     @cached_property
     def nodes(self) -> Nodes:
         """Found in the first call, so that building a layer takes no collective."""
         assert self.group is not None
-        return find_nodes(self.group, self.ranks_per_node)
+        assert self.options.ranks_per_node is not None
+        return find_nodes(self.group, self.options.ranks_per_node)
 
-    def count(self, tokens: Tensor, routing: Routing, experts: LocalExperts, *extra: Tensor) -> Tensor:
+    def own_counts(self, tokens: Tensor, routing: Routing) -> tuple[Tensor, ...]:
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(TwoLevelDispatcher.count)(self, tokens, routing, experts, *extra)
+            return torch.compiler.disable(self.own_counts)(tokens, routing)
         self.check_agreement(tokens.device)  # before the ranks look for their nodes
         for_each_relay = self._on_relays("count_by_owner", routing.expert_ids)[0]
-        return super().count(tokens, routing, experts, for_each_relay, *extra)
+        return *super().own_counts(tokens, routing), for_each_relay
 
-    def plan(self, tokens: Tensor, routing: Routing, counts: Counts, sent: ByteCounter) -> DispatchHandle:
+    def plan(self, tokens: Tensor, routing: Routing, counts: Counts | None, sent: ByteCounter) -> DispatchHandle:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.plan)(tokens, routing, counts, sent)
         if not self.nodes.have_two_levels:
@@ -94,7 +93,7 @@ class TwoLevelDispatcher(AllToAllDispatcher):
         by_rank = sort_slots(on_this_node, self.placement.num_ranks, self.backend)
         copy_to_row = by_rank.row_to_token(sum(within.send_counts))
         collective = Relayed(across, within, copy_to_row, by_rank.slot_to_row, self.backend)
-        return DispatchHandle(counts, collective, row_to_token, by_relay.slot_to_row, top_k=ids.shape[1])
+        return DispatchHandle(counts, collective, row_to_token, by_relay.slot_to_row)
 
     def most_rows(self, counts: TokenCounts) -> int:
         at_relays = self._rows_for_relays(counts).sum(0).max() if self.nodes.have_two_levels else 0

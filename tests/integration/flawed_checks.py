@@ -46,7 +46,7 @@ def _with_wrong_sums_on_rank_1(check):
         y = run(*arguments)
         return y + y.detach() * dist.get_rank()
 
-    with _around(exchange, "run_routed_experts", doubled):
+    with _around(exchange.RoutedExperts, "__call__", doubled):
         check()
 
 

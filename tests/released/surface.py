@@ -102,7 +102,18 @@ def _parameters(function):
             words.append(f"{parameter.name}={getattr(parameter.default, '__name__', None) or repr(parameter.default)}")
         elif parameter.name != "self":
             words.append(parameter.name)
+    if getattr(function, "__module__", None) == "moekit.megatron.specs" and "**options" in words:
+        words += _spec_options()
     return words
+
+
+def _spec_options():
+    """The spec functions take these through `**options`, and one class declares them."""
+    from moekit.megatron.specs import swap_keywords
+    from moekit.megatron.submodules import MoESubmodules
+
+    names = swap_keywords().keys() - {"experts"}  # which is not the field of that name
+    return [f"{each.name}={each.default!r}" for each in dataclasses.fields(MoESubmodules) if each.name in names]
 
 
 def add_command(surface, name, command):

@@ -18,13 +18,13 @@ from moekit.cli.doctor.problems import (
     token_count,
     without_fallbacks,
 )
+from moekit.config import DispatchOptions
 from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels.comparison import Mismatch
 from moekit.moe.experts import GroupedMLP
-from moekit.moe.layer import run_routed_experts
+from moekit.moe.routed import LocalExperts, RoutedExperts
 from moekit.router.router import Routing
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
-from moekit.token_dispatcher.base import LocalExperts
 
 
 def matches_float64(device: torch.device) -> None:
@@ -47,8 +47,10 @@ def matches_float64(device: torch.device) -> None:
     x = all_x[own_tokens].clone().requires_grad_()
     weights = all_routing.weights[own_tokens].clone().requires_grad_()
     routing = Routing(all_routing.expert_ids[own_tokens].clone(), weights)
+    routed = RoutedExperts(placement, group, DispatchOptions())
+    routed.dispatcher = _dispatcher(placement, group)
     with without_fallbacks(), _requiring_collectives():
-        y = run_routed_experts(x, routing, _dispatcher(placement, group), LocalExperts(experts, experts))
+        y = routed(x, routing, LocalExperts(experts, experts))
         gradients = torch.autograd.grad(y, [x, weights, experts.weight1, experts.weight2], all_dy[own_tokens])
     compare_with_exact("the exchange", [y, *gradients], expected)
 

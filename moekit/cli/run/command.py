@@ -1,6 +1,5 @@
 """The flags of `moekit run`. Those of `--set` are checked before the script starts."""
 
-import inspect
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from typing import Annotated, Any, Literal
@@ -54,11 +53,9 @@ def _read(assignments: list[str]) -> dict[str, Any]:
     with quietly():
         hide_without_gpu()
         from moekit.cli.train.overrides import parse_assignment
-        from moekit.megatron import swap_moe
-        from moekit.megatron.specs import swap_options
+        from moekit.megatron.specs import swap_keywords, swap_options
 
-        parameters = inspect.signature(swap_moe, eval_str=True).parameters.values()
-        hints = {each.name: each.annotation for each in parameters if each.kind is each.KEYWORD_ONLY}
+        hints = swap_keywords()
         unknown = f"swap_moe takes only {', '.join(hints)}."
         options = dict(parse_assignment(each, hints, unknown) for each in assignments)
         try:

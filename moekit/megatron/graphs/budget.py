@@ -12,18 +12,21 @@ from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels.permutation import count_slots
+from moekit.megatron.compat import COMM_MANAGER, MAX_TOKENS_PER_RANK
 from moekit.megatron.graphs.protocol import captures_whole_layer
 from moekit.megatron.patching import wrap_for_good
 from moekit.megatron.router import Router
+from moekit.megatron.stock_dispatch import DispatcherView
 from moekit.router.recompute import is_recompute
 from moekit.router.router import Routing
-from moekit.token_dispatcher.base import Arrival, Dispatcher, LocalExperts, Received, Wrapper
-from moekit.token_dispatcher.counts import Counts
+from moekit.token_dispatcher.base import Dispatcher, Received
+from moekit.torch_internals import assert_async
 
 _UNHANDLED = (
     "In this layer's last call a rank got more routes than moe_expert_rank_capacity_factor allows, and the rest were "
@@ -49,7 +52,7 @@ _budgets: WeakValueDictionary[tuple, _Budget] = WeakValueDictionary()
 
 def _in_runner(run: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
     dispatchers = (layer.token_dispatcher for layer in runner.moe_layers)
-    budgets = {each._comm_manager for each in dispatchers if isinstance(each, BudgetedDispatcher)}
+    budgets = {getattr(each, COMM_MANAGER) for each in dispatchers if isinstance(each, RankCapacity)}
     for budget in budgets:
         budget.is_in_runner = True
     try:
@@ -59,13 +62,20 @@ def _in_runner(run: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) 
             budget.is_in_runner = False
 
 
-class BudgetedDispatcher(Wrapper[Any]):
+class RankCapacity(DispatcherView):
+    """The `token_dispatcher` of a layer with the bound. Megatron's loop looks for the flags there."""
+
     def __init__(
-        self, inner: Dispatcher, config: TransformerConfig, placement: ExpertPlacement, router: nn.Module
+        self,
+        dispatcher: Dispatcher,
+        config: TransformerConfig,
+        groups: ProcessGroupCollection,
+        placement: ExpertPlacement,
+        router: nn.Module,
     ) -> None:
         from megatron.core.transformer.moe.paged_stash import PagedStashRunner  # which 0.16.1 lacks
 
-        super().__init__(inner)
+        super().__init__(dispatcher, config, groups, placement.local_experts)
         if not 0 < config.moe_expert_rank_capacity_factor < math.inf:
             raise ValueError(
                 f"moe_expert_rank_capacity_factor={config.moe_expert_rank_capacity_factor} must be above 0."
@@ -83,26 +93,21 @@ class BudgetedDispatcher(Wrapper[Any]):
         self._has_run_outside_runner = False
         wrap_for_good(PagedStashRunner, "__call__", _in_runner)
 
-    def dispatch(
-        self, tokens: Tensor, routing: Routing, experts: LocalExperts, counts: Counts | None = None
-    ) -> tuple[Arrival, Any]:
+    def before_dispatch(self, routing: Routing, training: bool) -> tuple[Routing, int | None]:
+        """The routing to dispatch, and the budget for `after_dispatch`. That is None while the loop has lifted it."""
         factor = self._comm_manager.moe_expert_rank_capacity_factor
         if factor is None:
-            return self.inner.dispatch(tokens, routing, experts, counts)
+            return routing, None
         slices = self.placement.tp_size  # each route is computed on that many ranks
-        self._comm_manager._max_tokens_per_rank = len(tokens) * slices
+        setattr(self._comm_manager, MAX_TOKENS_PER_RANK, len(routing.expert_ids) * slices)
         budget = int(routing.expert_ids.numel() * slices * factor)
         if not self._comm_manager.is_in_runner:
-            routing = self._drop_and_count(budget, routing, experts.module.training)
+            routing = self._drop_and_count(budget, routing, training)
         elif self._has_run_outside_runner:
-            torch._assert_async(~self._has_dropped, _UNHANDLED)
-        arrival, handle = self.inner.dispatch(tokens, routing, experts, counts)
-        return lambda: self._within(budget, arrival()), handle
+            assert_async(~self._has_dropped, _UNHANDLED)
+        return routing, budget
 
-    def combine(self, rows: Tensor, handle: Any) -> Tensor:
-        return self.inner.combine(rows, handle)
-
-    def _within(self, budget: int, received: Received) -> Received:
+    def after_dispatch(self, received: Received, budget: int) -> Received:
         ids = received.expert_ids
         if budget >= ids.numel():
             return received
@@ -121,7 +126,7 @@ class BudgetedDispatcher(Wrapper[Any]):
         places = loads[: self.placement.rank].sum(0)[:, None] + goes_to.cumsum(1)
         is_dropped = (goes_to & (places > budget)).any(0).view_as(ids)
         if not (is_recompute() or self._is_warming_up()):
-            torch._assert_async(~self._has_dropped, _UNHANDLED)
+            assert_async(~self._has_dropped, _UNHANDLED)
             self._has_run_outside_runner = True
             most = loads.sum(0).amax(0, keepdim=True)
             self._has_dropped |= most > budget

@@ -17,14 +17,11 @@ graphed_stage = (
 
 
 def prepare_layer(layer: Any) -> None:
-    """What stock's constructor gives a layer for graphs. The dispatcher keeps nothing between the stages."""
+    """What stock's constructor gives a layer for graphs."""
     _check_partial_capture(layer.config)
     layer.fwd_execution_map = ["route", "expert_compute", "postprocess"]
-    dispatcher = layer.token_dispatcher
-    dispatcher.cudagraph_attrs = []
-    dispatcher.valid_cudagraph_attrs = None
     if layer.config.cuda_graph_impl != "none":
-        dispatcher.traffic.is_warming_up = is_warming_up
+        layer.token_dispatcher.traffic.is_warming_up = is_warming_up
     if IS_NEW:
         from megatron.core.transformer.moe.moe_layer_mixins import TEMoECudaGraphTensorStore
 
@@ -80,7 +77,7 @@ def _check_partial_capture(config: TransformerConfig) -> None:
 
 
 def check_stock_dispatcher(config: TransformerConfig, reason: str | None) -> None:
-    """Megatron's own checks, from which `install` has excused the config."""
+    """Megatron's own checks, which `install` has relaxed."""
     if rank_capacity_factor(config) is not None and config.moe_flex_dispatcher_backend not in ("hybridep", "ncclep"):
         raise ValueError(
             "moe_expert_rank_capacity_factor needs moekit's dispatcher, HybridEP or NCCL EP. "

@@ -5,7 +5,7 @@ from typing import Any
 
 from megatron.core.transformer import TransformerConfig, cuda_graphs
 
-from moekit.megatron.compat import IS_NEW
+from moekit.megatron.compat import GRAPH_RUNNER, IS_NEW
 from moekit.megatron.graphs.protocol import scopes_of
 
 
@@ -33,7 +33,8 @@ def _keep_input_buffers() -> None:
 @functools.cache
 def _return_a_lone_output_bare() -> None:
     """A replay wraps it in a tuple, so the layer after a partly graphed one fails."""
-    real_replay = cuda_graphs._CudaGraphRunner.replay_graph_capture
+    runner_class = getattr(cuda_graphs, GRAPH_RUNNER)
+    real_replay = runner_class.replay_graph_capture
 
     @functools.wraps(real_replay)
     def replay(runner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -41,4 +42,4 @@ def _return_a_lone_output_bare() -> None:
         is_part_of_layer = getattr(runner.base_module, "use_partial_cudagraphs", False)  # others expect the tuple
         return outputs[0] if is_part_of_layer and len(outputs) == 1 else outputs
 
-    cuda_graphs._CudaGraphRunner.replay_graph_capture = replay
+    runner_class.replay_graph_capture = replay

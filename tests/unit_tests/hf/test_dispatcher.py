@@ -1,20 +1,27 @@
 """Expert parallelism through transformers' own `from_pretrained`, against one process with eager experts."""
 
 import os
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
+from torch.nn.utils import parametrize
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
 from moekit.cli.bench.meters import sent_bytes
+from moekit.config import DispatchOptions
+from moekit.distributed.placement import ExpertPlacement
 from moekit.hf import register
+from moekit.hf.experts import as_routing, experts_forward, local_experts
+from moekit.moe.routed import RoutedExperts
 from tests.environment import needs
 from tests.ranks import device, run_on
 from tests.tensors import assert_near, randn
 from tests.unit_tests.hf.families import EXPERTS, HIDDEN, K, some_text, tiny_model, train_step
+from tests.unit_tests.token_dispatcher.test_reliability import Shifted
 
 pytestmark = needs("transformers>=5.27")
 
@@ -70,7 +77,7 @@ def test_logits_and_gradients(family, experts, dispatcher, layout, tmp_path):
 
 
 @pytest.mark.parametrize(("family", "layout"), [("gpt_oss", OWN_BATCHES), ("qwen3_moe", ONE_BATCH)])
-def test_lending(family, layout, tmp_path):
+def test_replicas(family, layout, tmp_path):
     save(family, tmp_path)
     run_on(2, _train, tmp_path, "moekit", "moekit", layout, max_rank_load=1.0, ranks_per_node="auto")
 
@@ -84,13 +91,29 @@ def test_lending(family, layout, tmp_path):
     ],
     ids=str,
 )
-def test_passes_and_fixed_sizes_which_leave_spare_rows(experts, options, tmp_path):
+def test_chunks_and_fixed_sizes_which_leave_spare_rows(experts, options, tmp_path):
     save("qwen3_moe", tmp_path)
     run_on(2, _train, tmp_path, experts, "moekit", OWN_BATCHES, **options)
 
 
 def first_experts(model):
     return model.model.layers[0].mlp.experts
+
+
+def test_chunks_train_an_adapter_that_has_left_the_experts_by_backward():
+    """PEFT's `target_parameters` is such a parametrization."""
+    experts = first_experts(tiny_model("qwen3_moe", num_hidden_layers=1)).to(device()).requires_grad_(False)
+    shift = randn(1, grad=True)
+    x = randn(7, HIDDEN)
+    routing = as_routing(randn(7, EXPERTS).topk(K).indices, randn(7, K))
+    results = []
+    for max_rows in (2, None):
+        routed = RoutedExperts(ExpertPlacement(EXPERTS), None, DispatchOptions(max_rows_per_pass=max_rows))
+        parametrize.register_parametrization(experts, "down_proj", Shifted(shift))
+        y = routed(x, routing, local_experts(experts, partial(experts_forward, experts)))
+        parametrize.remove_parametrizations(experts, "down_proj", leave_parametrized=False)
+        results.append(torch.autograd.grad(y.square().sum(), shift)[0])
+    assert_near(*results)
 
 
 def _run_experts(folder, experts, ids, dtype=torch.float32):
@@ -128,7 +151,7 @@ def _count_bytes(folder):
             experts.forward(x, elsewhere + EXPERTS, weights)
         quantised = first_experts(load(folder, layout=OWN_BATCHES, dispatch_dtype="fp8")[0])
         assert sent_bytes(lambda: quantised.forward(x, elsewhere, weights)) / x.nbytes < rows - 0.5
-        with pytest.raises(ValueError, match="max_rank_load can lend only moekit's experts"):
+        with pytest.raises(ValueError, match="max_rank_load needs moekit's experts"):
             first_experts(load(folder, "eager", max_rank_load=1.0)[0]).forward(x, elsewhere, weights)
     assert 2 < rows < 2.25  # there and back, with the routes and the counts. A copy for each expert would make 2·K
 

@@ -237,3 +237,11 @@ def test_quantised_experts_that_ignore_the_option_are_refused():
     model.model.layers[1].mlp.experts = Mxfp4GptOssExperts(model.config)
     with pytest.raises(ValueError, match=r"does not reach model\.layers\.1\.mlp\.experts, a Mxfp4GptOssExperts"):
         model.set_experts_implementation("moekit")
+
+
+def test_a_converted_model_loads_with_transformers_report(tmp_path):
+    moekit.hf.register()
+    (model := converted()).save_pretrained(tmp_path)
+    loaded, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert_same_logits(loaded, model)
+    assert not report["missing_keys"]

@@ -95,9 +95,9 @@ def _overflow_in_a_loop_of_ones_own(ep, etp, recompute):
     fields = {"recompute_granularity": "selective", "recompute_modules": ["moe"]} if recompute else {}
     with install():
         config = make_config(ep, **fields, add_bias_linear=False, moe_expert_rank_capacity_factor=1.0)
-    layer, dropless = (build_layer(swap_moe(stock_spec(config)), config) for _ in range(2))
+    unbounded = make_config(ep, **fields, add_bias_linear=False)
+    layer, dropless = (build_layer(swap_moe(stock_spec(each)), each) for each in (config, unbounded))
     dropless.load_state_dict(layer.state_dict())
-    dropless.token_dispatcher = dropless.token_dispatcher.inner
     x = randn(8, 1, 16).requires_grad_()
     even = (torch.arange(16, device=device()) * 4 + torch.arange(16, device=device()) // 2).view(8, 2) % 8
     skewed = torch.arange(2, device=device()).expand(8, 2)

@@ -10,9 +10,9 @@ from megatron.core.tensor_parallel import RowParallelLinear
 
 import moekit
 from moekit.megatron.compat import IS_NEW
-from tests.loans import watching_loans
 from tests.megatron_setup import SEQUENCE, Training, build_gpt, count_calls, make_config, slow_paths, start
 from tests.ranks import run_on
+from tests.replicas import watching_replicas
 from tests.tensors import assert_near
 
 FIELDS = {"gated_linear_unit": True, "activation_func": F.silu, "moe_aux_loss_coeff": 0.1, "moe_z_loss_coeff": 0.01}
@@ -85,7 +85,7 @@ def test_layouts_match_stock(ranks, ep, pp, layout, fields, options):
 
 
 @pytest.mark.parametrize("swap", [{"max_rows_per_pass": 5}, {"experts": "stock"}, {"dispatcher": "stock"}], ids=str)
-def test_passes_and_stocks_parts_in_small_buckets(swap):
+def test_chunks_and_stocks_parts_in_small_buckets(swap):
     run_on(4, _three_steps, 2, 1, DEEPSEEK, SMALL_BUCKETS, fusion="experts" not in swap, **swap)
 
 
@@ -101,23 +101,23 @@ SCALE = {"ranks_per_node": 2, "max_rank_load": 1.0}
         (4, 2, {"etp": 2}, DEEPSEEK, True, SCALE),
         pytest.param(8, 4, {}, DEEPSEEK, True, SCALE, marks=pytest.mark.exhaustive),
     ],
-    ids=["recompute", "linear biases", "passes", "expert tp", "two replicas"],
+    ids=["recompute", "linear biases", "chunks", "expert tp", "two replicas"],
 )
-def test_two_levels_and_lending_in_small_buckets(ranks, ep, layout, fields, fusion, swap):
+def test_two_levels_and_replicas_in_small_buckets(ranks, ep, layout, fields, fusion, swap):
     assert all(run_on(ranks, _copies_made_in, _three_steps, ep, 1, fields, SMALL_BUCKETS, fusion, layout, **swap))
 
 
 @pytest.mark.parametrize("swap", [{"max_rank_load": 1.1}, {"max_rows_per_pass": 27}], ids=str)
 @pytest.mark.parametrize(("fields", "fusion"), [(NO_BIAS, False), (DEEPSEEK, True)], ids=["plain", "main_grad"])
-def test_one_replica_may_lend_or_take_passes_while_another_does_not(fields, fusion, swap):
+def test_one_group_may_use_replicas_or_chunks_while_another_does_not(fields, fusion, swap):
     """The limits are near the usual load. Both replicas must still reduce their buckets in one order."""
     run_on(4, _three_steps, 2, 1, fields, SMALL_BUCKETS, fusion, **swap)
 
 
 def _copies_made_in(function, *args, **kwargs):
-    with watching_loans() as lent:
+    with watching_replicas() as replicated:
         function(*args, **kwargs)
-    return lent.call_count
+    return replicated.call_count
 
 
 def _overlapped(delay, swap, ep=2, **fields):

@@ -45,10 +45,10 @@ def _orders(way, swap):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_lending_keeps_the_order(way):
+def test_replicas_keep_the_order(way):
     run_on(2, _orders, way, {"max_rank_load": 1.1})
 
 
 @pytest.mark.parametrize("way", [way for way in WAYS if way != "delayed"])
-def test_passes_keep_the_order(way):
+def test_chunks_keep_the_order(way):
     run_on(2, _orders, way, {"max_rows_per_pass": 8})

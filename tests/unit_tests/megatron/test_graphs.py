@@ -247,9 +247,8 @@ def _dispatchers():
     chosen = {}
     for name, scopes, swap in (("attn", ["attn"], {}), ("moe", ["moe"], {}), ("all", [], {"experts": "stock"})):
         config = graphed_config(2, "transformer_engine", scopes)
-        chosen[name] = type(
-            swap_moe(stock_spec(config), **swap).submodules.mlp(config=config).token_dispatcher
-        ).__name__
+        found = swap_moe(stock_spec(config), **swap).submodules.mlp(config=config).token_dispatcher
+        chosen[name] = type(getattr(found, "dispatcher", found)).__name__
     config = graphed_config(2, "transformer_engine", ["moe"])
     with pytest.raises(ValueError, match=r"scope moe needs moekit's dispatcher.* dispatcher='stock' was asked for"):
         swap_moe(stock_spec(config), dispatcher="stock").submodules.mlp(config=config)
@@ -281,7 +280,7 @@ def _checks_of_the_scope_moe():
         graphed_config(2, "transformer_engine", ["attn", "moe"], **dropout)
 
 
-def test_the_scope_moe_is_excused_only_from_dropping_tokens():
+def test_the_scope_moe_is_relaxed_only_in_needing_no_dropped_tokens():
     run_on(2, _checks_of_the_scope_moe)
 
 

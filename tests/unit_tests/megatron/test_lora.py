@@ -224,6 +224,9 @@ def _alpha_in_checkpoints(folders):
     for source in (new, state):
         with pytest.raises(ValueError, match="saved with alpha=32, and add_lora was given alpha=8"):
             load(_adapted(alpha=8), source)
+    for source in (old, _without_alpha(state)):
+        with pytest.raises(ValueError, match="saved without their alpha"):
+            load(_adapted(alpha=None), source)
     for source in (new, old, state):
         with pytest.raises(ValueError, match=r"adapters in decoder.layers.1.mlp.experts.*Call add_lora"):
             load(_adapted(), source)

@@ -17,7 +17,6 @@ from moekit.cpu_host.rehearsal import rehearsal
 from moekit.megatron import Router, install, merge_lora, swap_moe
 from moekit.megatron.compat import IS_NEW
 from tests.crossings import exhaustive
-from tests.loans import watching_loans
 from tests.megatron_setup import (
     SEQUENCE,
     VOCAB,
@@ -30,6 +29,7 @@ from tests.megatron_setup import (
     stock_spec,
 )
 from tests.ranks import device, run_on, run_on_cpu
+from tests.replicas import watching_replicas
 from tests.tensors import assert_near, gradients, randn
 from tests.unit_tests.megatron.te_parts import latent_parts, single_grouped_spec
 from tests.unit_tests.megatron.test_gpt import _copies_made_in
@@ -37,7 +37,7 @@ from tests.unit_tests.megatron.test_layer import run
 from tests.unit_tests.megatron.test_lora import add_trained_lora
 from tests.unit_tests.megatron.test_specs import te_grouped_spec
 from tests.unit_tests.megatron.test_stages import stages
-from tests.unit_tests.token_dispatcher.test_with_models import LENDING, PASSES
+from tests.unit_tests.token_dispatcher.test_with_models import CHUNKS, REPLICAS
 
 needs_new = pytest.mark.skipif(not IS_NEW, reason="megatron-core 0.16.1 has no such field")
 
@@ -250,8 +250,8 @@ def test_the_core_layer_updates_its_quantiles_as_megatron_does(ep, fields):
 
 @needs_new
 @pytest.mark.exhaustive
-def test_overlap_with_lending_and_passes_trains_as_stock_does_in_small_buckets():
-    assert all(run_on(4, _copies_made_in, _three_steps, 2, {}, LATENT | RECOMPUTE, OVERLAP, **LENDING, **PASSES))
+def test_overlap_with_replicas_and_chunks_trains_as_stock_does_in_small_buckets():
+    assert all(run_on(4, _copies_made_in, _three_steps, 2, {}, LATENT | RECOMPUTE, OVERLAP, **REPLICAS, **CHUNKS))
 
 
 def _in_stages():
@@ -359,10 +359,10 @@ def _single_grouped(ep, late, swap):
     x, dy = randn(6, 2, 16), randn(6, 2, 16)
     if config.delay_wgrad_compute:  # which only the stages do
         ours.forward = lambda x: ([*stages(ours, x)][-1], None)
-    with watching_loans() as lent:
+    with watching_replicas() as replicated:
         actual, expected = run(ours, x, dy), run(stock, x, dy)
     ours.backward_dw()
-    assert lent.called == ("max_rank_load" in swap)
+    assert replicated.called == ("max_rank_load" in swap)
     for name, parameter in ours.experts.named_parameters():
         was_added = getattr(parameter, "grad_added_to_main_grad", False)
         assert was_added == (config.gradient_accumulation_fusion and "weight" in name)
@@ -382,11 +382,11 @@ INTO_MAIN_GRAD = {"moe_single_grouped_bias": True, "gradient_accumulation_fusion
     [
         (1, {}, {}),
         (2, INTO_MAIN_GRAD | OVERLAP, {}),
-        (2, INTO_MAIN_GRAD | OVERLAP, LENDING | PASSES),
-        (2, OVERLAP, LENDING | PASSES),
-        (2, {"delay_wgrad_compute": True}, LENDING),
+        (2, INTO_MAIN_GRAD | OVERLAP, REPLICAS | CHUNKS),
+        (2, OVERLAP, REPLICAS | CHUNKS),
+        (2, {"delay_wgrad_compute": True}, REPLICAS),
     ],
-    ids=["plain", "main_grad", "main_grad, lent in passes", "lent in passes", "lent and delayed"],
+    ids=["plain", "main_grad", "main_grad, replicas in chunks", "replicated in passes", "replicas and delayed"],
 )
 def test_a_single_grouped_weight_gives_the_results_of_one_for_each_expert(ep, late, swap):
     assert run_on(2, _single_grouped, ep, late, swap)[0] == ["weight"]

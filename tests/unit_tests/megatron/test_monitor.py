@@ -141,7 +141,7 @@ class _Calls(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def test_between_logs_no_tensor_is_touched(tmp_path):
+def test_between_logs_no_tensor_has_outside_code(tmp_path):
     for costs, unwatched in run_on(4, _between_logs, tmp_path):
         assert [cost == (0, unwatched) for cost in costs] == [False, True, False, True, True, False]
 

@@ -73,7 +73,7 @@ SETTINGS = {
     "stock's experts": (4, 2, {"tp": 2}, "cpu", {"experts": "stock"}),
     "stock's dispatcher": (4, 2, {"tp": 2}, "cpu", {"dispatcher": "stock"}),
     "expert tp": (4, 2, {"tp": 2}, "cpu", {}),
-    "passes": (4, 2, {"tp": 2}, "cpu", {"max_rows_per_pass": 7}),
+    "chunks": (4, 2, {"tp": 2}, "cpu", {"max_rows_per_pass": 7}),
     "tp and cp": (4, 4, {"tp": 2, "etp": 1, "cp": 2}, "cpu", {}),
 }
 # What a router can tell apart: who shares its sequences, and whether it is asked for ids or for maps.

@@ -21,6 +21,7 @@ from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispa
 
 import moekit
 from moekit.megatron import Router, swap_moe
+from tests.compiling import really_compiling
 from tests.megatron_setup import Training, build_gpt, build_layer, make_config, slow_paths, start, stock_spec
 from tests.ranks import device, run_on
 from tests.tensors import assert_near, randn
@@ -202,7 +203,7 @@ def _touched(name, options):
     if name in PATCHES:
         assert any(name in line for line in said)
         assert_near(results_of(ours, x, dy), before)
-        assert not ours.experts.is_touched()
+        assert not ours.experts.has_outside_code()
 
 
 @pytest.mark.parametrize("name", [*CHANGES, *PATCHES])
@@ -355,7 +356,7 @@ def _grouped_linears():
     ours.load_state_dict(stock.state_dict())
     torch.manual_seed(dist.get_rank())
     x, dy, counts = randn(9, 2, 16), randn(9, 2, 16), []
-    assert not ours.experts.is_touched()
+    assert not ours.experts.has_outside_code()
     for layer in (ours, stock):
         layer.experts.linear_fc1.register_forward_hook(lambda _, args, output: counts.append(args[1]))
         layer.experts.linear_fc2.register_forward_hook(double_output)
@@ -464,7 +465,7 @@ def _compiled():
     other, stock = both_layers(1, {"moe_aux_loss_coeff": 0.0})
     x = randn(9, 2, 16)
     # Without that setting, torch 2.11 guards no module's empty hooks, be it moekit's or not.
-    with torch.compiler.set_stance("default"), torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
+    with really_compiling(), torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
         assert_near(torch.compile(ours.eval(), backend="eager", fullgraph=True)(x)[0], ours(x)[0])
         for layer in (other.eval(), stock.eval()):  # which must not get the first one's graph
             CHANGES["linear hook"](layer)

@@ -25,16 +25,15 @@ def _profiled(in_stages, swap):
     return ranges_in(lambda: list(stages(layer, x)) if in_stages else layer(x))
 
 
-STAGED = ["shared_expert", "route", "dispatch", "dispatch", "experts", "combine"]
-WHOLE = ["route", "shared_expert", "dispatch", "experts", "combine"]
+STAGES = ["shared_expert", "route", "dispatch", "dispatch", "experts", "combine"]
 
 
 @pytest.mark.parametrize(
-    ("in_stages", "swap", "expected"),
-    [(False, {}, WHOLE), (True, {}, STAGED), (False, {"dispatcher": "stock"}, STAGED)],
+    ("in_stages", "swap"),
+    [(False, {}), (True, {}), (False, {"dispatcher": "stock"})],
 )
-def test_each_stage_has_a_range(in_stages, swap, expected):
-    assert run_on(2, _profiled, in_stages, swap) == [expected] * 2
+def test_each_stage_has_a_range(in_stages, swap):
+    assert run_on(2, _profiled, in_stages, swap) == [STAGES] * 2
 
 
 def _nvtx():
@@ -49,5 +48,5 @@ def _nvtx():
 
 def test_nvtx_ranges_follow_megatrons_switch():
     for seen in run_on(2, _nvtx):
-        assert [name for name in seen if name.startswith("moekit.")] == [f"moekit.{stage}" for stage in WHOLE]
+        assert [name for name in seen if name.startswith("moekit.")] == [f"moekit.{stage}" for stage in STAGES]
         assert seen.count("end") * 2 == len(seen)

@@ -73,7 +73,7 @@ def test_two_interleaved_micro_batches_give_forwards_gradients(ep, kind, fields,
     run_on(ep, _interleaved, ep, kind, fields, delay)
 
 
-def test_lent_experts_gradients_wait_for_the_delayed_ones():
+def test_replicas_gradients_wait_for_the_delayed_ones():
     run_on(2, _interleaved, 2, "cpu", {"add_bias_linear": True}, True, max_rank_load=1.0)
 
 
@@ -168,7 +168,7 @@ def test_a_stage_after_dispatch_takes_detached_tensors_and_refuses_copies():
     run_on(1, _with_a_copy)
 
 
-def _with_passes():
+def _with_chunks():
     layer, _ = both_layers(2, BASE, max_rows_per_pass=4, max_rank_load=1.0)
     x = randn(5, 2, 16, grad=True)
     results = []
@@ -177,5 +177,5 @@ def _with_passes():
     assert_near(*results)
 
 
-def test_bounded_passes_and_lending_in_stages():
-    run_on(2, _with_passes)
+def test_chunks_and_replicas_in_stages():
+    run_on(2, _with_chunks)

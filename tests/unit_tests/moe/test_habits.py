@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import moekit
+from tests.compiling import really_compiling
 from tests.crossings import exhaustive
 from tests.ranks import run_on
 from tests.tensors import assert_near
@@ -61,18 +62,18 @@ def add_hooks(layer):
     layer.router.register_forward_pre_hook(lambda module, args: (-args[0], *args[1:]))
 
 
-def _crossed(fields, checkpointing, copying, hooks, replay, passes, compiled=False):
+def _crossed(fields, checkpointing, copying, hooks, replay, chunks, compiled=False):
     group = dist.group.WORLD if dist.get_world_size() > 1 else None
     plain = make_layer(group, **fields)
-    layer = COPIES[copying](make_layer(group, **fields, max_rows_per_pass=7 if passes else None))
+    layer = COPIES[copying](make_layer(group, **fields, max_rows_per_pass=7 if chunks else None))
     for each in (plain, layer) if hooks else ():
         add_hooks(each)
     places = torch.arange(18)
     ids = torch.stack([places, places + 1 + places % 3], 1) % 4 if replay else None
-    torch._dynamo.reset()
     call = torch.compile(layer, backend="aot_eager") if compiled else layer
     expected = step(plain, partial(plain, expert_ids=ids))
-    with torch.compiler.set_stance("default"), moekit.replay_routing(layer, {"": ids}) if replay else nullcontext():
+    compiling = really_compiling() if compiled else nullcontext()
+    with compiling, moekit.replay_routing(layer, {"": ids}) if replay else nullcontext():
         actual = step(layer, partial(CHECKPOINTS[checkpointing], call))
     assert_near(actual, expected)
 
@@ -87,8 +88,8 @@ def cross(ranks, examples, compiled):
         st.booleans(),
         st.booleans(),
     )
-    def check(fields, checkpointing, copying, hooks, replay, passes):
-        run_on(ranks, _crossed, fields, checkpointing, copying, hooks, replay, passes, compiled)
+    def check(fields, checkpointing, copying, hooks, replay, chunks):
+        run_on(ranks, _crossed, fields, checkpointing, copying, hooks, replay, chunks, compiled)
 
     check()
 
@@ -112,20 +113,20 @@ def test_a_compiled_layer_counts_a_batch_once_for_the_global_loss():
 
 @pytest.mark.parametrize("policy", ["saving nothing", "saving all"])
 @pytest.mark.parametrize(
-    ("fields", "passes"),
+    ("fields", "chunks"),
     [
         ({"moe_router_load_balancing_type": "global_aux_loss"}, False),
         ({}, True),
         ({"moe_router_load_balancing_type": "seq_aux_loss", "moe_expert_capacity_factor": 0.8}, False),
         ({"moe_router_load_balancing_type": "sinkhorn", "moe_aux_loss_coeff": 0}, False),
     ],
-    ids=["global loss", "passes", "capacity", "sinkhorn"],
+    ids=["global loss", "chunks", "capacity", "sinkhorn"],
 )
-def test_selective_checkpointing(fields, passes, policy):
-    run_on(1, _crossed, fields, policy, "none", False, False, passes)
+def test_selective_checkpointing(fields, chunks, policy):
+    run_on(1, _crossed, fields, policy, "none", False, False, chunks)
 
 
-def test_dropout_in_a_hook_has_one_mask_in_forward_and_backward_of_the_passes():
+def test_dropout_in_a_hook_has_one_mask_in_forward_and_backward_of_the_chunks():
     """y is linear in `weight2` and the bias, so their gradients give back the forward pass's own value."""
     layer = make_layer(max_rows_per_pass=7, moe_aux_loss_coeff=0)
     layer.experts.register_forward_hook(lambda module, args, output: torch.nn.functional.dropout(output))
@@ -136,12 +137,14 @@ def test_dropout_in_a_hook_has_one_mask_in_forward_and_backward_of_the_passes():
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_passes_refuse_a_hook_whose_own_parameter_would_miss_their_gradient():
-    layer = make_layer(max_rows_per_pass=7)
-    gain = torch.ones((), requires_grad=True)
-    layer.experts.register_forward_hook(lambda module, args, output: output * gain)
-    with pytest.raises(RuntimeError, match="not one of their parameters"):
-        layer(tokens()).sum().backward()
+def test_a_hook_that_trains_a_tensor_of_its_own_gets_the_gradient_of_all_chunks():
+    def gradient(max_rows):
+        layer = make_layer(max_rows_per_pass=max_rows)
+        gain = torch.ones((), requires_grad=True)
+        layer.experts.register_forward_hook(lambda module, args, output: output * gain)
+        return torch.autograd.grad(layer(tokens()).square().sum(), gain)[0]
+
+    assert_near(gradient(7), gradient(None))
 
 
 def exported(layer, strict=False):
@@ -161,7 +164,7 @@ TRACERS = {
 def test_a_traced_layer_trains_and_counts_as_the_eager_one_at_any_length(tracer):
     fields = BIASED | {"moe_router_load_balancing_type": "seq_aux_loss", "moe_expert_capacity_factor": 0.9}
     plain, layer = (make_layer(**fields) for _ in range(2))
-    torch._dynamo.reset()
+    torch.compiler.reset()
     call = TRACERS[tracer](layer)
     for each in (plain, layer):
         moekit.set_aux_loss_scale(each, 3.0)

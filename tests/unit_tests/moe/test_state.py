@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, distribute_module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -114,6 +115,52 @@ def _under_ddp():
 
 def test_ddp_over_different_experts_is_refused_before_it_overwrites_them():
     run_on(2, _under_ddp)
+
+
+def _under_zero():
+    layer = make_layer(dist.group.WORLD)
+    step(layer)
+    ZeroRedundancyOptimizer(layer.router.parameters(), torch.optim.SGD, lr=0.1).step()
+    before = layer.experts.weight1.detach().clone()
+    with pytest.raises(RuntimeError, match=r"ZeroRedundancyOptimizer spans ranks \[0, 1\] of ep_group"):
+        ZeroRedundancyOptimizer(layer.parameters(), torch.optim.SGD, lr=0.1).step()
+    assert torch.equal(layer.experts.weight1, before)
+
+
+def test_zero_over_different_experts_is_refused_before_it_overwrites_them():
+    run_on(2, _under_zero)
+
+
+def _saving_alone(folder):
+    state = {"model": make_layer(dist.group.WORLD).state_dict()}
+    with pytest.raises(ValueError, match=rf"would lose the experts of ranks \[{1 - dist.get_rank()}\]"):
+        dcp.save(state, checkpoint_id=folder, no_dist=True)
+
+
+def test_a_checkpoint_of_one_ranks_experts_is_refused_before_it_is_written(tmp_path):
+    run_on(2, _saving_alone, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def _clipping_beside_fsdp(own_mesh):
+    mesh = dp_and_ep()
+    plain, layer = (make_layer(mesh.get_group("ep")) for _ in range(2))
+    if own_mesh:
+        fully_shard(layer.experts, mesh=mesh["dp"])
+    fully_shard(layer, mesh=world_mesh(), ignored_params=set(layer.experts.parameters()))
+    results = []
+    for each in (plain, layer):
+        torch.manual_seed(0)
+        each(randn(5, each.config.hidden_size)).square().sum().backward()
+        found = {"norm": torch.nn.utils.clip_grad_norm_(each.parameters(), 1e-3, foreach=True)}
+        found |= {name: parameter.grad * 1e3 for name, parameter in each.named_parameters()}
+        results.append({name: one.full_tensor() if isinstance(one, DTensor) else one for name, one in found.items()})
+    assert_near(*results)
+
+
+@pytest.mark.parametrize("own_mesh", [False, True])
+def test_clipping_covers_experts_that_fsdp_treats_apart_from_the_rest(own_mesh):
+    run_on(4, _clipping_beside_fsdp, own_mesh)
 
 
 ADAMW = partial(torch.optim.AdamW, eps=1e-3)  # a smaller one would blow up the rounding of gradients near zero

@@ -30,7 +30,7 @@ def router_of(backend, **fields):
 
 
 @each_backend
-@pytest.mark.parametrize("balancing", moekit.config.choices.BALANCE_LOSSES)
+@pytest.mark.parametrize("balancing", moekit.config.BALANCE_LOSSES)
 @pytest.mark.parametrize("level", [-60, -200])
 @pytest.mark.parametrize(("score", "power"), [("sigmoid", 1), ("sqrtsoftplus", 2)])
 def test_scores_near_zero_keep_their_ratios(score, power, level, balancing, backend):

@@ -134,7 +134,7 @@ def _split_sequence(fields):
     [
         *(
             ({"moe_router_load_balancing_type": kind, "moe_aux_loss_coeff": 1}, 1.125, 0.046875)
-            for kind in moekit.config.choices.BALANCE_LOSSES
+            for kind in moekit.config.BALANCE_LOSSES
         ),
         ({"moe_z_loss_coeff": 1}, 1.921812, 2 * math.log(4) * 0.75 / 4),
     ],

@@ -1,6 +1,7 @@
 """Mixtral, Qwen3-MoE and converted models against one process."""
 
 import copy
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,8 +10,8 @@ from torch import nn
 
 import moekit
 from tests.crossings import crossed
-from tests.loans import watching_loans
 from tests.ranks import device
+from tests.replicas import watching_replicas
 from tests.tensors import assert_near
 from tests.unit_tests.sharding.models import (
     assert_matches,
@@ -55,7 +56,7 @@ def test_experts_that_tp_does_not_divide(name, model, sizes):
 CONVERSIONS = {
     "shared": {"layers": [0], "shared_expert_size": 6, "moe_z_loss_coeff": 0.1},
     "all-gather": {"moe_router_load_balancing_type": "seq_aux_loss", "moe_token_dispatcher_type": "allgather"},
-    "passes": {"moe_router_load_balancing_type": "global_aux_loss", "max_rows_per_pass": 8},
+    "chunks": {"moe_router_load_balancing_type": "global_aux_loss", "max_rows_per_pass": 8},
 }
 
 
@@ -72,19 +73,19 @@ def test_options_of_converted_layers(sizes, kind):
         ("BloomForCausalLM", {"dp": 2, "ep": 2}, {"moefy": {}}),
     ],
 )
-def test_two_levels_and_lending(name, sizes, model):
+def test_two_levels_and_replicas(name, sizes, model):
     assert all(on_mesh(sizes, _lends, name, model=model, prepare=recompute, ranks_per_node=2, max_rank_load=1.0))
 
 
 def _lends(*args, **kwargs):
-    with watching_loans() as lent:
+    with watching_replicas() as replicated:
         compare(*args, **kwargs)
-    return lent.called
+    return replicated.called
 
 
 @pytest.mark.parametrize("prepare", [None, recompute], ids=["plain", "recompute"])
 @pytest.mark.parametrize("sizes", [{"ep": 2}, {"dp": 2, "ep": 2}], ids=str)
-def test_passes_through_transformers_experts(sizes, prepare):
+def test_chunks_through_transformers_experts(sizes, prepare):
     assert_matches(sizes, "MixtralForCausalLM", prepare=prepare, max_rows_per_pass=14, max_rank_load=1.1)
 
 
@@ -97,7 +98,7 @@ def test_passes_through_transformers_experts(sizes, prepare):
     ],
     ids=["dp", "dp, ep and recompute", "tp"],
 )
-def test_passes_through_converted_experts_that_are_sharded(sizes, moefy, options):
+def test_chunks_through_converted_experts_that_are_sharded(sizes, moefy, options):
     assert_matches(sizes, "BloomForCausalLM", model={"moefy": moefy}, **options)
 
 
@@ -107,6 +108,8 @@ def _static(mesh, name, fields, rows):
     del batch["labels"]
     sharded = moekit.sharding.shard(copy.deepcopy(reference), mesh, static_dispatch=True)
     assert_near(sharded.forward(batch).logits, reference(**batch).logits)
+    with patch.object(torch.distributed, "all_gather_object", side_effect=AssertionError("a host sync")):
+        sharded.forward(batch)
 
 
 @pytest.mark.parametrize(

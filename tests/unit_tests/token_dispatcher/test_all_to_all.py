@@ -14,11 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import moekit
+from moekit.config import DispatchOptions
 from moekit.distributed.placement import ExpertPlacement
-from moekit.moe.layer import run_routed_experts
+from moekit.moe.routed import LocalExperts, RoutedExperts
 from moekit.token_dispatcher import all_to_all
-from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
-from moekit.token_dispatcher.base import LocalExperts
 from tests.ranks import device, run_on
 from tests.tensors import assert_near, gradients, randn, tensor
 
@@ -40,17 +39,23 @@ def make_layer(config, group):
 
 
 def over_the_world(num_experts):
-    return AllToAllDispatcher(ExpertPlacement.over(num_experts, dist.group.WORLD), dist.group.WORLD)
+    return RoutedExperts(ExpertPlacement.over(num_experts, dist.group.WORLD), dist.group.WORLD, DispatchOptions())
+
+
+def start_dispatch(dispatcher, tokens, routing):
+    counts = dispatcher.count(tokens, routing, experts_train=True)
+    handle = dispatcher.plan(tokens, routing, counts, dispatcher.traffic.in_training)
+    return dispatcher.dispatch(tokens, routing, handle), handle
 
 
 def _worked_dispatch():
     rank = dist.get_rank()
-    dispatcher = over_the_world(4)
+    dispatcher = over_the_world(4).dispatcher
     ids = tensor([[[0, 1], [3, 0], [-1, -1]], [[2, 3], [1, 0], [1, 2]]][rank])
     tokens = tensor([[1.0], [2.0], [3.0]]) + 10 * rank
     routing = moekit.Routing(ids, torch.ones_like(ids).float())
-    arrival, handle = dispatcher.dispatch(tokens, routing, LocalExperts(torch.nn.Identity(), None))
-    work = arrival()
+    pending, handle = start_dispatch(dispatcher, tokens, routing)
+    work = pending()
     combined = dispatcher.combine(work.rows, handle)
     return work.rows.flatten().tolist(), work.expert_ids.tolist(), work.num_routes, combined.flatten().tolist()
 
@@ -71,7 +76,7 @@ def _scalar_experts(inputs, ids):
         return moekit.expert_mlp(rows, ids, weights, w, torch.ones_like(w), activation="relu")
 
     experts = LocalExperts(torch.nn.ParameterList([w]), compute)
-    y = run_routed_experts(x, moekit.Routing(ids, torch.ones_like(x)), over_the_world(2), experts)
+    y = over_the_world(2)(x, moekit.Routing(ids, torch.ones_like(x)), experts)
     (y.sum() / sum(map(len, inputs))).backward()
     return w.grad.item()
 
@@ -158,7 +163,7 @@ each_way = pytest.mark.parametrize(
         dataclasses.replace(CONFIG, moe_token_dispatcher_type="allgather"),
         dataclasses.replace(CONFIG, max_rows_per_pass=3),
     ],
-    ids=["all-to-all", "all-gather", "passes"],
+    ids=["all-to-all", "all-gather", "chunks"],
 )
 
 
@@ -208,9 +213,8 @@ def _interleaved():
     layer = make_layer(CONFIG, dist.group.WORLD)
     torch.manual_seed(dist.get_rank())
     batches = [randn(4, 6), randn(9, 6)]
-    experts = LocalExperts(layer.experts, layer.experts)
-    started = [layer.token_dispatcher.dispatch(x, layer.router.route(x), experts) for x in batches]
-    outputs = [layer.token_dispatcher.combine(layer.experts(*arrival()), handle) for arrival, handle in started]
+    started = [start_dispatch(layer.token_dispatcher, x, layer.router.route(x)) for x in batches]
+    outputs = [layer.token_dispatcher.combine(layer.experts(*pending()), handle) for pending, handle in started]
     return all(torch.equal(y, layer(x)) for x, y in zip(batches, outputs, strict=True))
 
 

@@ -14,9 +14,9 @@ from moekit.distributed.traffic import ByteCounter
 from moekit.kernels.fused import Options, fused_experts
 from moekit.kernels.op import Backlog
 from moekit.kernels.operands import ExpertWeights
-from moekit.token_dispatcher.loans import Loans
-from tests.loans import watching_loans
+from moekit.moe.replicas import Replicas
 from tests.ranks import device, run_on
+from tests.replicas import watching_replicas
 from tests.tensors import assert_near, gradients, randn, tensor
 from tests.unit_tests.moe.test_state import dp_and_ep
 from tests.unit_tests.token_dispatcher.test_all_to_all import CONFIG, make_layer
@@ -62,9 +62,9 @@ def _asking_for_some(way):
         model = _model(dataclasses.replace(SHARED, **way), dist.group.WORLD)
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name.startswith(tuple(trains[dist.get_rank()].split())))
-        with watching_loans() as lent:
+        with watching_replicas() as replicated:
             _loss(model).backward()
-        assert lent.called == ("max_rank_load" in way)
+        assert replicated.called == ("max_rank_load" in way)
         wanted = tuple(asked.split()) or ""
         expected = {
             name: each for name, each in gradients(model).items() if name.startswith(wanted) and each is not None
@@ -97,8 +97,8 @@ def test_torch_func_with_a_rank_whose_input_comes_from_nowhere():
     run_on(2, _through_torch_func)
 
 
-def _passes_under_fsdp(dtype):
-    """One replica takes four passes, and the other takes one."""
+def _chunks_under_fsdp(dtype):
+    """One replica takes four chunks, and the other takes one."""
     mesh = dp_and_ep()
     plain, layer = (
         make_layer(dataclasses.replace(CONFIG, max_rows_per_pass=most), mesh.get_group("ep")) for most in (None, 6)
@@ -127,12 +127,12 @@ def _passes_under_fsdp(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_replicas_that_shard_their_experts_may_take_different_numbers_of_passes(dtype):
-    run_on(4, _passes_under_fsdp, dtype)
+def test_replicas_that_shard_their_experts_may_take_different_numbers_of_chunks(dtype):
+    run_on(4, _chunks_under_fsdp, dtype)
 
 
-def _lending_to_itself(into_main_grad, backlog):
-    """Per-expert matrices as under Megatron's DDP, of which the first is lent. Its copy is expert 2."""
+def _replicating_on_itself(into_main_grad, backlog):
+    """Per-expert matrices as under Megatron's DDP, of which the first is replicated. Its copy is expert 2."""
     torch.manual_seed(0)
     experts = ExpertWeights(*([randn(*shape, grad=True) for _ in range(2)] for shape in ((10, 6), (6, 5))))
     matrices = experts.weight1 + experts.weight2
@@ -141,9 +141,9 @@ def _lending_to_itself(into_main_grad, backlog):
     expected = torch.autograd.grad(plain.sum(), matrices)
     for each in matrices:
         vars(each).update(main_grad=torch.zeros_like(each), grad_added_to_main_grad=False)
-    loans = Loans([0], AllToAll(None, [1], [1], ByteCounter()), 4, 2, False)
+    replicas = Replicas([0], AllToAll(None, [1], [1], ByteCounter()), 4, 2, False)
     options = Options("swiglu", "auto", into_main_grad=into_main_grad, backlog=backlog)
-    return loans.compute(fused_experts, x, ids, weights, experts, options), matrices, expected
+    return replicas.run(fused_experts, x, ids, weights, experts, options), matrices, expected
 
 
 def _nodes(node):
@@ -152,7 +152,7 @@ def _nodes(node):
 
 def test_a_node_that_writes_to_main_grad_also_gives_that_parameter_a_gradient():
     """Autograd makes the stream of DDP's hook wait only for the nodes from which it gets one."""
-    y, matrices, expected = _lending_to_itself(into_main_grad=True, backlog=None)
+    y, matrices, expected = _replicating_on_itself(into_main_grad=True, backlog=None)
     seen = [each.main_grad.clone() for each in matrices]
     writes = []
 
@@ -167,7 +167,7 @@ def test_a_node_that_writes_to_main_grad_also_gives_that_parameter_a_gradient():
     for node in _nodes(y.grad_fn):
         node.register_hook(lambda outputs, _, node=node: check(node, outputs))
     y.sum().backward()
-    assert writes == [True] * 6  # the op's four, and the two of the lent expert
+    assert writes == [True] * 6  # the op's four, and the two of the replicated expert
     for matrix, gradient in zip(matrices, expected, strict=True):
         assert_near(matrix.main_grad, gradient)
         assert not matrix.grad.any()
@@ -176,7 +176,7 @@ def test_a_node_that_writes_to_main_grad_also_gives_that_parameter_a_gradient():
 @pytest.mark.parametrize("into_main_grad", [False, True])
 def test_a_delayed_gradient_reaches_its_parameter_whole_and_through_autograd(into_main_grad):
     backlog = Backlog()
-    y, matrices, expected = _lending_to_itself(into_main_grad, backlog)
+    y, matrices, expected = _replicating_on_itself(into_main_grad, backlog)
     y.sum().backward()
     assert all(each.grad is None for each in matrices)
     backlog.pop()()

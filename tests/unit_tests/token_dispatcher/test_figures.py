@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 import moekit
 from moekit.io.figures import Figures
-from moekit.token_dispatcher.shares import SharingDispatcher
+from moekit.moe.shares import RoutedInShares
+from tests.compiling import really_compiling
 from tests.crossings import crossed
 from tests.ranks import device, run_on
 from tests.tensors import randn, tensor
@@ -127,8 +128,10 @@ class _DTensorGathers(TorchDispatchMode):
 
 
 def _in_shares():
-    layer = past_its_first_call(make_layer(CONFIG, dist.group.WORLD))
-    layer.token_dispatcher = SharingDispatcher(layer.token_dispatcher, init_device_mesh(device().type, (4,)))
+    layer = make_layer(CONFIG, dist.group.WORLD)
+    mesh = init_device_mesh(device().type, (4,))
+    layer.routed = RoutedInShares(mesh, layer.experts.placement, dist.group.WORLD, layer.routed.options)
+    past_its_first_call(layer)
     with bytes_leaving() as sent, _DTensorGathers() as gathers:
         layer(randn(5, 6, grad=True)).sum().backward()  # shares of 2, 2, 1 and 0 tokens
     assert gathers.sent
@@ -140,8 +143,8 @@ def test_bytes_include_the_gathering_of_shares():
         assert counted == left
 
 
+@really_compiling()
 def _compiled(fields):
-    torch.compiler.reset()
     layer, plain = (make_layer(dataclasses.replace(CONFIG, **fields), dist.group.WORLD) for _ in range(2))
     layer.compile(backend="aot_eager")
     x = randn(5, 6, grad=True)

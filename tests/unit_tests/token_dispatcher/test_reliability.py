@@ -1,4 +1,4 @@
-"""Bounded passes, ranks that disagree, and a long run of awkward batches."""
+"""Chunks, ranks that disagree, and a long run of awkward batches."""
 
 import dataclasses
 import gc
@@ -7,6 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils import parametrize
 
 import moekit
@@ -20,7 +21,7 @@ def _all_to_rank_0(most_rows, group, autocast=False):
     layer = make_layer(dataclasses.replace(CONFIG, max_rows_per_pass=most_rows), dist.group.WORLD if group else None)
     torch.manual_seed(dist.get_rank())
     x, calls = randn(8, 6, grad=True), []
-    layer.experts.register_forward_pre_hook(lambda _, inputs: calls.append((len(inputs[0]), torch.is_grad_enabled())))
+    layer.experts.register_forward_pre_hook(lambda _, inputs: calls.append(len(inputs[0])))
     with torch.autocast(device().type, torch.bfloat16, autocast):
         y = layer(x, expert_ids=tensor([[0, -1, -1]] * 8))
     in_forward = list(calls)
@@ -30,15 +31,50 @@ def _all_to_rank_0(most_rows, group, autocast=False):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize(("group", "passes"), [(True, 4), (False, 2)])
-def test_skew_is_worked_off_in_passes_of_which_one_is_kept(group, passes, autocast):
+@pytest.mark.parametrize(("group", "chunks"), [(True, 4), (False, 2)])
+def test_skew_is_worked_off_in_chunks_of_which_one_is_kept(group, chunks, autocast):
     bounded, whole = (run_on(2, _all_to_rank_0, most, group, autocast) for most in (4, None))
     for (actual, *_), (expected, *_) in zip(bounded, whole, strict=True):
         assert_near(actual, expected, torch.bfloat16 if autocast else torch.float32)
-    assert bounded[0][1:] == ([(4, False)] * (passes - 1) + [(4, True)], 2 * passes - 1)
+    assert bounded[0][1:] == ([4] * chunks, 2 * chunks - 1)
 
 
-def test_passes_recompute_with_parameters_that_are_gone_by_backward():
+def _rows_still_held(max_rows):
+    layer = make_layer(dataclasses.replace(CONFIG, max_rows_per_pass=max_rows), dist.group.WORLD)
+    rows = []
+    layer.experts.register_forward_pre_hook(lambda _, inputs: rows.append(StorageWeakRef(inputs[0].untyped_storage())))
+    y = layer(randn(8, 6, grad=True), expert_ids=tensor([[0, -1, -1]] * 8))
+    held = [not each.expired() for each in rows]
+    y.sum().backward()
+    return held
+
+
+def test_only_the_last_chunks_rows_are_held_for_backward():
+    assert run_on(2, _rows_still_held, 4)[0] == [False, False, False, True]
+
+
+def _with_the_skew_in_a_few_tokens():
+    """Two chunks would do if the rows were spread evenly. But all are those of each rank's first four tokens."""
+    results = []
+    ids = tensor([[0, -1, -1]] * 4 + [[-1, -1, -1]] * 4)
+    for max_rows in (4, None):
+        layer = make_layer(dataclasses.replace(CONFIG, max_rows_per_pass=max_rows), dist.group.WORLD)
+        sizes = []
+        layer.experts.register_forward_pre_hook(lambda _, inputs, sizes=sizes: sizes.append(len(inputs[0])))
+        x = randn(8, 6, grad=True)
+        loss = layer(x, expert_ids=ids).square().sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        results.append({"dx": x.grad, **gradients(layer)})
+        assert max(sizes) <= (max_rows or 8)
+    assert_near(*results)
+
+
+def test_the_bound_holds_for_uneven_chunks_and_backward_may_run_twice():
+    run_on(2, _with_the_skew_in_a_few_tokens)
+
+
+def test_chunks_recompute_with_parameters_that_are_gone_by_backward():
     x, results = randn(5, 6, grad=True), []
     for most_rows in (2, None):
         layer = make_layer(dataclasses.replace(CONFIG, max_rows_per_pass=most_rows), None)
@@ -59,7 +95,7 @@ class Shifted(torch.nn.Module):
 
 
 @pytest.mark.parametrize("x_trains", [False, True])
-def test_passes_refuse_a_parametrization_that_is_gone_by_backward(x_trains):
+def test_chunks_refuse_a_parametrization_that_is_gone_by_backward(x_trains):
     """PEFT adapts stacked experts in this way."""
     layer = make_layer(dataclasses.replace(CONFIG, max_rows_per_pass=2), None).requires_grad_(False)
     parametrize.register_parametrization(layer.experts, "weight1", Shifted(randn(1, grad=True)))
@@ -96,9 +132,9 @@ def test_the_shared_expert_runs_while_the_tokens_and_their_gradients_travel():
     assert run_on(2, _order_of_events, fields) == ["(work)()|()(work)"] * 2
 
 
-def test_a_pass_runs_while_the_next_one_travels():
-    # The kept pass sets out first. Then: the first arrives, the second sets out, and the first is worked on.
-    assert run_on(2, _order_of_events, {"hidden_size": 5, "max_rows_per_pass": 4}) == ["(()(work())work())work()"] * 2
+def test_a_chunk_runs_while_the_next_one_travels():
+    # The first chunk arrives. Then twice: the next sets out, this one is computed and goes back, the next arrives.
+    assert run_on(2, _order_of_events, {"hidden_size": 5, "max_rows_per_pass": 4}) == ["()(work())(work())work()"] * 2
 
 
 def _disagreeing(fields, dtype):

@@ -1,4 +1,4 @@
-"""Two levels, FP8 and lending, alone and together, against one process."""
+"""Two levels, FP8 and replicas, alone and together, against one process."""
 
 import dataclasses
 import os
@@ -17,11 +17,12 @@ from torch.utils.checkpoint import checkpoint
 import moekit
 from moekit.cli.bench.meters import sent_bytes
 from moekit.distributed import nodes
-from moekit.token_dispatcher.base import LocalExperts
+from moekit.moe.routed import LocalExperts
+from tests.compiling import really_compiling
 from tests.ranks import device, run_on
 from tests.tensors import assert_near, gradients, poisoned_memory, randn, tensor
 from tests.unit_tests.kernels.test_fp8 import by_definition
-from tests.unit_tests.token_dispatcher.test_all_to_all import CONFIG, make_layer
+from tests.unit_tests.token_dispatcher.test_all_to_all import CONFIG, make_layer, start_dispatch
 
 BASE = dataclasses.replace(CONFIG, num_moe_experts=16, moe_aux_loss_coeff=0.0)
 
@@ -39,9 +40,11 @@ def on_nodes(labels):
 
 
 def watch_ids(layer):
-    """The ids of each call of the experts from now on. A hook would stop the lending."""
-    seen, weigh = [], layer.experts._weigh_input
-    layer.experts._weigh_input = lambda x, ids, weights: seen.append(ids) or weigh(x, ids, weights)
+    """The ids of each call of the experts from now on. A hook would stop the replicas."""
+    seen = []
+    forward = layer.experts.forward
+    layer.experts.forward = lambda x, ids, *rest, **named: seen.append(ids) or forward(x, ids, *rest, **named)
+    layer.experts.same_forward = layer.experts.forward
     return seen
 
 
@@ -143,9 +146,8 @@ def test_all_together_under_full_skew_on_uneven_strided_nodes(max_rows, frozen):
 
 
 def _compiled(max_rows):
-    torch.compiler.reset()
     case = Case(EVERYTHING | {"max_rows_per_pass": max_rows}, [5, 3, 0, 6], [0, 0, 1, 1], hot_experts=4)
-    with on_nodes(case.nodes):
+    with on_nodes(case.nodes), really_compiling():
         layer = layer_with(**case.options)
         layer.compile(backend="aot_eager")
         actual = across_ranks(layer, case)
@@ -163,8 +165,8 @@ def _worked_hops():
     layer = layer_with(num_moe_experts=8, moe_router_topk=4, ranks_per_node=2)
     ids = tensor([[0, 4, 6, 7]])[: dist.get_rank() == 1]
     routing = moekit.Routing(ids, torch.ones_like(ids).float())
-    arrival, handle = layer.token_dispatcher.dispatch(randn(len(ids), 6), routing, LocalExperts(layer.experts, None))
-    return handle.collective.across.send_counts, handle.collective.within.send_counts, arrival().expert_ids.tolist()
+    pending, handle = start_dispatch(layer.token_dispatcher, randn(len(ids), 6), routing)
+    return handle.collective.across.send_counts, handle.collective.within.send_counts, pending().expert_ids.tolist()
 
 
 def test_a_token_crosses_to_a_node_once():
@@ -189,7 +191,7 @@ def _cost_of_a_step(options, ids):
     received = watch_ids(layer)
     on_wire = sent_bytes(lambda: layer(x, expert_ids=tensor(ids)).sum().backward())
     assert layer.token_dispatcher.traffic.pop() == on_wire
-    exchange = type(layer.token_dispatcher.innermost.count_exchange)
+    exchange = type(layer.token_dispatcher.count_exchange)
     with patch.object(exchange, "read", autospec=True, side_effect=exchange.read) as read:
         layer(x, expert_ids=tensor(ids))
     return read.call_count, int((received[0] >= 0).sum())
@@ -221,7 +223,7 @@ def _fp8_against_rounded_rows(dtype, width, options):
     for dispatch_dtype, x_in, dy_in in (("fp8", x, dy), (None, by_definition(x), by_definition(dy))):
         layer = layer_with(hidden_size=width, params_dtype=dtype, dispatch_dtype=dispatch_dtype, **options)
         experts = LocalExperts(layer.experts, layer.experts)
-        y = moekit.moe.layer.run_routed_experts(x_in.requires_grad_(), routing, layer.token_dispatcher, experts)
+        y = layer.routed(x_in.requires_grad_(), routing, experts)
         y.backward(dy_in)
         results.append([y, x_in.grad, *gradients(layer.experts).values()])
     torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
@@ -274,10 +276,10 @@ def _with_wrapped_experts():
         warnings.simplefilter("always")
         actual = across_ranks(layer, case)
     assert_near(actual, in_one_process(case))
-    assert any("lends nothing" in str(each.message) for each in said)
+    assert any("makes no replicas" in str(each.message) for each in said)
 
 
-def test_nothing_is_lent_past_code_that_a_copy_would_skip():
+def test_no_replica_is_made_past_code_that_a_copy_would_skip():
     run_on(4, _with_wrapped_experts)
 
 
@@ -305,8 +307,8 @@ def _refusals():
         layer._audit = None  # as under Megatron, so that the plain ranks go straight to their counts
         with pytest.raises(ValueError, match=f"{option} is None on rank 0 and {value!r} on rank 1"):
             layer(randn(3, 6))
-    in_one_pass = {"max_rows_per_pass": 100}
-    for option, others in (("dispatch_dtype", {}), ("dispatch_dtype", in_one_pass), ("max_rank_load", {})):
+    in_one_chunk = {"max_rows_per_pass": 100}
+    for option, others in (("dispatch_dtype", {}), ("dispatch_dtype", in_one_chunk), ("max_rank_load", {})):
         layer = layer_with(moe_grouped_gemm=False, **{option: EVERYTHING[option]}, **others)
         y = layer(randn(4, 6, grad=True), expert_ids=tensor([[0, 1, 2]] * 4))
         with pytest.raises(NotImplementedError, match=f"{option}.* has no second derivative"):

@@ -13,17 +13,17 @@ from tests.unit_tests.moe.habits import make_layer
 from tests.unit_tests.moe.test_models import KIMI, OVERLAP, offloading
 from tests.unit_tests.token_dispatcher.test_scale import watch_ids
 
-# Each token goes to experts 0 and 1. So two ranks lend, two borrow, and a rank's backward depends on which it does.
+# Each token goes to experts 0 and 1. Two ranks own those and two get replicas, so their backward passes differ.
 HASHED = {"moe_num_hash_layers": 1, "hash_moe_vocab_size": 1}
-LENDING = {"max_rank_load": 1.0}
-PASSES = {"max_rows_per_pass": 5}
+REPLICAS = {"max_rank_load": 1.0}
+CHUNKS = {"max_rows_per_pass": 5}
 FP8 = {"dispatch_dtype": "fp8"}
 TWO_LEVELS = {"ranks_per_node": 2}
 WAYS = {
-    "lending": LENDING | offloading("fused_group_mlp"),
-    "passes": PASSES,
+    "replicas": REPLICAS | offloading("fused_group_mlp"),
+    "chunks": CHUNKS,
     "static": {"static_dispatch": True} | TWO_LEVELS | FP8,
-    "all that can": LENDING | PASSES | TWO_LEVELS | FP8 | offloading("fused_group_mlp"),
+    "all that can": REPLICAS | CHUNKS | TWO_LEVELS | FP8 | offloading("fused_group_mlp"),
 }
 
 
@@ -70,11 +70,11 @@ def _against_one_process(options, reentrant):
     return any((ids >= 0).any() for ids in received)
 
 
-# Under each kind of checkpoint only where ranks lend, since their backward passes then differ.
+# Under each kind of checkpoint only with replicas, since their backward passes then differ.
 @pytest.mark.parametrize(
     ("way", "reentrant"),
-    [("passes", False), ("static", True), *crossed(["lending", "all that can"], [None, False, True])],
+    [("chunks", False), ("static", True), *crossed(["replicas", "all that can"], [None, False, True])],
 )
 def test_latent_interleaved_experts_with_overlap_give_one_process_s_gradients(way, reentrant):
-    lends = "max_rank_load" in WAYS[way]
-    assert run_on(4, _against_one_process, WAYS[way], reentrant) == [True, True, lends, lends]
+    replicates = "max_rank_load" in WAYS[way]
+    assert run_on(4, _against_one_process, WAYS[way], reentrant) == [True, True, replicates, replicates]

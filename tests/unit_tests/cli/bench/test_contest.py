@@ -14,7 +14,7 @@ from moekit.cli.bench.problem import Problem
 from moekit.cli.bench.ranks import Rank
 from moekit.cli.bench.routing import margins, route
 from moekit.cli.bench.workloads import Workload
-from moekit.config.options import BACKENDS
+from moekit.config import BACKENDS
 from moekit.io.messages import RunError
 from tests.unit_tests.cli.bench import flawed
 

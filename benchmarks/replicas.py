@@ -3,7 +3,7 @@
 First every token goes to one of 4 ranks. Then the routes are those of a real model, which it downloads (2.7 GB).
 A rank's compute is its time inside the experts' op, forward and backward. On a CPU that is its thread's own time, so
 ranks that share a core do not count each other's.
-It exits with an error if lending changes a result, or leaves a rank with more than 1.3 times the mean compute.
+It exits with an error if replicas change a result, or leave a rank with more than 1.3 times the mean compute.
 """
 
 import argparse
@@ -102,15 +102,15 @@ def work(index, ep, device, store, cases):
     worst = 0
     for name, routes in cases.items():
         ids = routes.chunk(ep)[index].to(rank.device)
-        (*plain, expected), (*lending, actual) = (measure(rank, ids, load) for load in (None, MAX_RANK_LOAD))
+        (*plain, expected), (*replicated, actual) = (measure(rank, ids, load) for load in (None, MAX_RANK_LOAD))
         compare("the gradients", actual, expected, ROUNDING[torch.float32])
-        worst = max(worst, lending[0])
-        cells = [f"{a:.{digits}f} → {b:.{digits}f}" for a, b, digits in zip(plain, lending, (2, 0, 0), strict=True)]
+        worst = max(worst, replicated[0])
+        cells = [f"{a:.{digits}f} → {b:.{digits}f}" for a, b, digits in zip(plain, replicated, (2, 0, 0), strict=True)]
         if index == 0:
             print(f"| {name} | {ep} | {len(ids)} | {unevenness(routes, ep):.2f} | {' | '.join(cells)} |", flush=True)
     dist.destroy_process_group()
     if index == 0 and worst > MOST:
-        sys.exit(f"error: with lending, a rank has more than {MOST} times the mean compute.")
+        sys.exit(f"error: with replicas, a rank has more than {MOST} times the mean compute.")
 
 
 def run(ep, cases):

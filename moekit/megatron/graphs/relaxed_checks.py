@@ -13,9 +13,9 @@ from moekit.megatron.compat import IS_NEW
 from moekit.megatron.graphs import protocol
 
 
-def excuse_configs(is_installed: Callable[[], bool]) -> None:
+def relax_config_checks(is_installed: Callable[[], bool]) -> None:
     real_post_init = TransformerConfig.__post_init__
-    if hasattr(real_post_init, "excuses"):
+    if hasattr(real_post_init, "is_relaxed"):
         return
 
     @functools.wraps(real_post_init)
@@ -26,7 +26,7 @@ def excuse_configs(is_installed: Callable[[], bool]) -> None:
         finally:
             vars(config).update(hidden)
 
-    vars(post_init)["excuses"] = True
+    vars(post_init)["is_relaxed"] = True
     TransformerConfig.__post_init__ = post_init
 
 

@@ -1,10 +1,11 @@
-"""Drawing from a seed of one's own, and leaving the user's random streams where they were."""
+"""Giving all ranks the same initial weights: drawing from a common seed, and filling a parameter or its shard."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 
 def draw_seed() -> int:
@@ -38,20 +39,21 @@ def reseeded(seed: int, device: torch.device) -> Iterator[None]:
             generator.set_state(state)
 
 
-def draws_as_now(device: torch.device) -> Callable[[], AbstractContextManager]:
-    """Gives a context in which the streams are where they are now, for a recompute."""
-    states = [(generator, generator.get_state()) for generator in _generators(device)]
-
-    @contextmanager
-    def replaying() -> Iterator[None]:
-        with reseeded(0, device):
-            for generator, state in states:
-                generator.set_state(state)
-            yield
-
-    return replaying
-
-
 def _generators(device: torch.device) -> list[torch.Generator]:
     gpus = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
     return [torch.default_generator, *gpus]
+
+
+def is_sharded(parameter: object) -> bool:
+    """Whether it is a DTensor. That module is slow to import, and most layers never meet one."""
+    return hasattr(parameter, "device_mesh")
+
+
+def fill(parameter: Tensor, whole: Tensor) -> None:
+    """Every rank has drawn the same `whole`, so no collective is needed."""
+    if is_sharded(parameter):
+        from torch.distributed.tensor import distribute_tensor
+
+        layout = parameter.device_mesh, parameter.placements  # type: ignore[attr-defined]
+        whole = distribute_tensor(whole.to(parameter.device, parameter.dtype), *layout, src_data_rank=None)
+    parameter.copy_(whole)

@@ -1,4 +1,4 @@
-"""The plan of loans, and the nodes, as pure functions."""
+"""The plan of replicas, and the nodes, as pure functions."""
 
 import numpy as np
 import pytest
@@ -6,24 +6,24 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moekit.distributed.nodes import Nodes
-from moekit.token_dispatcher.loan_plan import own_ends, plan_loans, runs_of
+from moekit.token_dispatcher.replica_plan import own_ends, plan_replicas, runs_of
 
 pytestmark = pytest.mark.any_version
 
 
 def test_the_worked_example():
-    assert plan_loans(np.array([9, 3, 7, 4, 1, 0]), np.zeros(3), 1.25) == [(0, 2, 2), (2, 2, 1)]
+    assert plan_replicas(np.array([9, 3, 7, 4, 1, 0]), np.zeros(3), 1.25) == [(0, 2, 2), (2, 2, 1)]
 
 
 def test_a_balanced_step_lends_nothing():
-    assert plan_loans(np.array([11, 10, 9, 10]), np.zeros(4), 1.1) == []
-    assert plan_loans(np.array([3, 2, 2, 3]), np.zeros(4), 1.0) == []
+    assert plan_replicas(np.array([11, 10, 9, 10]), np.zeros(4), 1.1) == []
+    assert plan_replicas(np.array([3, 2, 2, 3]), np.zeros(4), 1.0) == []
 
 
 def test_a_borrower_on_the_same_node_comes_before_an_idler_one():
     routes = np.array([16, 8, 0, 8])
-    assert plan_loans(routes, np.zeros(4), 1.5) == [(0, 2, 4)]
-    assert plan_loans(routes, np.array([0, 0, 1, 1]), 1.5) == [(0, 1, 4)]
+    assert plan_replicas(routes, np.zeros(4), 1.5) == [(0, 2, 4)]
+    assert plan_replicas(routes, np.array([0, 0, 1, 1]), 1.5) == [(0, 1, 4)]
 
 
 def test_the_worked_relays():
@@ -39,12 +39,12 @@ def test_every_route_has_one_place_and_the_cap_is_met_with_the_fewest_moves(rank
     shape = (ranks, ranks * per_rank)
     by_source = random.integers(0, 9, shape) * random.integers(0, 2, shape) * random.integers(0, 3, shape[1]) ** 2
     routes = by_source.sum(0)
-    plan = plan_loans(routes, random.integers(0, 2, ranks), max_rank_load)
+    plan = plan_replicas(routes, random.integers(0, 2, ranks), max_rank_load)
     runs = runs_of(routes, ranks, plan)
     held = [[*range(rank * per_rank, (rank + 1) * per_rank)] for rank in range(ranks)]
-    for loan in plan:
-        assert loan.expert not in held[loan.borrower]
-        held[loan.borrower].append(loan.expert)
+    for replica in plan:
+        assert replica.expert not in held[replica.rank]
+        held[replica.rank].append(replica.expert)
 
     loads = np.zeros(ranks, dtype=int)
     for source, own in enumerate(by_source):
@@ -54,7 +54,7 @@ def test_every_route_has_one_place_and_the_cap_is_met_with_the_fewest_moves(rank
         loads += np.bincount(runs.ranks[in_run], minlength=ranks)
 
     before = routes.reshape(ranks, -1).sum(1)
-    moved = sum(loan.routes for loan in plan)
+    moved = sum(replica.routes for replica in plan)
     assert moved == np.maximum(before - loads, 0).sum()
     if max_rank_load == 1:
         assert loads.max() - loads.min() <= 1

@@ -1,1 +1,0 @@
-from moekit.megatron.hook_detection import *  # noqa: F403  # SHIM

@@ -1,0 +1,182 @@
+"""`max_rows_per_pass`: dropless routing in bounded memory.
+
+A rank's tokens are cut into chunks, so that no rank receives too many rows at once. routed.py has the loop over them.
+All chunks but the last are computed under torch's activation checkpointing, and are dispatched again in backward.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+
+from moekit.distributed.collectives import join_backward
+from moekit.distributed.traffic import ByteCounter
+from moekit.kernels import eager
+from moekit.router.router import Routing
+from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
+from moekit.token_dispatcher.base import Dispatcher, PendingDispatch, Received
+from moekit.token_dispatcher.counts import TokenCounts
+from moekit.torch_internals import FORWARD_HOOKS, FORWARD_PRE_HOOKS, fsdp_post_forward, fsdp_pre_forward
+
+
+class Chunk(NamedTuple):
+    """A run of a rank's tokens, as the arguments of `Dispatcher.plan`."""
+
+    tokens: Tensor
+    routing: Routing
+    counts: Any  # None for a rank that is alone
+    sent: ByteCounter
+
+
+def cut_into_chunks(dispatcher: Dispatcher, whole: Chunk, max_rows: int) -> list[Chunk]:
+    """All ranks get as many chunks. A call that needs more than one counts again, and so has a second host sync."""
+    if torch.compiler.is_compiling():
+        eager.refuse_export("max_rows_per_pass")
+        return torch.compiler.disable(cut_into_chunks)(dispatcher, whole, max_rows)
+    if not isinstance(dispatcher, AllToAllDispatcher):
+        num_chunks = -(-len(whole.tokens) // max_rows)
+        return _split(whole, num_chunks) if num_chunks > 1 else [whole]
+
+    counts = dispatcher.read(*whole)
+    num_chunks = _fewest_chunks(counts, dispatcher.most_rows(counts), max_rows)
+    if num_chunks == 1:
+        return [whole._replace(counts=counts)]
+    placement = dispatcher.placement
+    while True:
+        chunks = _split(whole, num_chunks, offset=placement.rank * num_chunks // placement.num_ranks)
+        by_chunk = dispatcher.count_chunks([(each.tokens, each.routing) for each in chunks], counts, whole.sent)
+        most_rows = max(map(dispatcher.most_rows, by_chunk))
+        if most_rows <= max_rows:
+            return [chunk._replace(counts=own) for chunk, own in zip(chunks, by_chunk, strict=True)]
+        num_chunks = -(-num_chunks * most_rows // max_rows)  # the rows were not spread evenly over the tokens
+
+
+def _fewest_chunks(counts: TokenCounts, most_rows: int, max_rows: int) -> int:
+    for_rows = -(-most_rows // max_rows)
+    if for_rows <= 1:
+        return 1
+    # A popular rank's rows also have more routes each, and the experts keep an activation for each route.
+    routes = counts.routes.sum(0)
+    return max(for_rows, int(np.ceil(routes.max() / max(routes.mean(), max_rows))))
+
+
+def _split(whole: Chunk, num_chunks: int, offset: int = 0) -> list[Chunk]:
+    """Sizes differ by at most one. Ranks with different `offset`s have their longer chunks in different places."""
+    bounds = [(len(whole.tokens) * index + offset) // num_chunks for index in range(num_chunks + 1)]
+    sizes = [stop - start for start, stop in pairwise(bounds)]
+    parts = zip(*(each.split(sizes) for each in (whole.tokens, *whole.routing)), strict=True)
+    return [Chunk(tokens, Routing(ids, weights), None, whole.sent) for tokens, ids, weights in parts]
+
+
+class Recompute:
+    """Runs `compute` on a chunk and keeps nothing but the chunk's tokens. Backward dispatches and computes it again."""
+
+    def __init__(self, experts: nn.Module, compute: Callable[..., Tensor]) -> None:
+        self.experts = experts
+        self.compute = compute
+        self.kind = type(experts)  # which a parametrization changes
+        self.tensors = _tensors_of(experts)
+
+    def checkpoint(
+        self, received: Received, chunk: Chunk, dispatch: Callable[[Tensor, Routing], PendingDispatch]
+    ) -> Tensor:
+        """`received` is what `dispatch` has made of the `chunk`."""
+        if not torch.is_grad_enabled():
+            return self.compute(*received)
+        some_rank_trains = chunk.counts is not None and bool(chunk.counts.needs_grad)
+        first_pass = [received]  # which empties the list, so that the rows are not kept
+
+        def run(tokens: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+            if first_pass:
+                rows = self.compute(*first_pass.pop())
+            else:
+                # The first dispatch was outside the checkpoint, so the checkpoint must not see what this one saves.
+                with saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+                    again = dispatch(tokens, Routing(expert_ids, weights))()
+                rows = self.compute_again(again)
+            return _StartRecompute.apply(join_backward(rows, some_rank_trains))
+
+        def contexts() -> tuple[AbstractContextManager, AbstractContextManager]:
+            return nullcontext(), self.same_random_state()
+
+        return checkpoint(run, chunk.tokens, *chunk.routing, use_reentrant=False, context_fn=contexts)
+
+    def same_random_state(self) -> AbstractContextManager:
+        """For generators that torch's checkpoint does not know. It is made before a chunk, and entered in backward."""
+        return nullcontext()
+
+    def compute_again(self, received: Received) -> Tensor:
+        """With the parameters of the forward pass, which `functional_call` may since have taken out of the module."""
+        now = _tensors_of(self.experts)
+        if type(self.experts) is not self.kind or now.keys() != self.tensors.keys():
+            raise RuntimeError(
+                "max_rows_per_pass cannot recompute experts whose parameters are swapped by a parametrization that "
+                "ends before backward, as with PEFT's target_parameters. Unset max_rows_per_pass."
+            )
+        if all(now[name] is tensor for name, tensor in self.tensors.items()):
+            return self.compute(*received)
+        caller = nn.ModuleDict({"experts": self.experts})
+        vars(caller)["forward"] = self.compute
+        tensors = {f"experts.{name}": tensor for name, tensor in self.tensors.items()}
+        return torch.func.functional_call(caller, tensors, tuple(received))
+
+
+class RecomputeBound(Recompute):
+    """For a `compute` that holds its weights itself, and so does not depend on what the module has by then."""
+
+    def compute_again(self, received: Received) -> Tensor:
+        return self.compute(*received)
+
+
+def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
+class _StartRecompute(torch.autograd.Function):
+    """The recompute has collectives, so all ranks must run all of it at the same point of backward.
+
+    A checkpoint recomputes when the first saved tensor is read, and stops at the last that is saved. This is both.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(rows.new_empty(0))
+        return rows.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("max_rows_per_pass has no second derivative. Unset it.")
+        _ = ctx.saved_tensors
+        return grad
+
+
+def as_one_fsdp_call(experts: nn.Module, run: Callable[..., Tensor], x: Tensor, weights: Tensor) -> Tensor:
+    """`run(x, weights, compute)`, with `fully_shard(experts)` gathering the parameters once for all chunks.
+
+    Data-parallel replicas differ in their numbers of chunks, so all-gathers for each chunk would not match up.
+    `compute` calls the experts with all their hooks but FSDP's.
+    """
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(as_one_fsdp_call)(experts, run, x, weights)
+    view = object.__new__(type(experts))  # shares the parameters, and has hook tables of its own
+    vars(view).update(vars(experts), forward=experts.forward)
+    for name in (FORWARD_PRE_HOOKS, FORWARD_HOOKS):
+        hooks = getattr(experts, name).items()
+        vars(view)[name] = {key: partial(_on, experts, hook) for key, hook in hooks if not _is_fsdps(hook)}
+    return fsdp_post_forward(experts, run(*fsdp_pre_forward(experts, x, weights), view))
+
+
+def _on(experts: nn.Module, hook: Callable[..., Any], view: nn.Module, *arguments: Any) -> Any:
+    return hook(experts, *arguments)
+
+
+def _is_fsdps(hook: object) -> bool:
+    return (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp")

@@ -1,0 +1,60 @@
+"""FP8 on the wire. Rows that go out to the experts are quantised: x in forward, and dY in backward.
+
+The sums that come back keep the tokens' dtype. So the results are those of the plain dispatcher for an x and a dY
+that were rounded beforehand. The routing weights travel as they are.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moekit.distributed.collectives import Collective, Wait
+from moekit.kernels import backends
+from moekit.kernels.permutation_ops import unpermute
+
+
+class Quantised(NamedTuple):
+    """Gathers tokens [T, H] into FP8 rows, and sends those by `outward`. Reversed, it returns each token's sum."""
+
+    outward: Collective
+    backend: str
+    row_to_token: Tensor
+    slot_to_row: Tensor | None  # only the reverse needs it
+    is_reversed: bool = False
+
+    def reversed(self) -> "Quantised":
+        return self._replace(is_reversed=not self.is_reversed)
+
+    def start(self, rows: Tensor) -> Wait:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.start)(rows)
+        if self.is_reversed:
+            returned = self.outward.reversed().start(rows)
+            return lambda: unpermute(returned(), self.row_to_token, self.slot_to_row, self.backend)
+        kernels = backends.for_fp8(self.backend, rows, gathers=True)
+        width = rows.shape[1]
+        dtype = rows.dtype
+        wait = self.outward.start(kernels.quantise_rows(rows, self.row_to_token))
+        return lambda: kernels.restore_rows(wait(), width, dtype)
+
+
+def combine(rows: Tensor, outward: Collective, backend: str, row_to_token: Tensor, slot_to_row: Tensor) -> Tensor:
+    """The experts' rows [R, H] -> each token's sum [T, H]. Its gradient goes out as FP8."""
+    return _Combine.apply(rows, Quantised(outward, backend, row_to_token, slot_to_row))
+
+
+class _Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, way: Quantised) -> Tensor:
+        ctx.save_for_backward(way.row_to_token)  # so that a checkpoint's recompute gets this far on every rank
+        ctx.outward = way.outward
+        ctx.backend = way.backend
+        return way.reversed().start(rows)()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("dispatch_dtype='fp8' has no second derivative. Unset it.")
+        (row_to_token,) = ctx.saved_tensors
+        return Quantised(ctx.outward, ctx.backend, row_to_token, None).start(dy)(), None
