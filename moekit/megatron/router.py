@@ -358,9 +358,9 @@ class Balancer(losses.Balancer):
         """Neither a recompute nor a pass without backward: Megatron divides its log by the trained micro-batches."""
         if torch_internals.current_graph_task_id() == -1 and (torch.is_grad_enabled() or backward_may_follow()):
             for name, loss in losses.items():
-                self.log(name, loss.detach())
+                self.log(name, loss)
                 if name not in _LOGGED_AS:  # a gate's own: Megatron's training loop reports only the names it knows
-                    self.log("aux_loss", loss.detach())
+                    self.log("aux_loss", loss)
 
     def log_zeros(self, gate_loss_names: tuple[str, ...]) -> None:
         """For a pipeline stage without routers: make the log's entries that a router with these losses would."""
@@ -380,7 +380,7 @@ class Balancer(losses.Balancer):
             groups = compat.LossGroups(averaged=self.batch_group)
             factor *= self.splits
         num_layers = self.config.num_layers + (self.config.mtp_num_layers or 0)
-        value = loss if factor == 1 else loss * factor
+        value = loss if factor == 1 else loss.detach() * factor  # the log detaches it otherwise
         compat.log_loss(_LOGGED_AS.get(name, name), value, self.layer_number, num_layers, groups)
 
 

@@ -66,11 +66,11 @@ class Balancer:
         if self.splits > 1:
             counts = summed(counts, self.sequence_group)
             group_tokens = counts.sum() // k
+        coefficients = batch.options.loss_coefficients
         losses = {
             "aux_loss": sums.prob_sums.dot(balance_slopes(counts, k, sums.prob_sums.dtype, group_tokens)),
             "z_loss": sums.square_sum / at_least_one(self.z_divisor(batch, group_tokens)),
         }
-        coefficients = batch.options.loss_coefficients
         if gate_losses is not None:
             losses |= gate_losses(batch, self.sequence_group)
             if "aux_loss" in coefficients:
@@ -197,8 +197,11 @@ def balance_slopes(counts: Tensor, k: int, dtype: torch.dtype, num_tokens: Count
     experts_per_slot = counts.shape[-1] / k
     if isinstance(num_tokens, Tensor):
         return counts * (experts_per_slot / num_tokens.clamp(min=1).to(dtype) ** 2)
-    # A scalar on the host, which gives the product its dtype without a launch.
-    return counts * torch.scalar_tensor(experts_per_slot / max(num_tokens, 1) ** 2, dtype=dtype, device="cpu")
+    slope = experts_per_slot / max(num_tokens, 1) ** 2
+    if dtype == torch.get_default_dtype():
+        return counts * slope
+    # A scalar tensor on the host gives the product its dtype without a launch.
+    return counts * torch.scalar_tensor(slope, dtype=dtype, device="cpu")
 
 
 def sequence_balance_loss(

@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import gc
 import warnings
+import weakref
 from contextlib import nullcontext
 from unittest import mock
 
@@ -339,9 +341,11 @@ def _own_subclass():
             return -super().gating(x)
 
     ours, stock = both_layers(1, FIELDS)
+    x = randn(9, 2, 16)
+    for layer in (ours, stock):
+        layer(x)
     ours.router.__class__ = Negated
     changing(stock.router, "gating", torch.neg).start()
-    x = randn(9, 2, 16)
     assert_near(ours(x)[0], stock(x)[0])
 
 
@@ -458,6 +462,28 @@ def _copied():
 
 def test_a_deep_copy_talks_over_the_same_groups():
     run_on(2, _copied)
+
+
+def _checked_before():
+    start()
+    router = Router(make_config()).to(device())
+    x = randn(9, 2, 16)
+    _, routing_map = router(x)
+    twin = copy.copy(router)
+    twin.topk = 3
+    assert (routing_map.sum(), twin(x)[1].sum(), router(x)[1].sum()) == (18 * 2, 18 * 3, 18 * 2)
+
+    weight = weakref.ref(router.weight)
+    gc.disable()
+    try:
+        del router, twin, _
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_a_cached_check_neither_serves_a_copy_nor_keeps_the_router_alive():
+    run_on(1, _checked_before)
 
 
 def _compiled():

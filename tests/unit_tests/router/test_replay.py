@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import moekit
-from moekit.router import replay
 from tests.ranks import device, run_on
 from tests.tensors import assert_near, gradients, randn, tensor
 from tests.unit_tests.moe.test_layer import make_layer, run
@@ -126,14 +125,28 @@ def test_contexts_inside_the_checkpoint(kind, outer):
     assert_near(x.grad, expected)
 
 
+class CopiesOf(torch.overrides.TorchFunctionMode):
+    def __init__(self, original):
+        super().__init__()
+        self.original = original
+        self.copies = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if func is torch.Tensor.clone and args[0] is self.original:
+            self.copies.append(weakref.ref(result))
+        return result
+
+
 @pytest.mark.parametrize("kind", ["reentrant", "non-reentrant"])
 def test_the_routes_live_as_long_as_the_graph(kind):
     layer = make_layer()
     x = randn(TOKENS, 10, grad=True)
-    with replaying(layer, some_ids()):
+    ids = some_ids()
+    with replaying(layer, ids), CopiesOf(ids) as watcher:
         loss = KINDS[kind](layer, x).sum()
-    tape = layer.router.router_parts.tape
-    (kept,) = (weakref.ref(given[tape]) for given in replay._GIVEN.values() if tape in given)
+    (kept,) = watcher.copies
+    assert kept() is not None
     loss.backward(retain_graph=True)
     once = x.grad.clone()
     loss.backward(retain_graph=True)
