@@ -19,7 +19,7 @@ from moekit.checkpoint.files.folders import RUN_CONFIG, TRACKER, UNFINISHED, ite
 from moekit.checkpoint.formats import huggingface, per_rank, torch_dist
 from moekit.checkpoint.formats.hf_companions import Companions
 from moekit.checkpoint.model.view import Checkpoint, Hints, Output
-from moekit.checkpoint.optimizer.interleaving import in_running_order
+from moekit.checkpoint.optimizer.tensors import in_running_order
 from moekit.checkpoint.settings.arguments import saved_args
 from moekit.checkpoint.settings.run_config import run_config_text
 from moekit.checkpoint.transform import refusal_of_optimizer

@@ -45,7 +45,7 @@ class ConvertedMLP(MoELayer):
         return y if residual is None else y + residual
 
     def train(self, mode: bool = True) -> Self:
-        """If `moefy` was given a part of a model, such as its text model, this is where the layer meets the whole."""
+        """If `moefy` converted only a part of a model, this is where the whole model's config gets the settings."""
         from moekit.conversion.settings import record_if_missing  # which imports this module
 
         for model in callers("train", nn.Module):
@@ -55,7 +55,7 @@ class ConvertedMLP(MoELayer):
     def follow_attention(self, model: nn.Module, path: str) -> None:
         """Learn of padding from the self-attention of the transformers block around `path`, if there is one.
 
-        That is called again, with the same mask, when the block is recomputed. The block's own hooks may not be.
+        A recompute calls the attention again with the same mask, but may skip the block's own hooks.
         """
         parts = path.split(".")
         around = (model.get_submodule(".".join(parts[:end])) for end in reversed(range(len(parts))))

@@ -10,8 +10,7 @@ from torch.distributed import ProcessGroup
 
 from moekit.config import MoEConfig
 from moekit.conversion.converted import ConvertedMLP
-from moekit.conversion.recipe import Recipe, choose_layers, refuse_options
-from moekit.conversion.seeding import expert_from, router_rows
+from moekit.conversion.recipe import Recipe, choose_layers, expert_from, refuse_options, router_rows
 from moekit.conversion.settings import record_settings
 from moekit.conversion.sites import Site, find_mlps
 from moekit.distributed.initialization import common_seed, reseeded

@@ -1,10 +1,18 @@
-"""What a user asks of a conversion, checked once for `moefy`, `moefy_provider` and `moekit upcycle`."""
+"""A conversion's options and initial weights, shared by `moefy`, `moefy_provider` and `moekit upcycle`.
+
+The MoE layer starts out computing what the dense MLP did. With granularity G the MLP's width is cut into G slices, and
+expert e is slice `e % G` of copy `e // G`. The slices of a copy start with one router row, so a token picks whole
+copies, and each slice gets 1/G of its copy's weight. The second matrix is multiplied by G to make up for that. This is
+the "virtual group" start of He et al. (arXiv 2410.07524).
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from moekit.config import check_choice, check_count, check_values
 from moekit.router.gates import GATES, router_class
@@ -94,3 +102,28 @@ def choose_layers(layers: Iterable[int] | None, count: int) -> list[int]:
         if not isinstance(index, Integral) or isinstance(index, bool) or not 0 <= int(index) < count:
             raise ValueError(f"Layer index {index!r} is out of range: the model has layers 0 to {count - 1}.")
     return sorted(set(map(int, chosen)))
+
+
+class MLPWeights(NamedTuple):
+    weight1: Tensor  # [2F, H], gate rows then up rows; [F, H] without a gate
+    weight2: Tensor  # [H, F]
+    bias1: Tensor | None = None
+    bias2: Tensor | None = None
+
+
+def expert_from(dense: MLPWeights, expert: int, granularity: int) -> MLPWeights:
+    """The weights of the expert with this global id. They may be views of the dense ones."""
+    halves = len(dense.weight1) // dense.weight2.shape[1]
+
+    def rows(tensor: Tensor) -> Tensor:
+        return tensor.unflatten(0, (halves, granularity, -1))[:, expert % granularity].flatten(0, 1)
+
+    columns = dense.weight2.chunk(granularity, dim=1)[expert % granularity]
+    weight2 = columns * granularity if granularity > 1 else columns
+    return MLPWeights(rows(dense.weight1), weight2, None if dense.bias1 is None else rows(dense.bias1), dense.bias2)
+
+
+def router_rows(drawn: Tensor, recipe: Recipe) -> Tensor:
+    """`drawn` [E, H], with one row for all slices of a copy if top-k has room for whole copies."""
+    size = recipe.granularity
+    return drawn if recipe.k % size else drawn[::size].repeat_interleave(size, dim=0)

@@ -43,7 +43,7 @@ class LayerSettings(NamedTuple):
 
 
 class _LiveSettings(dict):
-    """The settings in `owner`, a transformers config. That saves deep copies of its values, and this one's is fresh."""
+    """The settings in `owner`, a transformers config. Saving deep-copies them, which reads the layers' live values."""
 
     def __init__(self, owner: object, layers: dict[int, tuple[str, MoEConfig]]) -> None:
         super().__init__(_as_stored(layers))

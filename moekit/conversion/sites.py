@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from moekit.conversion.converted import ConvertedMLP
 from moekit.conversion.mlps import DenseMLP, describer_of, plain_activation
-from moekit.conversion.seeding import MLPWeights
+from moekit.conversion.recipe import MLPWeights
 from moekit.transformers_internals import OFFLOAD_HOOK
 
 

@@ -49,7 +49,7 @@ def cpu_as_cuda() -> Iterator[None]:
 
 @contextmanager
 def _fresh_compiler_rules_afterwards() -> Iterator[None]:
-    """`init_process_group` has the compiler make its table again, which then holds our functions for torch's."""
+    """`init_process_group` makes dynamo rebuild its table of torch functions, which would keep the patched ones."""
     had_group = dist.is_initialized()
     try:
         yield
@@ -72,7 +72,7 @@ class TorchWithOneDevice:
 def _device() -> Patches:
     yield rotary_pos_embedding, "torch", TorchWithOneDevice()
     yield torch.cuda, "current_device", lambda: "cpu"
-    # A function each: the compiler's table refuses one that stands for two of torch's.
+    # Separate lambdas, since dynamo's table of torch functions refuses one object under two names.
     yield torch.cuda, "set_device", lambda device: None
     yield torch.cuda, "synchronize", lambda device=None: None
     yield torch.cuda, "is_current_stream_capturing", lambda: False

@@ -48,7 +48,7 @@ def loop_on_cpu(say: Callable[[str], None], hidden: Sequence[str] = ()) -> Itera
 
 
 class _Changes:
-    """The arguments are changed before the config is. One line tells of both."""
+    """Collects the changes to the arguments and then to the config, and prints them as one line."""
 
     def __init__(self, say: Callable[[str], None], hidden: Sequence[str]) -> None:
         self.say = say
@@ -116,7 +116,7 @@ def _dumps() -> Patches:
 
 
 def _saves(claims: Claims) -> Patches:
-    """In any loop. cli/run/checkpoints.py has the other formats of Megatron's own."""
+    """Distributed saves in any training loop. cli/run/checkpoints.py covers the other formats of Megatron's loop."""
 
     def save(real: Callable[..., Any], sharded_state_dict: Any, checkpoint_dir: str, *args: Any, **kwargs: Any) -> Any:
         on_first_rank(lambda: claims.claim_checkpoint(checkpoint_dir))

@@ -71,7 +71,7 @@ def stand_ins() -> Patches:
     ) -> None:
         """Latent attention passes the widths of its heads, which only Transformer Engine's attention takes."""
         real_attention_init(attention, *args, **kwargs)
-        if v_channels:  # its own scale comes with it, so the keys' width is not needed
+        if v_channels:  # it also passes its own softmax scale, so k_channels is not needed
             attention.hidden_size_per_partition = v_channels * attention.num_attention_heads_per_partition
 
     yield te.TENorm, "__new__", torch_norm

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from moekit.families.fields import Fields
-from moekit.families.settings.setting import Args, Setting
+from moekit.families.settings import Args, Setting
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")  # of every dense MLP
 _REQUIRED_OF_ALL: dict[str, tuple[Any, ...]] = {"is_causal": (True,)}  # transformers reads it for any model

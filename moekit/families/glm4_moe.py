@@ -1,12 +1,12 @@
 """GLM-4.5: DeepSeek-V3's experts, after grouped-query attention that rotates a part of each head."""
 
 from moekit.families.family import ExpertNames, Family
+from moekit.families.settings import flag
 from moekit.families.settings.attention import GROUPED_QUERIES
 from moekit.families.settings.decoder import DECODER, MULTI_TOKEN_PREDICTION, SILU, SWIGLU_WITHOUT_BIASES
 from moekit.families.settings.experts import FIRST_LAYERS_ARE_DENSE, SHARED_EXPERTS, experts
 from moekit.families.settings.rope import PARTIAL_ROPE
 from moekit.families.settings.routing import SCALED_CHOICE_AMONG_GROUPS, SEQUENCE_BALANCE_LOSS, SIGMOID_WITH_BIAS
-from moekit.families.settings.setting import flag
 
 GLM4_MOE = Family(
     name="Glm4Moe",

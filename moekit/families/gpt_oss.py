@@ -1,12 +1,12 @@
 """gpt-oss: biases everywhere, attention sinks, a window in every other layer, and a clamped gate."""
 
 from moekit.families.family import ExpertNames, Family
+from moekit.families.settings import number
 from moekit.families.settings.attention import GROUPED_QUERIES, WINDOW_BY_LAYER
 from moekit.families.settings.decoder import DECODER
 from moekit.families.settings.experts import experts
 from moekit.families.settings.rope import ROPE
 from moekit.families.settings.routing import BALANCE_LOSS, SOFTMAX_OF_CHOSEN
-from moekit.families.settings.setting import number
 
 GPT_OSS = Family(
     name="GptOss",

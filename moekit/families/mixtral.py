@@ -1,12 +1,12 @@
 """Mixtral: Llama with experts in every layer."""
 
 from moekit.families.family import ExpertNames, Family, Upcycling
+from moekit.families.settings import rate
 from moekit.families.settings.attention import GROUPED_QUERIES, window
 from moekit.families.settings.decoder import DECODER, SILU, SWIGLU_WITHOUT_BIASES
 from moekit.families.settings.experts import experts
 from moekit.families.settings.rope import ROPE
 from moekit.families.settings.routing import BALANCE_LOSS, SOFTMAX_OF_CHOSEN
-from moekit.families.settings.setting import rate
 
 EXPERT_NAMES = ExpertNames(block="block_sparse_moe", projections=("w1", "w3", "w2"))
 _EXPERTS = experts("num_local_experts", "intermediate_size")

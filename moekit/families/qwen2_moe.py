@@ -1,12 +1,12 @@
 """Qwen2-MoE: biases on the queries, keys and values, and a shared expert behind a gate."""
 
 from moekit.families.family import ExpertNames, Family, Upcycling
+from moekit.families.settings import flag
 from moekit.families.settings.attention import GROUPED_QUERIES, window
 from moekit.families.settings.decoder import DECODER, SILU, SWIGLU_WITHOUT_BIASES
 from moekit.families.settings.experts import GATED_SHARED_EXPERT, LISTED_LAYERS_ARE_DENSE, experts
 from moekit.families.settings.rope import ROPE
 from moekit.families.settings.routing import BALANCE_LOSS, SOFTMAX_OF_CHOSEN_OR_ALL
-from moekit.families.settings.setting import flag
 
 _EXPERTS = (
     experts("num_experts", "moe_intermediate_size"),

@@ -35,7 +35,7 @@ def mend_torch_adam() -> None:
 
 
 class _SharedPatches:
-    """Patches that are applied once, and last until the last of their users ends, in whatever order those do."""
+    """Patches that are applied once, and undone when the last block that uses them ends, in any order."""
 
     def __init__(self, *groups: Callable[[], Patches]) -> None:
         self._groups = groups

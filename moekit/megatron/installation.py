@@ -46,7 +46,7 @@ class Installation:
         self._until_end.enter_context(torch_fallbacks())
         self._monitor = self._until_end.enter_context(watch(self._layers))
         relax_config_checks(lambda: bool(_installations))
-        stock.MoELayer.__new__ = staticmethod(_new)  # for good: CPython cannot give a class its inherited one back
+        stock.MoELayer.__new__ = staticmethod(_new)  # never undone: CPython cannot restore an inherited __new__
         _installations.append(self)
         atexit.register(self.uninstall)
 
@@ -75,7 +75,7 @@ class Installation:
             )
 
     def new_layer(self, cls: type, *args: Any, **kwargs: Any) -> MoELayer:
-        """Python goes on to call the `__init__` of what this returns."""
+        """Stands in for `MoELayer.__new__`. Python then calls `__init__` on the result."""
         options = self._options
         if cls is not stock.MoELayer:
             options = _keeping_dispatcher(options, f"the layer is a {cls.__name__}")

@@ -68,7 +68,7 @@ def empty_extra_states(weights: Mapping[str, Any], transformer_engine: bool) -> 
 
 
 def check_complete(checkpoint: Checkpoint) -> None:
-    """No layer or expert is missing, and none lacks a tensor that its like have."""
+    """No layer or expert is missing, and none lacks a tensor that others of its kind have."""
     layers: dict[int, set[str]] = defaultdict(set)
     for name in checkpoint.weights:
         if (layer := names.layer_of(name)) is not None:

@@ -56,7 +56,7 @@ class Layout:
         return sorted({self.rank_of(process, stage) for process in processes for stage in range(self.pp)})
 
     def rank_of(self, process: int, stage: int) -> Rank:
-        """Its `tp` gives the expert TP rank too, so it passes the TP size where expert TP does not divide that."""
+        """Its `tp` also encodes the expert TP rank, so it can exceed the TP size if expert TP does not divide that."""
         return Rank(process % math.lcm(self.tp, self.etp), stage, process // self.etp % self.ep)
 
     def leaders(self, stage: int, experts: bool) -> list[Rank]:

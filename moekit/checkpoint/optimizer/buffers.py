@@ -12,7 +12,7 @@ from moekit.checkpoint.model.placement import Held
 from moekit.checkpoint.model.tiled import Tile, Tiled
 from moekit.checkpoint.model.view import MASTER, Checkpoint, Optimizer
 from moekit.checkpoint.optimizer.groups import Part
-from moekit.checkpoint.optimizer.pieces import Pieces
+from moekit.checkpoint.optimizer.tensors import Pieces
 from moekit.io.messages import RunError
 
 _ALIGNMENT = 64  # of a parameter within its bucket

@@ -14,7 +14,7 @@ from moekit.checkpoint.model.names import EMBEDDING, OUTPUT, of_experts
 from moekit.checkpoint.model.placement import Held, held_weights
 from moekit.checkpoint.model.splits import Unknown
 from moekit.checkpoint.model.view import Checkpoint, Optimizer, Role
-from moekit.checkpoint.optimizer.interleaving import in_weights_order
+from moekit.checkpoint.optimizer.tensors import in_weights_order
 from moekit.io.messages import RunError
 
 MASTERS = "fp32_from_fp16_params"

@@ -12,7 +12,7 @@ from moekit.checkpoint.model.tiled import Tiled
 from moekit.checkpoint.model.view import MASTER, Checkpoint, Hints, Optimizer
 from moekit.checkpoint.optimizer import buffers
 from moekit.checkpoint.optimizer.groups import MASTERS, Arrangement, Part, describe, inner, parameters, roles_of
-from moekit.checkpoint.optimizer.pieces import Pieces
+from moekit.checkpoint.optimizer.tensors import Pieces
 from moekit.io.messages import RunError
 
 

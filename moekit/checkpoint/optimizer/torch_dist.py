@@ -11,7 +11,7 @@ from moekit.checkpoint.model.tiled import Tiled, cat
 from moekit.checkpoint.model.view import MASTER, Checkpoint, Hints, Optimizer
 from moekit.checkpoint.optimizer import buffers
 from moekit.checkpoint.optimizer.groups import Arrangement, describe, inner, parameters
-from moekit.checkpoint.optimizer.pieces import Pieces
+from moekit.checkpoint.optimizer.tensors import Pieces
 from moekit.io.messages import RunError
 
 _KIND = "param_state_sharding_type"

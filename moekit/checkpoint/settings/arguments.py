@@ -155,7 +155,7 @@ def layout_args(checkpoint: Checkpoint, layout: Layout, is_nested: bool) -> dict
         if_saved |= dict.fromkeys((*ENDS, LAYOUT, "num_virtual_stages_per_pipeline_rank"))
         if_saved |= dict.fromkeys((*COUNTED_ENDS, "standalone_embedding_stage"), False)
         if_saved["num_layers_per_virtual_pipeline_stage"] = stages[0] if virtual > 1 and is_even else None
-        if pattern := hybrid_pattern(checkpoint.args):  # with which Megatron takes no other word on stages
+        if pattern := hybrid_pattern(checkpoint.args):  # Megatron then refuses other arguments for stages
             if_saved["num_layers_per_virtual_pipeline_stage"] = None
             always |= {
                 name: with_hybrid_stages(pattern, stages) for name in HYBRID_PATTERN_NAMES if checkpoint.args.get(name)

@@ -1,4 +1,4 @@
-"""The measurements that can spoil a process for timing: graph replays and profiles.
+"""The measurements after which a process's timings are unreliable: graph replays and profiles.
 
 They follow the contest, one at a time, and each fills a field of its result. So the result itself says which are
 left, and after a crash new ranks can take it up from there.

@@ -30,7 +30,7 @@ class Worker:
     folder: Path  # shared by the ranks, which can meet through a `FileStore` in it
 
     def announce(self, activity: str) -> None:
-        """Say what a failure from now on should be put down to."""
+        """Name what the rank is doing, for the error message if it fails."""
         post(self.folder / f"activity-{self.rank}", activity)
 
     def take_own_cores(self) -> None:

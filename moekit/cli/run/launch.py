@@ -1,4 +1,4 @@
-"""Two things that would stop Megatron's training loop before its first step, on any device."""
+"""Lets Megatron's training loop start without a launcher, and from the megatron-core wheel."""
 
 import functools
 import inspect

@@ -1,7 +1,7 @@
 """Whether the model that Megatron's training loop has built is the one in the checkpoint that it loads.
 
-The loop passes over a stored tensor that the model lacks, and in the `torch` format also leaves a tensor as it was
-drawn if the checkpoint lacks it. Of the settings it compares only a few sizes.
+The loop ignores a stored tensor that the model lacks. In the `torch` format it also leaves a tensor at its initial
+value if the checkpoint lacks it. Of the settings it compares only a few sizes.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from moekit.io.messages import RunError
 from moekit.megatron.checkpoints.loading import sharded_tensors
 
 # A recipe switches these on and off from one start to the next.
-_OF_THE_RECIPE = (
+_MAY_CHANGE = (
     "spec",
     "moe_expert_capacity_factor",
     "moe_router_force_biased",
@@ -49,11 +49,11 @@ class SameModel:
         except RunError:  # a fork's own spelling, which cannot be compared
             return
         changed = set(differences(theirs, by_flags)) & set(differences(theirs, as_built)) & saved.keys()
-        if not (names := self._must_match(changed.difference(_OF_THE_RECIPE, _typed_arguments()))):
+        if not (names := self._must_match(changed.difference(_MAY_CHANGE, _typed_arguments()))):
             return
         defaults = _default_arguments()
-        if unsaid := [name for name in names if flags.get(name) == defaults.get(name)]:
-            found = "; ".join(f"{name}={theirs[name]!r}, where the job has {by_flags[name]!r}" for name in unsaid)
+        if defaulted := [name for name in names if flags.get(name) == defaults.get(name)]:
+            found = "; ".join(f"{name}={theirs[name]!r}, where the job has {by_flags[name]!r}" for name in defaulted)
             raise _another_model(path, f"it has {found}")
 
     def check_distributed(self, request: Mapping[str, Any], path: str, group: ProcessGroup | None) -> None:
@@ -63,15 +63,15 @@ class SameModel:
         wanted = set().union(*from_group(own, group))
         stems = tuple(key for key, is_factory in wanted if is_factory)  # of tensors that are stored in pieces
         stored = (key for key in dist_checkpointing.load_tensors_metadata(path) if "optimizer." not in key)
-        homeless = [key for key in stored if (key, False) not in wanted and not key.startswith(stems)]
-        self.check_keys([], homeless, path)
+        unexpected = [key for key in stored if (key, False) not in wanted and not key.startswith(stems)]
+        self.check_keys([], unexpected, path)
 
-    def check_keys(self, lacking: Collection[str], homeless: Collection[str], path: str) -> None:
-        lacking, homeless = (
-            self._must_match([key for key in keys if "_extra_state" not in key]) for keys in (lacking, homeless)
+    def check_keys(self, missing: Collection[str], unexpected: Collection[str], path: str) -> None:
+        missing, unexpected = (
+            self._must_match([key for key in keys if "_extra_state" not in key]) for keys in (missing, unexpected)
         )
-        problems = [f"it lacks {some(lacking)}"] * bool(lacking)
-        problems += [f"it has {some(homeless)}, for which the model has no place"] * bool(homeless)
+        problems = [f"it lacks {some(missing)}"] * bool(missing)
+        problems += [f"it has {some(unexpected)}, for which the model has no place"] * bool(unexpected)
         if problems:
             raise _another_model(path, ", and ".join(problems))
 

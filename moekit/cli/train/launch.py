@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def run(settings: Settings) -> bool:
-    """Train. Returns whether this process speaks for the run, which under torchrun only rank 0 does."""
+    """Train. Returns whether this process should write the report. Under torchrun only rank 0 does."""
     if settings.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.TemporaryDirectory(prefix="moekit-") as scratch, ExitStack() as held:

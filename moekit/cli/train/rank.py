@@ -43,7 +43,7 @@ def process_group(device: str, **rendezvous: Any) -> Iterator[None]:
 
 @contextmanager
 def launched_process_group(device: str, worker: Worker) -> Iterator[None]:
-    """The same for a rank that `moekit train` has started itself, and so may place."""
+    """The same for a rank that `moekit train` has started itself, which may be pinned to cores."""
     if device == "cpu":
         worker.take_own_cores()
     store = dist.FileStore(str(worker.folder / "store"))

@@ -11,8 +11,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from moekit.checkpoint.files.safetensors import LazyTensor
 from moekit.checkpoint.model.names import some
-from moekit.conversion.recipe import Recipe
-from moekit.conversion.seeding import MLPWeights, expert_from, router_rows
+from moekit.conversion.recipe import MLPWeights, Recipe, expert_from, router_rows
 from moekit.families import UPCYCLED
 from moekit.families.family import PROJECTIONS, ExpertNames
 from moekit.io.messages import RunError

@@ -3,7 +3,7 @@
 from typing import Any
 
 from moekit.families.fields import Fields
-from moekit.families.settings.setting import Args, Setting, count
+from moekit.families.settings import Args, Setting, count
 
 _KINDS = ("full_attention", "sliding_attention")  # by whether a layer has a window
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from moekit.families.fields import Fields
-from moekit.families.settings.setting import Args, Setting, count, number, opposite, rate
+from moekit.families.settings import Args, Setting, count, number, opposite, rate
 
 DECODER = (
     count("num_hidden_layers", "num_layers"),

@@ -3,7 +3,7 @@
 from typing import Any
 
 from moekit.families.fields import Fields
-from moekit.families.settings.setting import Args, Setting
+from moekit.families.settings import Args, Setting
 
 
 def experts(number: str, width: str) -> Setting:

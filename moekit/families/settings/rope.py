@@ -7,7 +7,7 @@ another way for all other attention.
 from typing import Any
 
 from moekit.families.fields import Fields
-from moekit.families.settings.setting import Args, Setting
+from moekit.families.settings import Args, Setting
 
 # Megatron's rescaling has these built in.
 _LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}

@@ -1,1 +1,1 @@
-"""Guards around Megatron's own saving and loading, which lose work and change models without a word."""
+"""Guards around Megatron's own saving and loading, which can otherwise lose weights or change a model silently."""

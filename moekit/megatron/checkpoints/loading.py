@@ -1,4 +1,4 @@
-"""What holds for every save and load in a process that has one of moekit's layers, whoever's loop it is.
+"""Checks on every save and load in a process that has one of moekit's layers, in any training loop.
 
 `dist_checkpointing.load` reads only the keys that a model asks for, so a layer cannot see what else is there.
 """
@@ -54,7 +54,7 @@ def _load(load: Callable[..., Any], sharded_state_dict: Any, checkpoint_dir: str
         old_defaults.check_stored(entries, stored, checkpoint_dir)
         if "strict" not in given or parse_strict_flag(given["strict"]).value not in _ASKS_FOR_A_PART:
             _check_adapters([entry.key for entry in entries], stored)
-        # Adapters were once saved without their alpha.
+        # A checkpoint's adapters may have no alpha. The model then keeps its own.
         if absent := {id(each) for each in entries if each.key.endswith(f"{ADAPTERS}alpha") and each.key not in stored}:
             _, sharded_state_dict = extract_matching_values(sharded_state_dict, lambda each: id(each) in absent)
     is_checked = old_defaults.score_is_unsaid(entries)  # first, since loading replaces their tensors

@@ -1,4 +1,4 @@
-"""A small file in a folder, which says what Megatron's own files there cannot."""
+"""Marker files in a checkpoint's folder, which record what Megatron's own files do not."""
 
 import json
 import re

@@ -45,7 +45,7 @@ def note_changed_defaults(router: Any, router_bias: bool | None, group_score: st
         unsaid.add("router_bias")
     if group_score is None and rules_differ:
         unsaid.add("group_score")
-        # So that stock's state dicts in this process say so too.
+        # Stock's state dicts in this process then carry the same version, and can be loaded.
         setattr(TopKRouter, STATE_DICT_VERSION, _STOCK_SCORE_VERSION)
     if unsaid:
         router.unsaid_keywords = frozenset(unsaid)

@@ -50,8 +50,8 @@ class DenseCheckpoint:
     def check_all_was_read(self, pp_group: ProcessGroup) -> None:
         names = set().union(*from_group(self._read, pp_group))
         self._read = set()
-        if homeless := self._stored - names:
-            raise ValueError(f"The model has no place for {some(homeless)} of the checkpoint {self.path}.")
+        if unexpected := self._stored - names:
+            raise ValueError(f"The model has no place for {some(unexpected)} of the checkpoint {self.path}.")
 
 
 def _parts(entry: Entry) -> list[ShardedTensor]:

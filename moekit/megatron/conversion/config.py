@@ -1,7 +1,7 @@
 """The dense model's `TransformerConfig` becomes an MoE model's.
 
-That happens in place, because others hold it too. The schedules scale the balance loss only if it has experts, the
-log averages over its `moe_layer_freq`, and checkpoints take the form of their keys from that.
+It is changed in place, because the rest of Megatron reads the same object. The schedules scale the balance loss only if
+it has experts. The log averages over its `moe_layer_freq`, which also decides the form of a checkpoint's keys.
 """
 
 import dataclasses
@@ -68,7 +68,7 @@ def make_moe(
 def _moe_fields(
     config: TransformerConfig, groups: ProcessGroupCollection, recipe: Recipe, layers: list[int], options: dict
 ) -> dict[str, Any]:
-    """`options` outrank what the config was given, by a launcher's flags say, and that outranks the defaults."""
+    """`options` override the config's own values, such as a launcher's flags, and those override the defaults."""
     given = {name: getattr(config, name) for name, default in _DEFAULTS.items() if getattr(config, name) != default}
     if config.moe_ffn_hidden_size == config.ffn_hidden_size:  # which Megatron fills in
         del given["moe_ffn_hidden_size"]

@@ -19,8 +19,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from moekit.conversion.recipe import Recipe
-from moekit.conversion.seeding import MLPWeights, expert_from, router_rows
+from moekit.conversion.recipe import MLPWeights, Recipe, expert_from, router_rows
 from moekit.megatron.compat import open_slot, set_pre_mlp_norm
 from moekit.megatron.experts import MegatronExperts
 from moekit.megatron.layer import MoELayer
@@ -66,7 +65,7 @@ def dense_layers(model: nn.Module, block: TransformerBlock, chosen: list[int]) -
 def build_moe(
     layer: TransformerLayer, block: TransformerBlock, recipe: Recipe, spec_options: dict[str, Any], seed: int
 ) -> MoELayer:
-    """The layer that `swap_moe` would have put there. Its draws depend on `seed` and its place, and sway no others."""
+    """The layer that `swap_moe` would have put there. Its weights depend only on `seed` and the layer's number."""
     config = block.config
     first = layer.mlp.linear_fc1
     uses_te = "transformer_engine" in type(first).__module__
@@ -81,11 +80,11 @@ def build_moe(
     with (
         torch.random.fork_rng(devices=[]),
         override_attrs(config, perform_initialization=True),
-    ):  # no dense weight has them
+    ):  # for the router
         torch.default_generator.manual_seed(hash((seed, layer.layer_number, is_mtp)) % 2**31)
         moe = MoELayer(config, options, layer.layer_number, block.pg_collection, is_mtp)
     if config.bias_activation_fusion and config.activation_func is F.gelu and isinstance(moe.experts, MegatronExperts):
-        moe.experts.use_activation(partial(F.gelu, approximate="tanh"))  # which the dense MLP's fused GELU is
+        moe.experts.use_activation(partial(F.gelu, approximate="tanh"))  # as the dense MLP's fused GELU
     return moe.to(first.weight.device, first.weight.dtype).train(layer.training)
 
 

@@ -80,8 +80,8 @@ def moefy_provider(
 class _Conversion:
     """Converts a rank's virtual stages, one after another.
 
-    Ranks of different stages may talk only after the last one. Before that, a model with tied embeddings leaves its
-    first rank waiting in a constructor for the last rank's last virtual stage. So errors, too, wait until then.
+    Ranks of different stages may communicate only after the last virtual stage is built. With tied embeddings, the
+    first rank waits in a constructor until the last rank builds that stage. So errors, too, are raised only then.
     """
 
     recipe: Recipe

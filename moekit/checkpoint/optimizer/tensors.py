@@ -1,21 +1,55 @@
-"""Interleaved GLU rows. Megatron saves such weights with all gate rows first, but their optimizer state as it runs.
+"""An optimizer's state tensors: gathered from the ranks, and put in the same row order as the weights.
 
-There, each shard has b gate rows, then b up rows, and so on. The view keeps the state in the weights' order, so that it
-can be cut as they are.
+The orders differ with interleaved GLU rows. Megatron saves such weights with all gate rows first, but their optimizer
+state as it runs: each shard has b gate rows, then b up rows, and so on. In the weights' order the state can be cut as
+they are.
 """
 
 import re
+from collections import defaultdict
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
+from moekit.checkpoint.files.pickles import equal_trees
 from moekit.checkpoint.model.layout import Rank
+from moekit.checkpoint.model.placement import Gathered, Held
 from moekit.checkpoint.model.splits import Split
 from moekit.checkpoint.model.tiled import Tiled
-from moekit.checkpoint.model.view import Checkpoint, Optimizer
+from moekit.checkpoint.model.view import Checkpoint, Hints, Optimizer
 from moekit.io.messages import RunError
 
 _GROUPED_FC1 = re.compile(r"\.(experts|shared_experts)\.linear_fc1\.(weight|bias)\d*$")
+
+
+class Pieces:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.states: dict[str, Gathered] = defaultdict(Gathered)
+        self.step: Any = None
+
+    def weight(self, held: Held) -> Tiled:
+        return held.cut_from(self.checkpoint.weights, self.checkpoint)
+
+    def add(self, state: str, held: Held, tensor: Any) -> None:
+        shape = self.weight(held).shape
+        if not isinstance(tensor, Tiled) or tensor.shape != shape:
+            found = list(tensor.shape) if isinstance(tensor, Tiled) else tensor
+            raise RunError(f"Where the {state} of {held.name} should be, of {list(shape)}, it has {found}.")
+        for name, own in zip(held.names, tensor.unbind() if held.experts else [tensor], strict=True):
+            self.states[state].add(name, held.shard, own)
+
+    def add_step(self, step: Any) -> None:
+        if self.step is not None and not equal_trees(self.step, step):
+            raise RunError("Its parameters have taken different numbers of steps.")
+        if self.step is None:
+            self.step = Tiled.of(step.load().clone()) if isinstance(step, Tiled) else step
+
+    def join(self, hints: Hints) -> dict[str, dict[str, Tiled]]:
+        traits = self.checkpoint.traits
+        layout = self.checkpoint.layout
+        return {state: each.join(traits, layout, not hints.ignore_copies) for state, each in self.states.items()}
 
 
 def in_weights_order(checkpoint: Checkpoint, optimizer: Optimizer) -> Optimizer:
