@@ -22,14 +22,14 @@ def torch_fallbacks() -> Iterator[None]:
     """Fix what Megatron falls back on, on any device, when Transformer Engine and Apex are missing.
 
     Without this, torch's norms refuse sequence parallelism, and multi-token prediction does not build.
-    It includes `mend_torch_adam`. Blocks may overlap.
+    It includes `fix_torch_adam`. Blocks may overlap.
     """
     with _MODULE_FALLBACKS, _ADAM:
         yield
 
 
 @functools.cache
-def mend_torch_adam() -> None:
+def fix_torch_adam() -> None:
     """For the whole process. Without it, a resumed distributed optimizer that falls back on torch's Adam diverges."""
     _ADAM.__enter__()
 

@@ -27,7 +27,7 @@ from moekit.kernels.selective import only_products_saved
 from moekit.megatron import compat, handoff, latent
 from moekit.megatron.announcement import announce
 from moekit.megatron.building import build_experts, build_router, check_config, placement_of
-from moekit.megatron.checkpoints.loading import ADAPTERS, guard_checkpoints, homeless_adapters
+from moekit.megatron.checkpoints.loading import ADAPTERS, guard_checkpoints, unexpected_adapters
 from moekit.megatron.experts import MegatronExperts
 from moekit.megatron.gradient_order import reserve_gradient_order, with_ordered_gradients
 from moekit.megatron.graphs import protocol
@@ -372,7 +372,7 @@ class MoELayer(SharesGroups, stock.MoELayer):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """Megatron's loop loads again with `strict=False` when a key has no place, which would drop the adapters."""
         if not hasattr(self.experts, "lora") and any(key.startswith(prefix + ADAPTERS) for key in state_dict):
-            raise homeless_adapters(prefix)
+            raise unexpected_adapters(prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _replaying(self, expert_ids: Tensor) -> AbstractContextManager:

@@ -24,9 +24,9 @@ from moekit.distributed.traffic import ByteCounter
 from moekit.io.figures import TITLES, Figures, by_layer, of_model, short
 from moekit.io.routing_log import Record, RoutingLog
 from moekit.kernels.totals import ROUTES_ASKED_FOR
-from moekit.megatron.compat import loss_reporter
+from moekit.megatron.compat import GLOBAL_ARGS, GLOBAL_RUN_CONFIG, loss_reporter
 from moekit.megatron.layer import MoELayer
-from moekit.megatron.patching import arguments_of, wrap_for_good
+from moekit.megatron.patching import arguments_of, wrap_permanently
 from moekit.router.collection import Load, Ranks, pool, traffic_of
 from moekit.router.router import find_router
 from moekit.router.statistics import RunningStats
@@ -46,7 +46,7 @@ def watch(
     if log_interval is not None and (not isinstance(log_interval, int) or log_interval < 1):
         raise ValueError(f"log_interval={log_interval!r} must be a whole number of steps, and at least 1.")
     monitor = Monitor(layers, None if out is None else Path(out), log_interval)
-    wrap_for_good(*loss_reporter(), _report_with_monitors)
+    wrap_permanently(*loss_reporter(), _report_with_monitors)
     _monitors.append(monitor)
     try:
         yield monitor
@@ -214,9 +214,9 @@ class Settings(NamedTuple):
 def _job_settings() -> Settings:
     """Those of the loop that is reporting. It is not imported here: 0.16.1's wheel does not have one."""
     megatron_lm = sys.modules.get("megatron.training.global_vars")
-    if config := _bridges_config() or getattr(megatron_lm, "_GLOBAL_RUN_CONFIG", None):
+    if config := _bridges_config() or getattr(megatron_lm, GLOBAL_RUN_CONFIG, None):
         return Settings(config.logger.log_interval, config.logger.tensorboard_dir, config.checkpoint.save)
-    if args := getattr(megatron_lm, "_GLOBAL_ARGS", None):
+    if args := getattr(megatron_lm, GLOBAL_ARGS, None):
         return Settings(**{field: getattr(args, field) for field in Settings._fields if hasattr(args, field)})
     return Settings()
 

@@ -1,4 +1,4 @@
-"""Replacing attributes and functions of Megatron's, for the length of a block or for good."""
+"""Replacing attributes and functions of Megatron's, for the length of a block or permanently."""
 
 import functools
 import inspect
@@ -35,7 +35,7 @@ def wrapped(owner: object, name: str, around: Around) -> Patches:
             yield module, alias, wrapper
 
 
-def wrap_for_good(owner: object, name: str, around: Around) -> None:
+def wrap_permanently(owner: object, name: str, around: Around) -> None:
     for place in wrapped(owner, name, around):
         setattr(*place)
 

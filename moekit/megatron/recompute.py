@@ -11,14 +11,14 @@ import torch
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor
 
-from moekit.megatron.patching import wrap_for_good
+from moekit.megatron.patching import wrap_permanently
 
 
 def keep_gradients_under_recompute() -> None:
     """For the whole process, since a layer does not know the block that recomputes it."""
-    wrap_for_good(TransformerBlock, "forward", _with_input_in_graph)
+    wrap_permanently(TransformerBlock, "forward", _with_input_in_graph)
     if hybrid := sys.modules.get("megatron.core.models.hybrid.hybrid_block"):
-        wrap_for_good(hybrid.HybridStack, "forward", _with_input_in_graph)
+        wrap_permanently(hybrid.HybridStack, "forward", _with_input_in_graph)
 
 
 def _with_input_in_graph(forward: Callable[..., Any], block: Any, hidden_states: Any, *args: Any, **kwargs: Any) -> Any:

@@ -18,7 +18,7 @@ from torch.distributed import ProcessGroup
 from moekit import torch_internals
 from moekit.config import Config, balance_coefficients, check_values
 from moekit.megatron import compat, stock_routing
-from moekit.megatron.checkpoints.old_defaults import UNSAID
+from moekit.megatron.checkpoints.old_defaults import DEFAULTED
 from moekit.megatron.hook_detection import cached_check, depends_on, has_global_hook, has_hook, patch_on, say_once
 from moekit.megatron.patching import override_attrs
 from moekit.router import losses, statistics
@@ -105,7 +105,7 @@ class Router(core.Router, TopKRouter):
     router_replay: Any
     topk: int
     tensor_model_parallel = False  # tells Megatron-FSDP that each rank has the whole weight
-    unsaid_keywords: frozenset[str] = frozenset()  # see checkpoints/old_defaults.py
+    defaulted_keywords: frozenset[str] = frozenset()  # see checkpoints/old_defaults.py
 
     def __init__(
         self,
@@ -173,8 +173,8 @@ class Router(core.Router, TopKRouter):
             self.__dict__[name] = value
 
     def mark_parameters(self) -> None:
-        if self.unsaid_keywords:
-            vars(self.weight)[UNSAID] = self.unsaid_keywords
+        if self.defaulted_keywords:
+            vars(self.weight)[DEFAULTED] = self.defaulted_keywords
         for parameter in self.parameters():
             vars(parameter)["sequence_parallel"] = self.config.sequence_parallel  # Megatron sums their gradients
             if getattr(self.config, "moe_router_skip_muon", False):

@@ -15,7 +15,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from moekit.config import DispatchOptions
 from moekit.megatron.compat import LAYERS_SEE_PACKED_SEQUENCES, open_slot
 from moekit.megatron.experts import GroupedMLP, MegatronExperts, SequentialMLP
-from moekit.megatron.fallbacks import mend_torch_adam
+from moekit.megatron.fallbacks import fix_torch_adam
 from moekit.megatron.layer import MoELayer
 from moekit.megatron.submodules import MoESubmodules, check_router, experts_like
 
@@ -138,7 +138,7 @@ def replace_moe(
     spec: Spec, options: MoESubmodules, choose_experts: Callable[[stock.MoESubmodules], type[MegatronExperts]]
 ) -> Spec:
     """Copy the tree of dataclasses and lists that is a spec, replacing the stock MoE layers in it."""
-    mend_torch_adam()  # here, since a stage without MoE layers needs it too
+    fix_torch_adam()  # here, since a stage without MoE layers needs it too
     found = False
 
     def visit(node: Any) -> Any:

@@ -227,8 +227,8 @@ def _typed(config: Config, weights: Mapping[str, Tiled]) -> dict[str, Any]:
 
 
 def _check_against(expected: Mapping[str, Shape], found: Mapping[str, Tiled], model: str) -> None:
-    if homeless := found.keys() - expected.keys():
-        raise RunError(f"The model of {model} has no place for {some(homeless)}.")
+    if unexpected := found.keys() - expected.keys():
+        raise RunError(f"The model of {model} has no place for {some(unexpected)}.")
     if missing := expected.keys() - found.keys():
         raise RunError(f"The checkpoint lacks {some(missing)}, which the model of {model} needs.")
     for key, shape in expected.items():

@@ -141,11 +141,11 @@ def _as_text(name: str, value: Any) -> str:
 
 
 def _launch_limits(args: Args) -> Iterator[str]:
-    unsaid = {name: args[name] for name, usual in _WITHOUT_FLAG.items() if args.get(name, usual) != usual}
+    flagless = {name: args[name] for name, usual in _WITHOUT_FLAG.items() if args.get(name, usual) != usual}
     if args["rotary_base"] % 1:
-        unsaid["rotary_base"] = args["rotary_base"]
-    if unsaid:
-        lines = "; ".join(f"args.{name} = {value}" for name, value in unsaid.items())
+        flagless["rotary_base"] = args["rotary_base"]
+    if flagless:
+        lines = "; ".join(f"args.{name} = {value}" for name, value in flagless.items())
         yield f"Megatron has no flag for a part of this model's RoPE. After your script parses its flags, set {lines}"
     is_softmax = args.get("moe_router_score_function", "softmax") == "softmax"
     if args.get("moe_router_topk") == 1 and is_softmax and not args.get("moe_router_pre_softmax"):

@@ -11,16 +11,16 @@ from megatron.core.optimizer import ChainedOptimizer
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
 from moekit.megatron.compat import SYNCHRONIZE_STEPS
-from moekit.megatron.fallbacks import mend_torch_adam
-from moekit.megatron.patching import override_attrs, wrap_for_good
+from moekit.megatron.fallbacks import fix_torch_adam
+from moekit.megatron.patching import override_attrs, wrap_permanently
 
 
 def let_empty_optimizers_save() -> None:
-    mend_torch_adam()  # first, so that the wrappers below are around that one's
-    wrap_for_good(DistributedOptimizer, "state_dict", _no_state)
-    wrap_for_good(DistributedOptimizer, "load_state_dict", _no_state)
-    wrap_for_good(DistributedOptimizer, "sharded_state_dict", _placeholder)
-    wrap_for_good(ChainedOptimizer, SYNCHRONIZE_STEPS, _without_empty_links)
+    fix_torch_adam()  # first, so that the wrappers below are around that one's
+    wrap_permanently(DistributedOptimizer, "state_dict", _no_state)
+    wrap_permanently(DistributedOptimizer, "load_state_dict", _no_state)
+    wrap_permanently(DistributedOptimizer, "sharded_state_dict", _placeholder)
+    wrap_permanently(ChainedOptimizer, SYNCHRONIZE_STEPS, _without_empty_links)
 
 
 def _no_state(method: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:

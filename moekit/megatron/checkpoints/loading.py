@@ -15,24 +15,24 @@ from megatron.core.dist_checkpointing.validation import parse_strict_flag
 from moekit.megatron.checkpoints import old_defaults
 from moekit.megatron.checkpoints.marks import checkpoint_around, refuse_on_gpu
 from moekit.megatron.compat import LOAD_BASE_CHECKPOINT
-from moekit.megatron.patching import arguments_of, wrap_for_good
+from moekit.megatron.patching import arguments_of, wrap_permanently
 
 ADAPTERS = "experts.lora."
 _ASKS_FOR_A_PART = ("log_all", "return_all", "ignore_all")
 
 
 def guard_checkpoints() -> None:
-    wrap_for_good(serialization, "load", _load)
-    wrap_for_good(serialization, "save", _save)
+    wrap_permanently(serialization, "load", _load)
+    wrap_permanently(serialization, "save", _save)
     if loop := sys.modules.get("megatron.training.checkpointing"):  # which reads the other formats
-        wrap_for_good(loop, LOAD_BASE_CHECKPOINT, _read_in_loop)
+        wrap_permanently(loop, LOAD_BASE_CHECKPOINT, _read_in_loop)
 
 
 def sharded_tensors(state: Any) -> list[Any]:
     return [each for each in nested_values(state) if isinstance(each, ShardedTensor | ShardedTensorFactory)]
 
 
-def homeless_adapters(layer: str) -> ValueError:
+def unexpected_adapters(layer: str) -> ValueError:
     return ValueError(
         f"The checkpoint has LoRA adapters in {layer}experts, and the model has none, so they would be lost. "
         "Call add_lora before loading it."
@@ -57,7 +57,7 @@ def _load(load: Callable[..., Any], sharded_state_dict: Any, checkpoint_dir: str
         # A checkpoint's adapters may have no alpha. The model then keeps its own.
         if absent := {id(each) for each in entries if each.key.endswith(f"{ADAPTERS}alpha") and each.key not in stored}:
             _, sharded_state_dict = extract_matching_values(sharded_state_dict, lambda each: id(each) in absent)
-    is_checked = old_defaults.score_is_unsaid(entries)  # first, since loading replaces their tensors
+    is_checked = old_defaults.score_is_defaulted(entries)  # first, since loading replaces their tensors
     loaded = load(sharded_state_dict, checkpoint_dir, *args, **kwargs)
     if is_checked:
         old_defaults.remember_checked(loaded)
@@ -69,7 +69,7 @@ def _check_adapters(wanted: Collection[str], stored: Collection[str]) -> None:
         return {key.partition(part)[0] for key in keys if part in key}
 
     if bare := layers(stored, ADAPTERS) & (layers(wanted, "experts.") - layers(wanted, ADAPTERS)):
-        raise homeless_adapters(min(bare))
+        raise unexpected_adapters(min(bare))
 
 
 def _read_in_loop(read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

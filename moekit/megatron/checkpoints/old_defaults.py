@@ -20,7 +20,7 @@ from moekit.torch_internals import STATE_DICT_VERSION
 
 STOCK_SCORE = Mark("moekit-stock-group-score")
 _STOCK_SCORE_VERSION = 2
-UNSAID = "moekit_unsaid"  # on a router's weight: the keywords that were left to a default which has changed
+DEFAULTED = "moekit_defaulted"  # on a router's weight: the keywords that were left to a default which has changed
 _checked = WeakIdKeyDictionary()  # the tensors of distributed checkpoints that have passed `check_stored`
 _REFUSALS = {
     "router_bias": (
@@ -40,15 +40,15 @@ def note_changed_defaults(router: Any, router_bias: bool | None, group_score: st
     config = router.config
     limit = getattr(config, "moe_router_topk_limited_devices", None) or 0
     rules_differ = 0 < limit < config.expert_model_parallel_size and config.moe_router_topk >= 2 * limit
-    unsaid = set()
+    defaulted = set()
     if router_bias is None and config.add_bias_linear:
-        unsaid.add("router_bias")
+        defaulted.add("router_bias")
     if group_score is None and rules_differ:
-        unsaid.add("group_score")
+        defaulted.add("group_score")
         # Stock's state dicts in this process then carry the same version, and can be loaded.
         setattr(TopKRouter, STATE_DICT_VERSION, _STOCK_SCORE_VERSION)
-    if unsaid:
-        router.unsaid_keywords = frozenset(unsaid)
+    if defaulted:
+        router.defaulted_keywords = frozenset(defaulted)
         router.mark_parameters()
         router.register_load_state_dict_pre_hook(_check_state_dict)
     if group_score not in (None, "topk_sum"):
@@ -58,15 +58,15 @@ def note_changed_defaults(router: Any, router_bias: bool | None, group_score: st
 def _check_state_dict(router: Any, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
     if f"{prefix}weight" in state:
         is_stocks = metadata.get("version", 0) >= _STOCK_SCORE_VERSION or state[f"{prefix}weight"] in _checked
-        _check(router.unsaid_keywords, has_bias=f"{prefix}bias" in state, scores_as_stock=is_stocks)
+        _check(router.defaulted_keywords, has_bias=f"{prefix}bias" in state, scores_as_stock=is_stocks)
 
 
 def check_stored(entries: list[Any], stored: Collection[str], folder: str) -> None:
     """`entries` are the sharded tensors that a model asks for, and `stored` the checkpoint's keys."""
     for entry in entries:
-        if (unsaid := getattr(entry.data, UNSAID, None)) and entry.key in stored:
+        if (defaulted := getattr(entry.data, DEFAULTED, None)) and entry.key in stored:
             has_bias = f"{entry.key.removesuffix('weight')}bias" in stored
-            _check(unsaid, has_bias=has_bias, scores_as_stock=STOCK_SCORE.is_on(Path(folder)))
+            _check(defaulted, has_bias=has_bias, scores_as_stock=STOCK_SCORE.is_on(Path(folder)))
 
 
 def remember_checked(loaded: Any) -> None:
@@ -79,7 +79,7 @@ def remember_checked(loaded: Any) -> None:
 @contextmanager
 def marking(entries: list[Any], folder: str) -> Iterator[None]:
     """Around a save, which replaces the entries' tensors. It also removes the mark of an earlier save there."""
-    is_stocks = score_is_unsaid(entries)
+    is_stocks = score_is_defaulted(entries)
     yield
     if is_in_object_store(folder):
         return
@@ -89,11 +89,11 @@ def marking(entries: list[Any], folder: str) -> Iterator[None]:
         STOCK_SCORE.path(Path(folder)).unlink(missing_ok=True)
 
 
-def score_is_unsaid(entries: list[Any]) -> bool:
-    return any("group_score" in getattr(entry.data, UNSAID, ()) for entry in entries)
+def score_is_defaulted(entries: list[Any]) -> bool:
+    return any("group_score" in getattr(entry.data, DEFAULTED, ()) for entry in entries)
 
 
-def _check(unsaid: Collection[str], has_bias: bool, scores_as_stock: bool) -> None:
+def _check(defaulted: Collection[str], has_bias: bool, scores_as_stock: bool) -> None:
     fits = {"router_bias": has_bias, "group_score": scores_as_stock}
-    if refusals := [_REFUSALS[keyword] for keyword in fits if keyword in unsaid and not fits[keyword]]:
+    if refusals := [_REFUSALS[keyword] for keyword in fits if keyword in defaulted and not fits[keyword]]:
         raise ValueError(" ".join(refusals))

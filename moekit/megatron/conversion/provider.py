@@ -18,7 +18,7 @@ from moekit.distributed.agreement import failing_together, from_group
 from moekit.megatron.conversion.checkpoint import DenseCheckpoint
 from moekit.megatron.conversion.config import looking_dense, make_moe, split_options
 from moekit.megatron.conversion.layers import build_moe, dense_layers, install, transformer_block
-from moekit.megatron.fallbacks import mend_torch_adam
+from moekit.megatron.fallbacks import fix_torch_adam
 from moekit.megatron.router import Balancer
 from moekit.router.gates import gate_loss_names, router_class
 from moekit.router.router import Router
@@ -60,7 +60,7 @@ def moefy_provider(
         granularity=granularity,
         shared_expert_size=shared_expert_size,
     )
-    mend_torch_adam()
+    fix_torch_adam()
     indices = list(layers) if isinstance(layers, Iterable) and not isinstance(layers, str) else layers
     checkpoint = None if dense_checkpoint is None else DenseCheckpoint(dense_checkpoint)
     conversion = _Conversion(recipe, indices, checkpoint, *split_options(config_fields))

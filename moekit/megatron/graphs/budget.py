@@ -20,7 +20,7 @@ from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels.permutation import count_slots
 from moekit.megatron.compat import COMM_MANAGER, MAX_TOKENS_PER_RANK
 from moekit.megatron.graphs.protocol import captures_whole_layer
-from moekit.megatron.patching import wrap_for_good
+from moekit.megatron.patching import wrap_permanently
 from moekit.megatron.router import Router
 from moekit.megatron.stock_dispatch import DispatcherView
 from moekit.router.recompute import is_recompute
@@ -91,7 +91,7 @@ class RankCapacity(DispatcherView):
         self._comm_manager = _budgets.setdefault(terms, _Budget(*terms))
         self._has_dropped = torch.zeros_like(self._comm_manager.is_exceeded)
         self._has_run_outside_runner = False
-        wrap_for_good(PagedStashRunner, "__call__", _in_runner)
+        wrap_permanently(PagedStashRunner, "__call__", _in_runner)
 
     def before_dispatch(self, routing: Routing, training: bool) -> tuple[Routing, int | None]:
         """The routing to dispatch, and the budget for `after_dispatch`. That is None while the loop has lifted it."""
