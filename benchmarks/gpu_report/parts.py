@@ -65,16 +65,22 @@ class Parts:
         return [
             self._pytest("tests-kernels", [f"{_UNITS}/kernels", "--ignore", _OFFSETS], workers=CORES // 4),
             self._pytest("tests-large-offsets", [_OFFSETS]),
+            self._pytest("tests-hopper-training", ["tests/integration/test_hopper_training.py"], slow=True),
             self._pytest("tests-layer", layer, workers=CORES // 8),
             self._pytest("tests-megatron", [f"{_UNITS}/megatron", "--ignore", _GRAPHS]),
             self._pytest("tests-cuda-graphs", [_GRAPHS]),
             self._pytest("tests-two-ranks", [_EVERY_DISPATCHER, f"{_UNITS}/token_dispatcher"], ranks=2),
         ]
 
-    def _pytest(self, name: str, arguments: list[str], workers: int = 1, ranks: int = 1) -> Part:
-        """The slow tests are left out. They check machine code or start commands, and seldom use the GPU."""
+    def _pytest(self, name: str, arguments: list[str], workers: int = 1, ranks: int = 1, slow: bool = False) -> Part:
+        """Most slow tests are left out. They check machine code or start commands, and seldom use the GPU."""
         part = Part(name, [])
-        options = ["-m", "not slow and not candidates", f"--ranks={ranks}", "--continue-on-collection-errors"]
+        options = [
+            "-m",
+            "slow" if slow else "not slow and not candidates",
+            f"--ranks={ranks}",
+            "--continue-on-collection-errors",
+        ]
         options += ["-p", "no:cacheprovider", "-p", "benchmarks.gpu_report.pytest_summary"]
         options += [f"--summary={part.summary(self.folder)}"]
         options += [] if self.is_tiny else ["--require-gpu"]

@@ -6,7 +6,8 @@ takes as long as it may, and holds its shared memory until then. So these are er
 
 - a deadlock, too many arrivals, or the wrong number of bytes
 - a buffer that is written while an MMA or a store may still read it, or used while a load may still write it
-- a write that TMA reads with no fence or no sync between, and an arrival with no sync after the MMAs before it
+- a write that TMA or an MMA reads with no fence or no sync between
+- an arrival with no sync after the waits before it
 - a program that ends with work in flight
 
 It shows nothing of register layouts, of other races inside a warp group, or of speed.
@@ -87,7 +88,9 @@ class _Group:
     stores: list[Callable[[], None]] = field(default_factory=list)
     gathers: list[Callable[[], None]] = field(default_factory=list)
     unfenced: bool = False  # it has written shared memory since its last fence
+    unfenced_gathers: bool = False  # it has waited for gathers since then
     unsynced: bool = False  # its warps have each written or waited for something since they last met
+    at_barrier: bool = False  # some of its warps may not yet have seen the end of the last phase that it waited for
 
 
 _here = threading.local()
@@ -138,12 +141,14 @@ def _pause(until: Callable[[], bool] = lambda: True) -> None:
 
 def sync() -> None:
     _here.group.unsynced = False
+    _here.group.at_barrier = False
 
 
 def fence() -> None:
     if group := getattr(_here, "group", None):  # a kernel also fences before its groups start
         group.unsynced |= group.unfenced
         group.unfenced = False
+        group.unfenced_gathers = False
 
 
 def _complete(queue: list[Callable[[], None]], left_in_flight: int) -> None:
@@ -242,6 +247,7 @@ class _Barrier:
     def __init__(self, arrivals: int) -> None:
         self.arrivals = self.missing = arrivals
         self.phase = self.bytes = 0
+        self.has_gathers = False
         self.copies: list[Callable[[], None]] = []  # those that this phase waits for
         self.landing: list[Callable[[], None]] = []  # those of phases that are over, which land when someone has waited
 
@@ -271,11 +277,13 @@ def wait(barrier: _Barrier, phase: Any) -> None:
     _pause(until=lambda: barrier.phase != _number(phase))
     while barrier.landing:
         barrier.landing.pop(0)()
+    _here.group.at_barrier = True
+    _here.group.unfenced_gathers |= barrier.has_gathers
 
 
 def arrive(barrier: _Barrier, pred: Any = True) -> None:
     if _number(pred):
-        _require(not _here.group.unsynced, "one thread arrives for warps that it has not met")
+        _require(not (_here.group.unsynced or _here.group.at_barrier), "one thread arrives for warps that it has not met")
         barrier.signal(arrivals=1)
         _pause()
 
@@ -350,6 +358,7 @@ def gather(target: _Shared, pointers: tl.tensor, mask: tl.tensor) -> None:
 def arrive_after_gathers(barrier: _Barrier, increment_count: bool) -> None:
     group = _here.group
     barrier.copies += group.gathers
+    barrier.has_gathers = True
     group.gathers = []
     barrier.signal(arrivals=0 if increment_count else 32 * group.warps)
     _pause()
@@ -360,6 +369,7 @@ def arrive_after_gathers(barrier: _Barrier, increment_count: bool) -> None:
 
 def mma(left: _Shared, right: _Shared, total: tl.tensor, is_async: bool) -> tl.tensor:
     """The result holds NaN until it has been waited for."""
+    _require(not _here.group.unfenced_gathers, "an MMA reads what was gathered, with no fence")
     result = np.full(total.handle.data.shape, np.nan, np.float32)
     reads = [left.start_read(), right.start_read()]
 

@@ -109,6 +109,8 @@ def _main_loop(
     for step in steps(first, first + count):
         stage = step % C.stages
         gl.wait(ring.full.index(stage), step // C.stages & 1)
+        if C.gemm != "down" and C.gemm != "dx":
+            gl.fence()  # the MMAs read through another proxy than the one through which the gathers wrote
         right = as_matrix(ring.right.index(stage))
         if C.gemm == "up" or C.gemm == "down":
             right = right.permute((1, 0))
@@ -120,6 +122,7 @@ def _main_loop(
             top = gl.mma_wait(1, deps=[gl.mma(left, right, top, is_async=True)])
         _free(ring, step - 1, step > first, C)
     if C.pingpong:
+        gl.sync()  # with no steps, a warp may still be waiting for this turn
         gl.arrive(ring.turn.index(1 - GROUP))
     if SLABS == 2:
         top, bottom = gl.mma_wait(0, deps=[gl.mma_init(top), gl.mma_init(bottom)])

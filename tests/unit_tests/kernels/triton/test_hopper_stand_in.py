@@ -75,6 +75,8 @@ FAULTS = {
     "too few bytes expected": (pipeline, "next_stage", ", BYTES)", ", BYTES - 16)", "down", "more bytes"),
     "a buffer reused under its store": (pipeline, "store_chunk", "COUNT - 1", "COUNT", "up", "in use"),
     "no fence": (pipeline, "publish", "gl.fence()", "pass", "up", "no fence"),
+    "no fence after gathers": (pipeline, "_main_loop", "gl.fence()", "pass", "up", "gathered, with no fence"),
+    "a turn passed on by a group that is split": (pipeline, "_main_loop", "gl.sync()", "pass", "dW2", "has not met"),
     "no sync before a store": (pipeline, "publish", "gl.sync()", "pass", "up", "no fence and sync"),
     "stores left in flight": (row_gemms, "_multiply_tiles", "gl.tma_store_wait(0)", "pass", "up", "in flight"),
     "Z loaded over a store": (row_gemms, "_fetch_z", "gl.tma_store_wait(0)", "pass", "down backward", "in use"),
