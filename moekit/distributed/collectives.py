@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -113,7 +112,8 @@ def start_transfer(collectives: list[Collective], *tensors: Tensor) -> Callable[
     tensors share their autograd nodes, so every rank runs the backward collectives in one order.
     """
     in_flight = _InFlight(collectives, [tensor.requires_grad for tensor in tensors], [])
-    return partial(_Finish.apply, in_flight, _Start.apply(in_flight, *tensors))
+    link = _Start.apply(in_flight, *tensors)
+    return lambda: _Finish.apply(in_flight, link)  # a `partial` would make the compiler recompile at each call
 
 
 @dataclass

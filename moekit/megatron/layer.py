@@ -245,6 +245,7 @@ class MoELayer(SharesGroups, stock.MoELayer):
         hidden_states: Tensor,
         padding_mask: Tensor | None = None,
         input_ids: Tensor | None = None,
+        *,
         replay_topk_idx: Tensor | None = None,
         **options: Any,
     ) -> tuple[Tensor, Tensor]:
@@ -323,6 +324,9 @@ class MoELayer(SharesGroups, stock.MoELayer):
                 own.expert_ids.record_stream(torch.cuda.current_stream())
             if self._schedule_frees_inputs():
                 hidden_states = hidden_states.clone()
+            if self.config.delay_wgrad_compute and self.routed.options.max_rows_per_pass:
+                # Each chunk would leave its own gradients, and the schedule calls `backward_dw` only once.
+                raise ValueError("max_rows_per_pass does not work with delay_wgrad_compute=True. Unset one of them.")
             deferring = _deferring_wgrad(own.experts.module, self.config.delay_wgrad_compute)
         with stage_range("experts"), deferring:
             received = Received(hidden_states, own.expert_ids, probs, own.num_routes)

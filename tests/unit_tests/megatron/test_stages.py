@@ -175,6 +175,9 @@ def _with_chunks():
     for y in (list(stages(layer, x))[-1], both_layers(2, BASE)[0](x)[0]):
         results.append({"y": y, "dx": torch.autograd.grad(y.square().sum(), x)[0]})
     assert_near(*results)
+    layer.config.delay_wgrad_compute = True
+    with pytest.raises(ValueError, match="max_rows_per_pass does not work with delay_wgrad_compute"):
+        list(stages(layer, x))
 
 
 def test_chunks_and_replicas_in_stages():
