@@ -23,8 +23,8 @@ import torch.nn.functional as F
 import moekit
 from moekit.cli.bench import meters, ranks
 from moekit.cli.bench.machine import choose_device, this_machine
-from moekit.kernels import op
 from moekit.kernels.comparison import ROUNDING, compare
+from moekit.kernels.experts import op
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 HIDDEN, WIDTH, EXPERTS, K = 1024, 512, 32, 8  # that model's

@@ -12,7 +12,8 @@ import torch
 
 from moekit.distributed.nodes import Nodes
 from moekit.distributed.placement import ExpertPlacement
-from moekit.kernels import dispatch, fp8, routing
+from moekit.kernels.permute import fp8, owners
+from moekit.kernels.route import routing
 from moekit.token_dispatcher.replica_plan import plan_replicas, readdress, with_replica_slots
 
 RANKS_PER_NODE = 8
@@ -44,9 +45,9 @@ def rows_across(ids_by_source, placement, nodes):
     one_each = ExpertPlacement(placement.num_ranks, ep_size=placement.num_ranks)
     totals = np.zeros(3)
     for source, ids in enumerate(ids_by_source):
-        rows, routes = placement.for_each_rank(dispatch.count_by_owner(ids, placement)).numpy()
-        ranks = placement.owner_to_ranks(dispatch.distinct_owners(ids, placement))
-        relayed = dispatch.count_by_owner(torch.tensor([*nodes.relays[source], -1])[ranks], one_each)[0].numpy()
+        rows, routes = placement.for_each_rank(owners.count_by_owner(ids, placement)).numpy()
+        ranks = placement.owner_to_ranks(owners.distinct_owners(ids, placement))
+        relayed = owners.count_by_owner(torch.tensor([*nodes.relays[source], -1])[ranks], one_each)[0].numpy()
         away = nodes.of_rank != nodes.of_rank[source]
         # Stock sends a route to one slice of its expert, and gathers inside the node.
         totals += routes[away].sum() / placement.tp_size, rows[away].sum(), relayed[away].sum()
@@ -54,7 +55,7 @@ def rows_across(ids_by_source, placement, nodes):
 
 
 def busiest(ids_by_source, placement):
-    loads = sum(dispatch.count_by_owner(ids, placement)[1] for ids in ids_by_source)
+    loads = sum(owners.count_by_owner(ids, placement)[1] for ids in ids_by_source)
     return float(loads.max() / loads.float().mean())
 
 

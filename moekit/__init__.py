@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from moekit.conversion.mlps import DenseMLP, register_mlp
     from moekit.conversion.moefy import moefy
     from moekit.conversion.storage import load_moefied, save_moefied
-    from moekit.kernels.fused import expert_mlp
+    from moekit.kernels.experts.op import expert_mlp
     from moekit.moe.block import MoEBlock
     from moekit.moe.experts import GroupedMLP, SequentialMLP
     from moekit.moe.layer import MoELayer
@@ -70,7 +70,7 @@ _HOMES = {
     "SequentialMLP": "moe.experts",
     "collect_stats": "router.controls",
     "distributed_state_dict": "moe.state",
-    "expert_mlp": "kernels.fused",
+    "expert_mlp": "kernels.experts.op",
     "load_moefied": "conversion.storage",
     "moefy": "conversion.moefy",
     "record_routing": "router.controls",

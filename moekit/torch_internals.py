@@ -4,6 +4,7 @@ Most are plain aliases, so they cost no Python call. Importing this file loads n
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -124,11 +125,8 @@ without_dispatch_modes = _python_dispatch._disable_current_modes
 are_func_transforms_active = _C._are_functorch_transforms_active
 without_func_transforms = _C._DisableFuncTorch
 is_jit_tracing = _C._is_tracing  # `torch.jit.is_tracing` costs two Python calls
+forward_ad_level = partial(getattr, forward_ad, "_current_level")  # -1 outside forward-mode AD
 disable_compile = torch._disable_dynamo  # unlike `torch.compiler.disable`, it does not import the compiler
-
-
-def is_forward_ad_active() -> bool:
-    return forward_ad._current_level >= 0
 
 
 def is_exporting() -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
-from moekit.kernels.triton import stack
+from moekit.kernels.experts.triton import stack
 
 
 class Launch:
@@ -48,7 +48,7 @@ def install():
         original = getattr(owner, name)
         return lambda wrapper: setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
 
-    @wrap(stack, "_table")
+    @wrap(stack, "table_of")
     def _(original, tensors):
         table, *rest = original(tensors)
         table.spans_behind = list(map(_span, tensors))

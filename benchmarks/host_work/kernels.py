@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import InterpretedFunction
 
 from benchmarks.host_work.stand_in import GEMMS, clock, events, tensors_in
+from moekit import torch_internals
 
 Recording = dict[str, list[list[Tensor]]]  # by kernel: for each launch, its tensors afterwards
 
@@ -62,13 +63,13 @@ def interpret(recording: Recording) -> None:
 @contextmanager
 def counting_ops() -> Iterator[None]:
     """The layer is not told of the mode, or it would take the path that it has for tracers."""
-    depth = torch._C._len_torch_dispatch_stack
-    torch._C._len_torch_dispatch_stack = lambda: 0
+    depth = torch_internals.count_dispatch_modes
+    torch_internals.count_dispatch_modes = lambda: 0
     try:
         with _CountingOps():
             yield
     finally:
-        torch._C._len_torch_dispatch_stack = depth
+        torch_internals.count_dispatch_modes = depth
 
 
 class IdleDriver:

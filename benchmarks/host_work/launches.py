@@ -1,5 +1,6 @@
-"""What each GEMM costs the host on the portable kernels and on Hopper's. It fails unless Hopper's cost less in all.
+"""What each GEMM costs the host on the portable kernels and on Hopper's.
 
+It fails unless both, with their cached launches, cost less in all than the portable ones do through Triton's JIT.
 Triton compiles for an H100 and runs its whole launcher. Only the CUDA driver is a stand-in, which is libcuda.c.
 """
 
@@ -10,7 +11,10 @@ import subprocess
 import sys
 import tempfile
 import timeit
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import triton
@@ -19,8 +23,11 @@ from triton.backends.nvidia import driver
 
 from moekit.cli.bench.workloads import Workload
 from moekit.cli.tune.problem import Problem
-from moekit.kernels.triton import tiles
-from moekit.kernels.triton.candidates import hopper_tiling
+from moekit.kernels.experts.triton import down_backward, plan, tiles, weight_gradient
+from moekit.kernels.experts.triton.hopper import gl
+from moekit.kernels.experts.triton.tiles import hopper_tiling
+from moekit.kernels.launch import launch, launch_through_jit
+from moekit.kernels.permute import owners_triton, permutation_triton
 
 
 def use_idle_driver(folder: str) -> ctypes.CDLL:
@@ -44,20 +51,34 @@ def small_problem(tokens: int = 64) -> Problem:
     return Problem(Workload("small", tokens, 512, 256, 4, 2, "bf16"), True, torch.device("cpu"))
 
 
+@contextmanager
+def launching_with(launcher: Callable) -> Iterator[None]:
+    with ExitStack() as patches:
+        for module in (plan, down_backward, weight_gradient, gl, owners_triton, permutation_triton):
+            patches.enter_context(patch.object(module, "launch", launcher))
+        yield
+
+
+def microseconds(gemm: Callable, launcher: Callable) -> float:
+    with launching_with(launcher):
+        return timeit.timeit(gemm, number=100) * 1e4
+
+
 def main() -> None:
     problem = small_problem()
-    tilings = (tiles.default_tiling(90, torch.bfloat16, 1000), hopper_tiling(pingpong=True))
-    totals = [0.0, 0.0]
-    print("| GEMM | Portable, µs | Hopper, µs |\n|---|---|---|")
+    portable = tiles.default_tiling(90, torch.bfloat16, 1000)
+    ways = ((portable, launch_through_jit), (portable, launch), (hopper_tiling(pingpong=True), launch))
+    totals = [0.0] * len(ways)
+    print("| GEMM | Portable through the JIT, µs | Portable, µs | Hopper, µs |\n|---|---|---|---|")
     for name in tiles.Tiling._fields:
-        gemms = [problem.gemm(name, tiling) for tiling in tilings]
-        turns = [[timeit.timeit(gemm, number=100) * 1e4 for gemm in gemms] for _ in range(31)]
+        gemms = [(problem.gemm(name, tiling), launcher) for tiling, launcher in ways]
+        turns = [[microseconds(*each) for each in gemms] for _ in range(31)]
         times = [statistics.median(each) for each in zip(*turns, strict=True)]
         totals = [total + time for total, time in zip(totals, times, strict=True)]
-        print(f"| {name} | {times[0]:.1f} | {times[1]:.1f} |")
-    print(f"| all | {totals[0]:.1f} | {totals[1]:.1f} |")
-    if totals[1] >= totals[0]:
-        sys.exit("error: Missed: Hopper's kernels cost the host more than the portable ones.")
+        print(f"| {name} | {' | '.join(f'{time:.1f}' for time in times)} |")
+    print(f"| all | {' | '.join(f'{total:.1f}' for total in totals)} |")
+    if max(totals[1:]) >= totals[0]:
+        sys.exit("error: Missed: cached launches cost the host more than Triton's own.")
 
 
 if __name__ == "__main__":

@@ -104,8 +104,8 @@ def stepper(layer: torch.nn.Module) -> Callable[[], dict[str, float]]:
 
 
 def prepare() -> dict[str, Callable[[], dict[str, float]]]:
-    from moekit.kernels import backends, first_use
-    from moekit.kernels.triton import tiles, weight_gradient
+    from moekit.kernels import backends
+    from moekit.kernels.experts.triton import tiles, weight_gradient
     from moekit.megatron import cpu_host
 
     warnings.simplefilter("ignore")
@@ -113,10 +113,12 @@ def prepare() -> dict[str, Callable[[], dict[str, float]]]:
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
     with cpu_host():
         steps = {name: stepper(build(layout)) for name, layout in LAYOUTS.items()}
-    backends.triton_obstacle = lambda device: None
-    first_use._find_problem = lambda case, device: None  # which runs once, and not in a step
+    backends.on_gpu = lambda device: True
+    backends.why_no_triton = lambda device: None
+    backends.find_problem = lambda case, device: None  # which runs once, and not in a step
     tiles.architecture = lambda device: 90
     weight_gradient._LEAST_PART = 1  # so that these few rows are split, as real ones may be
+    backends.forget_choices()
     stand_in.pretend_tensors_are_on_a_gpu()
     stand_in.pretend_ranks_are_alike()
     return steps

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import nn
 
-from moekit.kernels.activations import Elementwise, quick_gelu, squared_relu, tanh_gelu
+from moekit.kernels.experts.activations import Elementwise, quick_gelu, squared_relu, tanh_gelu
 
 _ACTIVATIONS: dict[str, Elementwise] = {
     "SiLU": F.silu,

@@ -11,7 +11,7 @@ from moekit.config import DispatchOptions
 from moekit.distributed.placement import ExpertPlacement
 from moekit.hf.counting import count_calls, counter_of
 from moekit.hf.experts import NAME, as_routing, local_experts, route_by_route
-from moekit.kernels.permutation import check_ids
+from moekit.kernels.permute.permutation import check_ids
 from moekit.moe.routed import LocalExperts
 from moekit.moe.shares import RoutedInShares
 from moekit.transformers_internals import EXPERTS_IMPLEMENTATION

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from moekit.conversion.mlps import plain_activation
 from moekit.hf.counting import count_first_call
-from moekit.kernels.activations import Elementwise, RowFunction, is_named, working_dtype
-from moekit.kernels.fused import Options, autocast_input, fused_experts
-from moekit.kernels.operands import ExpertWeights
-from moekit.kernels.permutation import check_ids
-from moekit.kernels.permutation_ops import permute, sort_slots, unpermute
+from moekit.kernels.dtypes import working_dtype
+from moekit.kernels.eager import autocast_input
+from moekit.kernels.experts.activations import Elementwise, RowFunction, is_named
+from moekit.kernels.experts.op import Options, fused_experts
+from moekit.kernels.experts.operands import ExpertWeights
+from moekit.kernels.permute.permutation import check_ids, permute, sort_slots, unpermute
 from moekit.moe.chunks import RecomputeBound
 from moekit.moe.experts import Run
 from moekit.moe.routed import LocalExperts

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from moekit.hf.counting import TRACED_KINDS, counter_of, has_counter
-from moekit.kernels.ids import as_routes
+from moekit.kernels.dtypes import as_routes
 from moekit.router.collection import Source
 from moekit.router.replay import Tape, run_eagerly
 from moekit.torch_internals import assert_async

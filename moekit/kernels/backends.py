@@ -1,137 +1,109 @@
-"""Which module does a job: the Triton kernels, or plain torch.
+"""Choosing between the Triton kernels and plain torch, once for each kind of call.
 
+A user's GPU may be the first that a kernel meets, so `backend="auto"` checks each one before trusting it.
 The ops ask as they run, so a compiled graph holds no choice, and Triton is imported only when it is wanted.
 """
 
-from collections.abc import Callable
+import time
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
 
-from moekit.distributed.placement import ExpertPlacement
-from moekit.kernels import dispatch, eager, first_use, fp8, grouped_mm, permutation, routing, totals
-from moekit.kernels.cases import (
-    Case,
-    DispatchCase,
-    ExpertsCase,
-    Fp8Case,
-    RoutingCase,
-    RowsCase,
-    SortingCase,
-    TotalsCase,
-    shrunk,
-)
-from moekit.kernels.operands import Call, Needs
+from moekit.io.messages import one_line
+from moekit.kernels import eager
 
-_GPU_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+Function = TypeVar("Function", bound=Callable[..., Any])
+# A small stand-in for real calls, on which checks.py compares a kernel with its torch twin. It keeps what Triton
+# specialises the kernel on, so that the check runs the machine code that the calls will.
+Case = Hashable
 
+_RETRY_SECONDS = 60
 
-class ExpertsBackend(NamedTuple):
-    module: str  # with `forward` and `backward`, as operands.py defines them
-    obstacle: Callable[[Call], str | None]  # why it cannot run a call, or None if it can
-    suits_auto: Callable[[Call, bool, Needs | None], bool]  # takes the arguments of `for_experts`
+_passed: set[tuple[type, Case, torch.device]] = set()  # with the type, since tuples of two types may be equal
+_failed: set[torch.device] = set()
+_not_before: dict[Case, float] = {}  # when to try again, by `time.monotonic`
+_clear_choices: list[Callable[[], None]] = []
+
+latest_choice = {"auto": "cpu"}  # of the experts, for messages. Decoding on a CPU takes a shortcut, and makes no choice
 
 
-def _obstacle_to_triton(call: Call) -> str | None:
-    if call.x.dtype not in _GPU_DTYPES:
-        return _lacks(call.x.dtype)
-    if not call.activation.is_named:
-        return "has only the activations SiLU, GELU, tanh GELU, quick GELU, ReLU and squared ReLU"
-    return None
+class TritonChoice(dict):
+    """`choice[backend, device, *kind]` is the module that has a job's kernels, or None if torch does the job.
+
+    `case_of(*kind)` gives the `Case` to check, or None if the kernels cannot take such calls.
+    It is a dict so that asking again costs no Python call.
+    """
+
+    def __init__(self, module: str, case_of: Callable[..., Case | None]) -> None:
+        self.module = module
+        self.case_of = case_of
+        _clear_choices.append(self.clear)
+
+    def __missing__(self, key: tuple) -> ModuleType | None:
+        backend, device, *kind = key
+        case = self.case_of(*kind)
+        if case is None or not may_use_triton(backend, device):
+            self[key] = None
+        elif backend == "triton" or _check_once(case, device):
+            self[key] = load(self.module)
+        elif eager.is_capturing(device) and device not in _failed and case not in _not_before:
+            _warn(
+                "moekit's Triton kernels were first used inside a CUDA graph capture, where they cannot be checked. "
+                "Run the layer once before capturing it."
+            )
+            return load(self.module)
+        return self.get(key)  # a check that has not passed leaves no entry, so the next call asks again
 
 
-def _obstacle_to_grouped_mm(call: Call) -> str | None:
-    count = len(call.experts.weight1)
-    if call.x.is_cuda and count > grouped_mm.MAX_CUDA_EXPERTS:
-        return f"takes at most {grouped_mm.MAX_CUDA_EXPERTS} experts on a GPU, not {count}"
-    return too_old(call.x.device) if call.x.dtype in _GPU_DTYPES else _lacks(call.x.dtype)
+def chosen_once(function: Function) -> Function:
+    """`functools.cache`, for an answer that `forget_choices` has to drop."""
+    cached = cache(function)
+    _clear_choices.append(cached.cache_clear)
+    return cast(Function, cached)
 
 
-def _triton_suits(call: Call, keep_z: bool, needs: Needs | None) -> bool:
-    return _use_triton("auto", call.x, lambda: ExpertsCase.like(call, keep_z, needs))
+def forget_choices() -> None:
+    """Start again as a new process would, with no choice made and no kernel checked."""
+    for state in (_passed, _failed, _not_before):
+        state.clear()
+    for clear in _clear_choices:
+        clear()
 
 
-# "auto" takes the first that suits a call and can run it.
-EXPERTS_BACKENDS = {
-    "triton": ExpertsBackend("triton.experts", _obstacle_to_triton, _triton_suits),
-    "grouped_mm": ExpertsBackend("grouped_mm", _obstacle_to_grouped_mm, lambda call, *_: on_gpu(call.x)),
-    "cpu": ExpertsBackend("cpu.experts", lambda call: None, lambda *_: True),
-}
-latest_choice = {"auto": "cpu"}  # for messages. Decoding on a CPU takes a shortcut, and makes no choice
+def on_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
-def for_experts(backend: str, call: Call, keep_z: bool, needs: Needs | None = None) -> ModuleType:
-    """The back end for forward or, given `needs`, for backward."""
-    if backend == "auto":
-        able = ((name, each) for name, each in EXPERTS_BACKENDS.items() if not each.obstacle(call))
-        latest_choice["auto"], chosen = next(pair for pair in able if pair[1].suits_auto(call, keep_z, needs))
-        return _load(chosen.module)
-    chosen = EXPERTS_BACKENDS[backend]
-    if obstacle := chosen.obstacle(call) or (backend == "triton" and triton_obstacle(call.x.device)):
-        raise _refusal(backend, obstacle)
-    return _load(chosen.module)
-
-
-def is_on_host(backend: str, x: Tensor) -> bool:
+@chosen_once
+def is_on_host(backend: str, device: torch.device) -> bool:
     """Whether the `cpu` back end's shortcuts for CPU tensors may be taken."""
-    return x.is_cpu and (backend == "cpu" or (backend == "auto" and not on_gpu(x)))
+    return device.type == "cpu" and (backend == "cpu" or (backend == "auto" and not on_gpu(device)))
 
 
-def for_routing(backend: str, logits: Tensor, rule: routing.TopKRule, padded: bool, biased: bool) -> ModuleType:
-    """`route` and `route_backward`. The kernel holds a row of logits in registers, so torch takes longer ones."""
-    groups, size = rule.lanes(logits.shape[1])
-    possible = logits.dtype in _GPU_DTYPES and groups * size <= routing.MOST_LANES
-    wanted = possible and _use_triton(
-        backend, logits, lambda: RoutingCase(logits.dtype, logits.shape[1], rule._replace(scale=2.5), padded, biased)
-    )
-    return _load("triton.route") if wanted else routing
+def may_use_triton(backend: str, device: torch.device) -> bool:
+    """A back end that was named and cannot run is an error. "auto" warns, where it would have used Triton."""
+    if backend == "triton":
+        if reason := why_no_triton(device):
+            raise refusal(backend, reason)
+        return True
+    if backend != "auto" or not on_gpu(device) or device in _failed or too_old(device) or torch.version.hip:
+        return False
+    if reason := why_no_triton(device):
+        _give_up(device, reason)
+    return not reason
 
 
-def for_sorting(backend: str, groups: Tensor) -> ModuleType:
-    """`sort_slots`."""
-    if is_on_host(backend, groups):
-        return _load("cpu.permutation")
-    return _load("triton.sort") if _use_triton(backend, groups, lambda: SortingCase(groups.dtype)) else permutation
-
-
-def for_rows(backend: str, rows: Tensor, slot_to_row: Tensor) -> ModuleType:
-    """`gather_rows` and `sum_rows`."""
-    if is_on_host(backend, rows):
-        return _load("cpu.permutation")
-    wanted = rows.dtype in _GPU_DTYPES and _use_triton(backend, rows, lambda: RowsCase.like(rows, slot_to_row))
-    return _load("triton.rows") if wanted else permutation
-
-
-def for_dispatch(backend: str, per_slot: Tensor, placement: ExpertPlacement, k: int) -> ModuleType:
-    """`count_by_owner`, `distinct_owners` and `split_routes`. They are no ops, so a tracer sees the torch ones."""
-    wanted = eager.is_plain(per_slot) and _use_triton(backend, per_slot, lambda: DispatchCase(placement, k))
-    return _load("triton.dispatch") if wanted else dispatch
-
-
-def for_fp8(backend: str, rows: Tensor, gathers: bool) -> ModuleType:
-    """`quantise_rows` and `restore_rows`, which are no ops either."""
-    possible = rows.dtype in _GPU_DTYPES and eager.is_plain(rows)
-    wanted = possible and _use_triton(backend, rows, lambda: Fp8Case(rows.dtype, shrunk(rows.shape[1]), gathers))
-    return _load("triton.fp8") if wanted else fp8
-
-
-def for_totals(backend: str, counts: Tensor, case: Callable[[], TotalsCase]) -> ModuleType:
-    """`add_to_totals`."""
-    return _load("triton.totals") if _use_triton(backend, counts, case) else totals
-
-
-def on_gpu(tensor: Tensor) -> bool:
-    return tensor.is_cuda
-
-
-def triton_obstacle(device: torch.device) -> str | None:
+def why_no_triton(device: torch.device) -> str | None:
     """Why the kernels cannot run on `device`, or None if they can."""
     try:
-        interpreted = _load("triton.portable").INTERPRETED.value
+        interpreted = load("launch").INTERPRETED.value
     except ImportError as error:
         return f"needs Triton, which does not load ({error})"
     if interpreted:  # it copies only its arguments to the host, and per-expert weights are not among them
@@ -141,34 +113,91 @@ def triton_obstacle(device: torch.device) -> str | None:
     return too_old(device)
 
 
-def _use_triton(backend: str, tensor: Tensor, case: Callable[[], Case]) -> bool:
-    if backend == "triton":
-        if obstacle := triton_obstacle(tensor.device):
-            raise _refusal(backend, obstacle)
-        return True
-    if backend != "auto" or not on_gpu(tensor) or too_old(tensor.device) or torch.version.hip:
-        return False
-    return first_use.passes(case(), tensor.device, triton_obstacle)
-
-
 def too_old(device: torch.device) -> str | None:
-    old = device.type == "cuda" and _capability(device) < (8, 0)
+    old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
     return "needs a GPU of compute capability 8.0 or more" if old else None
 
 
-@cache
-def _capability(device: torch.device) -> tuple[int, int]:
-    return torch.cuda.get_device_capability(device)
+def refusal(backend: str, reason: str) -> ValueError:
+    return ValueError(f"backend={backend!r} {reason}. Use backend='auto'.")
 
 
-@cache
-def _load(name: str) -> ModuleType:
+def load(name: str) -> ModuleType:
     return import_module(f"moekit.kernels.{name}")
 
 
-def _lacks(dtype: torch.dtype) -> str:
-    return f"has no {str(dtype).removeprefix('torch.')}"
+def shrunk(size: int) -> int:
+    """For a `Case`: large enough to fill every kernel's pipeline, and with the same remainder by each tile's size."""
+    return min(size, 512 + size % 128)
 
 
-def _refusal(backend: str, obstacle: str) -> ValueError:
-    return ValueError(f"backend={backend!r} {obstacle}. Use backend='auto'.")
+# The check on first use
+
+
+def _check_once(case: Case, device: torch.device) -> bool:
+    """Whether `case` has passed. After one failure, no call on that device uses the kernels."""
+    if (type(case), case, device) in _passed:
+        return True
+    # A comparison waits for the device, which would end a capture.
+    if time.monotonic() < _not_before.get(case, 0) or eager.is_capturing(device):
+        return False
+    try:
+        # A new thread has none of the caller's autocast, autograd, dispatch modes or graph memory pool.
+        with _syncs_allowed(device), ThreadPoolExecutor(1) as thread:
+            problem = thread.submit(find_problem, case, device).result()
+    except OSError as error:  # such as a full disk under Triton's cache, which is no failure of the kernels
+        _put_off(case, error)
+        return False
+    if problem:
+        _give_up(device, problem, getattr(case, "tiles_file", None))
+    else:
+        _passed.add((type(case), case, device))
+    return not problem
+
+
+def find_problem(case: Case, device: torch.device) -> str | None:
+    try:
+        load("checks").check(case, device)
+    except (torch.OutOfMemoryError, OSError):
+        raise  # which say nothing about the kernels
+    except Exception as error:  # Triton's compiler, ptxas and the driver have no common class
+        return f"failed its check ({type(error).__name__}: {one_line(error)[-400:]})"
+    return None
+
+
+def _give_up(device: torch.device, problem: str, tiles_file: object = None) -> None:
+    _failed.add(device)
+    for clear in _clear_choices:
+        clear()
+    advice = "`moekit doctor` prints a full report."
+    if tiles_file:
+        advice = f"Its tiles are from {tiles_file}. Move that file away to use the default ones."
+    _warn(
+        f"moekit will use its slower grouped_mm back end on {device}, because the triton back end {problem}. {advice}"
+    )
+
+
+def _put_off(case: Case, error: OSError) -> None:
+    if not _not_before:
+        _warn(
+            f"moekit could not compile a Triton kernel ({one_line(error)}). "
+            f"It uses slower kernels for now, and tries again every {_RETRY_SECONDS} seconds."
+        )
+    _not_before[case] = time.monotonic() + _RETRY_SECONDS
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=1)
+
+
+@contextmanager
+def _syncs_allowed(device: torch.device) -> Iterator[None]:
+    """A user who has told torch to refuse host syncs means those of the layer, and not those of this check."""
+    mode = torch.cuda.get_sync_debug_mode() if device.type == "cuda" else 0
+    if mode:
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)

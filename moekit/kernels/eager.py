@@ -1,6 +1,7 @@
-"""Going round torch's registry of ops when nothing traces the call.
+"""What torch is doing around a call: tracing, transforms, autocast, graph capture or selective checkpointing.
 
-A registered op is what a compiler needs to see. In eager mode it costs more host time than a small layer's work.
+A compiler needs to see a registered op. In eager mode that costs more host time than a small layer's work, so a
+plain call goes round the registry.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,6 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moekit import torch_internals
+
+_WORTH_SAVING = {"aten::mm", "aten::addmm", "aten::bmm", "aten::linear", "moekit::route", "moekit::expert_mlp"}
+
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether `tensor` is real, and no kind of tracing has to see what is done with it."""
@@ -18,9 +23,9 @@ def is_plain(tensor: Tensor) -> bool:
         torch.compiler.is_compiling()
         or type(tensor) is not Tensor
         or tensor.is_meta
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or torch_internals.count_dispatch_modes()
+        or torch_internals.are_func_transforms_active()
+        or torch_internals.is_jit_tracing()
     )
 
 
@@ -33,20 +38,19 @@ def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode AD is at work. Both need plain autograd, or Functions written for them."""
     if torch.compiler.is_compiling():
         return False
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    return torch_internals.are_func_transforms_active() or torch_internals.forward_ad_level() >= 0
 
 
 @contextmanager
 def outside_transforms(*tensors: Tensor) -> Iterator[list[Tensor]]:
     """For counting and planning. It gives the tensors' plain values, with no gradient."""
     values = [torch.func.debug_unwrap(each.detach()) for each in tensors]
-    with torch._C._DisableFuncTorch():
+    with torch_internals.without_func_transforms():
         yield [each.detach() for each in values]
 
 
 def refuse_export(what: str) -> None:
-    # torch 2.11's compiler answers True to the call, export or not. The flag behind it is right.
-    if torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True):
+    if torch.compiler.is_compiling() and torch_internals.is_exporting():
         raise NotImplementedError(f"torch.export cannot capture {what}. torch.compile can, with graph breaks.")
 
 
@@ -106,9 +110,47 @@ class DifferentiableOp:
         return self._forward(first, *rest)
 
 
-def autocast_is_on(tensor: Tensor) -> bool:
-    return not tensor.is_meta and torch.is_autocast_enabled("cpu" if tensor.is_cpu else tensor.device.type)
+def autocast_input(x: Tensor) -> tuple[Tensor, bool]:
+    """`x` in the dtype in which a GEMM would take it, and whether autocast chose that dtype."""
+    kind = "cpu" if x.is_cpu else x.device.type
+    if x.is_meta or not torch.is_autocast_enabled(kind) or x.dtype == torch.float64:
+        return x, False
+    return x.to(torch.get_autocast_dtype(kind)), True
 
 
 def without_autocast(tensor: Tensor) -> AbstractContextManager:
-    return torch.autocast(tensor.device.type, enabled=False) if autocast_is_on(tensor) else nullcontext()
+    kind = "cpu" if tensor.is_cpu else tensor.device.type
+    if tensor.is_meta or not torch.is_autocast_enabled(kind):
+        return nullcontext()
+    return torch.autocast(kind, enabled=False)
+
+
+def only_products_saved() -> AbstractContextManager:
+    """Show selective activation checkpointing only those of the layer's ops that it can safely save.
+
+    It knows an op by how many like it came before, and refuses a saved result that has since been written to. But a
+    recompute skips the layer's counting, and routing and collectives work in place. Those ops are cheap, and rerun.
+    """
+    if torch.compiler.is_compiling() or not torch_internals.count_dispatch_modes():
+        return nullcontext()
+    is_selective = type(torch_internals.current_dispatch_mode()).__module__ == "torch.utils.checkpoint"
+    return _filtered() if is_selective else nullcontext()
+
+
+@contextmanager
+def _filtered() -> Iterator[None]:
+    with torch_internals.without_top_dispatch_mode() as selective, _Filter(selective):
+        yield
+
+
+class _Filter(torch_internals.TorchDispatchMode):
+    def __init__(self, selective: torch_internals.TorchDispatchMode) -> None:
+        super().__init__()
+        self.selective = selective
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        name = func.name().partition(".")[0]  # without the overload
+        # A policy that saves the draws before the layer's must save those too, or they would come out differently.
+        if name in _WORTH_SAVING or torch.Tag.nondeterministic_seeded in func.tags:
+            return self.selective.__torch_dispatch__(func, types, args, kwargs or {})
+        return func(*args, **kwargs or {})

@@ -19,10 +19,9 @@ from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe import experts as stock
 from torch import Tensor, nn
 
-from moekit.kernels.low_rank import Adapters
-from moekit.kernels.main_grad import owner_of, stand_for
-from moekit.kernels.op import Backlog
-from moekit.kernels.operands import ExpertWeights
+from moekit.kernels.experts.low_rank import Adapters
+from moekit.kernels.experts.operands import ExpertWeights
+from moekit.kernels.experts.wgrad import DeferredWgrad, owner_of, stand_for
 from moekit.megatron import compat
 from moekit.megatron.hook_detection import (
     cached_check,
@@ -82,7 +81,7 @@ class MegatronExperts(experts.Experts):
             super().__init__(
                 config, ep_rank=ep.rank(), ep_size=ep.size(), tp_rank=tp.rank(), tp_size=tp.size(), **options
             )
-        self._unfinished = Backlog()
+        self._unfinished = DeferredWgrad()
 
     def forward(
         self, x: Tensor, ids: Tensor, weights: Tensor, num_routes: int | None = None, run: Run | None = None
@@ -123,15 +122,15 @@ class MegatronExperts(experts.Experts):
     @contextmanager
     def deferring_wgrad(self) -> Iterator[None]:
         """Calls made in this context leave their weights' gradients to `backward_dw`."""
-        self._backlog = self._unfinished
+        self._deferred = self._unfinished
         try:
             yield
         finally:
-            self._backlog = None
+            self._deferred = None
 
     @property
     def is_deferring(self) -> bool:
-        return self._backlog is not None
+        return self._deferred is not None
 
     def backward_dw(self) -> None:
         """Finish the oldest backward pass that left its weights' gradients."""

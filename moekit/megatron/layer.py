@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 from moekit.config import MoESpec
 from moekit.distributed.copying import SharesGroups
-from moekit.kernels.selective import only_products_saved
+from moekit.kernels.eager import only_products_saved
 from moekit.megatron import compat, handoff, latent
 from moekit.megatron.announcement import announce
 from moekit.megatron.building import build_experts, build_router, check_config, placement_of

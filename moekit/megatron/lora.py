@@ -1,4 +1,4 @@
-"""LoRA on all routed experts, which stays inside the fused op. kernels/low_rank.py has the algebra."""
+"""LoRA on all routed experts, which stays inside the fused op. kernels/experts/low_rank.py has the algebra."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from moekit.config import check_count
 from moekit.distributed.initialization import draw_seed
-from moekit.kernels.glu_rows import interleaved
-from moekit.kernels.low_rank import Adapters
-from moekit.kernels.main_grad import owner_of
+from moekit.kernels.experts.activations import interleaved
+from moekit.kernels.experts.low_rank import Adapters
+from moekit.kernels.experts.op import as_lists
+from moekit.kernels.experts.wgrad import owner_of
 from moekit.megatron.checkpoints.empty_optimizer import let_empty_optimizers_save
 from moekit.megatron.experts import LINEARS, MegatronExperts
 from moekit.megatron.recompute import keep_gradients_under_recompute
@@ -82,7 +83,7 @@ class ExpertLoRA(nn.Module):
         self._is_alpha_given = alpha is not None
         self.glu_interleave = experts.glu_interleave
         self.trained_before = [parameter.requires_grad for parameter in _own_parameters(experts)]
-        like = experts.read_parameters().as_lists()[0][0]
+        like = as_lists(experts.read_parameters())[0][0]
         count = placement.experts_per_rank
         width = spec.expert_width // placement.tp_size
         self.fc1_a = nn.Parameter(self._draw(rank, spec.expert_hidden_size).to(like))
@@ -186,7 +187,7 @@ def _add_terms(pairs: list[tuple[Tensor, Tensor]], linear: nn.Module, args: tupl
 
 
 def _own_parameters(experts: MegatronExperts) -> list[Any]:
-    return [owner_of(tensor) for tensors in experts.read_parameters().as_lists() for tensor in tensors]
+    return [owner_of(tensor) for tensors in as_lists(experts.read_parameters()) for tensor in tensors]
 
 
 def _experts_of(model: Model) -> list[tuple[str, Any]]:

@@ -23,7 +23,7 @@ from torch import Tensor
 from moekit.distributed.traffic import ByteCounter
 from moekit.io.figures import TITLES, Figures, by_layer, of_model, short
 from moekit.io.routing_log import Record, RoutingLog
-from moekit.kernels.totals import ROUTES_ASKED_FOR
+from moekit.kernels.route.routing import ROUTES_ASKED_FOR
 from moekit.megatron.compat import GLOBAL_ARGS, GLOBAL_RUN_CONFIG, loss_reporter
 from moekit.megatron.layer import MoELayer
 from moekit.megatron.patching import arguments_of, wrap_permanently

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from moekit.config import ROUTER_DTYPES
 from moekit.kernels import eager
-from moekit.kernels.permutation_ops import permute, sort_slots, unpermute
+from moekit.kernels.permute.permutation import permute, sort_slots, unpermute
 from moekit.moe.chunks import Recompute
 
 

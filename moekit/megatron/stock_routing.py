@@ -7,8 +7,8 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe import router as stock
 from torch import Tensor
 
-from moekit.kernels.permutation import count_slots
-from moekit.kernels.totals import add_to_totals
+from moekit.kernels.permute.permutation import count_slots
+from moekit.kernels.route.routing import add_to_totals
 from moekit.megatron.hook_detection import (
     cached_check,
     defines,

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from moekit.config import BACKENDS, Config, MoESpec, check_choice, init_methods, tanh_clamps
 from moekit.distributed.initialization import draw_seed, fill, is_sharded, reseeded
 from moekit.distributed.placement import ExpertPlacement
-from moekit.kernels.activations import soft_clamp, working_dtype
-from moekit.kernels.fused import Options, autocast_input, fused_experts
-from moekit.kernels.glu_rows import interleaved, split_units
-from moekit.kernels.ids import as_int64
-from moekit.kernels.low_rank import Adapters
-from moekit.kernels.op import Backlog
-from moekit.kernels.operands import ExpertWeights
+from moekit.kernels.dtypes import as_int64, working_dtype
+from moekit.kernels.eager import autocast_input
+from moekit.kernels.experts.activations import interleaved, soft_clamp, split_units
+from moekit.kernels.experts.low_rank import Adapters
+from moekit.kernels.experts.op import Options, as_lists, fused_experts
+from moekit.kernels.experts.operands import ExpertWeights
+from moekit.kernels.experts.wgrad import DeferredWgrad
 from moekit.moe.offloading import offload_to_host
 from moekit.moe.peers import check_not_spread
 from moekit.torch_internals import GLOBAL_HOOK_TABLES, HOOK_TABLES, PARAMETERS
@@ -59,7 +59,7 @@ class Experts(nn.Module):
         self.placement = ExpertPlacement(spec.num_experts, ep_rank, ep_size, tp_rank, tp_size)
         self.glu_interleave = spec.glu_interleave if self.can_interleave else None  # in `weight1` and `bias1`
         self._backend = backend
-        self._backlog: Backlog | None = None  # while set, the fused experts leave their weights' gradients in it
+        self._deferred: DeferredWgrad | None = None  # while set, the fused experts leave their weights' gradients in it
         if spec.expert_width % tp_size or (tp_size > 1 and spec.has_linear_bias):
             raise ValueError(
                 f"expert_tensor_parallel_size={tp_size} must divide moe_ffn_hidden_size={spec.expert_width}, "
@@ -140,7 +140,7 @@ class Experts(nn.Module):
         for weight, matrix in zip((weight1, weight2), matrices, strict=True):
             if matrix is not weight:
                 fill(weight, matrix)
-        for tensors in ExpertWeights([], [], *biases).as_lists():
+        for tensors in as_lists(ExpertWeights([], [], *biases)):
             for bias in tensors:
                 bias.zero_()
 
@@ -227,9 +227,9 @@ class GroupedMLP(Experts):
             tanh_clamp_up=getattr(config, "activation_func_tanh_clamp_scale_linear", None),
             interleave=self.glu_interleave,
             into_main_grad=config.gradient_accumulation_fusion and hasattr(next(self.parameters()), "main_grad"),
-            backlog=self._backlog,
+            deferred=self._deferred,
             adapters=self.read_adapters(),
-            turn=self.wgrad_order,
+            wgrad_order=self.wgrad_order,
         )
         op: Run = fused_experts if run is None else partial(run, fused_experts)
         if config.moe_apply_probs_on_input:

@@ -8,7 +8,7 @@ One token's way, and the files that it passes:
         token_dispatcher/counts.py       first tells every rank how many rows to expect
         distributed/collectives.py       is the all-to-all, whose gradient is the same exchange reversed
       moe/experts.py                   compute: holds this rank's weights, and hands them to the fused op
-        kernels/fused.py                 sorts the routes by expert, runs both GEMMs, and sums by routing weight
+        kernels/experts/op.py            sorts the routes by expert, runs both GEMMs, and sums by routing weight
       token_dispatcher/all_to_all.py   combine: brings one row back from each of those ranks, and adds them up
 
 On a single rank, dispatch and combine do nothing. Megatron's layer, in megatron/layer.py, takes the same steps.
@@ -29,7 +29,7 @@ from moekit.config.megatron_fields import ONLY_UNDER_MEGATRON
 from moekit.distributed.copying import SharesGroups
 from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels import eager
-from moekit.kernels.selective import only_products_saved
+from moekit.kernels.eager import only_products_saved
 from moekit.moe.chunks import as_one_fsdp_call
 from moekit.moe.experts import GroupedMLP, SequentialMLP, can_replicate
 from moekit.moe.latent import add_projections, projections_of

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from moekit.config import Config
-from moekit.kernels.autograd import is_z
+from moekit.kernels.experts.op import is_z
 from moekit.router.recompute import is_recompute
 from moekit.torch_internals import top_saved_tensors_hooks
 

@@ -16,13 +16,12 @@ from torch import Tensor, nn
 from moekit.distributed.collectives import AllToAll, start_transfer, tied
 from moekit.distributed.placement import ExpertPlacement
 from moekit.distributed.traffic import ByteCounter
-from moekit.kernels.activations import working_dtype
-from moekit.kernels.fused import Options
-from moekit.kernels.low_rank import Adapters
-from moekit.kernels.main_grad import main_grads, mark_added
-from moekit.kernels.op import Backlog
-from moekit.kernels.operands import ExpertWeights, PerExpert
-from moekit.kernels.permutation import count_slots
+from moekit.kernels.dtypes import working_dtype
+from moekit.kernels.experts.low_rank import Adapters
+from moekit.kernels.experts.op import Options
+from moekit.kernels.experts.operands import ExpertWeights, PerExpert
+from moekit.kernels.experts.wgrad import DeferredWgrad, main_grads, mark_added
+from moekit.kernels.permute.permutation import count_slots
 from moekit.moe.experts import Op
 from moekit.router.router import Routing
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
@@ -163,7 +162,7 @@ class Replicas(NamedTuple):
         replicas = ExpertWeights(**dict(zip(parameters, received, strict=False)))
         # The replicas' gradients are never deferred: all ranks must send them back at the same point of backward.
         options = options._replace(
-            into_main_grad=False, backlog=None, turn=None, adapters=Adapters.of(*adapters) if adapters else None
+            into_main_grad=False, deferred=None, wgrad_order=None, adapters=Adapters.of(*adapters) if adapters else None
         )
         replica_ids = (ids - count).clamp(min=-1)
         return y + op(x, replica_ids, weights, replicas, options, min(self.replica_routes, most_routes))
@@ -173,13 +172,13 @@ class Replicas(NamedTuple):
         parameters = [tensors] if isinstance(tensors, Tensor) else list(tensors)
         is_matrix = name.startswith("weight")  # only those have gradients that may bypass autograd
         trains = any(each.requires_grad for each in parameters)
-        backlog = options.backlog if is_matrix and trains else None
-        source = _Source(name, tensors, parameters, self.outgoing, is_matrix and options.into_main_grad, backlog)
+        deferred = options.deferred if is_matrix and trains else None
+        source = _Source(name, tensors, parameters, self.outgoing, is_matrix and options.into_main_grad, deferred)
         if not (trains or self.always_return_gradients):
             return _Copy.apply(source)
         anchor = weights if weights.requires_grad else weights.new_empty(0).requires_grad_()
         # Delayed matrices stay out of the graph, where hooks would take their gradients for complete.
-        return _Copy.apply(source, anchor, *(parameters if trains and backlog is None else ()))
+        return _Copy.apply(source, anchor, *(parameters if trains and deferred is None else ()))
 
 
 class _Source(NamedTuple):
@@ -190,7 +189,7 @@ class _Source(NamedTuple):
     parameters: list[Tensor]  # the same, as a list of one stacked tensor or of one for each expert
     outgoing: list[int]
     into_main_grad: bool
-    backlog: Backlog | None
+    deferred: DeferredWgrad | None
 
     def take(self, of_copies: Tensor) -> list[Tensor | None]:
         """Take the copies' gradients. It returns those for autograd: one for each of `parameters`, or none at all."""
@@ -202,11 +201,11 @@ class _Source(NamedTuple):
         if (buffers := main_grads(self.parameters) if self.into_main_grad else None) is not None:
             for expert, total in totals.items():
                 buffers[expert].add_(total)
-            return self._stand_ins() if self.backlog is None else []  # or else `backward_dw` gives them, later
+            return self._stand_ins() if self.deferred is None else []  # or else `backward_dw` gives them, later
         gradients = self._as_parameters({expert: total.to(of_copies.dtype) for expert, total in totals.items()})
-        if self.backlog is None:
+        if self.deferred is None:
             return gradients
-        self.backlog[-1].borrowers[self.name] = gradients  # the rank's own experts have just left that entry
+        self.deferred[-1].from_replicas[self.name] = gradients  # the rank's own experts have just left that entry
         return []
 
     def _stand_ins(self) -> list[Tensor | None]:

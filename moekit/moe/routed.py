@@ -18,8 +18,7 @@ from moekit.config import Config, DispatchOptions
 from moekit.distributed.collectives import tied
 from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels import eager
-from moekit.kernels.fused import autocast_input
-from moekit.kernels.selective import only_products_saved
+from moekit.kernels.eager import autocast_input, only_products_saved
 from moekit.moe.chunks import Chunk, Recompute, cut_into_chunks
 from moekit.moe.profiling import stage_range
 from moekit.moe.replicas import ReplicaPlanner, Replicas

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 
-from moekit.kernels.activations import working_dtype
+from moekit.kernels.dtypes import working_dtype
 from moekit.moe.peers import spread_layers, spread_parameters
 from moekit.torch_internals import CLIP_GRADS, TOTAL_NORM, UNSCALE_GRADS
 

@@ -17,9 +17,8 @@ from torch.distributed import ProcessGroup
 
 from moekit.config import Config
 from moekit.kernels import eager
-from moekit.kernels.activations import working_dtype
-from moekit.kernels.routing import TopKRule
-from moekit.kernels.routing_ops import choose_top_k
+from moekit.kernels.dtypes import working_dtype
+from moekit.kernels.route.routing import TopKRule, choose_top_k
 from moekit.router.options import Batch
 from moekit.router.recompute import backward_may_follow, is_recompute
 

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from moekit.distributed.collectives import summed
-from moekit.kernels.activations import working_dtype
-from moekit.kernels.permutation import count_slots
-from moekit.kernels.routing import fill_padding
+from moekit.kernels.dtypes import working_dtype
+from moekit.kernels.permute.permutation import count_slots
+from moekit.kernels.route.routing import fill_padding
 from moekit.router.losses import balance_slopes, squared_variation
 from moekit.router.options import Batch, Noise
 from moekit.router.router import Router, gating_linear

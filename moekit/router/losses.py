@@ -12,9 +12,8 @@ from torch.distributed import ProcessGroup
 from moekit.config import Config, balance_coefficients
 from moekit.distributed.collectives import summed
 from moekit.kernels import eager
-from moekit.kernels.permutation import count_slots
-from moekit.kernels.routing import fill_padding, probabilities
-from moekit.kernels.selection import top_k
+from moekit.kernels.permute.permutation import count_slots
+from moekit.kernels.route.routing import fill_padding, probabilities, top_k
 from moekit.router.loss_scale import LossScale, attach_loss, follow_loss_scaling
 from moekit.router.options import Batch, Count
 from moekit.router.recompute import is_recompute

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moekit.config import ROUTER_DTYPES, Config, balance_coefficients, check_config, group_limit, quantile_scope
 from moekit.config.megatron_fields import REFUSED
-from moekit.kernels.routing import TopK, TopKRule
+from moekit.kernels.route.routing import TopK, TopKRule
 
 Count = int | Tensor  # a number on the host where it is known there, which saves small kernels
 

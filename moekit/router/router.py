@@ -15,11 +15,11 @@ from torch.distributed import ProcessGroup
 from moekit.config import BACKENDS, GROUP_SCORES, Config, MoESpec, check_choice, check_count, init_methods
 from moekit.distributed.copying import SharesGroups
 from moekit.distributed.initialization import fill
-from moekit.kernels import eager, mixed_gemm
-from moekit.kernels.cpu.gemm import matmul
-from moekit.kernels.routing import fill_padding
-from moekit.kernels.routing_ops import choose_top_k
-from moekit.kernels.selective import only_products_saved
+from moekit.kernels import eager
+from moekit.kernels.eager import only_products_saved
+from moekit.kernels.experts.cpu_platform import matmul
+from moekit.kernels.route import mixed_gemm
+from moekit.kernels.route.routing import choose_top_k, fill_padding
 from moekit.router import selection
 from moekit.router.expert_bias import BIAS_BUFFERS, BIAS_COUNTS, QUANTILES_BY_SCOPE, Quantiles
 from moekit.router.loss_scale import follow_loss_scaling

@@ -10,11 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moekit.kernels import eager
-from moekit.kernels.activations import working_dtype
-from moekit.kernels.ids import as_int64, as_routes, is_integer
-from moekit.kernels.permutation import check_ids
-from moekit.kernels.routing import fill_padding, weights_of
-from moekit.kernels.selection import top_k
+from moekit.kernels.dtypes import as_int64, as_routes, is_integer, working_dtype
+from moekit.kernels.permute.permutation import check_ids
+from moekit.kernels.route.routing import fill_padding, top_k, weights_of
 from moekit.router.options import Batch, Count, RouterOptions
 from moekit.torch_internals import assert_async
 

@@ -1,16 +1,14 @@
 """What a router has seen. The totals stay on the device until somebody asks for them."""
 
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from moekit import torch_internals
-from moekit.kernels import backends, eager
-from moekit.kernels.cases import TotalsCase
-from moekit.kernels.permutation import count_slots
-from moekit.kernels.totals import CALLS_WITH_LOSSES, ROUTES_ASKED_FOR, add_to_totals
+from moekit.kernels import eager
+from moekit.kernels.permute.permutation import count_slots
+from moekit.kernels.route.routing import CALLS_WITH_LOSSES, ROUTES_ASKED_FOR, add_to_totals
 from moekit.router.options import Batch
 from moekit.router.recompute import backward_may_follow, is_recompute
 
@@ -61,9 +59,7 @@ class RunningStats:
         if not eager.is_plain(batch.logits):
             self._add_traced(totals, load, counts, batch, losses)
         elif torch_internals.current_graph_task_id() == -1:  # no recompute
-            case = partial(TotalsCase, self.num_experts, k, len(losses), load is not None, batch.padding is not None)
-            kernels = backends.for_totals(batch.options.backend, counts, case)
-            kernels.add_to_totals(totals, self.losses, load, counts, batch.num_tokens, k, losses)
+            add_to_totals(totals, self.losses, load, counts, batch.num_tokens, k, losses, batch.options.backend)
 
     def _add_traced(
         self, totals: Tensor, load: Tensor | None, counts: Tensor, batch: Batch, losses: list[Tensor]

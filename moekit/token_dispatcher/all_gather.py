@@ -5,7 +5,7 @@ from torch import Tensor
 
 from moekit.distributed.collectives import AllGather
 from moekit.distributed.traffic import ByteCounter
-from moekit.kernels.permutation_ops import permute, unpermute
+from moekit.kernels.permute.permutation import permute, unpermute
 from moekit.router.router import Routing
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher, DispatchHandle
 from moekit.token_dispatcher.counts import Counts

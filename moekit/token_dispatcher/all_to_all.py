@@ -15,9 +15,9 @@ from moekit.config import Config, DispatchOptions
 from moekit.distributed.collectives import AllToAll, Collective, join_backward, start_transfer, transfer
 from moekit.distributed.placement import ExpertPlacement
 from moekit.distributed.traffic import ByteCounter, Traffic
-from moekit.kernels import backends, eager
-from moekit.kernels.dispatch import join_routes
-from moekit.kernels.permutation_ops import permute, sort_slots, unpermute
+from moekit.kernels import eager
+from moekit.kernels.permute.owners import count_by_owner, distinct_owners, join_routes, split_routes
+from moekit.kernels.permute.permutation import permute, sort_slots, unpermute
 from moekit.router.router import Routing
 from moekit.token_dispatcher import fp8
 from moekit.token_dispatcher.base import Dispatcher, PendingDispatch, Received
@@ -109,8 +109,7 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
             parts = routes.split_with_sizes([2 * k, routes.shape[1] - 2 * k], dim=1)
             routes = parts[0].clone()
             rows = parts[1].clone()  # a hook on the experts may reshape them, or write to them
-        kernels = backends.for_dispatch(self.backend, routes, self.placement, k)
-        expert_ids, weights = kernels.split_routes(routes, self.placement)
+        expert_ids, weights = split_routes(routes, self.placement, self.backend)
         num_routes = sum(handle.counts.routes[:, self.placement.rank].tolist())
         return Received(rows, expert_ids, weights, min(num_routes, expert_ids.numel()))
 
@@ -136,13 +135,11 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
     def own_counts(self, tokens: Tensor, routing: Routing) -> tuple[Tensor, ...]:
         """The rows [ranks] and the routes [ranks] that this rank has for each."""
         ids = routing.expert_ids
-        kernels = backends.for_dispatch(self.backend, ids, self.placement, ids.shape[1])
-        return self.placement.for_each_rank(kernels.count_by_owner(ids, self.placement)).unbind()
+        return self.placement.for_each_rank(count_by_owner(ids, self.placement, self.backend)).unbind()
 
     def destinations(self, expert_ids: Tensor) -> Tensor:
         """[T, k] -> [T, n]: each rank that a token goes to, once. Any place may hold a -1."""
-        kernels = backends.for_dispatch(self.backend, expert_ids, self.placement, expert_ids.shape[1])
-        return self.placement.owner_to_ranks(kernels.distinct_owners(expert_ids, self.placement))
+        return self.placement.owner_to_ranks(distinct_owners(expert_ids, self.placement, self.backend))
 
     def read(self, tokens: Tensor, routing: Routing, counts: Counts | None, sent: ByteCounter) -> TokenCounts:
         """Wait for the counts, unless the caller has."""

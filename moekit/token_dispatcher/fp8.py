@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from moekit.distributed.collectives import Collective, Wait
-from moekit.kernels import backends
-from moekit.kernels.permutation_ops import unpermute
+from moekit.kernels.permute.fp8 import quantise_rows, restore_rows
+from moekit.kernels.permute.permutation import unpermute
 
 
 class Quantised(NamedTuple):
@@ -32,11 +32,10 @@ class Quantised(NamedTuple):
         if self.is_reversed:
             returned = self.outward.reversed().start(rows)
             return lambda: unpermute(returned(), self.row_to_token, self.slot_to_row, self.backend)
-        kernels = backends.for_fp8(self.backend, rows, gathers=True)
         width = rows.shape[1]
         dtype = rows.dtype
-        wait = self.outward.start(kernels.quantise_rows(rows, self.row_to_token))
-        return lambda: kernels.restore_rows(wait(), width, dtype)
+        wait = self.outward.start(quantise_rows(rows, self.row_to_token, self.backend))
+        return lambda: restore_rows(wait(), width, dtype, self.backend)
 
 
 def combine(rows: Tensor, outward: Collective, backend: str, row_to_token: Tensor, slot_to_row: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from moekit.distributed.placement import ExpertPlacement
-from moekit.kernels.permutation_ops import sort_slots
+from moekit.kernels.permute.permutation import sort_slots
 
 
 class Replica(NamedTuple):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moekit.distributed.traffic import ByteCounter
 from moekit.kernels import eager
-from moekit.kernels.dispatch import join_routes
+from moekit.kernels.permute.owners import join_routes
 from moekit.router.router import Routing
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher, DispatchHandle
 from moekit.token_dispatcher.base import Dispatcher, PendingDispatch

@@ -21,8 +21,8 @@ from moekit.distributed.collectives import AllToAll, Wait
 from moekit.distributed.nodes import Nodes, check_nodes, find_nodes
 from moekit.distributed.placement import ExpertPlacement
 from moekit.distributed.traffic import ByteCounter
-from moekit.kernels import backends
-from moekit.kernels.permutation_ops import permute, sort_slots, unpermute
+from moekit.kernels.permute.owners import count_by_owner, distinct_owners
+from moekit.kernels.permute.permutation import permute, sort_slots, unpermute
 from moekit.router.router import Routing
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher, DispatchHandle
 from moekit.token_dispatcher.counts import Counts, TokenCounts
@@ -73,7 +73,7 @@ class TwoLevelDispatcher(AllToAllDispatcher):
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.own_counts)(tokens, routing)
         self.check_agreement(tokens.device)  # before the ranks look for their nodes
-        for_each_relay = self._on_relays("count_by_owner", routing.expert_ids)[0]
+        for_each_relay = self._on_relays(count_by_owner, routing.expert_ids)[0]
         return *super().own_counts(tokens, routing), for_each_relay
 
     def plan(self, tokens: Tensor, routing: Routing, counts: Counts | None, sent: ByteCounter) -> DispatchHandle:
@@ -82,7 +82,7 @@ class TwoLevelDispatcher(AllToAllDispatcher):
         if not self.nodes.have_two_levels:
             return super().plan(tokens, routing, counts, sent)
         ids = routing.expert_ids
-        by_relay = sort_slots(self._on_relays("distinct_owners", ids), self.placement.num_ranks, self.backend)
+        by_relay = sort_slots(self._on_relays(distinct_owners, ids), self.placement.num_ranks, self.backend)
         counts = self.read(tokens, routing, counts, sent)
         across, within = self._hops(counts, sent)
         row_to_token = by_relay.row_to_token(sum(across.send_counts))
@@ -113,12 +113,11 @@ class TwoLevelDispatcher(AllToAllDispatcher):
             AllToAll(self.group, passed_on.tolist(), from_relays.tolist(), sent),
         )
 
-    def _on_relays(self, kernel: str, expert_ids: Tensor) -> Tensor:
-        """A kernel of dispatch.py, for which each of a token's relays is an expert with a rank of its own."""
+    def _on_relays(self, function: Callable[..., Tensor], expert_ids: Tensor) -> Tensor:
+        """A function of owners.py, for which each of a token's relays is an expert with a rank of its own."""
         relays = self._tables_on(expert_ids.device)[0][self.destinations(expert_ids)]
         one_each = ExpertPlacement(self.placement.num_ranks, ep_size=self.placement.num_ranks)
-        run: Callable = getattr(backends.for_dispatch(self.backend, relays, one_each, relays.shape[1]), kernel)
-        return run(relays, one_each)
+        return function(relays, one_each, self.backend)
 
     def _tables_on(self, device: torch.device) -> Tensor:
         """For each rank: this one's relay to it, and itself if it is on this node. A last column keeps -1 as -1."""

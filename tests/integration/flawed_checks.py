@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from moekit.cli.doctor import checks, exchange, precision
 from moekit.cli.doctor.checks import Check
-from moekit.kernels import grouped_mm
+from moekit.kernels.experts import grouped_mm
 from moekit.router.router import Router
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
 

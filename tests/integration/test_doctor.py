@@ -13,7 +13,7 @@ from moekit.cli.doctor import checks, exchange, launch, precision
 from moekit.cli.doctor.problems import NotRun
 from moekit.io.messages import RunError
 from moekit.kernels.comparison import Mismatch
-from moekit.kernels.triton import tiles
+from moekit.kernels.experts.triton import tiles
 from tests import ranks
 from tests.environment import needs
 from tests.integration import commands, flawed_checks

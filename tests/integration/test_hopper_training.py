@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import moekit.cli
-from moekit.kernels.triton import tuned
-from moekit.kernels.triton.hopper import gl
-from moekit.kernels.triton.tiles import Tiling
+from moekit.kernels.experts.triton import tuned
+from moekit.kernels.experts.triton.hopper import gl
+from moekit.kernels.experts.triton.tiles import Tiling
 from tests.environment import needs
 from tests.integration.commands import metrics, succeed
 from tests.integration.forked import output_of

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from moekit import expert_mlp
-from moekit.kernels.triton import experts, tuned
+from moekit.kernels.experts.triton import passes, tuned
 from tests.integration.commands import ENVIRONMENT, MOEKIT
 from tests.integration.forked import run_moekit
 from tests.tensors import assert_near, randn
@@ -31,7 +31,7 @@ def test_it_prints_before_and_after_and_training_uses_what_it_stores(monkeypatch
     ((key, entry),) = tuned.read(tuned.path()).items()
     assert key[2:] == ("bfloat16", 16, 16, True, 256)
 
-    plans = count_calls(monkeypatch, experts, "plan_tiles")
+    plans = count_calls(monkeypatch, passes, "plan_tiles")
     ids, inputs = make_inputs(200, 16, 16, experts=2, dtype=torch.bfloat16)
     dy = randn(200, 16, dtype=torch.bfloat16)
     actual = results(expert_mlp(expert_ids=ids, **inputs, backend="triton"), inputs, dy)

@@ -6,7 +6,7 @@ from torch import Tensor
 from moekit.cli.bench.ranks import Rank
 from moekit.cli.bench.routing import balance_loss, count_routes, margins, route
 from moekit.cli.bench.workloads import Workload
-from moekit.kernels import fp8
+from moekit.kernels.permute import fp8
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _LEAST_MARGIN = 1e-3  # logits are about 1, and SonicMoE's top-k overwrites up to 12 of their last bits

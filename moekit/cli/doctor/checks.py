@@ -10,20 +10,14 @@ import torch.distributed as dist
 from moekit.cli.doctor import exchange, layer, precision, tuned_shapes
 from moekit.cli.doctor.problems import BF16, FP16, FP32, NotRun, require
 from moekit.distributed.placement import ExpertPlacement
-from moekit.kernels.activations import Activation
-from moekit.kernels.cases import (
-    Case,
-    DispatchCase,
-    ExpertsCase,
-    Fp8Case,
-    RoutingCase,
-    RowsCase,
-    SortingCase,
-    TotalsCase,
-)
-from moekit.kernels.routing import TopKRule
-from moekit.kernels.triton.candidates import hopper_tiling
-from moekit.kernels.triton.tiles import architecture, default_tiling
+from moekit.kernels.backends import Case
+from moekit.kernels.experts.activations import Activation
+from moekit.kernels.experts.triton.choice import ExpertsCase
+from moekit.kernels.experts.triton.tiles import architecture, default_tiling, hopper_tiling
+from moekit.kernels.permute.fp8 import Fp8Case
+from moekit.kernels.permute.owners import OwnersCase
+from moekit.kernels.permute.permutation import RowsCase, SortingCase
+from moekit.kernels.route.routing import RoutingCase, TopKRule, TotalsCase
 
 
 class Check(NamedTuple):
@@ -47,7 +41,7 @@ def all_checks(device: torch.device) -> dict[str, Check]:
         "decoding": [
             ExpertsCase(BF16, hidden, width, keep_z=False, tiling=default_tiling(90, BF16, rows_per_expert=1))
         ],
-        "dispatch and statistics": [DispatchCase(ExpertPlacement(64, 3, 8), 6), TotalsCase(64, 6, 2, has_load=True)],
+        "dispatch and statistics": [OwnersCase(ExpertPlacement(64, 3, 8), 6), TotalsCase(64, 6, 2, has_load=True)],
         "odd sizes": _both_ways(ExpertsCase(BF16, 35, 17)),
     }
     checks = {
@@ -81,7 +75,7 @@ def _both_ways(case: ExpertsCase) -> list[Case]:
 
 def _kernels_match_twins(cases: list[Case], device: torch.device) -> None:
     require("triton", device)
-    from moekit.kernels.triton.checks import check
+    from moekit.kernels.checks import check
 
     for case in cases:
         check(case, device)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moekit.cli.doctor.problems import BF16, NotRun, compare_with_exact, layer_config, token_count, without_fallbacks
 from moekit.kernels.comparison import ROUNDING, compare
-from moekit.kernels.fused import expert_mlp
+from moekit.kernels.experts.op import expert_mlp
 from moekit.moe.layer import MoELayer
 
 

@@ -18,8 +18,8 @@ from moekit.cli.doctor.problems import (
     without_fallbacks,
 )
 from moekit.kernels.comparison import Mismatch
-from moekit.kernels.fused import Options, fused_experts
-from moekit.kernels.operands import ExpertWeights
+from moekit.kernels.experts.op import Options, fused_experts
+from moekit.kernels.experts.operands import ExpertWeights
 from moekit.router.router import Router
 
 # `main_grad` starts this many times as large as the gradient. A sum that was rounded to 16 bits would lose the latter.

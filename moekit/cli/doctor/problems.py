@@ -26,9 +26,9 @@ class NotRun(Exception):
 
 def require(backend: str, device: torch.device) -> None:
     """A machine is not at fault for a back end that "auto" would never choose on it."""
-    obstacle = {"triton": backends.triton_obstacle, "grouped_mm": backends.too_old}.get(backend, lambda _: None)(device)
-    if obstacle:
-        raise NotRun(obstacle)
+    why_not = {"triton": backends.why_no_triton, "grouped_mm": backends.too_old}.get(backend)
+    if why_not and (reason := why_not(device)):
+        raise NotRun(reason)
 
 
 @contextmanager
@@ -36,7 +36,9 @@ def without_fallbacks() -> Iterator[None]:
     """After a kernel fails its check on first use, "auto" warns and goes round it. Here that is a failure."""
     with warnings.catch_warnings():
         warnings.filterwarnings("error", module="moekit")
-        warnings.filterwarnings("default", module="moekit.kernels.triton.tuned")  # a bad file is no fault of a kernel
+        warnings.filterwarnings(
+            "default", module="moekit.kernels.experts.triton.tuned"
+        )  # a bad file is no fault of a kernel
         yield
 
 

@@ -3,12 +3,12 @@
 import torch
 
 from moekit.cli.doctor.problems import NotRun, compare_with_exact, require
-from moekit.kernels import permutation
-from moekit.kernels.activations import Activation
-from moekit.kernels.cpu import experts as reference
-from moekit.kernels.operands import Call, ExpertWeights, Needs
-from moekit.kernels.triton import tuned
-from moekit.kernels.triton.choice import choose_tiling
+from moekit.kernels.experts import cpu as reference
+from moekit.kernels.experts.activations import Activation
+from moekit.kernels.experts.operands import Call, ExpertWeights, Needs
+from moekit.kernels.experts.triton import tuned
+from moekit.kernels.experts.triton.choice import choose_tiling
+from moekit.kernels.permute import permutation
 
 _EXPERTS = 2
 _EVERYTHING = Needs(True, True, [True] * _EXPERTS, [True] * _EXPERTS, False, False)
@@ -24,7 +24,7 @@ def match_float64(device: torch.device) -> str:
 
 
 def _check(key: tuned.Key, device: torch.device) -> str:
-    from moekit.kernels.triton import experts
+    from moekit.kernels.experts.triton import passes
 
     dtype = getattr(torch, key.dtype)
     call = _call(key, dtype, device)
@@ -34,7 +34,7 @@ def _check(key: tuned.Key, device: torch.device) -> str:
         experts=ExpertWeights(*(torch.stack(list(each)).double() for each in call.experts[:2])),
     )
     results = []
-    for backend, operands in ((experts, call), (reference, exact)):
+    for backend, operands in ((passes, call), (reference, exact)):
         y, z = backend.forward(operands, keep_z=True)
         results.append([y, *backend.backward(operands, z, operands.x.flip(0), _EVERYTHING)[:4]])
     shape = f"{key.dtype} {key.hidden_size}×{key.expert_size}, {key.rows_per_expert} rows"
@@ -55,6 +55,6 @@ def _call(key: tuned.Key, dtype: torch.dtype, device: torch.device) -> Call:
         torch.randn(len(ids), key.hidden_size, device=device).to(dtype),
         torch.rand(ids.shape, device=device),
         ExpertWeights(*matrices),
-        permutation.sort_slots(ids, _EXPERTS, ids.numel()),
+        permutation.sort_in_torch(ids, _EXPERTS, ids.numel()),
         Activation("silu" if key.gated else "gelu", key.gated),
     )

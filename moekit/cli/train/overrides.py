@@ -16,7 +16,7 @@ import torch.nn.functional as F
 
 from moekit.config import DispatchOptions
 from moekit.io.messages import RunError, quietly
-from moekit.kernels.activations import squared_relu
+from moekit.kernels.experts.activations import squared_relu
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -64,14 +64,14 @@ def tune(
 def _choose_device() -> "torch.device":
     import torch
 
-    from moekit.kernels.backends import triton_obstacle
+    from moekit.kernels.backends import why_no_triton
 
     cpu = torch.device("cpu")
-    if not triton_obstacle(cpu):  # Triton has been told to interpret
+    if not why_no_triton(cpu):  # Triton has been told to interpret
         return cpu
     device = torch.device("cuda", 0) if torch.cuda.is_available() else cpu
-    if obstacle := triton_obstacle(device):
-        raise RunError(f"moekit tune {obstacle}.")
+    if reason := why_no_triton(device):
+        raise RunError(f"moekit tune {reason}.")
     return device
 
 

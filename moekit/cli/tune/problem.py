@@ -7,20 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moekit.cli.bench.problem import DTYPES
 from moekit.cli.bench.workloads import Workload
-from moekit.cli.tune.trials import DTYPES
-from moekit.kernels import permutation
-from moekit.kernels.activations import Activation
-from moekit.kernels.cases import ExpertsCase, shrunk
+from moekit.kernels import checks
+from moekit.kernels.backends import shrunk
 from moekit.kernels.comparison import ROUNDING, Mismatch, compare
-from moekit.kernels.operands import Call, ExpertWeights
-from moekit.kernels.triton import checks
-from moekit.kernels.triton.down_backward import down_backward
-from moekit.kernels.triton.plan import plan_tiles
-from moekit.kernels.triton.project import project
-from moekit.kernels.triton.tiles import Tiling, architecture, default_tiling
-from moekit.kernels.triton.up import up
-from moekit.kernels.triton.weight_gradient import Rows, weight_gradient
+from moekit.kernels.experts.activations import Activation
+from moekit.kernels.experts.operands import Call, ExpertWeights
+from moekit.kernels.experts.triton.choice import ExpertsCase
+from moekit.kernels.experts.triton.down_backward import down_backward
+from moekit.kernels.experts.triton.plan import plan_tiles
+from moekit.kernels.experts.triton.project import project
+from moekit.kernels.experts.triton.tiles import Tiling, architecture, default_tiling
+from moekit.kernels.experts.triton.up import up
+from moekit.kernels.experts.triton.weight_gradient import Rows, weight_gradient
+from moekit.kernels.permute import permutation
 
 _CHECKED_AS = {"up": "up", "down": "down", "down_backward": "down backward", "dx": "dX", "dw1": "dW1", "dw2": "dW2"}
 _PIECE = 2**24  # elements that are compared at a time, in float64
@@ -43,7 +44,7 @@ class Problem:
             self._normal(workload.tokens, hidden),
             torch.rand(ids.shape, device=device),
             ExpertWeights(self._matrices(experts, z_width, hidden), self._matrices(experts, hidden, width)),
-            permutation.sort_slots(ids, experts, ids.numel()),
+            permutation.sort_in_torch(ids, experts, ids.numel()),
             Activation("silu" if gated else "gelu", gated),
         )
         self.z = self._normal(workload.rows, z_width)

@@ -7,13 +7,14 @@ import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
+from moekit.cli.bench.problem import DTYPES
 from moekit.cli.bench.workloads import Workload
 from moekit.cli.tune import search, store
-from moekit.cli.tune.trials import DTYPES, Outcome, run_trials
+from moekit.cli.tune.trials import Outcome, run_trials
 from moekit.io.console import console
 from moekit.io.messages import RunError, printable
-from moekit.kernels.triton import tiles, tuned
-from moekit.kernels.triton.choice import rows_per_expert
+from moekit.kernels.experts.triton import tiles, tuned
+from moekit.kernels.experts.triton.choice import rows_per_expert
 
 
 def tune_workload(workload: Workload, gated: bool, device: torch.device, deadline: float) -> None:

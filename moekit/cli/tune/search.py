@@ -10,9 +10,8 @@ import torch
 from moekit.cli.launcher import RankFailed, Worker, launch
 from moekit.cli.tune.trials import COMPILING, MOST_SECONDS, TRYING, Outcome, Trial
 from moekit.io.messages import RunError
-from moekit.kernels.triton.candidates import worth_trying
-from moekit.kernels.triton.tiles import ROW_GEMMS, AnyTile, Tile, Tiling
-from moekit.kernels.triton.tuned import Entry
+from moekit.kernels.experts.triton.tiles import ROW_GEMMS, AnyTile, Tile, Tiling, worth_trying
+from moekit.kernels.experts.triton.tuned import Entry
 
 MARGIN = 0.02  # by which a candidate has to beat the default, since less may be noise
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from moekit.io.console import console
 from moekit.io.messages import RunError, printable
 from moekit.io.text_files import write_whole
-from moekit.kernels.triton import tuned
+from moekit.kernels.experts.triton import tuned
 
 
 def read_for_adding(file: Path) -> dict[tuned.Key, tuned.Entry]:

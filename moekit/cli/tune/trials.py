@@ -12,7 +12,7 @@ import torch
 from moekit.cli.bench.workloads import Workload
 from moekit.cli.launcher import Worker
 from moekit.io.messages import RunError, one_line
-from moekit.kernels.triton.tiles import AnyTile, HopperTile, Tiling
+from moekit.kernels.experts.triton.tiles import AnyTile, HopperTile, Tiling
 
 if TYPE_CHECKING:
     from moekit.cli.tune.problem import Problem
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 COMPILING = "compiling several candidates"
 TRYING = "trying one candidate"
 MOST_SECONDS = 60  # for either
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Trial(NamedTuple):
@@ -48,7 +47,7 @@ def run_trials(
     """
     # These import Triton, which decides as it loads whether to interpret.
     from moekit.cli.tune.problem import Problem
-    from moekit.kernels.triton.portable import compiling_in_parallel
+    from moekit.kernels.launch import compiling_in_parallel
 
     try:
         problem = Problem(workload, gated, device)

@@ -17,7 +17,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from moekit.distributed.placement import ExpertPlacement
-from moekit.kernels.permutation import count_slots
+from moekit.kernels.permute.permutation import count_slots
 from moekit.megatron.compat import COMM_MANAGER, MAX_TOKENS_PER_RANK
 from moekit.megatron.graphs.protocol import captures_whole_layer
 from moekit.megatron.patching import wrap_permanently

@@ -5,8 +5,9 @@ import threading
 import pytest
 import torch
 
-from moekit import expert_mlp
-from moekit.kernels.cpu import blocks, gemm, memory, threads
+from moekit import expert_mlp, torch_internals
+from moekit.kernels import backends
+from moekit.kernels.experts import cpu, cpu_platform
 from tests.tensors import assert_near, poisoned_memory, randn, tensor
 from tests.unit_tests.kernels.definition import expected, make_inputs, results
 
@@ -17,8 +18,15 @@ each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, to
 def _three_threads():
     before = torch.get_num_threads()
     torch.set_num_threads(3)
+    backends.forget_choices()
     yield
+    backends.forget_choices()
     torch.set_num_threads(before)
+
+
+def pad_every_expert(monkeypatch):
+    arithmetic_for = cpu_platform.arithmetic_for
+    monkeypatch.setattr(cpu_platform, "arithmetic_for", lambda *kind: arithmetic_for(*kind)._replace(onednn_from=0))
 
 
 def assert_right(ids, inputs, dtype):
@@ -31,21 +39,21 @@ def assert_right(ids, inputs, dtype):
 @each_dtype
 @pytest.mark.parametrize("native", [True, False])
 def test_with_and_without_16_bit_gemms(dtype, native, monkeypatch):
-    monkeypatch.setattr(gemm, "_has_native_gemm", lambda dtype: native)
+    monkeypatch.setattr(torch_internals, "onednn_supports", lambda dtype: native)
     assert_right(*make_inputs(dtype=dtype), dtype)
 
 
 @pytest.mark.parametrize("onednn", [torch.backends.mkldnn.is_available(), False])
 @pytest.mark.parametrize("tokens", [1, 500])
 def test_sizes_at_which_fp32_changes_its_gemm(onednn, tokens, monkeypatch):
-    monkeypatch.setattr(gemm, "_onednn_beats_mkl", lambda: onednn)
+    monkeypatch.setattr(cpu_platform, "onednn_beats_mkl", lambda: onednn)
     ids, inputs = make_inputs(tokens=tokens, hidden=400, width=340, experts=2)
     inputs["weight2"] = randn(2, 400, 680)[..., ::2].requires_grad_()
     assert_right(ids.abs(), inputs, torch.float32)
 
 
 def test_fp16_products_do_not_overflow_before_they_are_scaled(monkeypatch):
-    monkeypatch.setattr(gemm, "_has_native_gemm", lambda dtype: True)
+    monkeypatch.setattr(torch_internals, "onednn_supports", lambda dtype: True)
     x, matrix = tensor([[300.0]]).half(), tensor([[[1.0], [1.0]]]).half()
     weight = tensor([[1 / 64]], requires_grad=True)
     y = expert_mlp(x, tensor([[0]]), weight, matrix, matrix[:, :1], backend="cpu")
@@ -56,19 +64,19 @@ def test_fp16_products_do_not_overflow_before_they_are_scaled(monkeypatch):
 @each_dtype
 @pytest.mark.parametrize("bias", [False, True])
 def test_rows_padded_for_onednn(dtype, bias, monkeypatch):
-    monkeypatch.setattr(gemm, "goes_to_onednn", lambda *_: True)
+    pad_every_expert(monkeypatch)
     assert_right(*make_inputs(tokens=150, experts=3, bias=bias, dtype=dtype), dtype)
 
 
 def test_padding_rows_do_not_turn_inf_into_nan(monkeypatch):
-    monkeypatch.setattr(gemm, "goes_to_onednn", lambda *_: True)
+    pad_every_expert(monkeypatch)
     x, one = tensor([[1.0]] * 32 + [[torch.inf]]), tensor([[[1.0]]])
     y = expert_mlp(x, torch.zeros_like(x).long(), torch.ones_like(x), one, one, activation="relu", backend="cpu")
     assert torch.equal(y, x)
 
 
 def test_a_tensor_on_huge_pages_is_an_ordinary_one():
-    large = memory.empty(torch.empty(0), 3, 2**20).fill_(1)
+    large = cpu.empty(torch.empty(0), 3, 2**20).fill_(1)
     assert large.sum() == 3 * 2**20
     assert large.untyped_storage().resizable()  # FSDP and Megatron free tensors that way
 
@@ -76,7 +84,7 @@ def test_a_tensor_on_huge_pages_is_an_ordinary_one():
 @each_dtype
 @pytest.mark.parametrize("block_rows", [1, 40])
 def test_blocks_side_by_side_with_one_that_is_too_large_for_that(dtype, block_rows, monkeypatch):
-    monkeypatch.setattr(blocks, "_ELEMENTS", 16 * block_rows)
+    monkeypatch.setattr(cpu, "BLOCK_ELEMENTS", 16 * block_rows)
     ids, inputs = make_inputs(tokens=200, experts=40, k=3, dtype=dtype)
     ids[:, 0] = 7
     ids[ids == 11] = -1
@@ -84,12 +92,12 @@ def test_blocks_side_by_side_with_one_that_is_too_large_for_that(dtype, block_ro
 
 
 def test_padding_leaves_few_row_counts_and_adds_little():
-    assert len(set(map(blocks.padded_size, range(1, 4097)))) <= 1024 // 6  # oneDNN's cache, over the six GEMMs
-    assert all(rows <= blocks.padded_size(rows) <= rows + max(7, rows // 16) for rows in range(10_000))
+    assert len(set(map(cpu.padded_size, range(1, 4097)))) <= 1024 // 6  # oneDNN's cache, over the six GEMMs
+    assert all(rows <= cpu.padded_size(rows) <= rows + max(7, rows // 16) for rows in range(10_000))
 
 
 def test_threads_give_the_same_bits_every_time_and_in_inference_mode(monkeypatch):
-    monkeypatch.setattr(blocks, "_ELEMENTS", 1)
+    monkeypatch.setattr(cpu, "BLOCK_ELEMENTS", 1)
     _, inputs = make_inputs(tokens=200, experts=40, k=8)
     ids, dy = randn(200, 40).topk(8).indices, randn(200, 8)
     first, *others = (results(expert_mlp(expert_ids=ids, **inputs, backend="cpu"), inputs, dy) for _ in range(5))
@@ -105,7 +113,7 @@ def test_tasks_run_at_once_on_one_thread_each_and_finish_in_order():
         all_started.wait()
         return task, torch.get_num_threads()
 
-    threads.side_by_side(work, finished.append, range(30))
+    cpu_platform.side_by_side(work, finished.append, range(30))
     assert finished == [(task, 1) for task in range(30)]
     assert torch.get_num_threads() == 3
 
@@ -117,7 +125,7 @@ def test_a_failure_in_any_thread_reaches_the_caller(kind):
             raise kind
 
     with pytest.raises(kind):
-        threads.side_by_side(work, lambda result: None, range(20))
+        cpu_platform.side_by_side(work, lambda result: None, range(20))
 
 
 @each_dtype

@@ -6,15 +6,14 @@ import torch
 import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from moekit import expert_mlp
-from moekit.kernels import grouped_mm
-from moekit.kernels.activations import Activation
-from moekit.kernels.cpu import experts as cpu
-from moekit.kernels.operands import Call, ExpertWeights, Needs
-from moekit.kernels.permutation import sort_slots
-from moekit.kernels.registered_op import backward_op, forward_op
+from moekit.kernels.experts import cpu, grouped_mm
+from moekit.kernels.experts.activations import Activation
+from moekit.kernels.experts.op import backward_op, forward_op
+from moekit.kernels.experts.operands import Call, ExpertWeights, Needs
+from moekit.kernels.permute.permutation import sort_in_torch
+from moekit.torch_internals import TorchDispatchMode
 from tests.crossings import exhaustive
 from tests.ranks import device
 from tests.tensors import assert_near, poisoned_memory, randn, tensor
@@ -106,7 +105,7 @@ def test_tiny_shapes_are_exact_on_small_integers(backend, dtype):
 
 
 def test_grouped_mm_in_several_blocks_of_rows(monkeypatch):
-    monkeypatch.setattr(grouped_mm, "_LEAST_BLOCK", 1)
+    monkeypatch.setattr(grouped_mm, "LEAST_BLOCK", 1)
     ids, inputs = make_inputs(tokens=37)
     dy = randn(37, 8)
     with poisoned_memory():
@@ -202,7 +201,7 @@ class GemmCounter(TorchDispatchMode):
 )
 def test_frozen_tensors_skip_their_gemms(backend, x, weight1, weight2, gemms):
     experts = ExpertWeights(randn(1, 16, 8), randn(1, 8, 8))
-    call = Call(randn(4, 8), randn(4, 1), experts, sort_slots(tensor([[0]] * 4), 1, 4), Activation("silu", True))
+    call = Call(randn(4, 8), randn(4, 1), experts, sort_in_torch(tensor([[0]] * 4), 1, 4), Activation("silu", True))
     _, z = backend.forward(call, True)
     with GemmCounter() as counter:
         backend.backward(call, z, randn(4, 8), Needs(x, False, [weight1], [weight2], False, False))
@@ -216,7 +215,7 @@ def test_grouped_mm_never_reads_a_value_on_the_host():
         return torch.empty(shape, dtype=dtype, device="meta")
 
     experts = ExpertWeights([meta(10, 12)] * 3, [meta(12, 5)] * 3, meta(3, 10), meta(3, 12))
-    permutation = sort_slots(meta(7, 2, dtype=torch.int64), 3, 14)
+    permutation = sort_in_torch(meta(7, 2, dtype=torch.int64), 3, 14)
     call = Call(meta(7, 12), meta(7, 2, dtype=torch.float32), experts, permutation, Activation("silu", True))
     y, z = grouped_mm.forward(call, True)
     gradients = grouped_mm.backward(call, z, y, Needs(True, True, [True] * 3, [True] * 3, True, True))
@@ -248,14 +247,15 @@ def test_ops_are_registered_correctly(backend):
     ids, inputs = make_inputs(hidden=6, width=5)
     x, weights, weight1, weight2, bias1, _ = inputs.values()
     lists = [weight1], [each.detach().requires_grad_() for each in weight2], [bias1], []
-    arguments = (x, ids.abs(), weights, *lists, "silu", True, None, 0.0, backend, ids.numel(), True, False)
+    rest = (*sort_in_torch(ids.abs(), 4, ids.numel()), *Activation("silu", True))
+    arguments = (backend, True, False, x, weights, *lists, *rest)
     assert set(torch.library.opcheck(torch.ops.moekit.expert_mlp, arguments).values()) == {"SUCCESS"}
 
     with torch.no_grad():
-        y, *kept = forward_op(*arguments)
+        y, z = forward_op(*arguments)
     lists = [[each.detach() for each in tensors] for tensors in lists]
     wanted = [True] * 5 + [False], [True] * 4, [True] * 4
-    arguments = (y, [x.detach(), weights.detach(), *kept], *lists, "silu", True, None, 0.0, backend, *wanted)
+    arguments = (backend, z, y, *wanted, x.detach(), weights.detach(), *lists, *rest)
     assert set(torch.library.opcheck(backward_op, arguments).values()) == {"SUCCESS"}
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from moekit.kernels import backends, fp8
+from moekit.kernels.permute import fp8
 from tests.ranks import device
 from tests.tensors import poisoned_memory, randn, tensor
 
@@ -25,11 +25,10 @@ def by_definition(x):
 
 
 def round_trip(backend, x, row_to_token=None):
-    kernels = backends.for_fp8(backend, x, gathers=row_to_token is not None)
     with poisoned_memory():
-        packed = kernels.quantise_rows(x, row_to_token)
+        packed = fp8.quantise_rows(x, row_to_token, backend)
         assert torch.equal(packed, fp8.quantise_rows(x, row_to_token))
-        return kernels.restore_rows(packed, x.shape[1], x.dtype)
+        return fp8.restore_rows(packed, x.shape[1], x.dtype, backend)
 
 
 both = pytest.mark.parametrize("backend", ["cpu", "triton"])

@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from moekit.kernels.fused import Options, fused_experts
-from moekit.kernels.low_rank import Adapters
-from moekit.kernels.operands import ExpertWeights
+from moekit.kernels.experts.low_rank import Adapters
+from moekit.kernels.experts.op import Options, fused_experts
+from moekit.kernels.experts.operands import ExpertWeights
 from tests.tensors import assert_near, poisoned_memory, randn
 from tests.unit_tests.kernels.definition import by_definition, make_inputs, results
 

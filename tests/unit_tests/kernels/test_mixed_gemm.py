@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from moekit.kernels import mixed_gemm
+from moekit.kernels.route import mixed_gemm
 from moekit.router.router import gating_linear as linear
 from tests.ranks import device
 from tests.tensors import assert_near, randn, tensor

@@ -1,23 +1,28 @@
 import pytest
 import torch
 
-from moekit.kernels import permutation as in_torch
-from moekit.kernels.cpu import permutation as in_numpy
-from moekit.kernels.permutation import count_slots, sort_slots
-from moekit.kernels.permutation_ops import permute, unpermute
+from moekit.kernels.permute.permutation import (
+    count_slots,
+    permute,
+    sort_in_numpy,
+    sort_in_torch,
+    sum_rows_in_numpy,
+    sum_rows_in_torch,
+    unpermute,
+)
 from tests.tensors import randn, tensor
 
-each_form = pytest.mark.parametrize("form", [in_torch, in_numpy], ids=["torch", "numpy"])
+each_form = pytest.mark.parametrize("form", [sum_rows_in_torch, sum_rows_in_numpy], ids=["torch", "numpy"])
 
 
 def test_worked_example():
     groups = tensor([[1, 0], [1, -1]])
-    permutation = sort_slots(groups, 3, 4)
+    permutation = sort_in_torch(groups, 3, 4)
     assert permutation.row_to_slot.tolist() == [1, 0, 2, 3]
     assert permutation.row_to_token().tolist() == [0, 0, 1, 1]
     assert permutation.group_ends.tolist() == [1, 3, 3]
     assert permutation.group_sizes().tolist() == count_slots(groups, 3).tolist() == [1, 2, 0]
-    assert permutation.slot_to_row.tolist() == sort_slots(groups, 3, 3).slot_to_row.tolist() == [[1, 0], [2, -1]]
+    assert permutation.slot_to_row.tolist() == sort_in_torch(groups, 3, 3).slot_to_row.tolist() == [[1, 0], [2, -1]]
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 300])
@@ -29,27 +34,27 @@ def test_numpy_sorts_and_sums_as_torch_does(tokens, num_groups, dtype):
     groups[::3, 1] = num_groups - 1
     used = int((groups >= 0).sum())
     for num_rows in (used, groups.numel()):
-        expected = in_torch.sort_slots(groups, num_groups, num_rows)
-        torch.testing.assert_close(in_numpy.sort_slots(groups, num_groups, num_rows), expected)
+        expected = sort_in_torch(groups, num_groups, num_rows)
+        torch.testing.assert_close(sort_in_numpy(groups, num_groups, num_rows), expected)
     rows = torch.randn(used, 10)[:, ::2]
-    assert torch.equal(*(form.sum_rows(rows, expected.slot_to_row) for form in (in_numpy, in_torch)))
+    assert torch.equal(*(form(rows, expected.slot_to_row) for form in (sum_rows_in_numpy, sum_rows_in_torch)))
 
 
 @each_form
 def test_unused_rows_are_never_read(form):
     rows = torch.tensor([[1.0], [2.0], [4.0], [torch.nan]])
-    assert form.sum_rows(rows, torch.tensor([[1, 0], [2, -1], [-1, -1]])).tolist() == [[3], [4], [0]]
+    assert form(rows, torch.tensor([[1, 0], [2, -1], [-1, -1]])).tolist() == [[3], [4], [0]]
 
 
 @each_form
 @pytest.mark.parametrize(("dtype", "large"), [(torch.bfloat16, 256), (torch.float16, 2048)])
 def test_rows_are_summed_in_fp32(form, dtype, large):
     rows = torch.tensor([[large] * 3, [1] * 3], dtype=dtype)  # in its own dtype, large + 1 rounds back to large
-    assert form.sum_rows(rows, torch.tensor([[0, 1, 1, 1, 1]])).tolist() == [[large + 4] * 3]
+    assert form(rows, torch.tensor([[0, 1, 1, 1, 1]])).tolist() == [[large + 4] * 3]
 
 
 def test_each_direction_is_the_others_gradient():
-    permutation = sort_slots(tensor([[1, 0], [1, -1], [-1, -1]]), 2, 3)
+    permutation = sort_in_torch(tensor([[1, 0], [1, -1], [-1, -1]]), 2, 3)
     maps = permutation.row_to_token(), permutation.slot_to_row, "auto"
     for function in (permute, unpermute):
         assert torch.autograd.gradcheck(function, (randn(3, 2, dtype=torch.float64, grad=True), *maps))

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from moekit.kernels.selection import top_k
+from moekit.kernels.route.routing import top_k
 from tests.tensors import tensor
 
 INF = torch.inf

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from megatron.core.parallel_state import get_expert_model_parallel_group, get_expert_tensor_and_model_parallel_group
 from megatron.core.pipeline_parallel.utils import ScheduleNode
 
-from moekit.kernels.fused import fused_experts
+from moekit.kernels.experts.op import fused_experts
 from tests.ranks import run_on
 from tests.tensors import assert_near, gradients, randn
 from tests.unit_tests.megatron.test_layer import both_layers

@@ -16,8 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import moekit
 from moekit.conversion.mlps import plain_activation
 from moekit.distributed import collectives
-from moekit.kernels import op
-from moekit.kernels.cpu import experts as cpu
+from moekit.kernels.experts import cpu, op
 from tests.crossings import exhaustive
 from tests.ranks import device, run_on
 from tests.tensors import assert_near, gradients, poisoned_memory, randn
@@ -171,10 +170,10 @@ def let_go_in_forward(fields, call):
     storages = {}
     real_forward = op.forward
 
-    def forward(x, *rest):
-        y, z, permutation = real_forward(x, *rest)
-        storages.update({each.shape[1]: StorageWeakRef(each.untyped_storage()) for each in (x, z)})
-        return y, z, permutation
+    def forward(arguments, *rest):
+        y, z = real_forward(arguments, *rest)
+        storages.update({each.shape[1]: StorageWeakRef(each.untyped_storage()) for each in (arguments.x, z)})
+        return y, z
 
     def noting(x):
         with patch.object(op, "forward", forward):
@@ -273,7 +272,7 @@ def _order_of_backward(fields, recompute):
     layer = make_layer(dist.group.WORLD, backend="cpu", **fields)
     y = checkpoint(layer, tokens(), use_reentrant=True) if recompute else layer(tokens())
     events = []
-    real_wait_for, real_multiply = collectives._wait_for, cpu._WeightGradient._multiply
+    real_wait_for, real_multiply = collectives._wait_for, cpu.WeightGradient.compute
 
     def wait_for(*arguments):
         events.append("start")
@@ -284,7 +283,7 @@ def _order_of_backward(fields, recompute):
         events.append("gradient")
         real_multiply(*arguments)
 
-    with patch.object(collectives, "_wait_for", wait_for), patch.object(cpu._WeightGradient, "_multiply", multiply):
+    with patch.object(collectives, "_wait_for", wait_for), patch.object(cpu.WeightGradient, "compute", multiply):
         y.sum().backward()
     return [event for event, before in zip(events, [None, *events], strict=False) if event != before][-3:]
 

@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import moekit
-from moekit.kernels.routing import TopKRule
-from moekit.kernels.routing_ops import choose_top_k
+from moekit.kernels.route.routing import TopKRule, choose_top_k
 from tests.ranks import device
 from tests.tensors import assert_near, randn, tensor
 from tests.unit_tests.router.test_options import loss_and_gradient

@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 from moekit.distributed.collectives import AllToAll
 from moekit.distributed.traffic import ByteCounter
-from moekit.kernels.fused import Options, fused_experts
-from moekit.kernels.op import Backlog
-from moekit.kernels.operands import ExpertWeights
+from moekit.kernels.experts.op import Options, fused_experts
+from moekit.kernels.experts.operands import ExpertWeights
+from moekit.kernels.experts.wgrad import DeferredWgrad
 from moekit.moe.replicas import Replicas
 from tests.ranks import device, run_on
 from tests.replicas import watching_replicas
@@ -131,7 +131,7 @@ def test_replicas_that_shard_their_experts_may_take_different_numbers_of_chunks(
     run_on(4, _chunks_under_fsdp, dtype)
 
 
-def _replicating_on_itself(into_main_grad, backlog):
+def _replicating_on_itself(into_main_grad, deferred):
     """Per-expert matrices as under Megatron's DDP, of which the first is replicated. Its copy is expert 2."""
     torch.manual_seed(0)
     experts = ExpertWeights(*([randn(*shape, grad=True) for _ in range(2)] for shape in ((10, 6), (6, 5))))
@@ -142,7 +142,7 @@ def _replicating_on_itself(into_main_grad, backlog):
     for each in matrices:
         vars(each).update(main_grad=torch.zeros_like(each), grad_added_to_main_grad=False)
     replicas = Replicas([0], AllToAll(None, [1], [1], ByteCounter()), 4, 2, False)
-    options = Options("swiglu", "auto", into_main_grad=into_main_grad, backlog=backlog)
+    options = Options("swiglu", "auto", into_main_grad=into_main_grad, deferred=deferred)
     return replicas.run(fused_experts, x, ids, weights, experts, options), matrices, expected
 
 
@@ -152,7 +152,7 @@ def _nodes(node):
 
 def test_a_node_that_writes_to_main_grad_also_gives_that_parameter_a_gradient():
     """Autograd makes the stream of DDP's hook wait only for the nodes from which it gets one."""
-    y, matrices, expected = _replicating_on_itself(into_main_grad=True, backlog=None)
+    y, matrices, expected = _replicating_on_itself(into_main_grad=True, deferred=None)
     seen = [each.main_grad.clone() for each in matrices]
     writes = []
 
@@ -175,10 +175,10 @@ def test_a_node_that_writes_to_main_grad_also_gives_that_parameter_a_gradient():
 
 @pytest.mark.parametrize("into_main_grad", [False, True])
 def test_a_delayed_gradient_reaches_its_parameter_whole_and_through_autograd(into_main_grad):
-    backlog = Backlog()
-    y, matrices, expected = _replicating_on_itself(into_main_grad, backlog)
+    deferred = DeferredWgrad()
+    y, matrices, expected = _replicating_on_itself(into_main_grad, deferred)
     y.sum().backward()
     assert all(each.grad is None for each in matrices)
-    backlog.pop()()
+    deferred.pop()()
     for matrix, gradient in zip(matrices, expected, strict=True):
         assert_near(matrix.main_grad + matrix.grad, gradient)

@@ -12,9 +12,8 @@ from moekit.cli.tune import search, store
 from moekit.cli.tune.run import tune_workload
 from moekit.cli.tune.trials import COMPILING, TRYING, Outcome, Trial, limited
 from moekit.io.messages import RunError
-from moekit.kernels.triton import tuned
-from moekit.kernels.triton.candidates import hopper_tiling
-from moekit.kernels.triton.tiles import ROW_GEMMS, HopperTile, Tile, default_tiling
+from moekit.kernels.experts.triton import tuned
+from moekit.kernels.experts.triton.tiles import ROW_GEMMS, HopperTile, Tile, default_tiling, hopper_tiling
 
 DEFAULT = default_tiling(90, torch.bfloat16, 1000)
 WIDE = Tile(128, 256, 64, 8, 4)

@@ -7,12 +7,14 @@ import weakref
 from pathlib import Path
 from unittest.mock import patch
 
+import torch
 import triton
 
-from benchmarks.host_work.launches import small_problem, use_idle_driver
-from moekit.kernels.triton.candidates import hopper_tiling
-from moekit.kernels.triton.hopper import gluon
-from moekit.kernels.triton.portable import launch
+from benchmarks.host_work.launches import launching_with, small_problem, use_idle_driver
+from moekit.distributed.placement import ExpertPlacement
+from moekit.kernels import launch
+from moekit.kernels.experts.triton.tiles import default_tiling, hopper_tiling
+from moekit.kernels.permute import owners_triton, permutation_triton
 
 sizes, received, compared = {}, [], []
 
@@ -30,24 +32,40 @@ def on_launch(function, programs, parameters):
 
 def launch_both_ways(kernel, programs, *arguments, **options):
     cached_launch(kernel, programs, *arguments, **options)
-    launch(kernel, programs, *arguments, **options)
+    through_jit(kernel, programs, *arguments, **options)
     assert received[-2] == received[-1], received[-2:]
-    assert sum(len(each) == 128 for each in received[-1][2]) >= 2, "descriptors are missing"
+    if kernel.is_gluon():
+        assert sum(len(each) == 128 for each in received[-1][2]) >= 2, "descriptors are missing"
     compared.append(kernel)
 
 
-cached_launch = gluon.launch
-with tempfile.TemporaryDirectory() as folder, patch.object(gluon, "launch", launch_both_ways):
+def run_gemms(tokens):
+    problem = small_problem(tokens)
+    for tiling in (hopper_tiling(pingpong=True), default_tiling(90, torch.bfloat16, 1)):
+        for name in ("up", "dx", "dw2"):
+            problem.gemm(name, tiling)()
+    return weakref.ref(problem.z)
+
+
+def run_near_misses():
+    """Each differs from one before it in only one thing that Triton specialises on."""
+    flat, index = torch.empty(200), torch.zeros(2, 2, dtype=torch.int32)
+    for rows in (flat[:32], flat[1:33], flat[:32].half(), flat[:34], flat[:36], flat[:64]):
+        permutation_triton.sum_rows(rows.view(2, -1), index)
+    permutation_triton.sum_rows(flat[:32].view(2, -1), index[:, :1])
+    for k in (2, 3):
+        owners_triton.split_routes(torch.empty(4, 2 * k), ExpertPlacement(4))
+
+
+cached_launch, through_jit = launch.launch, launch.launch_through_jit
+with tempfile.TemporaryDirectory() as folder, launching_with(launch_both_ways):
     ctypes.c_void_p.in_dll(use_idle_driver(folder), "on_launch").value = ctypes.cast(on_launch, ctypes.c_void_p).value
     triton.knobs.runtime.kernel_load_end_hook.add(note_parameters)
-    for tokens, through_the_jit in ((64, 3), (64, 0), (61, 0)):
-        problem = small_problem(tokens)
-        with patch.object(gluon.portable, "launch", wraps=gluon.portable.launch) as jit:
-            for name in ("up", "dx", "dw2"):
-                problem.gemm(name, hopper_tiling(pingpong=True))()
-        assert jit.call_count == through_the_jit
-        z = weakref.ref(problem.z)
+    for tokens, is_new in ((64, True), (64, False), (61, False)):
+        with patch.object(launch, "launch_through_jit", wraps=through_jit) as jit:
+            z = run_gemms(tokens)
+            run_near_misses()
+        assert jit.called == is_new, jit.call_args_list
         jit.reset_mock()
-        del problem
         assert z() is None, "a cache keeps a tensor alive"
     print(len(compared))

@@ -21,13 +21,15 @@ from moekit.cli.bench.workloads import Workload
 from moekit.cli.tune.problem import Problem
 from moekit.cli.tune.trials import Trial
 from moekit.distributed.placement import ExpertPlacement
-from moekit.kernels.activations import Activation
-from moekit.kernels.low_rank import Adapters
-from moekit.kernels.operands import Call, ExpertWeights, Needs
-from moekit.kernels.routing import TopKGradients, TopKRule
-from moekit.kernels.triton import choice, dispatch, experts, fp8, route, rows, sort, tiles, totals
-from moekit.kernels.triton.candidates import all_candidates, hopper_tiling
-from moekit.kernels.triton.portable import compiling_in_parallel
+from moekit.kernels.experts.activations import Activation
+from moekit.kernels.experts.low_rank import Adapters
+from moekit.kernels.experts.operands import Call, ExpertWeights, Needs
+from moekit.kernels.experts.triton import choice, passes, tiles
+from moekit.kernels.experts.triton.tiles import all_candidates, hopper_tiling
+from moekit.kernels.launch import compiling_in_parallel
+from moekit.kernels.permute import fp8_triton, owners_triton, permutation_triton
+from moekit.kernels.route import routing_triton
+from moekit.kernels.route.routing import TopKGradients, TopKRule
 
 
 class AbsentGPU:
@@ -70,7 +72,7 @@ def run_experts(
     if shift:
         stacks = [[shifted(each, shift) for each in stack] for stack in stacks]
     into = [list(stack.float()) for stack in stacks[:2]] if megatron else []
-    order = sort.sort_slots(torch.zeros(tokens, k, dtype=torch.int64), count, tokens * k)
+    order = permutation_triton.sort_slots(torch.zeros(tokens, k, dtype=torch.int64), count, tokens * k)
     parameters = ExpertWeights(*(map(list, stacks) if megatron else stacks))
     x = torch.empty(tokens, hidden, dtype=dtype)
     call = Call(x, torch.empty(tokens, k), parameters, order, Activation(*activation))
@@ -79,31 +81,35 @@ def run_experts(
         shapes = [(rank, hidden), (z_width, rank), (rank, width), (hidden, rank)]
         call = call._replace(adapters=Adapters.of(*(torch.empty(count, *shape, dtype=dtype) for shape in shapes)))
     with patch.object(tiles, "allows_tf32", lambda: tf32), patch.object(choice, "rows_per_expert", lambda *_: load):
-        y, z = experts.forward(call, keep_z=True)
-        experts.backward(call, z, y, Needs(True, True, [True] * count, [True] * count, megatron, megatron, *into))
+        y, z = passes.forward(call, keep_z=True)
+        passes.backward(call, z, y, Needs(True, True, [True] * count, [True] * count, megatron, megatron, *into))
         if dtype == torch.bfloat16:
-            experts.forward(call, keep_z=False)
-    rows.gather_rows(y, order.row_to_token())
+            passes.forward(call, keep_z=False)
+    permutation_triton.gather_rows(y, order.row_to_token())
 
 
 def run_routing(tokens, dtype, num_experts, rule, padded=False):
     logits, padding = torch.empty(tokens, num_experts, dtype=dtype), torch.empty(tokens, dtype=torch.bool)
-    routed = route.route(logits, padding if padded else None, torch.empty(num_experts) if padded else None, rule)
-    route.route_backward(logits, routed.ids, TopKGradients(routed.weights, *routed[-2:]), rule)
+    routed = routing_triton.route(
+        logits, padding if padded else None, torch.empty(num_experts) if padded else None, rule
+    )
+    routing_triton.route_backward(logits, routed.ids, TopKGradients(routed.weights, *routed[-2:]), rule)
 
 
 def run_bookkeeping(tokens):
     placement = ExpertPlacement(128, 3, 8)
     ids = torch.empty(tokens, 8, dtype=torch.int64)
-    dispatch.count_by_owner(ids, placement)
-    dispatch.distinct_owners(ids, placement)
-    dispatch.split_routes(torch.empty(tokens, 16), placement)
+    owners_triton.count_by_owner(ids, placement)
+    owners_triton.distinct_owners(ids, placement)
+    owners_triton.split_routes(torch.empty(tokens, 16), placement)
     for dtype, row_to_token in ((torch.bfloat16, ids[:, 0].int()), (torch.float16, None)):
-        fp8.restore_rows(fp8.quantise_rows(torch.empty(tokens, 1536, dtype=dtype), row_to_token), 1536, dtype)
+        fp8_triton.restore_rows(
+            fp8_triton.quantise_rows(torch.empty(tokens, 1536, dtype=dtype), row_to_token), 1536, dtype
+        )
     counts = torch.empty(128, dtype=torch.int64)
     sums = (torch.empty(130, dtype=torch.int64), torch.empty(2, dtype=torch.float64))
-    totals.add_to_totals(*sums, counts, counts, tokens, 8, [torch.empty(())] * 2)
-    totals.add_to_totals(*sums, None, counts, torch.tensor(tokens), 8, [])
+    routing_triton.add_to_totals(*sums, counts, counts, tokens, 8, [torch.empty(())] * 2)
+    routing_triton.add_to_totals(*sums, None, counts, torch.tensor(tokens), 8, [])
 
 
 def run_candidates(tokens, dtype="bf16", wanted=lambda tile: True):
@@ -128,12 +134,12 @@ def run_candidates_under_megatron(tokens, activation):
     for gemm in tiles.Tiling._fields:
         for tile in all_candidates(architecture, torch.float16, gemm):
             others = next(each for each in defaults if each.up.rows == tile.rows)
-            with patch.object(experts, "choose_tiling", return_value=others._replace(**{gemm: tile})):
+            with patch.object(passes, "choose_tiling", return_value=others._replace(**{gemm: tile})):
                 run_experts(tokens, torch.float16, activation=activation, megatron=True)
 
 
 def run_hopper(tokens, pingpong=True, dtype=torch.bfloat16, **options):
-    with patch.object(experts, "choose_tiling", return_value=hopper_tiling(pingpong)):
+    with patch.object(passes, "choose_tiling", return_value=hopper_tiling(pingpong)):
         run_experts(tokens, dtype, **options)
 
 

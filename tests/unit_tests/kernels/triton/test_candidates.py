@@ -6,8 +6,8 @@ import torch
 from moekit.cli.bench.workloads import Workload
 from moekit.cli.tune.problem import Problem
 from moekit.cli.tune.trials import Trial
-from moekit.kernels.triton import tiles
-from moekit.kernels.triton.candidates import all_candidates
+from moekit.kernels.experts.triton import tiles
+from moekit.kernels.experts.triton.tiles import all_candidates
 from tests.ranks import device
 from tests.tensors import poisoned_memory
 from tests.unit_tests.kernels.triton.machine_code import ON_REQUEST

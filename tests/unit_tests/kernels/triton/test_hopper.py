@@ -7,16 +7,17 @@ from hypothesis import strategies as st
 
 from moekit import expert_mlp
 from moekit.cli.doctor import tuned_shapes
-from moekit.kernels.activations import Activation
-from moekit.kernels.cases import ExpertsCase
-from moekit.kernels.fused import Options, fused_experts
-from moekit.kernels.low_rank import Adapters
-from moekit.kernels.operands import Call, ExpertWeights, Needs
-from moekit.kernels.permutation import sort_slots
-from moekit.kernels.triton import choice, tiles, tuned
-from moekit.kernels.triton.candidates import hopper_tiling
-from moekit.kernels.triton.checks import check
-from moekit.kernels.triton.hopper import gl
+from moekit.kernels import backends
+from moekit.kernels.checks import check
+from moekit.kernels.experts.activations import Activation
+from moekit.kernels.experts.low_rank import Adapters
+from moekit.kernels.experts.op import Options, fused_experts
+from moekit.kernels.experts.operands import Call, ExpertWeights, Needs
+from moekit.kernels.experts.triton import choice, tiles, tuned
+from moekit.kernels.experts.triton.choice import ExpertsCase
+from moekit.kernels.experts.triton.hopper import gl
+from moekit.kernels.experts.triton.tiles import hopper_tiling
+from moekit.kernels.permute.permutation import sort_in_torch
 from tests.ranks import device
 from tests.tensors import assert_near, poisoned_memory, randn, tensor
 from tests.unit_tests.kernels.definition import expected, make_inputs, results
@@ -35,8 +36,7 @@ def store(tiling, dtype, hidden, width, load, gated=True):
     """As `moekit tune` would."""
     key = tuned.Key.on(device(), dtype, hidden, width, gated, load)
     tuned.path().write_text(tuned.as_text({key: tuned.Entry(tiling, PORTABLE)}))
-    choice._choose.cache_clear()
-    tuned.read_once.cache_clear()
+    backends.forget_choices()
 
 
 @pytest.fixture
@@ -180,7 +180,7 @@ def test_each_activation_with_biases_matches_the_twins(tiling, activation):
 
 def _call(rows=100, **changes):
     experts = ExpertWeights(randn(2, 96, 32, dtype=BF16), randn(2, 32, 48, dtype=BF16))
-    order = sort_slots(torch.zeros(rows, 2, dtype=torch.int64, device=device()), 2, 2 * rows)
+    order = sort_in_torch(torch.zeros(rows, 2, dtype=torch.int64, device=device()), 2, 2 * rows)
     return Call(randn(rows, 32, dtype=BF16), randn(rows, 2), experts, order, Activation("silu", True))._replace(
         **changes
     )

@@ -8,12 +8,11 @@ import torch
 import triton
 from triton.runtime.errors import InterpreterError
 
-from moekit.kernels.cases import ExpertsCase
+from moekit.kernels import checks
 from moekit.kernels.comparison import Mismatch, compare
-from moekit.kernels.triton import checks
-from moekit.kernels.triton.candidates import hopper_tiling
-from moekit.kernels.triton.hopper import descriptors, gl, pipeline, row_gemms, weight_gradient
-from moekit.kernels.triton.tiles import Tiling
+from moekit.kernels.experts.triton.choice import ExpertsCase
+from moekit.kernels.experts.triton.hopper import descriptors, gl, pipeline, row_gemms, weight_gradient
+from moekit.kernels.experts.triton.tiles import Tiling, hopper_tiling
 from tests.tensors import poisoned_memory
 from tests.unit_tests.kernels.test_first_use import count_calls
 
@@ -47,7 +46,7 @@ def run(gemm, pingpong=True):
 
 @pytest.fixture(autouse=True)
 def _one_program(monkeypatch):
-    monkeypatch.setattr(checks, "_PROGRAMS", 1)
+    monkeypatch.setattr(checks, "PROGRAMS", 1)
 
 
 @pytest.mark.parametrize("gemm", ["up", "down", "down backward", "dW2"])

@@ -4,12 +4,11 @@ import pytest
 import torch
 import triton
 from torch._library.custom_ops import OPDEFS
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
 
 import moekit
 from moekit.kernels import backends
+from moekit.torch_internals import TorchDispatchMode, tree_leaves
 
 META = torch.device("meta")
 
@@ -34,10 +33,12 @@ class InsideOurOps(TorchDispatchMode):
 @pytest.fixture
 def launched(monkeypatch):
     names = set()
-    monkeypatch.setattr(backends, "triton_obstacle", lambda device: None)
+    monkeypatch.setattr(backends, "why_no_triton", lambda device: None)
     for kind in (triton.JITFunction, InterpretedFunction):
         monkeypatch.setattr(kind, "run", lambda kernel, *_, **__: names.add(kernel.fn.__name__))
-    return names
+    backends.forget_choices()
+    yield names
+    backends.forget_choices()
 
 
 LIMIT = {"moe_router_num_groups": 2, "moe_router_group_topk": 1, "moe_aux_loss_coeff": 0.1, "moe_z_loss_coeff": 0.1}

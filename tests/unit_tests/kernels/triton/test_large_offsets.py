@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from moekit import expert_mlp
-from moekit.kernels.activations import Activation
-from moekit.kernels.operands import Call, ExpertWeights
-from moekit.kernels.permutation import Permutation
-from moekit.kernels.triton import down_backward, project, rows, up
-from moekit.kernels.triton.candidates import hopper_tiling
-from moekit.kernels.triton.plan import BAND, Plan
-from moekit.kernels.triton.tiles import default_tiling
-from moekit.kernels.triton.weight_gradient import Rows, bias_gradient, weight_gradient
+from moekit.kernels.experts.activations import Activation
+from moekit.kernels.experts.operands import Call, ExpertWeights
+from moekit.kernels.experts.triton import down_backward, project, up
+from moekit.kernels.experts.triton.plan import BAND, Plan
+from moekit.kernels.experts.triton.tiles import default_tiling, hopper_tiling
+from moekit.kernels.experts.triton.weight_gradient import Rows, bias_gradient, weight_gradient
+from moekit.kernels.permute import permutation_triton
+from moekit.kernels.permute.permutation import Permutation
 from tests.ranks import device
 from tests.tensors import assert_near, randn, tensor
 from tests.unit_tests.kernels.definition import expected, make_inputs, results
@@ -35,7 +35,7 @@ def far_rows(last):
 def test_gather_from_row_299594_of_width_7168():
     source = torch.empty(299_595, 7168, dtype=BF16, device=device())
     source[-1] = 3
-    assert rows.sum_rows(source, tensor([[299_594, 299_594]], dtype=torch.int32)).tolist() == [[6] * 7168]
+    assert permutation_triton.sum_rows(source, tensor([[299_594, 299_594]], dtype=torch.int32)).tolist() == [[6] * 7168]
 
 
 def run_last_row(stretch, first, tiling):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from moekit.kernels.triton.tiles import Tiling
+from moekit.kernels.experts.triton.tiles import Tiling
 from tests.unit_tests.kernels.triton.machine_code import CONFIGURATIONS, HOPPER, TOKEN_COUNTS
 
 # The most shared memory that a block may have, and the tensor cores' newest instruction.
@@ -107,4 +107,4 @@ def test_hoppers_kernels_compile_to_sound_machine_code(name):
 
 
 def test_a_cached_launch_reaches_the_driver_as_tritons_own_would():
-    assert run_compiling("cached_launches") == [3 * 3]
+    assert run_compiling("cached_launches") == [3 * (2 * 3 * 2 + 9)]  # each GEMM has a plan

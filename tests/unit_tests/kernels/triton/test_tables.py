@@ -5,9 +5,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from moekit.kernels import backends
-from moekit.kernels.fused import Options, fused_experts
-from moekit.kernels.operands import ExpertWeights
-from moekit.kernels.triton import stack
+from moekit.kernels.experts.op import Options, fused_experts
+from moekit.kernels.experts.operands import ExpertWeights
+from moekit.kernels.experts.triton import stack
 from tests.ranks import device
 from tests.tensors import assert_near, randn
 from tests.unit_tests.kernels.definition import expected, make_inputs
@@ -20,6 +20,7 @@ class Experts:
     def __init__(self, with_main_grad=True):
         self.ids, self.inputs = make_inputs(experts=3, bias=False)
         self.dy = randn(9, 8)
+        self.before_backward = lambda: None
         self.lists = [[torch.nn.Parameter(each.detach().clone()) for each in self.inputs[name]] for name in NAMES]
         for parameter in [*self.lists[0], *self.lists[1]] * with_main_grad:
             parameter.main_grad = torch.zeros_like(parameter)
@@ -30,6 +31,7 @@ class Experts:
         y = fused_experts(
             x, self.ids, weights, ExpertWeights(*self.lists), Options("swiglu", "triton", into_main_grad=True)
         )
+        self.before_backward()
         y.backward(self.dy.to(y.dtype))
         return y
 
@@ -48,20 +50,30 @@ class Experts:
 NAMES = ("weight1", "weight2")
 
 
-def test_a_table_is_uploaded_once_and_again_when_a_tensor_has_moved(monkeypatch):
-    stack._upload_once.cache_clear()
-    uploads = count_calls(monkeypatch, stack, "_upload")
+@pytest.fixture
+def tables(monkeypatch):
+    """Each table that a kernel is given. They are kept alive, so two uploads are two objects."""
+    found, table_of = [], stack.table_of
+    monkeypatch.setattr(stack, "table_of", lambda tensors: found.append(table_of(tensors)) or found[-1])
+    return found
+
+
+def count_uploads(tables):
+    return len({id(table) for table, *_ in tables})
+
+
+def test_a_table_is_uploaded_once_and_again_when_a_tensor_has_moved(tables):
     experts = Experts()
     experts.check()
     experts.check()
-    assert len(uploads) == 4
+    assert count_uploads(tables) == 4
 
     weight = experts.lists[0][1]
     left_behind = [weight.data.fill_(torch.nan), weight.main_grad]
     weight.data = randn(*weight.shape)
     weight.main_grad = torch.zeros_like(weight)
     experts.check()
-    assert len(uploads) == 6
+    assert count_uploads(tables) == 6
     assert not left_behind[1].any()
 
 
@@ -73,11 +85,35 @@ def test_a_weight_that_changes_its_strides_in_place_is_noticed():
     experts.check()
 
 
-def test_a_traced_graph_keeps_no_table():
-    stack._upload_once.cache_clear()
+def test_a_weight_that_moves_between_forward_and_backward_is_noticed():
+    experts = Experts()
+    weight = experts.lists[1][0]
+
+    def move():
+        old = weight.data
+        weight.data = old.clone()
+        old.fill_(torch.nan)
+
+    experts.check()
+    experts.before_backward = move
+    experts.check()
+
+
+def test_a_weight_that_changes_its_shape_or_dtype_in_place_is_refused():
+    experts = Experts()
+    experts.check()
+    weight = experts.lists[0][2]
+    whole = weight.data
+    for changed, message in ((whole[:-1], "must be"), (whole.view(torch.float16)[:, :8], "float16")):
+        weight.data = changed
+        with pytest.raises(ValueError, match=message):
+            experts.step()
+
+
+def test_a_traced_graph_keeps_no_table(tables):
     with FlopCounterMode(display=False):
         Experts(with_main_grad=False).step()
-    assert stack._upload_once.cache_info().currsize == 0
+    assert count_uploads(tables) == len(tables) == 4
 
 
 def test_the_stand_in_gradient_is_kept_until_it_is_written_to():
@@ -92,7 +128,7 @@ def test_the_stand_in_gradient_is_kept_until_it_is_written_to():
 
 @pytest.mark.parametrize("with_main_grad", [False, True])
 def test_autocast_casts_each_matrix_once_and_gradients_stay_in_fp32(monkeypatch, with_main_grad):
-    monkeypatch.setattr(backends, "on_gpu", lambda tensor: True)
+    monkeypatch.setattr(backends, "on_gpu", lambda device: True)
     casts = count_calls(monkeypatch, torch, "_foreach_copy_")
     with torch.autocast(device().type, torch.bfloat16):
         gradient = Experts(with_main_grad).check(torch.bfloat16, "main_grad" if with_main_grad else "grad")["weight1"]

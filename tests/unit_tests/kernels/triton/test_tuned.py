@@ -6,32 +6,29 @@ import warnings
 import pytest
 import torch
 
-from moekit.kernels import first_use
-from moekit.kernels.activations import Activation
-from moekit.kernels.cases import ExpertsCase
-from moekit.kernels.operands import Call, ExpertWeights
-from moekit.kernels.permutation import sort_slots
-from moekit.kernels.triton import choice, tiles, tuned
-from moekit.kernels.triton.candidates import hopper_tiling
+from moekit import expert_mlp
+from moekit.kernels import backends
+from moekit.kernels.experts.activations import Activation
+from moekit.kernels.experts.operands import Call, ExpertWeights
+from moekit.kernels.experts.triton import choice, tiles, tuned
+from moekit.kernels.experts.triton.choice import ExpertsCase
+from moekit.kernels.experts.triton.tiles import hopper_tiling
+from moekit.kernels.permute.permutation import sort_in_torch
 from tests.ranks import device
 from tests.tensors import randn
+from tests.unit_tests.kernels.definition import make_inputs
 
 BF16 = torch.bfloat16
 DEFAULT = tiles.default_tiling(tiles.architecture(device()), BF16, 100)
 TUNED = DEFAULT._replace(dw1=tiles.Tile(64, 128, 32, 4, 3))
 
 
-def forget():
-    for function in (choice._choose, tuned.read_once, tuned._warn_once):
-        function.cache_clear()
-
-
 @pytest.fixture(autouse=True)
 def file(tmp_path, monkeypatch):
     monkeypatch.setenv("MOEKIT_TILES", str(tmp_path / "tiles.json"))
-    forget()
+    backends.forget_choices()
     yield tmp_path / "tiles.json"
-    forget()
+    backends.forget_choices()
 
 
 def chosen(load, hidden=32):
@@ -39,7 +36,7 @@ def chosen(load, hidden=32):
     ids = torch.zeros(load, 2, dtype=torch.int64, device=device())
     x = randn(load, hidden, dtype=BF16)
     return choice.choose_tiling(
-        Call(x, randn(load, 2), experts, sort_slots(ids, 2, 2 * load), Activation("silu", True))
+        Call(x, randn(load, 2), experts, sort_in_torch(ids, 2, 2 * load), Activation("silu", True))
     )
 
 
@@ -70,9 +67,11 @@ def test_other_entries_are_passed_over_in_silence(file, changes):
 
 def test_tuned_tiles_that_fail_their_first_use_are_traced_to_the_file(file, monkeypatch):
     file.write_text(content())
-    monkeypatch.setattr(first_use, "_failed", set())
+    monkeypatch.setattr(backends, "on_gpu", lambda device: True)
+    monkeypatch.setattr(backends, "find_problem", lambda case, _: "went wrong" if type(case) is ExpertsCase else None)
+    ids, inputs = make_inputs(100, 32, 16, experts=2, dtype=BF16)
     with pytest.warns(UserWarning, match="went wrong. Its tiles are from .*tiles.json"):
-        assert not first_use.passes(ExpertsCase(BF16, 32, 16, tiling=TUNED), device(), lambda _: "went wrong")
+        expert_mlp(expert_ids=ids, **inputs)
 
 
 def test_format_version_1_is_read(file):

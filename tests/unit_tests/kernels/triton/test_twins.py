@@ -7,14 +7,17 @@ from hypothesis import strategies as st
 from triton.runtime.errors import InterpreterError
 
 from moekit.distributed.placement import ExpertPlacement
-from moekit.kernels import permutation, routing
-from moekit.kernels.activations import Activation
-from moekit.kernels.cases import DispatchCase, ExpertsCase, RoutingCase, RowsCase, SortingCase, TotalsCase
+from moekit.kernels.checks import check
 from moekit.kernels.comparison import Mismatch, compare
-from moekit.kernels.routing import TopKRule
-from moekit.kernels.triton import plan, route, sort, tiles, weight_gradient
-from moekit.kernels.triton.checks import check
-from moekit.kernels.triton.weight_gradient import Rows
+from moekit.kernels.experts.activations import Activation
+from moekit.kernels.experts.triton import plan, tiles, weight_gradient
+from moekit.kernels.experts.triton.choice import ExpertsCase
+from moekit.kernels.experts.triton.weight_gradient import Rows
+from moekit.kernels.permute import permutation, permutation_triton
+from moekit.kernels.permute.owners import OwnersCase
+from moekit.kernels.permute.permutation import RowsCase, SortingCase
+from moekit.kernels.route import routing, routing_triton
+from moekit.kernels.route.routing import RoutingCase, TopKRule, TotalsCase
 from tests.ranks import device
 from tests.tensors import assert_near, poisoned_memory, randn, tensor
 
@@ -53,10 +56,10 @@ CASES = [
     SortingCase(torch.int64),
     RowsCase(BF16, 600, 3),
     RowsCase(FP32, 1, 1),
-    DispatchCase(ExpertPlacement(128, 3, 8), 8),
-    DispatchCase(ExpertPlacement(15, 2, 3), 7),
-    DispatchCase(ExpertPlacement(40, 0, 40), 2),
-    DispatchCase(ExpertPlacement(4), 1),
+    OwnersCase(ExpertPlacement(128, 3, 8), 8),
+    OwnersCase(ExpertPlacement(15, 2, 3), 7),
+    OwnersCase(ExpertPlacement(40, 0, 40), 2),
+    OwnersCase(ExpertPlacement(4), 1),
     TotalsCase(300, 8, 2),
     TotalsCase(5, 1, 4, has_load=True, padded=True),
     TotalsCase(1, 1, 0),
@@ -93,8 +96,8 @@ def test_sort_and_plan(tokens, k, groups, seed):
     ids = (torch.rand(tokens, k) ** 4 * (groups + 1)).long().sub(1).to(device())
     used = int((ids >= 0).sum())
     with poisoned_memory():
-        order = sort.sort_slots(ids, groups, used)
-    compare("sort", order, permutation.sort_slots(ids, groups, used))
+        order = permutation_triton.sort_slots(ids, groups, used)
+    compare("sort", order, permutation.sort_in_torch(ids, groups, used))
     with poisoned_memory():
         planned = plan.plan_tiles(order, tiles.UNALIGNED)
     compare("plan", planned[2:4], plan.plan_tiles_in_torch(order, tiles.UNALIGNED)[2:4])
@@ -107,14 +110,14 @@ def test_sort_and_plan(tokens, k, groups, seed):
 )
 def test_the_sort_refuses_what_it_cannot_place(ids, rows, message):
     with pytest.raises(InterpreterError, match=message):
-        sort.sort_slots(tensor([ids]), 4, rows)
+        permutation_triton.sort_slots(tensor([ids]), 4, rows)
 
 
 @pytest.mark.parametrize("sizes", [(3, 700, 0, 40), (0, 0, 1, 0), (0, 0, 0, 0)], ids=str)
 @pytest.mark.parametrize("accumulate", [False, True])
 def test_a_hot_experts_weight_gradient_is_summed_in_parts(sizes, accumulate, monkeypatch):
     ids = tensor([[expert] for expert, size in enumerate(sizes) for _ in range(size)] + [[-1]] * 300)
-    planned = plan.plan_tiles(permutation.sort_slots(ids, 4, len(ids)), tiles.UNALIGNED)
+    planned = plan.plan_tiles(permutation.sort_in_torch(ids, 4, len(ids)), tiles.UNALIGNED)
     left, right, before = randn(len(ids), 9), randn(len(ids), 20), randn(4, 9, 20)
     launches = []
     launch = weight_gradient.launch
@@ -131,7 +134,13 @@ def test_a_hot_experts_weight_gradient_is_summed_in_parts(sizes, accumulate, mon
 
 def test_the_busiest_experts_weight_gradients_start_first():
     ids = tensor([[3, 1], [3, 4], [3, 4], [1, 3]])
-    assert plan.plan_tiles(sort.sort_slots(ids, 5, 8), tiles.UNALIGNED).busiest_first.tolist() == [3, 1, 4, 0, 2]
+    assert plan.plan_tiles(permutation_triton.sort_slots(ids, 5, 8), tiles.UNALIGNED).busiest_first.tolist() == [
+        3,
+        1,
+        4,
+        0,
+        2,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -142,6 +151,6 @@ def test_the_busiest_experts_weight_gradients_start_first():
 def test_ties_and_non_finite_logits_give_the_twins_ids(rule):
     inf, nan = torch.inf, torch.nan
     logits = tensor([[1, 1, 1, 1], [0, 2, 2, 2], [0, -inf, -inf, -inf], [-inf] * 4, [0, 1, nan, 2], [nan] * 4])
-    actual, expected = route.route(logits, None, None, rule), routing.route(logits, None, None, rule)
+    actual, expected = routing_triton.route(logits, None, None, rule), routing.route(logits, None, None, rule)
     assert actual.ids.tolist() == expected.ids.tolist()
     torch.testing.assert_close(actual.weights, expected.weights, equal_nan=True)

@@ -1,1 +1,0 @@
-"""The `cpu` back end. Start at experts.py."""

@@ -1,0 +1,487 @@
+"""The fused experts' op: check the arguments, sort the routes, and run a back end under autograd.
+
+`fused_experts` is the one way in. A plain call goes on through an `autograd.Function`, and a traced one through the
+registered op `moekit::expert_mlp`. Both run `forward`, `_save` and `_backward`. wgrad.py delivers the weight gradients.
+"""
+
+from collections.abc import Sequence
+from itertools import chain, compress, islice
+from operator import attrgetter
+from types import ModuleType
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from moekit.config import BACKENDS, check_choice
+from moekit.kernels import backends, eager
+from moekit.kernels.dtypes import GPU_DTYPES, as_int64, is_integer
+from moekit.kernels.experts import cpu, grouped_mm, wgrad
+from moekit.kernels.experts.activations import NAMED, Activation, Elementwise, RowFunction, function_of, key_of
+from moekit.kernels.experts.low_rank import Adapters
+from moekit.kernels.experts.operands import Call, ExpertWeights, Gradients, Needs, PerExpert, as_stacked
+from moekit.kernels.permute.permutation import Permutation, sort_slots
+
+_MAX_ROUTES = 2**31 - 1  # the groups' ends are int32, as torch's grouped GEMM takes them
+_Z_MARK = "moekit_z"
+
+
+class Options(NamedTuple):
+    """All that a call takes besides its tensors."""
+
+    activation: str | Elementwise
+    backend: str
+    clamp: float | None = None  # these five are those of an `Activation`
+    offset: float = 0.0
+    tanh_clamp: float | None = None
+    tanh_clamp_up: float | None = None
+    interleave: int | None = None
+    into_main_grad: bool = False  # add the weight gradients straight to Megatron's buffers, if they have any
+    deferred: wgrad.DeferredWgrad | None = None  # leave the weight gradients here, to be finished after backward
+    adapters: Adapters | None = None
+    wgrad_order: int | None = None  # unless they are deferred, compute them at this place in autograd's order
+
+
+def expert_mlp(
+    x: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    weight1: PerExpert,
+    weight2: PerExpert,
+    bias1: PerExpert | None = None,
+    bias2: PerExpert | None = None,
+    activation: str | Elementwise = "swiglu",
+    backend: str = "auto",
+) -> Tensor:
+    """Run each token through its experts' MLPs, and return the weighted sum [T, H].
+
+    Only `x` and the first GEMM's output are kept for backward. Each weight and bias is one stacked
+    tensor or a sequence of per-expert tensors.
+
+    Args:
+        x: [T, H] tokens.
+        expert_ids: [T, k] in any integer dtype. -1 marks an unused slot, whose weight is never read.
+        weights: [T, k] routing weights, in any float dtype.
+        weight1: [E, 2F, H], gate rows then up rows, or [E, F, H] without a gate.
+        weight2: [E, H, F].
+        bias1: [E, 2F] or [E, F].
+        bias2: [E, H].
+        activation: "swiglu", "geglu", "quick_geglu", "tanh_geglu", "silu", "gelu", "quick_gelu", "tanh_gelu", "relu",
+            "squared_relu", or any deterministic elementwise function, which is gated if `weight1` has 2F rows.
+        backend: "triton", "cpu", "grouped_mm", or "auto" to choose by device.
+    """
+    experts = ExpertWeights(weight1, weight2, bias1, bias2)
+    return fused_experts(x, expert_ids, weights, experts, Options(activation, backend))
+
+
+def fused_experts(
+    x: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    experts: ExpertWeights,
+    options: Options,
+    num_routes: int | None = None,
+) -> Tensor:
+    """`expert_mlp` for a caller who may know `num_routes`, a bound on the number of ids that are not -1.
+
+    Z then has that many rows instead of T·k, which matters after a dispatch, where most slots are unused.
+    """
+    if eager.is_transformed():  # in forward mode, the op would answer with a tangent of zero
+        raise NotImplementedError(
+            "The fused experts have no forward-mode derivative, and no rule for torch.func. Use moe_grouped_gemm=False."
+        )
+    expert_ids = _checked_ids(x, expert_ids, weights)
+    x, autocast = eager.autocast_input(x)
+    lists = as_lists(experts)
+    num_experts, z_width, width = _check_experts(x, experts, lists, autocast)
+    activation = _activation(x, z_width, width, options)
+    backend = options.backend
+    if backend not in BACKENDS:
+        check_choice("backend", backend, BACKENDS)
+    adapters = options.adapters and Adapters.of(*(each.to(x.dtype) for each in options.adapters.tensors()))
+    is_plain = eager.is_plain(x)
+    keep_z = torch.is_grad_enabled()
+
+    if is_plain and not keep_z and x.shape[0] == 1 and backends.is_on_host(backend, x.device) and not adapters:
+        (ids,) = expert_ids.tolist()
+        if min(ids) >= 0 and max(ids) < num_experts:
+            with eager.without_autocast(x):
+                return cpu.decode(x, ids, weights, experts, activation)
+
+    num_rows = expert_ids.numel() if num_routes is None else num_routes
+    call = Call(x, weights, experts, sort_slots(expert_ids, num_experts, backend, num_rows), activation, adapters)
+    if is_plain and not keep_z:
+        return forward(call, backend, keep_z)[0]
+    if is_plain or (keep_z and options.deferred is not None):
+        return _apply(call, lists, options)
+    if adapters or (options.into_main_grad and torch.compiler.is_compiling()):
+        apply = torch.compiler.disable(_apply, reason="the registered op has neither main_grad nor adapters")
+        return apply(call, lists, options)
+    return forward_op(backend, keep_z, options.into_main_grad, *_spread(call))[0]
+
+
+def as_lists(experts: ExpertWeights) -> list[list[Tensor]]:
+    """Each field as a list: empty for no bias, of one stacked tensor, or of one tensor per expert."""
+    return [[] if each is None else [each] if isinstance(each, Tensor) else list(each) for each in experts]
+
+
+def _from_lists(lists: Sequence[list[Tensor]]) -> ExpertWeights:
+    fields: list[Any] = [
+        None if not tensors else tensors[0] if tensors[0].ndim == stacked_ndim else tensors
+        for tensors, stacked_ndim in zip(lists, (3, 3, 2, 2), strict=True)
+    ]
+    return ExpertWeights(*fields)
+
+
+# The arguments
+
+
+def _checked_ids(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+    """The ids, in a dtype that the kernels read."""
+    if x.ndim != 2 or expert_ids.ndim != 2 or expert_ids.shape[0] != x.shape[0] or weights.shape != expert_ids.shape:
+        shapes = f"{list(x.shape)}, {list(expert_ids.shape)} and {list(weights.shape)}"
+        raise ValueError(f"x, expert_ids and weights must be [T, H], [T, k] and [T, k], but are {shapes}.")
+    if expert_ids.shape[1] < 1 or (not torch.compiler.is_exporting() and expert_ids.numel() > _MAX_ROUTES):
+        raise ValueError(f"expert_ids is {list(expert_ids.shape)}, but needs k >= 1 and T·k < 2**31.")
+    if expert_ids.dtype not in (torch.int32, torch.int64):
+        if not is_integer(expert_ids):
+            raise ValueError(f"expert_ids must be integers, but are {expert_ids.dtype}.")
+        expert_ids = as_int64(expert_ids)
+    if not (x.is_floating_point() and weights.is_floating_point()):
+        raise ValueError(f"x and weights must be floating point, but are {x.dtype} and {weights.dtype}.")
+    if not x.device == expert_ids.device == weights.device:
+        devices = f"{x.device}, {expert_ids.device} and {weights.device}"
+        raise ValueError(f"x, expert_ids and weights must be on one device, but are on {devices}.")
+    return expert_ids
+
+
+def _check_experts(
+    x: Tensor, experts: ExpertWeights, lists: list[list[Tensor]], autocast: bool
+) -> tuple[int, int, int]:
+    """Check the experts' tensors against `x` and each other. Returns E, the width of Z, and F."""
+    counts = []
+    kinds = []  # for each field: the shape, dtype and device of each expert's tensor, or once if they are all alike
+    for tensors, as_list in zip(experts, lists, strict=True):
+        counts.append(tensors.shape[0] if isinstance(tensors, Tensor) else len(as_list))
+        if isinstance(tensors, Tensor):
+            kinds.append([(tensors.shape[1:], tensors.dtype, tensors.device)])
+        elif not as_list or torch.compiler.is_compiling():
+            kinds.append([(each.shape, each.dtype, each.device) for each in as_list])
+        else:
+            every = list(map(attrgetter("shape", "dtype", "device"), as_list))
+            kinds.append(every[:1] if every.count(every[0]) == len(every) else every)
+    for name, count, found in zip(("weight1", "weight2"), counts, kinds, strict=False):
+        if not count or len(found[0][0]) != 2:
+            raise ValueError(f"{name} must hold one matrix per expert: a 3-D tensor or a sequence of 2-D ones.")
+
+    (shape1, _, _), (shape2, _, _) = kinds[0][0], kinds[1][0]
+    hidden = x.shape[1]
+    width = shape2[1]
+    z_width = 2 * width if shape1[0] == 2 * width else width
+    shapes = ((z_width, hidden), (hidden, width), (z_width,), (hidden,))
+    for name, tensors, count, found, expected in zip(experts._fields, experts, counts, kinds, shapes, strict=True):
+        if tensors is not None and count != counts[0]:
+            raise ValueError(f"{name} holds {count} experts, but weight1 holds {counts[0]}.")
+        for shape, dtype, device in found:
+            if shape != expected:
+                raise ValueError(
+                    f"With H={hidden} and F={width}, each expert's {name} must be {list(expected)}, "
+                    f"but one is {list(shape)}."
+                )
+            if device != x.device or (dtype != x.dtype and not autocast):
+                raise ValueError(f"{name} is {dtype} on {device}, but the input is {x.dtype} on {x.device}.")
+    return counts[0], z_width, width
+
+
+def _activation(x: Tensor, z_width: int, width: int, options: Options) -> Activation:
+    function = options.activation
+    if isinstance(function, RowFunction):
+        return Activation(key_of(function, x, (z_width, width)), gated=False)
+    gated = z_width == 2 * width
+    if isinstance(function, str):
+        check_choice("activation", function, tuple(NAMED))
+        if NAMED[function][1] != gated:
+            raise ValueError(
+                f"activation={function!r} needs weight1 to have {'F' if gated else '2F'} rows per expert, "
+                f"but it has {z_width} and F is {width}."
+            )
+        function = NAMED[function][0]
+    tanh_clamps = (options.tanh_clamp, options.tanh_clamp_up)
+    return Activation(key_of(function, x), gated, options.clamp, options.offset, *tanh_clamps, options.interleave)
+
+
+# The two passes on a back end, with no autograd
+
+
+def forward(call: Call, backend: str, keep_z: bool) -> tuple[Tensor, Tensor]:
+    """y [T, H], and Z, which has no rows unless `keep_z`."""
+    module, call = _choose(call, backend, keep_z, None)
+    with eager.without_autocast(call.x):
+        return module.forward(call, keep_z)
+
+
+def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs, backend: str) -> Gradients:
+    module, call = _choose(call, backend, True, needs)
+    with eager.without_autocast(call.x), torch.no_grad():
+        return module.backward(call, z, dy, needs)
+
+
+def _choose(call: Call, backend: str, keep_z: bool, needs: Needs | None) -> tuple[ModuleType, Call]:
+    """The back end for forward or, given `needs`, for backward, and the call in the form in which it takes it."""
+    x = call.x
+    triton, name = _candidates(
+        backend, x.device, x.dtype, call.activation.is_named, call.permutation.group_ends.numel()
+    )
+    if triton and (prepared := triton.prepare(call, backend, keep_z, needs)):
+        backends.latest_choice[backend] = "triton"
+        return triton, prepared
+    backends.latest_choice[backend] = name
+    return grouped_mm if name == "grouped_mm" else cpu, call
+
+
+@backends.chosen_once
+def _candidates(
+    backend: str, device: torch.device, dtype: torch.dtype, is_named: bool, num_experts: int
+) -> tuple[ModuleType | None, str]:
+    """The `triton` back end if it may be used, and the name of the one that runs otherwise."""
+    reasons = {"triton": None, "grouped_mm": backends.too_old(device)}  # why each cannot run such a call
+    if not is_named:
+        reasons["triton"] = "has only the activations SiLU, GELU, tanh GELU, quick GELU, ReLU and squared ReLU"
+    if dtype not in GPU_DTYPES:
+        reasons = dict.fromkeys(reasons, f"has no {str(dtype).removeprefix('torch.')}")
+    if device.type == "cuda" and num_experts > grouped_mm.MAX_CUDA_EXPERTS:
+        reasons["grouped_mm"] = f"takes at most {grouped_mm.MAX_CUDA_EXPERTS} experts on a GPU, not {num_experts}"
+    if reason := reasons.get(backend):
+        raise backends.refusal(backend, reason)
+
+    uses_triton = not reasons["triton"] and backends.may_use_triton(backend, device)
+    triton = backends.load("experts.triton.passes") if uses_triton else None
+    if backend != "auto":
+        return triton, backend
+    return triton, "grouped_mm" if backends.on_gpu(device) and not reasons["grouped_mm"] else "cpu"
+
+
+# Autograd
+
+
+def is_z(saved: Tensor) -> bool:
+    """For a hook on the tensors that a plain call saves: whether this one is the first GEMM's output."""
+    return _Z_MARK in vars(saved)
+
+
+def _save(ctx: Any, call: Call, z: Tensor, lists: list[list[Tensor]], options: Options, copied: bool = False) -> None:
+    """`lists` are the parameters. With `copied`, the call has autocast's copies in place of their matrices."""
+    saved = as_lists(call.experts) if copied else lists
+    adapters = call.adapters.tensors() if call.adapters else ()
+    ctx.save_for_backward(call.x, call.weights, z, *call.permutation, *chain(*saved), *adapters)
+    ctx.lengths = list(map(len, saved))
+    ctx.stacked = [bool(tensors) and tensors[0].ndim == ndim for tensors, ndim in zip(lists, (3, 3, 2, 2), strict=True)]
+    ctx.parameter_dtype = lists[0][0].dtype if copied else None
+    ctx.options = options._replace(adapters=None) if adapters else options  # which keeps a user's activation alive
+    ctx.activation = call.activation
+    # Saved tensors may come back without their flags and attributes.
+    ctx.x_trains = call.x.requires_grad
+    ctx.weights_train = call.weights.requires_grad
+    ctx.experts_train = [list(map(attrgetter("requires_grad"), tensors)) for tensors in lists]
+    ctx.matrices = lists[:2] if options.into_main_grad or options.deferred is not None else ([], [])
+
+
+class _InputGradients(NamedTuple):
+    x: Tensor | None
+    weights: Tensor | None
+    weight1: wgrad.PerTensor
+    weight2: wgrad.PerTensor
+    bias1: wgrad.PerTensor
+    bias2: wgrad.PerTensor
+    adapters: tuple[Tensor, ...]
+
+
+def _backward(ctx: Any, dy: Tensor | None) -> _InputGradients:
+    options: Options = ctx.options
+    call, z = _restore(ctx)
+    if dy is None:
+        dy = torch.zeros_like(call.x)
+    needs = _needs(ctx, call)
+    has_side_effects = any(each is not None for each in (needs.into1, needs.into2, needs.later))  # an op may have none
+    bypasses_op = has_side_effects or needs.adapters
+    if bypasses_op and torch.is_grad_enabled():
+        _refuse_second_derivative()
+    run = backward if bypasses_op or eager.is_plain_inference(dy) else _backward_through_op
+    gradients = run(call, z, dy, needs, options.backend)
+
+    trains1, trains2, trains_bias1, trains_bias2 = ctx.experts_train
+    stacked1, stacked2, stacked_bias1, stacked_bias2 = ctx.stacked
+    parameters1, parameters2 = ctx.matrices
+    first = wgrad.WeightGradient("weight1", parameters1, trains1, stacked1, needs.into1 is not None, gradients.weight1)
+    second = wgrad.WeightGradient("weight2", parameters2, trains2, stacked2, needs.into2 is not None, gradients.weight2)
+    if options.deferred is not None:
+        options.deferred.append(wgrad.Unfinished([first, second], needs.later or {}, {}))
+    return _InputGradients(
+        gradients.x if needs.x else None,
+        gradients.weights if needs.weights else None,
+        first.for_autograd() if options.deferred is None else [],
+        second.for_autograd() if options.deferred is None else [],
+        wgrad.as_parameters(gradients.bias1, trains_bias1, stacked_bias1),
+        wgrad.as_parameters(gradients.bias2, trains_bias2, stacked_bias2),
+        gradients.adapters.tensors() if gradients.adapters else (),
+    )
+
+
+def _refuse_second_derivative(*_: object) -> NoReturn:
+    raise NotImplementedError("The fused experts have no second derivative. Use moe_grouped_gemm=False.")
+
+
+def _restore(ctx: Any) -> tuple[Call, Tensor]:
+    saved = iter(ctx.saved_tensors)
+    x, weights, z = islice(saved, 3)
+    permutation = Permutation(*islice(saved, len(Permutation._fields)))
+    experts = _from_lists([list(islice(saved, length)) for length in ctx.lengths])
+    rest = list(saved)
+    adapters = Adapters.of(*rest) if rest else None
+    return Call(x, weights, experts, permutation, ctx.activation, adapters), z
+
+
+def _needs(ctx: Any, call: Call) -> Needs:
+    num_experts = call.permutation.group_ends.numel()
+    weight1, weight2, bias1, bias2 = ctx.experts_train
+    into1, into2 = map(wgrad.main_grads, ctx.matrices) if ctx.options.into_main_grad else (None, None)
+    return Needs(
+        x=ctx.x_trains,
+        weights=ctx.weights_train,
+        weight1=weight1 * (num_experts // len(weight1)),  # a stacked tensor's flag stands for every expert
+        weight2=weight2 * (num_experts // len(weight2)),
+        bias1=any(bias1),
+        bias2=any(bias2),
+        into1=into1,
+        into2=into2,
+        later=None if ctx.options.deferred is None else {},
+        parameter_dtype=ctx.parameter_dtype,
+        adapters=call.adapters is not None,
+    )
+
+
+def _apply(call: Call, lists: list[list[Tensor]], options: Options) -> Tensor:
+    """The way in for a plain call. The Function has to be given each tensor that may get a gradient."""
+    weight1, weight2, bias1, bias2 = lists
+    matrices = weight1 + weight2
+    keep_z = torch.is_grad_enabled()
+    if options.deferred is not None:
+        # The matrices stay out of the graph, where hooks would take their gradients for complete. So something
+        # else has to make backward come this way.
+        matrices = [torch.empty(0, requires_grad=any(each.requires_grad for each in matrices))]
+    elif options.wgrad_order is not None and keep_z and any(each.requires_grad for each in matrices):
+        deferred, link = wgrad.in_order(matrices, options.wgrad_order)
+        options = options._replace(deferred=deferred)
+        matrices = [link]
+    adapters = call.adapters.tensors() if call.adapters else ()
+    inputs = (call.x, call.weights, *matrices, *bias1, *bias2, *adapters)
+    return _FusedExperts.apply(call, lists, options, keep_z, *inputs)
+
+
+class _FusedExperts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, lists: list[list[Tensor]], options: Options, keep_z: bool, *_: Tensor) -> Tensor:
+        x = call.x
+        # Under autocast on a GPU, backward reuses forward's copies of the matrices, as it does for torch's own layers.
+        copied = lists[0][0].dtype != x.dtype and backends.on_gpu(x.device) and options.backend != "cpu"
+        if copied:
+            weight1, weight2, *biases = call.experts
+            matrices = (as_stacked(weight1, x.dtype), as_stacked(weight2, x.dtype))
+            call = call._replace(experts=ExpertWeights(*matrices, *biases))
+        y, z = forward(call, options.backend, keep_z)
+        vars(z)[_Z_MARK] = True
+        _save(ctx, call, z, lists, options, copied)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        grads = _backward(ctx, dy)
+        matrices = grads.weight1 + grads.weight2 if ctx.options.deferred is None else [None]
+        return *[None] * 4, grads.x, grads.weights, *matrices, *grads.bias1, *grads.bias2, *grads.adapters
+
+
+# The registered ops, for tracers. A schema has no tuples, so a `Call` is spread over the last arguments.
+
+_CALL = (
+    "Tensor x, Tensor weights, Tensor[] weight1, Tensor[] weight2, Tensor[] bias1, Tensor[] bias2, "
+    "Tensor row_to_slot, Tensor slot_to_row, Tensor group_ends, "
+    "str activation, bool gated, float? clamp, float offset, float? tanh_clamp, float? tanh_clamp_up, int? interleave"
+)
+
+
+def _spread(call: Call) -> tuple:
+    return call.x, call.weights, *as_lists(call.experts), *call.permutation, *call.activation
+
+
+def _gather(x: Tensor, weights: Tensor, *rest: Any) -> Call:
+    return Call(x, weights, _from_lists(rest[:4]), Permutation(*rest[4:7]), Activation(*rest[7:]))
+
+
+@eager.in_traced_graph()
+def _forward_op(backend: str, keep_z: bool, into_main_grad: bool, *call: Any) -> tuple[Tensor, Tensor]:
+    return forward(_gather(*call), backend, keep_z)
+
+
+def _forward_shapes(backend: str, keep_z: bool, into_main_grad: bool, *call: Any) -> tuple[Tensor, Tensor]:
+    x, _, experts, permutation, *_ = _gather(*call)
+    num_rows = permutation.row_to_slot.shape[0] if keep_z else 0
+    return x.new_empty(x.shape), x.new_empty(num_rows, experts.weight1[0].shape[0])
+
+
+def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    backend, ctx.keep_z, into_main_grad, *rest = inputs
+    call = _gather(*rest)
+    _, z = output
+    ctx.mark_non_differentiable(z)
+    ctx.set_materialize_grads(False)  # or autograd would fill a tensor of Z's size with zeros
+    options = Options(function_of(call.activation.key), backend, into_main_grad=into_main_grad)
+    _save(ctx, call, z, as_lists(call.experts), options)
+
+
+def _backward_for_op(ctx: Any, dy: Tensor | None, _: None) -> tuple[Any, ...]:
+    if not ctx.keep_z:
+        raise RuntimeError("These experts were exported or traced with gradients off, and keep nothing for backward.")
+    gradients = (None, None, None, *_backward(ctx, dy)[:-1])  # without the adapters'
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+
+
+def _backward_through_op(call: Call, z: Tensor, dy: Tensor, needs: Needs, backend: str) -> Gradients:
+    """As `backward`, for `needs` that neither add to buffers nor defer anything."""
+    wanted = [needs.x, needs.weights, any(needs.weight1), any(needs.weight2), needs.bias1, needs.bias2]
+    results = iter(backward_op(backend, z, dy, wanted, needs.weight1, needs.weight2, *_spread(call)))
+    return Gradients(*(next(results) if want else None for want in wanted))
+
+
+@eager.in_traced_graph()
+def _backward_op(
+    backend: str, z: Tensor, dy: Tensor, wanted: list[bool], trains1: list[bool], trains2: list[bool], *call: Any
+) -> list[Tensor]:
+    x, weights, _, _, bias1, bias2 = wanted
+    gradients = backward(_gather(*call), z, dy, Needs(x, weights, trains1, trains2, bias1, bias2), backend)
+    return list(compress(gradients, wanted))  # type: ignore[arg-type]
+
+
+def _backward_shapes(
+    backend: str, z: Tensor, dy: Tensor, wanted: list[bool], trains1: list[bool], trains2: list[bool], *call: Any
+) -> list[Any]:
+    x, weights, experts, *_ = _gather(*call)
+    stacks = [None if each is None else each[0].new_empty(len(each), *each[0].shape) for each in experts]
+    return list(compress([x.new_empty(x.shape), weights.new_empty(weights.shape), *stacks], wanted))
+
+
+forward_op = torch.library.custom_op(
+    "moekit::expert_mlp",
+    _forward_op,
+    mutates_args=(),
+    schema=f"(str backend, bool keep_z, bool into_main_grad, {_CALL}) -> (Tensor, Tensor)",
+)
+forward_op.register_fake(_forward_shapes)
+forward_op.register_autograd(_backward_for_op, setup_context=_save_for_op)
+backward_op = torch.library.custom_op(
+    "moekit::expert_mlp_backward",
+    _backward_op,
+    mutates_args=(),
+    schema=f"(str backend, Tensor z, Tensor dy, bool[] wanted, bool[] trains1, bool[] trains2, {_CALL}) -> Tensor[]",
+)
+backward_op.register_fake(_backward_shapes)
+backward_op.register_autograd(_refuse_second_derivative)

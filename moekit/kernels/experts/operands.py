@@ -1,0 +1,113 @@
+"""What a back end takes and returns.
+
+A back end is a module with `forward(call, keep_z) -> (y, z)` and `backward(call, z, dy, needs) -> Gradients`.
+For one expert with gathered rows X, routing weights s and gathered output gradients dY, both compute
+
+    forward    Z = X·W1ᵀ + b1    A = act(Z)                     Y += (s ⊙ A)·W2ᵀ + s ⊙ b2
+    backward   G = dY·W2         ds = rowsum(G ⊙ A) + dY·b2     dZ = act'(Z, s ⊙ G)
+               dW2 = dYᵀ·(s ⊙ A)    dW1 = dZᵀ·X    dX += dZ·W1
+
+This is the lean backward of SonicMoE (arXiv 2512.14080): ds comes from G and not from the experts'
+outputs, so only x and Z are kept, and no GEMM runs twice.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moekit.kernels.dtypes import working_dtype
+from moekit.kernels.experts.activations import Activation
+from moekit.kernels.experts.low_rank import Adapters
+from moekit.kernels.permute.permutation import Permutation
+
+PerExpert = Tensor | Sequence[Tensor]  # stacked along the first dimension, or one tensor per expert
+
+
+def shape_of_one(tensors: PerExpert) -> torch.Size:
+    return tensors.shape[1:] if isinstance(tensors, Tensor) else tensors[0].shape
+
+
+def dtype_of(tensors: PerExpert) -> torch.dtype:
+    return tensors.dtype if isinstance(tensors, Tensor) else tensors[0].dtype
+
+
+def as_stacked(tensors: PerExpert, dtype: torch.dtype) -> Tensor:
+    """One tensor in `dtype`, with no gradient. It is a copy unless it was that already."""
+    if isinstance(tensors, Tensor):
+        return tensors if tensors.dtype == dtype else tensors.detach().to(dtype)
+    stack = tensors[0].new_empty(len(tensors), *tensors[0].shape, dtype=dtype)
+    with torch.no_grad():
+        torch._foreach_copy_(stack.unbind(), list(tensors))  # a few launches for all the experts
+    return stack
+
+
+class ExpertWeights(NamedTuple):
+    weight1: PerExpert  # [E, 2F, H], gate rows then up rows; [E, F, H] without a gate
+    weight2: PerExpert  # [E, H, F]
+    bias1: PerExpert | None = None  # [E, 2F] or [E, F]
+    bias2: PerExpert | None = None  # [E, H]
+
+
+class Call(NamedTuple):
+    """The GEMMs run in x's dtype. The experts' own dtype differs from it only under autocast."""
+
+    x: Tensor  # [T, H]
+    weights: Tensor  # [T, k]
+    experts: ExpertWeights
+    permutation: Permutation
+    activation: Activation
+    adapters: Adapters | None = None
+    tiling: Any = None  # of the `triton` back end, once it has chosen
+
+    def row_scale(self) -> Tensor:
+        """s [R, 1], in the working dtype."""
+        scale = self.weights.flatten().index_select(0, self.permutation.row_to_slot)
+        return scale.to(working_dtype(self.x.dtype)).unsqueeze(1)
+
+
+class Needs(NamedTuple):
+    """Which gradients are wanted. The weights have one flag per expert."""
+
+    x: bool
+    weights: bool
+    weight1: list[bool]
+    weight2: list[bool]
+    bias1: bool
+    bias2: bool
+    # If given, a weight's gradient is added to these tensors and not returned.
+    into1: PerExpert | None = None
+    into2: PerExpert | None = None
+    # If given, a back end may put off a weight's gradient, by leaving a function for it here under the weight's name.
+    later: dict[str, Callable[[], Tensor | None]] | None = None
+    # If given, the call's matrices are autocast's copies of parameters in this dtype, which their gradients may have.
+    parameter_dtype: torch.dtype | None = None
+    adapters: bool = False  # whether the call has any. They all get gradients
+
+    def now_or_later(self, name: str, function: Callable[..., Tensor | None], *arguments: object) -> Tensor | None:
+        if self.later is None:
+            return function(*arguments)
+        self.later[name] = partial(function, *arguments)
+        return None
+
+    @property
+    def dz(self) -> bool:
+        return self.x or self.bias1 or self.adapters or any(self.weight1)
+
+    @property
+    def g(self) -> bool:
+        return self.weights or self.dz
+
+
+class Gradients(NamedTuple):
+    """Stacked over experts, each in the dtype of its input. None, or any value, where not wanted."""
+
+    x: Tensor | None
+    weights: Tensor | None
+    weight1: Tensor | None
+    weight2: Tensor | None
+    bias1: Tensor | None
+    bias2: Tensor | None
+    adapters: Adapters | None = None

@@ -1,0 +1,135 @@
+"""The experts' forward and backward passes, as a sequence of kernels. operands.py has the algebra."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from moekit.kernels import eager
+from moekit.kernels.experts.low_rank import Adapters, Gemms
+from moekit.kernels.experts.operands import Call, ExpertWeights, Gradients, Needs, PerExpert, dtype_of, shape_of_one
+from moekit.kernels.experts.triton.choice import choose_tiling, may_run
+from moekit.kernels.experts.triton.down_backward import down_backward
+from moekit.kernels.experts.triton.plan import Plan, plan_tiles
+from moekit.kernels.experts.triton.project import project
+from moekit.kernels.experts.triton.stack import locate
+from moekit.kernels.experts.triton.tiles import UNALIGNED, Tiling
+from moekit.kernels.experts.triton.up import up
+from moekit.kernels.experts.triton.weight_gradient import Rows, bias_gradient, weight_gradient
+from moekit.kernels.permute.permutation import Permutation
+from moekit.kernels.permute.permutation_triton import sum_rows
+
+
+def prepare(call: Call, backend: str, keep_z: bool, needs: Needs | None) -> Call | None:
+    """The call with its tiles, and with its matrices located. None if `backend="auto"` cannot trust the kernels."""
+    weight1, weight2, bias1, bias2 = call.experts
+    dtype = call.x.dtype
+    call = call._replace(experts=ExpertWeights(locate(weight1, dtype), locate(weight2, dtype), bias1, bias2))
+    tiling = choose_tiling(call, needs)
+    return call._replace(tiling=tiling) if may_run(call, backend, keep_z, needs, tiling) else None
+
+
+def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
+    call, plan = _planned(call)
+    adapters = call.adapters
+    gemms = adapters and narrow_gemms(call)
+    more_z = adapters.first.term(gemms, _sorted(call.x, plan)) if adapters and gemms else None
+    z, scaled = up(call, plan, keep_z, more_z)
+    del more_z
+    rows = project(scaled, call.experts.weight2, False, call.experts.bias2, call.weights, plan)
+    if adapters and gemms:
+        rows += adapters.second.term(gemms, scaled)
+    return sum_rows(rows, plan.permutation.slot_to_row), z
+
+
+def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
+    ds_dtype = call.weights.dtype
+    weight1, weight2, bias1, bias2 = call.experts
+    dy = dy.contiguous()
+    call, plan = _planned(call, needs)
+    row_to_slot, slot_to_row, _ = plan.permutation
+    dx = dw1 = dw2 = db1 = db2 = None
+    d_adapters = more_dx = None
+
+    if call.adapters:
+        dz, ds, scaled, more_dx, d_adapters = _down_backward_with_adapters(call, call.adapters, z, dy, plan)
+    else:
+        dz, ds, scaled = down_backward(call, z.contiguous(), dy, plan, needs.g)
+    if any(needs.weight2):
+        dw2 = needs.now_or_later(
+            "weight2", _weight_gradient, weight2, needs, needs.into2, Rows(dy, row_to_slot), Rows(scaled), plan
+        )
+    if needs.bias2 and bias2 is not None:
+        db2 = bias_gradient(Rows(dy, row_to_slot), call.weights, plan).to(bias2[0].dtype)
+    del scaled
+
+    if needs.x:
+        dx = project(dz, weight1, True, None, call.weights, plan)
+        dx = sum_rows(dx if more_dx is None else dx.add_(more_dx), slot_to_row)
+    if any(needs.weight1):
+        dw1 = needs.now_or_later(
+            "weight1", _weight_gradient, weight1, needs, needs.into1, Rows(dz), Rows(call.x, row_to_slot), plan
+        )
+    if needs.bias1 and bias1 is not None:
+        db1 = bias_gradient(Rows(dz), None, plan).to(bias1[0].dtype)
+    return Gradients(dx, ds.to(ds_dtype), dw1, dw2, db1, db2, d_adapters)
+
+
+def _down_backward_with_adapters(
+    call: Call, adapters: Adapters, z: Tensor, dy: Tensor, plan: Plan
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Adapters]:
+    """`down_backward`'s results, then the first adapter's part of dX [R, H], and the adapters' gradients."""
+    gemms = narrow_gemms(call)
+    gradients = adapters.zeros()
+    dy_rows = _sorted(dy, plan)
+    narrow, more_g = adapters.second.pull_back(gemms, dy_rows)
+    dz, ds, scaled = down_backward(call, z.contiguous(), dy, plan, True, more_g)
+    adapters.second.write_gradients(gemms, gradients.second, scaled, dy_rows, narrow)
+    del dy_rows, more_g
+    narrow, more_dx = adapters.first.pull_back(gemms, dz)
+    adapters.first.write_gradients(gemms, gradients.first, _sorted(call.x, plan), dz, narrow)
+    return dz, ds, scaled, more_dx, gradients
+
+
+def narrow_gemms(
+    call: Call, project: Callable[..., Tensor] = project, weight_gradient: Callable[..., Any] = weight_gradient
+) -> Gemms:
+    """The adapters' products, on small tiles that take any rank. The last two arguments may be the kernels' twins."""
+    plan = plan_tiles(call.permutation, UNALIGNED)
+    return Gemms(
+        times=lambda rows, matrices: project(rows, matrices, True, None, call.weights, plan),
+        gradient=lambda out, left, right: weight_gradient(out, Rows(left), Rows(right), plan, accumulate=False),
+    )
+
+
+def _sorted(tokens: Tensor, plan: Plan) -> Tensor:
+    return tokens.index_select(0, plan.permutation.row_to_token())
+
+
+def _planned(call: Call, needs: Needs | None = None) -> tuple[Call, Plan]:
+    """The kernels take the parameters with any strides, and everything else contiguous."""
+    call = call._replace(x=call.x.contiguous(), weights=call.weights.float().contiguous())
+    return call, _plan_once(call.permutation, call.tiling or choose_tiling(call, needs))
+
+
+def _plan_once(permutation: Permutation, tiling: Tiling) -> Plan:
+    """Forward leaves its tables on a tensor that is saved. Backward finds them unless a hook has replaced that."""
+    ends = permutation.group_ends
+    rows, *tables = vars(ends).get("moekit_plan", (None,))
+    if rows == tiling.up.rows:
+        return Plan(permutation, tiling, *tables)
+    plan = plan_tiles(permutation, tiling)
+    if not eager.may_be_captured(ends.device):
+        vars(ends)["moekit_plan"] = (tiling.up.rows, plan.table, plan.busiest_first)
+    return plan
+
+
+def _weight_gradient(
+    weight: PerExpert, needs: Needs, into: PerExpert | None, left: Rows, right: Rows, plan: Plan
+) -> Tensor | None:
+    if into is not None:
+        weight_gradient(into, left, right, plan, accumulate=True)
+        return None
+    out = left.tensor.new_empty(len(weight), *shape_of_one(weight), dtype=needs.parameter_dtype or dtype_of(weight))
+    weight_gradient(out, left, right, plan, accumulate=False)
+    return out

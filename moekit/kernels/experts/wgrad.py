@@ -1,0 +1,155 @@
+"""Where the experts' weight gradients go, and when.
+
+They go to autograd, or straight into `main_grad`, the fp32 buffer that Megatron's DDP gives each parameter. That
+spares a gradient as large as the experts, its rounding to 16 bits, and a pass over both.
+
+They are computed with the op's backward, or later, so that they can run while an all-to-all is in flight: either after
+backward, from a `DeferredWgrad`, or within backward, in an autograd node that has its own place in the order.
+"""
+
+from collections import deque
+from itertools import chain, repeat
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moekit import torch_internals
+from moekit.kernels import eager
+from moekit.kernels.experts.operands import PerExpert
+
+PerTensor = list[Tensor | None]  # a gradient for a stacked parameter, or one for each expert's
+DeferredWgrad = deque[Any]  # an `Unfinished` for each backward pass so far, oldest first
+
+_zeros: dict[tuple, Tensor] = {}  # one for each kind of parameter, shared by all layers
+_OWNER = "moekit_parameter"
+
+
+def stand_for(parameter: Tensor, values: Tensor) -> Tensor:
+    """Returns `values` [E, ...], which the op is given in the place of `parameter`, and which share its `main_grad`."""
+    vars(values)[_OWNER] = parameter
+    return values
+
+
+def owner_of(tensor: Tensor) -> Any:
+    return getattr(tensor, _OWNER, tensor)
+
+
+def _owners(parameters: list[Tensor]) -> list[Any]:
+    """Only a stacked tensor can stand for another."""
+    return [owner_of(parameters[0])] if len(parameters) == 1 else parameters
+
+
+def main_grads(parameters: list[Tensor]) -> PerExpert | None:
+    """The buffers, in the form of the parameters, or None if the gradients have to go through autograd.
+
+    There may be hundreds of parameters, so the loops over them are `map`s, which run in C.
+    """
+    owners = _owners(parameters)
+    buffers: list[Any] = list(map(getattr, owners, repeat("main_grad"), repeat(None)))
+    if type(None) in map(type, buffers) or not all(map(attrgetter("requires_grad"), owners)):
+        return None
+    is_under_ddp = all(map(hasattr, owners, repeat("grad_added_to_main_grad")))
+    # Megatron-FSDP has a protocol of its own, in which the buffer may have to be overwritten.
+    if not is_under_ddp or any(map(hasattr, owners, repeat("__fsdp_param__"))):
+        return None
+    if len(set(map(attrgetter("dtype"), buffers))) > 1 or not all(map(Tensor.is_contiguous, buffers)):
+        return None
+    return buffers[0] if buffers[0].ndim == 3 else buffers
+
+
+def mark_added(parameters: list[Any]) -> tuple[Tensor, ...]:
+    """Tell DDP not to add these parameters' gradients, and return stand-ins for them.
+
+    DDP's hook starts the reduction, and insists on a gradient. All experts share one tensor of zeros for that.
+    """
+    for parameter in _owners(parameters):
+        parameter.grad_added_to_main_grad = True
+    zeros = _zeros_like(parameters[0])
+    return zeros.expand(len(parameters), *zeros.shape).unbind()  # distinct views, which autograd adopts without a copy
+
+
+def _zeros_like(parameter: Tensor) -> Tensor:
+    """Kept from call to call, until something writes to it. One for all of a layer's experts is too large to keep."""
+    if parameter.ndim == 3 or not eager.is_plain(parameter.data) or eager.may_be_captured(parameter.device):
+        return torch.zeros_like(parameter)
+    kind = (parameter.shape, parameter.stride(), parameter.dtype, parameter.device)
+    if kind not in _zeros or torch_internals.was_written_to(_zeros[kind]):
+        _zeros[kind] = torch.zeros_like(parameter)
+    return _zeros[kind]
+
+
+def as_parameters(stack: Tensor | None, trains: list[bool], is_stacked: bool) -> PerTensor:
+    """A stacked gradient in the form in which its parameter came."""
+    if stack is None:
+        return [None] * len(trains)
+    parts = [stack] if is_stacked else stack.unbind()
+    return [part if wanted else None for part, wanted in zip(parts, trains, strict=True)]
+
+
+class WeightGradient(NamedTuple):
+    """That of `weight1` or `weight2`, as a back end left it."""
+
+    name: str
+    parameters: list[Tensor]  # only where the gradient goes round autograd
+    trains: list[bool]
+    is_stacked: bool
+    in_main_grad: bool
+    stack: Tensor | None
+
+    def for_autograd(self) -> PerTensor:
+        if self.in_main_grad:
+            return list(mark_added(self.parameters))
+        return as_parameters(self.stack, self.trains, self.is_stacked)
+
+
+class Unfinished(NamedTuple):
+    """An entry of a `DeferredWgrad`. Calling it finishes the gradients."""
+
+    gradients: list[WeightGradient]
+    later: dict[str, Any]  # the GEMMs that the back end has deferred
+    from_replicas: dict[str, PerTensor]  # the parts that other ranks computed
+
+    def compute(self, gradient: WeightGradient) -> PerTensor:
+        if gradient.name in self.later:
+            with torch.no_grad():
+                gradient = gradient._replace(stack=self.later.pop(gradient.name)())
+        own = gradient.for_autograd()
+        parts = zip(own, self.from_replicas.pop(gradient.name, [None] * len(own)), strict=True)
+        return [mine if mine is None or theirs is None else mine + theirs for mine, theirs in parts]
+
+    def __call__(self) -> None:
+        """Give the gradients to the parameters through autograd, which runs their hooks."""
+        for gradient in self.gradients:
+            pairs = zip(gradient.parameters, self.compute(gradient), strict=True)
+            if wanted := [(parameter, part) for parameter, part in pairs if part is not None]:
+                parameters, parts = zip(*wanted, strict=True)
+                torch.autograd.backward(parameters, parts)
+
+
+class _LateGradients(torch.autograd.Function):
+    """Stands between the matrices and the op, and finishes what the op's backward has left in `deferred`."""
+
+    @staticmethod
+    def forward(ctx: Any, deferred: DeferredWgrad, *matrices: Tensor) -> Tensor:
+        ctx.deferred = deferred
+        ctx.set_materialize_grads(False)
+        return matrices[0].new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
+        unfinished = ctx.deferred.pop()
+        return None, *chain(*map(unfinished.compute, unfinished.gradients))
+
+
+def in_order(matrices: list[Tensor], order: int) -> tuple[DeferredWgrad, Tensor]:
+    """Where the op is to defer its weight gradients, and its input in place of the `matrices`.
+
+    That input's node finishes the gradients, at this place in autograd's `order`.
+    """
+    # One entry is enough. An older one is from a pass that did not ask for the matrices' gradients.
+    deferred = DeferredWgrad(maxlen=1)
+    link = _LateGradients.apply(deferred, *matrices)
+    torch_internals.set_sequence_nr(link.grad_fn, order)
+    return deferred, link

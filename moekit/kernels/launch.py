@@ -1,0 +1,134 @@
+"""Launching a kernel, and the operations that Triton's interpreter gets wrong unless helped."""
+
+from collections.abc import Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+WITH_ASSERTS = {"debug": True, "sanitize_overflow": False}  # launch options, without which `require` is left out
+
+_only_compiles = ContextVar("only_compiles", default=False)
+# For each kind of launch: Triton's compiled kernel, and the values of the parameters that were given by name.
+_compiled: dict[Hashable, tuple[Any, list[object]]] = {}
+
+
+def launch(kernel: Any, programs: int, /, *arguments: Any, **options: object) -> None:
+    """Run `kernel` on the device of its first argument, which need not be the current one.
+
+    The first launch of each kind goes through Triton's JIT, and later ones straight to the code that it compiled.
+    A constexpr that is an int has to be given by name, with Triton's own `options`.
+    """
+    if not programs:
+        return
+    first = arguments[0]
+    key = (kernel.fn, first.device, _kinds(arguments), *options.items())
+    if key not in _compiled or _only_compiles.get():
+        compiled = launch_through_jit(kernel, programs, *arguments, **options)
+        if compiled is not None:
+            _compiled[key] = (compiled, _named_arguments(kernel, arguments, options))
+        return
+    compiled, named = _compiled[key]
+    with torch.cuda.device_of(first):
+        compiled[programs, 1, 1](*arguments, *named)
+
+
+def launch_through_jit(kernel: Any, programs: int, /, *arguments: Any, **options: object) -> Any:
+    """Returns the compiled kernel, if one ran. Triton 3.9 warns unless it is told whether to fuse multiply-adds."""
+    warmup = _only_compiles.get()
+    with torch.cuda.device_of(arguments[0]):
+        compiled = kernel.run(*arguments, grid=(programs,), warmup=warmup, enable_fp_fusion=True, **options)
+    return None if warmup or INTERPRETED else compiled
+
+
+def _kinds(arguments: tuple[Any, ...]) -> tuple[Hashable, ...]:
+    """All that Triton may specialise a kernel on."""
+    kinds: list[Hashable] = [None] * len(arguments)
+    for index, argument in enumerate(arguments):
+        if type(argument) is int:
+            kinds[index] = (argument == 1, argument % 16 == 0, -(2**31) <= argument < 2**31)
+        elif type(argument) is Tensor or isinstance(argument, Tensor):  # the first test is quicker
+            kinds[index] = (argument.dtype, argument.data_ptr() % 16 == 0)
+        elif isinstance(argument, tuple):
+            kinds[index] = _kinds(argument)
+        else:
+            kinds[index] = getattr(argument, "kind", argument)  # which hopper/gluon.py gives a TMA descriptor
+    return tuple(kinds)
+
+
+def _named_arguments(kernel: Any, arguments: tuple[Any, ...], options: dict[str, object]) -> list[object]:
+    for parameter, argument in zip(kernel.params, arguments, strict=False):
+        if parameter.is_constexpr and isinstance(argument, int | tuple):  # `_kinds` would not tell two values apart
+            raise TypeError(f"{kernel.fn.__name__}'s constexpr {parameter.name} has to be given by name.")
+    return [options[name] for name in kernel.arg_names[len(arguments) :]]
+
+
+@contextmanager
+def compiling_in_parallel(threads: int) -> Iterator[None]:
+    """Launches in this context run nothing. When it ends, their kernels are compiled, but for any that cannot be."""
+    token = _only_compiles.set(True)
+    try:
+        with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+            yield
+    finally:
+        _only_compiles.reset(token)
+
+
+# Triton's own two can also run in a kernel, and take microseconds on the host.
+
+
+def cdiv(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def next_power_of_2(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+def _interpreted_steps(*bounds: Any) -> range:
+    """Triton 3.6 turns a bound into an index in a way that NumPy 2.5 refuses."""
+    return range(*(bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in bounds))
+
+
+steps = _interpreted_steps if INTERPRETED else tl.range
+
+
+def _interpreted_require(condition: tl.tensor, message: str) -> None:
+    """The interpreter skips a device assert."""
+    if not condition.handle.data.all():
+        raise ValueError(message)
+
+
+require = _interpreted_require if INTERPRETED else tl.device_assert
+
+
+@triton.jit
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`total + left·right`. The interpreter would multiply bf16 bit patterns as integers."""
+    if INTERPRETED:
+        left = left.to(tl.float32)
+        right = right.to(tl.float32)
+    return tl.dot(left, right, total, input_precision=PRECISION)
+
+
+@triton.jit
+def rounded(values: tl.tensor, pointer: tl.tensor) -> tl.tensor:
+    """fp32 `values` to the nearest in the dtype that `pointer` points at."""
+    return rounded_to(values, pointer.dtype.element_ty)
+
+
+@triton.jit
+def rounded_to(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The interpreter would misround bf16."""
+    if INTERPRETED and tl.bfloat16 == DTYPE:
+        bits = values.to(tl.uint32, bitcast=True)
+        bits = tl.where(values == values, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+        return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return values.to(DTYPE)

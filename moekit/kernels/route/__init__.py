@@ -1,0 +1,1 @@
+"""From tokens to their experts and weights. Start at routing.py."""
