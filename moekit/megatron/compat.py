@@ -5,7 +5,7 @@ import importlib.util
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from megatron.core import tensor_parallel, utils
 from megatron.core.transformer.moe import experts, moe_layer, moe_utils
@@ -100,23 +100,6 @@ def set_pre_mlp_norm(layer: Any, norm: nn.Module) -> None:
     layer.recompute_pre_mlp_layernorm = "layernorm" in recomputed
     if IS_NEW:
         layer.mhc_checkpoint_pre_mlp_layernorm = True
-
-
-def log_loss(name: str, value: Tensor, layer_number: int | None, num_layers: int, groups: "LossGroups") -> None:
-    """Add to the per-layer sums that Megatron's training loop reports, and say over which ranks they are to go."""
-    if IS_NEW:
-        over = {"reduce_group": groups.summed, "avg_group": groups.averaged, "needs_dp_avg": not groups.has_replicas}
-        get_moe_metrics_tracker().record(name, value, layer_number, num_layers, **over)
-    else:
-        moe_utils.save_to_aux_losses_tracker(
-            name, value, layer_number, num_layers, groups.summed, None, groups.has_replicas
-        )
-
-
-class LossGroups(NamedTuple):
-    summed: ProcessGroup | None = None
-    averaged: ProcessGroup | None = None
-    has_replicas: bool = False  # whether `summed` takes in the data-parallel ranks
 
 
 def per_token_factor(name: str, own: Tensor | int, in_group: Tensor | int, splits: int, sequences: int) -> Tensor | int:

@@ -372,16 +372,23 @@ class Balancer(losses.Balancer):
             self.log(name, torch.zeros((), device=torch.cuda.current_device()))
 
     def log(self, name: str, loss: Tensor) -> None:
-        groups = compat.LossGroups(summed=self.sequence_group)
+        """Add to the per-layer sums that Megatron's loop reports, and say over which ranks to reduce them."""
+        is_global = name == "global_aux_loss"  # whose group takes in the data-parallel ranks
+        summed_over = self.batch_group if is_global else self.sequence_group
+        averaged_over = None
         factor = 1 / self.repeats
-        if name == "global_aux_loss":
-            groups = compat.LossGroups(summed=self.batch_group, has_replicas=True)
-        elif name == "z_loss":
-            groups = compat.LossGroups(averaged=self.batch_group)
+        if name == "z_loss":
+            summed_over = None
+            averaged_over = self.batch_group
             factor *= self.splits
-        num_layers = self.config.num_layers + (self.config.mtp_num_layers or 0)
         value = loss if factor == 1 else loss.detach() * factor  # the log detaches it otherwise
-        compat.log_loss(_LOGGED_AS.get(name, name), value, self.layer_number, num_layers, groups)
+        num_layers = self.config.num_layers + (self.config.mtp_num_layers or 0)
+        entry = (_LOGGED_AS.get(name, name), value, self.layer_number, num_layers)
+        if compat.IS_NEW:
+            tracker = compat.get_moe_metrics_tracker()
+            tracker.record(*entry, reduce_group=summed_over, avg_group=averaged_over, needs_dp_avg=not is_global)
+        else:
+            moe_utils.save_to_aux_losses_tracker(*entry, summed_over, None, is_global)
 
 
 class RunningStats(statistics.RunningStats):
