@@ -36,7 +36,7 @@ def _opening_converted(stock: Callable) -> Callable:
                 raise
         else:
             model = loaded[0] if isinstance(loaded, tuple) else loaded
-            # A folder from moekit 0.1.0 has the settings and no notice.
+            # An older folder has the settings and no notice.
             if hasattr(cls, "leaves_out_mlps") or not hasattr(model.config, KEY):
                 _check_each_experts(model)  # again, since quantisation replaces experts
                 return loaded

@@ -27,8 +27,8 @@ _NEED_ANOTHER_SPEC = (
     "use_kitchen",
 )
 
-# Other values give the parameters another order. They cannot be followed: 0.1.0 ignored them, and a default
-# optimizer checkpoint that it wrote would then load scrambled, with no error.
+# Other values would give the parameters another order. This spec has always built this one, so following them
+# would load its default optimizer checkpoints scrambled, with no error.
 _WITH_TRANSFORMER_ENGINE = {
     "transformer_impl": "transformer_engine",
     "moe_grouped_gemm": True,

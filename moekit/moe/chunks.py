@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from moekit.distributed.collectives import join_backward
 from moekit.distributed.traffic import ByteCounter
 from moekit.kernels import eager
-from moekit.router.router import Routing
+from moekit.router.router import Routing, widened
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
 from moekit.token_dispatcher.base import Dispatcher, PendingDispatch, Received
 from moekit.token_dispatcher.counts import TokenCounts
@@ -158,24 +158,32 @@ class _StartRecompute(torch.autograd.Function):
         return grad
 
 
-def as_one_fsdp_call(experts: nn.Module, run: Callable[..., Tensor], x: Tensor, weights: Tensor) -> Tensor:
-    """`run(x, weights, compute)`, with `fully_shard(experts)` gathering the parameters once for all chunks.
+def as_one_fsdp_call(routed: Callable[..., Tensor], x: Tensor, routing: Routing, experts: Any, *rest: Any) -> Tensor:
+    """Calls `routed` with the other arguments, while `fully_shard` has the `experts` gathered once for all chunks.
 
-    Data-parallel replicas differ in their numbers of chunks, so all-gathers for each chunk would not match up.
-    `compute` calls the experts with all their hooks but FSDP's.
+    Data-parallel ranks differ in their numbers of chunks, so all-gathers for each chunk would not match up.
     """
     if torch.compiler.is_compiling():
-        return torch.compiler.disable(as_one_fsdp_call)(experts, run, x, weights)
-    view = object.__new__(type(experts))  # shares the parameters, and has hook tables of its own
-    vars(view).update(vars(experts), forward=experts.forward)
+        return torch.compiler.disable(as_one_fsdp_call)(routed, x, routing, experts, *rest)
+    module = experts.module
+    x, weights = fsdp_pre_forward(module, x, routing.weights)  # which mixed precision casts
+    routing = widened(Routing(routing.expert_ids, weights))
+    y = routed(x, routing, experts._replace(compute=_without_fsdp_hooks(module)), *rest)
+    return fsdp_post_forward(module, y)
+
+
+def _without_fsdp_hooks(module: nn.Module) -> nn.Module:
+    """A view that shares the module's parameters and `forward`, and runs all its other hooks."""
+    view = object.__new__(type(module))
+    vars(view).update(vars(module), forward=module.forward)
     for name in (FORWARD_PRE_HOOKS, FORWARD_HOOKS):
-        hooks = getattr(experts, name).items()
-        vars(view)[name] = {key: partial(_on, experts, hook) for key, hook in hooks if not _is_fsdps(hook)}
-    return fsdp_post_forward(experts, run(*fsdp_pre_forward(experts, x, weights), view))
+        hooks = getattr(module, name).items()
+        vars(view)[name] = {key: partial(_call_hook, hook, module) for key, hook in hooks if not _is_fsdps(hook)}
+    return view
 
 
-def _on(experts: nn.Module, hook: Callable[..., Any], view: nn.Module, *arguments: Any) -> Any:
-    return hook(experts, *arguments)
+def _call_hook(hook: Callable[..., Any], module: nn.Module, view: nn.Module, *arguments: Any) -> Any:
+    return hook(module, *arguments)
 
 
 def _is_fsdps(hook: object) -> bool:

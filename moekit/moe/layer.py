@@ -17,6 +17,7 @@ docs/design.md follows a token with numbers, and lists the files that the option
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -130,40 +131,36 @@ class MoELayer(SharesGroups, nn.Module):
         with stage_range("route"):
             routing = self.router(x, padding_mask, as_ids=True, cu_seqlens=cu_seqlens, expert_ids=expert_ids, **hashing)
         padding = None if router.router_parts.serves_padding else padding_mask
+        if self.shared_experts is None:
+            return self._run_routed(x, routing, padding)
 
+        run_shared = partial(run_shared_expert, self.shared_experts, x, padding)
+        if not self.config.moe_shared_expert_overlap:
+            return run_shared() + self._run_routed(x, routing, padding)
         shared: list[Tensor] = []
+        y = self._run_routed(x, routing, padding, overlap_fn=lambda: shared.append(run_shared()))
+        return y + shared[0]
 
-        def run_shared() -> None:
-            if self.shared_experts is not None:
-                shared.append(run_shared_expert(self.shared_experts, x, padding))
-
-        overlap_fn = run_shared if self.config.moe_shared_expert_overlap else None
-        if overlap_fn is None:
-            run_shared()
-        if self.spec.latent_size:
-            latent = projections_of(self)
-            y = latent.widen(self._run_routed(latent.narrow(x, padding), routing, overlap_fn), padding)
-        else:
-            y = self._run_routed(x, routing, overlap_fn)
-        return y + shared[0] if shared else y
-
-    def _run_routed(self, x: Tensor, routing: Routing, overlap_fn: Callable[[], None] | None) -> Tensor:
-        module = self.experts
+    def _run_routed(
+        self, x: Tensor, routing: Routing, padding: Tensor | None, overlap_fn: Callable[[], None] | None = None
+    ) -> Tensor:
+        """`self.routed`, between a latent layer's two projections."""
         options = self.routed.options
-
-        def run(x: Tensor, weights: Tensor, compute: Callable[..., Tensor]) -> Tensor:
-            experts = LocalExperts(
-                module,
-                compute,
-                can_replicate=bool(options.max_rank_load) and can_replicate(module),
-                overlaps_wgrad=getattr(self.config, "overlap_dispatch_backward_with_experts_wgrad", False),
-                layer=self,
-            )
-            return self.routed(x, widened(Routing(routing.expert_ids, weights)), experts, overlap_fn)
-
+        module = self.experts
+        experts = LocalExperts(
+            module,
+            compute=module,
+            can_replicate=bool(options.max_rank_load) and can_replicate(module),
+            overlaps_wgrad=getattr(self.config, "overlap_dispatch_backward_with_experts_wgrad", False),
+            layer=self,
+        )
+        routed: Callable[..., Tensor] = self.routed
         if options.max_rows_per_pass and hasattr(module, FSDP_STATE):
-            return as_one_fsdp_call(module, run, x, routing.weights)
-        return run(x, routing.weights, module)
+            routed = partial(as_one_fsdp_call, routed)
+        if not self.spec.latent_size:
+            return routed(x, widened(routing), experts, overlap_fn)
+        latent = projections_of(self)
+        return latent.widen(routed(latent.narrow(x, padding), widened(routing), experts, overlap_fn), padding)
 
     @property
     def token_dispatcher(self) -> Dispatcher:
