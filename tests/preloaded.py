@@ -21,6 +21,7 @@ FAMILIES = ("bloom", "llama", "mixtral", "qwen3_moe")
 SAVING = "megatron.core.dist_checkpointing.strategies.filesystem_async"
 MODULES = ["tests.megatron_setup", SAVING, "hypothesis.strategies", "moekit.sharding", "peft"]
 MODULES += [f"transformers.models.{family}.modeling_{family}" for family in FAMILIES]
+MODULES += ["torch.distributed.optim"]  # torch 2.11 scripts its classes on import, which fails under `cpu_host`
 
 gc.set_threshold(importlib.import_module("tests.ranks").OBJECTS_BETWEEN_COLLECTIONS)
 for name in MODULES:
