@@ -45,7 +45,7 @@ def run_all(report: Report, parts: Parts, scale: float) -> None:
         tuner = parts.tuner(workload, seconds)
         tuner.note = "" if name in tuned else "raise --minutes. Its figures are those of the default kernels"
         report.run([tuner], seconds)
-    report.run([parts.doctor("doctor-after-tuning")], DOCTOR_SECONDS * scale)
+    report.run([parts.doctor("doctor-after-tuning", "--only", "tuned shapes")], DOCTOR_SECONDS * scale)
 
     # A peer that had yet to compile would do so on one core, and leave no time for any figure.
     for peer, shares in warm_ups.items():

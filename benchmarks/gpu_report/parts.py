@@ -54,8 +54,8 @@ class Parts:
     def machine(self) -> Part:
         return Part("machine", [*_PYTHON, "benchmarks.gpu_report.machine", self.device])
 
-    def doctor(self, name: str) -> Part:
-        return Part(name, [*_PYTHON, "moekit", "doctor", "--no-bench", "--device", self.device], shown=5000)
+    def doctor(self, name: str, *flags: str) -> Part:
+        return Part(name, [*_PYTHON, "moekit", "doctor", "--no-bench", "--device", self.device, *flags], shown=5000)
 
     def tests(self) -> list[Part]:
         """Those that use the GPU: the ones without ranks or with one, and the dispatchers' with two on that GPU."""

@@ -1,15 +1,15 @@
-"""What each GEMM costs the host on the portable kernels and on Hopper's.
+"""What the experts' forward and backward cost the host, on the portable kernels and on Hopper's.
 
-It fails unless both, with their cached launches, cost less in all than the portable ones do through Triton's JIT.
+It fails unless both, with their cached launches, cost less than the portable ones do through Triton's JIT.
 Triton compiles for an H100 and runs its whole launcher. Only the CUDA driver is a stand-in, which is libcuda.c.
 """
 
 import ctypes
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
+import time
 import timeit
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,11 +23,19 @@ from triton.backends.nvidia import driver
 
 from moekit.cli.bench.workloads import Workload
 from moekit.cli.tune.problem import Problem
-from moekit.kernels.experts.triton import down_backward, plan, tiles, weight_gradient
+from moekit.kernels import backends
+from moekit.kernels.experts import op
+from moekit.kernels.experts.activations import Activation
+from moekit.kernels.experts.operands import Call, ExpertWeights, Needs
+from moekit.kernels.experts.triton import down_backward, plan, tiles, tuned, weight_gradient
+from moekit.kernels.experts.triton.choice import choose_tiling
 from moekit.kernels.experts.triton.hopper import gl
 from moekit.kernels.experts.triton.tiles import hopper_tiling
 from moekit.kernels.launch import launch, launch_through_jit
 from moekit.kernels.permute import owners_triton, permutation_triton
+from moekit.kernels.permute.permutation import sort_in_torch
+
+PORTABLE = tiles.default_tiling(90, torch.bfloat16, 1000)
 
 
 def use_idle_driver(folder: str) -> ctypes.CDLL:
@@ -59,29 +67,45 @@ def launching_with(launcher: Callable) -> Iterator[None]:
         yield
 
 
-def microseconds(gemm: Callable, launcher: Callable) -> float:
+def make_step(tiling: tiles.Tiling) -> Callable[[], None]:
+    """128 experts with a tensor each, whose gradients are added to `main_grad`. These tiles are the tuned ones."""
+    experts, width, tokens, k = 128, 64, 1024, 8
+    stacks = [torch.empty(experts, rows, width, dtype=torch.bfloat16) for rows in (2 * width, width)]
+    x = torch.empty(tokens, width, dtype=torch.bfloat16)
+    order = sort_in_torch(torch.zeros(tokens, k, dtype=torch.int64), experts, tokens * k)
+    call = Call(x, torch.empty(tokens, k), ExpertWeights(*map(list, stacks)), order, Activation("silu", True))
+    needs = Needs(True, True, [True] * experts, [True] * experts, False, False, *(list(w.float()) for w in stacks))
+    key = tuned.Key.on(x.device, x.dtype, width, width, True, tokens * k // experts)
+    tuned.path().write_text(tuned.as_text({key: tuned.Entry(tiling, PORTABLE)}))
+    backends.forget_choices()
+    assert choose_tiling(call, needs) == tiling
+
+    def step() -> None:
+        y, z = op.forward(call, "triton", keep_z=True)
+        op.backward(call, z, y, needs, "triton")
+
+    return step
+
+
+def microseconds(tiling: tiles.Tiling, launcher: Callable) -> float:
+    step = make_step(tiling)
     with launching_with(launcher):
-        return timeit.timeit(gemm, number=100) * 1e4
+        return min(timeit.repeat(step, timer=time.process_time, number=5, repeat=10)) / 5 * 1e6
 
 
 def main() -> None:
-    problem = small_problem()
-    portable = tiles.default_tiling(90, torch.bfloat16, 1000)
-    ways = ((portable, launch_through_jit), (portable, launch), (hopper_tiling(pingpong=True), launch))
-    totals = [0.0] * len(ways)
-    print("| GEMM | Portable through the JIT, µs | Portable, µs | Hopper, µs |\n|---|---|---|---|")
-    for name in tiles.Tiling._fields:
-        gemms = [(problem.gemm(name, tiling), launcher) for tiling, launcher in ways]
-        turns = [[microseconds(*each) for each in gemms] for _ in range(31)]
-        times = [statistics.median(each) for each in zip(*turns, strict=True)]
-        totals = [total + time for total, time in zip(totals, times, strict=True)]
-        print(f"| {name} | {' | '.join(f'{time:.1f}' for time in times)} |")
-    print(f"| all | {' | '.join(f'{total:.1f}' for total in totals)} |")
-    if max(totals[1:]) >= totals[0]:
+    ways = ((PORTABLE, launch_through_jit), (PORTABLE, launch), (hopper_tiling(pingpong=True), launch))
+    turns = [[microseconds(*way) for way in ways] for _ in range(15)]
+    through_jit, *cached = (min(each) for each in zip(*turns, strict=True))
+    print("| Portable, through Triton's JIT | Portable | Hopper |\n|---|---|---|")
+    print(f"| {' | '.join(f'{each:.0f} µs' for each in (through_jit, *cached))} |")
+    if max(cached) >= through_jit:
         sys.exit("error: Missed: cached launches cost the host more than Triton's own.")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(prefix="moekit-") as scratch:
         use_idle_driver(scratch)
+        os.environ[tuned.PATH_VARIABLE] = f"{scratch}/tiles.json"
+        backends.why_no_triton = lambda device: None
         main()

@@ -29,14 +29,13 @@ def launch(kernel: Any, programs: int, /, *arguments: Any, **options: object) ->
         return
     first = arguments[0]
     key = (kernel.fn, first.device, _kinds(arguments), *options.items())
-    if key not in _compiled or _only_compiles.get():
-        compiled = launch_through_jit(kernel, programs, *arguments, **options)
-        if compiled is not None:
-            _compiled[key] = (compiled, _named_arguments(kernel, arguments, options))
-        return
-    compiled, named = _compiled[key]
-    with torch.cuda.device_of(first):
-        compiled[programs, 1, 1](*arguments, *named)
+    known = _compiled.get(key)
+    if known is not None and not _only_compiles.get():
+        compiled, named = known
+        with torch.cuda.device_of(first):
+            compiled[programs, 1, 1](*arguments, *named)
+    elif (compiled := launch_through_jit(kernel, programs, *arguments, **options)) is not None:
+        _compiled[key] = (compiled, _named_arguments(kernel, arguments, options))
 
 
 def launch_through_jit(kernel: Any, programs: int, /, *arguments: Any, **options: object) -> Any:
@@ -53,12 +52,12 @@ def _kinds(arguments: tuple[Any, ...]) -> tuple[Hashable, ...]:
     for index, argument in enumerate(arguments):
         if type(argument) is int:
             kinds[index] = (argument == 1, argument % 16 == 0, -(2**31) <= argument < 2**31)
-        elif type(argument) is Tensor or isinstance(argument, Tensor):  # the first test is quicker
-            kinds[index] = (argument.dtype, argument.data_ptr() % 16 == 0)
         elif isinstance(argument, tuple):
             kinds[index] = _kinds(argument)
-        else:
+        elif argument is None or not isinstance(argument, Tensor):
             kinds[index] = getattr(argument, "kind", argument)  # which hopper/gluon.py gives a TMA descriptor
+        else:
+            kinds[index] = (argument.dtype, argument.data_ptr() % 16 == 0)
     return tuple(kinds)
 
 

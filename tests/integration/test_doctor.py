@@ -52,6 +52,17 @@ def test_a_wrong_gradient_a_drift_a_wrong_rank_and_a_crash_each_cost_one_line(mo
         raise result.exception
 
 
+def test_only_some_checks(monkeypatch):
+    monkeypatch.setattr(launch, "all_checks", flawed_checks.all_checks)
+    monkeypatch.setattr(launch, "launch", launch_forks)
+    for only, message in (
+        ("rash", r"^1 failed: crash\.$"),
+        ("tiles", "--only is 'tiles', which is in no check's name"),
+    ):
+        with pytest.raises(RunError, match=message):
+            raise CliRunner().invoke(app, ["doctor", "--device", "cpu", "--no-bench", "--only", only]).exception
+
+
 @pytest.mark.parametrize(
     ("flaw", "message"),
     [

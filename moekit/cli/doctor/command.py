@@ -16,6 +16,7 @@ _SECONDS_IN_ALL = 280
 def doctor(
     device: Annotated[Literal["auto", "cpu", "cuda"], typer.Option(help="auto uses a GPU, if there is one.")] = "auto",
     bench: Annotated[bool, typer.Option(help="End with a short benchmark.")] = True,
+    only: Annotated[str, typer.Option(metavar="TEXT", help="Only the checks whose names have this text.")] = "",
 ) -> None:
     """Check the kernels and back ends on this machine, and print a report to paste into a bug."""
     deadline = time.monotonic() + _SECONDS_IN_ALL
@@ -30,7 +31,7 @@ def doctor(
     if chosen == "cpu":
         _say("No GPU is in use, so Triton's kernels are interpreted. That says nothing about how they run on one.")
     _say("")
-    for name, status, reason, seconds in examine(chosen, _SECONDS_FOR_CHECKS):
+    for name, status, reason, seconds in examine(chosen, _SECONDS_FOR_CHECKS, only):
         took = "" if seconds is None else f"{seconds:.1f} s"
         _say(f"{status:8}{name:54}{took:>8}  {reason}".rstrip())
         failed += [name] * (status == "FAILED")

@@ -24,13 +24,15 @@ class Finding(NamedTuple):
     seconds: float | None = None
 
 
-def examine(device: str, seconds: float) -> Iterator[Finding]:
-    """A finding for every check, as each is ready. Those that are not done in time have failed."""
+def examine(device: str, seconds: float, only: str = "") -> Iterator[Finding]:
+    """A finding for each check that has `only` in its name, as it is ready. Those not done in time have failed."""
     deadline = time.monotonic() + seconds
     environment = {"TRITON_INTERPRET": str(int(device == "cpu"))}
     checks = all_checks(torch.device(device))
     ranks = {name: check.group_size or 1 for name, check in checks.items()}
-    pending = list(checks)
+    pending = [name for name in checks if only in name]
+    if not pending:
+        raise RunError(f"--only is {only!r}, which is in no check's name. They are: {'; '.join(checks)}.")
     while pending:
         batch = tuple(takewhile(lambda name: ranks[name] == ranks[pending[0]], pending))
         work = partial(_run_checks, all_checks, batch, torch.device(device))

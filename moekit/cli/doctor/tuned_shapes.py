@@ -1,6 +1,10 @@
 """The check of the shapes in the tiles file, which also says on which kernels training runs each."""
 
+import os
+from types import ModuleType
+
 import torch
+from torch import Tensor
 
 from moekit.cli.doctor.problems import NotRun, compare_with_exact, require
 from moekit.kernels.experts import cpu as reference
@@ -20,12 +24,22 @@ def match_float64(device: torch.device) -> str:
     keys = [key for key in tuned.read_once(tuned.path()) if (key.card, key.triton) == (here.card, here.triton)]
     if not keys:
         raise NotRun("nothing is tuned for this card and Triton, so the portable kernels run every call")
-    return "; ".join(_check(key, device) for key in keys)
-
-
-def _check(key: tuned.Key, device: torch.device) -> str:
+    # These import Triton, which decides as it loads whether to interpret.
     from moekit.kernels.experts.triton import passes
+    from moekit.kernels.launch import compiling_in_parallel
 
+    with compiling_in_parallel(len(os.sched_getaffinity(0))):
+        for key in keys:
+            _step(passes, _call(key, getattr(torch, key.dtype), device))
+    return "; ".join(_check(passes, key, device) for key in keys)
+
+
+def _step(backend: ModuleType, call: Call) -> list[Tensor]:
+    y, z = backend.forward(call, keep_z=True)
+    return [y, *backend.backward(call, z, call.x.flip(0), _EVERYTHING)[:4]]
+
+
+def _check(passes: ModuleType, key: tuned.Key, device: torch.device) -> str:
     dtype = getattr(torch, key.dtype)
     call = _call(key, dtype, device)
     exact = call._replace(
@@ -33,12 +47,8 @@ def _check(key: tuned.Key, device: torch.device) -> str:
         weights=call.weights.double(),
         experts=ExpertWeights(*(torch.stack(list(each)).double() for each in call.experts[:2])),
     )
-    results = []
-    for backend, operands in ((passes, call), (reference, exact)):
-        y, z = backend.forward(operands, keep_z=True)
-        results.append([y, *backend.backward(operands, z, operands.x.flip(0), _EVERYTHING)[:4]])
     shape = f"{key.dtype} {key.hidden_size}×{key.expert_size}, {key.rows_per_expert} rows"
-    compare_with_exact(f"the experts of {shape}", results[0], results[1], dtype)
+    compare_with_exact(f"the experts of {shape}", _step(passes, call), _step(reference, exact), dtype)
     on_hopper = choose_tiling(call, _EVERYTHING).on_hopper()
     if len(on_hopper) in (0, 6):
         return f"{shape}: {'Hopper' if on_hopper else 'portable'} kernels"

@@ -50,6 +50,7 @@ class Problem:
         self.z = self._normal(workload.rows, z_width)
         self.a = self._normal(workload.rows, width)
         self.main_grad = torch.zeros(experts * z_width * hidden, device=device)  # for one weight at a time
+        self.reference_tiling = default_tiling(architecture(device), self.dtype, rows_per_expert=1000)
         self.case = ExpertsCase(
             self.dtype, shrunk(hidden), shrunk(width), workload.top_k, self.call.activation, main_grad=torch.float32
         )
@@ -78,9 +79,8 @@ class Problem:
 
     def check_at_full_size(self, name: str, tiling: Tiling) -> None:
         """Compare that GEMM with the portable one, and with itself. A race may show only when every SM is busy."""
-        default = default_tiling(architecture(self.device), self.dtype, rows_per_expert=1000)
         actual = self._results(name, tiling)
-        for ours, theirs in zip(actual, self._results(name, default), strict=True):
+        for ours, theirs in zip(actual, self._results(name, self.reference_tiling), strict=True):
             for pieces in zip(ours.flatten().split(_PIECE), theirs.flatten().split(_PIECE), strict=True):
                 compare(f"{name} at full size", *pieces, ROUNDING[self.dtype])
         for _ in range(_REPEATS if self.device.type == "cuda" else 1):

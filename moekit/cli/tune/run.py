@@ -10,7 +10,7 @@ from rich.table import Table
 from moekit.cli.bench.problem import DTYPES
 from moekit.cli.bench.workloads import Workload
 from moekit.cli.tune import search, store
-from moekit.cli.tune.trials import Outcome, run_trials
+from moekit.cli.tune.trials import Outcome, Trial, run_trials
 from moekit.io.console import console
 from moekit.io.messages import RunError, printable
 from moekit.kernels.experts.triton import tiles, tuned
@@ -31,18 +31,22 @@ def tune_workload(workload: Workload, gated: bool, device: torch.device, deadlin
     out.print(printable(f"{key.card}, Triton {key.triton}\n{workload.describe()}, {load} rows per expert\n"))
     outcomes = list(_shown(search.try_all(partial(run_trials, workload, gated, device), trials, deadline), len(trials)))
     times = {each.trial: each.seconds for each in outcomes if each.seconds is not None}
-    is_cut_short = len(outcomes) < len(trials)
+    cut_short_at = _name(trials[len(outcomes)]) if len(outcomes) < len(trials) else None
     best = search.winners(default, times)
     untried = {trial for tiling in known for trial in search.trials_of(tiling)} - {each.trial for each in outcomes}
-    if untried or (best is None and is_cut_short):
-        raise RunError("Time ran out before today's tiles had all been timed, so nothing changes. Raise --minutes.")
+    if untried or (best is None and cut_short_at):
+        raise RunError(
+            f"Time ran out at {cut_short_at}, before the default and stored tiles had all been timed, "
+            "so nothing changes. Raise --minutes."
+        )
     if best is None:
         raise RunError("Some GEMM has no tile that works, so nothing is stored. `moekit doctor` prints a full report.")
     store.add(file, key, best)
 
     out.print(_before_and_after(default, best.fastest, times))
-    if is_cut_short:
-        out.print(f"Time ran out after {len(outcomes)} of {len(trials)} candidates. A second run compiles less.")
+    if cut_short_at:
+        progress = f"after {len(outcomes)} of {len(trials)} candidates"
+        out.print(printable(f"Time ran out at {cut_short_at}, {progress}. A second run compiles less."))
     out.print(printable(f"Stored in {file}. A process reads it once, at its first use of the kernels."))
 
 
@@ -54,7 +58,7 @@ def _shown(outcomes: Iterator[Outcome], total: int) -> Iterator[Outcome]:
         task = bar.add_task("", total=total)
         for number, outcome in enumerate(outcomes, 1):
             bar.advance(task)
-            name = f"{number}/{total} {outcome.trial.gemm} {_describe(outcome.trial.tile)}"
+            name = f"{number}/{total} {_name(outcome.trial)}"
             if outcome.seconds is None:
                 out.print(printable(f"{name}: rejected. {outcome.reason}"), style="yellow")
             elif not out.is_terminal:
@@ -83,6 +87,10 @@ def _comparison(before: float | None, after: float) -> tuple[str, str, str]:
 
 def _milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.3f}"
+
+
+def _name(trial: Trial) -> str:
+    return f"{trial.gemm} {_describe(trial.tile)}"
 
 
 def _describe(tile: tiles.AnyTile) -> str:

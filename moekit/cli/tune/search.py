@@ -8,7 +8,7 @@ from itertools import chain, zip_longest
 import torch
 
 from moekit.cli.launcher import RankFailed, Worker, launch
-from moekit.cli.tune.trials import COMPILING, MOST_SECONDS, TRYING, Outcome, Trial
+from moekit.cli.tune.trials import COMPILING, MOST_SECONDS, Outcome, Trial
 from moekit.io.messages import RunError
 from moekit.kernels.experts.triton.tiles import ROW_GEMMS, AnyTile, Tile, Tiling, worth_trying
 from moekit.kernels.experts.triton.tuned import Entry
@@ -53,15 +53,15 @@ def try_all(
         except RankFailed as crash:
             if crash.activity == COMPILING:
                 compiles_ahead = False  # to learn whose fault it is
-            elif crash.activity != TRYING:
+            elif crash.activity not in MOST_SECONDS:
                 raise RunError(f"Tuning stopped: {_cause(crash)}") from None
             elif pending:
                 yield Outcome(pending.pop(0), None, _cause(crash))
 
 
 def _cause(crash: RankFailed) -> str:
-    if crash.killed_by == signal.SIGALRM:
-        return f"it took more than {MOST_SECONDS} seconds"
+    if crash.killed_by == signal.SIGALRM and crash.activity in MOST_SECONDS:
+        return f"it took more than {MOST_SECONDS[crash.activity]} seconds"
     return crash.message or f"its process ended with status {crash.exit_code}"
 
 

@@ -18,8 +18,9 @@ if TYPE_CHECKING:
     from moekit.cli.tune.problem import Problem
 
 COMPILING = "compiling several candidates"
-TRYING = "trying one candidate"
-MOST_SECONDS = 60  # for either
+TRYING = "compiling and trying one candidate"
+TRYING_COMPILED = "trying one compiled candidate on a GPU"
+MOST_SECONDS = {COMPILING: 60, TRYING: 60, TRYING_COMPILED: 10}  # the last is short, so that a hang costs little
 
 
 class Trial(NamedTuple):
@@ -30,6 +31,13 @@ class Trial(NamedTuple):
     def tiling(self) -> Tiling:
         """The other GEMMs do not run."""
         return Tiling(*[self.tile] * len(Tiling._fields))
+
+    @property
+    def tilings_to_check(self) -> list[Tiling]:
+        """With a clamp or interleaving, a ping-pong tile of `down_backward` runs as its cooperative twin."""
+        if self.gemm == "down_backward" and isinstance(self.tile, HopperTile) and self.tile.pingpong:
+            return [self.tiling, self._replace(tile=self.tile._replace(pingpong=False)).tiling]
+        return [self.tiling]
 
 
 class Outcome(NamedTuple):
@@ -59,10 +67,12 @@ def run_trials(
         if ahead:
             with limited(worker, COMPILING), compiling_in_parallel(threads):
                 for trial in batch:
-                    problem.gemm(trial.gemm, trial.tiling)()
+                    references = [problem.reference_tiling] if isinstance(trial.tile, HopperTile) else []
+                    for tiling in trial.tilings_to_check + references:
+                        problem.gemm(trial.gemm, tiling)()
         for trial in batch:
-            with limited(worker, TRYING):
-                outcome = _outcome(trial, problem)
+            with limited(worker, TRYING_COMPILED if ahead and device.type == "cuda" else TRYING):
+                outcome = try_one(trial, problem)
             yield outcome
 
 
@@ -71,16 +81,17 @@ def limited(worker: Worker, activity: str) -> Iterator[None]:
     """The alarm ends this process, even while it waits for a kernel that hangs."""
     worker.announce(activity)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(MOST_SECONDS)
+    signal.alarm(MOST_SECONDS[activity])
     yield
     signal.alarm(0)
 
 
-def _outcome(trial: Trial, problem: "Problem") -> Outcome:
+def try_one(trial: Trial, problem: "Problem") -> Outcome:
     try:
-        problem.check(trial.gemm, trial.tiling)
-        if isinstance(trial.tile, HopperTile):
-            problem.check_at_full_size(trial.gemm, trial.tiling)
+        for tiling in trial.tilings_to_check:
+            problem.check(trial.gemm, tiling)
+            if isinstance(trial.tile, HopperTile):
+                problem.check_at_full_size(trial.gemm, tiling)
         return Outcome(trial, _seconds(problem.gemm(trial.gemm, trial.tiling), problem.device))
     except Exception as error:  # Triton's compiler, ptxas and the driver have no common class
         if problem.device.type == "cuda":

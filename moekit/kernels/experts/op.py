@@ -215,28 +215,29 @@ def _activation(x: Tensor, z_width: int, width: int, options: Options) -> Activa
 
 def forward(call: Call, backend: str, keep_z: bool) -> tuple[Tensor, Tensor]:
     """y [T, H], and Z, which has no rows unless `keep_z`."""
-    module, call = _choose(call, backend, keep_z, None)
+    module, call, _ = _choose(call, backend, keep_z, None)
     with eager.without_autocast(call.x):
         return module.forward(call, keep_z)
 
 
 def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs, backend: str) -> Gradients:
-    module, call = _choose(call, backend, True, needs)
+    module, call, needs = _choose(call, backend, True, needs)
     with eager.without_autocast(call.x), torch.no_grad():
         return module.backward(call, z, dy, needs)
 
 
-def _choose(call: Call, backend: str, keep_z: bool, needs: Needs | None) -> tuple[ModuleType, Call]:
-    """The back end for forward or, given `needs`, for backward, and the call in the form in which it takes it."""
+def _choose(call: Call, backend: str, keep_z: bool, needs: Needs | None) -> tuple[ModuleType, Call, Any]:
+    """The back end for forward or, given `needs`, for backward, then `call` and `needs` as it takes them."""
     x = call.x
     triton, name = _candidates(
         backend, x.device, x.dtype, call.activation.is_named, call.permutation.group_ends.numel()
     )
     if triton and (prepared := triton.prepare(call, backend, keep_z, needs)):
         backends.latest_choice[backend] = "triton"
-        return triton, prepared
+        call, needs = prepared
+        return triton, call, needs
     backends.latest_choice[backend] = name
-    return grouped_mm if name == "grouped_mm" else cpu, call
+    return grouped_mm if name == "grouped_mm" else cpu, call, needs
 
 
 @backends.chosen_once

@@ -20,13 +20,16 @@ from moekit.kernels.permute.permutation import Permutation
 from moekit.kernels.permute.permutation_triton import sum_rows
 
 
-def prepare(call: Call, backend: str, keep_z: bool, needs: Needs | None) -> Call | None:
-    """The call with its tiles, and with its matrices located. None if `backend="auto"` cannot trust the kernels."""
+def prepare(call: Call, backend: str, keep_z: bool, needs: Needs | None) -> tuple[Call, Any] | None:
+    """The call with its tiles, and both arguments with their matrices located. None if the kernels are not trusted."""
     weight1, weight2, bias1, bias2 = call.experts
     dtype = call.x.dtype
     call = call._replace(experts=ExpertWeights(locate(weight1, dtype), locate(weight2, dtype), bias1, bias2))
+    if needs and needs.later is None:  # a deferred gradient looks for its buffers when it runs
+        into1, into2 = (each if each is None else locate(each, dtype_of(each)) for each in (needs.into1, needs.into2))
+        needs = needs._replace(into1=into1, into2=into2)
     tiling = choose_tiling(call, needs)
-    return call._replace(tiling=tiling) if may_run(call, backend, keep_z, needs, tiling) else None
+    return (call._replace(tiling=tiling), needs) if may_run(call, backend, keep_z, needs, tiling) else None
 
 
 def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:

@@ -37,7 +37,7 @@ MOST_POSITIONS = 0x7FFF0000  # that a TMA descriptor's first dimension counts
 
 def locate(tensors: PerExpert, dtype: torch.dtype) -> PerExpert:
     """Per-expert tensors as `Located`, if a kernel can read them in `dtype` where they lie. Others stay as they are."""
-    if isinstance(tensors, Tensor | Located) or set(map(attrgetter("dtype"), tensors)) != {dtype}:
+    if isinstance(tensors, (Located, Tensor)) or set(map(attrgetter("dtype"), tensors)) != {dtype}:
         return tensors
     if not all(map(Tensor.is_contiguous, tensors)) and len(set(map(Tensor.stride, tensors))) > 1:
         return tensors

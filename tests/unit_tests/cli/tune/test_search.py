@@ -1,7 +1,9 @@
 import math
 import os
+import re
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from moekit.cli.bench.workloads import Workload
 from moekit.cli.launcher import launch
 from moekit.cli.tune import search, store
 from moekit.cli.tune.run import tune_workload
-from moekit.cli.tune.trials import COMPILING, TRYING, Outcome, Trial, limited
+from moekit.cli.tune.trials import COMPILING, MOST_SECONDS, TRYING, TRYING_COMPILED, Outcome, Trial, limited, try_one
 from moekit.io.messages import RunError
 from moekit.kernels.experts.triton import tuned
 from moekit.kernels.experts.triton.tiles import ROW_GEMMS, HopperTile, Tile, default_tiling, hopper_tiling
@@ -71,7 +73,7 @@ def _fails_on_down(fault, trials, ahead, worker):
         with limited(worker, COMPILING):
             os._exit(7)
     for trial in trials:
-        with limited(worker, TRYING):
+        with limited(worker, TRYING_COMPILED if ahead else TRYING):
             if trial.gemm == "down":
                 time.sleep(60) if fault == "hangs" else os._exit(7)
         yield Outcome(trial, 1.0)
@@ -79,12 +81,12 @@ def _fails_on_down(fault, trials, ahead, worker):
 
 def outcomes_with(fault, monkeypatch):
     monkeypatch.setattr(search, "launch", partial(launch, threads=1, fork=True))
-    monkeypatch.setattr("moekit.cli.tune.trials.MOST_SECONDS", 1)
+    monkeypatch.setitem(MOST_SECONDS, TRYING_COMPILED, 1)
     return list(search.try_all(partial(_fails_on_down, fault), search.trials_of(DEFAULT)[:3], math.inf))
 
 
 @pytest.mark.parametrize(
-    ("fault", "reason"), [("crashes", "status 7"), ("in the compiler", "status 7"), ("hangs", "took more than")]
+    ("fault", "reason"), [("crashes", "status 7"), ("in the compiler", "status 7"), ("hangs", "took more than 1 s")]
 )
 def test_a_fault_costs_its_candidate_alone(fault, reason, monkeypatch):
     outcomes = outcomes_with(fault, monkeypatch)
@@ -92,12 +94,24 @@ def test_a_fault_costs_its_candidate_alone(fault, reason, monkeypatch):
     assert reason in outcomes[1].reason
 
 
+@pytest.mark.parametrize("check", ["check", "check_at_full_size"])
+def test_a_ping_pong_down_backward_is_rejected_if_its_cooperative_twin_is_wrong(check):
+    def wrong_if_cooperative(gemm, tiling):
+        if not getattr(tiling, gemm).pingpong:
+            raise ValueError("wrong")
+
+    checks = dict.fromkeys(("check", "check_at_full_size"), lambda *_: None) | {check: wrong_if_cooperative}
+    problem = SimpleNamespace(**checks, gemm=lambda *_: lambda: None, device=torch.device("cpu"))
+    outcomes = [try_one(trial, problem) for trial in search.trials_of(hopper_tiling(pingpong=True))]
+    assert [each.trial.gemm for each in outcomes if each.seconds is None] == ["down_backward"]
+
+
 def test_a_crash_of_no_candidates_making_stops_the_search(monkeypatch):
     with pytest.raises(RunError, match="Tuning stopped: its process ended with status 7"):
         outcomes_with("at the start", monkeypatch)
 
 
-def test_a_run_that_is_cut_short_keeps_the_stored_winners(tmp_path, monkeypatch):
+def test_a_run_that_is_cut_short_keeps_the_stored_winners(tmp_path, monkeypatch, capsys):
     file = tmp_path / "tiles.json"
     monkeypatch.setenv("MOEKIT_TILES", str(file))
 
@@ -109,9 +123,10 @@ def test_a_run_that_is_cut_short_keeps_the_stored_winners(tmp_path, monkeypatch)
         tune_workload(Workload("small", 1000, 32, 16, 2, 2, "bf16"), True, torch.device("cpu"), math.inf)
 
     tune(None)
-    with pytest.raises(RunError, match="nothing changes"):
+    with pytest.raises(RunError, match=r"ran out at dx 128×256.* nothing changes"):
         tune(6)
     tune(7)
+    assert re.search(r"ran out at up 128×128, .* after 7 of", " ".join(capsys.readouterr().out.split()))
     assert list(tuned.read(file).values()) == [entry(DEFAULT._replace(dx=WIDE))]
 
 

@@ -1,6 +1,7 @@
 """A cached launch has to give the CUDA driver the same bytes as one through Triton's JIT. This fails if it does not."""
 
 import ctypes
+import dataclasses
 import re
 import tempfile
 import weakref
@@ -30,9 +31,14 @@ def on_launch(function, programs, parameters):
     received.append((function, programs, [ctypes.string_at(parameters[i], n) for i, n in enumerate(sizes[function])]))
 
 
+def without_its_encoding(argument):
+    """A copy of a descriptor has only Triton's own fields."""
+    return dataclasses.replace(argument) if hasattr(argument, "encoded") else argument
+
+
 def launch_both_ways(kernel, programs, *arguments, **options):
     cached_launch(kernel, programs, *arguments, **options)
-    through_jit(kernel, programs, *arguments, **options)
+    through_jit(kernel, programs, *map(without_its_encoding, arguments), **options)
     assert received[-2] == received[-1], received[-2:]
     if kernel.is_gluon():
         assert sum(len(each) == 128 for each in received[-1][2]) >= 2, "descriptors are missing"

@@ -226,4 +226,4 @@ def test_without_a_tiles_file_they_never_run(launches):
 def test_the_doctor_says_which_ran(tiling, remark, count, launches):
     store(tiling, BF16, 32, 16, 70)
     assert tuned_shapes.match_float64(device()) == f"bfloat16 32×16, 70 rows: {remark}"
-    assert len(launches) == count
+    assert len(launches) == 2 * count  # once to compile them all, and once to run

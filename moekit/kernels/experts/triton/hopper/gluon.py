@@ -7,6 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 from triton._C.libtriton import ir
+from triton.backends.nvidia import driver
 from triton.experimental import gluon
 from triton.experimental.gluon import language
 from triton.experimental.gluon.language._core import builtin
@@ -101,4 +102,22 @@ def _describe(
     layout = language.NVMMASharedLayout(min(128, box[-1] * dtype.itemsize), 8 * dtype.itemsize, rank=len(box))
     descriptor = TensorDescriptor(_Address(address, dtype), list(shape), list(strides), list(box), layout)
     descriptor.kind = (dtype, box)  # all that a kernel is specialised on, for `launch`
+    descriptor.encoded = {}
     return descriptor
+
+
+def _encode_once(descriptor: Any, metadata: dict | None, *rest: Any) -> list:
+    """Triton has the CUDA driver encode each descriptor anew at every launch. Ours never change, so they keep that.
+
+    The result also depends on `metadata`, which belongs to one parameter of one compiled kernel.
+    """
+    encoded = getattr(descriptor, "encoded", None)
+    if encoded is None:  # another library's descriptor
+        return encode(descriptor, metadata, *rest)
+    if id(metadata) not in encoded:
+        encoded[id(metadata)] = (encode(descriptor, metadata, *rest), metadata)  # kept alive, so that its id is its own
+    return encoded[id(metadata)][0]
+
+
+encode = driver.make_tensordesc_arg
+driver.make_tensordesc_arg = _encode_once
