@@ -102,6 +102,7 @@ def fused_experts(
     is_plain = eager.is_plain(x)
     keep_z = torch.is_grad_enabled()
 
+    # One token on a CPU needs no sort.
     if is_plain and not keep_z and x.shape[0] == 1 and backends.is_on_host(backend, x.device) and not adapters:
         (ids,) = expert_ids.tolist()
         if min(ids) >= 0 and max(ids) < num_experts:
@@ -174,7 +175,8 @@ def _check_experts(
         if not count or len(found[0][0]) != 2:
             raise ValueError(f"{name} must hold one matrix per expert: a 3-D tensor or a sequence of 2-D ones.")
 
-    (shape1, _, _), (shape2, _, _) = kinds[0][0], kinds[1][0]
+    shape1, _, _ = kinds[0][0]
+    shape2, _, _ = kinds[1][0]
     hidden = x.shape[1]
     width = shape2[1]
     z_width = 2 * width if shape1[0] == 2 * width else width
@@ -229,9 +231,8 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs, backend: str) -> G
 def _choose(call: Call, backend: str, keep_z: bool, needs: Needs | None) -> tuple[ModuleType, Call, Any]:
     """The back end for forward or, given `needs`, for backward, then `call` and `needs` as it takes them."""
     x = call.x
-    triton, name = _candidates(
-        backend, x.device, x.dtype, call.activation.is_named, call.permutation.group_ends.numel()
-    )
+    num_experts = call.permutation.group_ends.numel()
+    triton, name = _candidates(backend, x.device, x.dtype, call.activation.key in NAMED, num_experts)
     if triton and (prepared := triton.prepare(call, backend, keep_z, needs)):
         backends.latest_choice[backend] = "triton"
         call, needs = prepared

@@ -13,10 +13,9 @@ from moekit.kernels.experts.triton.down_backward import down_backward
 from moekit.kernels.experts.triton.plan import Plan, plan_tiles
 from moekit.kernels.experts.triton.project import project
 from moekit.kernels.experts.triton.stack import locate
-from moekit.kernels.experts.triton.tiles import UNALIGNED, Tiling
+from moekit.kernels.experts.triton.tiles import UNALIGNED
 from moekit.kernels.experts.triton.up import up
 from moekit.kernels.experts.triton.weight_gradient import Rows, bias_gradient, weight_gradient
-from moekit.kernels.permute.permutation import Permutation
 from moekit.kernels.permute.permutation_triton import sum_rows
 
 
@@ -110,21 +109,22 @@ def _sorted(tokens: Tensor, plan: Plan) -> Tensor:
 
 
 def _planned(call: Call, needs: Needs | None = None) -> tuple[Call, Plan]:
-    """The kernels take the parameters with any strides, and everything else contiguous."""
+    """The kernels take the parameters with any strides, and everything else contiguous.
+
+    Forward leaves its tables on a tensor that is saved. Backward finds them unless a hook has replaced that.
+    Forward never takes them, since a replayed graph may return that same tensor with new values.
+    """
     call = call._replace(x=call.x.contiguous(), weights=call.weights.float().contiguous())
-    return call, _plan_once(call.permutation, call.tiling or choose_tiling(call, needs))
-
-
-def _plan_once(permutation: Permutation, tiling: Tiling) -> Plan:
-    """Forward leaves its tables on a tensor that is saved. Backward finds them unless a hook has replaced that."""
-    ends = permutation.group_ends
+    tiling = call.tiling or choose_tiling(call, needs)
+    ends = call.permutation.group_ends
     rows, *tables = vars(ends).get("moekit_plan", (None,))
-    if rows == tiling.up.rows:
-        return Plan(permutation, tiling, *tables)
-    plan = plan_tiles(permutation, tiling)
+    if needs is not None and rows == tiling.up.rows:
+        return call, Plan(call.permutation, tiling, *tables)
+    plan = plan_tiles(call.permutation, tiling)
+    vars(ends).pop("moekit_plan", None)
     if not eager.may_be_captured(ends.device):
         vars(ends)["moekit_plan"] = (tiling.up.rows, plan.table, plan.busiest_first)
-    return plan
+    return call, plan
 
 
 def _weight_gradient(

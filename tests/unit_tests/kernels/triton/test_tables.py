@@ -5,9 +5,12 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from moekit.kernels import backends
+from moekit.kernels.experts import op
+from moekit.kernels.experts.activations import Activation
 from moekit.kernels.experts.op import Options, fused_experts
-from moekit.kernels.experts.operands import ExpertWeights
+from moekit.kernels.experts.operands import Call, ExpertWeights
 from moekit.kernels.experts.triton import stack
+from moekit.kernels.permute.permutation import sort_in_torch
 from tests.ranks import device
 from tests.tensors import assert_near, randn
 from tests.unit_tests.kernels.definition import expected, make_inputs
@@ -108,6 +111,18 @@ def test_a_weight_that_changes_its_shape_or_dtype_in_place_is_refused():
         weight.data = changed
         with pytest.raises(ValueError, match=message):
             experts.step()
+
+
+def test_a_permutation_that_is_refilled_in_place_gets_a_new_plan():
+    """As one that a replayed CUDA graph returns."""
+    ids, inputs = make_inputs(experts=3, bias=False)
+    x, weights, weight1, weight2 = (each.detach() for each in inputs.values())
+    order = sort_in_torch(torch.zeros_like(ids), 3, ids.numel())
+    call = Call(x, weights, ExpertWeights(weight1, weight2), order, Activation("silu", True))
+    op.forward(call, "triton", keep_z=True)
+    for kept, new in zip(order, sort_in_torch(ids, 3, ids.numel()), strict=True):
+        kept.copy_(new)
+    assert_near(op.forward(call, "triton", keep_z=True)[0], expected(ids, inputs, randn(9, 8))["y"])
 
 
 def test_a_traced_graph_keeps_no_table(tables):
