@@ -6,10 +6,10 @@ place. A masked load with no `other` reads set bits, where the interpreter would
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
 from moekit.kernels.experts.triton import stack
+from moekit.torch_internals import tree_leaves
 
 
 class Launch:

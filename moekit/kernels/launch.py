@@ -34,8 +34,10 @@ def launch(kernel: Any, programs: int, /, *arguments: Any, **options: object) ->
         compiled, named = known
         with torch.cuda.device_of(first):
             compiled[programs, 1, 1](*arguments, *named)
-    elif (compiled := launch_through_jit(kernel, programs, *arguments, **options)) is not None:
-        _compiled[key] = (compiled, _named_arguments(kernel, arguments, options))
+        return
+    named = [] if INTERPRETED else _named_arguments(kernel, arguments, options)
+    if (compiled := launch_through_jit(kernel, programs, *arguments, **options)) is not None:
+        _compiled[key] = (compiled, named)
 
 
 def launch_through_jit(kernel: Any, programs: int, /, *arguments: Any, **options: object) -> Any:
@@ -62,6 +64,7 @@ def _kinds(arguments: tuple[Any, ...]) -> tuple[Hashable, ...]:
 
 
 def _named_arguments(kernel: Any, arguments: tuple[Any, ...], options: dict[str, object]) -> list[object]:
+    """The values of the kernel's remaining parameters, in order."""
     for parameter, argument in zip(kernel.params, arguments, strict=False):
         if parameter.is_constexpr and isinstance(argument, int | tuple):  # `_kinds` would not tell two values apart
             raise TypeError(f"{kernel.fn.__name__}'s constexpr {parameter.name} has to be given by name.")
