@@ -47,7 +47,7 @@ def wrap(layer, lora):
 def seconds_of_a_step(layer):
     device = layer.problem.device
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-    with layer.turn(training=True):
+    with layer.active(training=True):
         layer.clear_gradients()
         wait()
         start = time.perf_counter()

@@ -69,7 +69,7 @@ def link_bytes():
 def measure(layer, rank, reference):
     """The median bytes and seconds of a training step."""
     samples = []
-    with layer.turn(training=True):
+    with layer.active(training=True):
         if fault := rank.first_reason(layer.check(partial(layer.fresh_step, True), True, reference)):
             sys.exit(f"error: {fault}.")
         for _ in range(STEPS):

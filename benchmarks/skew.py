@@ -28,7 +28,7 @@ MOST = 2
 
 def measure(layer):
     """Rank 0's peak in MiB, without one set of its parameters' gradients; and this rank's results."""
-    with layer.turn(training=True):
+    with layer.active(training=True):
         layer.step(training=True)
         layer.clear_gradients()
         peak = meters.peak_bytes(partial(layer.step, training=True), layer.problem.device)

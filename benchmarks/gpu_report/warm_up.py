@@ -47,7 +47,7 @@ def main(device: str, peer: str, share: int, shares: int, presets: list[str]) ->
             for module in filter(None, map(sys.modules.get, _TUNERS)):
                 keep_a_share(module.Autotuner, share, shares)
         for training in (True, False):
-            with torch.set_grad_enabled(training), layer.turn(training):
+            with torch.set_grad_enabled(training), layer.active(training):
                 layer.fresh_step(training)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.host_work.__main__ import ROOT, Counts, list_events
+from benchmarks.host_work.__main__ import MOST_FILES, ROOT, Counts, forward_calls, list_events, total
 from tests.environment import needs
 
 pytestmark = [needs("megatron-core"), pytest.mark.slow, pytest.mark.any_version]
@@ -22,3 +22,10 @@ def test_launches_uploads_and_syncs(tmp_path):
         found = Counts.of(events[layout])
         assert {"triton", "torch"} <= {event.split()[0] for event in events[layout]}  # the count still sees both
         assert all(count <= bound for count, bound in zip(found, most, strict=True)), f"{layout}: {found}"
+
+
+def test_a_forward_pass_enters_few_files_and_makes_no_more_calls_than_stocks():
+    ours, stock = forward_calls()
+    assert "moe/routed.py" in ours
+    assert len(ours) <= MOST_FILES
+    assert total(ours) <= total(stock)
