@@ -12,7 +12,7 @@ from moekit.cli.doctor import checks, exchange, precision
 from moekit.cli.doctor.checks import Check
 from moekit.kernels.experts import grouped_mm
 from moekit.router.router import Router
-from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
+from moekit.token_dispatcher.base import LocalDispatcher
 
 
 def all_checks(device):
@@ -113,7 +113,7 @@ def unmarked_main_grad():
 
 
 def dropped_group():
-    return patch.object(exchange, "_dispatcher", AllToAllDispatcher)
+    return patch.object(exchange, "all_to_all_dispatcher", lambda *_: LocalDispatcher())
 
 
 def shifted_rows():

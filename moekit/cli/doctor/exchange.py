@@ -48,7 +48,7 @@ def matches_float64(device: torch.device) -> None:
     weights = all_routing.weights[own_tokens].clone().requires_grad_()
     routing = Routing(all_routing.expert_ids[own_tokens].clone(), weights)
     routed = RoutedExperts(placement, group, DispatchOptions())
-    routed.dispatcher = _dispatcher(placement, group)
+    routed.dispatcher = all_to_all_dispatcher(placement, group)
     with without_fallbacks(), _requiring_collectives():
         y = routed(x, routing, LocalExperts(experts, experts))
         gradients = torch.autograd.grad(y, [x, weights, experts.weight1, experts.weight2], all_dy[own_tokens])
@@ -61,8 +61,8 @@ def _share_of_tokens(count: int, group: dist.ProcessGroup) -> slice:
     return slice(start, stop)
 
 
-def _dispatcher(placement: ExpertPlacement, group: dist.ProcessGroup) -> AllToAllDispatcher:
-    """A rank that is alone drops its group, to save the collectives. Here they are the point, so it gets it back."""
+def all_to_all_dispatcher(placement: ExpertPlacement, group: dist.ProcessGroup) -> AllToAllDispatcher:
+    """A rank that is alone would skip the collectives. Here they are the point, so it keeps its group."""
     dispatcher = AllToAllDispatcher(placement, group)
     dispatcher.group = group
     dispatcher.count_exchange.group = group
