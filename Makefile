@@ -7,6 +7,9 @@ ARGS ?=
 WITH ?=
 # What test-slow runs, as an expression of pytest's markers.
 SLOW ?= (slow or exhaustive) and not candidates
+# What test-versions runs on. The newest is the environment's own, and CI has another environment for the oldest.
+MEGATRONS ?= 0.17.1 0.18.2 0.19.2 0.20.1
+CONTRACT := $(addprefix tests/unit_tests/megatron/test_,versions.py fields.py checkpoints.py)
 
 BIN := $(VENV)/bin
 # Everything is installed there, so a missing package is an error and skips no test.
@@ -18,7 +21,7 @@ READY := $(VENV)/.installed
 UV_INSTALL := uv pip install $(if $(PYTHONDONTWRITEBYTECODE),--compile-bytecode) --python $(BIN)/python
 INSTALL := $(if $(shell uv --version 2>/dev/null),$(UV_INSTALL),$(BIN)/python -m pip install)
 
-.PHONY: train test test-slow test-candidates test-gpu gpu-report lint bench bench-hf bench-host bench-lora bench-nodes bench-reshard bench-scale bench-sharding bench-skew bench-tensors install
+.PHONY: train test test-slow test-versions test-candidates test-gpu gpu-report lint bench bench-hf bench-host bench-lora bench-nodes bench-reshard bench-scale bench-sharding bench-skew bench-tensors install
 
 train: $(RUNNABLE)
 	$(BIN)/python -m moekit train $(ARGS)
@@ -28,6 +31,14 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(PYTEST) --dist loadfile --no-loadscope-reorder -m '$(SLOW)' $(ARGS)
+
+# Each release is unpacked beside the environment, and borrows its torch. Two run at a time.
+test-versions: $(READY)
+	$(MAKE) --jobs 2 --output-sync $(addprefix test-megatron-,$(MEGATRONS))
+
+test-megatron-%: $(READY)
+	test -d $(VENV)/megatron-$* || $(INSTALL) --no-deps --target $(VENV)/megatron-$* 'megatron-core==$*'
+	PYTHONPATH=$(abspath $(VENV))/megatron-$* $(PYTEST) --numprocesses 0 -p no:cacheprovider -m contract $(CONTRACT) $(ARGS)
 
 test-candidates: $(READY)
 	$(PYTEST) -m candidates $(ARGS)

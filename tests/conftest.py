@@ -54,6 +54,7 @@ def pytest_configure(config):
         from tests import strict_interpreter
 
         strict_interpreter.install()
+    environment.import_old_megatron()
 
 
 def _configure_hypothesis():

@@ -114,11 +114,25 @@ def lacking(requirement):
 
 
 def _supported_versions(package):
-    """One range, or for megatron-core one for each Python."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     listed = map(Requirement, project["dependencies"] + project["optional-dependencies"]["hf"])
-    ranges = [each.specifier for each in listed if each.name == package and each.specifier]
-    return ranges if package == "megatron-core" else ranges[:1]
+    return [each.specifier for each in listed if each.name == package and each.specifier][:1]
+
+
+def since(release):
+    """Whether megatron-core is at least "0.18", say. By its number, so that the tests do not share moekit's guesses."""
+    return not lacking(f"megatron-core>={release}")
+
+
+def needs_megatron(release):
+    """A mark for a test of what older versions do not have."""
+    return pytest.mark.skipif(not since(release), reason=f"needs megatron-core {release}")
+
+
+def import_old_megatron():
+    """With torch 2.16, a version before 0.21 can be imported only through moekit."""
+    if not since("0.21") and not lacking("megatron-core") and not lacking("torch>=2.16"):
+        import moekit.megatron  # noqa: F401
 
 
 def needs(*requirements):

@@ -24,6 +24,7 @@ MODULES += [f"transformers.models.{family}.modeling_{family}" for family in FAMI
 MODULES += ["torch.distributed.optim"]  # torch 2.11 scripts its classes on import, which fails under `cpu_host`
 
 gc.set_threshold(importlib.import_module("tests.ranks").OBJECTS_BETWEEN_COLLECTIONS)
+environment.import_old_megatron()
 for name in MODULES:
     with suppress(ModuleNotFoundError):  # a test that needs it will say so
         importlib.import_module(name)

@@ -1,6 +1,6 @@
 """The checks of a config, which may be an `MoEConfig` or a `TransformerConfig`. Each error names its field.
 
-megatron-core 0.16.1 lacks the newer fields, so those are read with defaults.
+Older versions of megatron-core lack the newer fields, so those are read with defaults.
 """
 
 import math
@@ -218,8 +218,8 @@ def _check_hash_layers(config: Any) -> None:
 
 
 def _check_quantiles(config: Any, scope: str) -> None:
-    if not hasattr(config, "moe_router_qb_num_bins"):
-        raise ValueError("This megatron-core would never update quantile_balancing's bias. It needs 0.21.")
+    if not hasattr(config, "moe_router_quantile_balancing_ema"):
+        raise ValueError("This megatron-core would never update quantile_balancing's bias. It needs 0.19.")
     check_choice("moe_router_quantile_balancing_estimation_scope", scope, ("micro_batch", "global_batch"))
     check_values(config, _WITH_QUANTILES, "Quantile balancing")
     if config.moe_router_topk == config.num_moe_experts:

@@ -53,6 +53,8 @@ SPEED_HINTS = (
     "moe_hybridep_num_sms_preprocessing",
     "moe_hybridep_pad_uneven_dispatch_inputs",
     "moe_hybridep_routing_map_mode",
+    "moe_ncclep_static_shape",
+    "moe_ncclep_use_symm_mem",
     "moe_permute_fusion",
     "moe_permute_fusion_into_hybridep",
     "moe_router_aux_loss_fusion",
@@ -98,3 +100,5 @@ REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
     "moe_virtual_expert_load_balance": ((False,), _WHOLE_LAYER),
     "transformer_impl": (("transformer_engine", "local"), _WHOLE_LAYER),
 }
+
+LISTED = {*ONLY_UNDER_MEGATRON, *READ_BY_MEGATRON, *SPEED_HINTS, *DETAILS, *REFUSED}

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moekit.config.checks import BACKENDS, GROUP_SCORES, check_choice, check_config, check_count, check_offloading
+from moekit.config.megatron_fields import LISTED
 
 if TYPE_CHECKING:
     from megatron.core.transformer import TransformerConfig
@@ -198,3 +199,9 @@ class MoESpec:
             dispatcher_backend=getattr(config, "backend", "auto"),
             dispatch=DispatchOptions.of(config),
         )
+
+
+def is_unknown_field(name: str) -> bool:
+    """Whether a field of Megatron's config is about experts, and neither `MoEConfig` nor the tables have it."""
+    is_about_experts = any(word in name for word in ("moe", "expert", "rout"))
+    return is_about_experts and name not in LISTED and name not in MoEConfig.__dataclass_fields__

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from moekit.megatron import compat as compat  # first, since it imports Megatron and checks its version
 from moekit.megatron.conversion.provider import moefy_provider
 from moekit.megatron.fallbacks import torch_fallbacks
 from moekit.megatron.installation import install

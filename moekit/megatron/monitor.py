@@ -155,7 +155,7 @@ class Place(NamedTuple):
     def of(cls, layer: MoELayer) -> "Place":
         number = layer.layer_number
         if not layer.is_mtp_layer:
-            past_the_end = number - layer.config.num_layers  # which is how 0.16.1 numbers its MTP layers
+            past_the_end = number - layer.config.num_layers  # which is how 0.16 numbers its MTP layers
             return cls(past_the_end, 0) if past_the_end > 0 else cls(0, number)
         depths = (getattr(module, "mtp_layer_number", None) for module in layer.router.modules())
         depth = next(filter(None, depths), None)  # only a hybrid stack sets it

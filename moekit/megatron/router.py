@@ -118,6 +118,7 @@ class Router(core.Router, TopKRouter):
         stock_weights: bool = False,
         **options: Any,
     ) -> None:
+        compat.refuse_unknown_fields(config)
         if groups := pg_collection:
             options |= {"ep_size": groups.ep.size(), "sequence_group": groups.tp_cp, "batch_group": groups.tp_dp_cp}
         self._groups = groups or _NO_GROUPS
@@ -205,7 +206,7 @@ class Router(core.Router, TopKRouter):
                 self.tid2eid = self._placeholder_table(torch.device(torch.cuda.current_device()))
             self._become_hash_layer()
             self.built_settings = stock_routing.settings_of(self)
-        if self.router_replay is not None:  # which 0.16.1 does not tell
+        if self.router_replay is not None:  # which stock tells only from 0.19
             self.router_replay.layer_number = layer_number
 
     def forward(  # type: ignore[override]
@@ -335,11 +336,11 @@ class Balancer(losses.Balancer):
         return batch.num_tokens * self.splits
 
     def factor(self, name: str, batch: Batch, group_tokens: Count) -> Tensor | float:
-        tokens: Count = 1
+        tokens: Tensor | float = 1
         if batch.options.per_token_loss:
-            tokens = compat.per_token_factor(
-                name, batch.num_tokens, group_tokens, self.splits, self.num_sequences(batch.shape)
-            )
+            sequences = self.num_sequences(batch.shape)
+            is_padded = batch.padding is not None
+            tokens = compat.per_token_factor(name, batch.num_tokens, group_tokens, self.splits, sequences, is_padded)
         return tokens if name == "z_loss" or self.repeats == 1 else tokens / self.repeats
 
     def attach(self, carrier: Tensor, loss: Tensor) -> Tensor:
@@ -379,13 +380,13 @@ class Balancer(losses.Balancer):
         factor = 1 / self.repeats
         if name == "z_loss":
             summed_over = None
-            averaged_over = self.batch_group
+            averaged_over = self.batch_group if compat.Z_LOSS_IS_AVERAGED else None
             factor *= self.splits
         value = loss if factor == 1 else loss.detach() * factor  # the log detaches it otherwise
         num_layers = self.config.num_layers + (self.config.mtp_num_layers or 0)
         entry = (_LOGGED_AS.get(name, name), value, self.layer_number, num_layers)
-        if compat.IS_NEW:
-            tracker = compat.get_moe_metrics_tracker()
+        if compat.moe_logging is not None:
+            tracker = compat.moe_logging.get_moe_metrics_tracker()
             tracker.record(*entry, reduce_group=summed_over, avg_group=averaged_over, needs_dp_avg=not is_global)
         else:
             moe_utils.save_to_aux_losses_tracker(*entry, summed_over, None, is_global)

@@ -13,7 +13,7 @@ from megatron.core.transformer.moe import moe_layer as stock
 from megatron.core.transformer.spec_utils import ModuleSpec
 
 from moekit.config import DispatchOptions
-from moekit.megatron.compat import LAYERS_SEE_PACKED_SEQUENCES, open_slot
+from moekit.megatron.compat import LAYERS_SEE_PACKED_SEQUENCES, open_slot, pass_arguments_to_subclasses
 from moekit.megatron.experts import GroupedMLP, MegatronExperts, SequentialMLP
 from moekit.megatron.fallbacks import fix_torch_adam
 from moekit.megatron.layer import MoELayer
@@ -77,7 +77,7 @@ def swap_keywords() -> dict[str, Any]:
 def swap_options(*, experts: str = "auto", dispatcher: str = "auto", **options: Any) -> MoESubmodules:
     """From `swap_moe`'s keywords."""
     if options.get("per_document_loss") and not LAYERS_SEE_PACKED_SEQUENCES:
-        raise ValueError("per_document_loss needs megatron-core 0.21: this one tells its MoE layers of no documents.")
+        raise ValueError("per_document_loss needs megatron-core 0.20: this one tells its MoE layers of no documents.")
     return MoESubmodules(**options, whose_experts=experts, whose_dispatcher=dispatcher)
 
 
@@ -139,6 +139,7 @@ def replace_moe(
 ) -> Spec:
     """Copy the tree of dataclasses and lists that is a spec, replacing the stock MoE layers in it."""
     fix_torch_adam()  # here, since a stage without MoE layers needs it too
+    pass_arguments_to_subclasses()
     found = False
 
     def visit(node: Any) -> Any:

@@ -1,5 +1,6 @@
 """Where `moekit run` meets the saving and loading of Megatron's training loop. 0.16.1's wheel has no such loop."""
 
+import inspect
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -19,7 +20,7 @@ from moekit.cpu_host.checkpoints import (
 from moekit.distributed.agreement import on_first_rank
 from moekit.megatron.checkpoints.loading import guard_checkpoints
 from moekit.megatron.checkpoints.marks import checkpoint_around
-from moekit.megatron.compat import GLOBAL_ARGS, GLOBAL_RUN_CONFIG, IS_NEW, LOAD_BASE_CHECKPOINT
+from moekit.megatron.compat import GLOBAL_ARGS, GLOBAL_RUN_CONFIG, LOAD_BASE_CHECKPOINT
 from moekit.megatron.patching import Patches, applied, arguments_of, override_attrs, wrapped
 
 _NON_PERSISTENT = "non_persistent_global_ckpt_dir"
@@ -85,7 +86,7 @@ class _Loads:
         with ExitStack() as undo:
             if self._is_rehearsal and call["optimizer"] is not None and self._would_scramble_optimizer():
                 self._say("the optimizer starts afresh: its saved state follows the order of another kind of modules.")
-                if IS_NEW:
+                if "load_optim" in inspect.signature(real).parameters:
                     kwargs["load_optim"] = False
                 else:
                     undo.enter_context(override_attrs(global_vars.get_args(), no_load_optim=True))

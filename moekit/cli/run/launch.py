@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from megatron.core.datasets import utils as dataset_utils
 
 from moekit.megatron.patching import Patches, applied
 
@@ -40,5 +39,7 @@ def _one_rank() -> Patches:
 
 def _built_helpers() -> Patches:
     """The loop runs `make` for the datasets' C++ helpers. The wheel has them built, and has no Makefile."""
+    from megatron.core.datasets import utils as dataset_utils  # after moekit.megatron, which must import Megatron first
+
     if not Path(dataset_utils.__file__).with_name("Makefile").exists():
         yield dataset_utils, "compile_helpers", lambda: None

@@ -14,7 +14,7 @@ from megatron.core.dist_checkpointing.validation import parse_strict_flag
 
 from moekit.megatron.checkpoints import old_defaults
 from moekit.megatron.checkpoints.marks import checkpoint_around, refuse_on_gpu
-from moekit.megatron.compat import LOAD_BASE_CHECKPOINT
+from moekit.megatron.compat import LOAD_BASE_CHECKPOINT, repair_reading_of_shapes
 from moekit.megatron.patching import arguments_of, wrap_permanently
 
 ADAPTERS = "experts.lora."
@@ -22,6 +22,7 @@ _ASKS_FOR_A_PART = ("log_all", "return_all", "ignore_all")
 
 
 def guard_checkpoints() -> None:
+    repair_reading_of_shapes()
     wrap_permanently(serialization, "load", _load)
     wrap_permanently(serialization, "save", _save)
     if loop := sys.modules.get("megatron.training.checkpointing"):  # which reads the other formats

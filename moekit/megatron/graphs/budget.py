@@ -73,7 +73,7 @@ class RankCapacity(DispatcherView):
         placement: ExpertPlacement,
         router: nn.Module,
     ) -> None:
-        from megatron.core.transformer.moe.paged_stash import PagedStashRunner  # which 0.16.1 lacks
+        from megatron.core.transformer.moe.paged_stash import PagedStashRunner  # new in 0.18, as the factor is
 
         super().__init__(dispatcher, config, groups, placement.local_experts)
         if not 0 < config.moe_expert_rank_capacity_factor < math.inf:

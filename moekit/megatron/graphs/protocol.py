@@ -3,17 +3,13 @@
 from typing import Any
 
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.moe import moe_layer as stock
 
-from moekit.megatron.compat import IS_NEW
+from moekit.megatron import compat
 from moekit.megatron.graphs.warm_up import is_warming_up
 
-SCOPES_FIELD = "cuda_graph_modules" if IS_NEW else "cuda_graph_scope"
-PartialCaptureSignal = stock.TEMoECudaGraphPartialCaptureSignal if IS_NEW else stock.MoECudaGraphPartialCaptureSignal
+PartialCaptureSignal = compat.PartialCaptureSignal
 # Around a stage: it ends Transformer Engine's capture there, and on replay returns the graph's outputs in its place.
-graphed_stage = (
-    stock.maybe_skip_or_early_return_by_te_cuda_graph if IS_NEW else stock.maybe_skip_or_early_return_by_cudagraph
-)
+graphed_stage = compat.graphed_stage
 
 
 def prepare_layer(layer: Any) -> None:
@@ -22,18 +18,12 @@ def prepare_layer(layer: Any) -> None:
     layer.fwd_execution_map = ["route", "expert_compute", "postprocess"]
     if layer.config.cuda_graph_impl != "none":
         layer.token_dispatcher.traffic.is_warming_up = is_warming_up
-    if IS_NEW:
-        from megatron.core.transformer.moe.moe_layer_mixins import TEMoECudaGraphTensorStore
-
-        layer.te_cuda_graph_tensor_store = TEMoECudaGraphTensorStore()
-        layer.te_cuda_graph_valid_dispatcher_attrs = {}
-    else:
-        layer.cudagraph_tensor_store = stock.MoECudaGraphTensorStore()
+    compat.add_graph_stores(layer)
 
 
 def scopes_of(config: TransformerConfig) -> list[str]:
     """Megatron takes them as enums or as names, in a list or not."""
-    scopes = getattr(config, "cuda_graph_scope", None) or getattr(config, SCOPES_FIELD) or []
+    scopes = getattr(config, "cuda_graph_scope", None) or getattr(config, compat.GRAPH_SCOPES_FIELD) or []
     if not isinstance(scopes, list):
         scopes = scopes.split(",") if isinstance(scopes, str) else [scopes]
     return [getattr(each, "name", each) for each in scopes]

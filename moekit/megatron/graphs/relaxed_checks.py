@@ -7,9 +7,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from megatron.core.transformer import TransformerConfig, enums
+from megatron.core.transformer import TransformerConfig
 
-from moekit.megatron.compat import IS_NEW
+from moekit.megatron import compat
 from moekit.megatron.graphs import protocol
 
 
@@ -41,10 +41,9 @@ def _hide(config: TransformerConfig) -> dict[str, Any]:
         hidden["moe_expert_rank_capacity_factor"] = config.moe_expert_rank_capacity_factor
         config.moe_expert_rank_capacity_factor = None
     if hides_scopes:
-        kind = enums.CudaGraphModule if IS_NEW else enums.CudaGraphScope
-        hidden[protocol.SCOPES_FIELD] = [kind[name] for name in scopes]
+        hidden[compat.GRAPH_SCOPES_FIELD] = [compat.GraphScope[name] for name in scopes]
         config.cuda_graph_scope = None  # the field's older name
-        setattr(config, protocol.SCOPES_FIELD, [])
+        setattr(config, compat.GRAPH_SCOPES_FIELD, [])
         if "attn" not in scopes and config.cuda_graph_impl != "none":  # only a graph of attention has to do without
             hidden["attention_dropout"] = config.attention_dropout
             config.attention_dropout = 0.0
@@ -55,7 +54,7 @@ def _check_scope_moe(config: TransformerConfig) -> None:
     """What Megatron refuses with that scope, and not with a graph of the whole transformer layer."""
     refused = {
         "overlap_moe_expert_parallel_comm": config.cuda_graph_impl == "transformer_engine",
-        "fine_grained_activation_offloading": IS_NEW and config.cuda_graph_impl != "none",
+        "fine_grained_activation_offloading": config.cuda_graph_impl != "none" and compat.graphs_limit_offloading(),
     }
     for field, is_refused in refused.items():
         if is_refused and getattr(config, field):

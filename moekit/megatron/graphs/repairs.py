@@ -1,18 +1,22 @@
-"""Faults of megatron-core 0.16.1's `cuda_graph_impl="local"`, which 0.21 does not have."""
+"""Faults of `cuda_graph_impl="local"` before megatron-core 0.19."""
 
 import functools
 from typing import Any
 
 from megatron.core.transformer import TransformerConfig, cuda_graphs
 
-from moekit.megatron.compat import GRAPH_RUNNER, IS_NEW
+from moekit.megatron import compat
 from moekit.megatron.graphs.protocol import scopes_of
 
 
 def repair_graphs(config: TransformerConfig) -> None:
-    if config.cuda_graph_impl == "local" and not IS_NEW:
+    if config.cuda_graph_impl != "local":
+        return
+    if compat.graphs_take_no_grad_for_eval():
         _refuse_recompute(config)
+    if compat.GRAPHS_REUSE_INPUTS:
         _keep_input_buffers()
+    if compat.graphs_wrap_lone_output():
         _return_a_lone_output_bare()
 
 
@@ -20,8 +24,8 @@ def _refuse_recompute(config: TransformerConfig) -> None:
     is_partial = {"moe_router", "moe_preprocess"} & set(scopes_of(config))
     if is_partial and config.recompute_granularity == "selective" and "moe" in config.recompute_modules:
         raise ValueError(
-            "With a local CUDA graph of the router, megatron-core 0.16.1 puts a recomputed MoE layer in eval mode, "
-            "which loses its balance losses. Take moe out of recompute_modules, or use megatron-core 0.21."
+            "With a local CUDA graph of the router, this megatron-core puts a recomputed MoE layer in eval mode, "
+            "which loses its balance losses. Take moe out of recompute_modules, or use 0.18 or newer."
         )
 
 
@@ -33,7 +37,7 @@ def _keep_input_buffers() -> None:
 @functools.cache
 def _return_a_lone_output_bare() -> None:
     """A replay wraps it in a tuple, so the layer after a partly graphed one fails."""
-    runner_class = getattr(cuda_graphs, GRAPH_RUNNER)
+    runner_class = getattr(cuda_graphs, compat.GRAPH_RUNNER)
     real_replay = runner_class.replay_graph_capture
 
     @functools.wraps(real_replay)

@@ -9,7 +9,7 @@ from megatron.core.transformer import cuda_graphs
 from torch import Tensor
 
 from moekit.kernels import eager
-from moekit.megatron.compat import IS_NEW
+from moekit.megatron import compat
 from moekit.router.expert_bias import BIAS_COUNTS
 from moekit.router.recompute import backward_may_follow
 from moekit.router.router import Router
@@ -20,7 +20,7 @@ def is_warming_up() -> bool:
 
 
 def _is_making_graphs() -> bool:
-    return cuda_graphs.is_graph_capturing() or (IS_NEW and cuda_graphs.is_graph_warmup())  # 0.16.1 never ends it
+    return cuda_graphs.is_graph_capturing() or (cuda_graphs.is_graph_warmup() and compat.graph_warmup_ends())
 
 
 def counting_real_calls(layer: Any) -> AbstractContextManager:

@@ -11,12 +11,10 @@ from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from moekit.cpu_host.rehearsal import rehearsal
 from moekit.cpu_host.settings import REFUSED, REPLACED, fit_to_cpu
 from moekit.megatron import MoELayer, install
-from moekit.megatron.compat import IS_NEW
+from tests.environment import needs_megatron
 from tests.megatron_setup import make_config, start
 from tests.ranks import run_on_cpu
 from tests.tensors import assert_near, gradients
-
-needs_new = pytest.mark.skipif(not IS_NEW, reason="needs megatron-core 0.21")
 
 TOKENS = torch.arange(8)[None]
 # From Transformer Engine's names to those of the local spec.
@@ -53,7 +51,7 @@ def test_cuda_graphs_are_switched_off():
     )
 
 
-@needs_new
+@needs_megatron("0.21")
 def test_every_setting_is_one_of_megatrons_and_no_default_is_refused():
     from megatron.training.arguments import add_megatron_arguments
 
@@ -89,7 +87,7 @@ def _transformer_engines_spec_beside_the_local_one(normalization):
     assert_near(*(dict(sorted(_local_names(gradients(model)).items())) for model in models))
 
 
-@needs_new
+@needs_megatron("0.21")
 @pytest.mark.parametrize("normalization", ["LayerNorm", "RMSNorm"])
 def test_a_spec_of_transformer_engines_computes_what_the_local_one_does(normalization):
     run_on_cpu(1, _transformer_engines_spec_beside_the_local_one, normalization)
@@ -108,7 +106,7 @@ def _hybrid_model():
     return sum(isinstance(module, MoELayer) for module in model.modules())
 
 
-@needs_new
+@needs_megatron("0.21")
 def test_the_hybrid_stacks_own_spec_trains():
     assert run_on_cpu(1, _hybrid_model) == [2]
 

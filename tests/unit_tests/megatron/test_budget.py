@@ -10,15 +10,14 @@ from megatron.core.transformer import TransformerConfig
 
 from moekit import collect_stats
 from moekit.megatron import install, swap_moe
-from moekit.megatron.compat import IS_NEW
 from moekit.moe import experts
+from tests.environment import needs_megatron, since
 from tests.megatron_setup import SEQUENCE, Training, build_gpt, build_layer, make_config, start, stock_spec
 from tests.ranks import device, run_on, run_on_cpu
 from tests.recorded_graphs import megatron_graphs
 from tests.tensors import assert_near, randn
 from tests.unit_tests.megatron.test_gpt import DEEPSEEK, FIELDS
 from tests.unit_tests.megatron.test_graphs import PARTIAL, graphed_config, replays_in
-from tests.unit_tests.megatron.test_models import needs_new
 
 ROUTES = 2 * SEQUENCE * 2  # of a rank's micro-batch
 
@@ -58,7 +57,7 @@ def _three_steps(ep, factor):
     [(2, 1.75, 1, {ROUTES * 7 // 4}), (2, 0.75, 2, {ROUTES * 3 // 4, 2 * ROUTES}), (1, 0.5, 2, {ROUTES // 2, None})],
 )
 def test_buffers_are_bounded_and_no_step_that_counts_drops_a_route(ep, factor, runs, sizes):
-    if IS_NEW:
+    if since("0.18"):
         assert run_on(ep, _three_steps, ep, factor) == [([runs] * 3, sizes)] * ep
     else:
         assert not hasattr(TransformerConfig, "moe_expert_rank_capacity_factor")
@@ -84,7 +83,7 @@ def _overflow_in_a_replayed_step():
             assert_near(actual["grad_norm"], plain.step(step)["grad_norm"], what=f"step {step}")
 
 
-@needs_new
+@needs_megatron("0.18")
 def test_a_replayed_step_that_overflows_runs_again():
     run_on(2, _overflow_in_a_replayed_step)
 
@@ -124,7 +123,7 @@ def _overflow_in_a_loop_of_ones_own(ep, etp, recompute):
     assert_near(step(layer, even), step(dropless, even))
 
 
-@needs_new
+@needs_megatron("0.18")
 @pytest.mark.parametrize(("ep", "etp", "recompute"), [(2, 1, False), (2, 1, True), (2, 2, False)])
 def test_an_overflow_that_nobody_handles_is_counted_and_fails_the_next_call_on_all_ranks(ep, etp, recompute):
     """On a GPU the failure is the device's, after which the process cannot go on."""
@@ -147,7 +146,7 @@ def _unhandled_overflow_in_a_replayed_step():
         training.gpt.decoder.layers[0].mlp.token_dispatcher.reset_over_budget()
 
 
-@needs_new
+@needs_megatron("0.18")
 def test_it_fails_with_no_host_sync():
     run_on_cpu(2, _unhandled_overflow_in_a_replayed_step)
 
@@ -168,6 +167,6 @@ def _refusals():
         build("none", [], dispatcher="stock")
 
 
-@needs_new
+@needs_megatron("0.18")
 def test_a_bound_that_could_not_be_kept_or_lifted_is_refused():
     run_on(2, _refusals)

@@ -44,6 +44,7 @@ def _save_and_load(folder, source, target, singleton):
     return loaded(x)[0].detach().cpu(), expected.detach().cpu()
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize("singleton", [False, True])
 @pytest.mark.parametrize(("source", "target"), [("stock", "ours"), ("ours", "stock"), ("stock", "te"), ("te", "stock")])
 def test_weights_load_into_another_layout(tmp_path, source, target, singleton):
@@ -124,6 +125,7 @@ def _resume_from_torch_files(folder, ours_saves, distributed_optimizer):
     assert_near(_later_losses(resumed), expected)
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize("ours_saves", [True, False])
 @pytest.mark.parametrize("distributed_optimizer", [True, False])
 def test_training_resumes_from_the_torch_format(tmp_path, ours_saves, distributed_optimizer):

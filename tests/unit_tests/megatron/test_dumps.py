@@ -9,14 +9,14 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from moekit.cpu_host.rehearsal import loop_on_cpu
-from moekit.megatron.compat import IS_NEW
+from tests.environment import needs_megatron
 from tests.megatron_setup import SEQUENCE, VOCAB, build_gpt, make_config, slow_paths, start
 from tests.ranks import device, run_on
 from tests.tensors import assert_near, randn
 from tests.unit_tests.megatron.test_layer import both_layers
 from tests.unit_tests.megatron.test_outside_code import FIELDS
 
-pytestmark = pytest.mark.skipif(not IS_NEW, reason="megatron-core 0.16.1 has none of these")
+pytestmark = needs_megatron("0.20")
 
 
 def both_models():

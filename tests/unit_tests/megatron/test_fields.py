@@ -11,16 +11,25 @@ from pathlib import Path
 import pytest
 from megatron.core.transformer import TransformerConfig
 
-from moekit.megatron import swap_moe
-from moekit.megatron.compat import IS_NEW
+from moekit.config.options import is_unknown_field
+from moekit.megatron import Router, compat, swap_moe
+from tests.environment import needs_megatron
 from tests.megatron_setup import build_layer, make_config, start, stock_spec
 from tests.ranks import run_on
 from tests.tensors import assert_near, randn
 from tests.unit_tests.megatron.test_layer import both_layers, run
 
+pytestmark = pytest.mark.contract
+
 PAGE = (Path(__file__).parents[3] / "docs/megatron-options.md").read_text()
 FIELDS = {each.name: each for each in dataclasses.fields(TransformerConfig)}
-GONE_IN_0_21 = {"hybrid_context_parallel", "moe_extended_tp", "moe_use_legacy_grouped_gemm"}
+GONE_IN_0_21 = {
+    "hybrid_context_parallel",
+    "moe_extended_tp",
+    "moe_ncclep_static_shape",
+    "moe_ncclep_use_symm_mem",
+    "moe_use_legacy_grouped_gemm",
+}
 # Values that Megatron takes, for the fields that hold neither a flag nor a number.
 WORDS = {"transformer_impl": "inference_optimized"}
 
@@ -60,12 +69,21 @@ def test_each_field_about_experts_is_under_one_heading():
     assert headings == dict.fromkeys(about_experts, 1)
 
 
+@needs_megatron("0.21")
 def test_the_page_lists_only_fields_that_megatron_has():
-    absent = (KEPT | IGNORED | REFUSED) - FIELDS.keys()
-    if IS_NEW:
-        assert absent == GONE_IN_0_21
-    else:
-        assert not absent & GONE_IN_0_21
+    assert (KEPT | IGNORED | REFUSED) - FIELDS.keys() == GONE_IN_0_21
+
+
+def test_a_field_that_only_another_megatron_has_is_refused_once_it_is_set(monkeypatch):
+    assert compat.UNKNOWN_FIELDS == {}
+    assert is_unknown_field("moe_n_hash_layers")
+    monkeypatch.setitem(compat.UNKNOWN_FIELDS, "moe_n_hash_layers", 0)
+    config = make_config()
+    config.moe_n_hash_layers = 0
+    Router(config)
+    config.moe_n_hash_layers = 2
+    with pytest.raises(ValueError, match="does not know this Megatron's moe_n_hash_layers=2"):
+        Router(config)
 
 
 def _refusal(name):

@@ -9,7 +9,7 @@ from megatron.core import parallel_state
 from megatron.core.tensor_parallel import RowParallelLinear
 
 import moekit
-from moekit.megatron.compat import IS_NEW
+from tests.environment import since
 from tests.megatron_setup import SEQUENCE, Training, build_gpt, count_calls, make_config, slow_paths, start
 from tests.ranks import run_on
 from tests.replicas import watching_replicas
@@ -136,7 +136,7 @@ def _overlapped(delay, swap, ep=2, **fields):
         gpt.config.delay_wgrad_compute = overlaps and delay  # only now, since the check wants Transformer Engine
         calls = count_calls(gpt)
         for module in gpt.modules():
-            if isinstance(module, RowParallelLinear) and not (IS_NEW or module.is_expert):
+            if isinstance(module, RowParallelLinear) and not (since("0.17") or module.is_expert):
                 module.backward_dw = lambda: None  # which 0.16.1 lacks
         Training(gpt).backward(0, micro_batches=3)
         assert slow_paths() == []
@@ -159,7 +159,7 @@ def test_the_overlap_schedule_with_all_that_scales(delay, dtype, layers):
 
 
 def test_the_overlap_schedules_own_recompute_counts_once():
-    if IS_NEW:
+    if since("0.21"):
         assert run_on(2, _overlapped, False, {}, **FULL_RECOMPUTE) == [{"router": 2, "shared_experts": 2}] * 2
     else:
         with pytest.raises(AssertionError, match="disable full recomputation"):

@@ -12,14 +12,14 @@ from megatron.core.transformer.transformer_layer import MoETransformerLayer, Tra
 
 import moekit
 from moekit.megatron import install, swap_moe
-from moekit.megatron.compat import IS_NEW, pop_logged_losses
-from moekit.megatron.graphs.protocol import SCOPES_FIELD
+from moekit.megatron.compat import GRAPH_SCOPES_FIELD, pop_logged_losses
+from tests.environment import needs_megatron, since
 from tests.megatron_setup import SEQUENCE, Training, build_gpt, make_config, slow_paths, start, stock_spec
 from tests.ranks import device, run_on
 from tests.recorded_graphs import megatron_graphs
 from tests.tensors import assert_near, randn
 from tests.unit_tests.megatron.test_gpt import BF16, DEEPSEEK, FIELDS, SMALL_BUCKETS
-from tests.unit_tests.megatron.test_models import GLOBAL, HASH, MICRO, needs_new
+from tests.unit_tests.megatron.test_models import GLOBAL, HASH, MICRO
 
 PARTIAL = ["moe_router", "moe_preprocess"]
 LATENT = {"moe_latent_size": 8, "add_bias_linear": True, "moe_shared_expert_intermediate_size": None}
@@ -33,9 +33,9 @@ RECOMPUTE = {"recompute_granularity": "selective", "recompute_modules": ["moe"]}
 
 def graphed_config(ep, impl, scopes, **fields):
     """`install` lets a dropless layer have the scope `moe`."""
-    if impl == "full_iteration" and not IS_NEW:
+    if impl == "full_iteration" and not since("0.18"):
         impl, scopes = "local", [impl]
-    graphs = {"cuda_graph_impl": impl, SCOPES_FIELD: list(scopes), "cuda_graph_warmup_steps": 1}
+    graphs = {"cuda_graph_impl": impl, GRAPH_SCOPES_FIELD: list(scopes), "cuda_graph_warmup_steps": 1}
     with install():
         return make_config(ep, **FIELDS | DEEPSEEK | fields, **graphs)
 
@@ -75,12 +75,14 @@ def _trains_as_stock(ep, impl, scopes, fields, swap):
         (1, "local", PARTIAL, {}, {}),
         (2, "local", PARTIAL, OVERLAPPED, {}),
         (2, "local", PARTIAL, {}, {"max_rank_load": 1.0, "ranks_per_node": 1, "max_rows_per_pass": 9}),
-        pytest.param(2, "local", PARTIAL, RECOMPUTE, {}, marks=needs_new),
+        pytest.param(2, "local", PARTIAL, RECOMPUTE, {}, marks=needs_megatron("0.18")),
         (2, "local", PARTIAL, PADDED, {}),
         (2, "local", PARTIAL, {}, {"experts": "stock"}),
-        pytest.param(2, "local", PARTIAL, {}, {"dispatcher": "stock"}, marks=needs_new),  # 0.16.1 reads on the host
-        pytest.param(2, "local", ["moe"], BY_QUANTILES | MICRO, {}, marks=needs_new),
-        pytest.param(2, "local", PARTIAL, BY_QUANTILES | GLOBAL, {}, marks=needs_new),
+        pytest.param(
+            2, "local", PARTIAL, {}, {"dispatcher": "stock"}, marks=needs_megatron("0.18")
+        ),  # 0.16.1 reads on the host
+        pytest.param(2, "local", ["moe"], BY_QUANTILES | MICRO, {}, marks=needs_megatron("0.19")),
+        pytest.param(2, "local", PARTIAL, BY_QUANTILES | GLOBAL, {}, marks=needs_megatron("0.21")),
         (1, "local", ["moe"], {}, {}),
         (2, "local", ["moe"], {}, {}),
         (1, "full_iteration", [], {}, {}),
@@ -140,7 +142,7 @@ def capture_as_transformer_engine(layer, stack):
     finally:
         cuda_graphs._set_capture_end()
     pop_logged_losses(in_place=True)  # as Megatron does after a capture
-    setattr(layer, "te_cuda_graphs" if IS_NEW else "cuda_graphs", [graph])
+    setattr(layer, "te_cuda_graphs" if since("0.21") else "cuda_graphs", [graph])
 
     def arguments(x, padding_mask=samples[1], **_):
         return (x, padding_mask), {}
@@ -180,7 +182,7 @@ def step(layer, seed, padded):
 
 def _one_layer(ep, impl, scopes, fields, swap):
     start(ep)
-    padded = IS_NEW or impl == "local"  # 0.16.1 gives Transformer Engine's graphs no mask
+    padded = since("0.20") or impl == "local"  # 0.16.1 gives Transformer Engine's graphs no mask
     eager = transformer_layer(make_config(ep, **FIELDS | DEEPSEEK | fields))
     for parameter in eager.mlp.parameters():
         parameter.data.add_(0.1)  # so that padding would show a bias
@@ -202,7 +204,7 @@ def _one_layer(ep, impl, scopes, fields, swap):
     ("ep", "impl", "scopes", "fields"),
     [
         (2, "local", PARTIAL, LATENT),
-        pytest.param(2, "local", PARTIAL, HASH | {"moe_aux_loss_coeff": [0.1, 0.2]}, marks=needs_new),
+        pytest.param(2, "local", PARTIAL, HASH | {"moe_aux_loss_coeff": [0.1, 0.2]}, marks=needs_megatron("0.20")),
         (1, "transformer_engine", ["moe_router"], {}),
         (2, "transformer_engine", ["moe_router"], {"moe_latent_size": 8} | OVERLAPPED),
         (1, "transformer_engine", PARTIAL, OVERLAPPED),
@@ -216,7 +218,7 @@ def test_a_replayed_layer_with_padding_equals_an_eager_one(ep, impl, scopes, fie
     run_on(ep, _one_layer, ep, impl, scopes, fields, {})
 
 
-@pytest.mark.parametrize("scopes", [["moe_router"], pytest.param(PARTIAL, marks=needs_new)], ids=str)
+@pytest.mark.parametrize("scopes", [["moe_router"], pytest.param(PARTIAL, marks=needs_megatron("0.18"))], ids=str)
 def test_transformer_engines_graphs_work_with_stocks_dispatcher(scopes):
     run_on(2, _one_layer, 2, "transformer_engine", scopes, {}, {"dispatcher": "stock"})
 
@@ -236,7 +238,7 @@ def _outputs_of_a_router_graph(impl):
     return [each.untyped_storage().nbytes() > 0 for each in outputs]
 
 
-@needs_new  # 0.16.1 cannot recompute a norm without Transformer Engine
+@needs_megatron("0.18")  # 0.16.1 cannot recompute a norm without Transformer Engine
 @pytest.mark.parametrize("impl", ["local", "transformer_engine"])
 def test_a_recomputed_norm_frees_no_output_of_the_graph(impl):
     assert run_on(1, _outputs_of_a_router_graph, impl) == [[True] * 4]
@@ -257,12 +259,12 @@ def _dispatchers():
     config = graphed_config(2, "transformer_engine", PARTIAL, moe_latent_size=8, **OVERLAPPED)
     with pytest.raises(ValueError, match="Unset moe_shared_expert_overlap"):
         swap_moe(stock_spec(config)).submodules.mlp(config=config)
-    if not IS_NEW:
+    if not since("0.18"):
         config = graphed_config(2, "local", PARTIAL, **RECOMPUTE)
         with pytest.raises(ValueError, match="Take moe out of recompute_modules"):
             swap_moe(stock_spec(config)).submodules.mlp(config=config)
     with pytest.raises(AssertionError, match="only supported with drop-padding"):  # Megatron's check is back
-        make_config(2, cuda_graph_impl="local", **{SCOPES_FIELD: ["moe"]})
+        make_config(2, cuda_graph_impl="local", **{GRAPH_SCOPES_FIELD: ["moe"]})
     return chosen
 
 
@@ -270,7 +272,7 @@ def _checks_of_the_scope_moe():
     start(2)
     with pytest.raises(ValueError, match="scope moe does not work with overlap_moe_expert_parallel_comm"):
         graphed_config(2, "transformer_engine", ["moe"], overlap_moe_expert_parallel_comm=True, **BF16)
-    if IS_NEW:
+    if since("0.18"):
         offloading = {"fine_grained_activation_offloading": True, "offload_modules": ["moe_act"]}
         with pytest.raises(ValueError, match="scope moe does not work with fine_grained_activation_offloading"):
             graphed_config(2, "transformer_engine", ["moe"], **offloading)

@@ -19,7 +19,7 @@ from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.transformer.spec_utils import ModuleSpec
 
 from moekit.megatron import MoELayer, Router, announcement, install, swap_moe
-from moekit.megatron.compat import IS_NEW
+from tests.environment import since
 from tests.megatron_setup import Training, build_gpt, build_layer, make_config, slow_paths, start, stock_spec
 from tests.ranks import run_on
 from tests.tensors import assert_near, randn
@@ -172,7 +172,7 @@ def test_a_block_that_builds_no_moe_layer_gets_a_warning():
     [
         ({"backends": "cpu"}, "'backends' is not one of moekit's options, which are router_bias"),
         ({"initial_weights": "mine"}, "initial_weights"),
-        *([] if IS_NEW else [({"per_document_loss": True}, "needs megatron-core 0.21")]),
+        *([] if since("0.20") else [({"per_document_loss": True}, "needs megatron-core 0.20")]),
     ],
 )
 def test_bad_options_are_refused_at_once(options, message):

@@ -11,12 +11,12 @@ from megatron.core.pipeline_parallel import fine_grained_activation_offload as o
 
 from benchmarks.host_work.grouped_linear import GroupedLinear
 from moekit.megatron import swap_moe
-from moekit.megatron.compat import IS_NEW
+from tests.environment import needs_megatron, since
 from tests.megatron_setup import Training, build_gpt, make_config, start
 from tests.ranks import device, run_on
 from tests.tensors import assert_near
 from tests.unit_tests.megatron.test_gpt import BF16, DEEPSEEK, FIELDS
-from tests.unit_tests.megatron.test_models import HASH, LATENT, MICRO, NO_LOSS, needs_new
+from tests.unit_tests.megatron.test_models import HASH, LATENT, MICRO, NO_LOSS
 from tests.unit_tests.megatron.test_specs import te_grouped_spec
 from tests.unit_tests.moe.test_models import offloading
 
@@ -33,7 +33,7 @@ def manager_on_any_device(widths):
     patches.enter_context(patch.object(handler, "offload", noted))
     if getattr(transformer_engine, "cpu_offload", None) is None:  # in which it sets a flag
         patches.enter_context(patch.object(transformer_engine, "cpu_offload", SimpleNamespace(), create=True))
-    if IS_NEW and device().type == "cpu":
+    if since("0.19") and device().type == "cpu":
         is_activation = staticmethod(lambda tensor: not isinstance(tensor, torch.nn.Parameter))
         patches.enter_context(patch.object(handler, "_can_manage_tensor_for_offload", is_activation))
     patches.callback(offload.FineGrainedActivationOffloadingInterface.reset_instance)
@@ -82,7 +82,7 @@ def _under_the_overlap_schedule():
     return set(widths)
 
 
-@needs_new
+@needs_megatron("0.20")
 @pytest.mark.exhaustive
 def test_latent_experts_offload_under_the_overlap_schedule_with_delayed_gradients():
     assert run_on(2, _under_the_overlap_schedule) == [{6, 24}] * 2
@@ -127,9 +127,9 @@ def _from_the_meta_device():
     assert_near(dict(ours.named_parameters()), dict(stock.named_parameters()))
     assert ours.router.weight.sequence_parallel is False
 
-    newer = LATENT | (HASH | MICRO | NO_LOSS if IS_NEW else {})
+    newer = LATENT | (HASH | MICRO | NO_LOSS if since("0.20") else {})
     ours = build(swap_moe(spec), newer)
-    arguments = {"input_ids": torch.arange(6, device=device()).view(2, 3)} if IS_NEW else {}
+    arguments = {"input_ids": torch.arange(6, device=device()).view(2, 3)} if since("0.20") else {}
     y, _ = ours(torch.ones(3, 2, 16, device=device()), **arguments)
     return bool(y.isfinite().all() and y.any())
 

@@ -15,8 +15,8 @@ from megatron.core.transformer.moe import moe_layer
 import moekit
 from moekit.cpu_host.rehearsal import rehearsal
 from moekit.megatron import Router, install, merge_lora, swap_moe
-from moekit.megatron.compat import IS_NEW
 from tests.crossings import exhaustive
+from tests.environment import needs_megatron, since
 from tests.megatron_setup import (
     SEQUENCE,
     VOCAB,
@@ -39,10 +39,10 @@ from tests.unit_tests.megatron.test_specs import te_grouped_spec
 from tests.unit_tests.megatron.test_stages import stages
 from tests.unit_tests.token_dispatcher.test_with_models import CHUNKS, REPLICAS
 
-needs_new = pytest.mark.skipif(not IS_NEW, reason="megatron-core 0.16.1 has no such field")
-
 BASE = {"gated_linear_unit": True, "activation_func": F.silu, "add_bias_linear": False, "moe_z_loss_coeff": 0.1}
-LATENT = {"moe_latent_size": 6, "moe_aux_loss_coeff": 0.5} | ({"moe_use_norm_before_up_proj": True} if IS_NEW else {})
+LATENT = {"moe_latent_size": 6, "moe_aux_loss_coeff": 0.5} | (
+    {"moe_use_norm_before_up_proj": True} if since("0.20") else {}
+)
 SHARED = {"moe_shared_expert_intermediate_size": 10}
 CLAMPS = {"activation_func_tanh_clamp_scale": 0.7, "activation_func_tanh_clamp_scale_linear": 1.5}
 INTERLEAVED = {"moe_mlp_glu_interleave_size": 4}
@@ -89,7 +89,7 @@ def both_layers(ep, fields, grouped=False, late=None, **options):
 def _compare(ep, fields, options):
     ours, stock = both_layers(ep, fields, **options)
     x, dy = randn(6, 2, 16), randn(6, 2, 16)
-    ids = {"input_ids": torch.randint(11, (2, 6)).to(device())} if IS_NEW else {}
+    ids = {"input_ids": torch.randint(11, (2, 6)).to(device())} if since("0.20") else {}
     results = []
     for layer in (ours, stock):
         model_parallel_cuda_manual_seed(0)  # for forced routing
@@ -121,13 +121,13 @@ NEW_CASES = {
 }
 
 
-@pytest.mark.parametrize("name", [*CASES, *(pytest.param(name, marks=needs_new) for name in NEW_CASES)])
+@pytest.mark.parametrize("name", [*CASES, *(pytest.param(name, marks=needs_megatron("0.20")) for name in NEW_CASES)])
 @pytest.mark.parametrize("ep", [1, 2])  # the outer loop, since a new layout takes longer than a case
 def test_outputs_gradients_and_logs_match_stock(name, ep):
     run_on(2, _compare, ep, *(CASES | NEW_CASES)[name])
 
 
-@needs_new
+@needs_megatron("0.20")
 @pytest.mark.parametrize(
     ("backend", "routing"),
     [("grouped_mm", HASH), ("triton", MICRO), exhaustive("triton", HASH)],
@@ -149,7 +149,7 @@ def _which_layers_hash():
     return [layer.router.tid2eid is not None for layer in layers]
 
 
-@needs_new
+@needs_megatron("0.20")
 def test_the_stack_decides_which_layers_hash():
     assert run_on(1, _which_layers_hash) == [[True, False, False, True]]
 
@@ -175,7 +175,7 @@ def _hybrid_model(ep, layout, fields):
     return [module.tid2eid is not None for module in ours.modules() if isinstance(module, Router)]
 
 
-@needs_new
+@needs_megatron("0.20")
 @pytest.mark.parametrize(
     ("ep", "layout", "fields"), [(2, {}, BIASED), exhaustive(1, {"tp": 2}, LATENT)], ids=["ep", "tensor parallel"]
 )
@@ -205,7 +205,7 @@ RECOMPUTE = {"recompute_granularity": "selective", "recompute_modules": ["moe"]}
 OVERLAP = {"overlap_dispatch_backward_with_experts_wgrad": True}
 
 
-@needs_new
+@needs_megatron("0.21")
 @pytest.mark.parametrize(
     ("ep", "layout", "fields", "late", "swap"),
     [
@@ -241,14 +241,14 @@ def _quantiles_in_the_core(ep, fields):
     assert all(each.any() for each in core.router.buffers())
 
 
-@needs_new
+@needs_megatron("0.21")
 @pytest.mark.parametrize("fields", [MICRO, GLOBAL], ids=["micro", "global"])
 @pytest.mark.parametrize("ep", [1, 2])
 def test_the_core_layer_updates_its_quantiles_as_megatron_does(ep, fields):
     run_on(2, _quantiles_in_the_core, ep, fields)
 
 
-@needs_new
+@needs_megatron("0.20")
 @pytest.mark.exhaustive
 def test_overlap_with_replicas_and_chunks_trains_as_stock_does_in_small_buckets():
     assert all(run_on(4, _copies_made_in, _three_steps, 2, {}, LATENT | RECOMPUTE, OVERLAP, **REPLICAS, **CHUNKS))
@@ -278,7 +278,7 @@ def _overlap_on_stocks_dispatcher(input_trains):
     return asked.call_count
 
 
-@needs_new
+@needs_megatron("0.18")
 @pytest.mark.parametrize("input_trains", [True, False])
 def test_stocks_dispatcher_overlaps_moekits_experts(input_trains):
     assert run_on(2, _overlap_on_stocks_dispatcher, input_trains) == [input_trains] * 2
@@ -295,7 +295,7 @@ def _through_a_checkpoint(folder, fields):
     for buffer in saved.router.buffers():
         buffer.copy_(buffer.flip(0) if buffer.ndim == 2 else torch.linspace(-1, 1, len(buffer)))
     dist_checkpointing.save(state, folder)
-    arguments = {"input_ids": torch.randint(11, (2, 6)).to(device())} if IS_NEW else {}
+    arguments = {"input_ids": torch.randint(11, (2, 6)).to(device())} if since("0.20") else {}
     x = randn(6, 2, 16)
     expected = saved(x, **arguments)[0]
     loaded, state = build(1, seed=2)
@@ -305,7 +305,7 @@ def _through_a_checkpoint(folder, fields):
     return {name: getattr(each, "global_shape", None) for name, each in state.items() if ".experts." not in name}
 
 
-@needs_new
+@needs_megatron("0.20")
 def test_a_checkpoint_has_stocks_entries_and_loads_into_another_layout(tmp_path):
     fields = LATENT | HASH | MICRO | NO_LOSS
     assert run_on(2, _through_a_checkpoint, str(tmp_path), fields)[0] == {
@@ -329,7 +329,7 @@ def _lora(fields):
     assert_near(ours(x)[0], adapted)
 
 
-@needs_new
+@needs_megatron("0.20")
 def test_lora_follows_the_latent_size_and_the_interleaving():
     run_on(1, _lora, LATENT | INTERLEAVED)
 
@@ -376,7 +376,7 @@ def _single_grouped(ep, late, swap):
 INTO_MAIN_GRAD = {"moe_single_grouped_bias": True, "gradient_accumulation_fusion": True}
 
 
-@needs_new
+@needs_megatron("0.18")
 @pytest.mark.parametrize(
     ("ep", "late", "swap"),
     [

@@ -10,8 +10,8 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer.moe.router_replay import RouterReplay, RouterReplayAction
 
 import moekit
-from moekit.megatron.compat import IS_NEW
 from tests.crossings import crossed
+from tests.environment import since
 from tests.megatron_setup import count_calls
 from tests.ranks import device, run_on
 from tests.tensors import assert_near, randn
@@ -62,7 +62,7 @@ LAYER_OPTIONS = {
     | {"activation_func": "quick_gelu", "activation_func_clamp_value": 0.8, "glu_linear_offset": 1.0},
     "all-gather": {"moe_token_dispatcher_type": "allgather"},
 }
-if IS_NEW:
+if since("0.18"):
     ROUTER_OPTIONS["sqrtsoftplus"] = DEEPSEEK | {"moe_router_score_function": "sqrtsoftplus"}
     ROUTER_OPTIONS["forced bias"] = {"moe_router_force_biased": 0.5}
 OPTIONS = ROUTER_OPTIONS | LAYER_OPTIONS
@@ -104,7 +104,9 @@ def test_outputs_gradients_and_logs_match_stock(setting, name):
     run_on(ranks, _compare_two_micro_batches, *arguments, OPTIONS[name])
 
 
-@pytest.mark.parametrize("name", ["capacity", "clamped and offset", "sigmoid, top-1", *(["sqrtsoftplus"] * IS_NEW)])
+@pytest.mark.parametrize(
+    "name", ["capacity", "clamped and offset", "sigmoid, top-1", *(["sqrtsoftplus"] * since("0.18"))]
+)
 @pytest.mark.slow
 def test_the_triton_back_end_matches_stock(name):
     run_on(1, _compare_two_micro_batches, 1, {}, "triton", {}, OPTIONS[name])
@@ -185,13 +187,13 @@ def _documents(layout, opted_in):
     parts = documents if opted_in else [torch.cat(documents)]
     expected = sum(run(stock, each, each)["seq_load_balancing_loss"] for each in parts) / len(parts)
 
-    ours, _ = both_layers(1, fields, layout=layout, per_document_loss=opted_in and IS_NEW)
+    ours, _ = both_layers(1, fields, layout=layout, per_document_loss=opted_in and since("0.20"))
     cp_rank, tp_rank = divmod(dist.get_rank(), 2)
     zigzag = torch.cat([each.chunk(4)[chunk] for each in documents for chunk in (cp_rank, 3 - cp_rank)])
     x, boundaries = zigzag.chunk(2)[tp_rank], torch.tensor([0, 4, 16, 24], dtype=torch.int32, device=device())
     given = (
         {"packed_seq_params": PackedSeqParams("thd", boundaries)}
-        if IS_NEW or not opted_in
+        if since("0.20") or not opted_in
         else {"cu_seqlens": boundaries}
     )
     actual = run(ours, x, x, **given)["seq_load_balancing_loss"]

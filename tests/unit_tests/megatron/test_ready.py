@@ -15,7 +15,7 @@ from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec_for_ba
 from megatron.core.transformer.spec_utils import import_module
 
 from moekit.megatron import MoELayer, ready
-from moekit.megatron.compat import IS_NEW
+from tests.environment import since
 from tests.megatron_setup import make_config, start
 from tests.ranks import device, run_on_cpu
 from tests.tensors import assert_near
@@ -130,7 +130,7 @@ def test_the_refusal_comes_as_a_model_is_built():
 
 
 def test_grouped_gemm_without_transformer_engine_is_refused_where_it_means_legacy_experts():
-    if IS_NEW:
+    if since("0.17"):
         run_on_cpu(1, _beside_stock, {"moe_grouped_gemm": True})
     else:
         run_on_cpu(1, _refuses, "moe_grouped_gemm", True)

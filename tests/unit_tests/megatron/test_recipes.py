@@ -12,12 +12,12 @@ from packaging.version import Version
 
 import moekit.megatron
 from moekit.megatron.announcement import describe
+from tests.environment import needs_megatron
 from tests.megatron_setup import build_layer, start
 from tests.ranks import device, run_on
 from tests.tensors import randn
 from tests.unit_tests.megatron.te_parts import single_grouped_spec
 from tests.unit_tests.megatron.test_layer import run
-from tests.unit_tests.megatron.test_models import needs_new
 from tests.unit_tests.megatron.test_specs import te_grouped_spec
 
 COMMON = """
@@ -89,7 +89,7 @@ def _one_step(flags):
     return {name: getattr(each, "shape", None) for name, each in layer.state_dict().items()}, describe(layer)
 
 
-@needs_new
+@needs_megatron("0.21")
 @pytest.mark.parametrize(("flags", "entries", "parts"), RECIPES.values(), ids=RECIPES)
 def test_a_recipe_builds_its_layer_and_takes_a_step(flags, entries, parts):
     state, line = run_on(2, _one_step, flags)[0]

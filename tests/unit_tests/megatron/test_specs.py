@@ -26,7 +26,8 @@ from moekit.megatron import (
     get_gpt_layer_with_transformer_engine_spec,
     swap_moe,
 )
-from moekit.megatron.compat import IS_NEW, open_slot
+from moekit.megatron.compat import open_slot
+from tests.environment import since
 from tests.megatron_setup import build_gpt, build_layer, make_config, start, stock_spec
 from tests.ranks import device, run_on
 from tests.tensors import assert_near, gradients, randn
@@ -90,7 +91,7 @@ def test_a_block_keeps_its_dense_layers():
 def _hybrid_model():
     """The stack's own spec, with its MoE layer's parts from torch so that it runs without Transformer Engine."""
     package, model, name = (
-        ("hybrid", "HybridModel", "hybrid_stack_spec") if IS_NEW else ("mamba", "MambaModel", "mamba_stack_spec")
+        ("hybrid", "HybridModel", "hybrid_stack_spec") if since("0.18") else ("mamba", "MambaModel", "mamba_stack_spec")
     )
     spec = import_module((f"megatron.core.models.{package}.{package}_layer_specs", name))
     assert swap_moe(spec).submodules.moe_layer.submodules.mlp.module is MoELayer
@@ -102,7 +103,7 @@ def _hybrid_model():
     stack = dataclasses.replace(spec.submodules, moe_layer=dataclasses.replace(layer, submodules=parts))
     spec = dataclasses.replace(spec, submodules=stack, params={"post_layer_norm": False})
     build = import_module((f"megatron.core.models.{package}.{package}_model", model))
-    pattern = {"hybrid_layer_pattern" if IS_NEW else "hybrid_override_pattern": "EE"}
+    pattern = {"hybrid_layer_pattern" if since("0.17") else "hybrid_override_pattern": "EE"}
     ours, theirs = (build(config, each, 32, 8, **pattern).to(device()) for each in (swap_moe(spec), spec))
     ours.load_state_dict(theirs.state_dict())
     tokens = torch.randint(32, (2, 8)).to(device())
@@ -185,7 +186,7 @@ def _with_a_packages_experts(package):
 @pytest.mark.parametrize("package", ["transformer_engine", "grouped_gemm"])
 def test_a_packages_experts_behind_our_dispatcher(package):
     least = (8, 9) if package == "transformer_engine" else (8, 0)
-    usable = importlib.util.find_spec(package) and not (package == "grouped_gemm" and IS_NEW)
+    usable = importlib.util.find_spec(package) and not (package == "grouped_gemm" and since("0.17"))
     if not (usable and torch.cuda.is_available() and torch.cuda.get_device_capability() >= least):
         pytest.skip(f"needs {package}, a megatron-core that uses it, and a GPU that it runs on")
     run_on(1, _with_a_packages_experts, package)
@@ -214,7 +215,7 @@ def _defaults_beside_stocks():
     theirs.router.bias.data.normal_()
     x, dy = randn(32, 1, 16), randn(32, 1, 16)
     documents = PackedSeqParams(qkv_format="thd", cu_seqlens_q=torch.tensor([0, 5, 32], device=device()))
-    packed = {"packed_seq_params": documents} if IS_NEW else {}
+    packed = {"packed_seq_params": documents} if since("0.20") else {}
     expected = run(theirs, x, dy, **packed)
     for ours in (build_layer(get_gpt_layer_local_spec(num_moe_experts=8), config), MoELayer(config, layer_number=1)):
         ours.to(device()).load_state_dict(theirs.state_dict())

@@ -9,12 +9,13 @@ from megatron.core.quantization.quant_config import RecipeConfig
 
 import moekit.megatron
 from moekit.megatron import swap_moe
+from tests.environment import needs_megatron
 from tests.megatron_setup import build_layer, make_config, start, stock_spec
 from tests.ranks import run_on
 from tests.tensors import assert_near, randn
 from tests.unit_tests.megatron.test_installation import printed_by
 from tests.unit_tests.megatron.test_layer import run
-from tests.unit_tests.megatron.test_models import BASE, OVERLAP, both_layers, needs_new
+from tests.unit_tests.megatron.test_models import BASE, OVERLAP, both_layers
 
 PADDED = {"moe_pad_experts_for_cuda_graph_inference": True}
 RECIPE = {"quant_recipe": RecipeConfig(matchers=[], config_dict={})}
@@ -42,7 +43,7 @@ def _line_with(fields):
     [
         (RECIPE, "moekit's, all-to-all", "SequentialMLP, because quant_recipe=<RecipeConfig>"),
         *(
-            pytest.param(*row, marks=needs_new)
+            pytest.param(*row, marks=needs_megatron("0.20"))
             for row in (
                 (PADDED, "because moe_pad_experts_for_cuda_graph_inference=True", "moekit's"),
                 ({"moe_paged_stash": True}, "because moe_paged_stash=True", "because moe_paged_stash=True"),
@@ -88,6 +89,6 @@ def _decoding_with_padding():
         assert_near(ours(x)[0], expected)
 
 
-@needs_new
+@needs_megatron("0.17")
 def test_the_inference_engine_can_switch_padding_on_and_off():
     run_on(2, _decoding_with_padding)

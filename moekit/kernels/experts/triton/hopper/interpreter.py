@@ -283,7 +283,9 @@ def wait(barrier: _Barrier, phase: Any) -> None:
 
 def arrive(barrier: _Barrier, pred: Any = True) -> None:
     if _number(pred):
-        _require(not (_here.group.unsynced or _here.group.at_barrier), "one thread arrives for warps that it has not met")
+        _require(
+            not (_here.group.unsynced or _here.group.at_barrier), "one thread arrives for warps that it has not met"
+        )
         barrier.signal(arrivals=1)
         _pause()
 
