@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from moekit.kernels.dtypes import working_dtype
 from moekit.moe.peers import spread_layers, spread_parameters
-from moekit.torch_internals import CLIP_GRADS, TOTAL_NORM, UNSCALE_GRADS
+from moekit.torch_internals import CLIP_GRADS, TOTAL_NORM, UNSCALE_GRADS, assert_async
 
 
 @cache
@@ -26,6 +26,7 @@ def judge_all_experts() -> None:
     """The public `get_total_norm`, with which users add up the ranks' norms themselves, stays as it is."""
     setattr(clip_grad, TOTAL_NORM, partial(_total_norm, getattr(clip_grad, TOTAL_NORM)))
     setattr(clip_grad, CLIP_GRADS, partial(_clip, getattr(clip_grad, CLIP_GRADS)))
+    torch.nn.utils.clip_grads_with_norm_ = _clip_with_given_norm
     setattr(GradScaler, UNSCALE_GRADS, partialmethod(_unscale, getattr(GradScaler, UNSCALE_GRADS)))
 
 
@@ -89,6 +90,26 @@ def _clip(
     norm = _plain(total_norm)
     for mesh, alike in _by_mesh(parameters).items():
         clip(alike, max_norm, norm if mesh is None else DTensor.from_local(norm, mesh), *args)
+
+
+def _clip_with_given_norm(
+    parameters: Tensor | Iterable[Tensor], max_norm: float, total_norm: Tensor, foreach: bool | None = None
+) -> None:
+    """The public `clip_grads_with_norm_`. Ranks that scale copies of a router have to bring the same norm."""
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    of_layers = _groups()
+    of_experts = spread_parameters()
+    copies = {of_layers[each]: each.device for each in parameters if each in of_layers and each not in of_experts}
+    for group, device in copies.items():
+        norm = _plain(total_norm).to(device, torch.float64).nan_to_num().reshape(1)
+        norms = norm.new_empty(group.size())
+        dist.all_gather_into_tensor(norms, norm, group=group)
+        assert_async(
+            (norms == norm).all(),
+            "The ranks of ep_group clip with different norms, so their routers would drift apart. "
+            "get_total_norm covers only one rank's experts: use clip_grad_norm_, which covers them all.",
+        )
+    getattr(clip_grad, CLIP_GRADS)(parameters, max_norm, total_norm, foreach)
 
 
 def _by_mesh(tensors: list[Tensor]) -> dict[Any, list[Tensor]]:

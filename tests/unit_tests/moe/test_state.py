@@ -50,6 +50,22 @@ def test_a_mesh_over_different_experts_is_refused_as_it_wraps():
     run_on(2, _over_a_mesh)
 
 
+def _clipped_in_two_steps():
+    layer = make_layer(dist.group.WORLD)
+    step(layer)
+    before = [each.grad.clone() for each in layer.parameters()]
+    with pytest.raises(RuntimeError, match="clip with different norms"):
+        torch.nn.utils.clip_grads_with_norm_(layer.parameters(), 1.0, torch.nn.utils.get_total_norm(before))
+    torch.nn.utils.clip_grads_with_norm_(layer.parameters(), 1.0, torch.tensor(4.0))
+    for parameter, gradient in zip(layer.parameters(), before, strict=True):
+        assert_near(parameter.grad, gradient / 4)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() > 1, reason="a failed assert on a GPU ends its process")
+def test_clipping_with_each_ranks_own_norm_is_refused():
+    run_on(2, _clipped_in_two_steps)
+
+
 def _train_from_equal_experts(averages):
     layer = make_layer(dist.group.WORLD)
     for parameter in layer.experts.parameters():
