@@ -49,17 +49,19 @@ def launch_through_jit(kernel: Any, programs: int, /, *arguments: Any, **options
 
 
 def _kinds(arguments: tuple[Any, ...]) -> tuple[Hashable, ...]:
-    """All that Triton may specialise a kernel on."""
+    """All that Triton may specialise a kernel on. The commonest arguments come first."""
     kinds: list[Hashable] = [None] * len(arguments)
     for index, argument in enumerate(arguments):
         if type(argument) is int:
             kinds[index] = (argument == 1, argument % 16 == 0, -(2**31) <= argument < 2**31)
+        elif argument is None:
+            continue
+        elif isinstance(argument, Tensor):
+            kinds[index] = (argument.dtype, argument.data_ptr() % 16 == 0)
         elif isinstance(argument, tuple):
             kinds[index] = _kinds(argument)
-        elif argument is None or not isinstance(argument, Tensor):
-            kinds[index] = getattr(argument, "kind", argument)  # which hopper/gluon.py gives a TMA descriptor
         else:
-            kinds[index] = (argument.dtype, argument.data_ptr() % 16 == 0)
+            kinds[index] = getattr(argument, "kind", argument)  # which hopper/gluon.py gives a TMA descriptor
     return tuple(kinds)
 
 
