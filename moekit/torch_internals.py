@@ -62,7 +62,8 @@ MODULES = "_modules"
 # Hooks can be added and removed in public, but not listed.
 FORWARD_PRE_HOOKS = "_forward_pre_hooks"
 FORWARD_HOOKS = "_forward_hooks"
-HOOK_TABLES = (FORWARD_PRE_HOOKS, FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks")
+BACKWARD_PRE_HOOKS = "_backward_pre_hooks"
+HOOK_TABLES = (FORWARD_PRE_HOOKS, FORWARD_HOOKS, BACKWARD_PRE_HOOKS, "_backward_hooks")
 GLOBAL_HOOK_TABLES: tuple[dict[int, Callable], ...] = tuple(
     getattr(torch_module, f"_global{name}") for name in HOOK_TABLES
 )

@@ -1,11 +1,21 @@
 """Work that may fail on some ranks. Then all raise, so that none waits, or goes on in the belief that it is done."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
+
+
+def on_device(device: torch.device) -> AbstractContextManager:
+    """For collectives of objects. NCCL sends those from the current GPU, and `.to(device)` does not change that one.
+
+    For tensors that are on no GPU yet, it takes the `device_id` of `init_process_group`.
+    """
+    gpu = device if device.type == "cuda" else getattr(dist.group.WORLD, "bound_device_id", None)
+    return torch.cuda.device(gpu) if gpu is not None and gpu.type == "cuda" else nullcontext()
 
 
 def from_group(value: object, group: ProcessGroup | None = None) -> list[Any]:

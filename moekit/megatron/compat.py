@@ -203,6 +203,11 @@ def set_pre_mlp_norm(layer: Any, norm: nn.Module) -> None:
         layer.mhc_checkpoint_pre_mlp_layernorm = True
 
 
+def is_fsdp_2_unit(module: nn.Module) -> bool:
+    """Whether version 2 of Megatron-FSDP has sharded it. Not every release has that class to import."""
+    return "FsdpModule" in [base.__name__ for base in type(module).__mro__]
+
+
 def can_fuse_gradients(linear: object) -> bool:
     """Whether a spec's linear can add to `main_grad`. Megatron's own need Apex for that."""
     is_local = open_slot(linear)[0] is tensor_parallel.ColumnParallelLinear

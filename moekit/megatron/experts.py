@@ -8,6 +8,7 @@ import copy
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import compress
 from operator import attrgetter, itemgetter
 from typing import Any, ClassVar
@@ -36,7 +37,7 @@ from moekit.megatron.offloading import offload_through_megatron
 from moekit.megatron.patching import override_attrs
 from moekit.moe import experts
 from moekit.moe.experts import Run
-from moekit.torch_internals import FORWARD_PRE_HOOKS, MODULES, PARAMETERS
+from moekit.torch_internals import BACKWARD_PRE_HOOKS, FORWARD_HOOKS, FORWARD_PRE_HOOKS, MODULES, PARAMETERS
 
 LINEARS = ("linear_fc1", "linear_fc2")
 # The dimension of each parameter that expert tensor parallelism splits. The second bias stays whole.
@@ -88,6 +89,8 @@ class MegatronExperts(experts.Experts):
     ) -> Any:
         """As the core's experts, or as stock's: rows sorted by expert, a count per expert and a weight per row."""
         compute = super().forward
+        if self.config.overlap_moe_expert_parallel_comm or getattr(self, FORWARD_HOOKS):
+            compute = partial(self._with_output_hooks, compute)
         if ids.ndim == 2:
             return compute(x, ids, weights, num_routes, run)
         if reason := self.why_stock_linears():
@@ -97,6 +100,18 @@ class MegatronExperts(experts.Experts):
         experts_of_rows = torch.searchsorted(ends, torch.arange(len(x), device=x.device), right=True)
         experts_of_rows.masked_fill_(experts_of_rows == len(ends), -1)  # a fixed-size buffer's spare rows
         return compute(x, experts_of_rows[:, None], weights.reshape(-1, 1)), None
+
+    def _with_output_hooks(self, compute: Callable[..., Tensor], *args: Any) -> Tensor:
+        """Megatron-FSDP may gather a linear's parameters in a hook before it, and again in a hook on its output's
+        gradient. So the fused op's output passes through each such linear, unchanged."""
+        y = compute(*args)
+        for owner in self._owners() if y.requires_grad else ():
+            for name in LINEARS:
+                linear = getattr(owner, MODULES)[name]
+                has_output_hook = getattr(linear, FORWARD_HOOKS) or getattr(linear, BACKWARD_PRE_HOOKS)
+                if has_output_hook and getattr(linear, FORWARD_PRE_HOOKS):
+                    (y,) = _run_hooks(linear, y)
+        return y
 
     @cached_check
     def has_outside_code(self) -> bool:
@@ -159,6 +174,8 @@ class MegatronExperts(experts.Experts):
 
     def read_adapters(self) -> Adapters | None:
         lora = getattr(self, MODULES).get("lora")
+        if lora is not None and compat.is_fsdp_2_unit(self):
+            raise ValueError("add_lora's adapters do not work with Megatron-FSDP. Use DDP.")
         return None if lora is None else lora()
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: tuple = (), metadata: dict | None = None) -> Any:
@@ -237,7 +254,7 @@ class MegatronExperts(experts.Experts):
             seconds = list(map(itemgetter("linear_fc2"), children))
             hooked = list(compress(firsts + seconds, map(attrgetter(FORWARD_PRE_HOOKS), firsts + seconds)))
         for linear in hooked:
-            _wait_for_parameters(linear)
+            _run_hooks(linear)  # in which Megatron's DDP and FSDP wait for its parameters
         matrices = self._pick(firsts, "weight"), self._pick(seconds, "weight")
         if not self.spec.has_linear_bias:
             return ExpertWeights(*matrices)
@@ -278,14 +295,19 @@ def _outside_code_in_classes(*classes: type) -> str | None:
     return next((f"{patch} is patched" for patch in patches if patch), None)
 
 
-def _wait_for_parameters(linear: nn.Module) -> None:
-    """Megatron's DDP and FSDP wait for a module's parameters in its hooks. So call it, with nothing to compute."""
-    if not has_hook(linear):
-        linear.__dict__["forward"] = _no_output
-        try:
-            linear()
-        finally:
-            del linear.__dict__["forward"]
+def _run_hooks(linear: nn.Module, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """Call it with nothing to compute, unless outside code would see that."""
+    if has_hook(linear):
+        return tensors
+    linear.__dict__["forward"] = _unchanged
+    try:
+        return linear(*tensors)
+    finally:
+        del linear.__dict__["forward"]
+
+
+def _unchanged(*tensors: Tensor) -> tuple[Tensor, ...]:
+    return tensors
 
 
 def _no_output() -> None:

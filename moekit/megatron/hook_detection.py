@@ -26,7 +26,14 @@ Result = TypeVar("Result")
 # The packages whose code moekit's fast paths stand for.
 ORIGINAL_PACKAGES = ["megatron.core", "transformer_engine", "torch", "moekit"]
 # Their hooks only fetch parameters or keep track of modules, whatever the call's arguments and results are.
-_ENGINES = ("megatron.core.distributed", "megatron_fsdp", "torch.utils.module_tracker", "moekit.")
+_ENGINES = (
+    "megatron.core.distributed",
+    "megatron.core.models.common.combined_1f1b_mfsdp_scheduler",
+    "megatron_fsdp",
+    "transformer_engine.pytorch.graph",  # on every module during a warm-up, which must take the capture's path
+    "torch.utils.module_tracker",
+    "moekit.",
+)
 
 _known_patches: dict[tuple, tuple[dict, str | None]] = {}  # each with a copy of the namespace that was searched
 said: set[str] = set()
@@ -114,8 +121,7 @@ def has_hook(module: nn.Module) -> bool:
     own = module.__dict__
     _note(_hook_tables_in, own)
     _note(operator.contains, own, "forward")
-    before, after, before_backward, after_backward = (own[name] for name in HOOK_TABLES)
-    return "forward" in own or bool(before_backward) or bool(after_backward) or _any_from_outside(before, after)
+    return "forward" in own or _any_from_outside(*[own[name] for name in HOOK_TABLES])
 
 
 @torch.compiler.assume_constant_result

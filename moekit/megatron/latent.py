@@ -99,7 +99,7 @@ def add_projections(
             skip_bias_add=False,
             skip_weight_param_allocation=False,
             is_expert=False,
-            **({"name": f"{name}.{slot}"} if name and compat.IS_NEW else {}),
+            **({"name": f"{name}.{slot}"} if name and compat.MODULES_HAVE_NAMES else {}),
         )
         vars(module)[compat.TP_GROUP] = groups.tp  # by which a checkpoint tells the copies apart
         setattr(layer, slot, module)

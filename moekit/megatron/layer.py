@@ -8,6 +8,7 @@ The middle four are those of `RoutedExperts`, in moe/routed.py. The first two ha
 """
 
 import copy
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -217,7 +218,7 @@ class MoELayer(SharesGroups, stock.MoELayer):
         if "expert_compute" in parts:
             if handed_on is not None:
                 tokens, probs = handed_on
-                if not compat.IS_NEW:  # 0.16.1 lets later graphs use this memory, which the experts may keep
+                if compat.GRAPHS_REUSE_INPUTS:  # later graphs may use this memory, which the experts may keep
                     tokens = tokens.clone()
             rows, probs = self.dispatch(tokens, probs, state=state, overlap_fn=run_shared if overlaps_shared else None)
             rows, _ = self.routed_experts_compute(rows, probs, state=state)
@@ -305,6 +306,11 @@ class MoELayer(SharesGroups, stock.MoELayer):
             if isinstance(view, RankCapacity):
                 routing, budget = view.before_dispatch(routing, own.experts.module.training)
             if self._orders_gradients:
+                if self.routed.options.max_rows_per_pass and compat.is_fsdp_2_unit(own.experts.module):
+                    raise ValueError(
+                        "max_rows_per_pass does not work with version 2 of Megatron-FSDP, which needs the same calls "
+                        "of the experts on every rank and in every step. Unset it, or use version 1."
+                    )
                 own.gradient_order = reserve_gradient_order()
             received, own.batch = self.routed.dispatch(hidden_states, routing, own.experts, own.counts, overlap_fn)
             if budget is not None:
@@ -430,6 +436,10 @@ class OnStockDispatcher(MoELayer):
             router.register_forward_hook(_map_padding, with_kwargs=True)
         with latent.for_stocks_constructor(config, groups):
             stock.MoELayer.__init__(self, config, places, pg_collection=groups, **({"name": name} if name else {}))
+        if _flex_backend(config).startswith("deepep") and isinstance(router, Router):
+            # DeepEP gets the k largest weights and not the map, so all padding would go to the same k experts.
+            # With any capacity factor, its manager sends no route whose weight is zero. It reads nothing else from it.
+            getattr(self.token_dispatcher, compat.COMM_MANAGER).capacity_factor = math.inf
 
     def forward(  # type: ignore[override]
         self,
@@ -464,6 +474,10 @@ def _slot_of(built: nn.Module) -> type:
     return type("Built", (), {"__new__": lambda *args, **kwargs: built})
 
 
+def _flex_backend(config: TransformerConfig) -> str:
+    return config.moe_flex_dispatcher_backend if config.moe_token_dispatcher_type == "flex" else ""
+
+
 def _map_padding(router: Router, args: tuple, kwargs: dict[str, Any], maps: tuple[Tensor, Tensor]) -> tuple | None:
     """Megatron's dropless dispatchers count on k routes for every token. Padding's have a weight of zero."""
     padding_mask = args[1] if len(args) > 1 else kwargs.get("padding_mask")
@@ -475,4 +489,7 @@ def _map_padding(router: Router, args: tuple, kwargs: dict[str, Any], maps: tupl
     tokens, experts = (torch.arange(size, device=probs.device) for size in routing_map.shape)
     spread = (experts + tokens[:, None]) % len(experts) < router.config.moe_router_topk
     unrouted = padding_mask.reshape(-1, 1) & ~routing_map.any(1, keepdim=True)  # stock's own routing has served them
-    return probs, routing_map | (spread & unrouted)
+    filling = spread & unrouted
+    if _flex_backend(router.config) == "ncclep":  # it too gets the k largest weights, and at first no padding mask
+        probs = probs.masked_fill(filling, torch.finfo(probs.dtype).tiny)
+    return probs, routing_map | filling

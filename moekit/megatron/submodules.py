@@ -93,7 +93,7 @@ class MoESubmodules(DispatchOptions):
         if self.max_rows_per_pass and config.overlap_moe_expert_parallel_comm:
             raise ValueError("max_rows_per_pass needs moekit's dispatcher, and overlap_moe_expert_parallel_comm=False.")
         if self.max_rows_per_pass:  # its recompute would run outside Transformer Engine's autocast
-            check_values(config, dict.fromkeys(("fp8", "fp4", "quant_recipe"), (None,)), "max_rows_per_pass")
+            check_values(config, dict.fromkeys(("fp8", "fp4", "quant_recipe"), (None, False)), "max_rows_per_pass")
         return keeps
 
     def _why_stock(self, part: str, owner: str, field: str | None, config: TransformerConfig) -> str | None:
@@ -113,7 +113,8 @@ def _setting(config: TransformerConfig, field: str) -> str:
 
 
 def _first_set(config: TransformerConfig, unset: dict[str, object]) -> str | None:
-    return next((name for name, value in unset.items() if getattr(config, name, value) not in (None, value)), None)
+    """Megatron asks `if config.fp8`, so False is as good as None."""
+    return next((name for name, off in unset.items() if (getattr(config, name, None) or off) != off), None)
 
 
 def _local_parts() -> stock.MoESubmodules:

@@ -234,7 +234,7 @@ class GroupedMLP(Experts):
         op: Run = fused_experts if run is None else partial(run, fused_experts)
         if config.moe_apply_probs_on_input:
             op = partial(_with_weights_on_input, op)
-        if config.fine_grained_activation_offloading:
+        if config.fine_grained_activation_offloading or getattr(config, "cpu_offloading", False):
             op = self.offload(op, config)
         return op(x, expert_ids, weights, self.read_parameters(), options, num_routes)
 

@@ -41,9 +41,13 @@ class Choice(NamedTuple):
                 return self.takes_z
             return self.takes_input and saved.shape == input_shape and not isinstance(saved, nn.Parameter)
 
+        def keep(saved: Tensor) -> object:
+            if saved.numel() >= min_size and is_chosen(saved):
+                return _Packed(pack(saved))
+            return saved if isinstance(saved, nn.Parameter) else saved.detach()  # FSDP may give it other memory
+
         return torch.autograd.graph.saved_tensors_hooks(
-            lambda saved: _Packed(pack(saved)) if saved.numel() >= min_size and is_chosen(saved) else saved.detach(),
-            lambda kept: unpack(kept.content) if isinstance(kept, _Packed) else kept,
+            keep, lambda kept: unpack(kept.content) if isinstance(kept, _Packed) else kept
         )
 
 

@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from moekit.distributed.agreement import from_group
+from moekit.distributed.agreement import from_group, on_device
 from moekit.kernels import eager
 from moekit.router.recompute import is_recompute
 from moekit.torch_internals import ddp_parameters, without_dispatch_modes
@@ -102,12 +102,13 @@ class Audit:
         """`copied` are the parts that every rank holds whole, by name."""
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.__call__)(copied, experts)
-        if is_recompute() or eager.is_transformed() or eager.is_capturing(next(experts.parameters()).device):
+        device = next(experts.parameters()).device
+        if is_recompute() or eager.is_transformed() or eager.is_capturing(device):
             return
         self._calls += 1
         if self._calls & (self._calls - 1):
             return
-        with without_dispatch_modes():  # this is no part of the model's work
+        with without_dispatch_modes(), on_device(device):  # this is no part of the model's work
             own = [_fingerprint(part) for part in (*copied.values(), experts)]
             *by_part, of_experts = zip(*from_group(own, self.group), strict=True)
         for name, prints in zip(copied, by_part, strict=True):

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moekit.config import Config, MoEConfig
-from moekit.distributed.agreement import from_group
+from moekit.distributed.agreement import from_group, on_device
 from moekit.distributed.traffic import ByteCounter
 from moekit.kernels import eager
 from moekit.router.router import Routing
@@ -121,7 +121,8 @@ class CountExchange:
         on_host = table.numpy(force=True)
         headers = set(on_host[:, -1].tolist())
         if len({header >> _FLAG_BITS for header in headers}) > 1:
-            raise ValueError(self._disagreement(form))
+            with on_device(table.device):
+                raise ValueError(self._disagreement(form))
         needs_grad = 0
         for header in headers:
             needs_grad |= header % 2**_FLAG_BITS

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moekit.distributed.agreement import on_device
 from moekit.distributed.collectives import AllToAll, Wait
 from moekit.distributed.nodes import Nodes, check_nodes, find_nodes
 from moekit.distributed.placement import ExpertPlacement
@@ -123,7 +124,8 @@ class TwoLevelDispatcher(AllToAllDispatcher):
         """For each rank: this one's relay to it, and itself if it is on this node. A last column keeps -1 as -1."""
         if device not in self._tables:
             rank = self.placement.rank
-            nodes = self.nodes.of_rank
+            with on_device(device):  # the first use of `nodes`
+                nodes = self.nodes.of_rank
             neighbours = np.where(nodes == nodes[rank], np.arange(len(nodes)), -1)
             tables = np.pad([self.nodes.relays[rank], neighbours], ((0, 0), (0, 1)), constant_values=-1)
             self._tables[device] = torch.tensor(tables.tolist(), device=device)

@@ -120,12 +120,14 @@ class Unfinished(NamedTuple):
         return [mine if mine is None or theirs is None else mine + theirs for mine, theirs in parts]
 
     def __call__(self) -> None:
-        """Give the gradients to the parameters through autograd, which runs their hooks."""
-        for gradient in self.gradients:
-            pairs = zip(gradient.parameters, self.compute(gradient), strict=True)
-            if wanted := [(parameter, part) for parameter, part in pairs if part is not None]:
-                parameters, parts = zip(*wanted, strict=True)
-                torch.autograd.backward(parameters, parts)
+        """Give the gradients to the parameters through autograd, which runs their hooks.
+
+        That makes this stream wait for the parameters' own, and so for the all-to-all. All GEMMs are queued first.
+        """
+        pairs = [pair for each in self.gradients for pair in zip(each.parameters, self.compute(each), strict=True)]
+        if wanted := [(parameter, part) for parameter, part in pairs if part is not None]:
+            parameters, parts = zip(*wanted, strict=True)
+            torch.autograd.backward(parameters, parts)
 
 
 class _LateGradients(torch.autograd.Function):

@@ -1,9 +1,14 @@
 """Replicas get other routes, and Megatron reduces their buckets in the order in which the gradients arrive."""
 
+from itertools import groupby
+from unittest.mock import patch
+
 import pytest
 import torch
 
+from moekit.kernels.experts import cpu
 from moekit.megatron import add_lora
+from moekit.torch_internals import current_graph_task_id
 from tests.ranks import run_on
 from tests.tensors import randn
 from tests.unit_tests.megatron.test_layer import both_layers
@@ -52,3 +57,22 @@ def test_replicas_keep_the_order(way):
 @pytest.mark.parametrize("way", [way for way in WAYS if way != "delayed"])
 def test_chunks_keep_the_order(way):
     run_on(2, _orders, way, {"max_rows_per_pass": 8})
+
+
+def _events_of_backward_dw():
+    layer, _ = both_layers(1, BASE)
+    layer.config.delay_wgrad_compute = True
+    [*stages(layer, randn(5, 2, 16))][-1].sum().backward()
+    events = []
+    for parameter in layer.experts.parameters():
+        parameter.register_post_accumulate_grad_hook(lambda _: events.append(current_graph_task_id()))
+    multiply = cpu.WeightGradient.compute
+    with patch.object(cpu.WeightGradient, "compute", lambda *args: (events.append("GEMM"), multiply(*args))[1]):
+        layer.backward_dw()
+    return [event for event, _ in groupby(events)]
+
+
+def test_backward_dw_runs_all_its_gemms_before_one_backward():
+    """A backward ends by making its caller's stream wait for the parameters', where the all-to-all is waited for."""
+    ((first, _one_backward),) = run_on(1, _events_of_backward_dw)
+    assert first == "GEMM"

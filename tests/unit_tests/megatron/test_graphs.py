@@ -120,6 +120,13 @@ def test_replayed_gradients_reach_main_grad(layout, scopes, options, swap):
     run_on(4, _with_fused_accumulation, layout, scopes, options, swap)
 
 
+def _watch_warm_up(*_):
+    pass
+
+
+_watch_warm_up.__module__ = "transformer_engine.pytorch.graph"
+
+
 class _ForCapture(torch.nn.Module):
     def __init__(self, layer):
         super().__init__()
@@ -129,7 +136,7 @@ class _ForCapture(torch.nn.Module):
         with ExitStack() as hooks:
             if not torch.cuda.is_current_stream_capturing():  # Transformer Engine watches its warm-up in this way
                 for module in self.layer.modules():
-                    hooks.enter_context(module.register_forward_hook(lambda *_: None))
+                    hooks.enter_context(module.register_forward_hook(_watch_warm_up))
             return self.layer._te_cuda_graph_capture(x, padding_mask=padding)
 
 
@@ -198,6 +205,7 @@ def _one_layer(ep, impl, scopes, fields, swap):
     for seed, results in enumerate(actual):
         assert_near(results, step(eager, seed, padded), what=f"step {seed}")
     assert_near(*(statistics(each)[0] for each in (graphed, eager)))
+    assert slow_paths() == []  # or the warm-up has run other kernels than the capture
 
 
 @pytest.mark.parametrize(

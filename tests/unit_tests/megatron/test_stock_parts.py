@@ -9,6 +9,7 @@ from megatron.core.quantization.quant_config import RecipeConfig
 
 import moekit.megatron
 from moekit.megatron import swap_moe
+from moekit.megatron.experts import GroupedMLP
 from tests.environment import needs_megatron
 from tests.megatron_setup import build_layer, make_config, start, stock_spec
 from tests.ranks import run_on
@@ -92,3 +93,16 @@ def _decoding_with_padding():
 @needs_megatron("0.17")
 def test_the_inference_engine_can_switch_padding_on_and_off():
     run_on(2, _decoding_with_padding)
+
+
+def _with_quantisation_switched_off(swap):
+    ours, stock = both_layers(1, {"fp8": False, "fp4": False}, **swap)
+    x = randn(6, 2, 16)
+    assert_near(run(ours, x, x), run(stock, x, x))
+    return type(ours.experts) is GroupedMLP
+
+
+@pytest.mark.parametrize("swap", [{}, {"experts": "moekit", "max_rows_per_pass": 5}], ids=str)
+def test_false_is_no_quantisation(swap):
+    """Megatron's own tests pass it in place of None."""
+    assert run_on(1, _with_quantisation_switched_off, swap) == [True]
