@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from megatron.core.dist_checkpointing.dict_utils import dict_list_map_inplace
+from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedObject, ShardedTensor
 from torch import nn
+from torch.distributed.checkpoint import FileSystemReader
 
 from moekit.checkpoint.model.names import name_of
 from moekit.megatron.checkpoints.marks import CHECKPOINT_NAME, REHEARSAL, is_in_object_store, refuse_on_gpu
@@ -91,6 +94,27 @@ def rename_to_local_keys(stored: dict[str, Any], model: nn.Module) -> None:
     spellings = {name_of(key): key for key in model.state_dict()}
     for key in list(stored):
         stored[spellings.get(name_of(key), key)] = stored.pop(key)
+
+
+def fit_request(request: dict[str, Any], folder: str | Path) -> None:
+    """Change what a distributed load asks for, in place, where the checkpoint was saved without Transformer Engine.
+
+    It then lacks some of the empty `_extra_state` entries. The local spec also has other keys for some norms. Those
+    are followed only in a rehearsal's own checkpoint: any other must fail here as it would on a GPU.
+    """
+    if not Path(folder, ".metadata").is_file():
+        return
+    stored = FileSystemReader(folder).read_metadata().state_dict_metadata
+    spellings = {name_of(key): key for key in stored} if REHEARSAL.is_on(Path(folder)) else {}
+
+    def fit(entry: Any) -> Any:
+        if isinstance(entry, ShardedObject) and entry.key.endswith("_extra_state") and entry.unique_key not in stored:
+            return LocalNonpersistentObject(entry.data)
+        if isinstance(entry, ShardedTensor) and entry.key not in stored:
+            entry.key = spellings.get(name_of(entry.key), entry.key)
+        return entry
+
+    dict_list_map_inplace(fit, request)
 
 
 def replace_gpu_generators(state: dict[str, Any]) -> None:

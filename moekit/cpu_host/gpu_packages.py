@@ -2,16 +2,13 @@
 
 import functools
 import sys
-from importlib.machinery import PathFinder
+from collections.abc import Sequence
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
 
-PACKAGES = {"transformer_engine": "Transformer Engine", "apex": "Apex"}
-# Megatron also imports their compiled parts by name.
-_EXTENSIONS = (
-    "transformer_engine_torch",
-    "amp_C",
-    "fused_layer_norm_cuda",
-    "fused_weight_gradient_mlp_cuda",
-)
+# Megatron also imports Apex's compiled parts by name.
+_HIDDEN = ("apex", "amp_C", "fused_layer_norm_cuda", "fused_weight_gradient_mlp_cuda")
 
 
 def has_gpu() -> bool:
@@ -21,9 +18,23 @@ def has_gpu() -> bool:
 
 
 @functools.cache
-def hide_without_gpu() -> list[str]:
-    """Make them look uninstalled if there is no GPU, and return the names of those that this hid."""
+def replace_without_gpu() -> list[str]:
+    """If there is no GPU, stand in for Transformer Engine, installed or not, and hide Apex. Returns what was done."""
     if has_gpu():
         return []
-    sys.modules.update(dict.fromkeys([*PACKAGES, *_EXTENSIONS]))  # type: ignore[arg-type]  # None bars an import
-    return [name for module, name in PACKAGES.items() if PathFinder.find_spec(module)]
+    from moekit.cpu_host.transformer_engine.package import StandIn
+
+    sys.meta_path.insert(0, StandIn())
+    sys.modules.update(dict.fromkeys(_HIDDEN))  # type: ignore[arg-type]  # None bars an import
+    return ["Transformer Engine's modules in plain torch", *["Apex hidden"] * bool(PathFinder.find_spec("apex"))]
+
+
+class ReplaceOnImport(MetaPathFinder):
+    """For a script that imports Transformer Engine before Megatron."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != "transformer_engine" or not replace_without_gpu():
+            return None
+        from moekit.cpu_host.transformer_engine.package import StandIn
+
+        return StandIn().find_spec(name, path)

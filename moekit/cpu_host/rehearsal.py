@@ -13,12 +13,13 @@ from typing import Any
 
 import torch
 from megatron.core.dist_checkpointing import serialization
+from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.dot_product_attention import DotProductAttention
 
-from moekit.cpu_host.checkpoints import Claims
+from moekit.cpu_host.checkpoints import Claims, fit_request
 from moekit.cpu_host.device import cpu_as_cuda
 from moekit.cpu_host.settings import fit_to_cpu
-from moekit.cpu_host.stand_ins import stand_ins
 from moekit.distributed.agreement import on_first_rank
 from moekit.io.callers import calling_module
 from moekit.io.routing_log import RoutingLog
@@ -31,32 +32,33 @@ _NEEDS_A_GPU = "megatron.training.initialize"
 
 
 @contextmanager
-def rehearsal(say: Callable[[str], None], hidden: Sequence[str] = ()) -> Iterator[Claims]:
-    """`say` is given a line about what was changed, which names the `hidden` packages too."""
+def rehearsal(say: Callable[[str], None], replaced: Sequence[str] = ()) -> Iterator[Claims]:
+    """`say` is given a line about what was changed, which tells of the `replaced` packages too."""
     claims = Claims()
-    with torch_fallbacks(), loop_on_cpu(say, hidden), applied(_log(), _saves(claims), stand_ins()):
+    with torch_fallbacks(), loop_on_cpu(say, replaced), applied(_log(), _checkpoints(claims), _latent_attention()):
         yield claims
 
 
 @contextmanager
-def loop_on_cpu(say: Callable[[str], None], hidden: Sequence[str] = ()) -> Iterator[None]:
+def loop_on_cpu(say: Callable[[str], None], replaced: Sequence[str] = ()) -> Iterator[None]:
     """The part of a rehearsal that stands in for the GPU."""
-    changes = _Changes(say, hidden)
+    changes = _Changes(say, replaced)
     # The arguments come first, so that `megatron.training` is imported with torch as it really is.
-    with applied(_arguments(changes), _config(changes)), cpu_as_cuda(), applied(_gpu(), _dumps()):
+    with applied(_arguments(changes), _config(changes)), cpu_as_cuda(), applied(_gpu(), _moves(), _dumps()):
         yield
 
 
 class _Changes:
     """Collects the changes to the arguments and then to the config, and prints them as one line."""
 
-    def __init__(self, say: Callable[[str], None], hidden: Sequence[str]) -> None:
+    def __init__(self, say: Callable[[str], None], replaced: Sequence[str]) -> None:
         self.say = say
-        self.untold = ["gloo for nccl", "torch.compile off", *(f"{name} hidden" for name in hidden)]
+        self.untold = ["gloo for nccl", "torch.compile off", *replaced]
         self.known: set[str] = set()
+        self.local_modules = not HAVE_TE  # where Megatron was imported before the stand-in for it
 
     def fit(self, settings: object) -> None:
-        for name, value in fit_to_cpu(settings).items():
+        for name, value in fit_to_cpu(settings, self.local_modules).items():
             if name not in self.known:
                 self.known.add(name)
                 self.untold.append(f"{name}={value}")
@@ -107,6 +109,32 @@ def _gpu() -> Patches:
     yield torch.cuda, "device_memory_used", lambda device=None: 0
 
 
+def _moves() -> Patches:
+    """The tools that are built on Megatron also move tensors with `to("cuda")`."""
+    real_to = torch.Tensor.to
+
+    def on_cpu(value: object) -> object:
+        return "cpu" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
+
+    def to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return real_to(tensor, *map(on_cpu, args), **{name: on_cpu(value) for name, value in kwargs.items()})  # type: ignore[call-overload]
+
+    yield torch.Tensor, "to", to
+
+
+def _latent_attention() -> Patches:
+    """It passes the widths of its heads, which the local spec's attention does not take."""
+
+    def init(real: Callable[..., None], attention: Any, *args: Any, **kwargs: Any) -> None:
+        kwargs.pop("k_channels", None)  # it also passes its own softmax scale
+        width = kwargs.pop("v_channels", None)
+        real(attention, *args, **kwargs)
+        if width:
+            attention.hidden_size_per_partition = width * attention.num_attention_heads_per_partition
+
+    yield from wrapped(DotProductAttention, "__init__", init)
+
+
 def _dumps() -> Patches:
     """Without Transformer Engine, some of the classes whose activations and gradients are to be saved are None."""
     for name in ("activation_logging", "dgrad_logging"):
@@ -115,11 +143,15 @@ def _dumps() -> Patches:
                 yield module, table, tuple(each for each in getattr(module, table, ()) if isinstance(each, type))
 
 
-def _saves(claims: Claims) -> Patches:
-    """Distributed saves in any training loop. cli/run/checkpoints.py covers the other formats of Megatron's loop."""
+def _checkpoints(claims: Claims) -> Patches:
+    """Distributed ones in any training loop. cli/run/checkpoints.py covers the other formats of Megatron's loop."""
 
     def save(real: Callable[..., Any], sharded_state_dict: Any, checkpoint_dir: str, *args: Any, **kwargs: Any) -> Any:
         on_first_rank(lambda: claims.claim_checkpoint(checkpoint_dir))
+        return real(sharded_state_dict, checkpoint_dir, *args, **kwargs)
+
+    def load(real: Callable[..., Any], sharded_state_dict: Any, checkpoint_dir: str, *args: Any, **kwargs: Any) -> Any:
+        fit_request(sharded_state_dict, checkpoint_dir)
         return real(sharded_state_dict, checkpoint_dir, *args, **kwargs)
 
     def open_log(real: Callable[..., None], log: RoutingLog, folder: Path) -> None:
@@ -127,6 +159,7 @@ def _saves(claims: Claims) -> Patches:
         real(log, folder)
 
     yield from wrapped(serialization, "save", save)
+    yield from wrapped(serialization, "load", load)
     yield from wrapped(RoutingLog, "__init__", open_log)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 # These choose a kernel, or a way to send or save, and leave the maths alone: {name: (on a GPU, on a CPU)}.
 REPLACED: dict[str, tuple[object, object]] = {
-    "transformer_impl": ("transformer_engine", "local"),
     "cross_entropy_fusion_impl": ("te", "native"),
     "moe_token_dispatcher_type": ("flex", "alltoall"),
     "no_persist_layer_norm": (False, True),
@@ -23,7 +22,6 @@ REPLACED: dict[str, tuple[object, object]] = {
             "masked_softmax_fusion",
             "memory_efficient_layer_norm",
             "moe_enable_deepep",
-            "moe_grouped_gemm",
             "moe_permute_fusion",
             "moe_router_aux_loss_fusion",
             "moe_router_fusion",
@@ -46,6 +44,12 @@ REPLACED: dict[str, tuple[object, object]] = {
     ),
 }
 
+# These give the parameters other names and another order. `fit_to_cpu` changes them only when it is asked to.
+LOCAL_MODULES: dict[str, tuple[object, object]] = {
+    "transformer_impl": ("transformer_engine", "local"),
+    "moe_grouped_gemm": (True, False),
+}
+
 # CUDA graphs, and the buffers of fixed size that they need, leave the maths alone too: {name: its value when off}.
 SWITCHED_OFF: dict[str, object] = {
     "cuda_graph_impl": "none",
@@ -66,7 +70,7 @@ REFUSED: dict[str, tuple[object, ...]] = {
 }
 
 
-def fit_to_cpu(settings: Any) -> dict[str, object]:
+def fit_to_cpu(settings: Any, local_modules: bool = False) -> dict[str, object]:
     """Change a config or parsed arguments in place, and return the new values."""
     values = vars(settings)
     refused = [f"{name}={values[name]!r}" for name, fits in REFUSED.items() if values.get(name) not in (None, *fits)]
@@ -75,7 +79,8 @@ def fit_to_cpu(settings: Any) -> dict[str, object]:
             f"There is no GPU, and Megatron cannot run {', '.join(refused)} on a CPU. "
             "Leave that out to rehearse the rest of the recipe."
         )
-    changes = {name: on_cpu for name, (on_gpu, on_cpu) in REPLACED.items() if values.get(name) == on_gpu}
+    replaced = LOCAL_MODULES | REPLACED if local_modules else REPLACED
+    changes = {name: on_cpu for name, (on_gpu, on_cpu) in replaced.items() if values.get(name) == on_gpu}
     changes |= {name: off for name, off in SWITCHED_OFF.items() if values.get(name) not in (None, off)}
     values.update(changes)
     return changes

@@ -11,6 +11,7 @@ from torch import nn
 from moekit.distributed.placement import ExpertPlacement
 from moekit.megatron import compat
 from moekit.megatron.checkpoints.old_defaults import note_changed_defaults
+from moekit.megatron.kept_router import count_calls
 from moekit.megatron.submodules import MoESubmodules
 
 
@@ -25,7 +26,8 @@ def build_router(
         arguments = compat.router_arguments(
             is_mtp_layer=is_mtp_layer, hash_moe_layer_threshold=hash_moe_layer_threshold
         )
-        return options.stock_parts().router(config=config, pg_collection=groups, **arguments)
+        kept = options.stock_parts().router(config=config, pg_collection=groups, **arguments)
+        return count_calls(kept, config.num_moe_experts)
     router = options.router(
         config,
         groups,

@@ -42,6 +42,7 @@ class Installation:
         self._options = options
         self._layers: weakref.WeakSet[MoELayer] = weakref.WeakSet()
         self._has_built = False
+        self.may_go_unused = False  # whether it may end with no layer built, and no warning
         self._until_end = ExitStack()
         self._until_end.enter_context(torch_fallbacks())
         self._monitor = self._until_end.enter_context(watch(self._layers))
@@ -67,10 +68,10 @@ class Installation:
         atexit.unregister(self.uninstall)
         self._until_end.close()
         was_used = self._has_built or self._monitor.saw_layers  # perhaps only on another pipeline stage
-        if warn and not was_used and os.environ.get("RANK", "0") == "0":
+        if warn and not (was_used or self.may_go_unused) and os.environ.get("RANK", "0") == "0":
             warnings.warn(
                 "Megatron built no MoE layer in this process, so moekit did nothing here. Does the model have experts? "
-                "Workers that are started in another way, as Ray's are, each need moekit.megatron.install().",
+                "For workers that are started in another way, as Ray's are, set MOEKIT_INSTALL=1.",
                 stacklevel=3,
             )
 

@@ -14,7 +14,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 
-from moekit.megatron.compat import IS_NEW
+from moekit.megatron.compat import HAS_LEGACY_GROUPED_MLP
 from moekit.megatron.specs import swap_moe
 
 __all__ = ["gpt_layer_spec"]
@@ -56,7 +56,7 @@ def _misfits(config: TransformerConfig) -> Iterator[str]:
     # Without Transformer Engine the default `transformer_impl` can only mean "local".
     if config.transformer_impl == "inference_optimized":
         yield "transformer_impl"
-    if config.moe_grouped_gemm and not IS_NEW:  # 0.16.1's legacy experts, whose parameters are others
+    if config.moe_grouped_gemm and HAS_LEGACY_GROUPED_MLP:  # 0.16.1's legacy experts, whose parameters are others
         yield "moe_grouped_gemm"
     norm = _stock_layer(config.normalization).submodules.input_layernorm
     if norm is not gpt_layer_spec.submodules.input_layernorm:  # Apex's, which has no RMSNorm

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import torch
 import torch.distributed as dist
@@ -12,7 +12,7 @@ from moekit.router.collection import Source, pop_over, pop_own
 from moekit.router.expert_bias import update_by_load
 from moekit.router.replay import Tape, playing_from, recording_into
 from moekit.router.router import Router
-from moekit.router.statistics import LayerStats
+from moekit.router.statistics import KEPT_ROUTER_TOTALS, LayerStats
 
 if TYPE_CHECKING:
     from moekit.hf.routers import HFRouter
@@ -35,7 +35,7 @@ def collect_stats(model: nn.Module, group: dist.ProcessGroup | None = None) -> l
     Without `group` it covers this rank's tokens, and runs no collective. With one it covers those of all the group's
     ranks, which must hold the same layers and all call it.
     """
-    sources = _sources_of(model, _all_routers(model, "collect_stats"))
+    sources = _sources_of(model, _all_routers(model, "collect_stats", _kept_routers(model)))
     return list(map(pop_own, sources)) if group is None else pop_over(sources, group)
 
 
@@ -104,7 +104,7 @@ def _tapes_of(routers: Mapping[str, AnyRouter]) -> dict[str, Tape]:
     return {name: each.router_parts.tape if isinstance(each, Router) else each.tape for name, each in routers.items()}
 
 
-def _sources_of(model: nn.Module, routers: Mapping[str, AnyRouter]) -> list[Source]:
+def _sources_of(model: nn.Module, routers: Mapping[str, "AnyRouter | nn.Module"]) -> list[Source]:
     """A router's dispatcher is that of the nearest module around it, since the router may be inside a wrapper."""
     dispatchers: dict[nn.Module, object] = {}
     for module in model.modules():
@@ -116,6 +116,10 @@ def _sources_of(model: nn.Module, routers: Mapping[str, AnyRouter]) -> list[Sour
             totals = router.router_parts.statistics
             place = (router.ep_size, router.weight.device, dispatchers.get(router))
             sources.append(Source(name, totals.pop, totals.gate_loss_names, *place))
+        elif isinstance(router, nn.Module):
+            ep_size = cast(Any, router).config.expert_model_parallel_size
+            place = (ep_size, next(router.parameters()).device, dispatchers.get(router))
+            sources.append(Source(name, getattr(router, KEPT_ROUTER_TOTALS).pop, (), *place))
         else:
             sources.append(router.as_source(name))
     return sources
@@ -123,6 +127,8 @@ def _sources_of(model: nn.Module, routers: Mapping[str, AnyRouter]) -> list[Sour
 
 def _own_routers(model: nn.Module, control: str) -> dict[str, Router]:
     routers = routers_of(model)
+    if not routers:
+        _refuse_kept_routers(model, control)
     if not routers and not _may_be_a_stage():
         raise ValueError(
             f"{control} found none of moekit's routers in this {type(model).__name__}. "
@@ -131,21 +137,35 @@ def _own_routers(model: nn.Module, control: str) -> dict[str, Router]:
     return routers
 
 
-def _all_routers(model: nn.Module, control: str) -> dict[str, AnyRouter]:
-    """moekit's and transformers', in the model's order."""
+def _all_routers(model: nn.Module, control: str, kept: Mapping[str, nn.Module] | None = None) -> dict[str, Any]:
+    """moekit's and transformers', in the model's order. A control that can serve the `_kept_routers` passes them."""
     from moekit.hf.routers import check_no_unknown_moe, hf_routers_of
 
-    own = routers_of(model)
+    if kept is None:
+        _refuse_kept_routers(model, control)
+    own = {**routers_of(model), **(kept or {})}
     others = hf_routers_of(model)
     if not (own or others):
         check_no_unknown_moe(model, control)
         if not _may_be_a_stage():
             kind = type(model).__name__
             raise ValueError(f"{control} found no MoE layer of moekit's or transformers' in this {kind}.")
-    routers: dict[str, AnyRouter] = {**own, **others}
+    routers = {**own, **others}
     places = {module: place for place, module in enumerate(model.modules())}
     in_order = sorted(routers, key=lambda name: places[own[name] if name in own else others[name].experts])
     return {name: routers[name] for name in in_order}
+
+
+def _kept_routers(model: nn.Module) -> dict[str, nn.Module]:
+    """Those that a spec has brought into moekit's layers."""
+    found = ((name, module) for name, module in model.named_modules() if KEPT_ROUTER_TOTALS in vars(module))
+    return {_layer_name(name): router for name, router in found}
+
+
+def _refuse_kept_routers(model: nn.Module, control: str) -> None:
+    for name, router in _kept_routers(model).items():
+        kind = f"{type(router).__module__}.{type(router).__name__}"
+        raise ValueError(f"{control} needs moekit's router, and layer {name!r} has kept its spec's own, {kind}.")
 
 
 def _may_be_a_stage() -> bool:
@@ -163,4 +183,8 @@ def _in_adapter_files(model: nn.Module) -> set[nn.Module] | None:
 def routers_of(model: nn.Module) -> dict[str, Router]:
     """By the name of their layer, or by their own if they are not a layer's `router`."""
     found = ((name, module) for name, module in model.named_modules() if isinstance(module, Router))
-    return {f".{name}".removesuffix(".router")[1:]: router for name, router in found}
+    return {_layer_name(name): router for name, router in found}
+
+
+def _layer_name(router_name: str) -> str:
+    return f".{router_name}".removesuffix(".router")[1:]

@@ -12,6 +12,8 @@ from moekit.kernels.route.routing import CALLS_WITH_LOSSES, ROUTES_ASKED_FOR, ad
 from moekit.router.options import Batch
 from moekit.router.recompute import backward_may_follow, is_recompute
 
+KEPT_ROUTER_TOTALS = "moekit_totals"  # the attribute with the `RunningStats` of another's router in moekit's layer
+
 
 @dataclass(frozen=True, kw_only=True)
 class LayerStats:
@@ -103,6 +105,18 @@ class RunningStats:
             z_loss=z_loss,
             gate_losses=dict(zip(self.gate_loss_names, means[2:], strict=False)),
         )
+
+
+def routes_in_maps(probs: Tensor, chosen: Tensor, padding: Tensor | None, is_filled: bool) -> tuple[Tensor, Tensor]:
+    """The routes [E] and the number of real tokens in what a router of Megatron's returns.
+
+    `chosen` is a map [T, E], or ids [T, k]. If it `is_filled` up to the capacity, the filling has no weight.
+    """
+    real = torch.ones_like(chosen[:, :1], dtype=torch.bool) if padding is None else ~padding.reshape(-1, 1)
+    if chosen.shape != probs.shape:
+        return count_slots(chosen.long().masked_fill(~real, -1), probs.shape[1]), real.sum()
+    routes = chosen.bool() & real
+    return (routes & (probs != 0) if is_filled else routes).sum(0), real.sum()
 
 
 def _add_unless_recomputing(

@@ -24,7 +24,7 @@ def source(tmp_path, monkeypatch):
     leave_out = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "runs")
     for name in ("moekit", "tests"):
         shutil.copytree(ROOT / name, tmp_path / "source" / name, ignore=leave_out)
-    for name in ("pyproject.toml", "setup.py", "README.md", ".gitignore"):
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, tmp_path / "source")
     return tmp_path / "source"
 
@@ -38,6 +38,7 @@ def install(requirement, tmp_path):
     shutil.rmtree(tmp_path / "source")
     assert succeed(python, "-c", "import moekit; print(moekit.__file__)", cwd=tmp_path).startswith(str(packages))
     assert not (packages / "tests").exists()
+    assert (packages / "moekit.pth").is_file()
     assert _modules(packages) == _modules(ROOT)
 
 

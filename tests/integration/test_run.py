@@ -118,10 +118,8 @@ def test_one_rank_builds_a_layer_for_gpus_with_our_keywords(tmp_path):
     source = """
         import sys
         assert "torch" not in sys.modules
-        try:
-            import transformer_engine
-        except ImportError:
-            print("hidden")
+        import transformer_engine.pytorch as te
+        print(te.Linear.__module__.partition(".")[0])
 
         import torch
         import moekit.megatron
@@ -143,7 +141,7 @@ def test_one_rank_builds_a_layer_for_gpus_with_our_keywords(tmp_path):
     """
     status, out, err = run("--set", "router_bias=false", write(tmp_path / "script.py", source))
     assert status == 0, err
-    assert {"hidden", "True None"} <= set(out.splitlines())
+    assert {"moekit", "True None"} <= set(out.splitlines())
     (line,) = [line for line in err.splitlines() if "rehearsal on the CPU" in line]
-    assert "Transformer Engine hidden" in line
+    assert "Transformer Engine's modules in plain torch" in line
     assert "moe_permute_fusion=False" in line

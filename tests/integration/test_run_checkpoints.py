@@ -21,7 +21,10 @@ import torch
 
 EXAMPLE = {str(ROOT / "examples/pretrain_gpt.py")!r}
 if sys.argv[1] == "gpu":  # moekit sees a GPU, and the parts of a rehearsal that only stand in for one are added here
+    from moekit.cpu_host.transformer_engine.package import StandIn
+
     torch.cuda.device_count = lambda: 1
+    sys.meta_path.insert(0, StandIn())
     import megatron.training
     from moekit.cpu_host.rehearsal import loop_on_cpu
 
@@ -58,7 +61,7 @@ JOB = """
 """
 MODEL = """
 --num-layers 1 --hidden-size 16 --num-attention-heads 2 --num-experts 2 --vocab-size 32 --max-position-embeddings 8
---disable-bias-linear --init-method-std 0.3 --hidden-dropout 0 --attention-dropout 0
+--moe-grouped-gemm --disable-bias-linear --init-method-std 0.3 --hidden-dropout 0 --attention-dropout 0
 """
 MARK = "moekit-rehearsal.json"
 
@@ -147,10 +150,9 @@ def test_a_rehearsal_marks_and_resumes_every_kind_of_checkpoint(tmp_path, rehear
 def test_a_rehearsal_takes_a_gpus_generators_and_leaves_optimizer_state_of_another_order(tmp_path, rehearse, on_gpu):
     from megatron.training import checkpointing  # noqa: F401  # which lets torch load its classes
 
-    expected = on_gpu(MODEL, "--ckpt-format torch --save", tmp_path).losses
+    expected = on_gpu(MODEL, "--transformer-impl local --ckpt-format torch --save", tmp_path).losses
     (file,) = tmp_path.glob("iter_0000002/*/model_optim_rng.pt")
     state = torch.load(file, weights_only=False)
-    state["args"].transformer_impl = "transformer_engine"
     philox = torch.arange(16, dtype=torch.uint8)
     for own in state["rng_state"]:
         own |= {"cuda_rng_state": philox, "rng_tracker_states": dict.fromkeys(own["rng_tracker_states"], philox)}
@@ -162,13 +164,13 @@ def test_a_rehearsal_takes_a_gpus_generators_and_leaves_optimizer_state_of_anoth
     assert "the optimizer starts afresh" in result.log
 
 
-def converted(folder, to, **spec):
-    """A Qwen3's folder, and the flags that the conversion prints."""
+def converted(folder, to, model="Qwen3 with YaRN", **spec):
+    """A model's folder, and the flags that the conversion prints."""
     from moekit import checkpoint
     from tests.unit_tests.checkpoint import released
 
     shutil.rmtree(folder / "hf", ignore_errors=True)
-    source = released.save(folder / "hf", "Qwen3 with YaRN", rope_scaling=None, rope_theta=1000000)
+    source = released.save(folder / "hf", model, rope_scaling=None, rope_theta=1000000)
     plan = checkpoint.convert(source, folder / to, to, hints=checkpoint.Hints(args=spec))
     return folder / to, plan.notes[-1].partition("Run Megatron with ")[2]
 
@@ -178,7 +180,7 @@ def test_a_converted_model_starts_only_as_the_model_that_it_is(tmp_path, rehears
     expected = rehearse(flags, "--train-iters 1").losses
 
     restored = "--use-checkpoint-args --vocab-size 32 --no-use-tokenizer-model-from-checkpoint-args --train-iters 1"
-    error = rehearse(restored, "--pretrained-checkpoint", folder).error
+    error = rehearse(restored, "--transformer-impl local --pretrained-checkpoint", folder).error
     assert "qk_layernorm=True, where the job has False" in error
     assert "layernorm_epsilon=1e-06, where the job has 1e-05" in error
     # A setting that is named, by a flag or by --may-differ, is meant.
@@ -189,9 +191,18 @@ def test_a_converted_model_starts_only_as_the_model_that_it_is(tmp_path, rehears
     assert rehearse(fused, "--train-iters 1").losses == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_deepseek_that_was_converted_for_gpus_loads(tmp_path, rehearse):
+    losses = []
+    for folder, spec in ((tmp_path / "gpu", {}), (tmp_path / "cpu", {"transformer_impl": "local"})):
+        _, flags = converted(folder, "torch_dist", "DeepSeek-V3", **spec)
+        assert ("--moe-grouped-gemm" in flags) == (not spec)
+        losses.append(rehearse(flags.replace("'", ""), "--train-iters 2").losses)
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
 def test_a_tensor_with_no_place_or_no_value_stops_a_job(tmp_path, on_gpu):
-    _, flags = converted(tmp_path, "torch_dist", transformer_impl="local")
+    _, flags = converted(tmp_path, "torch_dist", transformer_impl="transformer_engine")
     error = on_gpu(flags.replace("--qk-layernorm", "")).error  # whose setting may differ here, but not its tensors
     assert re.search("it has .*k_layernorm.weight.* the model has no place", error)
     _, flags = converted(tmp_path, "torch", transformer_impl="transformer_engine")
-    assert re.search("it lacks .*input_layernorm.weight", on_gpu(flags).error)
+    assert re.search("it lacks .*input_layernorm.weight", on_gpu(flags, "--transformer-impl local").error)

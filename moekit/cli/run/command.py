@@ -1,12 +1,13 @@
 """The flags of `moekit run`. Those of `--set` are checked before the script starts."""
 
 import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
 from typing import Annotated, Any, Literal
 
 import typer
 
-from moekit.cpu_host.gpu_packages import hide_without_gpu
+from moekit.cpu_host.gpu_packages import replace_without_gpu
 from moekit.io.messages import RunError, quietly
 
 # The first word that is no flag of ours is the script, and all that follows is the script's.
@@ -34,9 +35,12 @@ def run(
 
     if assignments and layer == "stock":
         raise RunError("--set changes moekit's layer, which --layer stock does not use. Leave one of them out.")
+    has_variable = os.environ.get("MOEKIT_INSTALL", "").strip() not in ("", "0")
+    if has_variable and (assignments or layer == "stock"):
+        raise RunError("MOEKIT_INSTALL chooses the layer and its options. Unset it to use --set or --layer stock.")
     program = Script(script, flags or [])
     program.take_over_process()  # first, since the script's folder may have the Megatron that is to be used
-    options = read_keywords(assignments or []) if layer == "moekit" else None
+    options = read_keywords(assignments or []) if layer == "moekit" and not has_variable else None
     with prepared(options, may_differ or []):
         program.run()
 
@@ -51,15 +55,20 @@ def read_keywords(assignments: list[str]) -> dict[str, Any]:
 
 def _read(assignments: list[str]) -> dict[str, Any]:
     with quietly():
-        hide_without_gpu()
-        from moekit.cli.train.overrides import parse_assignment
-        from moekit.megatron.specs import swap_keywords, swap_options
+        replace_without_gpu()
+        return parse_keywords(assignments)
 
-        hints = swap_keywords()
-        unknown = f"swap_moe takes only {', '.join(hints)}."
-        options = dict(parse_assignment(each, hints, unknown) for each in assignments)
-        try:
-            swap_options(**options)
-        except (TypeError, ValueError) as error:
-            raise RunError(f"--set: {error}") from None
+
+def parse_keywords(assignments: list[str]) -> dict[str, Any]:
+    """`swap_moe`'s, checked."""
+    from moekit.cli.train.overrides import parse_assignment
+    from moekit.megatron.specs import swap_keywords, swap_options
+
+    hints = swap_keywords()
+    unknown = f"swap_moe takes only {', '.join(hints)}."
+    options = dict(parse_assignment(each, hints, unknown) for each in assignments)
+    try:
+        swap_options(**options)
+    except (TypeError, ValueError) as error:
+        raise RunError(f"--set: {error}") from None
     return options

@@ -5,58 +5,22 @@ It waits for the script's own import of Megatron. Until then the script may set 
 """
 
 import atexit
-import importlib
 import os
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any
 
-from moekit.cpu_host.gpu_packages import PACKAGES, has_gpu, hide_without_gpu
-
-
-class BeforeImport(MetaPathFinder, Loader):
-    """Calls `action` once, when the first of `names` is imported. The action may import them itself, or hide them."""
-
-    def __init__(self, names: Collection[str], action: Callable[[], object]) -> None:
-        self.names = names
-        self.action = action
-        self.has_acted = False
-        sys.meta_path.insert(0, self)
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        """It is too early to act: the caller may only be asking whether the module is installed."""
-        if self.has_acted or name not in self.names:
-            return None
-        others = (finder for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec:
-            spec.loader = self
-        return spec
-
-    def create_module(self, spec: ModuleSpec) -> ModuleType:
-        """`sys.modules` has no entry for it yet, so from here it can be imported in the usual way."""
-        self.has_acted = True
-        self.action()
-        module = importlib.import_module(spec.name)
-        spec.loader_state = module.__spec__
-        return module
-
-    def exec_module(self, module: ModuleType) -> None:
-        """The module has run already. Python has since given it our spec in place of its own."""
-        assert module.__spec__ is not None
-        module.__spec__ = module.__spec__.loader_state
+from moekit.cpu_host.gpu_packages import ReplaceOnImport, has_gpu, replace_without_gpu
+from moekit.io.before_import import BeforeImport, before_megatron
 
 
 @contextmanager
 def prepared(options: dict[str, Any] | None, may_differ: list[str]) -> Iterator[None]:
-    """`options` are for `install`. With None, the MoE layer stays stock's."""
+    """`options` are for `install`. With None, it is not called."""
 
     def prepare() -> None:
-        hidden = hide_without_gpu()
+        replaced = replace_without_gpu()
         from moekit.cli.run.launch import easy_launch
         from moekit.cpu_host.rehearsal import rehearsal
         from moekit.megatron import install, torch_fallbacks
@@ -64,7 +28,7 @@ def prepared(options: dict[str, Any] | None, may_differ: list[str]) -> Iterator[
 
         until_exit.enter_context(easy_launch())
         until_exit.enter_context(torch_fallbacks())
-        claims = None if has_gpu() else until_exit.enter_context(rehearsal(_say, hidden))
+        claims = None if has_gpu() else until_exit.enter_context(rehearsal(_say, replaced))
         guard_checkpoints()
 
         def guard_loop() -> None:
@@ -81,9 +45,9 @@ def prepared(options: dict[str, Any] | None, may_differ: list[str]) -> Iterator[
 
     until_exit = ExitStack()
     atexit.register(until_exit.close)  # so it runs after the script's own handlers, which may still use Megatron
-    BeforeImport(PACKAGES, hide_without_gpu)
-    # `moekit.megatron` imports Megatron, and could not then be used while it is half imported.
-    megatron = BeforeImport(("megatron", "moekit.megatron"), prepare)
+    BeforeImport(("apex",), replace_without_gpu)
+    sys.meta_path.insert(0, ReplaceOnImport())
+    megatron = before_megatron(prepare)
     with ExitStack() as while_script_runs:
         try:
             yield

@@ -18,9 +18,9 @@ from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.module import MegatronModule
 
 import moekit.megatron
-from moekit.cpu_host.stand_ins import NormedLinear, stand_ins
 from moekit.megatron.patching import applied
 from tests.megatron_setup import start
+from tests.stand_ins import NormedLinear, stand_ins
 from tests.unit_tests.checkpoint.megatron_runs import exit_on_any, parse_flags, set_up_job
 
 # What any job adds, and what a machine without a GPU or a compiler does.

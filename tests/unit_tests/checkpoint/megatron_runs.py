@@ -24,11 +24,11 @@ from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
-from moekit.cpu_host.stand_ins import stand_ins
 from moekit.megatron import swap_moe
 from moekit.megatron.patching import applied
 from tests.megatron_setup import SEQUENCE, VOCAB, Training, _with_own_outputs, start
 from tests.ranks import device
+from tests.stand_ins import stand_ins
 from tests.tensors import tensor
 from tests.unit_tests.megatron.te_parts import latent_parts
 from tests.unit_tests.megatron.test_specs import te_grouped_spec

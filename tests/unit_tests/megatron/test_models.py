@@ -13,8 +13,8 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer.moe import moe_layer
 
 import moekit
-from moekit.cpu_host.rehearsal import rehearsal
 from moekit.megatron import Router, install, merge_lora, swap_moe
+from moekit.megatron.patching import applied
 from tests.crossings import exhaustive
 from tests.environment import needs_megatron, since
 from tests.megatron_setup import (
@@ -30,6 +30,7 @@ from tests.megatron_setup import (
 )
 from tests.ranks import device, run_on, run_on_cpu
 from tests.replicas import watching_replicas
+from tests.stand_ins import stand_ins
 from tests.tensors import assert_near, gradients, randn
 from tests.unit_tests.megatron.te_parts import latent_parts, single_grouped_spec
 from tests.unit_tests.megatron.test_gpt import _copies_made_in
@@ -163,7 +164,7 @@ def _hybrid_model(ep, layout, fields):
         return HybridModel(config, hybrid_stack_spec, VOCAB, SEQUENCE, hybrid_layer_pattern="*EE")
 
     start(ep, **layout)
-    with rehearsal(lambda line: None):
+    with applied(stand_ins()):
         with latent_parts():
             stock = build()
         with install():

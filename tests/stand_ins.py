@@ -1,6 +1,6 @@
-"""Megatron's own modules in place of Transformer Engine's, for specs that name those whatever the config says.
+"""Megatron's own modules in place of Transformer Engine's, in a process that has imported Megatron without that.
 
-The hybrid stack's spec does, and so do many scripts. Parameters keep Transformer Engine's names.
+Parameters keep Transformer Engine's names. It shares no code with a rehearsal's stand-in for the package.
 """
 
 import copy
