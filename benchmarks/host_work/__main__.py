@@ -65,7 +65,7 @@ def forward_calls() -> tuple[Calls, Calls]:
     with start("calls", ROOT) as process:
         found = answer(process)
     ours = _within(found["moekit"], f"{ROOT / 'moekit'}/")
-    ours = {file: calls for file, calls in ours.items() if not file.startswith(("cpu_host/", "megatron/host.py"))}
+    ours = {file: calls for file, calls in ours.items() if not file.startswith("cpu_host/")}
     return ours, _within(found["stock"], "/megatron/core/")
 
 

@@ -54,6 +54,8 @@ def _kinds(arguments: tuple[Any, ...]) -> tuple[Hashable, ...]:
     for index, argument in enumerate(arguments):
         if type(argument) is int:
             kinds[index] = (argument == 1, argument % 16 == 0, -(2**31) <= argument < 2**31)
+        elif type(argument) is float:
+            kinds[index] = float
         elif argument is None:
             continue
         elif isinstance(argument, Tensor):
@@ -68,7 +70,9 @@ def _kinds(arguments: tuple[Any, ...]) -> tuple[Hashable, ...]:
 def _named_arguments(kernel: Any, arguments: tuple[Any, ...], options: dict[str, object]) -> list[object]:
     """The values of the kernel's remaining parameters, in order."""
     for parameter, argument in zip(kernel.params, arguments, strict=False):
-        if parameter.is_constexpr and isinstance(argument, int | tuple):  # `_kinds` would not tell two values apart
+        if parameter.is_constexpr and isinstance(
+            argument, int | float | tuple
+        ):  # `_kinds` would not tell two values apart
             raise TypeError(f"{kernel.fn.__name__}'s constexpr {parameter.name} has to be given by name.")
     return [options[name] for name in kernel.arg_names[len(arguments) :]]
 

@@ -23,7 +23,7 @@ from moekit.router.router import Routing, widened
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
 from moekit.token_dispatcher.base import Dispatcher, PendingDispatch, Received
 from moekit.token_dispatcher.counts import TokenCounts
-from moekit.torch_internals import FORWARD_HOOKS, FORWARD_PRE_HOOKS, fsdp_post_forward, fsdp_pre_forward
+from moekit.torch_internals import FORWARD_HOOKS, FORWARD_PRE_HOOKS, assert_async, fsdp_post_forward, fsdp_pre_forward
 
 
 class Chunk(NamedTuple):
@@ -92,15 +92,18 @@ class Recompute:
             return self.compute(*received)
         some_rank_trains = chunk.counts is not None and bool(chunk.counts.needs_grad)
         first_pass = [received]  # which empties the list, so that the rows are not kept
+        sums: list[Tensor] = []
 
         def run(tokens: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
             if first_pass:
                 rows = self.compute(*first_pass.pop())
+                sums.append(_column_sums(rows))
             else:
                 # The first dispatch was outside the checkpoint, so the checkpoint must not see what this one saves.
                 with saved_tensors_hooks(Tensor.detach, lambda saved: saved):
                     again = dispatch(tokens, Routing(expert_ids, weights))()
                 rows = self.compute_again(again)
+                _check_same(sums[0], _column_sums(rows))
             return _StartRecompute.apply(join_backward(rows, some_rank_trains))
 
         def contexts() -> tuple[AbstractContextManager, AbstractContextManager]:
@@ -133,6 +136,20 @@ class RecomputeBound(Recompute):
 
     def compute_again(self, received: Received) -> Tensor:
         return self.compute(*received)
+
+
+def _column_sums(rows: Tensor) -> Tensor:
+    return rows.detach().sum(0).float()
+
+
+def _check_same(first: Tensor, again: Tensor) -> None:
+    """A recompute that gives other outputs would give wrong gradients. The host does not wait for this check."""
+    differs = (again - first).norm() > 1e-3 * first.norm()
+    assert_async(
+        ~differs,
+        "max_rows_per_pass recomputes the experts in backward, and they now give other outputs. "
+        "Keep their hooks, mode, weights and config as they were in forward until backward has run.",
+    )
 
 
 def _tensors_of(module: nn.Module) -> dict[str, Tensor]:

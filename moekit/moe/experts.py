@@ -23,7 +23,7 @@ from moekit.moe.peers import check_not_spread
 from moekit.torch_internals import GLOBAL_HOOK_TABLES, HOOK_TABLES, PARAMETERS
 
 Op = Callable[[Tensor, Tensor, Tensor, ExpertWeights, Options, int | None], Tensor]  # as `fused_experts`
-Run = Callable[..., Tensor]  # takes an `Op` and then its arguments, and calls it
+Run = Callable[..., Tensor]  # takes an `Op` and its arguments. With it, replicas.py adds other ranks' experts
 
 _ENGINES = ("torch.distributed.fsdp", "torch.utils.module_tracker")  # their hooks fetch parameters, or only keep track
 
@@ -85,12 +85,8 @@ class Experts(nn.Module):
     def num_local_experts(self) -> int:
         return self.placement.experts_per_rank
 
-    @property
-    def first_expert(self) -> int:
-        return self.placement.local_experts.start
-
     def __setattr__(self, name: str, value: Any) -> None:
-        """FSDP2 writes past `register_parameter`, unless a module has this method of its own."""
+        """Only for a module that overrides this does FSDP2 set parameters through `register_parameter`."""
         super().__setattr__(name, value)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:

@@ -7,6 +7,7 @@ One token's way, and the files that it passes:
       router/losses.py, statistics.py      attach the balance loss to those weights, and count the experts' loads
     moe/routed.py                        runs the next three steps, on one chunk of tokens or on several
       token_dispatcher/all_to_all.py       dispatch: sends the token once to each rank that has any of its experts
+        token_dispatcher/build.py            has chosen this dispatcher, as the layer was built
         distributed/placement.py             says which rank has which expert
         kernels/permute/owners.py            finds each token's ranks, and renumbers its ids on arrival
         token_dispatcher/counts.py           tells every rank how many rows to expect
@@ -14,11 +15,13 @@ One token's way, and the files that it passes:
         distributed/collectives.py           is the all-to-all, whose gradient is the same exchange reversed
       moe/experts.py                       compute: holds this rank's weights, and hands them to the fused op
         kernels/experts/op.py                sorts the routes by expert, and keeps what backward needs
+        kernels/backends.py                  chooses, once, between the next two
         kernels/experts/triton/, cpu.py      run both GEMMs and activations.py, and sum a row's routes by weight
       token_dispatcher/all_to_all.py       combine: brings a row back from each of those ranks, and adds them up
 
 Along the way, distributed/traffic.py counts the bytes sent, moe/profiling.py names the steps for a profiler, and
-kernels/eager.py skips torch's op registry when nothing is tracing.
+kernels/eager.py skips torch's op registry when nothing is tracing. Before the first call's routing, moe/peers.py
+checks that the ranks hold the same router and different experts.
 
 On a single rank, dispatch and combine do nothing. Megatron's layer, in megatron/layer.py, takes the same steps.
 docs/design.md follows a token with numbers, and lists the files that the options add.

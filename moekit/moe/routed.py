@@ -36,7 +36,7 @@ class LocalExperts(NamedTuple):
     """This rank's experts, as they are in one call. Outside code may wrap or replace them between calls."""
 
     module: nn.Module  # has their parameters
-    compute: Callable[..., Tensor]  # the fields of `Received` -> [R, H]
+    compute: Callable[..., Tensor]  # the fields of `Received` -> [R, H]. Usually the module itself
     can_replicate: bool = False  # whether `compute` takes `run=`, and a copy of the parameters computes the same
     overlaps_wgrad: bool = False  # `overlap_dispatch_backward_with_experts_wgrad`
     layer: nn.Module | None = None  # the whole layer around `module`, where that is moekit's own
@@ -132,7 +132,8 @@ class RoutedExperts:
         chunks: list[Chunk] = []
         if self.options.max_rows_per_pass:
             chunks = cut_into_chunks(dispatcher, Chunk(tokens, routing, counts, sent), self.options.max_rows_per_pass)
-            tokens, routing, counts, _ = chunks[0] if len(chunks) > 1 else chunks.pop()
+            tokens, routing, counts, _ = chunks[0]
+            chunks = chunks if len(chunks) > 1 else []
 
         handle = dispatcher.plan(tokens, routing, counts, sent)
         pending = dispatcher.dispatch(tokens, routing, handle)
@@ -182,10 +183,10 @@ class RoutedExperts:
         return y
 
     def tie(self, x: Tensor, routing: Routing, experts: LocalExperts) -> Routing:
-        """Make the routing weights depend on the layer's input and parameters, with no gradient for them.
+        """Make sure that all ranks run the same collectives in backward. No value and no gradient changes.
 
-        `autograd.grad` and `backward(inputs=...)` skip the nodes that lead to none of their inputs, and ranks may name
-        different inputs. Every collective leads to the routing weights. So now a rank runs all of them, or none.
+        `autograd.grad` and `backward(inputs=...)` skip whatever leads to none of their inputs, and ranks may differ.
+        Every collective leads to the routing weights, so this links those to the layer's input and parameters.
         """
         if self.dispatcher.group is None or not torch.is_grad_enabled():
             return routing

@@ -1,6 +1,6 @@
 """transformers' balance loss, which pools the routing of all layers, when those lie on several stages and ranks.
 
-A tally [2, E], of each expert's summed probability and count, goes down the pipeline beside the hidden states, and
+Sums [2, E] of each expert's probabilities and counts go down the pipeline beside the hidden states, and
 its gradient comes back the same way.
 """
 
@@ -32,24 +32,24 @@ class PooledBalance:
         asked = batch.get("output_router_logits")
         return bool(self.model.config.output_router_logits if asked is None else asked)
 
-    def new_tally(self) -> Tensor:
+    def no_sums(self) -> Tensor:
         return torch.zeros(2, self.model.num_experts, dtype=torch.float64, device=self.layout.device)
 
-    def added_to(self, tally: Tensor, counted: Tensor) -> Tensor:
+    def added_to(self, sums: Tensor, counted: Tensor) -> Tensor:
         """With this stage's routing of the tokens that `counted` [T] marks."""
         routed = self.routed or []
         self.routed = None
         for logits, ids in routed:
             probabilities = logits.softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
             counts = torch.zeros_like(probabilities).scatter_(1, ids, 1)
-            tally = tally + torch.stack([probabilities, counts]).where(counted[:, None], 0).sum(1)
-        return tally
+            sums = sums + torch.stack([probabilities, counts]).where(counted[:, None], 0).sum(1)
+        return sums
 
-    def loss(self, tally: Tensor) -> Tensor:
+    def loss(self, sums: Tensor) -> Tensor:
         """This rank's part, with no coefficient."""
-        counts = summed(tally[1].detach(), self.layout.data.get_group())
+        counts = summed(sums[1].detach(), self.layout.data.get_group())
         rows = (counts.sum() / self.model.num_experts_per_tok).clamp(min=1)
-        return len(counts) * (counts * tally[0]).sum() / rows.square()
+        return len(counts) * (counts * sums[0]).sum() / rows.square()
 
     def _note(self, gate: nn.Module, args: tuple, output: tuple[Tensor, Tensor, Tensor]) -> None:
         if self.routed is None or is_recompute():

@@ -60,20 +60,20 @@ class Stage(nn.Module):
                 output = self.model(**arguments)
             except _LeftTheStage as left:
                 output = left.args[0].to(self._dtype)
-            tallies = []
+            sums_so_far = []
             if counted is not None:
-                tallies.append(self.balance.added_to(received[1] if received else self.balance.new_tally(), counted))
+                sums_so_far.append(self.balance.added_to(received[1] if received else self.balance.no_sums(), counted))
             self._received = ()
             if self.layout.is_last:
-                return finish(output, self.balance.loss(*tallies) if tallies else None)
+                return finish(output, self.balance.loss(*sums_so_far) if sums_so_far else None)
         # A schedule sends a gradient back for each, even to a stage that is frozen.
-        return tuple(each.contiguous().requires_grad_(torch.is_grad_enabled()) for each in (output, *tallies))
+        return tuple(each.contiguous().requires_grad_(torch.is_grad_enabled()) for each in (output, *sums_so_far))
 
     def traffic(self, microbatch: Microbatch, device: torch.device | str) -> tuple[Tensor, ...]:
         """Empty tensors like those that pass between stages."""
         count, length = main_input(microbatch.rows).shape[:2]
         hidden = torch.empty(count, self.tp.run_length(length), self._hidden, dtype=self._dtype, device=device)
-        return (hidden,) if microbatch.counted is None else (hidden, self.balance.new_tally().to(device))
+        return (hidden,) if microbatch.counted is None else (hidden, self.balance.no_sums().to(device))
 
     def _cut(self, plan: Plan) -> None:
         for path, module in list(self.model.named_modules()):

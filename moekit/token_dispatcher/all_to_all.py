@@ -86,7 +86,7 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
         """The routes [S, 2k] travel ahead of the rows [S, H].
 
         On a GPU with one hardware queue, a second transfer holds up the kernels behind it until the first has ended.
-        So the short one goes first.
+        So the short one goes first. `start_transfer` sends them, and calling the result waits for their arrival.
         """
         routes = join_routes(*routing)
         if not (routes.requires_grad and tokens.requires_grad):

@@ -99,7 +99,7 @@ class CountExchange:
 
     def start(self, counts: Sequence[Tensor], needs_grad: int, form: Form) -> Tensor:
         """This rank's rows, routes and extra counts -> the flat table, on the device. The host does not wait."""
-        if len(counts) > 2:  # ranks with other options would have lines of another length
+        if len(counts) > 2:  # replicas add counts, so a rank without that option would send a shorter line
             self.check_agreement(counts[0].device, None, ByteCounter())
         header = self._checksum(form) << _FLAG_BITS | needs_grad  # one number, which reaches a GPU without a copy
         line = torch.cat([*counts, counts[0].new_full((1,), header)])

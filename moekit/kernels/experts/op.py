@@ -113,7 +113,7 @@ def fused_experts(
     call = Call(x, weights, experts, sort_slots(expert_ids, num_experts, backend, num_rows), activation, adapters)
     if is_plain and not keep_z:
         return forward(call, backend, keep_z)[0]
-    if is_plain or (keep_z and options.deferred is not None):
+    if is_plain or (keep_z and options.deferred is not None):  # the usual way in training
         return _apply(call, lists, options)
     if adapters or (options.into_main_grad and torch.compiler.is_compiling()):
         apply = torch.compiler.disable(_apply, reason="the registered op has neither main_grad nor adapters")

@@ -3,7 +3,8 @@
 count_by_owner    [[1, 0, 1], [1, 0, 2]]
 distinct_owners   [[2, -1, 0]]
 
-These are no ops, so a tracer sees the torch code. A plain call may get the kernels in owners_triton.py.
+These are not registered as torch ops, so a tracer sees their torch code.
+A plain eager call may get the kernels in owners_triton.py.
 """
 
 from typing import NamedTuple

@@ -195,3 +195,21 @@ def test_a_layer_that_was_exported_without_gradients_refuses_backward():
         call = exported(make_layer())
     with pytest.raises(RuntimeError, match="gradients off"):
         call(tokens()).sum().backward()
+
+
+_FATAL_ON_A_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="a failed assert on a GPU ends its process")
+
+
+@pytest.mark.parametrize("changes_outputs", [False, pytest.param(True, marks=_FATAL_ON_A_GPU)])
+def test_chunks_with_a_hook_that_is_gone_by_backward(changes_outputs):
+    expected = step(make_layer())
+    layer = make_layer(max_rows_per_pass=5)
+    x = tokens()
+    with layer.experts.register_forward_hook(lambda module, args, rows: rows * 2 if changes_outputs else None):
+        loss = layer(x).square().sum()
+    if not changes_outputs:
+        loss.backward()
+        assert_near(x.grad, expected["dx"])
+    else:
+        with pytest.raises(RuntimeError, match="they now give other outputs"):
+            loss.backward()
