@@ -12,6 +12,7 @@ from moekit.checkpoint.comparison import Comparison, compare
 from moekit.checkpoint.files.folders import UNFINISHED, locate
 from moekit.checkpoint.formats import huggingface, per_rank, torch_dist
 from moekit.checkpoint.formats.hf_companions import companions_of
+from moekit.checkpoint.formats.hub import as_folder
 from moekit.checkpoint.model.assembly import check_complete
 from moekit.checkpoint.model.names import some
 from moekit.checkpoint.model.view import Checkpoint, Format, Hints
@@ -30,8 +31,11 @@ _MAX_SHARD_BYTES = 2 * 10**9
 
 
 def read(path: Place, hints: Hints | None = None, *, weights_only: bool = False) -> Checkpoint:
-    """A checkpoint of any format, its tensors whole and still on disk. `path` is its root or an iteration's folder."""
-    folder, form, iteration = locate(Path(path))
+    """A checkpoint of any format, its tensors whole and still on disk.
+
+    `path` is its root, an iteration's folder, or a model's name on the hub.
+    """
+    folder, form, iteration = locate(as_folder(path))
     hints = hints or Hints()
     if form == "hf":
         checkpoint = huggingface.read(folder, hints)
@@ -91,7 +95,8 @@ def convert(
     rows = hints.args.get("padded_vocab_size") if hints else None
     new = transform(old, layout, to or old.format, drop_optimizer, rows)
     if new.format == "hf":
-        companions = companions_of(new, None if original is None else Path(original), partial(read, weights_only=True))
+        origin = None if original is None else as_folder(original, with_weights=False)
+        companions = companions_of(new, origin, partial(read, weights_only=True))
         plan = plan_huggingface(old, new, companions, stack_experts, max_shard_bytes)
     else:
         plan = plan_megatron(old, new, max_shard_bytes)

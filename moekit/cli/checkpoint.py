@@ -37,7 +37,10 @@ def _hint(help: str, flag: str, metavar: str) -> Any:
     )
 
 
-Source = Annotated[Path, typer.Argument(metavar="SRC", help="A checkpoint's root, or one iteration's folder.")]
+Source = Annotated[
+    str,
+    typer.Argument(metavar="SRC", help="A checkpoint's root, one iteration's folder, or a model's name on the hub."),
+]
 Target = Annotated[Path, typer.Argument(metavar="DST", help="A new or empty folder.")]
 Tp = Annotated[int | None, _size("Tensor-parallel ranks.")]
 Pp = Annotated[int | None, _size("Even pipeline stages.")]
@@ -104,7 +107,7 @@ def convert(
         bool, in_panel("Output", "hf only: one tensor for all experts.", "--stack-experts")
     ] = False,
     original: Annotated[
-        Path | None,
+        str | None,
         in_panel(
             "Output",
             "hf only: the model that the job started from, for its tokenizer and generation config.",
@@ -127,8 +130,8 @@ def convert(
 
 @checkpoint.command()
 def verify(
-    a: Annotated[Path, typer.Argument(metavar="A")],
-    b: Annotated[Path, typer.Argument(metavar="B")],
+    a: Annotated[str, typer.Argument(metavar="A")],
+    b: Annotated[str, typer.Argument(metavar="B")],
     weights_only: Annotated[
         bool, typer.Option("--weights-only", help="Leave out optimizer state and settings.")
     ] = False,

@@ -11,6 +11,7 @@ from moekit.families.deepseek_v3 import DEEPSEEK_V3
 from moekit.families.family import Family
 from moekit.families.glm4_moe import GLM4_MOE
 from moekit.families.gpt_oss import GPT_OSS
+from moekit.families.granite_moe import GRANITE_MOE
 from moekit.families.llama import LLAMA
 from moekit.families.mixtral import MIXTRAL
 from moekit.families.qwen2_moe import QWEN2_MOE
@@ -18,7 +19,7 @@ from moekit.families.qwen3_moe import QWEN3_MOE
 from moekit.io.messages import RunError
 
 # A Megatron model becomes the first of these that can express it.
-FAMILIES = (LLAMA, MIXTRAL, QWEN2_MOE, QWEN3_MOE, DEEPSEEK_V3, GLM4_MOE, GPT_OSS)
+FAMILIES = (LLAMA, MIXTRAL, QWEN2_MOE, QWEN3_MOE, DEEPSEEK_V3, GLM4_MOE, GPT_OSS, GRANITE_MOE)
 
 # By a dense model's model_type, the family that `moekit upcycle` makes of it.
 UPCYCLED = {dense: family for family in FAMILIES if family.upcycling for dense in family.upcycling.dense_types}

@@ -16,12 +16,15 @@ class ExpertNames:
     """What the files on disk call the tensors of a layer's MoE block."""
 
     block: str = "mlp"
+    module: str = "mlp"  # the block's name in transformers' own model
     router: str = "gate"
     router_bias: str = "e_score_correction_bias"  # the one that balances the load, and is no parameter
     projections: tuple[str, str, str] = PROJECTIONS  # a routed expert's gate, up and down
     shared: str | None = None  # a family that has a shared expert always has it, if need be with no width
     shared_gate: str | None = None
-    is_interleaved: bool = False  # one [E, in, out] tensor for all experts, in which gate and up columns alternate
+    is_stacked: bool = False  # the files never have a tensor for each expert, but one for all
+    is_interleaved: bool = False  # a stack is [E, in, out], in which gate and up columns alternate
+    renamed: Mapping[str, str] = field(default_factory=dict)  # within the block, by transformers' own parameter
 
     def of_expert(self, expert: object) -> list[str]:
         """The modules of its gate, up and down, within a layer."""

@@ -47,5 +47,5 @@ GPT_OSS = Family(
         number("swiglu_limit", "activation_func_clamp_value"),
         BALANCE_LOSS,
     ),
-    experts=ExpertNames(router="router", is_interleaved=True),
+    experts=ExpertNames(router="router", is_stacked=True, is_interleaved=True),
 )

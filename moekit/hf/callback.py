@@ -3,13 +3,17 @@
 import math
 import os
 from collections import defaultdict
+from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
+from moekit.hf.routers import check_no_unknown_moe, hf_routers_of
 from moekit.hf.trainer import RouterSteps
 from moekit.io import run_folder
 from moekit.router.controls import collect_stats, routers_of
@@ -25,7 +29,8 @@ class MoECallback(RouterSteps, TrainerCallback):
     """`trainer.add_callback(MoECallback(trainer))`.
 
     It adds the routers' losses to the trainer's log, and writes each log with the experts' load into `folder` (by
-    default the trainer's output folder) for `moekit report`. The model trains the same without it.
+    default the trainer's output folder) for `moekit report`. The model trains the same without it. Its MoE layers may
+    be moekit's or transformers' own.
     """
 
     def __init__(self, trainer: Trainer, folder: str | os.PathLike | None = None) -> None:
@@ -35,11 +40,23 @@ class MoECallback(RouterSteps, TrainerCallback):
         self.folder = Path(folder or trainer.args.output_dir)
         self._steps: list[list[LayerStats]] = []  # since the last log
         self._line: dict[str, Any] = {}  # waits for the step's evaluation
+        self._has_own_routers = False
+        self._pooled_losses: list[Tensor] = []  # transformers' own balance loss, of each batch since the last log
+        self._hook: RemovableHandle | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if not routers_of(self.trainer.model):
-            raise ValueError("MoECallback found none of moekit's routers in the model. Call moekit.moefy on it first.")
+        model = self.trainer.model
+        self._has_own_routers = bool(routers_of(model))
+        others = hf_routers_of(model)
+        if not (self._has_own_routers or others):
+            check_no_unknown_moe(model, "MoECallback")
+            raise ValueError("MoECallback found no MoE layer in the model. Call moekit.moefy on it first.")
         super().on_train_begin()
+        for router in others.values():
+            router.counter.has_missed_calls = False  # none before training is wanted
+        self._unhook()
+        self._hook = model.register_forward_hook(self._note_pooled_loss) if others else None
+        self._pooled_losses = []
         self._steps = []
         self._line = {}
         # Right after the callback that decides when to log, and so before those that send the log somewhere.
@@ -51,12 +68,14 @@ class MoECallback(RouterSteps, TrainerCallback):
             _open_folder(self.folder, state.global_step)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        super().on_step_begin()
+        if self._has_own_routers:
+            super().on_step_begin()
         collect_stats(self.trainer.model)  # evaluation is no part of the load
         self._write_line()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        super().on_step_end()
+        if self._has_own_routers:
+            super().on_step_end()
         self._steps.append(collect_stats(self.trainer.model))
         control.should_log |= control.should_evaluate or control.should_training_stop
 
@@ -65,10 +84,11 @@ class MoECallback(RouterSteps, TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if "loss" in logs and self._steps:
-            losses, load = _summarise(self._steps)
+            losses, load = _summarise(self._steps, self._pooled_losses)
             logs.update(losses)
             state.log_history[-1].update(losses)
             self._steps = []
+            self._pooled_losses.clear()
             if state.is_world_process_zero and math.isfinite(logs["loss"]):
                 self._line = {"step": state.global_step, **_finite(logs), "tokens_per_expert": load}
         elif "eval_loss" in logs and self._line.get("step") == state.global_step:
@@ -77,7 +97,17 @@ class MoECallback(RouterSteps, TrainerCallback):
     def on_save(self, *_: Any, **__: Any) -> None:
         self._write_line()
 
-    on_train_end = on_save
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._write_line()
+        self._unhook()
+
+    def _note_pooled_loss(self, model: nn.Module, args: tuple, output: Any) -> None:
+        if model.training and isinstance(output, Mapping) and isinstance(loss := output.get("aux_loss"), Tensor):
+            self._pooled_losses.append(loss.detach())
+
+    def _unhook(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
 
     def _write_line(self) -> None:
         if self._line:
@@ -99,7 +129,7 @@ def _open_folder(folder: Path, step: int) -> None:
     run_folder.write_header(folder, {"trainer": "transformers"})
 
 
-def _summarise(steps: list[list[LayerStats]]) -> tuple[dict[str, float], dict[str, list[int]]]:
+def _summarise(steps: list[list[LayerStats]], pooled: list[Tensor]) -> tuple[dict[str, float], dict[str, list[int]]]:
     """The losses' means and each layer's load, over these steps on all ranks."""
     own = [sum(layer.tokens_per_expert for layer in each).tolist() for each in zip(*steps, strict=True)]  # type: ignore[union-attr]
     values = defaultdict(list)
@@ -108,6 +138,8 @@ def _summarise(steps: list[list[LayerStats]]) -> tuple[dict[str, float], dict[st
         named = {"aux_loss": layer.aux_loss, "z_loss": layer.z_loss, **layer.gate_losses, "dropped_share": share}
         for name, value in named.items():
             values[name].append(value)
+    if pooled:
+        values["aux_loss"] += map(float, pooled)
     ranks: list[Any] = [(own, {name: fmean(each) for name, each in values.items()})]  # type: ignore[arg-type]
     if dist.is_initialized():
         mine = ranks[0]

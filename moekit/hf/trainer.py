@@ -26,7 +26,7 @@ class RouterSteps:
             raise ValueError(
                 "Trainer would take different ranks' experts for copies. Build the model without ep_group."
             )
-        if trainer.is_deepspeed_enabled and trainer.args.fp16:
+        if trainer.is_deepspeed_enabled and trainer.args.fp16 and routers_of(trainer.model):
             raise ValueError("DeepSpeed keeps its fp16 loss scale from moekit's routers. Use bf16, or DDP or FSDP.")
         if trainer.args.n_gpu > 1:
             raise ValueError("MoE layers do not run under DataParallel. Use torchrun, with a process for each GPU.")

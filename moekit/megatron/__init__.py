@@ -7,7 +7,7 @@ from moekit.megatron.conversion.provider import moefy_provider
 from moekit.megatron.fallbacks import torch_fallbacks
 from moekit.megatron.installation import install
 from moekit.megatron.layer import MoELayer
-from moekit.megatron.lora import add_lora, merge_lora
+from moekit.megatron.lora import add_lora, export_lora, merge_lora
 from moekit.megatron.monitor import watch
 from moekit.megatron.router import Router
 from moekit.megatron.specs import (
@@ -21,6 +21,7 @@ __all__ = [
     "Router",
     "add_lora",
     "cpu_host",
+    "export_lora",
     "get_gpt_layer_local_spec",
     "get_gpt_layer_with_transformer_engine_spec",
     "install",

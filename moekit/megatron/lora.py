@@ -1,12 +1,17 @@
 """LoRA on all routed experts, which stays inside the fused op. kernels/experts/low_rank.py has the algebra."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from itertools import chain, groupby
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import safetensors.torch
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
@@ -14,7 +19,9 @@ from megatron.core.transformer.moe import moe_layer as stock
 from torch import Tensor, nn
 
 from moekit.config import check_count
+from moekit.distributed.agreement import failing_together, on_first_rank
 from moekit.distributed.initialization import draw_seed
+from moekit.io.messages import as_value_error
 from moekit.kernels.experts.activations import interleaved
 from moekit.kernels.experts.low_rank import Adapters
 from moekit.kernels.experts.op import as_lists
@@ -68,6 +75,85 @@ def merge_lora(model: Model) -> None:
         del experts.lora
         for parameter, trains in zip(_own_parameters(experts), trained, strict=True):
             parameter.requires_grad_(trains)
+
+
+def export_lora(
+    model: Model,
+    folder: str | os.PathLike,
+    base_model: str | os.PathLike,
+    *,
+    stack_experts: bool = False,
+    ignore_other_changes: bool = False,
+) -> None:
+    """Write the adapters in PEFT's format, to the new `folder`. All ranks call this, and rank 0 writes.
+
+    Args:
+        base_model: the transformers model that was converted: a folder, or a name on the hub.
+        stack_experts: one pair of tensors for all of a layer's experts, as PEFT's `target_parameters` saves them.
+        ignore_other_changes: go on although other parts of the model train too. The adapter will lack those.
+    """
+    own = []
+    # transformers has no layers for multi-token prediction, and the logits do not depend on them.
+    modules = [(name, each) for name, each in _modules_of(model) if "mtp" not in name.split(".")]
+    layers = _layers_of(modules)
+    with failing_together():
+        if missing := [name for name, layer in layers if not hasattr(layer.experts, "lora")]:
+            raise ValueError(f"{missing[0]} has no adapters from add_lora to export.")
+        if not ignore_other_changes and (changed := next(_other_changes(modules), None)):
+            raise ValueError(
+                f"{changed} changes in training too, and an adapter would lack it. Export the whole model, with "
+                "merge_lora and `moekit checkpoint convert`, or pass ignore_other_changes=True."
+            )
+    for _, layer in layers:
+        lora = layer.experts.lora
+        lora()  # in which DDP waits for fresh values
+        if lora.groups.expt_dp.rank() == 0:
+            tensors = {name: each.detach().to("cpu", copy=True) for name, each in lora.named_parameters()}
+            place = lora.placement.ep_rank, lora.placement.tp_rank
+            # As plain values, which are all that torch's collectives of objects take.
+            own.append((layer.layer_number - 1, place, lora.alpha, safetensors.torch.save(tensors)))
+    gathered: list[Any] = [None] * dist.get_world_size()
+    dist.gather_object(own, gathered if dist.get_rank() == 0 else None, dst=0)
+    on_first_rank(lambda: _write(chain(*gathered), Path(folder), base_model, stack_experts))
+
+
+class _Share(NamedTuple):
+    """What one rank has of a layer's adapters."""
+
+    layer: int
+    place: tuple[int, int]  # its ranks of expert parallelism and of expert tensor parallelism
+    alpha: float
+    tensors: dict[str, Tensor]
+
+
+def _write(sent: Iterable[tuple], folder: Path, base_model: str | os.PathLike, stack_experts: bool) -> None:
+    from moekit.checkpoint.formats import hub, peft  # only here, since a training job needs none of that package
+
+    def whole(own: list[_Share], name: str) -> Tensor:
+        by_ep = ([each.tensors[name] for each in run] for _, run in groupby(own, lambda each: each.place[0]))
+        return torch.cat([torch.cat(each, _SPLIT_DIMS[name]) if name in _SPLIT_DIMS else each[0] for each in by_ep])
+
+    shares = [_Share(layer, place, alpha, safetensors.torch.load(data)) for layer, place, alpha, data in sent]
+    if len(alphas := {each.alpha for each in shares}) != 1:
+        raise ValueError(f"A PEFT adapter has one alpha, but these layers have {sorted(alphas) or 'no adapters'}.")
+    layers = {}
+    for layer, run in groupby(sorted(shares, key=lambda each: (each.layer, each.place)), lambda each: each.layer):
+        own = list(run)
+        layers[layer] = peft.LayerAdapters(**{name: whole(own, name) for name in own[0].tensors})
+    with as_value_error():
+        base = hub.config_in(hub.as_folder(base_model, with_weights=False), base_model)
+        peft.write_adapter(folder, layers, alphas.pop(), base, os.fspath(base_model), stack_experts)
+
+
+def _other_changes(modules: list[tuple[str, Any]]) -> Iterator[str]:
+    """What else training changes. Megatron moves even a frozen router's bias."""
+    for name, module in modules:
+        if isinstance(module, ExpertLoRA):
+            continue
+        yield from (key for key, each in module.named_parameters(name, recurse=False) if each.requires_grad)
+        has_bias = getattr(module, "expert_bias", None) is not None
+        if has_bias and module.config.moe_router_bias_update_rate and not getattr(module, "frozen_expert_bias", False):
+            yield f"{name}.expert_bias, unless moe_router_bias_update_rate is 0,"
 
 
 class ExpertLoRA(nn.Module):
@@ -190,11 +276,19 @@ def _own_parameters(experts: MegatronExperts) -> list[Any]:
     return [owner_of(tensor) for tensors in as_lists(experts.read_parameters()) for tensor in tensors]
 
 
+def _modules_of(model: Model) -> list[tuple[str, Any]]:
+    parts = [model] if isinstance(model, nn.Module) else model
+    return [pair for part in parts for pair in part.named_modules()]
+
+
+def _layers_of(modules: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    return [(name or "The layer", each) for name, each in modules if isinstance(each, stock.MoELayer)]
+
+
 def _experts_of(model: Model) -> list[tuple[str, Any]]:
     """By their layers' names. Only a pipeline stage may have none."""
-    parts = [model] if isinstance(model, nn.Module) else list(model)
-    modules = [pair for part in parts for pair in part.named_modules()]
-    found = [(name or "The layer", each.experts) for name, each in modules if isinstance(each, stock.MoELayer)]
+    modules = _modules_of(model)
+    found = [(name, layer.experts) for name, layer in _layers_of(modules)]
     for name, experts in found:
         if not isinstance(experts, MegatronExperts) or not isinstance(experts, GroupedMLP):
             kind = f"{type(experts).__module__}.{type(experts).__name__}"

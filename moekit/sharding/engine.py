@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from moekit.sharding import parameters, tensor_parallel, weights
+from moekit.sharding.adapters import adapt_inside
 from moekit.sharding.experts import check_dispatch, spread_experts
 from moekit.sharding.fusion import Fusions, compile_layers, fuse_attention
 from moekit.sharding.layout import Layout, sizes_of
@@ -77,7 +78,9 @@ def _apply(
         )
     if tp.size > 1:
         tensor_parallel.separate_dropout(plan, model.config, tp, layout.device)
-    parameters.compute_locally(model, tensor_parallel.partial_gradients(plan, tp), whole=plan.splits)
+    partial_gradients = tensor_parallel.partial_gradients(plan, tp)
+    adapt_inside(model, plan, layout, partial_gradients)
+    parameters.compute_locally(model, partial_gradients, whole=plan.splits)
 
     # Only now that its share is known does a parameter get memory.
     stage = Stage(model, plan, layout, tp)

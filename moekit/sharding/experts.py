@@ -22,7 +22,7 @@ from moekit.moe.routed import RoutedExperts
 from moekit.moe.shares import RoutedInShares
 from moekit.router.losses import Balancer
 from moekit.sharding.layout import Layout, Sizes
-from moekit.sharding.plan import Plan
+from moekit.sharding.plan import Plan, is_parameter_wrapper, unwrapped
 from moekit.torch_internals import is_view
 
 
@@ -40,7 +40,12 @@ def check_dispatch(plan: Plan, sizes: Sizes, dispatch_options: dict[str, Any]) -
         raise ValueError(f"{next(iter(switched_on))} is for MoE layers, and this model has none.")
     ep_size = sizes.ep * sizes.tp if plan.spread_over_tp else sizes.ep
     for block, _, _ in plan.sparse:
-        check_nodes(ep_size, options_for(block, dispatch_options).ranks_per_node)
+        options = options_for(block, dispatch_options)
+        check_nodes(ep_size, options.ranks_per_node)
+        if isinstance(block, MoELayer) and is_parameter_wrapper(block.experts):  # it sees only the wrapper
+            for name in ("max_rows_per_pass", "max_rank_load"):
+                if getattr(options, name):
+                    raise ValueError(f"{name} cannot go with PEFT's target_parameters on a converted model's experts.")
 
 
 def options_for(block: nn.Module, dispatch_options: dict[str, Any]) -> DispatchOptions:
@@ -52,10 +57,11 @@ def _spread_layer(layer: MoELayer, layout: Layout, options: DispatchOptions) -> 
     group = layout.experts.get_group()
     placement = ExpertPlacement.over(layer.spec.num_experts, group)
     layer.routed = _routed(layout, placement, options, layer.config, layer.spec.dispatcher_backend)
-    layer.experts.placement = placement
-    layer.router.ep_size = placement.ep_size
+    unwrapped(layer.experts).placement = placement
+    router = unwrapped(layer.router)
+    router.ep_size = placement.ep_size
     data = layout.data.get_group()
-    layer.router.compose(balancer=_AcrossData(layer.config, data, data), bias_group=data)
+    router.compose(balancer=_AcrossData(layer.config, data, data), bias_group=data)
 
 
 def _spread_stock_experts(experts: nn.Module, layout: Layout, options: DispatchOptions) -> None:

@@ -47,7 +47,7 @@ def compute_locally(module: nn.Module, partial_gradients: Collection[Slot], whol
     is_whole = module in whole or isinstance(module, nn.MultiheadAttention)  # which reads its child's weight
     if slots := slots_of(module, is_whole):
         was_wrapped = "forward" in vars(module)
-        wrap(module, partial(_with_local_tensors, {slot: slot in partial_gradients for slot in slots}))
+        wrap(module, partial(with_local_tensors, {slot: slot in partial_gradients for slot in slots}))
         if isinstance(module, Experts) and not was_wrapped:  # so that they can still be replicated
             module.same_forward = module.forward
     if not is_whole:
@@ -55,13 +55,20 @@ def compute_locally(module: nn.Module, partial_gradients: Collection[Slot], whol
             compute_locally(child, partial_gradients, whole)
 
 
-def _with_local_tensors(is_partial: dict[Slot, bool], forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-    kept: dict[Slot, Any] = {(owner, name): getattr(owner, PARAMETERS)[name] for owner, name in is_partial}
+def with_local_tensors(is_partial: dict[Slot, bool], forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    tensors = {
+        (owner, name): (summing_gradients if is_summed else local)(getattr(owner, PARAMETERS)[name])
+        for (owner, name), is_summed in is_partial.items()
+    }
+    return with_tensors(tensors, forward, *args, **kwargs)
+
+
+def with_tensors(tensors: dict[Slot, Tensor], forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `forward` while `tensors` are in the parameters' places."""
+    kept = {(owner, name): getattr(owner, PARAMETERS)[name] for owner, name in tensors}
     try:
-        for (owner, name), parameter in kept.items():
-            getattr(owner, PARAMETERS)[name] = (
-                summing_gradients(parameter) if is_partial[owner, name] else local(parameter)
-            )
+        for (owner, name), tensor in tensors.items():
+            getattr(owner, PARAMETERS)[name] = tensor
         return forward(*args, **kwargs)
     finally:
         for (owner, name), parameter in kept.items():

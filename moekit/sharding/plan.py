@@ -16,7 +16,7 @@ from moekit.sharding.policy import Policy, Split
 
 class Sparse(NamedTuple):
     block: nn.Module
-    experts: nn.Module
+    experts: nn.Module  # inside any of PEFT's wrappers
     gate: nn.Module | None  # None in a moekit layer, whose router sees to its own balance
 
 
@@ -47,7 +47,8 @@ def make_plan(model: nn.Module, sizes: Sizes, stage_layers: Sequence[int] | None
         )
     model_type = getattr(getattr(model, "config", None), "model_type", "")
     plan = Plan(POLICIES.get(model_type))
-    plan.sparse = [Sparse(each, each.experts, None) for each in model.modules() if isinstance(each, MoELayer)]
+    layers = (each for each in model.modules() if isinstance(each, MoELayer))
+    plan.sparse = [Sparse(each, unwrapped(each.experts), None) for each in layers]
     if plan.policy is not None:
         _resolve(plan, plan.policy, model, sizes, stage_layers)
     elif plan.sparse and sizes.pp == sizes.tp == 1 and stage_layers is None:
@@ -58,9 +59,36 @@ def make_plan(model: nn.Module, sizes: Sizes, stage_layers: Sequence[int] | None
             f"{', '.join(POLICIES)}. Add one with moekit.sharding.register_policy. Without one, only a model that "
             "moefy converted can be sharded, and only over dp and ep."
         )
+    _check_adapters(plan, model)
     _plan_experts(plan, model, sizes)
     _check_sharing(plan, model)
     return plan
+
+
+def is_parameter_wrapper(module: nn.Module) -> bool:
+    """Whether it is what PEFT puts around a module, once for each of that module's `target_parameters`."""
+    return _is_pefts(module) and "parameter_name" in vars(module)
+
+
+def unwrapped(module: Any) -> Any:
+    return module.get_base_layer() if is_parameter_wrapper(module) else module
+
+
+def _is_pefts(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("peft.")
+
+
+def _check_adapters(plan: Plan, model: nn.Module) -> None:
+    for block, experts, gate in plan.sparse:
+        parts = [*experts.modules(), *([unwrapped(block.router)] if gate is None else [])]
+        if (wrapper := next(filter(_is_pefts, parts), None)) is not None:
+            raise ValueError(
+                f"{type(block).__name__} has PEFT's {type(wrapper).__name__} on a part that shard has to change. "
+                "Adapt experts, and moekit's routers, with target_parameters."
+            )
+    for name, module in model.named_modules():
+        if is_parameter_wrapper(module) and not hasattr(module, "get_delta_factors"):
+            raise ValueError(f"{name} has target_parameters, which shard takes with PEFT 0.22 or later.")
 
 
 def layer_stages(layers: int, stages: int, stage_layers: Sequence[int] | None) -> list[int]:
@@ -102,7 +130,7 @@ def _resolve(plan: Plan, policy: Policy, model: Any, sizes: Sizes, stage_layers:
     if (moe := policy.moe) is not None:
         for block in _find_in_layers(plan, moe.path):
             if not isinstance(block, MoELayer) and hasattr(block, moe.experts):
-                plan.sparse.append(Sparse(block, _find(block, moe.experts), _find(block, moe.gate)))
+                plan.sparse.append(Sparse(block, unwrapped(_find(block, moe.experts)), _find(block, moe.gate)))
         if not plan.sparse:
             raise ValueError(f"The policy's rule for {moe.path}.{moe.experts} matches nothing in the model's layers.")
     blocks = {each.block for each in plan.sparse}
@@ -167,7 +195,7 @@ def _plan_experts(plan: Plan, model: nn.Module, sizes: Sizes) -> None:
     plan.spread_over_tp = all(count % (sizes.ep * sizes.tp) == 0 for count in counts)
     for block, _, _ in plan.sparse:
         if isinstance(block, MoELayer):
-            if block.router.ep_size > 1:
+            if unwrapped(block.router).ep_size > 1:
                 raise ValueError("The model's experts are spread already. Convert it without ep_group.")
             check_config(block.config, sizes.ep * sizes.tp if plan.spread_over_tp else sizes.ep)
 

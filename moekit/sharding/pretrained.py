@@ -22,6 +22,7 @@ from moekit.sharding.outputs import whole_over_tp
 from moekit.sharding.parameters import local, my_box
 from moekit.sharding.policy import Policy
 from moekit.sharding.weights import first_names
+from moekit.transformers_internals import HAS_ADAPTER
 
 
 @torch.no_grad()
@@ -42,6 +43,8 @@ def save(folder: Path, state: dict[str, Tensor], skeleton: nn.Module, layout: La
             dist.recv(whole, group=group, group_src=stage_of[name])
         if name in stage_of and dist.get_rank() == 0:
             gathered[name] = whole.detach().cpu()
+    if getattr(skeleton, "peft_config", None):  # transformers then writes the adapter alone, in PEFT's format
+        setattr(skeleton, HAS_ADAPTER, True)
     on_first_rank(lambda: write_model(skeleton, folder, gathered, options))
 
 

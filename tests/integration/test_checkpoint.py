@@ -11,6 +11,7 @@ import pytest
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
+from tokenizers import models
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from moekit import checkpoint
@@ -67,8 +68,8 @@ def test_smollm_has_its_logits_in_megatron_and_its_bits_back(tmp_path):
 
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     need_hub(name)
+    args = checkpoint.convert(name, tmp_path / "megatron", "torch_dist").target.args
     source = Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "merges.txt"]))
-    args = checkpoint.convert(source, tmp_path / "megatron", "torch_dist").target.args
     checkpoint.convert(tmp_path / "megatron", tmp_path / "back", "hf")
     assert_same(load_file(tmp_path / "back/model.safetensors"), load_file(source / "model.safetensors"))
 
@@ -98,3 +99,25 @@ def test_the_printed_flags_start_a_job_and_restart_it_and_its_export_can_stop_ge
     checkpoint.convert(tmp_path / "run", tmp_path / "back", "hf", drop_optimizer=True)
     model = released.load(tmp_path / "back")
     assert (model.config.eos_token_id, model.generation_config.eos_token_id) == (7, [7, 9])
+
+
+@pytest.mark.exhaustive
+@needs("megatron-core>=0.21")
+def test_the_walkthroughs_scripts_train_the_last_layer_and_find_the_exports_logits(tmp_path):
+    source = released.save(tmp_path / "hf", "Granite")
+    save_tokenizer(source, eos=7, model=models.Unigram([(f"w{token}", -1.0) for token in range(8)] + [("e", -1.0)], 0))
+    printed = checkpoint.convert(source, tmp_path / "converted", "torch_dist").notes[-1].partition("Megatron with ")[2]
+
+    def run(script, flags):
+        job = "--tokenizer-type HuggingFaceTokenizer --tokenizer-model hf --seq-length 8 --micro-batch-size 1"
+        words = shlex.split(f"{printed} {job} --num-workers 0 --load run {flags}")
+        environment = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        return succeed(*MOEKIT, "run", ROOT / "examples" / script, *words, environment=environment, cwd=tmp_path)
+
+    steps = "--train-iters 2 --lr 0.1 --mock-data --eval-iters 0 --eval-interval 9 --save run --save-interval 2"
+    run("finetune_gpt.py", f"{steps} --use-distributed-optimizer --train-last-layers 1")
+    checkpoint.convert(tmp_path / "run", tmp_path / "back", "hf", drop_optimizer=True)
+    before, after = map(released.weights, (source, tmp_path / "back"))
+    changed = {key for key in before if not torch.equal(before[key], after[key])}
+    assert changed == {key for key in before if key.startswith("model.layers.1.")}
+    assert float(re.search(r"differ by at most (\S+)\.", run("compare_logits.py", "--hf-model back"))[1]) < 1e-5

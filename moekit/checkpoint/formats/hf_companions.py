@@ -25,7 +25,7 @@ _TOKENIZER = (
     *("chat_template.*", "additional_chat_templates/*.jinja"),
 )
 COMPANIONS = (*_TOKENIZER, GENERATION_FILE, "LICEN[CS]E*", "NOTICE*", "Notice*", "USE_POLICY*")
-_TOKENIZER_CODE = ("tokenization*.py", "tiktoken.model")  # which is copied, and never run
+TOKENIZER_CODE = ("tokenization*.py", "tiktoken.model")  # which is copied, and never run
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -70,7 +70,7 @@ def companions_of(checkpoint: Checkpoint, original: Path | None, read: Callable[
                 "Or pass --arg eos_token_id=N."
             )
         notes.append("The checkpoint names no special tokens. --original FOLDER or --arg eos_token_id=N gives them.")
-    if not any(_matches(name, VOCABULARIES + _TOKENIZER_CODE) for name in files):
+    if not any(_matches(name, VOCABULARIES + TOKENIZER_CODE) for name in files):
         notes.append("There is no tokenizer to copy.")
     if not config and (start := job.get("pretrained_checkpoint")) and GENERATION_FILE not in files:
         notes.append(f"No {GENERATION_FILE} was found from {start}. --original FOLDER copies one.")
@@ -115,7 +115,7 @@ def _files_of(model: Path) -> Files:
         model = locate(model).folder
     if (model / KEPT).is_dir():
         return side_files(model / KEPT, lambda name: False)
-    paths = (path for pattern in (CONFIG_FILE, *COMPANIONS, *_TOKENIZER_CODE) for path in model.glob(pattern))
+    paths = (path for pattern in (CONFIG_FILE, *COMPANIONS, *TOKENIZER_CODE) for path in model.glob(pattern))
     return {path.relative_to(model).as_posix(): path for path in paths if path.is_file()}
 
 
@@ -123,7 +123,7 @@ def _jobs_tokenizer(checkpoint: Checkpoint, named: Path | None) -> Files:
     """Only one of transformers': Megatron saves other kinds too, and calls tiktoken's file tokenizer.json."""
     for files in (_under(checkpoint.side_files, SAVED_TOKENIZER), _files_of(named) if named else {}):
         if TOKENIZER_CONFIG in files:
-            return {name: path for name, path in files.items() if _matches(name, _TOKENIZER + _TOKENIZER_CODE)}
+            return {name: path for name, path in files.items() if _matches(name, _TOKENIZER + TOKENIZER_CODE)}
     return {}
 
 

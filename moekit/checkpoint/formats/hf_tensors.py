@@ -6,7 +6,7 @@ rows. An interleaved family has [E, in, out], in which gate and up columns alter
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -158,8 +158,9 @@ def _norm(ours: str, theirs: str, size: int) -> Entries:
 def unstacked(stored: dict[str, Tiled], names: ExpertNames) -> dict[str, Tiled]:
     """With the per-expert keys that most published checkpoints have."""
     result: dict[str, Tiled] = {}
-    for key, tensor in stored.items():
-        found = _experts_in(key, tensor, names) or {key.replace(".mlp.", f".{names.block}."): tensor}
+    for stored_key, tensor in stored.items():
+        key = _respelt(stored_key, names.block, {theirs: own for own, theirs in names.renamed.items()})
+        found = _experts_in(key, tensor, names) or {key.replace(f".{names.module}.", f".{names.block}."): tensor}
         if twice := [each for each in found if each in result]:
             raise RunError(f"The checkpoint has {some(twice)} twice, under different keys.")
         result |= found
@@ -167,21 +168,30 @@ def unstacked(stored: dict[str, Tiled], names: ExpertNames) -> dict[str, Tiled]:
 
 
 def stacked(tensors: dict[str, Tiled], names: ExpertNames) -> dict[str, Tiled]:
-    """The opposite of `unstacked`, under the names of transformers' own parameters. Experts come in their order."""
+    """The opposite of `unstacked`, under the names of transformers' own parameters, unless the family has `renamed`.
+
+    Experts come in their order.
+    """
     result = {}
     stacks: dict[str, list[Tiled]] = defaultdict(list)
     for key, tensor in tensors.items():
         if not (match := _OF_EXPERT.fullmatch(key)):
-            result[key.replace(f".{names.block}.", ".mlp.")] = tensor
+            result[key.replace(f".{names.block}.", f".{names.module}.")] = tensor
             continue
         layer, expert, kind = match.groups()
         gate, up, down = (f"{layer}{module}.{kind}" for module in names.of_expert(expert))
         end = "_bias" if kind == "bias" else ""
         if key == gate:
-            stacks[f"{layer}mlp.experts.gate_up_proj{end}"].append(_joined([tensor, tensors[up]], names))
+            stacks[f"{layer}{names.module}.experts.gate_up_proj{end}"].append(_joined([tensor, tensors[up]], names))
         elif key == down:
-            stacks[f"{layer}mlp.experts.down_proj{end}"].append(_joined([tensor], names))
-    return result | {key: stack(parts) for key, parts in stacks.items()}
+            stacks[f"{layer}{names.module}.experts.down_proj{end}"].append(_joined([tensor], names))
+    result |= {key: stack(parts) for key, parts in stacks.items()}
+    return {_respelt(key, names.module, names.renamed): tensor for key, tensor in result.items()}
+
+
+def _respelt(key: str, block: str, spellings: Mapping[str, str]) -> str:
+    start, dots, end = key.partition(f".{block}.")
+    return start + dots + spellings.get(end, end)
 
 
 def _experts_in(key: str, tensor: Tiled, names: ExpertNames) -> dict[str, Tiled]:

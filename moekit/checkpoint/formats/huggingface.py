@@ -200,7 +200,7 @@ def _tensors(weights: dict[str, Tiled], config: Config, stack_experts: bool, wit
     if experts and empty:
         routers = f"{experts.block}.{experts.router}.weight"
         tensors |= {key: each for key, each in empty.items() if key.partition(experts.block)[0] + routers in tensors}
-    return stacked(tensors, experts) if experts and (stack_experts or experts.is_interleaved) else tensors
+    return stacked(tensors, experts) if experts and (stack_experts or experts.is_stacked) else tensors
 
 
 def _empty_shared_experts(config: Config, dtype: torch.dtype) -> dict[str, Tiled]:

@@ -150,6 +150,11 @@ def _launch_limits(args: Args) -> Iterator[str]:
     is_softmax = args.get("moe_router_score_function", "softmax") == "softmax"
     if args.get("moe_router_topk") == 1 and is_softmax and not args.get("moe_router_pre_softmax"):
         yield "Megatron refuses top-1 without --moe-router-pre-softmax, which would change the logits."
+    if args.get("use_mup"):
+        yield (
+            "The model's multipliers become Megatron's options for muP, which megatron-core 0.16.1 lacks. The residual "
+            "multiplier goes into --mup-embedding-mult and --norm-epsilon. No weight, logit or learning rate changes."
+        )
     if args.get("mtp_num_layers") and args.get("ckpt_format") == "torch":
         yield "MTP layers have megatron-core 0.21's names. For 0.16.1, which has others, convert --to torch_dist."
     if args.get("multi_latent_attention") and args["transformer_impl"] == "local":

@@ -40,9 +40,9 @@ _OF_EXPERTS = {
 }
 # No family has these. Options that bring tensors of their own are not listed: those have no place, and are refused.
 _OFF_IN_ALL = (
-    *("rotary_interleaved", "rotary_seq_len_interpolation_factor", "no_rope_freq", "qk_l2_norm", "softmax_scale"),
+    *("rotary_interleaved", "rotary_seq_len_interpolation_factor", "no_rope_freq", "qk_l2_norm"),
     *("apply_layernorm_1p", "layernorm_zero_centered_gamma", "apply_residual_connection_post_layernorm"),
-    *("squared_relu", "activation_func_tanh_clamp_scale", "activation_func_tanh_clamp_scale_linear", "use_mup"),
+    *("squared_relu", "activation_func_tanh_clamp_scale", "activation_func_tanh_clamp_scale_linear"),
     *("attention_output_gate", "attn_logit_softcapping", "experimental_attention_variant", "mtp_use_repeated_layer"),
     *("heterogeneous_block_specs", "enable_mhc_connections", "model_provider"),
 )
@@ -50,11 +50,15 @@ _OFF_IN_EXPERTS = (
     *("moe_router_topk_limited_devices", "moe_apply_probs_on_input", "moe_expert_capacity_factor", "moe_latent_size"),
     *("moe_num_hash_layers", "moe_shortcut_connection", "moe_router_force_load_balancing", "moe_router_force_biased"),
 )
+_OF_MULTIPLIERS = (
+    *("softmax_scale", "use_mup", "mup_embedding_mult", "mup_output_mult", "mup_base_hidden_size"),
+    *("mup_base_head_dim", "mup_attn_scale_power"),
+)
 _OF_PLAIN_YARN = {f"yarn_{name}": usual for name, usual in _YARN_RANGE.items()}
 _OF_PLAIN_YARN["yarn_correction_range_round_to_int"] = True
 SETTINGS = frozenset().union(
     *(_OF_ALL, _OF_GROUPED_QUERIES, _OF_LATENT_ATTENTION, _OF_LLAMA3, _OF_YARN, _YARN_RANGE, _OF_PLAIN_YARN),
-    *(_OF_EXPERTS, _OFF_IN_ALL, _OFF_IN_EXPERTS, ("moe_router_pre_softmax", "window_attn_skip_freq")),
+    *(_OF_EXPERTS, _OF_MULTIPLIERS, _OFF_IN_ALL, _OFF_IN_EXPERTS, ("moe_router_pre_softmax", "window_attn_skip_freq")),
 )
 _BUILT_INTO_MEGATRON = ("low_freq_factor", "high_freq_factor", "old_context_len")  # only Bridge has had them as fields
 _NOT_NUMBERS = {
@@ -104,7 +108,7 @@ def meaning(args: Args) -> dict[str, Any]:
     found |= {name: args.get(name) or None for name in _OFF_IN_ALL}
     found[HYBRID_PATTERN] = (hybrid_pattern(args) or "").replace("|", "") or None  # whatever its stages
     found["spec"] = _foreign_spec(args)
-    found |= _windows(args)
+    found |= _windows(args) | _multipliers(args)
     if args.get("multi_latent_attention"):
         found["rope_type"] = "yarn" if _has_yarn(args) else "rope"
         found.setdefault("mscale_all_dim", 0.0)
@@ -171,6 +175,40 @@ def _windows(args: Args) -> dict[str, Any]:
         return {"window_size": None, "window_attn_skip_freq": None}
     pattern = None if all(has_window) else [int(bool(each)) for each in has_window]
     return {"window_size": tuple(size), "window_attn_skip_freq": pattern}
+
+
+def _multipliers(args: Args) -> dict[str, Any]:
+    """Of the embedding, the attention scores and the logits, as `TransformerConfig` works them out under muP."""
+    for name in _OF_MULTIPLIERS:
+        if (value := args.get(name)) is not None and not (isinstance(value, int | float) and value >= 0):
+            raise RunError(f"{name} is {value!r}, but should be a number that is not negative. Correct it with --arg.")
+    hidden = args.get("hidden_size") or 1
+    head = args.get("kv_channels") or hidden // (args.get("num_attention_heads") or 1) or 1
+    scores = args.get("softmax_scale")
+    embedding = logits = 1.0
+    if args.get("use_mup"):
+        embedding = args.get("mup_embedding_mult") or 1.0
+        logits = args.get("mup_output_mult") or 1.0
+        if logits == 1:
+            logits = (args.get("mup_base_hidden_size") or hidden) / hidden
+        if not scores:
+            power = 1.0 if args.get("mup_attn_scale_power") is None else args["mup_attn_scale_power"]
+            scores = (args.get("mup_base_head_dim") or 1.0) ** 0.5 / head**power
+    if scores and not args.get("multi_latent_attention") and _rounded(scores) == _rounded(head**-0.5):
+        scores = None
+    return {
+        "softmax_scale": _rounded(scores) if scores else None,
+        "mup_embedding_mult": _rounded(embedding),
+        "mup_output_mult": _rounded(logits),
+        # These two follow from the others. They name the flags that a job has left out.
+        "use_mup": bool(scores or embedding != 1 or logits != 1) or None,
+        "mup_base_head_dim": _rounded((_rounded(scores) * head) ** 2) if scores else None,
+    }
+
+
+def _rounded(number: float) -> float:
+    """Far finer than fp32, and coarse enough that the reciprocal of a reciprocal is the number again."""
+    return float(f"{number:.12g}")
 
 
 def _routing(args: Args, found: Args) -> dict[str, Any]:

@@ -95,11 +95,13 @@ def resume(folder, given, save=None):
 
 @_without_transformer_engine
 @torch.no_grad()
-def logits(folder, given, tokens, ours):
-    """Of a model on one stage."""
+def logits(folder, given, tokens, ours, change=None):
+    """Of a model on one stage, once it has loaded and gone through `change`."""
     run = _Run(given | {"load": str(folder), "perform_initialization": False}, seed=2, ours=ours, trains=False)
     run.load()
     gpt, tokens = run.models[0].eval(), tokens.to(device())
+    if change:
+        change(gpt)
     gpt.mtp_process = False  # its layers have loaded, but megatron-core 0.16.1 runs them only for a loss
     gpt.config.mtp_num_layers = None
     positions = torch.arange(tokens.shape[1], device=device()).expand_as(tokens)

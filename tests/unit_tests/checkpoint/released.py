@@ -76,6 +76,15 @@ CONFIGS = {
             "original_max_position_embeddings": 4096,
         },
     },
+    "Granite": {
+        **_SHARED,
+        "architectures": ["GraniteMoeForCausalLM"],
+        "model_type": "granitemoe",
+        **{"num_key_value_heads": 2, "num_local_experts": 4, "num_experts_per_tok": 2, "tie_word_embeddings": True},
+        **{"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 6.0, "rope_theta": 1500000.0},
+        # Larger than the released ones, so that a wrong value of either shows in the logits.
+        **{"attention_multiplier": 0.3, "rms_norm_eps": 0.5},
+    },
     "Mixtral": {
         **_SHARED,
         "model_type": "mixtral",

@@ -151,6 +151,35 @@ def test_every_default_that_is_taken_is_named(tmp_path):
     assert [name for name, value in lost.items() if f"{name}={value}" not in said] == []
 
 
+@any_version
+def test_a_name_on_the_hub_is_refused_before_its_weights_come_and_a_local_path_is_never_sent(tmp_path, monkeypatch):
+    asked = []
+
+    def snapshot_download(name, allow_patterns, revision):
+        asked.extend(allow_patterns)
+        return released.save(tmp_path / "cache", "Granite", attention_bias=True)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    for mistyped in ("runs/absent", "absent", "./owner/model", "a/b/c"):
+        with pytest.raises(checkpoint.RunError, match="no such folder"):
+            checkpoint.read(mistyped)
+    assert not asked
+    with pytest.raises(checkpoint.RunError, match="owner/model has attention_bias true"):
+        checkpoint.read("owner/model")
+    assert "config.json" in asked
+    assert "model.safetensors" not in asked
+
+
+@any_version
+def test_granites_experts_are_read_under_transformers_own_names_too(tmp_path):
+    source = released.save(tmp_path / "hf", "Granite")
+    released.load(source).save_pretrained(tmp_path / "own", save_original_format=False)
+    assert released.weights(tmp_path / "own").keys() != released.weights(source).keys()
+    assert checkpoint.verify(source, tmp_path / "own")
+
+
 _YARN = CONFIGS["DeepSeek-V3"]["rope_scaling"]
 
 

@@ -87,6 +87,7 @@ def _predicted(source):
         ("Moonlight", FUSED, "torch", {"tp": 2}),
         ("GLM-4.5", {}, "torch_dist", {"stage_layers": [2, 0]}),
         ("gpt-oss", {}, "torch", {"tp": 2, "ep": 2}),
+        ("Granite", {}, "torch_dist", {"pp": 2}),
         ("Qwen3 with YaRN", {}, "torch", {"pp": 2, "virtual_stages": 2, "changes": {"num_hidden_layers": 4}}),
     ],
 )

@@ -195,7 +195,7 @@ def test_a_setting_is_refused_or_asked_for_by_name_and_never_guessed(tmp_path, c
         ({"transformer_layer_spec": "own.spec"}, "spec=own.spec"),
         ({"mtp_layer_spec": {"_target_": "own.mtp_spec"}}, "spec=own.mtp_spec"),
         ({"transformer_layer_spec": MODULE_SPEC | {"module": {"_target_": "own.Layer"}}}, "spec=own.Layer"),
-        ({"softmax_scale": {"_target_": "own.scale"}}, "softmax_scale=an object in run_config.yaml"),
+        ({"softmax_scale": {"_target_": "own.scale"}}, "softmax_scale is 'an object in run_config.yaml'"),
         ({"rotary_percent": {"of_heads": 0.5}}, "rotary_percent is 'an object in run_config.yaml'"),
         ({"rotary_base": "high"}, "rotary_base is 'high', but should be a number"),
         ({"pipeline_model_parallel_layout": [["encoder"]]}, "should list each stage's parts"),

@@ -12,6 +12,7 @@ from tests.environment import need, needs
 from tests.ranks import device
 from tests.tensors import assert_near, gradients, tensor
 from tests.unit_tests.conversion.models import batch, dense, disturb
+from tests.unit_tests.hf.families import some_text, tiny_model
 from tests.unit_tests.router.test_router import A, B, identity_router, top_1
 
 pytestmark = needs("accelerate")
@@ -161,6 +162,31 @@ def test_the_log_and_the_report(tmp_path):
     assert "at step 3" in write_report(tmp_path)[0]
 
 
+@pytest.mark.filterwarnings("error:collect_stats")
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_transformers_own_moe_is_logged_and_trains_as_without(family, tmp_path):
+    from moekit.cli.report.training import write_report
+
+    data = [{"input_ids": row, "labels": row} for row in some_text(3).cpu()]
+    plain = tiny_model(family)
+    plain.config.output_router_logits = True
+    model = copy.deepcopy(plain)
+    with torch.no_grad():
+        outputs = [plain.train()(each["input_ids"][None].to(device())) for each in data]
+    trainer_for(plain, tmp_path / "plain", data, logs=False).train()
+    trainer = trainer_for(model, tmp_path, data)
+    trainer.train()
+    assert_near(model.state_dict(), plain.state_dict())
+
+    first = lines(tmp_path)[0]
+    assert first["aux_loss"] == pytest.approx(sum(float(each.aux_loss) for each in outputs) / 3)
+    by_layer = [torch.cat(each) for each in zip(*(each.router_logits for each in outputs), strict=True)]
+    chosen = [each.topk(model.config.num_experts_per_tok).indices.flatten() for each in by_layer]
+    expected = [each.bincount(minlength=by_layer[0].shape[1]).tolist() for each in chosen]
+    assert list(first["tokens_per_expert"].values()) == expected
+    assert "at step 2" in write_report(tmp_path)[0]
+
+
 def test_a_run_resumes(tmp_path):
     options = {"max_steps": 3, "save_strategy": "steps", "save_steps": 1}
     whole = trainer_for(converted(**BIASED), tmp_path, **options)
@@ -192,7 +218,7 @@ def test_a_reloaded_adapter_gives_the_trained_logits(adapted, moves, tmp_path):
 def test_refusals(tmp_path):
     with pytest.raises(ValueError, match="takes the trainer"):
         moekit.hf.MoECallback(tmp_path)
-    with pytest.raises(ValueError, match="none of moekit's routers"):
+    with pytest.raises(ValueError, match="found no MoE layer"):
         trainer_for(dense(), tmp_path).train()
     for logs in (False, True):
         model = OwnModel("aux_loss")
