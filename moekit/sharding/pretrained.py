@@ -28,6 +28,10 @@ from moekit.transformers_internals import HAS_ADAPTER
 @torch.no_grad()
 def save(folder: Path, state: dict[str, Tensor], skeleton: nn.Module, layout: Layout, options: dict[str, Any]) -> None:
     """One tensor at a time is made whole on its stage, and goes to rank 0's host memory."""
+    if adapters := getattr(skeleton, "peft_config", None):
+        with failing_together():
+            _check_only_adapters_train(state, adapters)
+        setattr(skeleton, HAS_ADAPTER, True)  # transformers then writes the adapter alone, in PEFT's format
     group = layout.pp.get_group()
     gathered = {}
     held = from_group(list(state), group)
@@ -43,9 +47,14 @@ def save(folder: Path, state: dict[str, Tensor], skeleton: nn.Module, layout: La
             dist.recv(whole, group=group, group_src=stage_of[name])
         if name in stage_of and dist.get_rank() == 0:
             gathered[name] = whole.detach().cpu()
-    if getattr(skeleton, "peft_config", None):  # transformers then writes the adapter alone, in PEFT's format
-        setattr(skeleton, HAS_ADAPTER, True)
     on_first_rank(lambda: write_model(skeleton, folder, gathered, options))
+
+
+def _check_only_adapters_train(state: dict[str, Tensor], adapters: dict[str, Any]) -> None:
+    """PEFT puts an adapter's name into the names of all that it saves, but for biases."""
+    saved = {*adapters, *("bias" for each in adapters.values() if getattr(each, "bias", "none") != "none")}
+    if lost := [name for name, each in state.items() if each.requires_grad and saved.isdisjoint(name.split("."))]:
+        raise ValueError(f"{lost[0]} trains, and the adapter would lack it. Name its module in modules_to_save.")
 
 
 class _Piece(NamedTuple):

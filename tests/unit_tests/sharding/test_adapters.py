@@ -9,7 +9,14 @@ import torch
 import moekit
 from tests.environment import needs
 from tests.tensors import assert_near
-from tests.unit_tests.sharding.models import assert_matches, batch_for, build, on_mesh, one_process
+from tests.unit_tests.sharding.models import (
+    assert_matches,
+    assert_same_gradients,
+    batch_for,
+    build,
+    on_mesh,
+    one_process,
+)
 
 pytestmark = needs("peft")
 
@@ -46,6 +53,20 @@ def test_loss_and_gradients_are_those_of_one_process(sizes, name, model, options
     assert_matches(sizes, f"{name}ForCausalLM", model=model, **{"prepare": partial(adapt, STOCK)} | options)
 
 
+def _in_bf16(mesh):
+    reference = adapt(STOCK[:2], build("MixtralForCausalLM", num_experts_per_tok=4).bfloat16()).get_base_model()
+    sharded = moekit.sharding.shard(copy.deepcopy(reference), mesh)
+    assert {each.dtype for each in sharded.parameters() if each.requires_grad} == {torch.float32}
+    batch = batch_for("ForCausalLM")
+    assert_near(sharded.forward_backward(batch), one_process(reference, batch), torch.bfloat16)
+    assert_same_gradients(sharded, reference, torch.bfloat16)
+
+
+def test_fp32_adapters_on_bf16_experts():
+    """As PEFT makes them. Every token goes to every expert, so that rounding changes no route."""
+    on_mesh({"ep": 2}, _in_bf16)
+
+
 def _trained_and_exported(mesh, folder):
     from peft import PeftModel
 
@@ -57,11 +78,19 @@ def _trained_and_exported(mesh, folder):
     one_process(reference, batch)
     for each in (sharded, reference):
         torch.optim.SGD(each.parameters(), lr=0.5).step()
+    sharded.save(f"{folder}-checkpoint")
+    sharded = moekit.sharding.shard(
+        adapt(STOCK[:2], copy.deepcopy(base), target_modules=["q_proj"]).get_base_model(), mesh
+    )
+    sharded.load(f"{folder}-checkpoint")
     sharded.save_pretrained(folder)
     expected = reference.eval()(**batch).logits
     assert_near(sharded.forward(batch).logits, expected)
     assert_near(PeftModel.from_pretrained(base, folder)(**batch).logits, expected)
 
+    dict(sharded.named_parameters())["model.norm.weight"].requires_grad_()
+    with pytest.raises(ValueError, match=r"model\.norm\.weight trains, and the adapter would lack it"):
+        sharded.save_pretrained(folder)
     kept = adapt(None, build("MixtralForCausalLM"), target_modules=["q_proj"], modules_to_save=["experts"])
     with pytest.raises(ValueError, match="ModulesToSaveWrapper on a part that shard has to change"):
         moekit.sharding.shard(kept.get_base_model(), mesh)
