@@ -13,6 +13,7 @@ from moekit.conversion.converted import ConvertedMLP
 from moekit.conversion.recipe import Recipe, choose_layers, expert_from, refuse_options, router_rows
 from moekit.conversion.settings import record_settings
 from moekit.conversion.sites import Site, find_mlps
+from moekit.distributed.agreement import on_device
 from moekit.distributed.initialization import common_seed, reseeded
 from moekit.router.router import Router
 
@@ -61,7 +62,8 @@ def moefy(
         refuse_options(config_fields, [*site.config_fields(), "perform_initialization"])
         configs.append(config_for(site, recipe.config_fields(site.width, config_fields)))
 
-    seed = common_seed(ep_group)  # all ranks must get one router
+    with on_device(sites[0].device):
+        seed = common_seed(ep_group)  # all ranks must get one router
     built = []
     for site, config in zip(sites, configs, strict=True):
         with reseeded(seed + site.index, site.device), site.device:

@@ -19,7 +19,7 @@ from moekit.conversion.moefy import config_for, dense_sites, install
 from moekit.conversion.pretrained import load_without_mlps, local_folder, stored_prefixes
 from moekit.conversion.settings import KEY, LayerSettings, parse_settings, record_settings, settings_of
 from moekit.conversion.sites import Site
-from moekit.distributed.agreement import on_first_rank
+from moekit.distributed.agreement import on_device, on_first_rank
 from moekit.distributed.initialization import reseeded
 from moekit.families.fields import check_config_counts
 from moekit.io.messages import as_value_error
@@ -45,7 +45,8 @@ def save_moefied(model: nn.Module, folder: str | os.PathLike, **options: Any) ->
     names = {tensor: name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
     state = {name: whole.get(tensor, tensor).detach() for tensor, name in reversed(names.items())}
     if any(groups):
-        on_first_rank(lambda: write_model(model, Path(folder), state, options))
+        with on_device(next(layers[0].parameters()).device):
+            on_first_rank(lambda: write_model(model, Path(folder), state, options))
     elif not dist.is_initialized() or dist.get_rank() == 0:
         write_model(model, Path(folder), state, options)
 

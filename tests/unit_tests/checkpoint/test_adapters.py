@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from moekit import checkpoint
 from moekit.megatron import add_lora, export_lora
-from tests.environment import needs
+from tests.environment import needs, needs_megatron
 from tests.megatron_setup import build_gpt, make_config, start
 from tests.ranks import run_on
 from tests.tensors import assert_near
@@ -36,15 +36,17 @@ def _adapt_and_export(folder, gpt):
 
 @pytest.mark.parametrize(
     ("name", "layout"),
-    [("Mixtral", {"ep": 2}), slow("GLM-4.5", {"tp": 2}), slow("gpt-oss", {"ep": 2}), slow("Granite", {"ep": 2})],
+    [
+        ("Mixtral", {"ep": 2}),
+        slow("GLM-4.5", {"tp": 2}),
+        slow("gpt-oss", {"ep": 2}),
+        pytest.param("Granite", {"ep": 2}, marks=[pytest.mark.slow, needs_megatron("0.17")]),
+    ],
 )
 @torch.no_grad()
 def test_peft_and_transformers_give_megatrons_logits(tmp_path, name, layout):
-    from megatron.core.transformer import TransformerConfig
     from peft import PeftModel
 
-    if name == "Granite" and not hasattr(TransformerConfig, "use_mup"):
-        pytest.skip("this Megatron has no multipliers")
     source = released.save(tmp_path / "hf", name)
     args = checkpoint.convert(source, tmp_path / "megatron", "torch_dist", **layout).target.args
     adapt = partial(_adapt_and_export, tmp_path)
