@@ -67,6 +67,8 @@ HOOK_TABLES = (FORWARD_PRE_HOOKS, FORWARD_HOOKS, BACKWARD_PRE_HOOKS, "_backward_
 GLOBAL_HOOK_TABLES: tuple[dict[int, Callable], ...] = tuple(
     getattr(torch_module, f"_global{name}") for name in HOOK_TABLES
 )
+# What `__call__` runs. Some wrappers replace it on an instance.
+CALL_IMPL = "_call_impl"
 # Set by `module.compile()`. It is bound to the original, so a copy must leave it out.
 COMPILED_CALL = "_compiled_call_impl"
 # The class attribute that torch writes into a state dict's metadata, where a loader can read it.

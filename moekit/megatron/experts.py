@@ -29,7 +29,8 @@ from moekit.megatron.hook_detection import (
     depends_on,
     has_global_hook,
     has_hook,
-    has_own_method,
+    has_parameter,
+    hides_a_member,
     patch_on,
     say_once,
 )
@@ -224,11 +225,13 @@ class MegatronExperts(experts.Experts):
 
     def _outside_code_in_modules(self) -> str | None:
         first_type, second_type = self._built_types
-        depends_on(self, "_built_activation")
+        depends_on(self, "_built_activation", "config")
+        if hides_a_member(self, self.stock_class):
+            return "a method of the experts is replaced"
         if self.stock_class is stock.SequentialMLP:
             depends_on(self.local_experts)
         for owner in self._owners():
-            depends_on(owner, "activation_func")
+            depends_on(owner, "activation_func", "config")
             if owner is not self and (type(owner) is not MLP or has_hook(owner)):
                 return "an expert has a hook or a wrapper"
             first = owner.linear_fc1
@@ -237,8 +240,12 @@ class MegatronExperts(experts.Experts):
             depends_on(second)
             if type(first) is not first_type or type(second) is not second_type or has_hook(first) or has_hook(second):
                 return "an expert's linear has a hook or a wrapper"
-            if has_own_method(first) or has_own_method(second):
-                return "a method of an expert's linear is replaced"
+            if hides_a_member(first, first_type) or hides_a_member(second, second_type):
+                return "a method or a weight of an expert's linear is replaced"
+            if owner is not self and (owner.config is not self.config or hides_a_member(owner, MLP)):
+                return "an expert has a config or a method of its own"
+            if not self.spec.has_linear_bias and (has_parameter(first, "bias") or has_parameter(second, "bias")):
+                return "an expert's linear has been given a bias"
             if owner.activation_func is not self._built_activation:
                 return "an expert's activation_func is replaced"
         return None

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from moekit.torch_internals import GLOBAL_HOOK_TABLES, HOOK_TABLES, MODULES
+from moekit.torch_internals import CALL_IMPL, GLOBAL_HOOK_TABLES, HOOK_TABLES, MODULES, PARAMETERS
 
 Result = TypeVar("Result")
 
@@ -35,7 +35,6 @@ _ENGINES = (
     "moekit.",
 )
 
-_known_patches: dict[tuple, tuple[dict, str | None]] = {}  # each with a copy of the namespace that was searched
 said: set[str] = set()
 
 
@@ -121,7 +120,8 @@ def has_hook(module: nn.Module) -> bool:
     own = module.__dict__
     _note(_hook_tables_in, own)
     _note(operator.contains, own, "forward")
-    return "forward" in own or _any_from_outside(*[own[name] for name in HOOK_TABLES])
+    _note(operator.contains, own, CALL_IMPL)
+    return "forward" in own or CALL_IMPL in own or _any_from_outside(*[own[name] for name in HOOK_TABLES])
 
 
 @torch.compiler.assume_constant_result
@@ -149,9 +149,17 @@ def hidden_method(owner: object, methods: Collection[str]) -> str | None:
     return None
 
 
-def has_own_method(module: nn.Module) -> bool:
-    """Whether an attribute of the instance hides any method of its class that takes part in a call."""
-    return hidden_method(module, _methods_of(type(module))) is not None
+def hides_a_member(module: nn.Module, kind: type) -> bool:
+    """Whether an attribute of the instance hides a parameter, or a method of `kind` that `forward` may call."""
+    return hidden_method(module, (*_methods_of(kind), *getattr(module, PARAMETERS))) is not None
+
+
+def has_parameter(module: nn.Module, name: str) -> bool:
+    parameters = getattr(module, PARAMETERS)
+    if not torch.compiler.is_compiling():
+        _note(operator.contains, parameters, name)
+        _note(operator.contains, parameters.items(), (name, None))
+    return parameters.get(name) is not None
 
 
 @torch.compiler.assume_constant_result
@@ -163,23 +171,21 @@ def _methods_of(kind: type) -> tuple[str, ...]:
 def _list_methods(kind: type) -> tuple[str, ...]:
     """Without those that every module has."""
     attributes = (pair for owner in kind.__mro__ if owner not in nn.Module.__mro__ for pair in vars(owner).items())
-    return tuple(name for name, value in attributes if isinstance(value, FunctionType) and takes_part_in_a_call(name))
+    kinds = FunctionType | staticmethod | classmethod
+    names = (name for name, value in attributes if isinstance(value, kinds) and takes_part_in_a_call(name))
+    return tuple(name for name in names if name != "forward")  # which `has_hook` covers
 
 
 @torch.compiler.assume_constant_result
 def patch_on(owner: Any, names: Collection[str] | None = None) -> str | None:
-    """The name of a function that outside code has put on a class or a Python module. `names` must be hashable."""
+    """The name of a function that outside code has put on a class or a Python module."""
     _note(vars, owner)
     if isinstance(owner, type):
         _note(getattr, owner, "__bases__")
     attributes = vars(owner)
-    known = _known_patches.get((owner, names))
-    if known is None or known[0] != attributes:
-        watched = (name for name in attributes if (takes_part_in_a_call(name) if names is None else name in names))
-        name = next((name for name in watched if not _is_original(attributes[name])), None)
-        known = dict(attributes), name and f"{owner.__name__.rpartition('.')[2]}.{name}"
-        _known_patches[owner, names] = known
-    return known[1]
+    watched = (name for name in attributes if (takes_part_in_a_call(name) if names is None else name in names))
+    name = next((name for name in watched if not _is_original(attributes[name])), None)
+    return name and f"{owner.__name__.rpartition('.')[2]}.{name}"
 
 
 def defines(kind: type, names: Collection[str]) -> bool:

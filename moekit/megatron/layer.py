@@ -70,8 +70,11 @@ class MoELayer(SharesGroups, stock.MoELayer):
         cls, config: TransformerConfig | None = None, submodules: Any = None, *args: Any, **kwargs: Any
     ) -> Self:
         """A spec names this class before there is a config, which may call for Megatron's dispatcher."""
-        wants_stock = cls is MoELayer and config and as_ours(submodules, config).why_stock_dispatcher(config)
-        return object.__new__(OnStockDispatcher if wants_stock else cls)  # type: ignore[return-value]
+        if issubclass(cls, OnStockDispatcher) or not isinstance(config, TransformerConfig):
+            return object.__new__(cls)
+        is_spec = isinstance(submodules, MoESubmodules | stock.MoESubmodules)  # a subclass may take other arguments
+        wants_stock = as_ours(submodules if is_spec else None, config).why_stock_dispatcher(config)
+        return object.__new__(_on_stock_dispatcher(cls) if wants_stock else cls)
 
     def __init__(
         self,
@@ -223,8 +226,7 @@ class MoELayer(SharesGroups, stock.MoELayer):
             rows, probs = self.dispatch(tokens, probs, state=state, overlap_fn=run_shared if overlaps_shared else None)
             rows, _ = self.routed_experts_compute(rows, probs, state=state)
             # `postprocess` belongs to this part, since the last graph is not told which tokens are padding.
-            y = self.postprocess(self.combine(rows, state=state), None, state=state)
-            return y if shared is None else y + shared, None
+            return self.postprocess(self.combine(rows, state=state), shared, state=state), None
 
         y, shared = handed_on or ()
         return y if shared is None else y + shared
@@ -358,7 +360,9 @@ class MoELayer(SharesGroups, stock.MoELayer):
             return output
         padding = (state or handoff.state_of(output)).padding
         y = latent.projections_of(self).widen(output, padding) if self.config.moe_latent_size else output
-        return y if shared_expert_output is None else y + without_padding(shared_expert_output, padding)
+        if shared_expert_output is None:
+            return y
+        return y + (shared_expert_output if padding is None else without_padding(shared_expert_output, padding))
 
     def _local_experts(self) -> LocalExperts:
         experts = self.experts
@@ -467,6 +471,13 @@ class OnStockDispatcher(MoELayer):
         if self.installed and not self._announced:
             self._announce()
         return output
+
+
+def _on_stock_dispatcher(kind: type) -> type:
+    """A subclass keeps its own methods, and `super()` then leads to stock's stages."""
+    if kind is MoELayer:
+        return OnStockDispatcher
+    return type(kind.__name__, (kind, OnStockDispatcher), {"__module__": kind.__module__})
 
 
 def _slot_of(built: nn.Module) -> type:

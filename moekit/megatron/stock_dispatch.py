@@ -4,6 +4,7 @@ It has the layout and the six steps of Megatron's dispatchers, for code that tak
 tensors have a row for each route, which moekit's dispatcher never makes. So one of stock's serves such code.
 """
 
+import inspect
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +14,15 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import token_dispatcher as stock
 from megatron.core.transformer.moe.moe_layer import MoELayer
 
-from moekit.megatron.hook_detection import cached_check, depends_on, hidden_method, patch_on, say_once
+from moekit.megatron.hook_detection import (
+    cached_check,
+    defines,
+    depends_on,
+    hidden_method,
+    is_original_package,
+    patch_on,
+    say_once,
+)
 from moekit.token_dispatcher.base import Dispatcher
 
 STEPS = (
@@ -24,7 +33,9 @@ STEPS = (
     "token_combine",
     "combine_postprocess",
 )
+_METHODS = (*STEPS, "wrap_layer_input", "finalize_layer_output")  # all that stock's layer calls with its tensors
 _STAGES = ("route", "preprocess", "dispatch", "routed_experts_compute", "combine", "postprocess")
+_CHUNKED_STAGES = ("dispatch", "routed_experts_compute", "combine")  # each sees only one chunk
 
 
 def _stock_step(name: str) -> Any:
@@ -80,9 +91,8 @@ class DispatcherView:
 @torch.compiler.assume_constant_result
 def class_patch() -> str | None:
     """A patch that needs stock's layer and dispatcher, whose tensors it was written for."""
-    patches = (
-        patch_on(owner, STEPS) for owner in (stock.MoEAlltoAllTokenDispatcher, stock.MoEAllGatherTokenDispatcher)
-    )
+    owners = (stock.MoEAlltoAllTokenDispatcher, stock.MoEAllGatherTokenDispatcher, stock.MoETokenDispatcher)
+    patches = (patch_on(owner, _METHODS) for owner in owners)
     return patch_on(MoELayer) or next(filter(None, patches), None)
 
 
@@ -93,6 +103,23 @@ def check_unpatched(layer: Any) -> None:
             f"{patch} is patched, and moekit's layer would skip the patch. "
             "Pass dispatcher='stock', or patch Megatron's class before the layer is built."
         )
+    if problem := _unusable_override(type(layer), bool(layer.routed.options.max_rows_per_pass)):
+        raise RuntimeError(f"{problem}. Pass dispatcher='stock'.")
+
+
+@torch.compiler.assume_constant_result
+def _unusable_override(kind: type, has_chunks: bool) -> str | None:
+    """Why a stage of a subclass cannot run with moekit's dispatcher."""
+    for owner in kind.__mro__:
+        for stage in () if is_original_package(owner.__module__) else _STAGES:
+            if not defines(owner, (stage,)):
+                continue
+            if has_chunks and stage in _CHUNKED_STAGES:
+                return f"With max_rows_per_pass, {owner.__name__}.{stage} would see only some of the tokens"
+            parameters = inspect.signature(getattr(owner, stage)).parameters.values()
+            if not any(each.kind is each.VAR_KEYWORD for each in parameters):
+                return f"{owner.__name__}.{stage} must pass on the **keywords of moekit's stages, and takes none"
+    return None
 
 
 def _late_patch(layer: Any) -> str | None:
@@ -100,7 +127,7 @@ def _late_patch(layer: Any) -> str | None:
     view = layer.token_dispatcher
     if not isinstance(view, DispatcherView) or view.dispatcher is not layer.routed.dispatcher:
         return "layer.token_dispatcher"
-    for name, owner, methods in (("layer", layer, _STAGES), ("token_dispatcher", view, STEPS)):
+    for name, owner, methods in (("layer", layer, _STAGES), ("token_dispatcher", view, _METHODS)):
         if method := hidden_method(owner, methods):
             return f"{name}.{method}"
-    return patch_on(DispatcherView, STEPS) or patch_on(type(view), STEPS) or class_patch()
+    return patch_on(DispatcherView, _METHODS) or patch_on(type(view), _METHODS) or class_patch()

@@ -121,6 +121,16 @@ def double_output(module, args, output):
     return doubled(output)
 
 
+def give_own_config(layer):
+    expert(layer).config = copy.copy(layer.config)
+    expert(layer).config.glu_linear_offset = 1.0
+
+
+def hide_weight(layer):
+    linear = expert(layer).linear_fc1
+    vars(linear)["weight"] = linear.weight.detach() * 2
+
+
 # Each changes one layer for good.
 CHANGES = {
     "router hook": lambda layer: layer.router.register_forward_hook(lambda _, args, maps: rolled(maps)),
@@ -148,6 +158,12 @@ CHANGES = {
     "linear forward": lambda layer: changing(expert(layer).linear_fc1, "forward", doubled).start(),
     "linear method": lambda layer: changing(expert(layer).linear_fc1, "_forward_impl", torch.neg).start(),
     "linear wrapper": adapt,
+    "linear call": lambda layer: changing(expert(layer).linear_fc1, "_call_impl", doubled).start(),
+    "linear bias": lambda layer: setattr(
+        expert(layer).linear_fc1, "bias", torch.nn.Parameter(torch.ones(24, device=device()))
+    ),
+    "linear weight": hide_weight,
+    "expert config": give_own_config,
 }
 # Each changes all layers, for the length of a block.
 PATCHES = {
@@ -230,6 +246,9 @@ def _patched_layer():
                 earlier(x)
     with changing(earlier, "route", rolled), pytest.raises(RuntimeError, match=r"layer\.route is patched"):
         earlier(x)
+    earlier.token_dispatcher.finalize_layer_output = torch.neg
+    with pytest.raises(RuntimeError, match=r"token_dispatcher\.finalize_layer_output is patched"):
+        earlier(x)
 
     mask = torch.arange(18, device=device()).view(2, 9) % 4 == 0
     ours, stock = both_layers(1, PADDABLE, dispatcher="stock")
@@ -239,6 +258,62 @@ def _patched_layer():
 
 def test_a_patch_to_the_layer_or_its_dispatcher_keeps_stocks_or_raises():
     run_on(1, _patched_layer)
+
+
+class HalfShared:
+    def postprocess(self, output, shared_expert_output, **keywords):
+        return super().postprocess(output, shared_expert_output / 2, **keywords)
+
+
+class DoubledRows:
+    def routed_experts_compute(self, hidden_states, probs, **keywords):
+        return super().routed_experts_compute(hidden_states * 2, probs, **keywords)
+
+
+class WithStocksSignature:
+    def combine(self, output):
+        return super().combine(output) * 2
+
+
+def _subclass(mixin, options, refusal):
+    plain, stock = both_layers(1, FIELDS | {"moe_shared_expert_intermediate_size": 8}, **options)
+    stock.__class__ = type("Theirs", (mixin, MoELayer), {})
+    ours = type("Ours", (mixin, moekit.megatron.MoELayer), {})(plain.config, plain.submodules, 1).to(device())
+    ours.load_state_dict(stock.state_dict())
+    x, dy = randn(9, 2, 16), randn(9, 2, 16)
+    with pytest.raises(RuntimeError, match=refusal) if refusal else nullcontext():
+        assert_near(run(ours, x, dy), run(stock, x, dy))
+
+
+@pytest.mark.parametrize(
+    ("mixin", "options", "refusal"),
+    [
+        (HalfShared, {"max_rows_per_pass": 7}, None),
+        (DoubledRows, {}, None),
+        (DoubledRows, {"max_rows_per_pass": 7}, "DoubledRows.routed_experts_compute would see only some"),
+        (WithStocksSignature, {}, "WithStocksSignature.combine must pass on .* dispatcher='stock'"),
+        (WithStocksSignature, {"dispatcher": "stock"}, None),
+    ],
+)
+def test_a_subclasss_stage_takes_effect_or_raises(mixin, options, refusal):
+    run_on(1, _subclass, mixin, options, refusal)
+
+
+def _with_a_method_of_the_experts():
+    start()
+    config = make_config(add_bias_linear=False)
+    stock, ours = (build_layer(spec, config) for spec in (te_grouped_spec(), swap_moe(te_grouped_spec())))
+    ours.load_state_dict(stock.state_dict())
+    x = randn(9, 2, 16)
+    before = ours(x)[0]
+    for layer in (ours, stock):
+        changing(layer.experts, "_apply_bias", torch.neg).start()
+    assert_near(ours(x)[0], stock(x)[0])
+    assert_near(ours(x)[0], -before)
+
+
+def test_a_method_on_the_experts_instance_takes_effect():
+    run_on(1, _with_a_method_of_the_experts)
 
 
 def _gate_with_stocks_names():
