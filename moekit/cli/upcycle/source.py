@@ -1,19 +1,16 @@
 """The dense model's folder, and the files that travel with its weights: tokenizer, generation config and licence."""
 
 import copy
-import glob
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from moekit.checkpoint.files.folders import CONFIG_FILE
-from moekit.checkpoint.files.safetensors import INDEX_FILE, SINGLE_FILE, read_index
 from moekit.checkpoint.formats.hf_companions import COMPANIONS, TOKENIZER_CONFIG, VOCABULARIES
+from moekit.checkpoint.formats.hub import download, download_weights
 from moekit.io.messages import RunError
 from moekit.io.text_files import read_json_object
 
@@ -25,7 +22,7 @@ def fetch_config(model: str) -> Path:
     """The folder, with no weights downloaded yet, so that a refusal comes before gigabytes do."""
     if Path(model).is_file():
         raise RunError(f"{model} is a file. Name the model's folder, which holds its {CONFIG_FILE}.")
-    folder = Path(model) if Path(model).is_dir() else _download(model, [CONFIG_FILE, _ADAPTER_FILE])
+    folder = Path(model) if Path(model).is_dir() else download(model, [CONFIG_FILE, _ADAPTER_FILE])
     if (folder / _ADAPTER_FILE).exists():
         raise RunError(f"{model} holds a PEFT adapter ({_ADAPTER_FILE}). Merge that into the weights first.")
     if not (folder / CONFIG_FILE).exists():
@@ -37,19 +34,8 @@ def fetch_rest(model: str, folder: Path) -> None:
     """Download into `folder` only what is read: a repository often has its weights in several formats."""
     if Path(model).is_dir():
         return
-    commit = folder.name
-    _download(model, [SINGLE_FILE, INDEX_FILE, *COMPANIONS], commit)
-    if not (folder / SINGLE_FILE).exists() and (folder / INDEX_FILE).exists():
-        _download(model, map(glob.escape, read_index(folder)), commit)
-
-
-def _download(model: str, patterns: Iterable[str], commit: str | None = None) -> Path:
-    try:
-        return Path(snapshot_download(model, allow_patterns=list(patterns), revision=commit))
-    except HFValidationError:
-        raise RunError(f"There is no folder {model}, and that is not a name on the hub either.") from None
-    except Exception as error:  # the hub, its HTTP library and its storage each have their own
-        raise RunError(f"There is no folder {model}, and fetching it from the hub failed: {error}") from None
+    download(model, COMPANIONS, folder.name)
+    download_weights(model, folder)
 
 
 def find_companions(folder: Path) -> list[Path]:
