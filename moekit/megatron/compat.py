@@ -12,10 +12,11 @@ import functools
 import importlib.util
 import inspect
 import logging
+import multiprocessing
 import os
 import re
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -31,15 +32,16 @@ from moekit.io.messages import RunError
 from moekit.megatron.patching import override_attrs, wrap_permanently
 
 
-def _importable() -> AbstractContextManager:
+def _lacks_jit_script() -> bool:
     """Before 0.21, importing Megatron reads `torch.jit.script` and never calls it. torch 2.16 has removed the name."""
     core = None if hasattr(torch.jit, "script") else importlib.util.find_spec("megatron.core")
-    if core and core.origin and b"\njit_fuser = torch.jit.script" in Path(core.origin).with_name("jit.py").read_bytes():
-        return override_attrs(torch.jit, script=lambda function: function)
-    return nullcontext()
+    return bool(
+        core and core.origin and b"\njit_fuser = torch.jit.script" in Path(core.origin).with_name("jit.py").read_bytes()
+    )
 
 
-with _importable():
+_ONLY_IMPORTS_HERE = _lacks_jit_script()
+with override_attrs(torch.jit, script=lambda function: function) if _ONLY_IMPORTS_HERE else nullcontext():
     from megatron.core import package_info, tensor_parallel, utils
     from megatron.core.fusions import fused_bias_swiglu
     from megatron.core.pipeline_parallel import utils as schedule_utils
@@ -239,6 +241,15 @@ def repair_reading_of_shapes() -> None:
     code = _code(strategies, f"{owner.__name__}.load_tensors_metadata") if hasattr(TensorProperties, "strides") else ""
     if "properties.__dict__" in code:
         wrap_permanently(owner, "load_tensors_metadata", read)
+
+
+def start_save_helper() -> None:
+    """Megatron would spawn this process at its first save, where the script's imports of Megatron would fail."""
+    if _ONLY_IMPORTS_HERE and _has_module("dist_checkpointing.strategies.filesystem_async"):
+        from megatron.core.dist_checkpointing.strategies import filesystem_async
+
+        if getattr(filesystem_async, "_results_queue", NotImplemented) is None:
+            filesystem_async._results_queue = multiprocessing.get_context("fork").Manager().Queue()
 
 
 # The router's losses.

@@ -1,4 +1,4 @@
-"""What stock's router shows to Megatron's `--tensor-metrics`, from moekit's. megatron-core 0.16.1 has no such thing."""
+"""What stock's router shows to Megatron's `--tensor-metrics`, from moekit's. It is new in megatron-core 0.20."""
 
 from typing import Any
 

@@ -14,7 +14,7 @@ from megatron.core.dist_checkpointing.validation import parse_strict_flag
 
 from moekit.megatron.checkpoints import old_defaults
 from moekit.megatron.checkpoints.marks import checkpoint_around, refuse_on_gpu
-from moekit.megatron.compat import LOAD_BASE_CHECKPOINT, repair_reading_of_shapes
+from moekit.megatron.compat import LOAD_BASE_CHECKPOINT, repair_reading_of_shapes, start_save_helper
 from moekit.megatron.patching import arguments_of, wrap_permanently
 
 ADAPTERS = "experts.lora."
@@ -42,6 +42,7 @@ def unexpected_adapters(layer: str) -> ValueError:
 
 def _save(save: Callable[..., Any], sharded_state_dict: Any, checkpoint_dir: str, *args: Any, **kwargs: Any) -> Any:
     refuse_on_gpu(checkpoint_dir)
+    start_save_helper()
     with old_defaults.marking(sharded_tensors(sharded_state_dict), checkpoint_dir):
         return save(sharded_state_dict, checkpoint_dir, *args, **kwargs)
 
