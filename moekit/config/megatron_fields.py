@@ -25,6 +25,7 @@ ONLY_UNDER_MEGATRON: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("moe_expert_rank_capacity_factor", "moe_router_force_biased"), (None,)),
     **dict.fromkeys(("delay_wgrad_compute", "moe_enable_deepep", "moe_enable_routing_replay"), (False,)),
     **{name: (value,) for name, value in (FOR_STOCK_EXPERTS | FOR_STOCK_DISPATCHER).items()},
+    **dict.fromkeys(("fp8", "fp4"), (None, False)),  # Megatron's own tests pass False
 }
 
 # Honoured by the parts of Megatron that stay in use: its specs, schedules, log, optimizer and shared expert.

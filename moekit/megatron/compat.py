@@ -382,8 +382,6 @@ def graphs_limit_offloading() -> bool:
     return "not supported with activation offloading" in code or "local_partial_moe_offload" in code
 
 
-IS_NEW = moe_logging is not None
-
 # What `--nvtx-ranges` sets for the profiled steps. No version has a public way to ask.
 nvtx_is_on: Callable[[], bool] = partial(getattr, utils, "_nvtx_enabled")
 

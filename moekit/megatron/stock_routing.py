@@ -7,7 +7,6 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe import router as stock
 from torch import Tensor
 
-from moekit.kernels.permute.permutation import count_slots
 from moekit.kernels.route.routing import add_to_totals
 from moekit.megatron.hook_detection import (
     cached_check,
@@ -21,6 +20,7 @@ from moekit.megatron.hook_detection import (
 from moekit.router import router as core
 from moekit.router.recompute import is_recompute
 from moekit.router.router import Routing, widened
+from moekit.router.statistics import routes_in_maps
 
 _STOCK_CLASSES = (stock.TopKRouter, stock.Router)
 # Left out: `forward`, which `call_router` treats as a hook, and a method that runs only between steps.
@@ -123,14 +123,8 @@ def count_routes(router: Any, probs: Tensor, routing_map: Tensor, padding: Tenso
     """Add to `collect_stats` what stock's methods have routed. They count for the expert bias themselves."""
     if is_recompute():
         return
-    real = torch.ones_like(routing_map[:, :1], dtype=torch.bool) if padding is None else ~padding.reshape(-1, 1)
-    if routing_map.shape != probs.shape:  # ids, for some of the flex dispatcher's back ends
-        counts = count_slots(routing_map.long().masked_fill(~real, -1), len(router.weight))
-    elif router.config.moe_pad_expert_input_to_capacity:
-        counts = (routing_map.bool() & real & (probs != 0)).sum(0)
-    else:
-        counts = (routing_map.bool() & real).sum(0)
+    counts, num_tokens = routes_in_maps(probs, routing_map, padding, router.config.moe_pad_expert_input_to_capacity)
     router.follow_weight()
     totals = router.router_parts.statistics
     count_totals = totals.counts if router.training else totals.eval_counts
-    add_to_totals(count_totals, totals.losses, None, counts, real.sum(), router.topk, [])
+    add_to_totals(count_totals, totals.losses, None, counts, num_tokens, router.topk, [])

@@ -246,7 +246,7 @@ def _outputs_of_a_router_graph(impl):
     return [each.untyped_storage().nbytes() > 0 for each in outputs]
 
 
-@needs_megatron("0.18")  # 0.16.1 cannot recompute a norm without Transformer Engine
+@needs_megatron("0.21")  # older ones cannot recompute a norm without Transformer Engine
 @pytest.mark.parametrize("impl", ["local", "transformer_engine"])
 def test_a_recomputed_norm_frees_no_output_of_the_graph(impl):
     assert run_on(1, _outputs_of_a_router_graph, impl) == [[True] * 4]

@@ -394,7 +394,7 @@ def test_a_single_grouped_weight_gives_the_results_of_one_for_each_expert(ep, la
 
 
 def _core_layer_with_megatrons_config():
-    ours, _ = both_layers(1, LATENT | SHARED)
+    ours, _ = both_layers(1, LATENT | SHARED | {"fp8": False, "fp4": False})
     core = moekit.MoELayer(ours.config).to(device())
     own = {name: each for name, each in core.state_dict().items() if not name.startswith("experts")}
     assert not ours.load_state_dict(own, strict=False).unexpected_keys

@@ -1,7 +1,6 @@
 """The spec that a launcher imports by name follows every flag, or refuses it by name."""
 
 import ast
-import importlib.util
 import inspect
 import textwrap
 from contextlib import nullcontext
@@ -176,7 +175,7 @@ def test_everything_that_stocks_builders_read_is_accounted_for():
     for kind in ("local", "with_transformer_engine"):  # 0.21's spec functions pass all on to those for submodules
         spec_function = getattr(gpt_layer_specs, f"get_gpt_layer_{kind}_spec")
         builders.append(getattr(gpt_layer_specs, f"get_gpt_layer_{kind}_submodules", spec_function))
-    if importlib.util.find_spec("megatron.training"):
+    if since("0.21"):
         builders.append(import_module(("megatron.training.models.gpt", "default_layer_spec")))
 
     read = {name for each in builders for name in (*inspect.signature(each).parameters, *_fields_read_by(each))}
