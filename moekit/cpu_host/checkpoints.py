@@ -4,6 +4,8 @@ A rehearsal marks each of its output folders, and each checkpoint before it writ
 mark because it may be moved, and because a job that knows nothing of moekit may later save beside it.
 """
 
+import os
+import socket
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +74,9 @@ def _checkpoints(root: Path, is_recursive: bool = False) -> list[Path]:
 
 
 def _first(folder: Path, patterns: tuple[str, ...]) -> Path | None:
-    return next((path for pattern in patterns for path in folder.glob(pattern)), None)
+    """But for this process's own TensorBoard file, which a tool's loop may open before the folder is claimed."""
+    own = f".{socket.gethostname()}.{os.getpid()}."
+    return next((path for pattern in patterns for path in folder.glob(pattern) if own not in path.name), None)
 
 
 def _local(folder: str | Path) -> Path:

@@ -27,8 +27,8 @@ from moekit.megatron.compat import GROUPED_LINEAR_TYPES
 from moekit.megatron.fallbacks import torch_fallbacks
 from moekit.megatron.patching import Patches, applied, wrapped
 
-# The loop tests for a GPU here. All other code, moekit's included, must go on seeing that there is none.
-_NEEDS_A_GPU = "megatron.training.initialize"
+# The loops test for a GPU here. All other code, moekit's included, must go on seeing that there is none.
+_NEEDS_A_GPU = ("megatron.training.initialize", "megatron.bridge.training.initialize")
 
 
 @contextmanager
@@ -98,7 +98,7 @@ def _config(changes: _Changes) -> Patches:
 
 def _gpu() -> Patches:
     def for_the_loop(real: Callable[[], object], answer: object) -> Callable[[], object]:
-        return lambda: answer if calling_module() == _NEEDS_A_GPU else real()
+        return lambda: answer if calling_module() in _NEEDS_A_GPU else real()
 
     # From compute capability 10, Megatron asks nothing of CUDA_DEVICE_MAX_CONNECTIONS.
     properties = SimpleNamespace(name="CPU", major=10, minor=0, total_memory=0)

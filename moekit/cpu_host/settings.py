@@ -60,7 +60,7 @@ SWITCHED_OFF: dict[str, object] = {
 # Refused unless they are unset or have one of these values.
 REFUSED: dict[str, tuple[object, ...]] = {
     # Without these it would be another model, optimizer or layout.
-    **dict.fromkeys(("fp4", "fp8"), ()),
+    **dict.fromkeys(("fp4", "fp8"), (False,)),
     **dict.fromkeys(("layernorm_zero_centered_gamma", "qk_clip", "use_kitchen", "use_te_activation_func"), (False,)),
     **dict.fromkeys(("exp_avg_dtype", "exp_avg_sq_dtype", "main_grads_dtype", "main_params_dtype"), ("fp32",)),
     "context_parallel_size": (1,),

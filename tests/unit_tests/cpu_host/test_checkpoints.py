@@ -1,6 +1,8 @@
 """Which folders a rehearsal may write to. tests/integration has that in Megatron's loop."""
 
 import json
+import os
+import socket
 from pathlib import Path
 from unittest import mock
 
@@ -38,6 +40,14 @@ def test_a_folder_with_another_jobs_file_is_refused_and_left_as_it_is(tmp_path, 
     with pytest.raises(ValueError, match=f"another job has saved {Path(file).parts[0]}"):
         Claims().claim_output(str(tmp_path))
     assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_only_this_processs_own_tensorboard_file_is_no_other_jobs(tmp_path):
+    for folder, process in (("own", os.getpid()), ("other", os.getpid() + 1)):
+        touch(tmp_path / folder / f"events.out.tfevents.1.{socket.gethostname()}.{process}.0")
+    Claims().claim_output(str(tmp_path / "own"))
+    with pytest.raises(ValueError, match="another job has saved events"):
+        Claims().claim_output(str(tmp_path / "other"))
 
 
 def test_a_checkpoint_that_another_job_adds_later_ends_the_claim(tmp_path):
