@@ -31,18 +31,38 @@ from moekit.config.options import is_unknown_field
 from moekit.io.messages import RunError
 from moekit.megatron.patching import override_attrs, wrap_permanently
 
-
-def _lacks_jit_script() -> bool:
-    """Before 0.21, importing Megatron reads `torch.jit.script` and never calls it. torch 2.16 has removed the name."""
-    core = None if hasattr(torch.jit, "script") else importlib.util.find_spec("megatron.core")
-    return bool(
-        core and core.origin and b"\njit_fuser = torch.jit.script" in Path(core.origin).with_name("jit.py").read_bytes()
-    )
+_OLDEST = (0, 16)
+_NEWEST = (0, 21)
 
 
-_ONLY_IMPORTS_HERE = _lacks_jit_script()
+def _check_version(core: Path) -> None:
+    """From the files in the folder `core`, since importing an old version may fail in ways of its own."""
+    info = (core / "package_info.py").read_text(encoding="utf-8")
+    number = tuple(map(int, re.findall(r"^(?:MAJOR|MINOR|PATCH) = (\d+)", info, re.MULTILINE)))
+    found = f"megatron-core {'.'.join(map(str, number))} in {core}"
+    supported = "moekit supports megatron-core 0.16.1 to {}.{}".format(*_NEWEST)
+    # Checkouts had the number 0.16 for months before they had what moekit builds on.
+    moe = core / "transformer/moe"
+    if number[:2] < _OLDEST or (
+        number[:2] == _OLDEST
+        and not ((moe / "router_replay.py").exists() and b"RouterBuilder" in (moe / "moe_layer.py").read_bytes())
+    ):
+        # Not an ImportError, which a script might take for a missing package, and go on without moekit.
+        raise RunError(f"{supported}, and {found} is older.")
+    if number[:2] > _NEWEST and os.environ.get("RANK", "0") == "0":
+        logging.getLogger(__name__).warning(f"{supported}, and has not been tested with {found}.")
+
+
+_ONLY_IMPORTS_HERE = False
+if (_spec := importlib.util.find_spec("megatron.core")) and _spec.origin:
+    _core = Path(_spec.origin).parent
+    _check_version(_core)
+    # Before 0.21, importing Megatron reads `torch.jit.script` and never calls it. torch 2.16 has removed the name.
+    if not hasattr(torch.jit, "script"):
+        _ONLY_IMPORTS_HERE = b"\njit_fuser = torch.jit.script" in (_core / "jit.py").read_bytes()
+
 with override_attrs(torch.jit, script=lambda function: function) if _ONLY_IMPORTS_HERE else nullcontext():
-    from megatron.core import package_info, tensor_parallel, utils
+    from megatron.core import tensor_parallel, utils
     from megatron.core.fusions import fused_bias_swiglu
     from megatron.core.pipeline_parallel import utils as schedule_utils
     from megatron.core.transformer import TransformerConfig, cuda_graphs, enums, transformer_config, transformer_layer
@@ -71,26 +91,7 @@ def _has_module(name: str) -> bool:
     return importlib.util.find_spec(f"megatron.core.{name}") is not None
 
 
-# Which version this is.
-
-_OLDEST = (0, 16)
-_NEWEST = (0, 21)
-
-
-def _check_version() -> None:
-    """Checkouts had the number 0.16 for months before they had what moekit builds on."""
-    found = f"megatron-core {package_info.__version__} in {Path(package_info.__file__).parent}"
-    supported = "moekit supports megatron-core 0.16.1 to {}.{}".format(*_NEWEST)
-    number = (package_info.MAJOR, package_info.MINOR)
-    has_basics = hasattr(moe_layer, "RouterBuilder") and _has_module("transformer.moe.router_replay")
-    if number < _OLDEST or (number == _OLDEST and not has_basics):
-        # Not an ImportError, which a script might take for a missing package, and go on without moekit.
-        raise RunError(f"{supported}, and {found} is older.")
-    if number > _NEWEST and os.environ.get("RANK", "0") == "0":
-        logging.getLogger(__name__).warning(f"{supported}, and has not been tested with {found}.")
-
-
-_check_version()
+# Fields of the config.
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(TransformerConfig)}
 UNKNOWN_FIELDS = {name: default for name, default in _DEFAULTS.items() if is_unknown_field(name)}

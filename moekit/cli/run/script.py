@@ -39,7 +39,7 @@ class Script:
         except SystemExit:
             raise
         except RunError as error:  # moekit's own, such as that this Megatron is too old
-            sys.exit(f"moekit: {error}")
+            sys.exit(str(error))
         except BaseException as error:
             below_this_frame = error.__traceback__ and error.__traceback__.tb_next
             sys.excepthook(type(error), error.with_traceback(below_this_frame), below_this_frame)

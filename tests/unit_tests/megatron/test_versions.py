@@ -1,11 +1,12 @@
 """Where releases of megatron-core differ, moekit follows the installed one. `make test-versions` runs this on each."""
 
 import logging
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from megatron.core import package_info
+from megatron.core import transformer
 
 from moekit.io.messages import RunError
 from moekit.megatron import MoELayer, compat, install
@@ -87,13 +88,13 @@ def test_what_only_a_gpu_would_show_is_found_in_the_releases_that_have_it():
 
 
 @pytest.mark.parametrize("minor", range(15, 23))
-def test_a_version_that_pyproject_does_not_admit_gets_one_line(monkeypatch, caplog, minor):
+def test_a_version_that_pyproject_does_not_admit_gets_one_line(tmp_path, caplog, minor):
     version = f"0.{minor}.1"
-    monkeypatch.setattr(package_info, "MINOR", minor)
-    monkeypatch.setattr(package_info, "__version__", version)
+    (tmp_path / "package_info.py").write_text(f"MAJOR = 0\nMINOR = {minor}\nPATCH = 1\n")
+    (tmp_path / "transformer").symlink_to(Path(transformer.__file__).parent)
     with caplog.at_level(logging.WARNING):
         try:
-            compat._check_version()
+            compat._check_version(tmp_path)
             lines = caplog.messages
         except RunError as error:
             lines = [str(error)]
