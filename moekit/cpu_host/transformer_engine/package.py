@@ -27,7 +27,7 @@ _ONLY_ON_A_GPU = {
     "pytorch.quantized_tensor": "QuantizedTensor",
     "pytorch.router": "fused_compute_score_for_moe_aux_loss fused_moe_aux_loss fused_topk_with_score_function",
     "pytorch.tensor": "QuantizedTensor",
-    "pytorch.tensor.mxfp8_tensor": "MXFP8Quantizer MXFP8Tensor",
+    "pytorch.tensor.mxfp8_tensor": "MXFP8Tensor",
 }
 _WHOLLY_ON_A_GPU = ("common.recipe", "pytorch.ops")
 
@@ -41,6 +41,13 @@ class FP8GlobalStateManager:
 
     @staticmethod
     def reset() -> None:
+        pass
+
+
+class MXFP8Quantizer:
+    """Megatron 0.20 makes one as it is imported. It has no way to quantise."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
 
@@ -64,6 +71,7 @@ _IN_TORCH: dict[str, tuple[Any, ...]] = {
     "pytorch": (*_MODULES, fp8_autocast, fp8_model_init),
     "pytorch.distributed": (activation_recompute_forward,),
     "pytorch.fp8": (FP8GlobalStateManager, fp8_autocast, fp8_model_init),
+    "pytorch.tensor.mxfp8_tensor": (MXFP8Quantizer,),
 }
 _PARTS = ("common", *_IN_TORCH, *_ONLY_ON_A_GPU, *_WHOLLY_ON_A_GPU)
 
