@@ -14,6 +14,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router_replay import RouterReplay
+from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 
 from moekit.megatron import Router, hook_detection, swap_moe
 from moekit.megatron.compat import pop_logged_losses
@@ -38,6 +39,7 @@ def start(ep=1, pp=1, seed=0, tp=1, etp=None, cp=1, vp=None):
     model_parallel_cuda_manual_seed(seed)
     MoEAuxLossAutoScaler.main_loss_backward_scale = None
     pop_logged_losses()
+    MTPLossLoggingHelper.tracker.clear()  # which is sized for the first model that uses it
     hook_detection.said.clear()
     RouterReplay.clear_global_router_replay_instances()
 

@@ -13,8 +13,8 @@ import torch
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_inplace
 from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedObject, ShardedTensor
 from torch import nn
-from torch.distributed.checkpoint import FileSystemReader
 
+from moekit.checkpoint.files import dcp
 from moekit.checkpoint.model.names import name_of
 from moekit.megatron.checkpoints.marks import CHECKPOINT_NAME, REHEARSAL, is_in_object_store, refuse_on_gpu
 
@@ -106,9 +106,9 @@ def fit_request(request: dict[str, Any], folder: str | Path) -> None:
     It then lacks some of the empty `_extra_state` entries. The local spec also has other keys for some norms. Those
     are followed only in a rehearsal's own checkpoint: any other must fail here as it would on a GPU.
     """
-    if not Path(folder, ".metadata").is_file():
+    if not Path(folder, dcp.INDEX).is_file():
         return
-    stored = FileSystemReader(folder).read_metadata().state_dict_metadata
+    stored = dcp.stored_keys(Path(folder))
     spellings = {name_of(key): key for key in stored} if REHEARSAL.is_on(Path(folder)) else {}
 
     def fit(entry: Any) -> Any:

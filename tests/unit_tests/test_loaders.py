@@ -6,7 +6,7 @@ from pathlib import Path
 import moekit
 
 UNPICKLES = re.compile(
-    r"\b(torch|pickle|dcp|dist_checkpointing|distributed\.checkpoint)\.(loads?|load_state_dict)\("
+    r"(?<!safetensors\.)\b(torch|pickle|dcp|dist_checkpointing|distributed\.checkpoint)\.(loads?|load_state_dict)\("
     r"|pickle\.Unpickler|FileSystemReader|allow_pickle"
 )
 

@@ -47,8 +47,8 @@ class Stacked(NamedTuple):
         return Tiled(self.counts + sample.shape, sample.dtype, tuple(tiles))
 
 
-def read(folder: Path, allowed: Collection[str]) -> Contents:
-    """Checks that every chunk lies within its file, and reads none."""
+def _read_index(folder: Path) -> tuple[Any, set[str]]:
+    """The index, and the names in it that no checkpoint of Megatron's should have."""
     path = folder / INDEX
     if not path.is_file():
         raise RunError(f"{path} is missing, so the save did not finish.")
@@ -57,7 +57,17 @@ def read(folder: Path, allowed: Collection[str]) -> Contents:
     with path.open("rb") as file:
         unpickler = Unpickler(file, str(path), allowed=None)
         index = unpickler.load()
-    unknown = {name for name in unpickler.met if not name.startswith(_EXPECTED)}
+    return index, {name for name in unpickler.met if not name.startswith(_EXPECTED)}
+
+
+def stored_keys(folder: Path) -> Collection[str]:
+    return _read_index(folder)[0].state["state_dict_metadata"].keys()
+
+
+def read(folder: Path, allowed: Collection[str]) -> Contents:
+    """Checks that every chunk lies within its file, and reads none."""
+    path = folder / INDEX
+    index, unknown = _read_index(folder)
     try:
         contents = _contents(folder, index.state, allowed)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
