@@ -24,7 +24,7 @@ class BeforeImport(MetaPathFinder, Loader):
         """It is too early to act: the caller may only be asking whether the module is installed."""
         if self.has_acted or name not in self.names:
             return None
-        others = (finder for finder in sys.meta_path if finder is not self)
+        others = (finder for finder in sys.meta_path if not isinstance(finder, BeforeImport))  # they act in turn
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec:
             spec.loader = self

@@ -93,8 +93,12 @@ def _has_module(name: str) -> bool:
 
 # Fields of the config.
 
-_DEFAULTS = {field.name: field.default for field in dataclasses.fields(TransformerConfig)}
-UNKNOWN_FIELDS = {name: default for name, default in _DEFAULTS.items() if is_unknown_field(name)}
+_FIELDS = {field.name: field for field in dataclasses.fields(TransformerConfig)}
+UNKNOWN_FIELDS = {
+    name: field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    for name, field in _FIELDS.items()
+    if is_unknown_field(name)
+}
 
 
 def refuse_unknown_fields(config: TransformerConfig) -> None:
@@ -331,7 +335,7 @@ def loss_reporter() -> tuple[object, str]:
 
 # CUDA graphs.
 
-GRAPH_SCOPES_FIELD = "cuda_graph_modules" if "cuda_graph_modules" in _DEFAULTS else "cuda_graph_scope"  # 0.18
+GRAPH_SCOPES_FIELD = "cuda_graph_modules" if "cuda_graph_modules" in _FIELDS else "cuda_graph_scope"  # 0.18
 GraphScope = getattr(enums, "CudaGraphModule", None) or enums.CudaGraphScope
 # 0.21 has named these for Transformer Engine, whose graphs they serve.
 PartialCaptureSignal = (

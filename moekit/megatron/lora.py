@@ -151,6 +151,8 @@ def _other_changes(modules: list[tuple[str, Any]]) -> Iterator[str]:
         if isinstance(module, ExpertLoRA):
             continue
         yield from (key for key, each in module.named_parameters(name, recurse=False) if each.requires_grad)
+        if hasattr(module, "expert_bias") and module.config.moe_router_load_balancing_type == "quantile_balancing":
+            yield f"{name}'s bias from quantile balancing"
         has_bias = getattr(module, "expert_bias", None) is not None
         if has_bias and module.config.moe_router_bias_update_rate and not getattr(module, "frozen_expert_bias", False):
             yield f"{name}.expert_bias, unless moe_router_bias_update_rate is 0,"

@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from tests.environment import needs
-from tests.integration.commands import MOEKIT, finish, start
+from tests.integration.commands import MOEKIT, finish, start, succeed
 
 pytestmark = needs("typer", "rich")
 
@@ -145,3 +145,22 @@ def test_one_rank_builds_a_layer_for_gpus_with_our_keywords(tmp_path):
     (line,) = [line for line in err.splitlines() if "rehearsal on the CPU" in line]
     assert "Transformer Engine's modules in plain torch" in line
     assert "moe_permute_fusion=False" in line
+
+
+WITH_PEFT = """
+import torch
+from peft import LoraConfig, get_peft_model
+
+import megatron.core
+
+get_peft_model(torch.nn.Sequential(torch.nn.Linear(4, 4)), LoraConfig(r=2, target_modules=["0"]))
+print("adapted")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.any_version
+@needs("peft")
+def test_a_script_that_uses_peft_runs_with_the_variable_set_too(tmp_path):
+    (tmp_path / "script.py").write_text(WITH_PEFT)
+    assert "adapted" in succeed(*MOEKIT, "run", tmp_path / "script.py", environment={"MOEKIT_INSTALL": "1"})

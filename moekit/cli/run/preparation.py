@@ -13,6 +13,7 @@ from typing import Any
 
 from moekit.cpu_host.gpu_packages import ReplaceOnImport, has_gpu, replace_without_gpu
 from moekit.io.before_import import BeforeImport, before_megatron
+from moekit.io.messages import RunError
 
 
 @contextmanager
@@ -21,6 +22,11 @@ def prepared(options: dict[str, Any] | None, may_differ: list[str]) -> Iterator[
 
     def prepare() -> None:
         replaced = replace_without_gpu()
+        if replaced and has_gpu():
+            raise RunError(
+                "there was no GPU when the script first looked for Transformer Engine or Apex, as importing PEFT does, "
+                "so they were replaced. Now there is one. Set CUDA_VISIBLE_DEVICES before the script's imports."
+            )
         from moekit.cli.run.launch import easy_launch
         from moekit.cpu_host.rehearsal import rehearsal
         from moekit.megatron import install, torch_fallbacks

@@ -13,7 +13,7 @@ from moekit.cpu_host.transformer_engine.norms import WithExtraState
 
 
 class DotProductAttention(WithExtraState):
-    """It has no context parallelism. A keyword that it does not know is a `TypeError`, as it may change the maths."""
+    """It has no context parallelism. An option that it does not know is a `TypeError`, as it may change the maths."""
 
     cp_group = None
 
@@ -60,6 +60,8 @@ class DotProductAttention(WithExtraState):
         **packing: Any,
     ) -> Tensor:
         """The layouts are "sbhd", "bshd", and "thd" for packed sequences. The output's heads are flattened."""
+        if packing.get("window_size") is not None or packing.get("alibi_slopes") is not None:
+            raise TypeError("A rehearsal's attention takes no window_size or alibi_slopes in a call.")
         kind = attn_mask_type or self.attn_mask_type
         layout = qkv_format or "sbhd"
         if layout == "thd":

@@ -21,7 +21,7 @@ VERSION = "2.8.0"  # the first whose attention has sinks
 
 # They can be imported, subclassed and given to `isinstance`, but not used: {module: names}.
 _ONLY_ON_A_GPU = {
-    "pytorch": "TransformerLayer",
+    "pytorch": "LayerNormMLP TransformerLayer",
     "pytorch.attention": "",
     "pytorch.distributed": "CudaRNGStatesTracker checkpoint",
     "pytorch.quantized_tensor": "QuantizedTensor",

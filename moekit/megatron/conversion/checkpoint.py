@@ -34,7 +34,8 @@ class DenseCheckpoint:
     @as_value_error()
     def load(self, model: nn.Module, dp_group: ProcessGroup) -> None:
         """Each of `model`'s weights must be in the checkpoint. This runs no collective."""
-        stored = read(self.path, Hints(ignore_copies=True), weights_only=True)  # or each rank reads all ranks' copies
+        path = os.path.abspath(self.path)  # which is never taken for a name on the hub
+        stored = read(path, Hints(ignore_copies=True), weights_only=True)  # or each rank reads all ranks' copies
         state = model.sharded_state_dict(metadata={"non_homogeneous_layers": True, "dp_cp_group": dp_group})  # type: ignore[operator]
         entries = [each for each in nested_values(state) if isinstance(each, Entry) and "_extra_state" not in each.key]
         names = {_name(shard) for entry in entries for shard in _parts(entry)}

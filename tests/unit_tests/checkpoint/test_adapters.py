@@ -84,6 +84,8 @@ def _stages_and_refusals(folder):
     refuses(r"router\.weight changes in training too", gpt)
     export_lora(gpt, folder / "ignored", folder / "hf", ignore_other_changes=True)
     refuses("expert_bias", adapted(1, moe_router_score_function="sigmoid", moe_router_enable_expert_bias=True))
+    if hasattr(gpt.config, "moe_router_quantile_balancing_estimation_scope"):
+        refuses("quantile", adapted(1, moe_router_load_balancing_type="quantile_balancing", moe_aux_loss_coeff=0))
     refuses(r"fc1_b of layer 0 is \[4, 2, 8, 2\], but .* needs \[4, 2, 24, 2\]", adapted(1, moe_ffn_hidden_size=8))
     refuses(r"are of layers \[0\], but", adapted(1, num_layers=1))
     refuses("has no adapters from add_lora", build_gpt(make_config(), True))
