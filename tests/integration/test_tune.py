@@ -20,6 +20,7 @@ INTERPRET = {"TRITON_INTERPRET": str(int(not torch.cuda.is_available()))}
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_it_prints_before_and_after_and_training_uses_what_it_stores(monkeypatch):
     environment = ENVIRONMENT | INTERPRET | {"MOEKIT_TILES": str(tuned.path())}
     done = subprocess.run([*MOEKIT, "tune", *SHAPE], env=environment, capture_output=True, text=True)

@@ -76,6 +76,7 @@ def test_the_op_matches_float64(tiling, sizes, dtype, per_expert, launches):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 @settings(max_examples=10)
 @given(
     tiling=st.sampled_from([PINGPONG, COOPERATIVE]),

@@ -99,6 +99,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.any_version
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_found(fault, monkeypatch):
     *change, gemm, message = FAULTS[fault]

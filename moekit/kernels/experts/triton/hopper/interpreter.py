@@ -44,7 +44,8 @@ def _require(condition: Any, problem: str) -> None:
 
 
 def _number(value: Any) -> int:
-    return int(value.handle.data.item() if isinstance(value, tl.tensor) else getattr(value, "value", value))
+    value = value.value if isinstance(value, tl.constexpr) else value  # which may hold a tensor
+    return int(value.handle.data.item() if isinstance(value, tl.tensor) else value)
 
 
 def _tensor(data: np.ndarray, dtype: Any) -> tl.tensor:

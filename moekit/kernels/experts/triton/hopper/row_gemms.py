@@ -271,9 +271,8 @@ def _multiply_tiles(own: Group, GROUP: tl.constexpr, C: tl.constexpr) -> None:
 
 @gl.jit
 def _rows_of_slab(row: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    WIDTH: tl.constexpr = (
-        C.columns if C.pingpong and C.gemm == "down" else C.chunk
-    )  # of what they will be multiplied with
+    """In the layout of what they will be multiplied with."""
+    WIDTH: tl.constexpr = C.columns if C.pingpong and C.gemm == "down" else C.chunk
     return row + gl.arange(0, SLAB, gl.SliceLayout(1, gl.MmaLayout([3, 0], [4, 1], [16, WIDTH, 16])))
 
 
