@@ -1,5 +1,7 @@
 """Elements more than 2³¹ from their tensor's start. On a CPU, pages that are never touched cost nothing."""
 
+import gc
+
 import pytest
 import torch
 
@@ -23,6 +25,13 @@ FAR = 2**31 // WIDTH + 1  # a row, and also a token
 both_kinds = pytest.mark.parametrize(
     "tiling", [TILING, pytest.param(hopper_tiling(True), marks=on_hopper)], ids=["portable", "Hopper"]
 )
+
+
+@pytest.fixture(autouse=True)
+def _release():
+    """The interpreter's reference cycles would keep 28 GiB mapped, and a later test's fork would then fail."""
+    yield
+    gc.collect()
 
 
 def far_rows(last):
