@@ -90,10 +90,8 @@ _GONE = "Megatron has no such feature either"
 
 # Refused unless they have one of these values, and why. A config without the field stands for the first value.
 REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
-    "batch_invariant_mode": ((False,), _SAME_BITS),
     "dynamic_context_parallel": ((False,), _UNEQUAL_GROUPS),
     "hybrid_context_parallel": ((False,), _UNEQUAL_GROUPS),
-    "moe_ep_invariant_combine": ((False,), _SAME_BITS),
     "moe_extended_tp": ((False,), _GONE),
     "moe_megakernel_backend": ((None,), _WHOLE_LAYER),
     "moe_token_dropping": ((False,), f"{_GONE}, and moe_expert_capacity_factor is what drops tokens"),

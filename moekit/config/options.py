@@ -17,10 +17,12 @@ if TYPE_CHECKING:
 
 Config: TypeAlias = "MoEConfig | TransformerConfig"
 
+INVARIANCE = ("batch_invariant_mode", "moe_ep_invariant_combine")  # Megatron's config has fields of these names too
+
 
 @dataclass(kw_only=True)
 class DispatchOptions:
-    """How tokens travel. Each is off by default.
+    """How tokens travel, and what their bits may depend on. Each is off by default.
 
     They are fields of `MoEConfig`, and keywords of `swap_moe`, the spec functions, `shard` and `hf.register`.
     """
@@ -30,11 +32,15 @@ class DispatchOptions:
     dispatch_dtype: Literal["fp8"] | None = None
     max_rank_load: float | None = None
     static_dispatch: bool = False
+    batch_invariant_mode: bool = False
+    moe_ep_invariant_combine: bool = False  # which turns on `batch_invariant_mode`, since EP changes an expert's batch
 
     def __post_init__(self) -> None:
         check_count("max_rows_per_pass", self.max_rows_per_pass, optional=True)
         check_choice("dispatch_dtype", self.dispatch_dtype, (None, "fp8"))
-        check_choice("static_dispatch", self.static_dispatch, (False, True))
+        for name in ("static_dispatch", *INVARIANCE):
+            check_choice(name, getattr(self, name), (False, True))
+        self.batch_invariant_mode |= self.moe_ep_invariant_combine
         size = self.ranks_per_node
         if size not in (None, "auto") and not (type(size) is int and size >= 1):
             raise ValueError(f"ranks_per_node={size!r} must be 'auto', or a whole number, 1 or more.")
@@ -182,8 +188,11 @@ class MoESpec:
         return self.latent_size or self.hidden_size
 
     @classmethod
-    def resolve(cls, config: Config, ep_size: int = 1) -> Self:
-        """Check `config` for `ep_size` ranks. A `TransformerConfig` gets the defaults of moekit's own fields."""
+    def resolve(cls, config: Config, ep_size: int = 1, dispatch: DispatchOptions | None = None) -> Self:
+        """Check `config` for `ep_size` ranks. A `TransformerConfig` gets the defaults of moekit's own fields.
+
+        `dispatch` outranks the config's fields of those names.
+        """
         check_config(config, ep_size)
         assert config.moe_ffn_hidden_size is not None  # which has just been checked
         return cls(
@@ -197,7 +206,7 @@ class MoESpec:
             latent_size=config.moe_latent_size,
             glu_interleave=getattr(config, "moe_mlp_glu_interleave_size", None) if config.gated_linear_unit else None,
             dispatcher_backend=getattr(config, "backend", "auto"),
-            dispatch=DispatchOptions.of(config),
+            dispatch=dispatch or DispatchOptions.of(config),
         )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moekit.config import DispatchOptions
 from moekit.conversion.mlps import plain_activation
 from moekit.hf.counting import count_first_call
 from moekit.kernels.dtypes import working_dtype
@@ -22,6 +23,7 @@ from moekit.router.router import Routing, widened
 from moekit.transformers_internals import APPLY_GATE, APPLY_POST_EXPERT_NORM, DEFAULT_APPLY_GATE, IS_EXPERT_PARALLEL
 
 NAME = "moekit"  # in transformers' registries
+_ALL_OFF = DispatchOptions()
 
 
 def experts_forward(
@@ -34,6 +36,7 @@ def experts_forward(
     run: Run | None = None,
     experts: ExpertWeights | None = None,
     backend: str = "auto",
+    dispatch: DispatchOptions = _ALL_OFF,
 ) -> Tensor:
     """[T, H], [T, k] and [T, k] -> [T, H]. The first names are transformers'.
 
@@ -56,7 +59,13 @@ def experts_forward(
         unused = top_k_index < 0
     if torch.compiler.is_compiling() and not is_named(activation):
         op = torch.compiler.disable(op)  # a graph would not keep the function alive for its backward
-    y = op(x, top_k_index.masked_fill(unused, -1), top_k_weights, experts, Options(activation, backend), num_routes)
+    options = Options(
+        activation,
+        backend,
+        batch_invariant=dispatch.batch_invariant_mode,
+        ep_invariant=dispatch.moe_ep_invariant_combine,
+    )
+    y = op(x, top_k_index.masked_fill(unused, -1), top_k_weights, experts, options, num_routes)
     return y.to(hidden_states.dtype)
 
 

@@ -36,7 +36,7 @@ def register(backend: str = "auto", **dispatch_options: Any) -> None:
 
     from moekit.hf.loading import extend_pretrained_model
 
-    ExpertsInterface.register(NAME, partial(experts_forward, backend=backend))
+    ExpertsInterface.register(NAME, partial(experts_forward, backend=backend, dispatch=options))
     extend_pretrained_model()
     _count_in_new_models()
 

@@ -54,7 +54,9 @@ def build_experts(
         return compat.build(slot, count, config, pg_collection=groups, name=name and f"{name}.experts")
     stock_weights = _draws_as_stock(config, options)
     with nullcontext() if stock_weights else torch.device("cpu"):  # which stock takes for the default device
-        return options.experts(config, groups, options.linears(), stock_weights, backend=options.backend)
+        return options.experts(
+            config, groups, options.linears(), stock_weights, backend=options.backend, dispatch=options.dispatch(config)
+        )
 
 
 def _draws_as_stock(config: TransformerConfig, options: MoESubmodules) -> bool:

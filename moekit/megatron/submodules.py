@@ -13,6 +13,7 @@ from megatron.core.transformer.moe.router import TopKRouter
 
 from moekit.config import BACKENDS, GROUP_SCORES, DispatchOptions, check_choice, check_values
 from moekit.config.megatron_fields import FOR_STOCK_DISPATCHER, FOR_STOCK_EXPERTS
+from moekit.config.options import INVARIANCE
 from moekit.megatron.compat import is_legacy_grouped_mlp, open_slot
 from moekit.megatron.experts import LINEARS, GroupedMLP, MegatronExperts, SequentialMLP, TEGroupedMLP
 from moekit.megatron.graphs import protocol
@@ -58,10 +59,15 @@ class MoESubmodules(DispatchOptions):
         super().__post_init__()
 
     def dispatch(self, config: TransformerConfig) -> DispatchOptions:
-        options = DispatchOptions.of(self)
+        options = self._asked_for(config)
         if protocol.captures_whole_layer(config) or protocol.rank_capacity_factor(config) is not None:
             return dataclasses.replace(options, static_dispatch=True)
         return options
+
+    def _asked_for(self, config: TransformerConfig) -> DispatchOptions:
+        """A promise of invariance holds if either a keyword or Megatron's own field asks for it."""
+        fields: dict[str, Any] = {name: True for name in INVARIANCE if getattr(config, name, False)}
+        return dataclasses.replace(DispatchOptions.of(self), **fields)
 
     def stock_parts(self) -> stock.MoESubmodules:
         return self.replaced or _local_parts()
@@ -86,7 +92,7 @@ class MoESubmodules(DispatchOptions):
         keeps = self._why_stock("dispatcher", self.whose_dispatcher, field, config)
         if not keeps and self.whose_dispatcher == "auto" and (patch := class_patch()):
             keeps = f"{patch} is patched"
-        for name in self.switched_on() if keeps else ():
+        for name in self._asked_for(config).switched_on() if keeps else ():
             raise ValueError(f"{name} needs moekit's dispatcher, and this layer keeps Megatron's, because {keeps}.")
         if self.max_rank_load and (reason := self.why_stock_experts(config)):
             raise ValueError(f"max_rank_load can replicate only moekit's experts, and these are not, because {reason}.")

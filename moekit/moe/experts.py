@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moekit.config import BACKENDS, Config, MoESpec, check_choice, init_methods, tanh_clamps
+from moekit.config import BACKENDS, Config, DispatchOptions, MoESpec, check_choice, init_methods, tanh_clamps
 from moekit.distributed.initialization import draw_seed, fill, is_sharded, reseeded
 from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels.dtypes import as_int64, working_dtype
@@ -32,7 +32,7 @@ class Experts(nn.Module):
     """The parameters of the experts that rank `ep_rank` of `ep_size` holds, stacked over those experts.
 
     Under expert tensor parallelism it holds slice `tp_rank` of `tp_size` of their width.
-    `backend`, which only the fused experts use, defaults to the config's.
+    `backend`, which only the fused experts use, and `dispatch` default to the config's.
     """
 
     peers: frozenset[int] = frozenset()  # the ranks of the layer's `ep_group`
@@ -50,12 +50,13 @@ class Experts(nn.Module):
         tp_rank: int = 0,
         tp_size: int = 1,
         backend: str | None = None,
+        dispatch: DispatchOptions | None = None,
         device: torch.device | str | None = None,
     ) -> None:
         nn.Module.__init__(self)  # not super(): a subclass may also descend from Megatron's experts
         check_choice("backend", backend, (None, *BACKENDS))
         self.config = config
-        self.spec = spec = MoESpec.resolve(config, ep_size)
+        self.spec = spec = MoESpec.resolve(config, ep_size, dispatch)
         self.placement = ExpertPlacement(spec.num_experts, ep_rank, ep_size, tp_rank, tp_size)
         self.glu_interleave = spec.glu_interleave if self.can_interleave else None  # in `weight1` and `bias1`
         self._backend = backend
@@ -226,6 +227,8 @@ class GroupedMLP(Experts):
             deferred=self._deferred,
             adapters=self.read_adapters(),
             wgrad_order=self.wgrad_order,
+            batch_invariant=self.spec.dispatch.batch_invariant_mode,
+            ep_invariant=self.spec.dispatch.moe_ep_invariant_combine,
         )
         op: Run = fused_experts if run is None else partial(run, fused_experts)
         if config.moe_apply_probs_on_input:

@@ -14,7 +14,9 @@ Count = int | Tensor  # a number on the host where it is known there, which save
 
 # The layer's parameters and buffers were built from these.
 _FIXED_FIELDS = (
+    "batch_invariant_mode",
     "hash_moe_vocab_size",
+    "moe_ep_invariant_combine",
     "moe_latent_size",
     "moe_mlp_glu_interleave_size",
     "moe_num_hash_layers",

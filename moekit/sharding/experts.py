@@ -57,7 +57,9 @@ def _spread_layer(layer: MoELayer, layout: Layout, options: DispatchOptions) -> 
     group = layout.experts.get_group()
     placement = ExpertPlacement.over(layer.spec.num_experts, group)
     layer.routed = _routed(layout, placement, options, layer.config, layer.spec.dispatcher_backend)
-    unwrapped(layer.experts).placement = placement
+    experts = unwrapped(layer.experts)
+    experts.placement = placement
+    layer.spec = experts.spec = replace(layer.spec, dispatch=options)
     router = unwrapped(layer.router)
     router.ep_size = placement.ep_size
     data = layout.data.get_group()
@@ -97,7 +99,8 @@ def with_batch_sizes(model: nn.Module, own: int, largest: int) -> Iterator[None]
 
 
 def _run_stock_experts(experts: nn.Module, routed: RoutedExperts, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    y = routed(x, as_routing(ids, weights), local_experts(experts, partial(experts_forward, experts)))
+    forward = partial(experts_forward, experts, dispatch=routed.options)
+    y = routed(x, as_routing(ids, weights), local_experts(experts, forward))
     return y.to(x.dtype, copy=is_view(y))  # a view that the model changed in place would lose FSDP's backward hook
 
 

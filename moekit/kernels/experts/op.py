@@ -40,6 +40,8 @@ class Options(NamedTuple):
     deferred: wgrad.DeferredWgrad | None = None  # leave the weight gradients here, to be finished after backward
     adapters: Adapters | None = None
     wgrad_order: int | None = None  # unless they are deferred, compute them at this place in autograd's order
+    batch_invariant: bool = False  # these two are those of a `Call`
+    ep_invariant: bool = False
 
 
 def expert_mlp(
@@ -102,15 +104,18 @@ def fused_experts(
     is_plain = eager.is_plain(x)
     keep_z = torch.is_grad_enabled()
 
-    # One token on a CPU needs no sort.
-    if is_plain and not keep_z and x.shape[0] == 1 and backends.is_on_host(backend, x.device) and not adapters:
+    # One token on a CPU needs no sort. That shortcut adds in another order.
+    is_decoding = is_plain and not keep_z and x.shape[0] == 1 and not options.batch_invariant
+    if is_decoding and backends.is_on_host(backend, x.device) and not adapters:
         (ids,) = expert_ids.tolist()
         if min(ids) >= 0 and max(ids) < num_experts:
             with eager.without_autocast(x):
                 return cpu.decode(x, ids, weights, experts, activation)
 
     num_rows = expert_ids.numel() if num_routes is None else num_routes
-    call = Call(x, weights, experts, sort_slots(expert_ids, num_experts, backend, num_rows), activation, adapters)
+    permutation = sort_slots(expert_ids, num_experts, backend, num_rows)
+    invariance = options.batch_invariant, options.ep_invariant
+    call = Call(x, weights, experts, permutation, activation, adapters, None, *invariance)
     if is_plain and not keep_z:
         return forward(call, backend, keep_z)[0]
     if is_plain or (keep_z and options.deferred is not None):  # the usual way in training
@@ -408,15 +413,18 @@ _CALL = (
     "Tensor x, Tensor weights, Tensor[] weight1, Tensor[] weight2, Tensor[] bias1, Tensor[] bias2, "
     "Tensor row_to_slot, Tensor slot_to_row, Tensor group_ends, "
     "str activation, bool gated, float? clamp, float offset, float? tanh_clamp, float? tanh_clamp_up, int? interleave"
+    ", bool batch_invariant=False, bool ep_invariant=False"
 )
 
 
 def _spread(call: Call) -> tuple:
-    return call.x, call.weights, *as_lists(call.experts), *call.permutation, *call.activation
+    invariance = call.batch_invariant, call.ep_invariant
+    return call.x, call.weights, *as_lists(call.experts), *call.permutation, *call.activation, *invariance
 
 
 def _gather(x: Tensor, weights: Tensor, *rest: Any) -> Call:
-    return Call(x, weights, _from_lists(rest[:4]), Permutation(*rest[4:7]), Activation(*rest[7:]))
+    activation = Activation(*rest[7:14])
+    return Call(x, weights, _from_lists(rest[:4]), Permutation(*rest[4:7]), activation, None, None, *rest[14:])
 
 
 @eager.in_traced_graph()

@@ -61,6 +61,8 @@ class Call(NamedTuple):
     activation: Activation
     adapters: Adapters | None = None
     tiling: Any = None  # of the `triton` back end, once it has chosen
+    batch_invariant: bool = False  # a row of y and of Z must not depend on the other rows
+    ep_invariant: bool = False  # nor the sum of a token's rows on how the experts are spread over ranks
 
     def row_scale(self) -> Tensor:
         """s [R, 1], in the working dtype."""
