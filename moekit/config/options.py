@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from megatron.core.transformer import TransformerConfig
 
 Config: TypeAlias = "MoEConfig | TransformerConfig"
+MAX_OVERLAP_CHUNKS = 64
 
 INVARIANCE = ("batch_invariant_mode", "moe_ep_invariant_combine")  # Megatron's config has fields of these names too
 
@@ -27,6 +28,7 @@ class DispatchOptions:
     They are fields of `MoEConfig`, and keywords of `swap_moe`, the spec functions, `shard` and `hf.register`.
     """
 
+    overlap_chunks: int = 1
     max_rows_per_pass: int | None = None
     ranks_per_node: int | Literal["auto"] | None = None
     dispatch_dtype: Literal["fp8"] | None = None
@@ -36,6 +38,10 @@ class DispatchOptions:
     moe_ep_invariant_combine: bool = False  # which turns on `batch_invariant_mode`, since EP changes an expert's batch
 
     def __post_init__(self) -> None:
+        if not (type(self.overlap_chunks) is int and 1 <= self.overlap_chunks <= MAX_OVERLAP_CHUNKS):
+            raise ValueError(
+                f"overlap_chunks={self.overlap_chunks!r} must be a whole number from 1 to {MAX_OVERLAP_CHUNKS}."
+            )
         check_count("max_rows_per_pass", self.max_rows_per_pass, optional=True)
         check_choice("dispatch_dtype", self.dispatch_dtype, (None, "fp8"))
         for name in ("static_dispatch", *INVARIANCE):
@@ -61,7 +67,8 @@ class DispatchOptions:
         return DispatchOptions(**{name: getattr(holder, name) for name in names if hasattr(holder, name)})
 
     def switched_on(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(DispatchOptions.of(self)).items() if value}
+        defaults = vars(DispatchOptions())
+        return {name: value for name, value in vars(DispatchOptions.of(self)).items() if value != defaults[name]}
 
 
 @dataclass(kw_only=True)

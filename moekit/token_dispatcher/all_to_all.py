@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from moekit.config import Config, DispatchOptions
-from moekit.distributed.collectives import AllToAll, Collective, join_backward, start_transfer, transfer
+from moekit.distributed.collectives import AllToAll, Collective, Wait, join_backward, start_transfer, transfer
 from moekit.distributed.placement import ExpertPlacement
 from moekit.distributed.traffic import ByteCounter, Traffic
 from moekit.kernels import eager
@@ -20,7 +20,7 @@ from moekit.kernels.permute.owners import count_by_owner, distinct_owners, join_
 from moekit.kernels.permute.permutation import permute, sort_slots, unpermute
 from moekit.router.router import Routing
 from moekit.token_dispatcher import fp8
-from moekit.token_dispatcher.base import Dispatcher, PendingDispatch, Received
+from moekit.token_dispatcher.base import Dispatcher, PendingDispatch, Received, split_tokens
 from moekit.token_dispatcher.counts import CallForm, CountExchange, Counts, NeedsGrad, TokenCounts
 
 # On a CPU, copying this many bytes of a rank's rows costs about as much as starting a collective.
@@ -58,7 +58,8 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
         self.backend = backend
         self.traffic = Traffic()
         fixed = {"num_moe_experts": placement.num_experts, "the dispatcher": type(self).__name__, **vars(self.options)}
-        self.count_exchange = CountExchange(self.group and (counting_group or self.group), fixed, config, extra_counts)
+        counting_group = self.group and (counting_group or self.group)
+        self.count_exchange = CountExchange(counting_group, fixed, config, extra_counts, self.options.overlap_chunks)
         self.counts_length = self.count_exchange.length
 
     def count(self, tokens: Tensor, routing: Routing, experts_train: bool, *extra: Tensor) -> Tensor:
@@ -67,6 +68,8 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
         needs_grad = NeedsGrad.TOKENS * tokens.requires_grad + NeedsGrad.WEIGHTS * routing.weights.requires_grad
         needs_grad = (needs_grad or NeedsGrad.EXPERTS * experts_train) * torch.is_grad_enabled()
         counts = [*self.own_counts(tokens, routing), *extra]
+        if self.options.overlap_chunks > 1:
+            counts += self.chunks_counts(tokens, routing, *extra)
         return self.count_exchange.start(counts, needs_grad, CallForm.of(tokens, routing))
 
     def plan(self, tokens: Tensor, routing: Routing, counts: Counts | None, sent: ByteCounter) -> DispatchHandle:
@@ -117,8 +120,21 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
         if not rows.requires_grad:
             rows = join_backward(rows, bool(handle.counts.needs_grad))
         if self.options.dispatch_dtype == "fp8":
-            return fp8.combine(rows, handle.collective, self.backend, handle.row_to_token, handle.slot_to_row)
+            return self.start_combine(rows, handle)()
         return self.sum_by_token(transfer(handle.collective.reversed(), rows), handle)
+
+    def start_combine(self, rows: Tensor, handle: DispatchHandle) -> Wait:
+        rows = join_backward(rows, bool(handle.counts.needs_grad))
+        if self.options.dispatch_dtype == "fp8":
+            outward = fp8.Quantised(handle.collective, self.backend, handle.row_to_token, handle.slot_to_row)
+            return fp8.start_combine(rows, outward)
+        wait = start_transfer([handle.collective.reversed()], rows)
+        return lambda: self.sum_by_token(wait()[0], handle)
+
+    def chunks_counts(self, tokens: Tensor, routing: Routing, *extra: Tensor) -> list[Tensor]:
+        """For `overlap_chunks`: the counts of the call again, once for each chunk."""
+        chunks = split_tokens(tokens, routing, self.options.overlap_chunks)
+        return [each for chunk in chunks for each in (*self.own_counts(*chunk), *extra)]
 
     def count_chunks(
         self, chunks: Sequence[tuple[Tensor, Routing]], whole: TokenCounts, sent: ByteCounter

@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from moekit.distributed.collectives import Wait
 from moekit.distributed.traffic import ByteCounter, Traffic
 from moekit.router.router import Routing
 from moekit.token_dispatcher.counts import Counts
@@ -25,6 +27,14 @@ class Received(NamedTuple):
 
 
 PendingDispatch = Callable[[], Received]  # waits for the rows that are in flight
+
+
+def split_tokens(tokens: Tensor, routing: Routing, num_chunks: int, offset: int = 0) -> list[tuple[Tensor, Routing]]:
+    """Sizes differ by at most one. Ranks with different `offset`s have their longer chunks in different places."""
+    bounds = [(len(tokens) * index + offset) // num_chunks for index in range(num_chunks + 1)]
+    sizes = [stop - start for start, stop in pairwise(bounds)]
+    parts = zip(*(each.split(sizes) for each in (tokens, *routing)), strict=True)
+    return [(own_tokens, Routing(ids, weights)) for own_tokens, ids, weights in parts]
 
 
 class Dispatcher(ABC, Generic[Handle]):
@@ -55,6 +65,11 @@ class Dispatcher(ABC, Generic[Handle]):
     @abstractmethod
     def combine(self, rows: Tensor, handle: Handle) -> Tensor:
         """Return the experts' `rows` [R, H] to the ranks they came from, and sum them by token [T, H]."""
+
+    def start_combine(self, rows: Tensor, handle: Handle) -> Wait:
+        """`combine`, for a caller that has other work to do while the rows travel."""
+        y = self.combine(rows, handle)
+        return lambda: y
 
     def check_agreement(self, device: torch.device, training: bool | None = None) -> None:
         """Raise if the ranks' configs differ. `plan` does too, but a router with collectives would hang before that.

@@ -1,6 +1,7 @@
 """The forward pass's one exchange of counts, after which every rank knows what all will send.
 
 Each rank adds a line to a table: its rows for each rank, its routes for each rank, any extra counts, and a header.
+With `overlap_chunks`, those counts are followed by the same for each chunk.
 The header says which gradients it needs, and has a checksum of all that the ranks must agree on.
 """
 
@@ -83,11 +84,17 @@ class CountExchange:
     """
 
     def __init__(
-        self, group: dist.ProcessGroup | None, fixed_terms: dict[str, Any], config: "Config | None", extra: int = 0
+        self,
+        group: dist.ProcessGroup | None,
+        fixed_terms: dict[str, Any],
+        config: "Config | None",
+        extra: int = 0,
+        num_chunks: int = 1,
     ) -> None:
         self.group = group
         self.size = 1 if group is None else group.size()
-        self.length = self.size * (2 * self.size + extra + 1)  # of the table
+        self._sections = 1 if num_chunks == 1 else 1 + num_chunks
+        self.length = self.size * (self._sections * (2 * self.size + extra) + 1)  # of the table
         self._fixed_terms = fixed_terms
         self._config = config
         names = (field.name for field in fields(MoEConfig))
@@ -99,7 +106,7 @@ class CountExchange:
 
     def start(self, counts: Sequence[Tensor], needs_grad: int, form: Form) -> Tensor:
         """This rank's rows, routes and extra counts -> the flat table, on the device. The host does not wait."""
-        if len(counts) > 2:  # replicas add counts, so a rank without that option would send a shorter line
+        if len(counts) > 2:  # some options add counts, so a rank without them would send a shorter line
             self.check_agreement(counts[0].device, None, ByteCounter())
         header = self._checksum(form) << _FLAG_BITS | needs_grad  # one number, which reaches a GPU without a copy
         line = torch.cat([*counts, counts[0].new_full((1,), header)])
@@ -137,11 +144,15 @@ class CountExchange:
         table = line.new_empty(size * len(line))
         dist.all_gather_into_tensor(table, line, group=self.group)
         sent.add_rows(size - 1, line[None])
-        tables = table.view(size, len(by_chunk), -1).numpy(force=True).swapaxes(0, 1)
-        return [
-            TokenCounts(each[:, :size], each[:, size : 2 * size], each[:, 2 * size :], whole.needs_grad)
-            for each in tables
-        ]
+        return self._in_sections(table.view(size, -1).numpy(force=True), len(by_chunk), whole.needs_grad)
+
+    def by_chunk(self, whole: TokenCounts) -> list[TokenCounts]:
+        """The counts of each of the `overlap_chunks`, which have come with those of the `whole` call."""
+        return self._in_sections(np.hstack(whole[:3]), self._sections, whole.needs_grad)[1:]
+
+    def _in_sections(self, table: np.ndarray, count: int, needs_grad: int) -> list[TokenCounts]:
+        sections = (np.hsplit(each, [self.size, 2 * self.size]) for each in np.hsplit(table, count))
+        return [TokenCounts(rows, routes, extra, needs_grad) for rows, routes, extra in sections]
 
     def check_agreement(self, device: torch.device, training: bool | None, sent: ByteCounter) -> None:
         """It looks like an exchange of counts, so it also pairs up with that of a rank which skips this check."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moekit.distributed.collectives import Collective, Wait
+from moekit.distributed.collectives import Collective, Wait, start_transfer
 from moekit.kernels.permute.fp8 import quantise_rows, restore_rows
 from moekit.kernels.permute.permutation import unpermute
 
@@ -20,7 +20,7 @@ class Quantised(NamedTuple):
     outward: Collective
     backend: str
     row_to_token: Tensor
-    slot_to_row: Tensor | None  # only the reverse needs it
+    slot_to_row: Tensor
     is_reversed: bool = False
 
     def reversed(self) -> "Quantised":
@@ -38,22 +38,21 @@ class Quantised(NamedTuple):
         return lambda: restore_rows(wait(), width, dtype, self.backend)
 
 
-def combine(rows: Tensor, outward: Collective, backend: str, row_to_token: Tensor, slot_to_row: Tensor) -> Tensor:
+def start_combine(rows: Tensor, outward: Quantised) -> Wait:
     """The experts' rows [R, H] -> each token's sum [T, H]. Its gradient goes out as FP8."""
-    return _Combine.apply(rows, Quantised(outward, backend, row_to_token, slot_to_row))
+    wait = start_transfer([outward.reversed()], rows)
+    return lambda: _Combined.apply(*wait())
 
 
-class _Combine(torch.autograd.Function):
+class _Combined(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, way: Quantised) -> Tensor:
-        ctx.save_for_backward(way.row_to_token)  # so that a checkpoint's recompute gets this far on every rank
-        ctx.outward = way.outward
-        ctx.backend = way.backend
-        return way.reversed().start(rows)()
+    def forward(ctx: Any, y: Tensor) -> Tensor:
+        ctx.save_for_backward(y.new_empty(0))  # so that a checkpoint's recompute gets this far on every rank
+        return y.detach()
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, dy: Tensor) -> Tensor:
         if torch.is_grad_enabled():
             raise NotImplementedError("dispatch_dtype='fp8' has no second derivative. Unset it.")
-        (row_to_token,) = ctx.saved_tensors
-        return Quantised(ctx.outward, ctx.backend, row_to_token, None).start(dy)(), None
+        _ = ctx.saved_tensors  # which starts that recompute, before any gradient travels
+        return dy
