@@ -52,8 +52,10 @@ def pytest_configure(config):
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
         from tests import strict_interpreter
+        from tests.startup import interpreted_hopper
 
         strict_interpreter.install()
+        interpreted_hopper.install()
     environment.import_old_megatron()
 
 

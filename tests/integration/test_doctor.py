@@ -18,6 +18,7 @@ from tests import ranks
 from tests.environment import needs
 from tests.integration import commands, flawed_checks
 from tests.integration.quick_ranks import launch_forks
+from tests.unit_tests.kernels.triton.test_hopper import on_hopper
 
 
 @pytest.mark.slow
@@ -31,11 +32,20 @@ def test_a_healthy_machine_without_megatron(tmp_path, monkeypatch):
     for name in checks.all_checks(torch.device("cuda" if gpus else "cpu")):
         (line,) = (each for each in lines if name in each)
         left_out = {0: "sync" in name or "CUDA" in name, 1: "two ranks" in name}.get(gpus, False)
-        left_out |= "tuned" in name or ("Hopper" in name and tiles.architecture(ranks.device()) != 90)
+        left_out |= "tuned" in name or ("Hopper" in name and not (gpus and tiles.architecture(ranks.device()) == 90))
         assert line.startswith("not run" if left_out else "ok")
     timed = {line.split()[0] for line in lines if "×" in line}
     assert {"moekit-cpu", "moekit-grouped_mm", "transformers", "bmm"} <= timed
     assert lines[-1] == "Nothing failed."
+
+
+@pytest.mark.slow
+@pytest.mark.any_version
+@on_hopper
+def test_hoppers_kernels_pass_on_their_card_or_in_the_tests_interpreter(monkeypatch):
+    monkeypatch.setattr(launch, "launch", launch_forks)
+    findings = list(launch.examine(ranks.device().type, seconds=180, only="Hopper"))
+    assert [finding.status for finding in findings] == ["ok", "ok"], findings
 
 
 def test_a_wrong_gradient_a_drift_a_wrong_rank_and_a_crash_each_cost_one_line(monkeypatch):

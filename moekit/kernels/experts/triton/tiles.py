@@ -111,7 +111,7 @@ def default_tiling(architecture: int, dtype: torch.dtype, rows_per_expert: int) 
 def architecture(device: torch.device) -> int:
     """One of those that have defaults. sm89's fit in 99 KiB of shared memory, which every card from sm80 on has."""
     if device.type != "cuda":
-        return 90  # the interpreter takes any
+        return 89  # Triton's interpreter takes any portable tile, but cannot run Hopper's kernels
     major, minor = torch.cuda.get_device_capability(device)
     found = 100 if major == 10 else 10 * major + minor
     return found if found in _MANY_ROWS else 89

@@ -1,4 +1,4 @@
-"""Runs the kernels on CPU tensors, since Gluon has no interpreter. It has gluon.py's names.
+"""Runs Hopper's kernels on CPU tensors, since Gluon has no interpreter. It has the names of hopper/gluon.py.
 
 Triton's own interpreter computes the values. This adds a thread for each warp group, shared memory, and barriers with
 their phases. One thread runs at a time, and at each barrier a seeded choice says which. Every asynchronous operation
