@@ -7,35 +7,18 @@ layout and `plan.py` turns into files. Neither Megatron nor transformers is impo
 from typing import TYPE_CHECKING
 
 from moekit.io.lazy_imports import lazy_names
-from moekit.io.messages import RunError
 
 if TYPE_CHECKING:
-    from moekit.checkpoint.api import convert, inspect, read, reshard, verify
-    from moekit.checkpoint.comparison import Comparison
-    from moekit.checkpoint.model.layout import Layout
-    from moekit.checkpoint.model.view import Checkpoint, Hints
-    from moekit.checkpoint.plan import Plan
-
-__all__ = [
-    "Checkpoint",
-    "Comparison",
-    "Hints",
-    "Layout",
-    "Plan",
-    "RunError",
-    "convert",
-    "inspect",
-    "read",
-    "reshard",
-    "verify",
-]
-
-_HOMES = {
-    **dict.fromkeys(("convert", "inspect", "read", "reshard", "verify"), "api"),
-    "Checkpoint": "model.view",
-    "Comparison": "comparison",
-    "Hints": "model.view",
-    "Layout": "model.layout",
-    "Plan": "plan",
-}
-__getattr__, __dir__ = lazy_names(globals(), _HOMES)
+    from moekit.checkpoint.api import convert as convert
+    from moekit.checkpoint.api import inspect as inspect
+    from moekit.checkpoint.api import read as read
+    from moekit.checkpoint.api import reshard as reshard
+    from moekit.checkpoint.api import verify as verify
+    from moekit.checkpoint.comparison import Comparison as Comparison
+    from moekit.checkpoint.model.layout import Layout as Layout
+    from moekit.checkpoint.model.view import Checkpoint as Checkpoint
+    from moekit.checkpoint.model.view import Hints as Hints
+    from moekit.checkpoint.plan import Plan as Plan
+    from moekit.io.messages import RunError as RunError
+else:
+    __all__, __getattr__, __dir__ = lazy_names(globals())

@@ -5,9 +5,7 @@ from typing import TYPE_CHECKING
 from moekit.io.lazy_imports import lazy_names
 
 if TYPE_CHECKING:
-    from moekit.hf.callback import MoECallback
-    from moekit.hf.registration import register
-
-__all__ = ["MoECallback", "register"]
-
-__getattr__, __dir__ = lazy_names(globals(), {"MoECallback": "callback", "register": "registration"})
+    from moekit.hf.callback import MoECallback as MoECallback
+    from moekit.hf.registration import register as register
+else:
+    __all__, __getattr__, __dir__ = lazy_names(globals())
