@@ -53,6 +53,8 @@ def parse_assignment(assignment: str, hints: dict[str, Any], unknown: str) -> tu
     for value in (_literal(text), text):
         if _fits(value, hints[name]):
             return name, value
+    if _literal(text) is False and {typing.Literal, type(None)} <= set(map(_origin, _options(hints[name]))):
+        return name, None  # a choice that is off, as in fp8=false
     raise RunError(f"--set {name}={text}: expected {' or '.join(named) or _describe(hints[name])}.")
 
 
@@ -81,6 +83,10 @@ def _options(hint: Any) -> tuple[Any, ...]:
     return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
 
 
+def _origin(hint: Any) -> Any:
+    return typing.get_origin(hint) or hint
+
+
 def _fits(value: Any, hint: Any) -> bool:
     if len(options := _options(hint)) > 1:
         return any(_fits(value, option) for option in options)
@@ -101,7 +107,7 @@ def _describe(hint: Any) -> str:
     words = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "none"}
     parts: list[str] = []
     for option in _options(hint):
-        origin = typing.get_origin(option) or option
+        origin = _origin(option)
         if origin is typing.Literal:
             parts += map(str, typing.get_args(option))
         elif origin in (list, tuple):

@@ -20,6 +20,7 @@ from moekit.io.messages import RunError
         ("moe_z_loss_coeff=none", None),
         ("moe_router_load_balancing_type=none", "none"),
         ("moe_router_dtype=fp32", "fp32"),
+        ("fp8=false", None),
         ("moe_layer_freq=[0,1]", [0, 1]),
         ("moe_layer_freq=2", 2),
         ("recompute_modules=['moe']", ["moe"]),
