@@ -117,7 +117,9 @@ def test_ranks_that_start_or_become_different_all_raise():
 def _under_ddp():
     layer = make_layer(dist.group.WORLD)
     before = layer.experts.weight1.detach().clone()
-    for module in (layer, torch.compile(layer), torch.nn.Sequential(copy.deepcopy(layer))):
+    wrapped = torch.compile(layer)  # DDP must see through the wrapper. It is never called, so nothing compiles
+    assert wrapped is not layer
+    for module in (layer, wrapped, torch.nn.Sequential(copy.deepcopy(layer))):
         with pytest.raises(RuntimeError, match=r"spans ranks \[0, 1\] of ep_group"):
             DistributedDataParallel(module)
     assert torch.equal(layer.experts.weight1, before)
