@@ -1,9 +1,41 @@
-"""A count of the bytes that leave a rank, taken at torch.distributed and with none of moekit's own code."""
+"""Counts of the bytes that leave a rank or a node, taken at torch.distributed and with none of moekit's own code."""
 
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest.mock import patch
 
+import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from moekit.distributed import nodes
+
+
+def on_nodes(labels):
+    """As if one torchrun had started the ranks of each label. NCCL still sees the real environment."""
+    return patch.object(nodes, "os", SimpleNamespace(environ={"GROUP_RANK": str(labels[dist.get_rank()])}))
+
+
+class BytesAcross(TorchDispatchMode):
+    """`sent` is what this rank addresses to ranks with another of the `labels`, whoever calls the collective."""
+
+    def __init__(self, labels):
+        super().__init__()
+        self.labels = labels
+        self.sent = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "c10d":
+            group = next(dist.ProcessGroup.unbox(each) for each in args if isinstance(each, torch.ScriptObject))
+            away = [self.labels[rank] != self.labels[dist.get_rank()] for rank in dist.get_process_group_ranks(group)]
+            if op is torch.ops.c10d.alltoall_base_.default:
+                parts = args[1].split(args[4]) if args[4] else args[1].tensor_split(len(away))
+                self.sent += sum(part.nbytes for part, is_away in zip(parts, away, strict=True) if is_away)
+            elif op is torch.ops.c10d._allgather_base_.default:
+                self.sent += args[1].nbytes * sum(away)
+            else:
+                assert not any(away), f"{op} crosses the nodes, and is not counted"
+        return op(*args, **kwargs or {})
 
 
 @contextmanager

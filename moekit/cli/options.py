@@ -32,6 +32,8 @@ def parse_size(text: str) -> int:
 
 
 # The dispatcher's options, which `moekit train` and `moekit bench` share.
-RANKS_PER_NODE = in_panel("Ranks", "Send a token to each node once. A number of ranks, or auto.", metavar="N")
+RANKS_PER_NODE = in_panel(
+    "Ranks", "Send a token to each node once: auto (the default), a number of ranks, or none.", metavar="N"
+)
 DISPATCH_DTYPE = in_panel("Ranks", "Send rows to the experts as FP8.")
 MAX_RANK_LOAD = in_panel("Ranks", "Replicate hot experts, so that no rank has over this multiple of the mean load.")

@@ -23,14 +23,14 @@ INVARIANCE = ("batch_invariant_mode", "moe_ep_invariant_combine")  # Megatron's 
 
 @dataclass(kw_only=True)
 class DispatchOptions:
-    """How tokens travel, and what their bits may depend on. Each is off by default.
+    """How tokens travel, and what their bits may depend on. Only `ranks_per_node` is on by default.
 
     They are fields of `MoEConfig`, and keywords of `swap_moe`, the spec functions, `shard` and `hf.register`.
     """
 
     overlap_chunks: int = 1
     max_rows_per_pass: int | None = None
-    ranks_per_node: int | Literal["auto"] | None = None
+    ranks_per_node: int | Literal["auto"] | None = "auto"
     dispatch_dtype: Literal["fp8"] | None = None
     max_rank_load: float | None = None
     static_dispatch: bool = False
@@ -49,7 +49,7 @@ class DispatchOptions:
         self.batch_invariant_mode |= self.moe_ep_invariant_combine
         size = self.ranks_per_node
         if size not in (None, "auto") and not (type(size) is int and size >= 1):
-            raise ValueError(f"ranks_per_node={size!r} must be 'auto', or a whole number, 1 or more.")
+            raise ValueError(f"ranks_per_node={size!r} must be 'auto', None, or a whole number, 1 or more.")
         load = self.max_rank_load
         if load is not None and not (type(load) in (int, float) and 1 <= load < math.inf):
             raise ValueError(f"max_rank_load={load!r} must be a number, 1 or more: a multiple of the mean load.")
@@ -67,8 +67,10 @@ class DispatchOptions:
         return DispatchOptions(**{name: getattr(holder, name) for name in names if hasattr(holder, name)})
 
     def switched_on(self) -> dict[str, Any]:
+        """What needs moekit's dispatcher. `ranks_per_node` does so only as a number."""
         defaults = vars(DispatchOptions())
-        return {name: value for name, value in vars(DispatchOptions.of(self)).items() if value != defaults[name]}
+        given = vars(DispatchOptions.of(self))
+        return {name: value for name, value in given.items() if value not in (None, defaults[name])}
 
 
 @dataclass(kw_only=True)

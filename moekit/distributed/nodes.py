@@ -7,16 +7,15 @@ A token's relay on a node is the rank with the sender's place there. With nodes 
     relay on node 1    3 4 3   3 4
 """
 
+import hashlib
 import os
 import socket
 from collections.abc import Hashable, Sequence
-from typing import Literal
-from weakref import WeakKeyDictionary
+from pathlib import Path
 
 import numpy as np
-from torch.distributed import ProcessGroup
 
-from moekit.distributed.agreement import from_group
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class Nodes:
@@ -26,12 +25,11 @@ class Nodes:
         numbers = {label: number for number, label in enumerate(dict.fromkeys(labels))}
         self.count = len(numbers)
         self.of_rank = np.array([numbers[label] for label in labels])
-        members = [np.flatnonzero(self.of_rank == node) for node in range(self.count)]
+        self.members = [np.flatnonzero(self.of_rank == node) for node in range(self.count)]
         places = np.empty_like(self.of_rank)
-        for ranks in members:
+        for ranks in self.members:
             places[ranks] = np.arange(len(ranks))
-        on_each_node = np.stack([ranks[places % len(ranks)] for ranks in members], axis=1)
-        self.relays = on_each_node[:, self.of_rank]  # [source, destination]
+        self.relays = np.stack([ranks[places % len(ranks)] for ranks in self.members], axis=1)  # [source, node]
 
     @property
     def have_two_levels(self) -> bool:
@@ -48,16 +46,13 @@ def check_nodes(num_ranks: int, ranks_per_node: int | str | None) -> None:
         )
 
 
-_found: WeakKeyDictionary[ProcessGroup, Nodes] = WeakKeyDictionary()
+def node_label(rank: int, ranks_per_node: int | str | None) -> int:
+    """A number that the ranks of one node have in common, and that fits an int64.
 
-
-def find_nodes(group: ProcessGroup, ranks_per_node: int | Literal["auto"]) -> Nodes:
-    """For "auto", the first call for a group is a collective.
-
-    Ranks share a node if they have one host name and were started by one torchrun, whose number is `GROUP_RANK`.
+    For "auto", a node is what NCCL takes for a host, and so keeps off the network. That needs no launcher's help.
+    The boot id tells apart machines whose containers have one name. Each torchrun, `GROUP_RANK`, is a node too.
     """
-    if ranks_per_node != "auto":
-        return Nodes([rank // ranks_per_node for rank in range(group.size())])
-    if group not in _found:
-        _found[group] = Nodes(from_group((socket.gethostname(), os.environ.get("GROUP_RANK")), group))
-    return _found[group]
+    if isinstance(ranks_per_node, int):
+        return rank // ranks_per_node
+    host = os.environ.get("NCCL_HOSTID") or socket.gethostname() + (_BOOT_ID.read_text() if _BOOT_ID.exists() else "")
+    return int.from_bytes(hashlib.sha256(repr((host, os.environ.get("GROUP_RANK"))).encode()).digest()[:7])

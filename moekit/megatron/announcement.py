@@ -42,9 +42,19 @@ def _dispatcher(layer: Any) -> str:
     dispatcher = layer.token_dispatcher
     if not isinstance(dispatcher, DispatcherView):
         return _another(dispatcher, layer.submodules.why_stock_dispatcher(layer.config))
-    words = re.findall("[A-Z][a-z]*", type(dispatcher.dispatcher).__name__.removesuffix("Dispatcher"))
     options = layer.routed.options.switched_on() if dispatcher.group else {}
-    return ", ".join(["moekit's", "-".join(words).lower(), *(f"{name}={value}" for name, value in options.items())])
+    return ", ".join(["moekit's", _way(dispatcher.dispatcher), *(f"{name}={value}" for name, value in options.items())])
+
+
+def _way(dispatcher: Any) -> str:
+    """With what `ranks_per_node` has found and chosen."""
+    name = "-".join(re.findall("[A-Z][a-z]*", type(dispatcher).__name__.removesuffix("Dispatcher"))).lower()
+    if getattr(dispatcher, "nodes", None) is None:
+        return name
+    if dispatcher.relays is not None:
+        return f"{name.replace('all-gather', 'all-to-all')} in two levels over {dispatcher.nodes.count} nodes"
+    count = dispatcher.nodes.count
+    return f"{name} within one node" if count == 1 else f"{name} in one level over {count} nodes"
 
 
 def _experts(layer: Any) -> str:

@@ -28,7 +28,6 @@ from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
 from moekit.token_dispatcher.base import Dispatcher
 from moekit.token_dispatcher.counts import Counts, NeedsGrad
 from moekit.token_dispatcher.replica_plan import Replica, plan_replicas, readdress
-from moekit.token_dispatcher.two_level import TwoLevelDispatcher
 
 _CANNOT_REPLICATE = -1  # in place of the checksum of which parameters train
 
@@ -88,12 +87,14 @@ class ReplicaPlanner:
 
         addresses = readdress(routing.expert_ids, plan, routes_by_source, self.placement, self.dispatcher.backend)
         routing = Routing(addresses, routing.weights)
+        if self.to_replicas.nodes is None and self.dispatcher.nodes is not None:
+            self.to_replicas.use_nodes(self.dispatcher.nodes, two_levels=self.dispatcher.relays is not None)
         new_counts = self.to_replicas.count(tokens, routing, bool(counts.needs_grad & NeedsGrad.EXPERTS))
         return Rerouted(self.to_replicas, routing, new_counts, self._own_part(plan, routes, sent, len(states) > 1))
 
     def _nodes(self) -> np.ndarray:
         """The node of each expert-parallel rank."""
-        if isinstance(self.dispatcher, TwoLevelDispatcher):
+        if self.dispatcher.nodes is not None:
             return self.dispatcher.nodes.of_rank[:: self.placement.tp_size]
         return np.zeros(self.placement.ep_size, dtype=int)
 

@@ -15,13 +15,18 @@ class AllGatherDispatcher(AllToAllDispatcher):
     """A rank with fewer tokens than the others fills up with rows of zeros, which name no expert.
 
     Only `unpermute` makes such rows. So the handle's two maps, and the two ops, have swapped roles.
+    Once it has found nodes with relays, it is the two-level all-to-all.
     """
 
+    sends_to_every_rank = True
+
     def own_counts(self, tokens: Tensor, routing: Routing) -> tuple[Tensor, ...]:
-        _, routes = super().own_counts(tokens, routing)
-        return torch.full_like(routes, len(tokens)), routes
+        counts = super().own_counts(tokens, routing)
+        return counts if self.relays else (torch.full_like(counts[0], len(tokens)), counts[1])
 
     def plan(self, tokens: Tensor, routing: Routing, counts: Counts | None, sent: ByteCounter) -> DispatchHandle:
+        if self.relays:
+            return super().plan(tokens, routing, counts, sent)
         assert self.group is not None
         token_counts = self.read(tokens, routing, counts, sent)
         rows = torch.arange(int(token_counts.rows.max()), dtype=torch.int32, device=tokens.device)
@@ -30,8 +35,10 @@ class AllGatherDispatcher(AllToAllDispatcher):
         return DispatchHandle(token_counts, AllGather(self.group, sent), token_to_row, row_to_token)
 
     def gather_rows(self, per_token: Tensor, handle: DispatchHandle) -> Tensor:
-        return unpermute(per_token, handle.row_to_token, handle.slot_to_row, self.backend)
+        gather = permute if self.relays else unpermute
+        return gather(per_token, handle.row_to_token, handle.slot_to_row, self.backend)
 
     def sum_by_token(self, rows: Tensor, handle: DispatchHandle) -> Tensor:
         # A slice would save nothing for backward, and a checkpoint's recompute would then stop before the collective.
-        return permute(rows, handle.row_to_token, handle.slot_to_row, self.backend)
+        add_up = unpermute if self.relays else permute
+        return add_up(rows, handle.row_to_token, handle.slot_to_row, self.backend)

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from moekit.config import Config, DispatchOptions
+from moekit.config import Config, DispatchOptions, group_limit
 from moekit.distributed.collectives import AllToAll, Collective, Wait, join_backward, start_transfer, transfer
+from moekit.distributed.nodes import Nodes, check_nodes, node_label
 from moekit.distributed.placement import ExpertPlacement
 from moekit.distributed.traffic import ByteCounter, Traffic
 from moekit.kernels import eager
@@ -22,6 +23,8 @@ from moekit.router.router import Routing
 from moekit.token_dispatcher import fp8
 from moekit.token_dispatcher.base import Dispatcher, PendingDispatch, Received, split_tokens
 from moekit.token_dispatcher.counts import CallForm, CountExchange, Counts, NeedsGrad, TokenCounts
+from moekit.token_dispatcher.levels import two_levels_pay
+from moekit.token_dispatcher.two_level import Relays
 
 # On a CPU, copying this many bytes of a rank's rows costs about as much as starting a collective.
 _MAX_COALESCED_BYTES = 2**20
@@ -40,6 +43,10 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
     `counting_group` has the same ranks. With a communicator of its own, counting need not wait behind other rows.
     `extra_counts` is the total length of the `extra` arguments of `count`.
     """
+
+    nodes: Nodes | None = None  # from the first call on, unless `ranks_per_node` is None
+    relays: Relays | None = None  # if the rows go in two levels
+    sends_to_every_rank = False  # whatever the routing
 
     def __init__(
         self,
@@ -61,10 +68,15 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
         counting_group = self.group and (counting_group or self.group)
         self.count_exchange = CountExchange(counting_group, fixed, config, extra_counts, self.options.overlap_chunks)
         self.counts_length = self.count_exchange.length
+        self._config = config
+        self._seeks_nodes = self.group is not None and self.options.ranks_per_node is not None
+        check_nodes(placement.num_ranks, self.options.ranks_per_node)
 
     def count(self, tokens: Tensor, routing: Routing, experts_train: bool, *extra: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
             eager.refuse_export("a layer with ep_group")
+        if self._seeks_nodes:
+            self._find_nodes(tokens, routing)
         needs_grad = NeedsGrad.TOKENS * tokens.requires_grad + NeedsGrad.WEIGHTS * routing.weights.requires_grad
         needs_grad = (needs_grad or NeedsGrad.EXPERTS * experts_train) * torch.is_grad_enabled()
         counts = [*self.own_counts(tokens, routing), *extra]
@@ -74,6 +86,8 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
 
     def plan(self, tokens: Tensor, routing: Routing, counts: Counts | None, sent: ByteCounter) -> DispatchHandle:
         """The sort by destination is queued first, so that the device has work while the host waits for `counts`."""
+        if self.relays is not None:
+            return self._plan_two_levels(self.relays, tokens, routing, counts, sent)
         permutation = sort_slots(self.destinations(routing.expert_ids), self.placement.num_ranks, self.backend)
         token_counts = self.read(tokens, routing, counts, sent)
         send_counts = token_counts.rows[self.placement.rank].tolist()
@@ -146,12 +160,52 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
         sent = ByteCounter() if training is None else self.traffic.counter(training)  # a first check is only set-up
         self.count_exchange.check_agreement(device, training, sent)
 
+    # One level or two. The first call chooses, so that building a layer takes no collective.
+
+    def _find_nodes(self, tokens: Tensor, routing: Routing) -> None:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._find_nodes)(tokens, routing)
+        if eager.is_capturing(tokens.device):
+            raise RuntimeError("Before it is captured, a layer needs one call, in which its ranks find their nodes.")
+        label = node_label(self.placement.rank, self.options.ranks_per_node)
+        labels, widths, top_ks = self.count_exchange.share(tokens.device, label, tokens.shape[1], routing[0].shape[1])
+        nodes = Nodes(labels)
+        # Rank 0's sizes count, so that ranks with others get as far as the error for that.
+        self.use_nodes(nodes, self.takes_two_levels(nodes, top_ks[0], widths[0]))
+
+    def takes_two_levels(self, nodes: Nodes, top_k: int, width: int) -> bool:
+        if not nodes.have_two_levels:
+            return False
+        if self.options.ranks_per_node != "auto" or self.sends_to_every_rank:
+            return True
+        limit = self._config and group_limit(self._config, self.placement.ep_size)
+        return two_levels_pay(self.placement, nodes, top_k, limit, width)
+
+    def use_nodes(self, nodes: Nodes, two_levels: bool) -> None:
+        self.nodes = nodes
+        self._seeks_nodes = False
+        if two_levels:
+            self.relays = Relays(nodes, self.placement.rank, self.group, self.destinations, self.backend)
+            self.counts_length += self.count_exchange.length_of(nodes.count)
+
+    def _plan_two_levels(
+        self, relays: Relays, tokens: Tensor, routing: Routing, counts: Counts | None, sent: ByteCounter
+    ) -> DispatchHandle:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._plan_two_levels)(relays, tokens, routing, counts, sent)
+        by_relay = relays.sort_by_relay(routing.expert_ids)
+        token_counts = self.read(tokens, routing, counts, sent)
+        collective = relays.collective(token_counts, routing.expert_ids.shape[1], sent)
+        row_to_token = by_relay.row_to_token(sum(collective.across.send_counts))
+        return DispatchHandle(token_counts, collective, row_to_token, by_relay.slot_to_row)
+
     # The other dispatchers override some of these.
 
     def own_counts(self, tokens: Tensor, routing: Routing) -> tuple[Tensor, ...]:
-        """The rows [ranks] and the routes [ranks] that this rank has for each."""
+        """The rows [ranks] and the routes [ranks] that this rank has for each, and for two levels the rows [nodes]."""
         ids = routing.expert_ids
-        return self.placement.for_each_rank(count_by_owner(ids, self.placement, self.backend)).unbind()
+        counts = self.placement.for_each_rank(count_by_owner(ids, self.placement, self.backend)).unbind()
+        return counts if self.relays is None else (*counts, self.relays.count(ids))
 
     def destinations(self, expert_ids: Tensor) -> Tensor:
         """[T, k] -> [T, n]: each rank that a token goes to, once. Any place may hold a -1."""
@@ -166,7 +220,7 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
 
     def most_rows(self, counts: TokenCounts) -> int:
         """The most that any rank receives."""
-        return int(counts.rows.sum(0).max())
+        return max(int(counts.rows.sum(0).max()), 0 if self.relays is None else self.relays.most_rows(counts))
 
     def gather_rows(self, per_token: Tensor, handle: DispatchHandle) -> Tensor:
         """[T, n] -> [S, n]."""

@@ -1,4 +1,4 @@
-"""Choosing a layer's dispatcher, once, as the layer is built."""
+"""Choosing a layer's dispatcher, once, as the layer is built. Its first call chooses between one level and two."""
 
 from torch.distributed import ProcessGroup
 
@@ -7,8 +7,7 @@ from moekit.distributed.placement import ExpertPlacement
 from moekit.token_dispatcher.all_gather import AllGatherDispatcher
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
 from moekit.token_dispatcher.base import Dispatcher, LocalDispatcher
-from moekit.token_dispatcher.static import StaticDispatcher, StaticTwoLevelDispatcher
-from moekit.token_dispatcher.two_level import TwoLevelDispatcher
+from moekit.token_dispatcher.static import StaticDispatcher
 
 
 def build_dispatcher(
@@ -25,9 +24,7 @@ def build_dispatcher(
         return LocalDispatcher()
     kind = AllToAllDispatcher
     if options.static_dispatch:
-        kind = StaticTwoLevelDispatcher if options.ranks_per_node else StaticDispatcher
-    elif options.ranks_per_node:
-        kind = TwoLevelDispatcher
+        kind = StaticDispatcher
     elif config is not None and config.moe_token_dispatcher_type == "allgather" and not options.switched_on():
         kind = AllGatherDispatcher
     return kind(

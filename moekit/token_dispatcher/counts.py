@@ -94,7 +94,7 @@ class CountExchange:
         self.group = group
         self.size = 1 if group is None else group.size()
         self._sections = 1 if num_chunks == 1 else 1 + num_chunks
-        self.length = self.size * (self._sections * (2 * self.size + extra) + 1)  # of the table
+        self.length = self.length_of(2 * self.size + extra) + self.size  # of the table, with its headers
         self._fixed_terms = fixed_terms
         self._config = config
         names = (field.name for field in fields(MoEConfig))
@@ -103,6 +103,10 @@ class CountExchange:
         self._values: tuple = ()  # of those fields, when the checksums were made
         self._checksums: dict[Form, int] = {}
         self._agreed = False
+
+    def length_of(self, num_counts: int) -> int:
+        """What so many counts of each rank take up in the table."""
+        return self.size * self._sections * num_counts
 
     def start(self, counts: Sequence[Tensor], needs_grad: int, form: Form) -> Tensor:
         """This rank's rows, routes and extra counts -> the flat table, on the device. The host does not wait."""
@@ -163,6 +167,14 @@ class CountExchange:
                 nothing = torch.zeros(self.size, dtype=torch.int64, device=device)
                 self.read(self.start([nothing, nothing], 0, training), training, sent)
             self._agreed = True
+
+    def share(self, device: torch.device, *numbers: int) -> list[list[int]]:
+        """Up to four `numbers` -> each as all the ranks have it. They travel in a first `check_agreement`."""
+        with eager.outside_transforms():
+            line = torch.tensor([*numbers, *[0] * (2 * self.size - len(numbers))], device=device)
+            table = self.read(self.start([line], 0, None), None, ByteCounter())
+        self._agreed = True
+        return np.hstack([table.rows, table.routes]).T[: len(numbers)].tolist()
 
     def _checksum(self, form: Form) -> int:
         if torch.compiler.is_compiling():

@@ -1,7 +1,7 @@
 """Dispatch with fixed sizes and no host sync, so that a CUDA graph can capture the whole layer.
 
 A token goes to a rank at most once, so T rows for each pair of ranks always suffice, and nothing is dropped. Here every
-token goes to every rank, which computes only the routes that are its own.
+token goes to every rank, which computes only the routes that are its own. Across nodes it goes in two levels.
 """
 
 from typing import Any
@@ -14,7 +14,6 @@ from moekit.kernels import eager
 from moekit.router.router import Routing
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
 from moekit.token_dispatcher.counts import CallForm, Counts, NeedsGrad, TokenCounts
-from moekit.token_dispatcher.two_level import TwoLevelDispatcher
 from moekit.torch_internals import assert_async
 
 _SAME_CALLS = "With static_dispatch, all ranks that share the experts must pass as many tokens, in the same dtype"
@@ -27,6 +26,8 @@ class StaticDispatcher(AllToAllDispatcher):
     After that they still travel, and the device checks that the ranks agree.
     """
 
+    sends_to_every_rank = True
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._known: dict[tuple, TokenCounts] = {}
@@ -36,18 +37,26 @@ class StaticDispatcher(AllToAllDispatcher):
 
     def own_counts(self, tokens: Tensor, routing: Routing) -> tuple[Tensor, ...]:
         rows = tokens.new_full((self.placement.num_ranks,), len(tokens), dtype=torch.int64)
-        return rows, rows * routing.expert_ids.shape[1]
+        counts = rows, rows * routing.expert_ids.shape[1]
+        return counts if self.relays is None else (*counts, rows[: self.relays.nodes.count])
 
     def count(self, tokens: Tensor, routing: Routing, experts_train: bool, *extra: Tensor) -> Tensor:
         """No rank can hear in time which gradients the others need, so all are sent."""
+        if self._seeks_nodes:
+            self._find_nodes(tokens, routing)
         self.check_agreement(tokens.device)
         needs_grad = (NeedsGrad.TOKENS | NeedsGrad.WEIGHTS) * torch.is_grad_enabled()
-        return self.count_exchange.start(self.own_counts(tokens, routing), needs_grad, CallForm.of(tokens, routing))
+        counts = [*self.own_counts(tokens, routing)]
+        if self.options.overlap_chunks > 1:
+            counts += self.chunks_counts(tokens, routing)
+        return self.count_exchange.start(counts, needs_grad, CallForm.of(tokens, routing))
 
     def read(self, tokens: Tensor, routing: Routing, counts: Counts | None, sent: ByteCounter) -> TokenCounts:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.read)(tokens, routing, counts, sent)
-        assert isinstance(counts, Tensor)
+        if isinstance(counts, TokenCounts):
+            return counts
+        assert counts is not None
         form = CallForm.of(tokens, routing), len(tokens), tokens.device
         table = counts.view(self.placement.num_ranks, -1)
         if known := self._known.get(form):
@@ -68,7 +77,3 @@ class StaticDispatcher(AllToAllDispatcher):
     def check_agreement(self, device: torch.device, training: bool | None = None) -> None:
         """Only in the first call, since it takes a host sync."""
         super().check_agreement(device)
-
-
-class StaticTwoLevelDispatcher(TwoLevelDispatcher, StaticDispatcher):
-    """Every token goes to every node once, and there to every rank."""

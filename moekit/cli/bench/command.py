@@ -81,7 +81,7 @@ def bench(
 
     changes["dispatch"] = _dispatch_options(
         ep,
-        ranks_per_node=int(ranks_per_node) if ranks_per_node and ranks_per_node.isdecimal() else ranks_per_node,
+        _ranks_per_node(ranks_per_node or "auto"),
         dispatch_dtype=dispatch_dtype,
         max_rank_load=max_rank_load,
         static_dispatch=static_dispatch,
@@ -136,20 +136,24 @@ def _check_numbers(counts: dict[str, int | None], seconds: float) -> None:
         raise RunError(f"--seconds is {seconds}, and must be a finite number, 0 or more.")
 
 
-def _dispatch_options(ep: int, **given: Any) -> dict[str, Any]:
+def _ranks_per_node(text: str) -> int | str | None:
+    return int(text) if text.isdecimal() else None if text.lower() == "none" else text
+
+
+def _dispatch_options(ep: int, ranks_per_node: Any, **given: Any) -> dict[str, Any]:
     from moekit.config import DispatchOptions
     from moekit.distributed.nodes import check_nodes
 
     try:
-        options = DispatchOptions(**given).switched_on()
-        check_nodes(ep, given["ranks_per_node"])
+        options = DispatchOptions(ranks_per_node=ranks_per_node, **given).switched_on()
+        check_nodes(ep, ranks_per_node)
     except ValueError as error:
         raise RunError(str(error)) from None
     if options and ep == 1:
         raise RunError(
             f"--{next(iter(options)).replace('_', '-')} needs --ep 2 or more: with one rank, nothing travels."
         )
-    return options
+    return options if ranks_per_node else options | {"ranks_per_node": None}
 
 
 def _check_outputs(json: Path | None, chart: Path | None) -> None:

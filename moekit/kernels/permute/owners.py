@@ -53,6 +53,11 @@ def join_routes(expert_ids: Tensor, weights: Tensor) -> Tensor:
     return torch.cat([weights, (expert_ids + 1).to(weights.dtype)], dim=1)
 
 
+def ids_in_routes(routes: Tensor, k: int) -> Tensor:
+    """[R, 2k or more] -> the ids [R, k] that `join_routes` was given."""
+    return routes.detach()[:, k : 2 * k].long() - 1
+
+
 def split_routes(routes: Tensor, placement: ExpertPlacement, backend: str = "cpu") -> tuple[Tensor, Tensor]:
     """[R, 2k] -> the ids, numbered within this rank, and the weights."""
     k = routes.shape[1] // 2

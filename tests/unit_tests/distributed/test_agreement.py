@@ -53,16 +53,15 @@ def test_the_tensors_gpu_comes_before_the_one_that_the_world_is_bound_to():
 
 
 def _in_a_layers_first_calls():
-    group = dist.new_group()  # whose nodes nobody has looked for
+    group = dist.group.WORLD
     torch.manual_seed(0)
-    layer = moekit.MoELayer(dataclasses.replace(CONFIG, ranks_per_node="auto"), group)
+    layer = moekit.MoELayer(CONFIG, group)
     differing = moekit.MoELayer(dataclasses.replace(CONFIG, moe_router_topk=2 + dist.get_rank()), group)
     with gpus_of_object_collectives() as seen:
         layer(torch.ones(3, 8))
-        assert len(seen) == 2  # for the weights, and for the nodes
+        assert len(seen) == 1  # for the weights
         with pytest.raises(ValueError, match="moe_router_topk is 2 on rank 0 and 3 on rank 1"):
             differing(torch.ones(3, 8))
-    dist.destroy_process_group(group)
     return set(seen)
 
 

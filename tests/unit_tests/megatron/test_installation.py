@@ -59,8 +59,8 @@ def _from_the_same_seed(layout, fields):
 @pytest.mark.parametrize(
     ("layout", "fields", "printer", "dispatcher"),
     [
-        ({"ep": 2}, {"mtp_num_layers": 1}, 0, "all-to-all"),
-        ({"ep": 1, "tp": 2}, DEEPSEEK | {"use_cpu_initialization": False}, 0, "all-to-all"),
+        ({"ep": 2}, {"mtp_num_layers": 1}, 0, "all-to-all within one node"),
+        ({"ep": 1, "tp": 2}, DEEPSEEK | {"use_cpu_initialization": False}, 0, "all-to-all within one node"),
         ({"ep": 1, "pp": 2}, {"moe_layer_freq": [0, 1]}, 1, "local"),
     ],
     ids=["mtp", "drawn on the device", "a dense first stage"],

@@ -92,6 +92,7 @@ def _as_if_replayed(ep, fields):
     def captured(x, padding):
         return layer.preprocess(x, *layer.route(x, padding), padding)
 
+    captured(x, padding)  # the warm-up, in which the ranks find their nodes
     outputs = []
     syncs_before_dispatch = count_syncs(lambda: outputs.extend(captured(x, padding)))
     others = captured(randn(*x.shape), None)

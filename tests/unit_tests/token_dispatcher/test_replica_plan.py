@@ -29,7 +29,7 @@ def test_a_borrower_on_the_same_node_comes_before_an_idler_one():
 def test_the_worked_relays():
     nodes = Nodes("aaabb")
     assert nodes.relays[:, 0].tolist() == [0, 1, 2, 0, 1]
-    assert nodes.relays[:, 4].tolist() == [3, 4, 3, 3, 4]
+    assert nodes.relays[:, 1].tolist() == [3, 4, 3, 3, 4]
 
 
 @settings(max_examples=150)

@@ -1,9 +1,7 @@
 """Two levels, FP8 and replicas, alone and together, against one process."""
 
 import dataclasses
-import os
 import warnings
-from contextlib import contextmanager
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -16,11 +14,11 @@ from torch.utils.checkpoint import checkpoint
 
 import moekit
 from moekit.cli.bench.meters import sent_bytes
-from moekit.distributed import nodes
 from moekit.moe.routed import LocalExperts
 from tests.compiling import really_compiling
 from tests.ranks import device, run_on
 from tests.tensors import assert_near, gradients, poisoned_memory, randn, tensor
+from tests.traffic import on_nodes
 from tests.unit_tests.kernels.test_fp8 import by_definition
 from tests.unit_tests.token_dispatcher.test_all_to_all import CONFIG, make_layer, start_dispatch
 
@@ -29,14 +27,6 @@ BASE = dataclasses.replace(CONFIG, num_moe_experts=16, moe_aux_loss_coeff=0.0)
 
 def layer_with(group=None, **options):
     return make_layer(dataclasses.replace(BASE, **options), group or dist.group.WORLD)
-
-
-@contextmanager
-def on_nodes(labels):
-    """As if one torchrun had started the ranks of each label."""
-    nodes._found.clear()
-    with patch.dict(os.environ, GROUP_RANK=str(labels[dist.get_rank()])):
-        yield
 
 
 def watch_ids(layer):
@@ -113,6 +103,7 @@ def cases(draw, size):
         "max_rank_load": None if static else draw(st.sampled_from([1.0, 1.3, None])),
         "max_rows_per_pass": None if static else draw(st.sampled_from([None, None, 9])),
         "static_dispatch": static,
+        "moe_token_dispatcher_type": draw(st.sampled_from(["alltoall", "allgather"])),
         "moe_grouped_gemm": draw(st.booleans()),
     }
     counts = draw(st.lists(st.sampled_from([7, 0, 1, 12]), min_size=size, max_size=size))
@@ -181,11 +172,10 @@ def test_a_token_crosses_to_a_node_once():
 def _cost_of_a_step(options, ids):
     with on_nodes([0, 0, 1, 1]):
         groups = len(dist.distributed_c10d._world.pg_map)
-        first, layer = layer_with(**options), layer_with(**options)
+        layer = layer_with(**options)
         x = randn(len(ids), 6, grad=True)
-        first(x)
-        with patch.object(nodes, "from_group", side_effect=AssertionError("looked for the nodes again")):
-            layer(x, expert_ids=tensor(ids))
+        layer(x, expert_ids=tensor(ids))
+    assert layer.token_dispatcher.relays is not None
     assert len(dist.distributed_c10d._world.pg_map) == groups
     layer.token_dispatcher.traffic.pop()
     received = watch_ids(layer)
@@ -302,10 +292,12 @@ def _refusals():
     for size in (3, 8):
         with pytest.raises(ValueError, match=f"ranks_per_node={size} does not divide the 4 ranks"):
             layer_with(ranks_per_node=size)
-    for option, value in EVERYTHING.items():
+    for option, value in (EVERYTHING | {"ranks_per_node": None}).items():
         layer = layer_with(**({option: value} if dist.get_rank() == 1 else {}))
         layer._audit = None  # as under Megatron, so that the plain ranks go straight to their counts
-        with pytest.raises(ValueError, match=f"{option} is None on rank 0 and {value!r} on rank 1"):
+        with pytest.raises(
+            ValueError, match=f"{option} is {getattr(BASE, option)!r} on rank 0 and {value!r} on rank 1"
+        ):
             layer(randn(3, 6))
     in_one_chunk = {"max_rows_per_pass": 100}
     for option, others in (("dispatch_dtype", {}), ("dispatch_dtype", in_one_chunk), ("max_rank_load", {})):
