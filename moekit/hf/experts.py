@@ -62,6 +62,7 @@ def experts_forward(
     options = Options(
         activation,
         backend,
+        wgrad_order=True,
         batch_invariant=dispatch.batch_invariant_mode,
         ep_invariant=dispatch.moe_ep_invariant_combine,
     )
@@ -80,8 +81,8 @@ def local_experts(module: Any, forward: Callable[..., Tensor]) -> LocalExperts:
         return forward(rows, ids, weights, num_routes=num_routes, run=run, experts=experts).to(rows.dtype)
 
     if _has_norm(module):  # whose parameters a replica would lack, and a recompute has to find in the module
-        return LocalExperts(module, compute)
-    return LocalExperts(module, compute, can_replicate=True, recompute=RecomputeBound)
+        return LocalExperts(module, compute, can_defer_wgrad=True)
+    return LocalExperts(module, compute, can_replicate=True, can_defer_wgrad=True, recompute=RecomputeBound)
 
 
 def _has_norm(module: Any) -> bool:

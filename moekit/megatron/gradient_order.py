@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from moekit.distributed.collectives import tied
+from moekit.kernels.experts.wgrad import reserve_order
 from moekit.megatron.experts import MegatronExperts
-from moekit.moe.wgrad_order import reserve_sequence_nr
 from moekit.torch_internals import disable_compile, set_sequence_nr
 
 
 @disable_compile
 def reserve_gradient_order() -> int | None:
     """To be called before the dispatch."""
-    return reserve_sequence_nr() if torch.is_grad_enabled() else None
+    return reserve_order() if torch.is_grad_enabled() else None
 
 
 @disable_compile

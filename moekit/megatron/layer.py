@@ -29,6 +29,7 @@ from moekit.megatron import compat, handoff, latent
 from moekit.megatron.announcement import announce
 from moekit.megatron.building import build_experts, build_router, check_config, placement_of
 from moekit.megatron.checkpoints.loading import ADAPTERS, guard_checkpoints, unexpected_adapters
+from moekit.megatron.chunks import always_accumulate, check_experts_for_chunks
 from moekit.megatron.experts import MegatronExperts
 from moekit.megatron.gradient_order import reserve_gradient_order, with_ordered_gradients
 from moekit.megatron.graphs import protocol
@@ -122,6 +123,8 @@ class MoELayer(SharesGroups, stock.MoELayer):
         sending_group = groups.ep if placement.tp_size == 1 else groups.tp_ep
         dispatch = options.dispatch(config)
         self.routed = RoutedExperts(placement, sending_group, dispatch, config, options.backend, groups.tp_ep)
+        if dispatch.overlap_chunks > 1:
+            always_accumulate(experts)
         self._orders_gradients = bool(dispatch.max_rows_per_pass or self.routed.replica_planner)
         if protocol.rank_capacity_factor(config) is None:
             self.token_dispatcher = DispatcherView(self.routed.dispatcher, config, groups, placement.local_experts)
@@ -206,7 +209,9 @@ class MoELayer(SharesGroups, stock.MoELayer):
             nonlocal shared
             shared = run_shared_expert(self.shared_experts_compute, x, padding)
 
-        overlaps_shared = self.use_shared_expert and self.config.moe_shared_expert_overlap and handed_on is None
+        # A graph of the start of the layer holds the shared expert, unless Megatron's own field says otherwise.
+        fills_wait = self.config.moe_shared_expert_overlap or (self.routed.options.overlap_chunks > 1 and not in_parts)
+        overlaps_shared = self.use_shared_expert and fills_wait and handed_on is None
         if "route" in parts:
             if self.use_shared_expert and not overlaps_shared:
                 run_shared()
@@ -307,16 +312,15 @@ class MoELayer(SharesGroups, stock.MoELayer):
             budget = None
             if isinstance(view, RankCapacity):
                 routing, budget = view.before_dispatch(routing, own.experts.module.training)
+            if self.routed.may_cut:
+                check_experts_for_chunks(self.config, self.routed.options, own.experts.module)
             if self._orders_gradients:
-                if self.routed.options.max_rows_per_pass and compat.is_fsdp_2_unit(own.experts.module):
-                    raise ValueError(
-                        "max_rows_per_pass does not work with version 2 of Megatron-FSDP, which needs the same calls "
-                        "of the experts on every rank and in every step. Unset it, or use version 1."
-                    )
                 own.gradient_order = reserve_gradient_order()
             received, own.batch = self.routed.dispatch(hidden_states, routing, own.experts, own.counts, overlap_fn)
             if budget is not None:
                 received = view.after_dispatch(received, budget)
+            if state is None and own.batch.chunks and self._schedule_frees_inputs():  # these are still the input
+                received = received._replace(rows=received.rows.clone())
             own.expert_ids = received.expert_ids
             own.num_routes = received.num_routes
             return received.rows, received.weights if state else handoff.attach(received.weights, own)
@@ -332,9 +336,6 @@ class MoELayer(SharesGroups, stock.MoELayer):
                 own.expert_ids.record_stream(torch.cuda.current_stream())
             if self._schedule_frees_inputs():
                 hidden_states = hidden_states.clone()
-            if self.config.delay_wgrad_compute and self.routed.options.max_rows_per_pass:
-                # Each chunk would leave its own gradients, and the schedule calls `backward_dw` only once.
-                raise ValueError("max_rows_per_pass does not work with delay_wgrad_compute=True. Unset one of them.")
             deferring = _deferring_wgrad(own.experts.module, self.config.delay_wgrad_compute)
         with stage_range("experts"), deferring:
             received = Received(hidden_states, own.expert_ids, probs, own.num_routes)
@@ -350,6 +351,8 @@ class MoELayer(SharesGroups, stock.MoELayer):
         own = state or handoff.state_of(output)
         with stage_range("combine"):
             y = self.routed.combine(output, own.batch)
+        if state is None and own.batch.chunks and self._schedule_frees_inputs():
+            y = y.clone()
         y = y.view(*own.shape, y.shape[1])
         return y if state else handoff.attach(y, own)
 
@@ -367,10 +370,15 @@ class MoELayer(SharesGroups, stock.MoELayer):
     def _local_experts(self) -> LocalExperts:
         experts = self.experts
         overlaps = getattr(self.config, "overlap_dispatch_backward_with_experts_wgrad", False)
+        is_ours = isinstance(experts, MegatronExperts)
+        # Version 2 of Megatron-FSDP takes a unit's gradients as soon as its backward has ended.
+        defers = is_ours and (overlaps or self.routed.may_cut) and not compat.is_fsdp_2_unit(experts)
         if isinstance(experts, MegatronExperts) and not experts.has_outside_code():
-            return LocalExperts(experts, experts, can_replicate=True, overlaps_wgrad=overlaps)
+            return LocalExperts(experts, experts, can_replicate=True, can_defer_wgrad=defers, overlaps_wgrad=overlaps)
         compute = partial(run_stock_experts, experts, self.num_local_experts, self.submodules.backend)
-        return LocalExperts(experts, compute, overlaps_wgrad=overlaps, recompute=RecomputeWithTracker)
+        return LocalExperts(
+            experts, compute, can_defer_wgrad=defers, overlaps_wgrad=overlaps, recompute=RecomputeWithTracker
+        )
 
     def _check_agreement(self, device: torch.device) -> None:
         """Ranks whose configs differ would hang in the router's collectives, before they could find out."""

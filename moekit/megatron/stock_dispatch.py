@@ -35,7 +35,11 @@ STEPS = (
 )
 _METHODS = (*STEPS, "wrap_layer_input", "finalize_layer_output")  # all that stock's layer calls with its tensors
 _STAGES = ("route", "preprocess", "dispatch", "routed_experts_compute", "combine", "postprocess")
-_CHUNKED_STAGES = ("dispatch", "routed_experts_compute", "combine")  # each sees only one chunk
+_CHUNKED_STAGES = (
+    "dispatch",
+    "routed_experts_compute",
+    "combine",
+)  # with chunks, the second does all three's work
 
 
 def _stock_step(name: str) -> Any:
@@ -103,7 +107,7 @@ def check_unpatched(layer: Any) -> None:
             f"{patch} is patched, and moekit's layer would skip the patch. "
             "Pass dispatcher='stock', or patch Megatron's class before the layer is built."
         )
-    if problem := _unusable_override(type(layer), bool(layer.routed.options.max_rows_per_pass)):
+    if problem := _unusable_override(type(layer), layer.routed.may_cut):
         raise RuntimeError(f"{problem}. Pass dispatcher='stock'.")
 
 
@@ -115,7 +119,7 @@ def _unusable_override(kind: type, has_chunks: bool) -> str | None:
             if not defines(owner, (stage,)):
                 continue
             if has_chunks and stage in _CHUNKED_STAGES:
-                return f"With max_rows_per_pass, {owner.__name__}.{stage} would see only some of the tokens"
+                return f"With max_rows_per_pass or overlap_chunks, {owner.__name__}.{stage} would not see the rows"
             parameters = inspect.signature(getattr(owner, stage)).parameters.values()
             if not any(each.kind is each.VAR_KEYWORD for each in parameters):
                 return f"{owner.__name__}.{stage} must pass on the **keywords of moekit's stages, and takes none"

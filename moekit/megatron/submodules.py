@@ -11,9 +11,10 @@ from megatron.core.transformer.moe import experts as stock_experts
 from megatron.core.transformer.moe import moe_layer as stock
 from megatron.core.transformer.moe.router import TopKRouter
 
-from moekit.config import BACKENDS, GROUP_SCORES, DispatchOptions, check_choice, check_values
+from moekit.config import BACKENDS, GROUP_SCORES, DispatchOptions, check_choice
 from moekit.config.megatron_fields import FOR_STOCK_DISPATCHER, FOR_STOCK_EXPERTS
 from moekit.config.options import INVARIANCE
+from moekit.megatron.chunks import check_config_for_chunks
 from moekit.megatron.compat import is_legacy_grouped_mlp, open_slot
 from moekit.megatron.experts import LINEARS, GroupedMLP, MegatronExperts, SequentialMLP, TEGroupedMLP
 from moekit.megatron.graphs import protocol
@@ -96,10 +97,7 @@ class MoESubmodules(DispatchOptions):
             raise ValueError(f"{name} needs moekit's dispatcher, and this layer keeps Megatron's, because {keeps}.")
         if self.max_rank_load and (reason := self.why_stock_experts(config)):
             raise ValueError(f"max_rank_load can replicate only moekit's experts, and these are not, because {reason}.")
-        if self.max_rows_per_pass and config.overlap_moe_expert_parallel_comm:
-            raise ValueError("max_rows_per_pass needs moekit's dispatcher, and overlap_moe_expert_parallel_comm=False.")
-        if self.max_rows_per_pass:  # its recompute would run outside Transformer Engine's autocast
-            check_values(config, dict.fromkeys(("fp8", "fp4", "quant_recipe"), (None, False)), "max_rows_per_pass")
+        check_config_for_chunks(config, self)
         return keeps
 
     def _why_stock(self, part: str, owner: str, field: str | None, config: TransformerConfig) -> str | None:

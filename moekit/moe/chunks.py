@@ -1,13 +1,12 @@
-"""`max_rows_per_pass`: dropless routing in bounded memory.
+"""Cutting a rank's tokens into chunks. In routed.py's loop over them, one travels while another is computed.
 
-A rank's tokens are cut into chunks, so that no rank receives too many rows at once. routed.py has the loop over them.
-All chunks but the last are computed under torch's activation checkpointing, and are dispatched again in backward.
+`overlap_chunks` asks for chunks for the sake of that overlap. `max_rows_per_pass` asks for them so that no rank gets
+too many rows at once: then all but the last run under torch's checkpointing, and are dispatched again in backward.
 """
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,45 +15,58 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from moekit.config import DispatchOptions
 from moekit.distributed.collectives import join_backward
 from moekit.distributed.traffic import ByteCounter
 from moekit.kernels import eager
 from moekit.router.router import Routing, widened
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
-from moekit.token_dispatcher.base import Dispatcher, PendingDispatch, Received
+from moekit.token_dispatcher.base import Dispatcher, Received, split_tokens
 from moekit.token_dispatcher.counts import TokenCounts
 from moekit.torch_internals import FORWARD_HOOKS, FORWARD_PRE_HOOKS, assert_async, fsdp_post_forward, fsdp_pre_forward
 
 
+class Cut(NamedTuple):
+    """How a call's tokens are cut. All ranks of a group have as many chunks."""
+
+    counts: list[Any]  # each chunk's, for `Dispatcher.plan`
+    is_recomputed: bool = False
+    offset: int = 0  # of `split_tokens`
+
+
 class Chunk(NamedTuple):
-    """A run of a rank's tokens, as the arguments of `Dispatcher.plan`."""
+    """A run of a rank's tokens, as the arguments of `Dispatcher.dispatch`."""
 
     tokens: Tensor
     routing: Routing
-    counts: Any  # None for a rank that is alone
-    sent: ByteCounter
+    handle: Any
 
 
-def cut_into_chunks(dispatcher: Dispatcher, whole: Chunk, max_rows: int) -> list[Chunk]:
-    """All ranks get as many chunks. A call that needs more than one counts again, and so has a second host sync."""
+def cut_into_chunks(
+    dispatcher: Dispatcher, tokens: Tensor, routing: Routing, counts: Any, sent: ByteCounter, options: DispatchOptions
+) -> Cut:
+    """The counts of `overlap_chunks` came with the call's. A call with too many rows has a second host sync."""
+    max_rows = options.max_rows_per_pass
     if torch.compiler.is_compiling():
-        eager.refuse_export("max_rows_per_pass")
-        return torch.compiler.disable(cut_into_chunks)(dispatcher, whole, max_rows)
-    if not isinstance(dispatcher, AllToAllDispatcher):
-        num_chunks = -(-len(whole.tokens) // max_rows)
-        return _split(whole, num_chunks) if num_chunks > 1 else [whole]
+        if max_rows:
+            eager.refuse_export("max_rows_per_pass")
+        return torch.compiler.disable(cut_into_chunks)(dispatcher, tokens, routing, counts, sent, options)
+    if not isinstance(dispatcher, AllToAllDispatcher):  # a rank that is alone, or one under `torch.func`
+        num_chunks = -(-len(tokens) // max_rows) if max_rows else 1
+        return Cut([counts] * max(num_chunks, 1), is_recomputed=True)
 
-    counts = dispatcher.read(*whole)
-    num_chunks = _fewest_chunks(counts, dispatcher.most_rows(counts), max_rows)
-    if num_chunks == 1:
-        return [whole._replace(counts=counts)]
+    counts = dispatcher.read(tokens, routing, counts, sent)
+    num_chunks = _fewest_chunks(counts, dispatcher.most_rows(counts), max_rows) if max_rows else 1
+    if not max_rows or num_chunks == 1:
+        return Cut(dispatcher.count_exchange.by_chunk(counts) if options.overlap_chunks > 1 else [counts])
+    num_chunks = max(num_chunks, options.overlap_chunks)
     placement = dispatcher.placement
     while True:
-        chunks = _split(whole, num_chunks, offset=placement.rank * num_chunks // placement.num_ranks)
-        by_chunk = dispatcher.count_chunks([(each.tokens, each.routing) for each in chunks], counts, whole.sent)
+        offset = placement.rank * num_chunks // placement.num_ranks
+        by_chunk = dispatcher.count_chunks(split_tokens(tokens, routing, num_chunks, offset), counts, sent)
         most_rows = max(map(dispatcher.most_rows, by_chunk))
         if most_rows <= max_rows:
-            return [chunk._replace(counts=own) for chunk, own in zip(chunks, by_chunk, strict=True)]
+            return Cut(by_chunk, is_recomputed=True, offset=offset)
         num_chunks = -(-num_chunks * most_rows // max_rows)  # the rows were not spread evenly over the tokens
 
 
@@ -67,14 +79,6 @@ def _fewest_chunks(counts: TokenCounts, most_rows: int, max_rows: int) -> int:
     return max(for_rows, int(np.ceil(routes.max() / max(routes.mean(), max_rows))))
 
 
-def _split(whole: Chunk, num_chunks: int, offset: int = 0) -> list[Chunk]:
-    """Sizes differ by at most one. Ranks with different `offset`s have their longer chunks in different places."""
-    bounds = [(len(whole.tokens) * index + offset) // num_chunks for index in range(num_chunks + 1)]
-    sizes = [stop - start for start, stop in pairwise(bounds)]
-    parts = zip(*(each.split(sizes) for each in (whole.tokens, *whole.routing)), strict=True)
-    return [Chunk(tokens, Routing(ids, weights), None, whole.sent) for tokens, ids, weights in parts]
-
-
 class Recompute:
     """Runs `compute` on a chunk and keeps nothing but the chunk's tokens. Backward dispatches and computes it again."""
 
@@ -84,13 +88,12 @@ class Recompute:
         self.kind = type(experts)  # which a parametrization changes
         self.tensors = _tensors_of(experts)
 
-    def checkpoint(
-        self, received: Received, chunk: Chunk, dispatch: Callable[[Tensor, Routing], PendingDispatch]
-    ) -> Tensor:
-        """`received` is what `dispatch` has made of the `chunk`."""
+    def checkpoint(self, received: Received, chunk: Chunk, dispatcher: Dispatcher) -> Tensor:
+        """`received` is what `dispatcher` has made of the `chunk`."""
         if not torch.is_grad_enabled():
             return self.compute(*received)
-        some_rank_trains = chunk.counts is not None and bool(chunk.counts.needs_grad)
+        handle = chunk.handle
+        some_rank_trains = handle is not None and bool(handle.counts.needs_grad)
         first_pass = [received]  # which empties the list, so that the rows are not kept
         sums: list[Tensor] = []
 
@@ -101,7 +104,7 @@ class Recompute:
             else:
                 # The first dispatch was outside the checkpoint, so the checkpoint must not see what this one saves.
                 with saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-                    again = dispatch(tokens, Routing(expert_ids, weights))()
+                    again = dispatcher.dispatch(tokens, Routing(expert_ids, weights), handle)()
                 rows = self.compute_again(again)
                 _check_same(sums[0], _column_sums(rows))
             return _StartRecompute.apply(join_backward(rows, some_rank_trains))
@@ -178,7 +181,8 @@ class _StartRecompute(torch.autograd.Function):
 def as_one_fsdp_call(routed: Callable[..., Tensor], x: Tensor, routing: Routing, experts: Any, *rest: Any) -> Tensor:
     """Calls `routed` with the other arguments, while `fully_shard` has the `experts` gathered once for all chunks.
 
-    Data-parallel ranks differ in their numbers of chunks, so all-gathers for each chunk would not match up.
+    Data-parallel ranks differ in their numbers of chunks, so all-gathers for each chunk would not match up. And FSDP
+    must not reduce the experts' gradients as soon as they have given their inputs', since those may be deferred.
     """
     if torch.compiler.is_compiling():
         return torch.compiler.disable(as_one_fsdp_call)(routed, x, routing, experts, *rest)

@@ -37,7 +37,6 @@ class Experts(nn.Module):
 
     peers: frozenset[int] = frozenset()  # the ranks of the layer's `ep_group`
     same_forward: Callable[..., Tensor] | None = None  # a wrapper of `forward` that does not change what it computes
-    wgrad_order: int | None = None  # for the length of a call. See wgrad_order.py
     can_interleave = True
     offload = staticmethod(offload_to_host)
 
@@ -226,7 +225,7 @@ class GroupedMLP(Experts):
             into_main_grad=config.gradient_accumulation_fusion and hasattr(next(self.parameters()), "main_grad"),
             deferred=self._deferred,
             adapters=self.read_adapters(),
-            wgrad_order=self.wgrad_order,
+            wgrad_order=True,
             batch_invariant=self.spec.dispatch.batch_invariant_mode,
             ep_invariant=self.spec.dispatch.moe_ep_invariant_combine,
         )

@@ -147,7 +147,7 @@ class MoELayer(SharesGroups, nn.Module):
             return self._run_routed(x, routing, padding)
 
         run_shared = partial(run_shared_expert, self.shared_experts, x, padding)
-        if not self.config.moe_shared_expert_overlap:
+        if not self.config.moe_shared_expert_overlap and self.routed.options.overlap_chunks == 1:
             return run_shared() + self._run_routed(x, routing, padding)
         shared: list[Tensor] = []
         y = self._run_routed(x, routing, padding, overlap_fn=lambda: shared.append(run_shared()))
@@ -163,11 +163,12 @@ class MoELayer(SharesGroups, nn.Module):
             module,
             compute=module,
             can_replicate=bool(options.max_rank_load) and can_replicate(module),
+            can_defer_wgrad=isinstance(module, GroupedMLP),
             overlaps_wgrad=getattr(self.config, "overlap_dispatch_backward_with_experts_wgrad", False),
             layer=self,
         )
         routed: Callable[..., Tensor] = self.routed
-        if options.max_rows_per_pass and hasattr(module, FSDP_STATE):
+        if (self.routed.may_cut or experts.overlaps_wgrad) and hasattr(module, FSDP_STATE):
             routed = partial(as_one_fsdp_call, routed)
         if not self.spec.latent_size:
             return routed(x, widened(routing), experts, overlap_fn)

@@ -5,9 +5,8 @@ R is the number of rows that this rank receives.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache, partial
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -17,15 +16,16 @@ from torch.distributed import ProcessGroup
 from moekit.config import Config, DispatchOptions
 from moekit.distributed.collectives import tied
 from moekit.distributed.placement import ExpertPlacement
+from moekit.distributed.traffic import ByteCounter
 from moekit.kernels import eager
 from moekit.kernels.eager import autocast_input, only_products_saved
-from moekit.moe.chunks import Chunk, Recompute, cut_into_chunks
+from moekit.kernels.experts import wgrad
+from moekit.moe.chunks import Chunk, Cut, Recompute, cut_into_chunks
 from moekit.moe.profiling import stage_range
 from moekit.moe.replicas import ReplicaPlanner, Replicas
-from moekit.moe.wgrad_order import reserve_wgrad_order, with_wgrad_order
 from moekit.router.router import Routing
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
-from moekit.token_dispatcher.base import Dispatcher, Received
+from moekit.token_dispatcher.base import Dispatcher, Received, split_tokens
 from moekit.token_dispatcher.build import build_dispatcher
 from moekit.token_dispatcher.replica_plan import with_replica_slots
 from moekit.token_dispatcher.transformed import TransformedDispatcher, tied_under_transforms
@@ -38,21 +38,28 @@ class LocalExperts(NamedTuple):
     module: nn.Module  # has their parameters
     compute: Callable[..., Tensor]  # the fields of `Received` -> [R, H]. Usually the module itself
     can_replicate: bool = False  # whether `compute` takes `run=`, and a copy of the parameters computes the same
+    can_defer_wgrad: bool = False  # whether their weight gradients may come after the backward of `compute`
     overlaps_wgrad: bool = False  # `overlap_dispatch_backward_with_experts_wgrad`
     layer: nn.Module | None = None  # the whole layer around `module`, where that is moekit's own
     recompute: type[Recompute] = Recompute  # how to repeat a call of `compute` in backward
 
 
-@dataclass(slots=True)
-class Microbatch:
-    """What one call's stages hand on to each other."""
+class InChunks(NamedTuple):
+    """A call that goes in several chunks. None of its tokens has left before `compute`, which runs the whole loop."""
+
+    cut: Cut
+    sent: ByteCounter
+    overlap_fn: Callable[[], object] | None
+
+
+class Microbatch(NamedTuple):
+    """What `dispatch` hands on to the later stages."""
 
     dispatcher: Dispatcher
-    handle: Any  # the dispatcher's, for the chunk whose rows are here now
-    chunks: list[Chunk]  # empty unless there are several
-    outputs: list[Tensor]  # [T of the chunk, H], for the chunks that are finished
     replicas: Replicas | None
-    wgrad_order: int | None
+    handle: Any = None  # the dispatcher's
+    wgrad_order: int | None = None
+    chunks: InChunks | None = None  # in place of the last two
 
 
 class RoutedExperts:
@@ -80,6 +87,7 @@ class RoutedExperts:
             counting_group=counting_group,
         )
         self.options = options
+        self.may_cut = bool(options.max_rows_per_pass) or (options.overlap_chunks > 1 and placement.num_ranks > 1)
         self.replica_planner: ReplicaPlanner | None = None
         if options.max_rank_load and placement.ep_size > 1:
             self.dispatcher = build(placement, extra_counts=ReplicaPlanner.counts_length(placement))
@@ -123,64 +131,86 @@ class RoutedExperts:
         counts: Any,
         overlap_fn: Callable[[], object] | None = None,
     ) -> tuple[Received, Microbatch]:
-        """Wait for the `counts`, plan any replicas and chunks from them, and send the first chunk."""
+        """Wait for the `counts`, plan any replicas and chunks from them, and send the tokens if they are one chunk."""
         dispatcher = self._for_transforms() if eager.is_transformed() else self.dispatcher
         sent = dispatcher.traffic.counter(experts.module.training)
         replicas = None
         if self.replica_planner is not None:
             dispatcher, routing, counts, replicas = self.replica_planner.plan(tokens, routing, counts, sent)
-        chunks: list[Chunk] = []
-        if self.options.max_rows_per_pass:
-            chunks = cut_into_chunks(dispatcher, Chunk(tokens, routing, counts, sent), self.options.max_rows_per_pass)
-            tokens, routing, counts, _ = chunks[0]
-            chunks = chunks if len(chunks) > 1 else []
+        if self.may_cut:
+            cut = cut_into_chunks(dispatcher, tokens, routing, counts, sent, self.options)
+            if len(cut.counts) > 1:
+                batch = Microbatch(dispatcher, replicas, chunks=InChunks(cut, sent, overlap_fn))
+                return Received(tokens, *routing, num_routes=None), batch
+            (counts,) = cut.counts
 
         handle = dispatcher.plan(tokens, routing, counts, sent)
-        pending = dispatcher.dispatch(tokens, routing, handle)
-        # With chunks, one's gradients already travel while the next is computed.
-        wgrad_order = reserve_wgrad_order(experts.module, tokens) if experts.overlaps_wgrad and not chunks else None
+        arriving = dispatcher.dispatch(tokens, routing, handle)
+        wgrad_order = _reserve_wgrad_order(experts) if experts.overlaps_wgrad else None
         if overlap_fn is not None:
             overlap_fn()
-        return pending(), Microbatch(dispatcher, handle, chunks, [], replicas, wgrad_order)
+        return arriving(), Microbatch(dispatcher, replicas, handle, wgrad_order)
 
     def compute(self, received: Received, batch: Microbatch, experts: LocalExperts) -> Tensor:
-        """The experts' weighted sums [R, H] for the last chunk. Any earlier chunks are finished on the way."""
-        compute = experts.compute if batch.replicas is None else partial(experts.compute, run=batch.replicas.run)
+        """The experts' weighted sums [R, H]."""
         if batch.chunks:
-            received = self._run_earlier_chunks(received, batch, experts.recompute(experts.module, compute))
+            return self._run_chunks(received, batch, batch.chunks, experts)
+        compute = experts.compute if batch.replicas is None else partial(experts.compute, run=batch.replicas.run)
         if batch.wgrad_order is None:
             return compute(*received)
-        with with_wgrad_order(experts.module, batch.wgrad_order):
+        with wgrad.in_order(batch.wgrad_order):
             return compute(*received)
 
-    def _run_earlier_chunks(self, received: Received, batch: Microbatch, recompute: Recompute) -> Received:
-        """Each chunk travels while the one before it is computed. Returns the rows of the last.
+    def combine(self, rows: Tensor, batch: Microbatch) -> Tensor:
+        """The experts' `rows` [R, H] -> each token's output [T, H]."""
+        return rows if batch.chunks else batch.dispatcher.combine(rows, batch.handle)
 
-        Only the last chunk keeps its activations, and backward frees those first. The others are recomputed.
+    def _run_chunks(self, whole: Received, batch: Microbatch, plan: InChunks, experts: LocalExperts) -> Tensor:
+        """This rank's own tokens -> their outputs [T, H]. With three chunks:
+
+            network   out 0   out 1       back 0, out 2   back 1      back 2
+            experts           compute 0   compute 1       compute 2
+
+        Autograd runs this backwards, with each start and its wait swapped, which gives the same picture. The weight
+        gradients of all chunks then fill the last column. Each step waits for all transfers before it starts the next,
+        since a communicator runs them in order: a relay's hop within a node must not queue behind a slow one.
         """
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._run_earlier_chunks)(received, batch, recompute)
+            return torch.compiler.disable(self._run_chunks)(whole, batch, plan, experts)
         dispatcher = batch.dispatcher
-        while len(batch.chunks) > 1:
-            chunk = batch.chunks.pop(0)
-            following = batch.chunks[0]
-            next_handle = dispatcher.plan(*following)
-            pending = dispatcher.dispatch(following.tokens, following.routing, next_handle)
-            rows = recompute.checkpoint(received, chunk, partial(dispatcher.dispatch, handle=batch.handle))
-            batch.outputs.append(dispatcher.combine(rows, batch.handle))
-            del rows
-            batch.handle = next_handle
-            received = pending()
-        batch.chunks.clear()
-        return received
+        cut = plan.cut
+        parts = split_tokens(whole.rows, Routing(whole.expert_ids, whole.weights), len(cut.counts), cut.offset)
+        chunks = (
+            Chunk(tokens, routing, dispatcher.plan(tokens, routing, counts, plan.sent))
+            for (tokens, routing), counts in zip(parts, cut.counts, strict=True)
+        )
+        compute = experts.compute if batch.replicas is None else partial(experts.compute, run=batch.replicas.run)
+        recompute = experts.recompute(experts.module, compute) if cut.is_recomputed else None
 
-    def combine(self, rows: Tensor, batch: Microbatch) -> Tensor:
-        """The last chunk's `rows` [R, H] -> the outputs of all tokens [T, H]."""
-        y = batch.dispatcher.combine(rows, batch.handle)
-        if batch.outputs:
-            y = torch.cat([*batch.outputs, y])
-            batch.outputs.clear()
-        return y
+        first = next(chunks)
+        arriving = dispatcher.dispatch(*first)
+        wgrad_order = None if recompute else _reserve_wgrad_order(experts)
+        if plan.overlap_fn is not None:
+            plan.overlap_fn()
+        later = list(chunks)
+        received = [arriving()]  # a list, so that nothing here keeps a chunk's rows once they are used
+        returning = None
+        outputs = []
+        with wgrad.in_order(wgrad_order):
+            for chunk, following in zip_longest([first, *later], later):
+                if following:
+                    arriving = dispatcher.dispatch(*following)
+                if recompute and following:  # the last chunk keeps its activations, since backward frees those first
+                    rows = recompute.checkpoint(received.pop(), chunk, dispatcher)
+                else:
+                    rows = compute(*received.pop())
+                if returning:
+                    outputs.append(returning())
+                if following:
+                    received.append(arriving())
+                returning = dispatcher.start_combine(rows, chunk.handle)
+                del rows
+        return torch.cat([*outputs, returning()])
 
     def tie(self, x: Tensor, routing: Routing, experts: LocalExperts) -> Routing:
         """Make sure that all ranks run the same collectives in backward. No value and no gradient changes.
@@ -212,6 +242,15 @@ class RoutedExperts:
 def as_tokens(x: Tensor) -> Tensor:
     """[..., H] -> [T, H]. Under autocast it is cast here, so that the network carries 16 bits."""
     return autocast_input(x if x.ndim == 2 else x.reshape(-1, x.shape[-1]))[0]
+
+
+def _reserve_wgrad_order(experts: LocalExperts) -> int | None:
+    """Called while a dispatch is in flight, it lets the weight gradients run during that transfer's backward.
+
+    None under a compiler, which makes its own order.
+    """
+    can_defer = experts.can_defer_wgrad and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    return wgrad.reserve_order() if can_defer else None
 
 
 def _any_trains(experts: nn.Module) -> bool:

@@ -21,7 +21,8 @@ from moekit.kernels.dtypes import working_dtype
 from moekit.kernels.experts import cpu_platform
 from moekit.kernels.experts.activations import Activation
 from moekit.kernels.experts.low_rank import Gemms
-from moekit.kernels.experts.operands import Call, ExpertWeights, Gradients, Needs, PerExpert
+from moekit.kernels.experts.operands import Call, ExpertWeights, Gradients, Needs, PerExpert, Product
+from moekit.kernels.permute.permutation import Permutation
 
 BLOCK_ELEMENTS = 2**19  # in a block's widest tensor, unless one expert alone has more
 
@@ -112,16 +113,18 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
     dx = empty(x, *x.shape, dtype=wide).zero_() if needs.x else None
     ds = x.new_zeros(z.shape[0] + 1, dtype=wide)
     new_stack = partial(_new_stack, busy={expert for block in all_blocks for expert in block.experts})
-    dw1 = new_stack(weight1, any(needs.weight1) and needs.into1 is None)
-    dw2 = new_stack(weight2, any(needs.weight2) and needs.into2 is None)
+    first = WeightGradient(True, weight1, needs.weight1, needs.into1)
+    second = WeightGradient(False, weight2, needs.weight2, needs.into2)
+    is_deferred = needs.later is not None
+    dw1 = new_stack(weight1, any(needs.weight1) and needs.into1 is None and not is_deferred)
+    dw2 = new_stack(weight2, any(needs.weight2) and needs.into2 is None and not is_deferred)
+    all_dz = empty(x, *z.shape, dtype=dtype) if is_deferred and any(needs.weight1) else None
+    all_scaled = empty(x, len(z), weight2[0].shape[1], dtype=dtype) if is_deferred and any(needs.weight2) else None
     db1 = new_stack(bias1, needs.bias1)
     db2 = new_stack(bias2, needs.bias2)
-    into1 = dw1 if needs.into1 is None else needs.into1
-    into2 = dw2 if needs.into2 is None else needs.into2
     adapters = call.adapters
     d_adapters = adapters and adapters.zeros()
-    first = WeightGradient(into1, needs.weight1, dw1, multiply, None if needs.later is None else [])
-    second = WeightGradient(into2, needs.weight2, dw2, multiply, None if needs.later is None else [])
+    wants_dw1 = any(needs.weight1) and not is_deferred
 
     def work(block: Block) -> Share:
         tokens = block.tokens
@@ -142,20 +145,22 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
                 if db2 is not None:
                     db2[expert] = own_scale[:, 0] @ own_dy
         block.write(ds, own_ds)
-        if into2 is not None:
-            second.add(block, rows, a.mul_(scale).to(dtype))
+        if all_scaled is not None:
+            block.write(all_scaled, a.mul_(scale).to(dtype))
+        elif any(needs.weight2):
+            second.add(dw2, multiply, block, a.mul_(scale).to(dtype), rows)
         if not needs.dz:
             return None
 
         dz = pullback(g.mul_(scale)).to(dtype)
-        rows = rows if into1 is None and not adapters else x.index_select(0, tokens).to(dtype)
+        rows = x.index_select(0, tokens).to(dtype) if wants_dw1 or adapters else rows
         if adapters and d_adapters:
             narrow, more_dx = adapters.first.pull_back(_gemms(block), dz)
             adapters.first.write_gradients(_gemms(block), d_adapters.first, rows, dz, narrow)
-        if into1 is not None:
-            first.add(block, dz, rows)
-        if needs.later is not None:
-            rows = torch.empty_like(rows)  # a weight's gradient has yet to read them
+        if all_dz is not None:
+            block.write(all_dz, dz)
+        elif wants_dw1:
+            first.add(dw1, multiply, block, dz, rows)
         for expert, own_dz, own_x in block.split(dz, rows):
             if db1 is not None:
                 db1[expert] = own_dz.sum(0, dtype=wide)
@@ -167,8 +172,9 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
 
     _run(work, dx, all_blocks, call)
     ds = ds[call.permutation.slot_to_row].to(call.weights.dtype)  # -1 reads the zero at the end
-    dw1 = needs.now_or_later("weight1", first.finish)
-    dw2 = needs.now_or_later("weight2", second.finish)
+    for name, gradient, rows, tokens in (("weight1", first, all_dz, x), ("weight2", second, all_scaled, dy)):
+        if rows is not None:
+            needs.now_or_later(name, Product(partial(gradient.of_all_rows, call), rows, tokens, call.permutation))
     if dx is not None and dx.dtype != x.dtype:
         dx = empty(x, *x.shape).copy_(dx)
     return Gradients(dx, ds, dw1, dw2, db1, db2, d_adapters)
@@ -191,31 +197,34 @@ def decode(x: Tensor, ids: list[int], weights: Tensor, experts: ExpertWeights, a
 
 
 class WeightGradient(NamedTuple):
-    """`leftᵀ·right` for each expert. It is computed while a block is in the cache, unless it is deferred."""
+    """dZᵀ·X or dYᵀ·(s ⊙ A) for each expert. It is computed while a block is in the cache, unless it is deferred."""
 
-    into: Any  # `stack`, or the buffers to add to
+    is_first: bool
+    weight: PerExpert
     wanted: list[bool]
-    stack: Tensor | None
-    multiply: Multiply
-    waiting: list[tuple[Block, Tensor, Tensor]] | None  # the operands of a deferred gradient
+    buffers: Any  # to add it to, in place of a new stack
 
-    def add(self, block: Block, left: Tensor, right: Tensor) -> None:
-        if self.waiting is None:
-            self.compute(block, left, right)
-        else:
-            self.waiting.append((block, left, right))
+    def add(self, stack: Tensor | None, multiply: Multiply, block: Block, rows: Tensor, gathered: Tensor) -> None:
+        for expert, left, right in block.split(rows, gathered) if self.is_first else block.split(gathered, rows):
+            if self.wanted[expert] and stack is None:
+                self.buffers[expert].add_(cpu_platform.matmul(left.T, right))
+            elif self.wanted[expert] and stack is not None:
+                multiply(left.T, right, out=stack[expert])
 
-    def finish(self) -> Tensor | None:
-        while self.waiting:
-            self.compute(*self.waiting.pop())
-        return self.stack
+    def of_all_rows(self, call: Call, rows: Tensor, tokens: Tensor, permutation: Permutation) -> Tensor | None:
+        """The deferred gradient, in a pass of its own."""
+        call = call._replace(x=tokens, weights=tokens.new_empty(permutation.slot_to_row.shape), permutation=permutation)
+        blocks, dtype, multiply = _cut(call)
+        stack = _new_stack(self.weight, self.buffers is None, {each for block in blocks for each in block.experts})
 
-    def compute(self, block: Block, left: Tensor, right: Tensor) -> None:
-        for expert, own_left, own_right in block.split(left, right):
-            if self.wanted[expert] and self.stack is None:
-                self.into[expert].add_(cpu_platform.matmul(own_left.T, own_right))
-            elif self.wanted[expert]:
-                self.multiply(own_left.T, own_right, out=self.into[expert])
+        def work(block: Block) -> None:
+            own = block.read(rows)
+            if block.padding is not None:
+                own.index_fill_(0, block.padding.filler, 0)
+            self.add(stack, multiply, block, own, tokens.index_select(0, block.tokens).to(dtype))
+
+        _run(work, None, blocks, call)
+        return stack
 
 
 def _gemms(block: Block) -> Gemms:

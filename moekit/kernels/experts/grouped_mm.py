@@ -5,12 +5,14 @@ hold whatever torch left there: they are never summed, and never multiplied by z
 operands.py has the algebra.
 """
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from moekit.kernels.experts.low_rank import Gemms
-from moekit.kernels.experts.operands import Call, Gradients, Needs, PerExpert
+from moekit.kernels.experts.operands import Call, Gradients, Needs, PerExpert, Product
 from moekit.kernels.permute.permutation import Permutation, sum_rows_in_torch
 
 MAX_CUDA_EXPERTS = 1023  # torch's CUDA kernel sets up its groups in a single thread block
@@ -74,13 +76,14 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
 
     if needs.weights:
         ds = F.pad(ds_rows, (0, 1))[slot_to_row].to(call.weights.dtype)  # -1 reads the appended zero
-    if any(needs.weight2):
-        dw2 = needs.now_or_later("weight2", _deliver, dy_rows, g, permutation, weight2, needs.into2)
     if needs.bias2 and bias2 is not None:
         db2 = _weight_gradient(dy_rows, scale.to(x.dtype), permutation).squeeze(2).to(bias2[0].dtype)
     if adapters and d_adapters:
         adapters.second.write_gradients(gemms, d_adapters.second, g, dy_rows, narrow)
-    del dy_rows, g
+    del dy_rows
+    if any(needs.weight2):
+        dw2 = needs.now_or_later("weight2", Product(partial(_deliver, False, weight2, needs.into2), g, dy, permutation))
+    del g
 
     if adapters and d_adapters:
         narrow, more_dx = adapters.first.pull_back(gemms, dz)
@@ -89,7 +92,7 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
         dx = _times_weight(dz, _stack(weight1, x), permutation)
         dx = sum_rows_in_torch(dx.add_(more_dx) if adapters else dx, slot_to_row)
     if any(needs.weight1):
-        dw1 = needs.now_or_later("weight1", _deliver, dz, x[row_to_token], permutation, weight1, needs.into1)
+        dw1 = needs.now_or_later("weight1", Product(partial(_deliver, True, weight1, needs.into1), dz, x, permutation))
     if needs.bias1 and bias1 is not None:
         db1 = _weight_gradient(dz, dz.new_ones(len(dz), 1), permutation).squeeze(2).to(bias1[0].dtype)
     return Gradients(dx, ds, dw1, dw2, db1, db2, d_adapters)
@@ -148,8 +151,10 @@ def _stack(tensors: PerExpert, like: Tensor) -> Tensor:
 
 
 def _deliver(
-    left: Tensor, right: Tensor, permutation: Permutation, weight: PerExpert, into: PerExpert | None
+    is_first: bool, weight: PerExpert, into: PerExpert | None, rows: Tensor, tokens: Tensor, permutation: Permutation
 ) -> Tensor | None:
+    gathered = tokens[permutation.row_to_token()]
+    left, right = (rows, gathered) if is_first else (gathered, rows)
     gradient = _weight_gradient(left, right, permutation)
     if into is None:
         return gradient.to(weight[0].dtype)

@@ -39,7 +39,7 @@ class Options(NamedTuple):
     into_main_grad: bool = False  # add the weight gradients straight to Megatron's buffers, if they have any
     deferred: wgrad.DeferredWgrad | None = None  # leave the weight gradients here, to be finished after backward
     adapters: Adapters | None = None
-    wgrad_order: int | None = None  # unless they are deferred, compute them at this place in autograd's order
+    wgrad_order: bool = False  # within `wgrad.in_order`, whether to put the weight gradients off as that says
     batch_invariant: bool = False  # these two are those of a `Call`
     ep_invariant: bool = False
 
@@ -322,7 +322,7 @@ def _backward(ctx: Any, dy: Tensor | None) -> _InputGradients:
     first = wgrad.WeightGradient("weight1", parameters1, trains1, stacked1, needs.into1 is not None, gradients.weight1)
     second = wgrad.WeightGradient("weight2", parameters2, trains2, stacked2, needs.into2 is not None, gradients.weight2)
     if options.deferred is not None:
-        options.deferred.append(wgrad.Unfinished([first, second], needs.later or {}, {}))
+        wgrad.defer(options.deferred, ctx.chunks_key, [first, second], needs.later or {}, options.backend)
     return _InputGradients(
         gradients.x if needs.x else None,
         gradients.weights if needs.weights else None,
@@ -372,39 +372,56 @@ def _apply(call: Call, lists: list[list[Tensor]], options: Options) -> Tensor:
     weight1, weight2, bias1, bias2 = lists
     matrices = weight1 + weight2
     keep_z = torch.is_grad_enabled()
+    share = wgrad.sharing.get() if options.wgrad_order else None
+    shared = share and share(matrices)
     if options.deferred is not None:
         # The matrices stay out of the graph, where hooks would take their gradients for complete. So something
         # else has to make backward come this way.
         matrices = [torch.empty(0, requires_grad=any(each.requires_grad for each in matrices))]
-    elif options.wgrad_order is not None and keep_z and any(each.requires_grad for each in matrices):
-        deferred, link = wgrad.in_order(matrices, options.wgrad_order)
+    elif shared and keep_z and any(each.requires_grad for each in matrices):
+        deferred, link = shared.link
         options = options._replace(deferred=deferred)
         matrices = [link]
     adapters = call.adapters.tensors() if call.adapters else ()
     inputs = (call.x, call.weights, *matrices, *bias1, *bias2, *adapters)
-    return _FusedExperts.apply(call, lists, options, keep_z, *inputs)
+    return _FusedExperts.apply(call, lists, options, keep_z, shared, *inputs)
+
+
+def _autocast_copies(call: Call, shared: wgrad.SharedWgrad | None) -> Call:
+    """Under autocast on a GPU, backward reuses forward's copies of the matrices, as it does for torch's own layers."""
+    weight1, weight2, *biases = call.experts
+    dtype = call.x.dtype
+    copies = (shared and shared.autocast_copies) or (as_stacked(weight1, dtype), as_stacked(weight2, dtype))
+    if shared:
+        shared.autocast_copies = copies
+    return call._replace(experts=ExpertWeights(*copies, *biases))
 
 
 class _FusedExperts(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, lists: list[list[Tensor]], options: Options, keep_z: bool, *_: Tensor) -> Tensor:
+    def forward(
+        ctx: Any,
+        call: Call,
+        lists: list[list[Tensor]],
+        options: Options,
+        keep_z: bool,
+        shared: wgrad.SharedWgrad | None,
+        *_: Tensor,
+    ) -> Tensor:
         x = call.x
-        # Under autocast on a GPU, backward reuses forward's copies of the matrices, as it does for torch's own layers.
-        copied = lists[0][0].dtype != x.dtype and backends.on_gpu(x.device) and options.backend != "cpu"
-        if copied:
-            weight1, weight2, *biases = call.experts
-            matrices = (as_stacked(weight1, x.dtype), as_stacked(weight2, x.dtype))
-            call = call._replace(experts=ExpertWeights(*matrices, *biases))
+        if copied := lists[0][0].dtype != x.dtype and backends.on_gpu(x.device) and options.backend != "cpu":
+            call = _autocast_copies(call, shared)
         y, z = forward(call, options.backend, keep_z)
         vars(z)[_Z_MARK] = True
         _save(ctx, call, z, lists, options, copied)
+        ctx.chunks_key = shared and shared.key
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         grads = _backward(ctx, dy)
         matrices = grads.weight1 + grads.weight2 if ctx.options.deferred is None else [None]
-        return *[None] * 4, grads.x, grads.weights, *matrices, *grads.bias1, *grads.bias2, *grads.adapters
+        return *[None] * 5, grads.x, grads.weights, *matrices, *grads.bias1, *grads.bias2, *grads.adapters
 
 
 # The registered ops, for tracers. A schema has no tuples, so a `Call` is spread over the last arguments.

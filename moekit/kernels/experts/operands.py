@@ -12,7 +12,6 @@ outputs, so only x and Z are kept, and no GEMM runs twice.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -70,6 +69,15 @@ class Call(NamedTuple):
         return scale.to(working_dtype(self.x.dtype)).unsqueeze(1)
 
 
+class Product(NamedTuple):
+    """A weight's gradient that has yet to be computed: dZᵀ·X, or dYᵀ·(s ⊙ A)."""
+
+    compute: Callable[[Tensor, Tensor, Permutation], Tensor | None]  # takes the next three, or others like them
+    rows: Tensor  # dZ or s ⊙ A, sorted by expert
+    tokens: Tensor  # x or dy [T, H]
+    permutation: Permutation
+
+
 class Needs(NamedTuple):
     """Which gradients are wanted. The weights have one flag per expert."""
 
@@ -82,16 +90,16 @@ class Needs(NamedTuple):
     # If given, a weight's gradient is added to these tensors and not returned.
     into1: PerExpert | None = None
     into2: PerExpert | None = None
-    # If given, a back end may put off a weight's gradient, by leaving a function for it here under the weight's name.
-    later: dict[str, Callable[[], Tensor | None]] | None = None
+    # If given, a back end puts off each weight's gradient, and leaves it here under the weight's name.
+    later: dict[str, Product] | None = None
     # If given, the call's matrices are autocast's copies of parameters in this dtype, which their gradients may have.
     parameter_dtype: torch.dtype | None = None
     adapters: bool = False  # whether the call has any. They all get gradients
 
-    def now_or_later(self, name: str, function: Callable[..., Tensor | None], *arguments: object) -> Tensor | None:
+    def now_or_later(self, name: str, product: Product) -> Tensor | None:
         if self.later is None:
-            return function(*arguments)
-        self.later[name] = partial(function, *arguments)
+            return product.compute(product.rows, product.tokens, product.permutation)
+        self.later[name] = product
         return None
 
     @property

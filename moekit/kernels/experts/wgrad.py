@@ -5,9 +5,14 @@ spares a gradient as large as the experts, its rounding to 16 bits, and a pass o
 
 They are computed with the op's backward, or later, so that they can run while an all-to-all is in flight: either after
 backward, from a `DeferredWgrad`, or within backward, in an autograd node that has its own place in the order.
+A micro-batch that is computed in chunks has one such node for them all, and one GEMM for each gradient.
 """
 
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
 from itertools import chain, repeat
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -17,7 +22,8 @@ from torch import Tensor
 
 from moekit import torch_internals
 from moekit.kernels import eager
-from moekit.kernels.experts.operands import PerExpert
+from moekit.kernels.experts.operands import PerExpert, Product
+from moekit.kernels.permute.permutation import Permutation, join_permutations
 
 PerTensor = list[Tensor | None]  # a gradient for a stacked parameter, or one for each expert's
 DeferredWgrad = deque[Any]  # an `Unfinished` for each backward pass so far, oldest first
@@ -104,17 +110,23 @@ class WeightGradient(NamedTuple):
         return as_parameters(self.stack, self.trains, self.is_stacked)
 
 
-class Unfinished(NamedTuple):
-    """An entry of a `DeferredWgrad`. Calling it finishes the gradients."""
+class Unfinished:
+    """An entry of a `DeferredWgrad`: a micro-batch's gradients in one backward pass. Calling it finishes them."""
 
-    gradients: list[WeightGradient]
-    later: dict[str, Any]  # the GEMMs that the back end has deferred
-    from_replicas: dict[str, PerTensor]  # the parts that other ranks computed
+    def __init__(self, key: object, gradients: list[WeightGradient], backend: str) -> None:
+        self.key = key
+        self.gradients = gradients
+        self.backend = backend
+        self.products: dict[str, list[Product]] = defaultdict(list)  # by the weight's name, with one for each chunk
+        self.from_replicas: dict[str, PerTensor] = {}  # the parts that other ranks computed
+        self._joined: tuple[Permutation, Tensor] | None = None
 
     def compute(self, gradient: WeightGradient) -> PerTensor:
-        if gradient.name in self.later:
+        if gradient.name in self.products:
             with torch.no_grad():
-                gradient = gradient._replace(stack=self.later.pop(gradient.name)())
+                compute, *operands = self._as_one(self.products.pop(gradient.name))
+                with eager.without_autocast(operands[0]):
+                    gradient = gradient._replace(stack=compute(*operands))
         own = gradient.for_autograd()
         parts = zip(own, self.from_replicas.pop(gradient.name, [None] * len(own)), strict=True)
         return [mine if mine is None or theirs is None else mine + theirs for mine, theirs in parts]
@@ -128,6 +140,48 @@ class Unfinished(NamedTuple):
         if wanted := [(parameter, part) for parameter, part in pairs if part is not None]:
             parameters, parts = zip(*wanted, strict=True)
             torch.autograd.backward(parameters, parts)
+
+    def _as_one(self, products: list[Product]) -> Product:
+        """Copying the chunks' rows together moves far fewer bytes than adding to the gradient once for each chunk."""
+        if len(products) == 1:
+            return products[0]
+        self._joined = self._joined or join_permutations([each.permutation for each in products], self.backend)
+        permutation, sources = self._joined
+        compute = max(products, key=lambda each: len(each.rows)).compute  # which has tiles that suit many rows
+        tokens = torch.cat([each.tokens for each in products])
+        rows = torch.cat([each.rows for each in products])
+        products.clear()
+        return Product(compute, rows.index_select(0, sources), tokens, permutation)
+
+
+def defer(
+    deferred: DeferredWgrad, chunks_key: object, gradients: list[WeightGradient], later: dict, backend: str
+) -> None:
+    """Leave a call's products in `deferred`. Calls with one `chunks_key` share an entry in each backward pass."""
+    key = chunks_key or object(), torch_internals.current_graph_task_id()
+    if not deferred or deferred[-1].key != key:
+        deferred.append(Unfinished(key, gradients, backend))
+    for name, product in later.items():
+        deferred[-1].products[name].append(product)
+
+
+class SharedWgrad:
+    """What the calls of the op on one set of matrices share, within `in_order`."""
+
+    def __init__(self, matrices: list[Tensor], order: int) -> None:
+        self.matrices = matrices
+        self.order = order
+        self.key = object()  # for `defer`. The graph keeps only this, and so none of the tensors here
+        self.autocast_copies: tuple[Tensor, Tensor] | None = None
+
+    @cached_property
+    def link(self) -> tuple[DeferredWgrad, Tensor]:
+        """Where the op is to defer the gradients, and its input in place of the matrices, whose node finishes them."""
+        # One entry is enough. An older one is from a pass that did not ask for the matrices' gradients.
+        deferred = DeferredWgrad(maxlen=1)
+        link = _LateGradients.apply(deferred, *self.matrices)
+        torch_internals.set_sequence_nr(link.grad_fn, self.order)
+        return deferred, link
 
 
 class _LateGradients(torch.autograd.Function):
@@ -145,13 +199,27 @@ class _LateGradients(torch.autograd.Function):
         return None, *chain(*map(unfinished.compute, unfinished.gradients))
 
 
-def in_order(matrices: list[Tensor], order: int) -> tuple[DeferredWgrad, Tensor]:
-    """Where the op is to defer its weight gradients, and its input in place of the `matrices`.
+def reserve_order() -> int:
+    """Autograd runs its nodes in the reverse of the order in which they were made. This is a place in that order."""
+    node: Any = torch.empty(0, device="cpu", requires_grad=True).clone().grad_fn
+    return 0 if node is None else torch_internals.sequence_nr(node)  # None with gradients off
 
-    That input's node finishes the gradients, at this place in autograd's `order`.
-    """
-    # One entry is enough. An older one is from a pass that did not ask for the matrices' gradients.
-    deferred = DeferredWgrad(maxlen=1)
-    link = _LateGradients.apply(deferred, *matrices)
-    torch_internals.set_sequence_nr(link.grad_fn, order)
-    return deferred, link
+
+# Not an argument of the experts, since a wrapper of their `forward` need not pass unknown ones on.
+sharing: ContextVar[Callable[[list[Tensor]], SharedWgrad] | None] = ContextVar("sharing", default=None)
+
+
+@contextmanager
+def in_order(order: int | None) -> Iterator[None]:
+    """The experts' calls in this block compute their weight gradients together, at a place from `reserve_order`."""
+    found: dict[tuple[int, ...], SharedWgrad] = {}
+
+    def share(matrices: list[Tensor]) -> SharedWgrad:
+        key = tuple(map(id, map(getattr, matrices, repeat(_OWNER), matrices)))
+        return found.setdefault(key, SharedWgrad(matrices, order or 0))
+
+    token = sharing.set(None if order is None else share)
+    try:
+        yield
+    finally:
+        sharing.reset(token)

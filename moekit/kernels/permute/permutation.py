@@ -11,7 +11,7 @@ names a group becomes one row. For example, with two groups:
 Only `group_rows` waits for the device, and nothing adds floats atomically. permutation_triton.py has the kernels.
 """
 
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +51,16 @@ def sort_slots(groups: Tensor, num_groups: int, backend: str, num_rows: int | No
     sort = _sort if eager.is_plain(groups) else _sort_op
     checks = num_rows is not None
     return Permutation(*sort(groups, num_groups, groups.numel() if num_rows is None else num_rows, checks, backend))
+
+
+def join_permutations(parts: list[Permutation], backend: str) -> tuple[Permutation, Tensor]:
+    """The permutation of all the `parts`' tokens, and for each of its rows the place among the parts' rows, joined."""
+    starts = [0, *accumulate(len(each.row_to_slot) for each in parts)]
+    groups = torch.cat([torch.searchsorted(each.group_ends, each.slot_to_row, right=True) for each in parts])
+    unused = torch.cat([each.slot_to_row for each in parts]) < 0
+    places = torch.cat([each.slot_to_row + start for each, start in zip(parts, starts, strict=False)])
+    whole = sort_slots(groups.masked_fill_(unused, -1), len(parts[0].group_ends), backend, starts[-1])
+    return whole, places.masked_fill_(unused, 0).flatten().index_select(0, whole.row_to_slot)
 
 
 def sort_in_torch(groups: Tensor, num_groups: int, num_rows: int) -> Permutation:

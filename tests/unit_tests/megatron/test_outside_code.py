@@ -290,7 +290,7 @@ def _subclass(mixin, options, refusal):
     [
         (HalfShared, {"max_rows_per_pass": 7}, None),
         (DoubledRows, {}, None),
-        (DoubledRows, {"max_rows_per_pass": 7}, "DoubledRows.routed_experts_compute would see only some"),
+        (DoubledRows, {"max_rows_per_pass": 7}, "DoubledRows.routed_experts_compute would not see the rows"),
         (WithStocksSignature, {}, "WithStocksSignature.combine must pass on .* dispatcher='stock'"),
         (WithStocksSignature, {"dispatcher": "stock"}, None),
     ],

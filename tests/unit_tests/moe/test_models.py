@@ -295,17 +295,17 @@ def test_the_weights_gradients_are_computed_while_the_tokens_travel_back(recompu
 
 
 def _overlap_under_fully_shard():
-    layer, plain = make_layer(**OVERLAP), make_layer()
-    actual = step(fully_shard(layer, mesh=world_mesh()))
+    plain = make_layer()
     expected = step(plain)
     for name in gradients(plain):
         dist.all_reduce(expected[name])
-        assert_near(actual[name].full_tensor(), expected[name] / 2, what=name)
-
-    layer = make_layer(**OVERLAP)
-    fully_shard(layer.experts, mesh=world_mesh())
-    with pytest.raises(ValueError, match="does not work with fully_shard on the experts themselves"):
-        layer(tokens())
+    for experts_are_a_unit in (False, True):
+        layer = make_layer(**OVERLAP)
+        if experts_are_a_unit:
+            fully_shard(layer.experts, mesh=world_mesh())
+        actual = step(fully_shard(layer, mesh=world_mesh()))
+        for name in gradients(plain):
+            assert_near(actual[name].full_tensor(), expected[name] / 2, what=name)
 
 
 def test_overlap_works_in_a_sharded_layer_and_refuses_sharded_experts():

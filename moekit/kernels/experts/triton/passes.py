@@ -1,13 +1,24 @@
 """The experts' forward and backward passes, as a sequence of kernels. operands.py has the algebra."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from moekit.kernels import eager
 from moekit.kernels.experts.low_rank import Adapters, Gemms
-from moekit.kernels.experts.operands import Call, ExpertWeights, Gradients, Needs, PerExpert, dtype_of, shape_of_one
+from moekit.kernels.experts.operands import (
+    Call,
+    ExpertWeights,
+    Gradients,
+    Needs,
+    PerExpert,
+    Product,
+    dtype_of,
+    shape_of_one,
+)
 from moekit.kernels.experts.triton.choice import choose_tiling, may_run
 from moekit.kernels.experts.triton.down_backward import down_backward
 from moekit.kernels.experts.triton.plan import Plan, plan_tiles
@@ -16,6 +27,7 @@ from moekit.kernels.experts.triton.stack import locate
 from moekit.kernels.experts.triton.tiles import UNALIGNED
 from moekit.kernels.experts.triton.up import up
 from moekit.kernels.experts.triton.weight_gradient import Rows, bias_gradient, weight_gradient
+from moekit.kernels.permute.permutation import Permutation
 from moekit.kernels.permute.permutation_triton import sum_rows
 
 
@@ -58,9 +70,8 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
     else:
         dz, ds, scaled = down_backward(call, z.contiguous(), dy, plan, needs.g)
     if any(needs.weight2):
-        dw2 = needs.now_or_later(
-            "weight2", _weight_gradient, weight2, needs, needs.into2, Rows(dy, row_to_slot), Rows(scaled), plan
-        )
+        compute = partial(_weight_gradient, False, weight2, needs.into2, needs.parameter_dtype, plan)
+        dw2 = needs.now_or_later("weight2", Product(compute, scaled, dy, plan.permutation))
     if needs.bias2 and bias2 is not None:
         db2 = bias_gradient(Rows(dy, row_to_slot), call.weights, plan).to(bias2[0].dtype)
     del scaled
@@ -69,9 +80,8 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
         dx = project(dz, weight1, True, None, call.weights, plan)
         dx = sum_rows(dx if more_dx is None else dx.add_(more_dx), slot_to_row)
     if any(needs.weight1):
-        dw1 = needs.now_or_later(
-            "weight1", _weight_gradient, weight1, needs, needs.into1, Rows(dz), Rows(call.x, row_to_slot), plan
-        )
+        compute = partial(_weight_gradient, True, weight1, needs.into1, needs.parameter_dtype, plan)
+        dw1 = needs.now_or_later("weight1", Product(compute, dz, call.x, plan.permutation))
     if needs.bias1 and bias1 is not None:
         db1 = bias_gradient(Rows(dz), None, plan).to(bias1[0].dtype)
     return Gradients(dx, ds.to(ds_dtype), dw1, dw2, db1, db2, d_adapters)
@@ -128,11 +138,22 @@ def _planned(call: Call, needs: Needs | None = None) -> tuple[Call, Plan]:
 
 
 def _weight_gradient(
-    weight: PerExpert, needs: Needs, into: PerExpert | None, left: Rows, right: Rows, plan: Plan
+    is_first: bool,
+    weight: PerExpert,
+    into: PerExpert | None,
+    dtype: torch.dtype | None,
+    plan: Plan,
+    rows: Tensor,
+    tokens: Tensor,
+    permutation: Permutation,
 ) -> Tensor | None:
+    if permutation is not plan.permutation:  # the rows of several chunks
+        plan = plan_tiles(permutation, plan.tiling)
+    gathered = Rows(tokens, permutation.row_to_slot)
+    left, right = (Rows(rows), gathered) if is_first else (gathered, Rows(rows))
     if into is not None:
         weight_gradient(into, left, right, plan, accumulate=True)
         return None
-    out = left.tensor.new_empty(len(weight), *shape_of_one(weight), dtype=needs.parameter_dtype or dtype_of(weight))
+    out = rows.new_empty(len(weight), *shape_of_one(weight), dtype=dtype or dtype_of(weight))
     weight_gradient(out, left, right, plan, accumulate=False)
     return out
