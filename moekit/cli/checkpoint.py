@@ -2,9 +2,8 @@
 
 import json
 import re
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from rich.filesize import decimal
@@ -19,12 +18,6 @@ if TYPE_CHECKING:
     from moekit.checkpoint import Hints
 
 checkpoint = typer.Typer(no_args_is_help=True, help="Inspect, reshard, convert and verify checkpoints, on one CPU.")
-
-
-class Format(StrEnum):
-    hf = "hf"
-    torch_dist = "torch_dist"
-    torch = "torch"
 
 
 def _size(help: str, default: str = "as the source") -> Any:
@@ -96,7 +89,7 @@ def reshard(
 def convert(
     source: Source,
     target: Target,
-    to: Annotated[Format, in_panel("Output", "The new format.", show_default=False)],
+    to: Annotated[Literal["hf", "torch_dist", "torch"], in_panel("Output", "The new format.", show_default=False)],
     tp: Tp = None,
     pp: Pp = None,
     stage_layers: Stages = None,
@@ -152,7 +145,6 @@ def verify(
 
 def _write(
     target: Path,
-    to: Format | None,
     stage_layers: str | None,
     only_ranks: str | None,
     arg: list[str] | None,
@@ -167,7 +159,6 @@ def _write(
     with unwinding_on_signals():
         plan = api.convert(
             target=target,
-            to=None if to is None else to.value,
             stage_layers=None if stage_layers is None else list(map(int, stage_layers.split(","))),
             only_ranks=None if only_ranks is None else parse_indices("--only-ranks", only_ranks),
             max_shard_bytes=parse_size(max_shard_size),

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from moekit.checkpoint.formats.hub import download
 from moekit.conversion.moefy import dense_sites
 from moekit.conversion.settings import FUSIONS_KEY, NOTICE
 from moekit.conversion.sites import Site
@@ -27,13 +28,8 @@ def local_folder(source: str | os.PathLike, options: dict[str, Any]) -> Path:
         return Path(source, subfolder)
     if not (isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)):
         raise ValueError(f"{source} is not a folder.")
-    try:
-        from huggingface_hub import snapshot_download
-
-        patterns = [os.path.join(subfolder, each) for each in ("*.json", "*.safetensors")]
-        return Path(snapshot_download(source, allow_patterns=patterns, **hub), subfolder)
-    except Exception as error:  # the hub's errors have no common base
-        raise ValueError(f"{source} is neither a folder nor a hub model that can be fetched ({error}).") from error
+    patterns = [os.path.join(subfolder, each) for each in ("*.json", "*.safetensors")]
+    return download(source, patterns, **hub) / subfolder
 
 
 def load_without_mlps(

@@ -1,7 +1,6 @@
 """A converted model on disk: safetensors with all the experts, and config.json with the MoE settings."""
 
 import json
-import math
 import os
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from moekit.checkpoint.files.safetensors import SINGLE_FILE, LazyTensor, read_tensors
+from moekit.checkpoint.files.safetensors import SINGLE_FILE, read_tensors
+from moekit.checkpoint.model.tiled import Tiled
 from moekit.config import MoEConfig
 from moekit.conversion.converted import ConvertedMLP
 from moekit.conversion.moefy import config_for, dense_sites, install
@@ -104,7 +104,7 @@ def load_moefied(
         sites = dense_sites(model, settings)
     else:
         model, sites, report = load_without_mlps(folder, config, model, list(settings), options)
-    saved_values = sum(math.prod(tensor.shape) for tensor in stored.values())
+    saved_values = sum(tensor.numel for tensor in stored.values())
     for site in sites:
         _check_size(config_for(site, settings[site.index].config), saved_values)
     layers = {site: _load_layer(site, settings[site.index], stored, ep_group) for site in sites}
@@ -128,7 +128,7 @@ def _check_size(config: MoEConfig, saved_values: int) -> None:
 
 @torch.no_grad()
 def _load_layer(
-    site: Site, settings: LayerSettings, stored: dict[str, LazyTensor], ep_group: ProcessGroup | None
+    site: Site, settings: LayerSettings, stored: dict[str, Tiled], ep_group: ProcessGroup | None
 ) -> ConvertedMLP:
     """Takes the layer's tensors out of `stored`."""
     with reseeded(0, site.device), site.device:
@@ -145,7 +145,7 @@ def _load_layer(
 
 
 @torch.no_grad()
-def _load_the_rest(model: nn.Module, sites: list[Site], stored: dict[str, LazyTensor]) -> None:
+def _load_the_rest(model: nn.Module, sites: list[Site], stored: dict[str, Tiled]) -> None:
     """Checks every name and shape before it changes anything."""
     gone = tuple(f"{path}." for site in sites for path in (*site.paths, *site.down_paths))
     names: dict[Tensor, list[str]] = {}
@@ -163,7 +163,7 @@ def _load_the_rest(model: nn.Module, sites: list[Site], stored: dict[str, LazyTe
         tensor.copy_(value.load())
 
 
-def _take(stored: dict[str, LazyTensor], name: str, shape: tuple[int, ...]) -> LazyTensor:
+def _take(stored: dict[str, Tiled], name: str, shape: tuple[int, ...]) -> Tiled:
     if name not in stored:
         raise ValueError(f"The saved model lacks {name}.")
     if stored[name].shape != tuple(shape):

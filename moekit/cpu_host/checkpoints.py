@@ -18,7 +18,7 @@ from moekit.checkpoint.files import dcp
 from moekit.checkpoint.model.names import name_of
 from moekit.megatron.checkpoints.marks import CHECKPOINT_NAME, REHEARSAL, is_in_object_store, refuse_on_gpu
 
-_OF_A_CHECKPOINT = ("mp_rank_*", "*.distcp", ".metadata", "metadata.json", "common.pt")
+_OF_A_CHECKPOINT = ("mp_rank_*", "*.distcp", dcp.INDEX, "metadata.json", "common.pt")
 _TRACKERS = ("latest_*",)
 _LOGS = ("progress.txt", "moekit-routing*.jsonl", "events.out.tfevents.*")
 _ORDER_PARAMETERS = ("transformer_impl", "moe_grouped_gemm")

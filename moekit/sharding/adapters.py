@@ -13,9 +13,8 @@ from torch import Tensor, nn
 
 from moekit.kernels.eager import without_autocast
 from moekit.sharding.layout import Layout
-from moekit.sharding.parameters import Slot, slots_of, with_local_tensors, with_tensors
+from moekit.sharding.parameters import Slot, slots_of, with_local_tensors, with_tensors, wrap
 from moekit.sharding.plan import Plan, is_parameter_wrapper
-from moekit.sharding.wrapping import wrap
 
 
 def adapt_inside(model: nn.Module, plan: Plan, layout: Layout, partial_gradients: set[Slot]) -> None:

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from moekit.checkpoint.files.dcp import read_own
+from moekit.checkpoint.files.dcp import INDEX, read_own
 from moekit.checkpoint.files.pickles import load_values, no_further_classes
 from moekit.checkpoint.model.tiled import Tiled
 from moekit.conversion.settings import check_same_routing, settings_of
@@ -28,7 +28,7 @@ from moekit.distributed.agreement import failing_together, on_first_rank
 from moekit.io.messages import as_value_error
 from moekit.io.staging import StagedFolder, check_target, real_place
 from moekit.io.text_files import read_json_object
-from moekit.sharding.parameters import local, my_box
+from moekit.sharding.parameters import fill_share
 from moekit.sharding.weights import first_names
 
 FORMAT_VERSION = 1
@@ -89,7 +89,7 @@ def load(path: Path, state: dict[str, Tensor], skeleton: nn.Module, optimizer: O
             tensors |= optimizer_tensors
     with failing_together(), as_value_error(), no_further_classes(), torch.no_grad():
         for key, tensor in tensors.items():
-            _fill(tensor, stored[key])
+            fill_share(tensor, stored[key])  # and not `dcp.load`, which would run any pickle that the files hold
     if optimizer is not None:
         optimizer.load_state_dict(packed)
     return random, values["extra"]
@@ -162,18 +162,10 @@ def _read_marker(path: Path, skeleton: nn.Module) -> dict[str, int]:
     if not all(type(each) is int and each >= 0 for each in random.values()):
         raise ValueError(f'{path / _MARKER} needs the whole numbers "seed" and "batches".')
     check_same_routing(marker.get("converted"), skeleton, path)
-    for name in (".metadata", _VALUES):
+    for name in (INDEX, _VALUES):
         if not (path / name).is_file():
             raise ValueError(f"{path / name} is missing.")
     return random  # type: ignore[return-value]
-
-
-def _fill(tensor: Tensor, whole: Tiled) -> None:
-    """With this rank's share. `dcp.load` would run any pickle that the files hold."""
-    target = local(tensor)
-    if target.numel():
-        starts = [each.start for each in my_box(tensor)]
-        target.copy_(whole.box(starts, target.shape).load())
 
 
 def _check_model(path: Path, stored: dict[str, Tiled], skeleton: nn.Module) -> None:
@@ -196,7 +188,7 @@ def _check_replaceable(path: Path) -> None:
 def _copy_other_files(earlier: Path, draft: Path) -> None:
     """What the user keeps with a checkpoint, such as a tokenizer, stays."""
     for path in earlier.glob("*"):
-        if path.name not in (".metadata", _MARKER, _VALUES) and path.suffix != ".distcp":
+        if path.name not in (INDEX, _MARKER, _VALUES) and path.suffix != ".distcp":
             (shutil.copytree if path.is_dir() else shutil.copy2)(path, draft / path.name)
 
 

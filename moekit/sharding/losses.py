@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moekit.sharding.batches import IGNORED, Batch, count_rows, main_input
-from moekit.sharding.outputs import whole_over_tp
+from moekit.sharding.batches import IGNORED, Batch, count_rows, main_input, whole_over_tp
 from moekit.torch_internals import tree_map_only
 
 LossFunction = Callable[[Any, Batch], Tensor]  # of the model's output for some rows, and those rows

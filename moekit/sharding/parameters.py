@@ -1,7 +1,8 @@
 """Parameters are DTensors to optimizers, FSDP and checkpoints, and plain local tensors to the modules that use them."""
 
 from collections.abc import Callable, Collection
-from functools import partial
+from dataclasses import replace
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -9,10 +10,10 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
+from moekit.checkpoint.model.tiled import Tiled
 from moekit.moe.experts import Experts
 from moekit.sharding.layout import Layout
 from moekit.sharding.plan import Plan
-from moekit.sharding.wrapping import wrap
 from moekit.torch_internals import PARAMETERS, convert_tensors, local_shape_and_offset
 
 Slot = tuple[nn.Module, str]  # where a parameter hangs
@@ -37,6 +38,11 @@ def distribute(model: nn.Module, plan: Plan, layout: Layout, split_dims: dict[Sl
             new = distribute_tensor(torch.empty_like(old, device="meta"), mesh, [placement], src_data_rank=None)
             replacements[old] = nn.Parameter(new, old.requires_grad)
         getattr(owner, PARAMETERS)[name] = replacements[old]
+
+
+def wrap(module: nn.Module, outer: Callable[..., Any]) -> None:
+    """Calls now go to `outer(forward, *args, **kwargs)`. Later wrappers, and all hooks, are outside it."""
+    module.forward = update_wrapper(partial(outer, module.forward), module.forward)
 
 
 def compute_locally(module: nn.Module, partial_gradients: Collection[Slot], whole: Collection[nn.Module]) -> None:
@@ -116,3 +122,11 @@ def my_box(tensor: Tensor) -> tuple[slice, ...]:
         return tuple(slice(0, size) for size in tensor.shape)
     shape, offsets = local_shape_and_offset(tensor.shape, tensor.device_mesh, tensor.placements)
     return tuple(slice(offset, offset + size) for offset, size in zip(offsets, shape, strict=True))
+
+
+def fill_share(tensor: Tensor, whole: Tiled) -> None:
+    """Read this rank's part of a stored tensor, whose pieces may differ in dtype."""
+    target = local(tensor)
+    if target.numel():
+        share = whole.box([each.start for each in my_box(tensor)], target.shape)
+        target.copy_(replace(share, dtype=target.dtype).load())

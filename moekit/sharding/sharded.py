@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from moekit.distributed.initialization import common_seed
 from moekit.router.controls import routers_of, set_aux_loss_scale, tapes_in_use, update_expert_bias
-from moekit.sharding import batches, checkpoints, outputs, pretrained
+from moekit.sharding import batches, checkpoints, pretrained
 from moekit.sharding.batches import Batch
 from moekit.sharding.experts import with_batch_sizes
 from moekit.sharding.gradients import Gradients
@@ -133,7 +133,7 @@ class ShardedModel:
             totals = {} if balance is None else {"aux_loss": over_data(balance)}
             if loss_of is not None:
                 totals["loss"] = over_data(loss_of(output, rows)) + self._weigh(totals.get("aux_loss"))
-            output = outputs.whole_over_data(outputs.whole_over_tp(output), data, count, total)
+            output = batches.whole_over_data(batches.whole_over_tp(output), data, count, total)
             return type(output)(**dict(output) | totals) if totals else output
 
         routes = at_place(tapes_in_use(self.model), Place(0, 1, part, batches.main_input(whole).shape[:2]))
@@ -142,7 +142,7 @@ class ShardedModel:
             microbatch.counted.zero_()
         with with_batch_sizes(self.model, len(part), size):
             output = self._schedules.evaluate(microbatch)
-        return outputs.from_last_stage(output, self._layout.pp, self._layout.device)
+        return batches.from_last_stage(output, self._layout.pp, self._layout.device)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip by the norm of the whole model's gradient, and return that norm."""

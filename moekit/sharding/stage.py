@@ -17,8 +17,7 @@ from moekit.sharding.layout import Layout
 from moekit.sharding.losses import STEP_COUNT
 from moekit.sharding.plan import Plan
 from moekit.sharding.pooled_balance import PooledBalance
-from moekit.sharding.tensor_parallel import TensorParallel
-from moekit.sharding.wrapping import with_input
+from moekit.sharding.tensor_parallel import TensorParallel, with_input
 
 
 class Microbatch(NamedTuple):

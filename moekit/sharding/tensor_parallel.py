@@ -13,10 +13,9 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from moekit.distributed.initialization import draw_seed, reseed
 from moekit.moe.shares import all_shares, my_share, sharded
-from moekit.sharding.parameters import Slot, my_box, slots_of, summing_gradients
+from moekit.sharding.parameters import Slot, my_box, slots_of, summing_gradients, wrap
 from moekit.sharding.plan import Plan
 from moekit.sharding.policy import Split
-from moekit.sharding.wrapping import with_input, wrap
 
 
 class TensorParallel:
@@ -99,6 +98,13 @@ def split_modules(plan: Plan, tp: TensorParallel) -> None:
         for each in plan.sparse:
             wrap(each.block, partial(_run_on_whole_sequences, tp))
         plan.last[0].register_forward_pre_hook(lambda _, args: (tp.gather(args[0]), *args[1:]))
+
+
+def with_input(change: Callable[[Any], Any], args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """A call's arguments with the first one changed, which transformers also passes as `hidden_states`."""
+    if args:
+        return (change(args[0]), *args[1:]), kwargs
+    return args, kwargs | {"hidden_states": change(kwargs["hidden_states"])}
 
 
 def _run_split(tp: TensorParallel, split: Split, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from moekit.checkpoint.files.dcp import INDEX
 from moekit.checkpoint.model.view import Format
 from moekit.io.messages import RunError
 from moekit.io.text_files import read_text
@@ -60,7 +61,7 @@ def _read_tracker(path: Path) -> int | None:
 
 
 def _format(folder: Path) -> Format:
-    if (folder / ".metadata").exists() or any(folder.glob("*.distcp")):
+    if (folder / INDEX).exists() or any(folder.glob("*.distcp")):
         return "torch_dist"
     if any(folder.glob("mp_rank_*")):
         return "torch"
@@ -68,4 +69,4 @@ def _format(folder: Path) -> Format:
         return "hf"
     if iterations := sorted(folder.glob("iter_*")):
         raise RunError(f"{folder} has no {TRACKER}. If {iterations[-1].name} in it is whole, name that folder.")
-    raise RunError(f"{folder} is no checkpoint: it has no {TRACKER}, mp_rank_* folders, .metadata or config.json.")
+    raise RunError(f"{folder} is no checkpoint: it has no {TRACKER}, mp_rank_* folders, {INDEX} or config.json.")

@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePath
 
@@ -12,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from moekit.checkpoint.model.tiled import Tiled
 from moekit.io.memory import check_room, host_room
 from moekit.io.messages import RunError
 from moekit.io.text_files import read_json_object
@@ -27,18 +27,7 @@ _FP8_DTYPES = {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
 _LENGTH_BYTES = 8  # with which a file starts: those of its header's length
 
 
-@dataclass(frozen=True)
-class LazyTensor:
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    load: Callable[[], Tensor]  # the result may be a view of a mapped file
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-
-def read_tensors(folder: Path, with_fp8: bool = False) -> dict[str, LazyTensor]:
+def read_tensors(folder: Path, with_fp8: bool = False) -> dict[str, Tiled]:
     """Checks every file's header and length, and reads no weights. A single file outranks an index, as it does in
     transformers. `with_fp8` is for a caller that applies the scales."""
     dtypes = _DTYPES | (_FP8_DTYPES if with_fp8 else {})
@@ -49,7 +38,7 @@ def read_tensors(folder: Path, with_fp8: bool = False) -> dict[str, LazyTensor]:
             f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. Pickles such as pytorch_model.bin are not read, "
             "since they can run code: load those in transformers and call save_pretrained."
         )
-    tensors: dict[str, LazyTensor] = {}
+    tensors: dict[str, Tiled] = {}
     for file, listed in read_index(folder).items():
         if not (folder / file).is_file():
             raise RunError(f"{folder / file} is missing, though {INDEX_FILE} lists it.")
@@ -77,7 +66,7 @@ def read_index(folder: Path) -> dict[str, set[str]]:
     return shards
 
 
-def _read_header(path: Path, dtypes: dict[str, torch.dtype]) -> dict[str, LazyTensor]:
+def _read_header(path: Path, dtypes: dict[str, torch.dtype]) -> dict[str, Tiled]:
     """safetensors checks the header, but gives no offsets, and would parse it again for each tensor that is read."""
     with path.open("rb") as file:  # first, since safetensors reports any failure to open as a missing file
         try:
@@ -94,9 +83,8 @@ def _read_header(path: Path, dtypes: dict[str, torch.dtype]) -> dict[str, LazyTe
                 f"{path}: {name} is {entry['dtype']}. Quantised weights are not read, only {', '.join(dtypes)}."
             )
         shape = tuple(entry["shape"])
-        tensors[name] = LazyTensor(
-            shape, dtype, partial(_load, str(path), data + entry["data_offsets"][0], shape, dtype)
-        )
+        start = data + entry["data_offsets"][0]
+        tensors[name] = Tiled.lazy(shape, dtype, partial(_load, str(path), start, shape, dtype))
     return tensors
 
 
@@ -110,7 +98,7 @@ def _load(path: str, start: int, shape: tuple[int, ...], dtype: torch.dtype) -> 
 
 
 def write_tensors(
-    folder: Path, tensors: Mapping[str, LazyTensor], max_shard_bytes: int, advance: Callable[[float], None]
+    folder: Path, tensors: Mapping[str, Tiled], max_shard_bytes: int, advance: Callable[[float], None]
 ) -> None:
     """`advance` is told of progress in bytes: half of a tensor's when it is made, and half when it is written."""
     shards = plan_shards({name: tensor.nbytes for name, tensor in tensors.items()}, max_shard_bytes)
@@ -142,7 +130,7 @@ def plan_shards(sizes: Mapping[str, int], max_shard_bytes: int) -> dict[str, lis
     return {f"model-{number:05}-of-{len(shards):05}.safetensors": names for number, names in enumerate(shards, 1)}
 
 
-def _write_shard(path: Path, tensors: Mapping[str, LazyTensor], advance: Callable[[float], None]) -> None:
+def _write_shard(path: Path, tensors: Mapping[str, Tiled], advance: Callable[[float], None]) -> None:
     loaded = {}
     for name, tensor in tensors.items():
         # A copy: safetensors refuses tensors that share memory, and a view would keep its source mapped.

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from moekit.checkpoint.files.folders import CONFIG_FILE
 from moekit.checkpoint.files.safetensors import INDEX_FILE, SINGLE_FILE, read_index
@@ -41,14 +42,14 @@ def download_weights(name: str, folder: Path) -> None:
         download(name, map(glob.escape, read_index(folder)), folder.name)
 
 
-def download(name: str, patterns: Iterable[str], commit: str | None = None) -> Path:
+def download(name: str, patterns: Iterable[str], revision: str | None = None, **options: Any) -> Path:
     try:
         from huggingface_hub import snapshot_download
         from huggingface_hub.errors import HFValidationError
     except ImportError:
         raise RunError(f"There is no folder {name}. To fetch it from the hub, install huggingface_hub.") from None
     try:
-        return Path(snapshot_download(name, allow_patterns=list(patterns), revision=commit))
+        return Path(snapshot_download(name, allow_patterns=list(patterns), revision=revision, **options))
     except HFValidationError:
         raise RunError(f"There is no folder {name}, and that is not a name on the hub either.") from None
     except Exception as error:  # the hub, its HTTP library and its storage each have their own

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from moekit.checkpoint.files.folders import CONFIG_FILE, KEPT, side_files
-from moekit.checkpoint.files.safetensors import LazyTensor, read_tensors, write_tensors
+from moekit.checkpoint.files.safetensors import read_tensors, write_tensors
 from moekit.checkpoint.formats.hf_companions import GENERATION_FILE, TOKEN_IDS, Companions
 from moekit.checkpoint.formats.hf_config import Config, make_config, read_config
 from moekit.checkpoint.formats.hf_tensors import HEAD, mtp_copies, stacked, table, unstacked
@@ -112,8 +112,7 @@ def outputs(
         notes.append(f"Not copied: {some(left)}.")
 
     def write(path: Path, advance: Callable[[float], None]) -> None:
-        lazy = {key: LazyTensor(each.shape, each.dtype, each.load) for key, each in tensors.items()}
-        write_tensors(path.parent, lazy, max_shard_bytes, advance)
+        write_tensors(path.parent, tensors, max_shard_bytes, advance)
 
     return [
         Output("model*.safetensors", sum(each.nbytes for each in tensors.values()), write),
@@ -129,8 +128,7 @@ def _as_json(name: str, fields: Mapping[str, Any]) -> Output:
 def _stored(folder: Path, config: Config) -> tuple[dict[str, Tiled], list[str]]:
     """The folder's tensors, dequantised and by expert, and notes."""
     label = folder / CONFIG_FILE
-    files = read_tensors(folder, with_fp8=True)
-    stored = {key: Tiled.lazy(each.shape, each.dtype, each.load) for key, each in files.items()}
+    stored = read_tensors(folder, with_fp8=True)
     if config.args["num_layers"] > len(stored):
         raise RunError(f"{label} has {config.args['num_layers']} layers, but there are only {len(stored)} tensors.")
     dtype = stored[_EMBEDDING].dtype if _EMBEDDING in stored else torch.bfloat16  # which is never quantised

@@ -1,7 +1,6 @@
 """Upcycling from end to end: check everything, plan every tensor, and only then write."""
 
 import json
-import math
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,14 +10,8 @@ from huggingface_hub.utils import disable_progress_bars
 from rich.filesize import decimal
 
 from moekit.checkpoint.files.folders import CONFIG_FILE
-from moekit.checkpoint.files.safetensors import (
-    INDEX_FILE,
-    SINGLE_FILE,
-    LazyTensor,
-    read_index,
-    read_tensors,
-    write_tensors,
-)
+from moekit.checkpoint.files.safetensors import INDEX_FILE, SINGLE_FILE, read_index, read_tensors, write_tensors
+from moekit.checkpoint.model.tiled import Tiled
 from moekit.cli.upcycle.configs import dense_config, moe_config
 from moekit.cli.upcycle.source import copy_companions, fetch_config, fetch_rest, find_companions, settle_tokenizer
 from moekit.cli.upcycle.tensors import Upcycler, is_recomputed, match_config
@@ -111,7 +104,7 @@ def _cautions(recipe: Recipe, out: Path) -> Iterator[str]:
     yield from map(leftover_note, leftovers(out))
 
 
-def _left_behind(source: Path, companions: list[Path], stored: dict[str, LazyTensor]) -> Iterator[str]:
+def _left_behind(source: Path, companions: list[Path], stored: dict[str, Tiled]) -> Iterator[str]:
     if count := sum(map(is_recomputed, stored)):
         yield f"Left out {count} rotary_emb.inv_freq tensors, which transformers works out from the config."
     weights = [SINGLE_FILE] if (source / SINGLE_FILE).exists() else [INDEX_FILE, *read_index(source)]
@@ -120,5 +113,5 @@ def _left_behind(source: Path, companions: list[Path], stored: dict[str, LazyTen
         yield f"Not copied: {', '.join(names)}."
 
 
-def _parameters(tensors: dict[str, LazyTensor]) -> int:
-    return sum(math.prod(tensor.shape) for tensor in tensors.values())
+def _parameters(tensors: dict[str, Tiled]) -> int:
+    return sum(tensor.numel for tensor in tensors.values())

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
-from moekit.checkpoint.files.safetensors import LazyTensor
 from moekit.checkpoint.model.names import some
+from moekit.checkpoint.model.tiled import Tiled
 from moekit.conversion.recipe import MLPWeights, Recipe, expert_from, router_rows
 from moekit.families import UPCYCLED
 from moekit.families.family import PROJECTIONS, ExpertNames
 from moekit.io.messages import RunError
 
-Named = Iterator[tuple[str, LazyTensor]]
+Named = Iterator[tuple[str, Tiled]]
 
 _TIED = {"model.embed_tokens.weight", "lm_head.weight"}
 
@@ -26,7 +26,7 @@ def is_recomputed(name: str) -> bool:
     return name.endswith("rotary_emb.inv_freq")
 
 
-def match_config(stored: dict[str, LazyTensor], dense: PreTrainedConfig) -> dict[str, LazyTensor]:
+def match_config(stored: dict[str, Tiled], dense: PreTrainedConfig) -> dict[str, Tiled]:
     """The stored tensors in the model's order, once they are shown to be just those that the config describes."""
     if dense.num_hidden_layers > len(stored):  # building that many would take long, even with no weights
         raise RunError(f"config.json has {dense.num_hidden_layers:,} layers, but there are only {len(stored)} tensors.")
@@ -56,7 +56,7 @@ class Upcycler:
     recipe: Recipe
     seed: int
 
-    def tensors(self, source: dict[str, LazyTensor], layers: list[int]) -> dict[str, LazyTensor]:
+    def tensors(self, source: dict[str, Tiled], layers: list[int]) -> dict[str, Tiled]:
         """`source`, with an MoE in the place of each MLP of `layers`."""
         mlps = {f"model.layers.{layer}.mlp": layer for layer in layers}
         result = {}
@@ -68,7 +68,7 @@ class Upcycler:
                 result.update(self._block(mlps[mlp], *(source[f"{mlp}.{each}.weight"] for each in PROJECTIONS)))
         return result
 
-    def _block(self, layer: int, gate: LazyTensor, up: LazyTensor, down: LazyTensor) -> Named:
+    def _block(self, layer: int, gate: Tiled, up: Tiled, down: Tiled) -> Named:
         names = UPCYCLED[self.dense.model_type].experts
         assert names is not None
         recipe = self.recipe
@@ -76,16 +76,16 @@ class Upcycler:
         block = f"model.layers.{layer}.{names.block}"
         width = recipe.width(self.dense.intermediate_size)
 
-        def cut(first: LazyTensor, expert: int, part: str) -> Tensor:
+        def cut(first: Tiled, expert: int, part: str) -> Tensor:
             return getattr(expert_from(MLPWeights(first.load(), down.load()), expert, recipe.granularity), part)
 
         name, drawn = self._drawn(f"{block}.{names.router}.weight", (recipe.num_experts, hidden), gate.dtype)
-        yield name, LazyTensor(drawn.shape, drawn.dtype, lambda: router_rows(drawn.load(), recipe))
+        yield name, Tiled.lazy(drawn.shape, drawn.dtype, lambda: router_rows(drawn.load(), recipe))
         for expert in range(recipe.num_experts):
             gate_name, up_name, down_name = (f"{block}.experts.{expert}.{each}.weight" for each in names.projections)
-            yield gate_name, LazyTensor((width, hidden), gate.dtype, partial(cut, gate, expert, "weight1"))
-            yield up_name, LazyTensor((width, hidden), up.dtype, partial(cut, up, expert, "weight1"))
-            yield down_name, LazyTensor((hidden, width), down.dtype, partial(cut, gate, expert, "weight2"))
+            yield gate_name, Tiled.lazy((width, hidden), gate.dtype, partial(cut, gate, expert, "weight1"))
+            yield up_name, Tiled.lazy((width, hidden), up.dtype, partial(cut, up, expert, "weight1"))
+            yield down_name, Tiled.lazy((hidden, width), down.dtype, partial(cut, gate, expert, "weight2"))
         if names.shared:
             yield from self._shared_expert(block, names, gate.dtype)
 
@@ -98,14 +98,13 @@ class Upcycler:
             yield self._drawn(f"{block}.{names.shared_gate}.weight", (1, hidden), dtype)
         yield self._drawn(f"{name}.gate_proj.weight", (width, hidden), dtype)
         yield self._drawn(f"{name}.up_proj.weight", (width, hidden), dtype)
-        zeros = partial(torch.zeros, hidden, width, dtype=dtype)
-        yield f"{name}.down_proj.weight", LazyTensor((hidden, width), dtype, zeros)
+        yield f"{name}.down_proj.weight", Tiled((hidden, width), dtype)
 
-    def _drawn(self, name: str, shape: tuple[int, int], dtype: torch.dtype) -> tuple[str, LazyTensor]:
+    def _drawn(self, name: str, shape: tuple[int, int], dtype: torch.dtype) -> tuple[str, Tiled]:
         """Seeded by its name, so that it does not depend on what else is drawn, or when."""
 
         def draw() -> Tensor:
             generator = torch.Generator().manual_seed(zlib.crc32(f"{self.seed} {name}".encode()))
             return (torch.randn(shape, generator=generator) * (self.dense.initializer_range or 0.02)).to(dtype)
 
-        return name, LazyTensor(shape, dtype, draw)
+        return name, Tiled.lazy(shape, dtype, draw)
