@@ -28,7 +28,7 @@ def launch(kernel: Any, programs: int, /, *arguments: Any, **options: object) ->
     if not programs:
         return
     first = arguments[0]
-    key = (kernel.fn, first.device, _kinds(arguments), *options.items())
+    key = (kernel.fn, first.get_device(), *_kinds(arguments), *options, *options.values())
     known = _compiled.get(key)
     if known is not None and not _only_compiles.get():
         compiled, named = known
@@ -48,23 +48,21 @@ def launch_through_jit(kernel: Any, programs: int, /, *arguments: Any, **options
     return None if warmup or INTERPRETED else compiled
 
 
-def _kinds(arguments: tuple[Any, ...]) -> tuple[Hashable, ...]:
-    """All that Triton may specialise a kernel on. The commonest arguments come first."""
-    kinds: list[Hashable] = [None] * len(arguments)
-    for index, argument in enumerate(arguments):
+def _kinds(arguments: tuple[Any, ...]) -> list[Hashable]:
+    """All that Triton may specialise a kernel on. Nested tuples would be slow to hash and to compare."""
+    kinds: list[Hashable] = []
+    for argument in arguments:
         if type(argument) is int:
-            kinds[index] = (argument == 1, argument % 16 == 0, -(2**31) <= argument < 2**31)
-        elif type(argument) is float:
-            kinds[index] = float
-        elif argument is None:
-            continue
-        elif isinstance(argument, Tensor):
-            kinds[index] = (argument.dtype, argument.data_ptr() % 16 == 0)
+            kinds += (int, argument == 1, argument % 16 == 0, -(2**31) <= argument < 2**31)
+        elif argument is None or type(argument) is float:
+            kinds += (type(argument),)
+        elif type(argument) is Tensor or isinstance(argument, Tensor):  # the first question is the quicker
+            kinds += (argument.dtype, argument.data_ptr() % 16 == 0)
         elif isinstance(argument, tuple):
-            kinds[index] = _kinds(argument)
+            kinds += ("(", *_kinds(argument), ")")
         else:
-            kinds[index] = getattr(argument, "kind", argument)  # which hopper/gluon.py gives a TMA descriptor
-    return tuple(kinds)
+            kinds += (getattr(argument, "kind", argument),)  # which hopper/gluon.py gives a TMA descriptor
+    return kinds
 
 
 def _named_arguments(kernel: Any, arguments: tuple[Any, ...], options: dict[str, object]) -> list[object]:
