@@ -36,6 +36,7 @@ _ENGINES = (
 )
 
 said: set[str] = set()
+_EMPTY: dict = {}  # one copy for thousands of empty hook tables, so that it stays in the processor's cache
 
 
 class _Snapshot:
@@ -45,6 +46,7 @@ class _Snapshot:
         readers: list[Callable[[], object]] = []
         self.readers = readers
         self.values: list[object] = []
+        self.absent: dict[int, set[str]] = {}  # by the id of a dict: the keys that it was found not to have
         self.result: Any = None
         # Some readers hold the owner's `__dict__`, which holds this. Break that cycle, or its tensors would linger.
         self.owner = weakref.ref(owner, lambda _: readers.clear())
@@ -57,6 +59,12 @@ class _Snapshot:
         reader = partial(read, weakref.proxy(source) if source is self.owner() else source, *args)
         self.readers.append(reader)
         self.values.append(_copied(reader()))
+
+    def add_absent(self, namespace: dict, name: str) -> None:
+        """One reader serves for all such names."""
+        if id(namespace) not in self.absent:
+            self.add(namespace.keys().isdisjoint, self.absent.setdefault(id(namespace), set()))
+        self.absent[id(namespace)].add(name)
 
 
 _open_snapshot: ContextVar[_Snapshot | None] = ContextVar("open_snapshot", default=None)
@@ -103,10 +111,18 @@ def _note(read: Callable[..., object], source: object, *args: object) -> None:
         snapshot.add(read, source, *args)
 
 
+def _contains(namespace: dict, name: str) -> bool:
+    if name in namespace:
+        _note(operator.contains, namespace, name)
+    elif not torch.compiler.is_compiling() and (snapshot := _open_snapshot.get()) is not None:
+        snapshot.add_absent(namespace, name)
+    return name in namespace
+
+
 def _copied(value: object) -> object:
     """Hook tables and namespaces change in place."""
     if isinstance(value, dict | MappingProxyType):
-        return dict(value)
+        return dict(value) or _EMPTY
     if type(value) is tuple:
         return tuple(map(_copied, value))
     return list(value) if isinstance(value, list) else value
@@ -119,9 +135,7 @@ def has_hook(module: nn.Module) -> bool:
     """Whether outside code sees the module's calls. A `forward` that is set on the instance counts too."""
     own = module.__dict__
     _note(_hook_tables_in, own)
-    _note(operator.contains, own, "forward")
-    _note(operator.contains, own, CALL_IMPL)
-    return "forward" in own or CALL_IMPL in own or _any_from_outside(*[own[name] for name in HOOK_TABLES])
+    return _contains(own, "forward") or _contains(own, CALL_IMPL) or _any_from_outside(*[own[n] for n in HOOK_TABLES])
 
 
 @torch.compiler.assume_constant_result
@@ -140,11 +154,8 @@ def _any_from_outside(*tables: dict[int, Callable]) -> bool:
 
 def hidden_method(owner: object, methods: Collection[str]) -> str | None:
     """The first of `methods` that is set on the instance."""
-    own = owner.__dict__
-    if not torch.compiler.is_compiling():
-        _note(operator.and_, own.keys(), tuple(methods))
     for name in methods:
-        if name in own:
+        if _contains(owner.__dict__, name):
             return name
     return None
 
@@ -157,9 +168,8 @@ def hides_a_member(module: nn.Module, kind: type) -> bool:
 def has_parameter(module: nn.Module, name: str) -> bool:
     parameters = getattr(module, PARAMETERS)
     if not torch.compiler.is_compiling():
-        _note(operator.contains, parameters, name)
         _note(operator.contains, parameters.items(), (name, None))
-    return parameters.get(name) is not None
+    return parameters.get(name, False) is not None and _contains(parameters, name)
 
 
 @torch.compiler.assume_constant_result
@@ -179,10 +189,14 @@ def _list_methods(kind: type) -> tuple[str, ...]:
 @torch.compiler.assume_constant_result
 def patch_on(owner: Any, names: Collection[str] | None = None) -> str | None:
     """The name of a function that outside code has put on a class or a Python module."""
-    _note(vars, owner)
+    attributes = vars(owner)
     if isinstance(owner, type):
         _note(getattr, owner, "__bases__")
-    attributes = vars(owner)
+    if names is None or isinstance(owner, type):
+        _note(vars, owner)
+    else:  # a few of a module's many names
+        for each in names:
+            _note(attributes.get, each)
     watched = (name for name in attributes if (takes_part_in_a_call(name) if names is None else name in names))
     name = next((name for name in watched if not _is_original(attributes[name])), None)
     return name and f"{owner.__name__.rpartition('.')[2]}.{name}"
