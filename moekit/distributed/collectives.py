@@ -161,6 +161,27 @@ class _Finish(torch.autograd.Function):
         return None, grads[0].new_empty(0)
 
 
+def start_return(outward: Collective, rows: Tensor, option: str) -> Wait:
+    """The reverse of a collective that gathers tokens into rows for itself, as `option` asks: [R, H] -> [T, H]."""
+    wait = start_transfer([outward.reversed()], rows)
+    return lambda: _Returned.apply(*wait(), option)
+
+
+class _Returned(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, option: str) -> Tensor:
+        ctx.save_for_backward(y.new_empty(0))  # so that a checkpoint's recompute gets this far on every rank
+        ctx.option = option
+        return y.detach()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError(f"{ctx.option} has no second derivative. Unset it.")
+        _ = ctx.saved_tensors  # which starts that recompute, before any gradient travels
+        return dy, None
+
+
 def join_backward(tensor: Tensor, some_rank_needs_it: bool) -> Tensor:
     """Make `tensor` need a gradient if its counterpart on some rank does. Else that rank would wait forever."""
     return tensor.detach().requires_grad_() if some_rank_needs_it and not tensor.requires_grad else tensor

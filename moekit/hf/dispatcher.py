@@ -37,9 +37,13 @@ class ExpertParallel(EPImplementation):
         check_ids(top_k_index, self.placement.num_experts)
         routing = as_routing(top_k_index, top_k_weights)
         if getattr(self.experts.config, EXPERTS_IMPLEMENTATION) == NAME:
-            return self.routed(hidden_states, routing, local_experts(self.experts, self.experts_forward))
-        if self.options.max_rank_load:
-            raise ValueError(f'max_rank_load needs moekit\'s experts. Pass experts_implementation="{NAME}".')
+            experts = local_experts(self.experts, self.experts_forward, self.routed.takes_unrounded)
+            return self.routed(hidden_states, routing, experts).to(
+                hidden_states.dtype
+            )  # under autocast too, as on one rank
+        for name in ("max_rank_load", "moe_ep_invariant_combine", "batch_invariant_mode"):
+            if getattr(self.options, name):
+                raise ValueError(f'{name} needs moekit\'s experts. Pass experts_implementation="{NAME}".')
         return self.routed(hidden_states, routing, LocalExperts(self.experts, self._compute_by_route))
 
     def _compute_by_route(self, rows: Tensor, ids: Tensor, weights: Tensor, num_routes: int | None) -> Tensor:

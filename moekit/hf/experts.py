@@ -37,10 +37,12 @@ def experts_forward(
     experts: ExpertWeights | None = None,
     backend: str = "auto",
     dispatch: DispatchOptions = _ALL_OFF,
+    unrounded: bool = False,
 ) -> Tensor:
     """[T, H], [T, k] and [T, k] -> [T, H]. The first names are transformers'.
 
     `num_routes` and `run` are those of `GroupedMLP`. `experts` are the module's weights, if the caller has read them.
+    With `unrounded`, the result is one rank's part for `moe_ep_invariant_combine`, in at least fp32.
     """
     experts = experts or expert_weights(module)
     activation = _activation(module)
@@ -50,6 +52,10 @@ def experts_forward(
     unused = top_k_index >= count if getattr(module, IS_EXPERT_PARALLEL, False) else top_k_index == count
     x, autocast = autocast_input(hidden_states)
     x = x if autocast else x.to(experts.weight1[0].dtype)  # some families keep an fp32 residual stream
+
+    in_tree = dispatch.moe_ep_invariant_combine
+    if in_tree:
+        _check_tree(module, unrounded)
 
     op: Any = fused_experts
     if _has_norm(module):
@@ -64,13 +70,22 @@ def experts_forward(
         backend,
         wgrad_order=True,
         batch_invariant=dispatch.batch_invariant_mode,
-        ep_invariant=dispatch.moe_ep_invariant_combine,
+        ep_invariant=in_tree,
+        unrounded=unrounded or (in_tree and not autocast and x.dtype != hidden_states.dtype),  # so it rounds only once
     )
     y = op(x, top_k_index.masked_fill(unused, -1), top_k_weights, experts, options, num_routes)
-    return y.to(hidden_states.dtype)
+    return y if unrounded else y.to(hidden_states.dtype)
 
 
-def local_experts(module: Any, forward: Callable[..., Tensor]) -> LocalExperts:
+def _check_tree(module: Any, is_ours: bool) -> None:
+    """`is_ours` says whether moekit's dispatcher adds up the ranks' parts."""
+    if _has_norm(module):
+        raise ValueError(f"moe_ep_invariant_combine does not support the norm after each of {type(module).__name__}.")
+    if getattr(module, IS_EXPERT_PARALLEL, False) and not is_ours:
+        raise ValueError(f'moe_ep_invariant_combine needs moekit\'s dispatcher. Pass ep_implementation="{NAME}".')
+
+
+def local_experts(module: Any, forward: Callable[..., Tensor], unrounded: bool = False) -> LocalExperts:
     """For `RoutedExperts`. `forward` leads to `experts_forward` on this module.
 
     The weights are read once, so a chunk's recompute has them although they have left the module by then.
@@ -78,7 +93,8 @@ def local_experts(module: Any, forward: Callable[..., Tensor]) -> LocalExperts:
     experts = expert_weights(module)
 
     def compute(rows: Tensor, ids: Tensor, weights: Tensor, num_routes: int | None, run: Run | None = None) -> Tensor:
-        return forward(rows, ids, weights, num_routes=num_routes, run=run, experts=experts).to(rows.dtype)
+        y = forward(rows, ids, weights, num_routes=num_routes, run=run, experts=experts, unrounded=unrounded)
+        return y if unrounded else y.to(rows.dtype)
 
     if _has_norm(module):  # whose parameters a replica would lack, and a recompute has to find in the module
         return LocalExperts(module, compute, can_defer_wgrad=True)

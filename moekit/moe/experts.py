@@ -18,6 +18,8 @@ from moekit.kernels.experts.low_rank import Adapters
 from moekit.kernels.experts.op import Options, as_lists, fused_experts
 from moekit.kernels.experts.operands import ExpertWeights
 from moekit.kernels.experts.wgrad import DeferredWgrad
+from moekit.kernels.permute.permutation import sort_in_torch
+from moekit.kernels.permute.tree import sum_tree_in_torch
 from moekit.moe.offloading import offload_to_host
 from moekit.moe.peers import check_not_spread
 from moekit.torch_internals import GLOBAL_HOOK_TABLES, HOOK_TABLES, PARAMETERS
@@ -186,6 +188,7 @@ class SequentialMLP(Experts):
         """`x` [T, H], local `expert_ids` and `weights` [T, k] -> the weighted sum of the outputs [T, H].
 
         `run` is called in place of the computation, with that function and then its arguments, the parameters too.
+        With `moe_ep_invariant_combine` on several ranks, the sum is in at least fp32.
         """
         expert_ids = as_int64(expert_ids)
         op: Run = self._loop if run is None else partial(run, self._loop)
@@ -196,14 +199,23 @@ class SequentialMLP(Experts):
 
     def _loop(self, x: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, *_: object) -> Tensor:
         y = torch.zeros_like(x, dtype=working_dtype(x.dtype))
+        in_tree = self.spec.dispatch.moe_ep_invariant_combine
+        rows = []
         each_expert = zip(*([None] * len(experts.weight1) if each is None else each for each in experts), strict=True)
         # An idle expert runs too, on no rows, so that its gradient is zero and not None.
         for expert, (weight1, weight2, bias1, bias2) in enumerate(each_expert):
             tokens, slots = torch.where(expert_ids == expert)
             z = F.linear(x[tokens], weight1, bias1)
             output = F.linear(activate(z, self.config, self.glu_interleave), weight2, bias2)
-            y.index_add_(0, tokens, (weights[tokens, slots, None] * output).to(y.dtype))
-        return y.to(x.dtype)
+            weighted = (weights[tokens, slots, None] * output).to(y.dtype)
+            if in_tree:
+                rows.append(weighted)
+            else:
+                y.index_add_(0, tokens, weighted)
+        if in_tree:
+            _, slot_to_row, group_ends = sort_in_torch(expert_ids, len(rows), 0)
+            y = sum_tree_in_torch(torch.cat(rows), slot_to_row, group_ends, y.dtype)
+        return y if in_tree and self.placement.ep_size > 1 else y.to(x.dtype)
 
 
 class GroupedMLP(Experts):
@@ -228,6 +240,7 @@ class GroupedMLP(Experts):
             wgrad_order=True,
             batch_invariant=self.spec.dispatch.batch_invariant_mode,
             ep_invariant=self.spec.dispatch.moe_ep_invariant_combine,
+            unrounded=self.spec.dispatch.moe_ep_invariant_combine and self.placement.ep_size > 1,
         )
         op: Run = fused_experts if run is None else partial(run, fused_experts)
         if config.moe_apply_probs_on_input:

@@ -27,6 +27,7 @@ from moekit.router.router import Routing
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
 from moekit.token_dispatcher.base import Dispatcher
 from moekit.token_dispatcher.counts import Counts, NeedsGrad
+from moekit.token_dispatcher.pieces import PiecewiseDispatcher
 from moekit.token_dispatcher.replica_plan import Replica, plan_replicas, readdress
 
 _CANNOT_REPLICATE = -1  # in place of the checksum of which parameters train
@@ -86,6 +87,8 @@ class ReplicaPlanner:
             return Rerouted(self.dispatcher, routing, counts, None)
 
         addresses = readdress(routing.expert_ids, plan, routes_by_source, self.placement, self.dispatcher.backend)
+        if isinstance(self.to_replicas, PiecewiseDispatcher):
+            addresses = self.to_replicas.name_routes(addresses, routing.expert_ids)
         routing = Routing(addresses, routing.weights)
         if self.to_replicas.nodes is None and self.dispatcher.nodes is not None:
             self.to_replicas.use_nodes(self.dispatcher.nodes, two_levels=self.dispatcher.relays is not None)

@@ -88,10 +88,11 @@ class RoutedExperts:
         )
         self.options = options
         self.may_cut = bool(options.max_rows_per_pass) or (options.overlap_chunks > 1 and placement.num_ranks > 1)
+        self.takes_unrounded = options.moe_ep_invariant_combine and placement.num_ranks > 1  # from the experts
         self.replica_planner: ReplicaPlanner | None = None
         if options.max_rank_load and placement.ep_size > 1:
             self.dispatcher = build(placement, extra_counts=ReplicaPlanner.counts_length(placement))
-            to_replicas = build(with_replica_slots(placement))
+            to_replicas = build(with_replica_slots(placement), to_replicas=True)
             self.replica_planner = ReplicaPlanner(self.dispatcher, to_replicas, options.max_rank_load)
         else:
             self.dispatcher = build(placement)
@@ -231,10 +232,12 @@ class RoutedExperts:
     def _for_transforms(self) -> Dispatcher:
         """The dispatcher for `torch.func` and forward-mode AD."""
         dispatcher = self.dispatcher
-        quantises = dispatcher.group is not None and self.options.dispatch_dtype
-        if self.options.max_rows_per_pass or quantises or self.replica_planner:
+        options = self.options
+        changes_dtype = dispatcher.group is not None and (options.dispatch_dtype or options.moe_ep_invariant_combine)
+        if options.max_rows_per_pass or changes_dtype or self.replica_planner:
             raise NotImplementedError(
-                "torch.func and forward-mode AD cannot go through max_rows_per_pass, dispatch_dtype or max_rank_load."
+                "torch.func and forward-mode AD cannot go through max_rows_per_pass, dispatch_dtype or max_rank_load, "
+                "or through moe_ep_invariant_combine on several ranks."
             )
         return TransformedDispatcher(dispatcher) if isinstance(dispatcher, AllToAllDispatcher) else dispatcher
 

@@ -12,18 +12,27 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from moekit.config import Config, DispatchOptions, group_limit
-from moekit.distributed.collectives import AllToAll, Collective, Wait, join_backward, start_transfer, transfer
+from moekit.distributed.collectives import (
+    AllToAll,
+    Collective,
+    Wait,
+    join_backward,
+    start_return,
+    start_transfer,
+    transfer,
+)
 from moekit.distributed.nodes import Nodes, check_nodes, node_label
 from moekit.distributed.placement import ExpertPlacement
 from moekit.distributed.traffic import ByteCounter, Traffic
 from moekit.kernels import eager
 from moekit.kernels.permute.owners import count_by_owner, distinct_owners, join_routes, split_routes
-from moekit.kernels.permute.permutation import permute, sort_slots, unpermute
+from moekit.kernels.permute.permutation import Permutation, permute, sort_slots, unpermute
 from moekit.router.router import Routing
 from moekit.token_dispatcher import fp8
 from moekit.token_dispatcher.base import Dispatcher, PendingDispatch, Received, split_tokens
 from moekit.token_dispatcher.counts import CallForm, CountExchange, Counts, NeedsGrad, TokenCounts
 from moekit.token_dispatcher.levels import two_levels_pay
+from moekit.token_dispatcher.tree import Tree, are_subtrees
 from moekit.token_dispatcher.two_level import Relays
 
 # On a CPU, copying this many bytes of a rank's rows costs about as much as starting a collective.
@@ -35,6 +44,7 @@ class DispatchHandle(NamedTuple):
     collective: Collective  # takes the rows out. Reversed, it brings the results back
     row_to_token: Tensor  # [S]
     slot_to_row: Tensor  # [T, n]: each token's rows, padded with -1
+    tree: Tree | None = None  # with `moe_ep_invariant_combine`, how the results come back
 
 
 class AllToAllDispatcher(Dispatcher[DispatchHandle]):
@@ -92,12 +102,11 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
         token_counts = self.read(tokens, routing, counts, sent)
         send_counts = token_counts.rows[self.placement.rank].tolist()
         receive_counts = token_counts.rows[:, self.placement.rank].tolist()
-        return DispatchHandle(
-            token_counts,
-            AllToAll(self.group, send_counts, receive_counts, sent),
-            permutation.row_to_token(sum(send_counts)),
-            permutation.slot_to_row,
+        collective = AllToAll(self.group, send_counts, receive_counts, sent)
+        handle = DispatchHandle(
+            token_counts, collective, permutation.row_to_token(sum(send_counts)), permutation.slot_to_row
         )
+        return self._with_tree(handle, permutation, tokens) if self.options.moe_ep_invariant_combine else handle
 
     def dispatch(self, tokens: Tensor, routing: Routing, handle: DispatchHandle) -> PendingDispatch:
         """The routes [S, 2k] travel ahead of the rows [S, H].
@@ -133,15 +142,17 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
     def combine(self, rows: Tensor, handle: DispatchHandle) -> Tensor:
         if not rows.requires_grad:
             rows = join_backward(rows, bool(handle.counts.needs_grad))
-        if self.options.dispatch_dtype == "fp8":
+        if handle.tree or self.options.dispatch_dtype == "fp8":
             return self.start_combine(rows, handle)()
         return self.sum_by_token(transfer(handle.collective.reversed(), rows), handle)
 
     def start_combine(self, rows: Tensor, handle: DispatchHandle) -> Wait:
         rows = join_backward(rows, bool(handle.counts.needs_grad))
+        if handle.tree:
+            return start_return(handle.tree, rows, "moe_ep_invariant_combine")
         if self.options.dispatch_dtype == "fp8":
             outward = fp8.Quantised(handle.collective, self.backend, handle.row_to_token, handle.slot_to_row)
-            return fp8.start_combine(rows, outward)
+            return start_return(outward, rows, "dispatch_dtype='fp8'")
         wait = start_transfer([handle.collective.reversed()], rows)
         return lambda: self.sum_by_token(wait()[0], handle)
 
@@ -174,7 +185,7 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
         self.use_nodes(nodes, self.takes_two_levels(nodes, top_ks[0], widths[0]))
 
     def takes_two_levels(self, nodes: Nodes, top_k: int, width: int) -> bool:
-        if not nodes.have_two_levels:
+        if not nodes.have_two_levels or (self.options.moe_ep_invariant_combine and not are_subtrees(nodes)):
             return False
         if self.options.ranks_per_node != "auto" or self.sends_to_every_rank:
             return True
@@ -185,7 +196,8 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
         self.nodes = nodes
         self._seeks_nodes = False
         if two_levels:
-            self.relays = Relays(nodes, self.placement.rank, self.group, self.destinations, self.backend)
+            in_tree = self.options.moe_ep_invariant_combine
+            self.relays = Relays(nodes, self.placement.rank, self.group, self.destinations, self.backend, in_tree)
             self.counts_length += self.count_exchange.length_of(nodes.count)
 
     def _plan_two_levels(
@@ -197,7 +209,13 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
         token_counts = self.read(tokens, routing, counts, sent)
         collective = relays.collective(token_counts, routing.expert_ids.shape[1], sent)
         row_to_token = by_relay.row_to_token(sum(collective.across.send_counts))
-        return DispatchHandle(token_counts, collective, row_to_token, by_relay.slot_to_row)
+        handle = DispatchHandle(token_counts, collective, row_to_token, by_relay.slot_to_row)
+        return self._with_tree(handle, by_relay, tokens) if self.options.moe_ep_invariant_combine else handle
+
+    def _with_tree(self, handle: DispatchHandle, by_rank: Permutation, tokens: Tensor) -> DispatchHandle:
+        """A relay's row stands for its whole node, and so may take the relay's own place in the tree."""
+        maps = handle.row_to_token, handle.slot_to_row, by_rank.group_ends
+        return handle._replace(tree=Tree(handle.collective, self.backend, *maps, tokens.dtype))
 
     # The other dispatchers override some of these.
 

@@ -7,7 +7,9 @@ from moekit.distributed.placement import ExpertPlacement
 from moekit.token_dispatcher.all_gather import AllGatherDispatcher
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
 from moekit.token_dispatcher.base import Dispatcher, LocalDispatcher
+from moekit.token_dispatcher.pieces import PiecewiseDispatcher
 from moekit.token_dispatcher.static import StaticDispatcher
+from moekit.token_dispatcher.tree import check_layout
 
 
 def build_dispatcher(
@@ -18,13 +20,18 @@ def build_dispatcher(
     backend: str,
     counting_group: ProcessGroup | None,
     extra_counts: int = 0,
+    to_replicas: bool = False,
 ) -> Dispatcher:
     """`AllToAllDispatcher` describes the arguments."""
+    if options.moe_ep_invariant_combine:
+        check_layout(placement, options, config)
     if placement.num_ranks == 1:
         return LocalDispatcher()
     kind = AllToAllDispatcher
     if options.static_dispatch:
         kind = StaticDispatcher
+    elif to_replicas and options.moe_ep_invariant_combine:
+        kind = PiecewiseDispatcher
     elif config is not None and config.moe_token_dispatcher_type == "allgather" and not options.switched_on():
         kind = AllGatherDispatcher
     return kind(

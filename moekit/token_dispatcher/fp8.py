@@ -4,12 +4,12 @@ The sums that come back keep the tokens' dtype. So the results are those of the 
 that were rounded beforehand. The routing weights travel as they are.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from moekit.distributed.collectives import Collective, Wait, start_transfer
+from moekit.distributed.collectives import Collective, Wait
 from moekit.kernels.permute.fp8 import quantise_rows, restore_rows
 from moekit.kernels.permute.permutation import unpermute
 
@@ -36,23 +36,3 @@ class Quantised(NamedTuple):
         dtype = rows.dtype
         wait = self.outward.start(quantise_rows(rows, self.row_to_token, self.backend))
         return lambda: restore_rows(wait(), width, dtype, self.backend)
-
-
-def start_combine(rows: Tensor, outward: Quantised) -> Wait:
-    """The experts' rows [R, H] -> each token's sum [T, H]. Its gradient goes out as FP8."""
-    wait = start_transfer([outward.reversed()], rows)
-    return lambda: _Combined.apply(*wait())
-
-
-class _Combined(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, y: Tensor) -> Tensor:
-        ctx.save_for_backward(y.new_empty(0))  # so that a checkpoint's recompute gets this far on every rank
-        return y.detach()
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Tensor:
-        if torch.is_grad_enabled():
-            raise NotImplementedError("dispatch_dtype='fp8' has no second derivative. Unset it.")
-        _ = ctx.saved_tensors  # which starts that recompute, before any gradient travels
-        return dy

@@ -23,6 +23,7 @@ from moekit.distributed.placement import ExpertPlacement
 from moekit.distributed.traffic import ByteCounter
 from moekit.kernels.permute.owners import count_by_owner, distinct_owners, ids_in_routes
 from moekit.kernels.permute.permutation import Permutation, permute, sort_slots, unpermute
+from moekit.kernels.permute.tree import sum_tree
 from moekit.token_dispatcher.counts import TokenCounts
 
 
@@ -31,11 +32,15 @@ class FanOut:
 
     copy_to_row: Tensor  # for each copy that the relay sends on, the row that it received
     row_to_copies: Tensor
+    rank_ends: Tensor | None  # if the copies are added in the tree of `moe_ep_invariant_combine`
 
-    def __init__(self, sort_by_rank: Callable[[Tensor], Permutation], num_copies: int, backend: str) -> None:
+    def __init__(
+        self, sort_by_rank: Callable[[Tensor], Permutation], num_copies: int, backend: str, in_tree: bool
+    ) -> None:
         self._sort_by_rank: Callable[[Tensor], Permutation] | None = sort_by_rank
         self.num_copies = num_copies
         self.backend = backend
+        self.in_tree = in_tree
 
     def copy(self, rows: Tensor) -> Tensor:
         if self._sort_by_rank is not None:
@@ -43,9 +48,12 @@ class FanOut:
             self._sort_by_rank = None
             self.copy_to_row = by_rank.row_to_token(self.num_copies)
             self.row_to_copies = by_rank.slot_to_row
+            self.rank_ends = by_rank.group_ends if self.in_tree else None
         return permute(rows, self.copy_to_row, self.row_to_copies, self.backend)
 
     def sum(self, copies: Tensor) -> Tensor:
+        if self.rank_ends is not None:
+            return sum_tree(copies, self.row_to_copies, self.rank_ends, copies.dtype, self.backend)
         return unpermute(copies, self.copy_to_row, self.row_to_copies, self.backend)
 
 
@@ -88,12 +96,14 @@ class Relays:
         group: ProcessGroup | None,
         destinations: Callable[[Tensor], Tensor],
         backend: str,
+        in_tree: bool,
     ) -> None:
         self.nodes = nodes
         self.rank = rank
         self.group = group
         self.destinations = destinations
         self.backend = backend
+        self.in_tree = in_tree
         self._num_ranks = len(nodes.of_rank)
         self._as_owners = ExpertPlacement(nodes.count, ep_size=nodes.count)  # to owners.py, a node is a rank's expert
         self._tables: dict[torch.device, _Tables] = {}
@@ -124,7 +134,7 @@ class Relays:
         return Relayed(
             AllToAll(self.group, to_relays[rank].tolist(), to_relays[:, rank].tolist(), sent),
             AllToAll(self.group, passed_on.tolist(), from_relays.tolist(), sent),
-            FanOut(sort_by_rank, int(passed_on.sum()), self.backend),
+            FanOut(sort_by_rank, int(passed_on.sum()), self.backend, self.in_tree),
         )
 
     def most_rows(self, counts: TokenCounts) -> int:

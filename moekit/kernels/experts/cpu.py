@@ -70,8 +70,10 @@ def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
     weight1, weight2, bias1, bias2 = call.experts
     z_width = weight1[0].shape[0]
     all_blocks, dtype, multiply = _cut(call)
-    y = empty(x, *x.shape, dtype=working_dtype(x.dtype)).zero_()
-    all_z = empty(x, call.permutation.row_to_slot.shape[0] if keep_z else 0, z_width)
+    num_rows = call.permutation.row_to_slot.shape[0]
+    wide = working_dtype(x.dtype)
+    y = empty(x, num_rows, x.shape[1], dtype=wide) if call.ep_invariant else empty(x, *x.shape, dtype=wide).zero_()
+    all_z = empty(x, num_rows if keep_z else 0, z_width)
     if keep_z:
         all_z[all_blocks[-1].rows.stop if all_blocks else 0 :] = 0
 
@@ -99,10 +101,13 @@ def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
         if bias2 is not None:
             for expert, out, own_scale in block.split(rows, scale):
                 out.addcmul_(own_scale, bias2[expert])
+        if call.ep_invariant:
+            block.write(y, rows)
+            return None
         return block, rows
 
     _run(work, y, all_blocks, call)
-    return y if y.dtype == x.dtype else empty(x, *x.shape).copy_(y), all_z
+    return y if y.dtype == x.dtype or call.ep_invariant else empty(x, *x.shape).copy_(y), all_z
 
 
 def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:

@@ -21,6 +21,7 @@ from moekit.kernels.experts.activations import NAMED, Activation, Elementwise, R
 from moekit.kernels.experts.low_rank import Adapters
 from moekit.kernels.experts.operands import Call, ExpertWeights, Gradients, Needs, PerExpert, as_stacked
 from moekit.kernels.permute.permutation import Permutation, sort_slots
+from moekit.kernels.permute.tree import sum_tree
 
 _MAX_ROUTES = 2**31 - 1  # the groups' ends are int32, as torch's grouped GEMM takes them
 _Z_MARK = "moekit_z"
@@ -40,8 +41,9 @@ class Options(NamedTuple):
     deferred: wgrad.DeferredWgrad | None = None  # leave the weight gradients here, to be finished after backward
     adapters: Adapters | None = None
     wgrad_order: bool = False  # within `wgrad.in_order`, whether to put the weight gradients off as that says
-    batch_invariant: bool = False  # these two are those of a `Call`
+    batch_invariant: bool = False  # these three are those of a `Call`
     ep_invariant: bool = False
+    unrounded: bool = False
 
 
 def expert_mlp(
@@ -114,7 +116,7 @@ def fused_experts(
 
     num_rows = expert_ids.numel() if num_routes is None else num_routes
     permutation = sort_slots(expert_ids, num_experts, backend, num_rows)
-    invariance = options.batch_invariant, options.ep_invariant
+    invariance = options.batch_invariant, options.ep_invariant, options.unrounded
     call = Call(x, weights, experts, permutation, activation, adapters, None, *invariance)
     if is_plain and not keep_z:
         return forward(call, backend, keep_z)[0]
@@ -224,7 +226,10 @@ def forward(call: Call, backend: str, keep_z: bool) -> tuple[Tensor, Tensor]:
     """y [T, H], and Z, which has no rows unless `keep_z`."""
     module, call, _ = _choose(call, backend, keep_z, None)
     with eager.without_autocast(call.x):
-        return module.forward(call, keep_z)
+        y, z = module.forward(call, keep_z)
+        if call.ep_invariant:
+            y = sum_tree(y, call.permutation.slot_to_row, call.permutation.group_ends, call.sum_dtype(), backend)
+        return y, z
 
 
 def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs, backend: str) -> Gradients:
@@ -308,6 +313,8 @@ def _backward(ctx: Any, dy: Tensor | None) -> _InputGradients:
     call, z = _restore(ctx)
     if dy is None:
         dy = torch.zeros_like(call.x)
+    elif dy.dtype != call.x.dtype:  # that of an `unrounded` y
+        dy = dy.to(call.x.dtype)
     needs = _needs(ctx, call)
     has_side_effects = any(each is not None for each in (needs.into1, needs.into2, needs.later))  # an op may have none
     bypasses_op = has_side_effects or needs.adapters
@@ -413,6 +420,8 @@ class _FusedExperts(torch.autograd.Function):
             call = _autocast_copies(call, shared)
         y, z = forward(call, options.backend, keep_z)
         vars(z)[_Z_MARK] = True
+        if call.unrounded and hasattr(ctx, "set_output_grad_dtype"):  # an older torch widens dY on its way here
+            ctx.set_output_grad_dtype(x.dtype)
         _save(ctx, call, z, lists, options, copied)
         ctx.chunks_key = shared and shared.key
         return y
@@ -430,12 +439,12 @@ _CALL = (
     "Tensor x, Tensor weights, Tensor[] weight1, Tensor[] weight2, Tensor[] bias1, Tensor[] bias2, "
     "Tensor row_to_slot, Tensor slot_to_row, Tensor group_ends, "
     "str activation, bool gated, float? clamp, float offset, float? tanh_clamp, float? tanh_clamp_up, int? interleave"
-    ", bool batch_invariant=False, bool ep_invariant=False"
+    ", bool batch_invariant=False, bool ep_invariant=False, bool unrounded=False"
 )
 
 
 def _spread(call: Call) -> tuple:
-    invariance = call.batch_invariant, call.ep_invariant
+    invariance = call.batch_invariant, call.ep_invariant, call.unrounded
     return call.x, call.weights, *as_lists(call.experts), *call.permutation, *call.activation, *invariance
 
 
@@ -450,9 +459,10 @@ def _forward_op(backend: str, keep_z: bool, into_main_grad: bool, *call: Any) ->
 
 
 def _forward_shapes(backend: str, keep_z: bool, into_main_grad: bool, *call: Any) -> tuple[Tensor, Tensor]:
-    x, _, experts, permutation, *_ = _gather(*call)
+    gathered = _gather(*call)
+    x, _, experts, permutation, *_ = gathered
     num_rows = permutation.row_to_slot.shape[0] if keep_z else 0
-    return x.new_empty(x.shape), x.new_empty(num_rows, experts.weight1[0].shape[0])
+    return x.new_empty(x.shape, dtype=gathered.sum_dtype()), x.new_empty(num_rows, experts.weight1[0].shape[0])
 
 
 def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

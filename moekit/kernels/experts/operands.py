@@ -9,6 +9,8 @@ For one expert with gathered rows X, routing weights s and gathered output gradi
 
 This is the lean backward of SonicMoE (arXiv 2512.14080): ds comes from G and not from the experts'
 outputs, so only x and Z are kept, and no GEMM runs twice.
+
+For an `ep_invariant` call, `forward` returns Y with a row for each of Z's, and op.py adds those up.
 """
 
 from collections.abc import Callable, Sequence
@@ -62,6 +64,10 @@ class Call(NamedTuple):
     tiling: Any = None  # of the `triton` back end, once it has chosen
     batch_invariant: bool = False  # a row of y and of Z must not depend on the other rows
     ep_invariant: bool = False  # nor the sum of a token's rows on how the experts are spread over ranks
+    unrounded: bool = False  # then y is one rank's part of that sum, and keeps the working dtype
+
+    def sum_dtype(self) -> torch.dtype:
+        return working_dtype(self.x.dtype) if self.unrounded else self.x.dtype
 
     def row_scale(self) -> Tensor:
         """s [R, 1], in the working dtype."""

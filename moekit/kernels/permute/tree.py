@@ -48,7 +48,10 @@ def count_leaves(num_groups: int) -> int:
 
 def sum_tree(rows: Tensor, slot_to_row: Tensor, group_ends: Tensor, dtype: torch.dtype, backend: str) -> Tensor:
     """Rows [R, H] in the order of a `Permutation` -> each token's sum [T, H], rounded to `dtype`, with no gradient."""
-    if kernels := _TRITON[backend, rows.device, rows.dtype, dtype, rows.shape[1], slot_to_row.shape[1], len(group_ends)]:
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(sum_tree)(rows, slot_to_row, group_ends, dtype, backend)
+    sizes = rows.shape[1], slot_to_row.shape[1], len(group_ends)
+    if kernels := _TRITON[backend, rows.device, rows.dtype, dtype, *sizes]:
         form = kernels.sum_tree
     else:
         form = sum_tree_in_numpy if backends.is_on_host(backend, rows.device) else sum_tree_in_torch

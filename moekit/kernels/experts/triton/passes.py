@@ -53,7 +53,7 @@ def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
     rows = project(scaled, call.experts.weight2, False, call.experts.bias2, call.weights, plan)
     if adapters and gemms:
         rows += adapters.second.term(gemms, scaled)
-    return sum_rows(rows, plan.permutation.slot_to_row), z
+    return rows if call.ep_invariant else sum_rows(rows, plan.permutation.slot_to_row), z
 
 
 def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
