@@ -8,7 +8,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
-from moekit.cli.doctor import checks, exchange, precision
+from moekit.cli.doctor import checks, layer
 from moekit.cli.doctor.checks import Check
 from moekit.kernels.experts import grouped_mm
 from moekit.router.router import Router
@@ -46,7 +46,7 @@ def _with_wrong_sums_on_rank_1(check):
         y = run(*arguments)
         return y + y.detach() * dist.get_rank()
 
-    with _around(exchange.RoutedExperts, "__call__", doubled):
+    with _around(layer.RoutedExperts, "__call__", doubled):
         check()
 
 
@@ -91,7 +91,7 @@ def _on_main_grads(flaw):
             parameter.register_hook(lambda _, parameter=parameter: flaw(parameter))
         return fused_experts(x, ids, weights, experts, options)
 
-    return _around(precision, "fused_experts", with_hooks)
+    return _around(layer, "fused_experts", with_hooks)
 
 
 def overwritten_main_grad():
@@ -113,7 +113,7 @@ def unmarked_main_grad():
 
 
 def dropped_group():
-    return patch.object(exchange, "all_to_all_dispatcher", lambda *_: LocalDispatcher())
+    return patch.object(layer, "all_to_all_dispatcher", lambda *_: LocalDispatcher())
 
 
 def shifted_rows():

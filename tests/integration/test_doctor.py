@@ -9,8 +9,8 @@ import torch.distributed as dist
 from typer.testing import CliRunner
 
 from moekit.cli import app
-from moekit.cli.doctor import checks, exchange, launch, precision
-from moekit.cli.doctor.problems import NotRun
+from moekit.cli.doctor import checks, launch, layer
+from moekit.cli.doctor.layer import NotRun
 from moekit.io.messages import RunError
 from moekit.kernels.comparison import Mismatch
 from moekit.kernels.experts.triton import tiles
@@ -84,7 +84,7 @@ def test_only_some_checks(monkeypatch):
 )
 def test_a_flawed_router_is_found(flaw, message):
     with flaw(), pytest.raises(Mismatch, match=message):
-        precision.routes_in_fp32(ranks.device())
+        layer.routes_in_fp32(ranks.device())
 
 
 @pytest.mark.parametrize(
@@ -97,13 +97,13 @@ def test_a_flawed_router_is_found(flaw, message):
 )
 def test_a_flawed_main_grad_is_found(flaw, message):
     with flaw(), pytest.raises(Mismatch, match=message):
-        precision.adds_to_main_grad("cpu", ranks.device())
+        layer.adds_to_main_grad("cpu", ranks.device())
 
 
 def _exchange_with_and_without(flaw, message):
-    exchange.matches_float64(torch.device("cpu"))
+    layer.exchanges_rows(torch.device("cpu"))
     with flaw(), pytest.raises(Mismatch, match=message):
-        exchange.matches_float64(torch.device("cpu"))
+        layer.exchanges_rows(torch.device("cpu"))
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from moekit.cli.doctor import exchange, layer, precision, tuned_shapes
-from moekit.cli.doctor.problems import BF16, FP16, FP32, NotRun, require
+from moekit.cli.doctor import layer, tuned_shapes
+from moekit.cli.doctor.layer import BF16, FP16, FP32, NotRun, require
 from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels.backends import Case
 from moekit.kernels.experts.activations import Activation
@@ -48,13 +48,11 @@ def all_checks(device: torch.device) -> dict[str, Check]:
         f"portable kernels: {name}": Check(partial(_kernels_match_twins, cases, device))
         for name, cases in kernels.items()
     }
-    checks["router: fp32 logits from bf16 against float64"] = Check(partial(precision.routes_in_fp32, device))
+    checks["router: fp32 logits from bf16 against float64"] = Check(partial(layer.routes_in_fp32, device))
     for backend in ("triton", "grouped_mm", "cpu"):
         checks[f"{backend}: layer against float64"] = Check(partial(layer.matches_float64, backend, device))
         checks[f"{backend}: same bits each time"] = Check(partial(layer.repeats, backend, device))
-        checks[f"{backend}: bf16 main_grad against float64"] = Check(
-            partial(precision.adds_to_main_grad, backend, device)
-        )
+        checks[f"{backend}: bf16 main_grad against float64"] = Check(partial(layer.adds_to_main_grad, backend, device))
     checks["auto: passes its check on first use"] = Check(partial(layer.chooses_quietly, device))
     checks["triton: no host sync"] = Check(partial(layer.never_waits, device))
     checks["triton: CUDA graph replay"] = Check(partial(layer.replays, device))
@@ -93,7 +91,7 @@ def _exchange(ranks: int, device: torch.device) -> Check:
         return Check(partial(_leave_out, "needs a torch that was built with NCCL"))
     if device.type == "cuda" and torch.cuda.device_count() < ranks:
         return Check(partial(_leave_out, f"needs {ranks} GPUs, and torch sees {torch.cuda.device_count()}"))
-    return Check(partial(exchange.matches_float64, device), group_size=ranks)
+    return Check(partial(layer.exchanges_rows, device), group_size=ranks)
 
 
 def _leave_out(reason: str) -> None:

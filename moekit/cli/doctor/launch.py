@@ -10,7 +10,7 @@ import torch
 
 from moekit.cli.bench.ranks import Rank, join
 from moekit.cli.doctor.checks import Check, all_checks
-from moekit.cli.doctor.problems import NotRun
+from moekit.cli.doctor.layer import NotRun
 from moekit.cli.launcher import RankFailed, Worker, launch
 from moekit.io.messages import RunError, one_line
 

@@ -6,7 +6,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from moekit.cli.doctor.problems import NotRun, compare_with_exact, require
+from moekit.cli.doctor.layer import NotRun, compare_with_exact, require
 from moekit.kernels.experts import cpu as reference
 from moekit.kernels.experts.activations import Activation
 from moekit.kernels.experts.operands import Call, ExpertWeights, Needs
