@@ -4,7 +4,6 @@ They undo themselves, and leave Megatron's MoE maths alone, so that stock remain
 """
 
 import functools
-import inspect
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -19,7 +18,7 @@ from megatron.core.tensor_parallel import random as megatron_random
 from moekit.io.callers import calling_module
 from moekit.megatron.compat import LAZY_CUDA_CALL
 from moekit.megatron.fallbacks import torch_fallbacks
-from moekit.megatron.patching import Patches, applied
+from moekit.megatron.patching import Patches, applied, arguments_of, wrapped
 from moekit.torch_internals import forget_compiler_rules
 
 
@@ -146,15 +145,13 @@ def _tensors() -> Patches:
         asked_by_optimizer = isinstance(result, str) and calling_module().startswith("megatron.core.optimizer")
         return result.replace("torch.", "torch.cuda.") if asked_by_optimizer else result
 
-    real_init_data = ShardedTensor.init_data
-
-    def init_data(shard: ShardedTensor, device: object, *args: Any, **kwargs: Any) -> None:
+    def init_data(real: Callable[..., None], shard: ShardedTensor, device: object, *args: Any, **kwargs: Any) -> None:
         """Its default factory is the real `torch.empty`, bound when Megatron was imported."""
-        real_init_data(shard, "cpu" if _is_cuda(device) else device, *args, **kwargs)
+        real(shard, "cpu" if _is_cuda(device) else device, *args, **kwargs)
 
     for name in ("tensor", "empty", "zeros", "ones", "full", "arange", "empty_like", "rand", "randn", "randint"):
         yield torch, name, on_cpu(getattr(torch, name))
-    yield ShardedTensor, "init_data", init_data
+    yield from wrapped(ShardedTensor, "init_data", init_data)
     yield torch.Tensor, "cuda", lambda tensor, *args, **kwargs: tensor
     yield torch.Tensor, "type", type_name
 
@@ -163,7 +160,7 @@ def _groups() -> Patches:
     def over_gloo(create: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(create)
         def create_group(*args: Any, **kwargs: Any) -> Any:
-            given = inspect.signature(create).bind(*args, **kwargs).arguments
+            given = arguments_of(create, *args, **kwargs)
             if "nccl" in str(given.get("backend")):
                 given["backend"] = "gloo"
                 given.pop("pg_options", None)

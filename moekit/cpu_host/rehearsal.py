@@ -1,6 +1,5 @@
 """A recipe for GPUs, in Megatron's own training loop, on a CPU: `cpu_host`, and what the loop needs beyond it."""
 
-import functools
 import importlib
 import importlib.util
 import logging
@@ -72,28 +71,22 @@ class _Changes:
 def _arguments(changes: _Changes) -> Patches:
     if not importlib.util.find_spec("megatron.training"):  # 0.16.1's wheel has none
         return
-    arguments = importlib.import_module("megatron.training.arguments")
-    real_validate = arguments.validate_args
 
-    @functools.wraps(real_validate)
-    def validate_args(args: Any, *more: Any, **options: Any) -> Any:
+    def validate(real: Callable[..., Any], args: Any, *more: Any, **options: Any) -> Any:
         changes.fit(args)
-        return real_validate(args, *more, **options)
+        return real(args, *more, **options)
 
-    for module in (arguments, importlib.import_module("megatron.training.initialize")):
-        if hasattr(module, "validate_args"):
-            yield module, "validate_args", validate_args
+    importlib.import_module("megatron.training.initialize")  # which may import it by name
+    yield from wrapped(importlib.import_module("megatron.training.arguments"), "validate_args", validate)
 
 
 def _config(changes: _Changes) -> Patches:
-    real_post_init = TransformerConfig.__post_init__
-
-    def post_init(config: TransformerConfig) -> None:
+    def post_init(real: Callable[..., None], config: TransformerConfig) -> None:
         changes.fit(config)
         changes.tell()
-        real_post_init(config)
+        real(config)
 
-    yield TransformerConfig, "__post_init__", post_init
+    return wrapped(TransformerConfig, "__post_init__", post_init)
 
 
 def _gpu() -> Patches:

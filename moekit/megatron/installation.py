@@ -5,6 +5,7 @@ import dataclasses
 import os
 import warnings
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
 from typing import Any, Self
@@ -13,10 +14,11 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_layer as stock
 
 from moekit.megatron.fallbacks import torch_fallbacks
-from moekit.megatron.graphs.relaxed_checks import relax_config_checks
+from moekit.megatron.graphs.relaxed_checks import run_relaxed
 from moekit.megatron.hook_detection import patch_on
 from moekit.megatron.layer import MoELayer, OnStockDispatcher
 from moekit.megatron.monitor import watch
+from moekit.megatron.patching import wrap_permanently
 from moekit.megatron.specs import swap_keywords, swap_options
 from moekit.megatron.submodules import MoESubmodules, keeping_custom_parts
 
@@ -46,7 +48,7 @@ class Installation:
         self._until_end = ExitStack()
         self._until_end.enter_context(torch_fallbacks())
         self._monitor = self._until_end.enter_context(watch(self._layers))
-        relax_config_checks(lambda: bool(_installations))
+        wrap_permanently(TransformerConfig, "__post_init__", _post_init)
         stock.MoELayer.__new__ = staticmethod(_new)  # never undone: CPython cannot restore an inherited __new__
         _installations.append(self)
         atexit.register(self.uninstall)
@@ -90,6 +92,10 @@ class Installation:
         self._layers.add(layer)
         self._has_built = True
         return layer
+
+
+def _post_init(post_init: Callable[[TransformerConfig], None], config: TransformerConfig) -> None:
+    return run_relaxed(post_init, config) if _installations else post_init(config)
 
 
 def _new(cls: type, *args: Any, **kwargs: Any) -> Any:

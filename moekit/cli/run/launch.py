@@ -1,7 +1,6 @@
 """Lets Megatron's training loop start without a launcher, and from the megatron-core wheel."""
 
 import functools
-import inspect
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from moekit.megatron.patching import Patches, applied
+from moekit.megatron.patching import Patches, applied, arguments_of
 
 
 @contextmanager
@@ -26,7 +25,7 @@ def _one_rank() -> Patches:
     @functools.wraps(real_init)
     def init_process_group(*args: Any, **kwargs: Any) -> Any:
         """A rank that is alone has nobody to meet, so it needs no address."""
-        given = inspect.signature(real_init).bind(*args, **kwargs).arguments
+        given = arguments_of(real_init, *args, **kwargs)
         size = given.get("world_size", -1)
         is_alone = size == 1 or (size == -1 and os.environ.get("WORLD_SIZE", "1") == "1")
         has_address = "MASTER_ADDR" in os.environ or given.get("init_method") not in (None, "env://")

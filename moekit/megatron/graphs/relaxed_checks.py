@@ -3,7 +3,6 @@
 It wants dropped tokens for a CUDA graph of the scope `moe`, and a native library for a rank capacity factor.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,21 +12,12 @@ from moekit.megatron import compat
 from moekit.megatron.graphs import protocol
 
 
-def relax_config_checks(is_installed: Callable[[], bool]) -> None:
-    real_post_init = TransformerConfig.__post_init__
-    if hasattr(real_post_init, "is_relaxed"):
-        return
-
-    @functools.wraps(real_post_init)
-    def post_init(config: TransformerConfig) -> None:
-        hidden = _hide(config) if is_installed() and config.moe_token_dispatcher_type != "flex" else {}
-        try:
-            real_post_init(config)
-        finally:
-            vars(config).update(hidden)
-
-    vars(post_init)["is_relaxed"] = True
-    TransformerConfig.__post_init__ = post_init
+def run_relaxed(post_init: Callable[[TransformerConfig], None], config: TransformerConfig) -> None:
+    hidden = {} if config.moe_token_dispatcher_type == "flex" else _hide(config)
+    try:
+        post_init(config)
+    finally:
+        vars(config).update(hidden)
 
 
 def _hide(config: TransformerConfig) -> dict[str, Any]:

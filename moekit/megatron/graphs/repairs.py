@@ -1,12 +1,13 @@
 """Faults of `cuda_graph_impl="local"` before megatron-core 0.19."""
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 from megatron.core.transformer import TransformerConfig, cuda_graphs
 
 from moekit.megatron import compat
 from moekit.megatron.graphs.protocol import scopes_of
+from moekit.megatron.patching import wrap_permanently
 
 
 def repair_graphs(config: TransformerConfig) -> None:
@@ -17,7 +18,7 @@ def repair_graphs(config: TransformerConfig) -> None:
     if compat.GRAPHS_REUSE_INPUTS:
         _keep_input_buffers()
     if compat.graphs_wrap_lone_output():
-        _return_a_lone_output_bare()
+        wrap_permanently(getattr(cuda_graphs, compat.GRAPH_RUNNER), "replay_graph_capture", _with_lone_output_bare)
 
 
 def _refuse_recompute(config: TransformerConfig) -> None:
@@ -34,16 +35,8 @@ def _keep_input_buffers() -> None:
     cuda_graphs.TensorReusePool.insert = lambda pool, tensor: None
 
 
-@functools.cache
-def _return_a_lone_output_bare() -> None:
+def _with_lone_output_bare(replay: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
     """A replay wraps it in a tuple, so the layer after a partly graphed one fails."""
-    runner_class = getattr(cuda_graphs, compat.GRAPH_RUNNER)
-    real_replay = runner_class.replay_graph_capture
-
-    @functools.wraps(real_replay)
-    def replay(runner: Any, *args: Any, **kwargs: Any) -> Any:
-        outputs = real_replay(runner, *args, **kwargs)
-        is_part_of_layer = getattr(runner.base_module, "use_partial_cudagraphs", False)  # others expect the tuple
-        return outputs[0] if is_part_of_layer and len(outputs) == 1 else outputs
-
-    runner_class.replay_graph_capture = replay
+    outputs = replay(runner, *args, **kwargs)
+    is_part_of_layer = getattr(runner.base_module, "use_partial_cudagraphs", False)  # others expect the tuple
+    return outputs[0] if is_part_of_layer and len(outputs) == 1 else outputs
