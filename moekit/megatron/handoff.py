@@ -29,6 +29,11 @@ class MicrobatchState:
     gradient_order: int | None = None
 
 
+def sequence_first(padding_mask: Tensor | None) -> Tensor | None:
+    """Megatron gives the mask as [b, s], and the tokens as [s, b, H]."""
+    return None if padding_mask is None else padding_mask.T.bool()
+
+
 # From `preprocess` to `dispatch`. A CUDA graph's replay runs no Python, so the state must be in a tensor's values.
 
 

@@ -7,7 +7,6 @@ import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache
 from typing import Any, Self
 
 from megatron.core.transformer import TransformerConfig
@@ -16,7 +15,7 @@ from megatron.core.transformer.moe import moe_layer as stock
 from moekit.megatron.fallbacks import torch_fallbacks
 from moekit.megatron.graphs.relaxed_checks import run_relaxed
 from moekit.megatron.hook_detection import patch_on
-from moekit.megatron.layer import MoELayer, OnStockDispatcher
+from moekit.megatron.layer import MoELayer, OnStockDispatcher, on_stock_dispatcher
 from moekit.megatron.monitor import watch
 from moekit.megatron.patching import wrap_permanently
 from moekit.megatron.specs import swap_keywords, swap_options
@@ -82,7 +81,7 @@ class Installation:
         options = self._options
         if cls is not stock.MoELayer:
             options = _keeping_dispatcher(options, f"the layer is a {cls.__name__}")
-            kind = _subclass_on_our_parts(cls)
+            kind = on_stock_dispatcher(cls)
         else:
             if patch := patch_on(cls, ("__init__",)):
                 options = _keeping_dispatcher(options, f"{patch} is patched")
@@ -114,9 +113,3 @@ def _wants_stock_dispatcher(
     options: MoESubmodules, config: TransformerConfig, submodules: stock.MoESubmodules, *_: Any, **__: Any
 ) -> bool:
     return keeping_custom_parts(options, submodules).why_stock_dispatcher(config) is not None
-
-
-@cache
-def _subclass_on_our_parts(subclass: type) -> type[MoELayer]:
-    """Its calls of `super()` reach moekit's layer."""
-    return type(subclass.__name__, (subclass, OnStockDispatcher), {"__module__": subclass.__module__})

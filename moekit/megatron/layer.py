@@ -8,10 +8,9 @@ The middle four are those of `RoutedExperts`, in moe/routed.py. The first two ha
 """
 
 import copy
-import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
 import torch
@@ -31,19 +30,19 @@ from moekit.megatron.building import build_experts, build_router, check_config, 
 from moekit.megatron.checkpoints.loading import ADAPTERS, guard_checkpoints, unexpected_adapters
 from moekit.megatron.chunks import always_accumulate, check_experts_for_chunks
 from moekit.megatron.experts import MegatronExperts
+from moekit.megatron.frozen import keep_gradients_under_recompute
 from moekit.megatron.gradient_order import reserve_gradient_order, with_ordered_gradients
 from moekit.megatron.graphs import protocol
 from moekit.megatron.graphs.budget import RankCapacity
 from moekit.megatron.graphs.repairs import repair_graphs
 from moekit.megatron.graphs.warm_up import counting_real_calls
-from moekit.megatron.handoff import MicrobatchState
-from moekit.megatron.recompute import keep_gradients_under_recompute
-from moekit.megatron.router import Router, call_router
-from moekit.megatron.stock_dispatch import DispatcherView, check_unpatched
-from moekit.megatron.stock_experts import RecomputeWithTracker, run_stock_experts
+from moekit.megatron.handoff import MicrobatchState, sequence_first
+from moekit.megatron.router import call_router
+from moekit.megatron.stock_dispatch import DispatcherView, StockStages, check_unpatched
+from moekit.megatron.stock_experts import RecomputeWithTracker, deferring_wgrad, run_stock_experts
 from moekit.megatron.submodules import MoESubmodules, as_ours, keeping_custom_parts
 from moekit.moe.peers import check_not_replicated
-from moekit.moe.profiling import follow_nvtx_switch, in_stage_range, stage_range
+from moekit.moe.profiling import follow_nvtx_switch, stage_range
 from moekit.moe.routed import LocalExperts, RoutedExperts, as_tokens
 from moekit.moe.shared import run_shared_expert
 from moekit.router.router import Routing, find_router, widened, without_padding
@@ -75,7 +74,7 @@ class MoELayer(SharesGroups, stock.MoELayer):
             return object.__new__(cls)
         is_spec = isinstance(submodules, MoESubmodules | stock.MoESubmodules)  # a subclass may take other arguments
         wants_stock = as_ours(submodules if is_spec else None, config).why_stock_dispatcher(config)
-        return object.__new__(_on_stock_dispatcher(cls) if wants_stock else cls)
+        return object.__new__(on_stock_dispatcher(cls) if wants_stock else cls)
 
     def __init__(
         self,
@@ -336,7 +335,7 @@ class MoELayer(SharesGroups, stock.MoELayer):
                 own.expert_ids.record_stream(torch.cuda.current_stream())
             if self._schedule_frees_inputs():
                 hidden_states = hidden_states.clone()
-            deferring = _deferring_wgrad(own.experts.module, self.config.delay_wgrad_compute)
+            deferring = deferring_wgrad(own.experts.module, self.config.delay_wgrad_compute)
         with stage_range("experts"), deferring:
             received = Received(hidden_states, own.expert_ids, probs, own.num_routes)
             rows = self.routed.compute(received, own.batch, own.experts)
@@ -407,108 +406,13 @@ class MoELayer(SharesGroups, stock.MoELayer):
         announce(self)
 
 
-def sequence_first(padding_mask: Tensor | None) -> Tensor | None:
-    """Megatron gives the mask as [b, s], and the tokens as [s, b, H]."""
-    return None if padding_mask is None else padding_mask.T.bool()
+class OnStockDispatcher(StockStages, MoELayer):  # type: ignore[misc]
+    """What a layer is if it keeps Megatron's dispatcher."""
 
 
-def _deferring_wgrad(experts: object, defers: bool) -> AbstractContextManager:
-    """Stock's own experts read the config for themselves."""
-    return experts.deferring_wgrad() if defers and isinstance(experts, MegatronExperts) else nullcontext()
-
-
-def _stocks(method: str) -> Any:
-    """Looked up at each call, so that a patch to stock's class takes effect."""
-    return lambda self, *args, **kwargs: getattr(stock.MoELayer, method)(self, *args, **kwargs)
-
-
-class OnStockDispatcher(MoELayer):
-    """Stock's layer, with its dispatcher, shared expert and stages, around moekit's router and experts."""
-
-    route = in_stage_range("route")(_stocks("route"))
-    preprocess = in_stage_range("dispatch")(_stocks("preprocess"))
-    dispatch = in_stage_range("dispatch")(_stocks("dispatch"))
-    combine = in_stage_range("combine")(_stocks("combine"))
-    postprocess = _stocks("postprocess")
-    shared_experts_compute = in_stage_range("shared_expert")(_stocks("shared_experts_compute"))
-
-    def _assemble(
-        self,
-        config: TransformerConfig,
-        options: MoESubmodules,
-        groups: ProcessGroupCollection,
-        router: nn.Module,
-        experts: nn.Module,
-        name: str | None,
-    ) -> None:
-        protocol.check_stock_dispatcher(config, options.why_stock_dispatcher(config))
-        shared = options.stock_parts().shared_experts
-        places = stock.MoESubmodules(router=_slot_of(router), experts=_slot_of(experts), shared_experts=shared)
-        if isinstance(router, Router):
-            router.register_forward_hook(_map_padding, with_kwargs=True)
-        with latent.for_stocks_constructor(config, groups):
-            stock.MoELayer.__init__(self, config, places, pg_collection=groups, **({"name": name} if name else {}))
-        if _flex_backend(config).startswith("deepep") and isinstance(router, Router):
-            # DeepEP gets the k largest weights and not the map, so all padding would go to the same k experts.
-            # With any capacity factor, its manager sends no route whose weight is zero. It reads nothing else from it.
-            getattr(self.token_dispatcher, compat.COMM_MANAGER).capacity_factor = math.inf
-
-    def forward(  # type: ignore[override]
-        self,
-        hidden_states: Tensor,
-        intermediate_tensors: Any = None,
-        padding_mask: Tensor | None = None,
-        *args: Any,
-        **options: Any,
-    ) -> tuple[Tensor, None]:
-        padding = sequence_first(padding_mask)
-        if padding is not None and hidden_states.ndim == 3:  # after a graph's replay, the tokens may be sorted rows
-            hidden_states = without_padding(hidden_states, padding)
-        with counting_real_calls(self):
-            results = stock.MoELayer.forward(self, hidden_states, intermediate_tensors, padding_mask, *args, **options)
-        is_for_graph = intermediate_tensors is not None or isinstance(results, list)
-        return results if is_for_graph else (without_padding(results[0], padding), None)
-
-    @in_stage_range("experts")
-    def routed_experts_compute(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        # Stock's `dispatch` asks for the weights' gradients as those of its input come by, if it has any.
-        overlaps = getattr(self.config, "overlap_dispatch_backward_with_experts_wgrad", False)
-        defers = self.config.delay_wgrad_compute or (overlaps and hidden_states.requires_grad)
-        with _deferring_wgrad(self.experts, defers):  # in `forward` too, as stock's experts do
-            output = stock.MoELayer.routed_experts_compute(self, hidden_states, probs)
-        if self.installed and not self._announced:
-            self._announce()
-        return output
-
-
-def _on_stock_dispatcher(kind: type) -> type:
-    """A subclass keeps its own methods, and `super()` then leads to stock's stages."""
+@cache
+def on_stock_dispatcher(kind: type) -> type[MoELayer]:
+    """A subclass, of either layer, keeps its own methods, and `super()` then leads to `StockStages`."""
     if kind is MoELayer:
         return OnStockDispatcher
     return type(kind.__name__, (kind, OnStockDispatcher), {"__module__": kind.__module__})
-
-
-def _slot_of(built: nn.Module) -> type:
-    """Something for a spec, from which Megatron "builds" a module that exists."""
-    return type("Built", (), {"__new__": lambda *args, **kwargs: built})
-
-
-def _flex_backend(config: TransformerConfig) -> str:
-    return config.moe_flex_dispatcher_backend if config.moe_token_dispatcher_type == "flex" else ""
-
-
-def _map_padding(router: Router, args: tuple, kwargs: dict[str, Any], maps: tuple[Tensor, Tensor]) -> tuple | None:
-    """Megatron's dropless dispatchers count on k routes for every token. Padding's have a weight of zero."""
-    padding_mask = args[1] if len(args) > 1 else kwargs.get("padding_mask")
-    if padding_mask is None or kwargs.get("as_ids") or router.config.moe_expert_capacity_factor is not None:
-        return None
-    probs, routing_map = maps
-    if routing_map.shape != probs.shape:  # stock's own routing has given ids
-        return None
-    tokens, experts = (torch.arange(size, device=probs.device) for size in routing_map.shape)
-    spread = (experts + tokens[:, None]) % len(experts) < router.config.moe_router_topk
-    unrouted = padding_mask.reshape(-1, 1) & ~routing_map.any(1, keepdim=True)  # stock's own routing has served them
-    filling = spread & unrouted
-    if _flex_backend(router.config) == "ncclep":  # it too gets the k largest weights, and at first no padding mask
-        probs = probs.masked_fill(filling, torch.finfo(probs.dtype).tiny)
-    return probs, routing_map | filling

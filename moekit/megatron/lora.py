@@ -26,9 +26,8 @@ from moekit.kernels.experts.activations import interleaved
 from moekit.kernels.experts.low_rank import Adapters
 from moekit.kernels.experts.op import as_lists
 from moekit.kernels.experts.wgrad import owner_of
-from moekit.megatron.checkpoints.empty_optimizer import let_empty_optimizers_save
 from moekit.megatron.experts import LINEARS, MegatronExperts
-from moekit.megatron.recompute import keep_gradients_under_recompute
+from moekit.megatron.frozen import keep_gradients_under_recompute, let_empty_optimizers_save
 from moekit.moe.experts import GroupedMLP
 
 Model = nn.Module | Iterable[nn.Module]  # one model, or a rank's virtual stages

@@ -1,19 +1,27 @@
-"""The layer's `token_dispatcher`, as Megatron and outside code expect to find it.
+"""Where the layer meets Megatron's dispatchers.
 
-It has the layout and the six steps of Megatron's dispatchers, for code that takes a batch through by hand. Those steps'
-tensors have a row for each route, which moekit's dispatcher never makes. So one of stock's serves such code.
+`DispatcherView` is the layer's `token_dispatcher`. It has the layout and the six steps of Megatron's, for code that
+takes a batch through by hand. Those steps' tensors have a row for each route, which moekit's dispatcher never makes, so
+one of stock's serves such code. `StockStages` is the whole layer on one of stock's.
 """
 
 import inspect
+import math
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe import moe_layer
 from megatron.core.transformer.moe import token_dispatcher as stock
 from megatron.core.transformer.moe.moe_layer import MoELayer
+from torch import Tensor, nn
 
+from moekit.megatron import compat, latent
+from moekit.megatron.graphs import protocol
+from moekit.megatron.graphs.warm_up import counting_real_calls
+from moekit.megatron.handoff import sequence_first
 from moekit.megatron.hook_detection import (
     cached_check,
     defines,
@@ -23,7 +31,14 @@ from moekit.megatron.hook_detection import (
     patch_on,
     say_once,
 )
+from moekit.megatron.router import Router
+from moekit.megatron.stock_experts import deferring_wgrad
+from moekit.moe.profiling import in_stage_range
+from moekit.router.router import without_padding
 from moekit.token_dispatcher.base import Dispatcher
+
+if TYPE_CHECKING:
+    from moekit.megatron.submodules import MoESubmodules
 
 STEPS = (
     "dispatch_preprocess",
@@ -35,11 +50,7 @@ STEPS = (
 )
 _METHODS = (*STEPS, "wrap_layer_input", "finalize_layer_output")  # all that stock's layer calls with its tensors
 _STAGES = ("route", "preprocess", "dispatch", "routed_experts_compute", "combine", "postprocess")
-_CHUNKED_STAGES = (
-    "dispatch",
-    "routed_experts_compute",
-    "combine",
-)  # with chunks, the second does all three's work
+_CHUNKED_STAGES = ("dispatch", "routed_experts_compute", "combine")  # with chunks, the second does all the work
 
 
 def _stock_step(name: str) -> Any:
@@ -135,3 +146,98 @@ def _late_patch(layer: Any) -> str | None:
         if method := hidden_method(owner, methods):
             return f"{name}.{method}"
     return patch_on(DispatcherView, _METHODS) or patch_on(type(view), _METHODS) or class_patch()
+
+
+def _stocks(method: str) -> Any:
+    """Looked up at each call, so that a patch to stock's class takes effect."""
+    return lambda self, *args, **kwargs: getattr(moe_layer.MoELayer, method)(self, *args, **kwargs)
+
+
+class StockStages(MoELayer):
+    """Stock's layer, with its dispatcher, shared expert and stages, around moekit's router and experts.
+
+    It goes in front of moekit's layer, which builds those two.
+    """
+
+    route = in_stage_range("route")(_stocks("route"))
+    preprocess = in_stage_range("dispatch")(_stocks("preprocess"))
+    dispatch = in_stage_range("dispatch")(_stocks("dispatch"))
+    combine = in_stage_range("combine")(_stocks("combine"))
+    postprocess = _stocks("postprocess")
+    shared_experts_compute = in_stage_range("shared_expert")(_stocks("shared_experts_compute"))
+
+    def _assemble(
+        self,
+        config: TransformerConfig,
+        options: "MoESubmodules",
+        groups: ProcessGroupCollection,
+        router: nn.Module,
+        experts: nn.Module,
+        name: str | None,
+    ) -> None:
+        protocol.check_stock_dispatcher(config, options.why_stock_dispatcher(config))
+        shared = options.stock_parts().shared_experts
+        places = moe_layer.MoESubmodules(router=_slot_of(router), experts=_slot_of(experts), shared_experts=shared)
+        if isinstance(router, Router):
+            router.register_forward_hook(_map_padding, with_kwargs=True)
+        with latent.for_stocks_constructor(config, groups):
+            moe_layer.MoELayer.__init__(self, config, places, pg_collection=groups, **({"name": name} if name else {}))
+        if _flex_backend(config).startswith("deepep") and isinstance(router, Router):
+            # DeepEP gets the k largest weights and not the map, so all padding would go to the same k experts.
+            # With any capacity factor, its manager sends no route whose weight is zero. It reads nothing else from it.
+            getattr(self.token_dispatcher, compat.COMM_MANAGER).capacity_factor = math.inf
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        intermediate_tensors: Any = None,
+        padding_mask: Tensor | None = None,
+        *args: Any,
+        **options: Any,
+    ) -> tuple[Tensor, None]:
+        padding = sequence_first(padding_mask)
+        if padding is not None and hidden_states.ndim == 3:  # after a graph's replay, the tokens may be sorted rows
+            hidden_states = without_padding(hidden_states, padding)
+        with counting_real_calls(self):
+            results = moe_layer.MoELayer.forward(
+                self, hidden_states, intermediate_tensors, padding_mask, *args, **options
+            )
+        is_for_graph = intermediate_tensors is not None or isinstance(results, list)
+        return results if is_for_graph else (without_padding(results[0], padding), None)
+
+    @in_stage_range("experts")
+    def routed_experts_compute(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, None]:
+        # Stock's `dispatch` asks for the weights' gradients as those of its input come by, if it has any.
+        overlaps = getattr(self.config, "overlap_dispatch_backward_with_experts_wgrad", False)
+        defers = self.config.delay_wgrad_compute or (overlaps and hidden_states.requires_grad)
+        with deferring_wgrad(self.experts, defers):  # in `forward` too, as stock's experts do
+            output = moe_layer.MoELayer.routed_experts_compute(self, hidden_states, probs)
+        if self.installed and not self._announced:
+            self._announce()
+        return output
+
+
+def _slot_of(built: nn.Module) -> type:
+    """Something for a spec, from which Megatron "builds" a module that exists."""
+    return type("Built", (), {"__new__": lambda *args, **kwargs: built})
+
+
+def _flex_backend(config: TransformerConfig) -> str:
+    return config.moe_flex_dispatcher_backend if config.moe_token_dispatcher_type == "flex" else ""
+
+
+def _map_padding(router: Router, args: tuple, kwargs: dict[str, Any], maps: tuple[Tensor, Tensor]) -> tuple | None:
+    """Megatron's dropless dispatchers count on k routes for every token. Padding's have a weight of zero."""
+    padding_mask = args[1] if len(args) > 1 else kwargs.get("padding_mask")
+    if padding_mask is None or kwargs.get("as_ids") or router.config.moe_expert_capacity_factor is not None:
+        return None
+    probs, routing_map = maps
+    if routing_map.shape != probs.shape:  # stock's own routing has given ids
+        return None
+    tokens, experts = (torch.arange(size, device=probs.device) for size in routing_map.shape)
+    spread = (experts + tokens[:, None]) % len(experts) < router.config.moe_router_topk
+    unrouted = padding_mask.reshape(-1, 1) & ~routing_map.any(1, keepdim=True)  # stock's own routing has served them
+    filling = spread & unrouted
+    if _flex_backend(router.config) == "ncclep":  # it too gets the k largest weights, and at first no padding mask
+        probs = probs.masked_fill(filling, torch.finfo(probs.dtype).tiny)
+    return probs, routing_map | filling

@@ -1,6 +1,6 @@
 """Megatron's own experts behind moekit's dispatcher. They want a row per route, sorted by expert."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from moekit.config import ROUTER_DTYPES
 from moekit.kernels import eager
 from moekit.kernels.permute.permutation import permute, sort_slots, unpermute
+from moekit.megatron.experts import MegatronExperts
 from moekit.moe.chunks import Recompute
 
 
@@ -51,3 +52,8 @@ class _TrackerStates(AbstractContextManager):
 
     def __exit__(self, *_: object) -> None:
         get_cuda_rng_tracker().set_states(self.later)
+
+
+def deferring_wgrad(experts: object, defers: bool) -> AbstractContextManager:
+    """Stock's own experts read the config for themselves."""
+    return experts.deferring_wgrad() if defers and isinstance(experts, MegatronExperts) else nullcontext()
