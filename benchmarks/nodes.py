@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 
 from moekit.cli.bench import ranks
+from moekit.cli.bench.contenders.base import Layer, router_and_expert_fields
 from moekit.cli.bench.contenders.ours import MoekitLayer
 from moekit.cli.bench.contenders.stock import Sequential
 from moekit.cli.bench.machine import this_machine
@@ -34,10 +35,52 @@ LINK = "link0"
 STEPS = 3
 # The options, the most bytes as a share of stock's, and the least speed-up.
 CONTENDERS = {
-    "moekit": ({}, 1, 0),
-    "moekit, two levels": ({"ranks_per_node": "auto"}, 0.28, 2.5),
-    "moekit, two levels and FP8": ({"ranks_per_node": "auto", "dispatch_dtype": "fp8"}, 0.22, 2.5),
+    "moekit": ({}, 0.28, 2.5),
+    "moekit, one level": ({"ranks_per_node": None}, 1, 0),
+    "moekit, FP8": ({"dispatch_dtype": "fp8"}, 0.22, 2.5),
 }
+WITH_EXPERT_TP = {"moekit": ({}, 0.3, 2.5)}
+SLICES = 2
+
+
+class Sliced(Layer):
+    """Megatron's layer under expert tensor parallelism: stock's, or with `options` moekit's. Its output is checked."""
+
+    def __init__(self, problem, options=None):
+        from megatron.core import parallel_state
+        from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
+        from megatron.core.transformer import TransformerConfig
+
+        from moekit.megatron import cpu_host, swap_moe
+
+        super().__init__(problem)
+        self._host = cpu_host
+        sizes = {"expert_model_parallel_size": problem.workload.ep // SLICES, "expert_tensor_parallel_size": SLICES}
+        fields = {"num_layers": 1, "num_attention_heads": 1, "bf16": True, "moe_token_dispatcher_type": "alltoall"}
+        spec = get_moe_module_spec(False, problem.workload.experts, False)
+        with cpu_host():
+            parallel_state.destroy_model_parallel()
+            parallel_state.initialize_model_parallel(**sizes, create_gloo_process_groups=False)
+            config = TransformerConfig(**router_and_expert_fields(problem), **fields, **sizes)
+            self.module = (spec if options is None else swap_moe(spec, **options))(config=config, layer_number=1)
+        self.module.router.weight.data = problem.router
+        own = problem.rank.index % SLICES
+        for index, expert in zip(self.module.local_expert_indices, self.module.experts.local_experts, strict=True):
+            weight1, weight2 = problem.draw_expert(index)
+            expert.linear_fc1.weight.data = torch.cat(weight1.chunk(2 * SLICES)[own::SLICES])
+            expert.linear_fc2.weight.data = weight2.chunk(SLICES, dim=1)[own].contiguous()
+
+    def forward(self, x):
+        return self.module(x.unsqueeze(1))[0].squeeze(1)
+
+    def active(self, training):
+        return self._host()
+
+    def gradients(self):
+        raise NotImplementedError
+
+    def check(self, step, training, reference):
+        return reference.fault_in_inference(step())
 
 
 @contextmanager
@@ -88,14 +131,19 @@ def work(arguments):
     problem = Problem(dataclasses.replace(workload, dispatch={"dispatch_dtype": "fp8"}), rank)  # rows that FP8 holds
     problem.workload = workload
     reference = Reference(problem)
-    stock_bytes, stock_seconds = measure(Sequential(problem), rank, reference)
-    lines = [f"| Stock Megatron | {stock_bytes / 2**20:.1f} | 1 | {stock_seconds:.2f} | 1 |"]
+    lines = []
     missed = []
-    for name, (options, most_bytes, least_speed_up) in CONTENDERS.items():
-        sent, seconds = measure(MoekitLayer(problem, "auto", **options), rank, reference)
-        share, speed_up = sent / stock_bytes, stock_seconds / seconds
-        lines.append(f"| {name} | {sent / 2**20:.1f} | {share:.3f} | {seconds:.2f} | {speed_up:.2f} |")
-        missed += [name] * (share > most_bytes or speed_up < least_speed_up)
+    for layout, stock, ours, contenders in (
+        ("", Sequential, lambda problem, options: MoekitLayer(problem, "auto", **options), CONTENDERS),
+        (", expert TP", Sliced, Sliced, WITH_EXPERT_TP),
+    ):
+        stock_bytes, stock_seconds = measure(stock(problem), rank, reference)
+        lines.append(f"| Stock Megatron{layout} | {stock_bytes / 2**20:.1f} | 1 | {stock_seconds:.2f} | 1 |")
+        for name, (options, most_bytes, least_speed_up) in contenders.items():
+            sent, seconds = measure(ours(problem, options), rank, reference)
+            share, speed_up = sent / stock_bytes, stock_seconds / seconds
+            lines.append(f"| {name}{layout} | {sent / 2**20:.1f} | {share:.3f} | {seconds:.2f} | {speed_up:.2f} |")
+            missed += [name + layout] * (share > most_bytes or speed_up < least_speed_up)
     dist.destroy_process_group()
     if arguments.rank == 0:
         print(this_machine("cpu").describe(), f"{workload.describe()}, {arguments.megabits} Mbit/s", "", sep="\n")
