@@ -199,9 +199,7 @@ class StockStages(MoELayer):
         if padding is not None and hidden_states.ndim == 3:  # after a graph's replay, the tokens may be sorted rows
             hidden_states = without_padding(hidden_states, padding)
         with counting_real_calls(self):
-            results = moe_layer.MoELayer.forward(
-                self, hidden_states, intermediate_tensors, padding_mask, *args, **options
-            )
+            results = _stocks("forward")(self, hidden_states, intermediate_tensors, padding_mask, *args, **options)
         is_for_graph = intermediate_tensors is not None or isinstance(results, list)
         return results if is_for_graph else (without_padding(results[0], padding), None)
 
