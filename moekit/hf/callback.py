@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from moekit.distributed.agreement import from_group
 from moekit.hf.routers import check_no_unknown_moe, hf_routers_of
 from moekit.hf.trainer import RouterSteps
 from moekit.io import run_folder
@@ -140,12 +141,8 @@ def _summarise(steps: list[list[LayerStats]], pooled: list[Tensor]) -> tuple[dic
             values[name].append(value)
     if pooled:
         values["aux_loss"] += map(float, pooled)
-    ranks: list[Any] = [(own, {name: fmean(each) for name, each in values.items()})]  # type: ignore[arg-type]
-    if dist.is_initialized():
-        mine = ranks[0]
-        ranks = [None] * dist.get_world_size()
-        dist.all_gather_object(ranks, mine)
-    loads, means = zip(*ranks, strict=True)
+    mine: Any = own, {name: fmean(each) for name, each in values.items()}  # type: ignore[arg-type]
+    loads, means = zip(*(from_group(mine) if dist.is_initialized() else [mine]), strict=True)
     losses = {name: fmean(each[name] for each in means if name in each) for name in means[0]}
     by_layer = zip(steps[0], zip(*loads, strict=True), strict=True)
     return losses, {layer.name: list(map(sum, zip(*counts, strict=True))) for layer, counts in by_layer}
