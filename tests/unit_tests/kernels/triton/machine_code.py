@@ -27,7 +27,7 @@ from moekit.kernels.experts.operands import Call, ExpertWeights, Needs
 from moekit.kernels.experts.triton import choice, passes, tiles
 from moekit.kernels.experts.triton.tiles import all_candidates, hopper_tiling
 from moekit.kernels.launch import compiling_in_parallel
-from moekit.kernels.permute import fp8_triton, owners_triton, permutation_triton
+from moekit.kernels.permute import fp8_triton, owners_triton, permutation_triton, tree_triton
 from moekit.kernels.route import routing_triton
 from moekit.kernels.route.routing import TopKGradients, TopKRule
 
@@ -106,6 +106,9 @@ def run_bookkeeping(tokens):
         fp8_triton.restore_rows(
             fp8_triton.quantise_rows(torch.empty(tokens, 1536, dtype=dtype), row_to_token), 1536, dtype
         )
+    for dtype, groups in ((torch.bfloat16, 1024), (torch.float32, 8)):  # experts, and ranks
+        rows = torch.empty(tokens, 1536, dtype=dtype)
+        tree_triton.sum_tree(rows, ids.int(), torch.zeros(groups, dtype=torch.int32), torch.bfloat16)
     counts = torch.empty(128, dtype=torch.int64)
     sums = (torch.empty(130, dtype=torch.int64), torch.empty(2, dtype=torch.float64))
     routing_triton.add_to_totals(*sums, counts, counts, tokens, 8, [torch.empty(())] * 2)

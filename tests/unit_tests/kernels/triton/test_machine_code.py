@@ -17,6 +17,7 @@ GEMMS = {"_up", "_project", "_down_backward", "_weight_gradient"}
 ASSERTING = {"_place", "_count_by_owner", "_distinct_owners"}
 OTHERS = ASSERTING | {"_route", "_add_up", "_route_backward", "_add_to_totals", "_count", "_plan_tiles", "_sum_rows"}
 OTHERS |= {"_sum_parts", "_add_parts", "_bias_gradient", "_split_routes", "_quantise_rows", "_restore_rows"}
+OTHERS |= {"_sum_tree"}
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
