@@ -73,7 +73,8 @@ bench-lora: $(READY)
 	$(BIN)/python benchmarks/lora.py $(ARGS)
 
 bench-nodes: $(READY)
-	$(BIN)/python benchmarks/nodes.py $(ARGS)
+	$(BIN)/python -m benchmarks.nodes $(ARGS)
+	$(BIN)/python -m benchmarks.overlap
 
 bench-scale: $(READY)
 	$(BIN)/python benchmarks/scale.py $(ARGS)

@@ -31,14 +31,12 @@ def always_accumulate(experts: nn.Module) -> None:
 def check_experts_for_chunks(config: TransformerConfig, options: DispatchOptions, experts: nn.Module) -> None:
     """At each call, since FSDP, hooks and wrappers come after the layer is built."""
     name = "max_rows_per_pass" if options.max_rows_per_pass else "overlap_chunks"
-    is_fsdp_2_unit = compat.is_fsdp_2_unit(experts)
-    is_ours = isinstance(experts, MegatronExperts)
-    if options.max_rows_per_pass and is_fsdp_2_unit:
+    if options.max_rows_per_pass and compat.is_fsdp_2_unit(experts):
         raise ValueError(
             "max_rows_per_pass does not work with version 2 of Megatron-FSDP, which needs the same calls "
             "of the experts on every rank and in every step. Unset it, or use version 1."
         )
-    if config.delay_wgrad_compute and (options.max_rows_per_pass or is_fsdp_2_unit or not is_ours):
+    if config.delay_wgrad_compute and (options.max_rows_per_pass or not isinstance(experts, MegatronExperts)):
         raise ValueError(
             f"{name} does not work with delay_wgrad_compute=True here: each chunk would leave its own gradients, "
             "and the schedule asks for them only once. Unset one of them."

@@ -24,9 +24,11 @@ def test_two_ranks_give_a_table_json_and_a_chart(tmp_path):
     """With top-4 of 4 experts every token visits both ranks, so the traffic can be worked out."""
     shape = ["-T", 24, "-H", 32, "-F", 16, "-E", 4, "-k", 4, "--ep", 2, "--device", "cpu", "--seconds", 0]
     files = ["--json", tmp_path / "out.json", "--chart", tmp_path / "out.png"]
-    status, out, err = finish(start(*MOEKIT, "bench", *shape, *files, "--steady", "--kernels"))
+    status, out, err = finish(start(*MOEKIT, "bench", *shape, *files, "--steady", "--kernels", "--overlap-chunks", 3))
     assert (status, err) == (0, "")
     assert all(f"\n{each.name} " in out for each in CONTENDERS)
+    assert "\nmoekit-3-chunks " in out
+    assert "\nFastest with backward: overlap_chunks=" in out
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
     document = json.loads((tmp_path / "out.json").read_text())

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -39,6 +40,9 @@ def bench(
     ] = None,
     ep: Annotated[int, in_panel("Ranks", "Local ranks that share the experts.")] = 1,
     limit_devices: Annotated[int | None, in_panel("Ranks", "The most ranks that a token may use.")] = None,
+    overlap_chunks: Annotated[
+        str | None, in_panel("Ranks", "Numbers of chunks to try beside 1.", metavar="N,...", show_default="2,4,8")
+    ] = None,
     ranks_per_node: Annotated[str | None, RANKS_PER_NODE] = None,
     dispatch_dtype: Annotated[Literal["fp8"] | None, DISPATCH_DTYPE] = None,
     max_rank_load: Annotated[float | None, MAX_RANK_LOAD] = None,
@@ -77,7 +81,7 @@ def bench(
 
     # These import torch, which takes seconds.
     from moekit.cli.bench import launch, machine, report
-    from moekit.cli.bench.contenders import choose_contenders
+    from moekit.cli.bench.contenders import choose_contenders, with_chunks
 
     changes["dispatch"] = _dispatch_options(
         ep,
@@ -90,6 +94,7 @@ def bench(
     if graphs and chosen != "cuda":
         raise RunError("--graphs needs a GPU for each rank, and this run is on the CPU.")
     contenders = choose_contenders([name.strip() for names in only or () for name in names.split(",")])
+    contenders = with_chunks(contenders, _chunk_counts(overlap_chunks, ep))
     if not presets and all((*sizes.values(), top_k)):
         changes.setdefault("dtype", default_dtype(chosen))
         workloads = [Workload("custom", **changes)]
@@ -134,6 +139,17 @@ def _check_numbers(counts: dict[str, int | None], seconds: float) -> None:
             raise RunError(f"--{name.replace('_', '-')} is {count}, and must be 1 or more.")
     if not 0 <= seconds < math.inf:
         raise RunError(f"--seconds is {seconds}, and must be a finite number, 0 or more.")
+
+
+def _chunk_counts(text: str | None, ep: int) -> list[int]:
+    if text is None:
+        return [2, 4, 8] if ep > 1 else []
+    if not re.fullmatch(r"\d{1,9}(,\d{1,9})*", text := text.replace(" ", "")):
+        raise RunError(f"--overlap-chunks {text!r} should be whole numbers, such as 2,4,8.")
+    counts = list(map(int, text.split(",")))
+    for count in counts:
+        _dispatch_options(ep, "auto", overlap_chunks=count)
+    return counts
 
 
 def _ranks_per_node(text: str) -> int | str | None:

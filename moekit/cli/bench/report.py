@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from moekit.cli.bench.results import Figures, Kernel, Result, Row
+from moekit.cli.bench.results import CHUNKED, Figures, Kernel, Result, Row
 from moekit.io.messages import printable
 
 _MOST_KERNELS = 20  # that get a line of their own
@@ -42,6 +42,8 @@ def show(result: Result, console: Console) -> None:
     for row in result.rows:
         if row.status != "ok":
             _print_note(result, row, f"{row.status}: {row.reason}", _STYLES[row.status], console)
+    if advice := best_chunks(result):
+        console.print(advice, soft_wrap=True)
     for table in (steady_state(result), *map(kernels, result.rows)):
         if table.row_count:
             console.print()
@@ -51,6 +53,22 @@ def show(result: Result, console: Console) -> None:
         console.print()
     for row, gap in gaps:
         _print_note(result, row, gap, "dim", console)
+
+
+def best_chunks(result: Result) -> str | None:
+    """By the training step: the queued one where that was timed. None unless chunks were measured beside none."""
+    seconds: dict[int, float] = {}
+    for row in result.rows:
+        if row.role == "moekit" and row.with_backward:
+            named = re.fullmatch(CHUNKED.format(r"(\d+)"), row.name)
+            chunks = int(named[1]) if named else 1
+            own = (row.with_backward.steady or row.with_backward).seconds
+            seconds[chunks] = min(own, seconds.get(chunks, own))
+    if 1 not in seconds or len(seconds) == 1:
+        return None
+    best = min(seconds, key=seconds.__getitem__)
+    gain = f", at {seconds[1] / seconds[best]:.2f}× the speed of one chunk" if best > 1 else ""
+    return f"Fastest with backward: overlap_chunks={best}{gain}."
 
 
 def legend(results: Sequence[Result]) -> str:

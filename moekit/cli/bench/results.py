@@ -7,6 +7,7 @@ from moekit.cli.bench.workloads import Workload
 
 Role = Literal["moekit", "baseline", "peer", "bound"]  # speed-ups are against the fastest baseline
 Status = Literal["ok", "missing", "failed", "wrong"]
+CHUNKED = "moekit-{}-chunks"  # the name of a row with `overlap_chunks`
 
 
 @dataclass

@@ -17,7 +17,7 @@ _MAY_CHANGE |= {"layer", "backend", "device", "micro_batch_size", "encoding"}
 _MAY_CHANGE |= {"ep", "tp", "pp", "nproc"}
 _LAYOUT_FLAGS = dict(zip(("ep", "tp", "pp"), FIELDS, strict=False))
 _END_STAGES = ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage")
-_OF_LAYOUT = (*FIELDS, *_END_STAGES, "ranks_per_node", "max_rank_load")  # among what --set gives
+_OF_LAYOUT = (*FIELDS, *_END_STAGES, "ranks_per_node", "max_rank_load", "overlap_chunks")  # among what --set gives
 
 
 def under_torchrun() -> bool:

@@ -87,6 +87,7 @@ def test_replicas(family, layout, tmp_path):
     [
         ("moekit", {"max_rows_per_pass": 5, "max_rank_load": 1.0}),
         ("eager", {"max_rows_per_pass": 5}),
+        ("moekit", {"overlap_chunks": 3, "max_rank_load": 1.0}),
         ("grouped_mm", {"static_dispatch": True}),
     ],
     ids=str,

@@ -168,6 +168,9 @@ DELAYED = {"delay_wgrad_compute": True}
         (2, False, OVERLAP, {"max_rank_load": 1.0}),
         (2, True, {}, {}),
         (2, True, DELAYED, {"max_rank_load": 1.0}),
+        (1, False, {}, {"overlap_chunks": 2}),
+        (2, False, {}, {"overlap_chunks": 2}),
+        (2, True, DELAYED, {"overlap_chunks": 2}),
     ],
     ids=str,
 )
@@ -181,6 +184,10 @@ def _refused():
     gpt = build_gpt(make_config(2, **SCHEDULED), True, max_rows_per_pass=8)
     with pytest.raises(ValueError, match="max_rows_per_pass does not work with version 2 of Megatron-FSDP"):
         _through_the_schedule(gpt, 2)
+    gpt = build_gpt(make_config(2, **SCHEDULED), True, overlap_chunks=2, experts="stock")
+    gpt.config.gradient_accumulation_fusion = True
+    with pytest.raises(ValueError, match="each chunk would overwrite the last one's gradient"):
+        _through_the_schedule(gpt, 1)
     gpt = build_gpt(make_config(2, **SCHEDULED), True)
     add_lora(gpt, 2)
     with pytest.raises(ValueError, match="adapters do not work with Megatron-FSDP"):

@@ -114,6 +114,19 @@ def test_one_group_may_use_replicas_or_chunks_while_another_does_not(fields, fus
     run_on(4, _three_steps, 2, 1, fields, SMALL_BUCKETS, fusion, **swap)
 
 
+@pytest.mark.parametrize(
+    ("ep", "layout", "fields", "fusion", "swap"),
+    [
+        (2, {}, DEEPSEEK, True, {}),
+        (2, {"tp": 2}, DEEPSEEK | FULL_RECOMPUTE, True, SCALE),
+        (2, {}, {"add_bias_linear": True}, False, {"experts": "stock"}),
+    ],
+    ids=["main_grad", "expert tp, two levels, replicas and recompute", "stock's experts"],
+)
+def test_overlapped_chunks_in_small_buckets(ep, layout, fields, fusion, swap):
+    run_on(4, _three_steps, ep, 1, fields, SMALL_BUCKETS, fusion, layout, overlap_chunks=3, **swap)
+
+
 def _copies_made_in(function, *args, **kwargs):
     with watching_replicas() as replicated:
         function(*args, **kwargs)
@@ -146,7 +159,7 @@ def _overlapped(delay, swap, ep=2, **fields):
     return {name: count / (3 * len(gpt.decoder.layers)) for name, count in calls.items()}
 
 
-@pytest.mark.parametrize("swap", [{}, {"dispatcher": "stock"}], ids=str)
+@pytest.mark.parametrize("swap", [{}, {"dispatcher": "stock"}, {"overlap_chunks": 2}], ids=str)
 @pytest.mark.parametrize("delay", [False, True])
 def test_megatrons_overlap_schedule(delay, swap):
     assert run_on(2, _overlapped, delay, swap) == [{"router": 1, "shared_experts": 1}] * 2

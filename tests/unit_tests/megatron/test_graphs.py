@@ -87,6 +87,8 @@ def _trains_as_stock(ep, impl, scopes, fields, swap):
         (2, "local", ["moe"], {}, {}),
         (1, "full_iteration", [], {}, {}),
         (2, "full_iteration", [], RECOMPUTE, {}),
+        (2, "local", PARTIAL, {}, {"overlap_chunks": 2}),
+        (2, "local", ["moe"], {}, {"overlap_chunks": 2}),
     ],
     ids=str,
 )

@@ -78,10 +78,11 @@ def _beside_wrappers(ep, fields, layout, hooked, options):
         (2, {}, {}, True, {}),
         (1, GATED, {"etp": 2}, False, {}),
         (2, GATED, {}, False, {"max_rows_per_pass": 7}),
+        (2, GATED, {}, False, {"overlap_chunks": 2}),
         (2, GATED, {}, False, {"max_rank_load": 1.0}),
         (2, GATED, {}, False, {"dispatcher": "stock"}),
     ],
-    ids=["fused", "with a hook and biases", "expert tp", "chunks", "replicas", "stock's dispatcher"],
+    ids=["fused", "with a hook and biases", "expert tp", "chunks", "overlap", "replicas", "stock's dispatcher"],
 )
 def test_outputs_and_gradients_are_a_plain_wrappers_and_merging_keeps_the_output(ep, fields, layout, hooked, options):
     run_on(2, _beside_wrappers, ep, fields, layout, hooked, options)

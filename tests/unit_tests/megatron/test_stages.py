@@ -49,7 +49,7 @@ def _interleaved(ep, kind, fields, delay, **swap):
 
     def finish():
         weights = [each for name, each in layer.experts.named_parameters() if "weight" in name]
-        assert swap or all((weight.grad is None) == delay for weight in weights)
+        assert "max_rank_load" in swap or all((weight.grad is None) == delay for weight in weights)
         for _ in batches:
             layer.backward_dw(routed_experts=True, shared_experts=False)
 
@@ -75,6 +75,11 @@ def test_two_interleaved_micro_batches_give_forwards_gradients(ep, kind, fields,
 
 def test_replicas_gradients_wait_for_the_delayed_ones():
     run_on(2, _interleaved, 2, "cpu", {"add_bias_linear": True}, True, max_rank_load=1.0)
+
+
+@pytest.mark.parametrize("swap", [{}, {"max_rank_load": 1.0}], ids=str)
+def test_one_backward_dw_finishes_all_the_chunks_of_a_micro_batch(swap):
+    run_on(2, _interleaved, 2, "cpu", {"add_bias_linear": True}, True, overlap_chunks=3, **swap)
 
 
 def _as_if_replayed(ep, fields):

@@ -89,14 +89,19 @@ def test_chunks_through_transformers_experts(sizes, prepare):
     assert_matches(sizes, "MixtralForCausalLM", prepare=prepare, max_rows_per_pass=14, max_rank_load=1.1)
 
 
+def test_overlapped_chunks_through_transformers_experts():
+    assert_matches({"dp": 2, "ep": 2}, "MixtralForCausalLM", prepare=recompute, overlap_chunks=2)
+
+
 @pytest.mark.parametrize(
     ("sizes", "moefy", "options"),
     [
         ({"dp": 2}, {"max_rows_per_pass": 8}, {}),
         ({"dp": 2, "ep": 2}, {}, {"max_rows_per_pass": 14, "max_rank_load": 1.1, "prepare": recompute}),
         ({"tp": 2}, {"num_experts": 3}, {"max_rows_per_pass": 8}),
+        ({"dp": 2, "ep": 2}, {}, {"overlap_chunks": 2}),
     ],
-    ids=["dp", "dp, ep and recompute", "tp"],
+    ids=["dp", "dp, ep and recompute", "tp", "overlap"],
 )
 def test_chunks_through_converted_experts_that_are_sharded(sizes, moefy, options):
     assert_matches(sizes, "BloomForCausalLM", model={"moefy": moefy}, **options)

@@ -26,6 +26,7 @@ WAYS = [
     {},
     {"moe_token_dispatcher_type": "allgather"},
     {"max_rows_per_pass": 3},
+    {"overlap_chunks": 2, "max_rank_load": 1.0},
     {"dispatch_dtype": "fp8"},
     {"max_rank_load": 1.0},
     {"max_rank_load": 1.0, "max_rows_per_pass": 3, "moe_grouped_gemm": False},

@@ -63,7 +63,14 @@ def _replays(options):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "options"), [(1, {}), (4, {}), (4, {"ranks_per_node": 2, "dispatch_dtype": "fp8"})], ids=str
+    ("ranks", "options"),
+    [
+        (1, {}),
+        (4, {}),
+        (4, {"ranks_per_node": 2, "dispatch_dtype": "fp8"}),
+        (4, {"ranks_per_node": 2, "overlap_chunks": 2}),
+    ],
+    ids=str,
 )
 def test_one_capture_serves_any_routing(ranks, options):
     run_on(ranks, _replays, options)

@@ -7,6 +7,7 @@ from moekit.cli.bench.contenders import peers, stock
 from moekit.cli.bench.contenders.base import Contender
 from moekit.cli.bench.contenders.bound import DenseBound
 from moekit.cli.bench.contenders.ours import moekit_layer
+from moekit.cli.bench.results import CHUNKED
 from moekit.config import BACKENDS
 from moekit.io.messages import RunError
 
@@ -36,3 +37,15 @@ def choose_contenders(names: Sequence[str] = ()) -> list[Contender]:
             known = ", ".join(each.name for each in CONTENDERS)
             raise RunError(f"There is no contender {name!r}. Choose from moekit, megatron, {known}.")
     return [each for each in CONTENDERS if not names or any(matches(each, name) for name in names)]
+
+
+def with_chunks(contenders: list[Contender], counts: Sequence[int]) -> list[Contender]:
+    """After moekit's own rows, if there are any, one for each value of `overlap_chunks` above 1."""
+    ours = [each for each in contenders if each.role == "moekit"]
+    backend = ours[0].name.removeprefix("moekit-") if len(ours) == 1 else "auto"
+    chunked = [
+        Contender(CHUNKED.format(count), "moekit", partial(moekit_layer, backend=backend, overlap_chunks=count))
+        for count in dict.fromkeys(counts)
+        if ours and count > 1
+    ]
+    return ours + chunked + contenders[len(ours) :]

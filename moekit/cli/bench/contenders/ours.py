@@ -13,7 +13,7 @@ from moekit.cli.bench.problem import Problem
 from moekit.cli.bench.reference import Gradients
 
 
-def moekit_layer(problem: Problem, backend: str) -> Layer:
+def moekit_layer(problem: Problem, backend: str, **changes: Any) -> Layer:
     """The core's layer, or for Megatron's duty the one that `swap_moe` puts into Megatron's spec."""
     if backend == "triton" and problem.device.type == "cpu":
         raise Unavailable("needs a GPU: Triton's interpreter is never timed")
@@ -21,7 +21,7 @@ def moekit_layer(problem: Problem, backend: str) -> Layer:
         _try_backend(problem, backend)
     except ValueError as error:
         raise Unavailable(error) from None
-    return Swapped(problem, backend) if problem.workload.as_megatron else MoekitLayer(problem, backend)
+    return (Swapped if problem.workload.as_megatron else MoekitLayer)(problem, backend, **changes)
 
 
 class MoekitLayer(Layer):

@@ -119,8 +119,8 @@ class Sequential(_TensorPerExpert):
 class Swapped(Sequential):
     """The same spec after `swap_moe`: moekit as Megatron's layer, with a tensor per expert."""
 
-    def __init__(self, problem: Problem, backend: str = "auto") -> None:
-        self._options = {"backend": backend, **problem.workload.dispatch}
+    def __init__(self, problem: Problem, backend: str = "auto", **changes: Any) -> None:
+        self._options = {"backend": backend, **problem.workload.dispatch, **changes}
         super().__init__(problem)
 
     def _adds_to_main_grad(self, core: Any) -> bool:
