@@ -32,6 +32,7 @@ from moekit.cli.bench.workloads import Workload
 NODES = 2
 RANKS_PER_NODE = 4
 LINK = "link0"
+LIMITER = "tbf rate {:.0f}mbit burst 128kb limit 64mb"
 STEPS = 3
 # The options, the most bytes as a share of stock's, and the least speed-up.
 CONTENDERS = {
@@ -100,7 +101,7 @@ def two_nodes(megabits):
             run(f"ip -n {name} address add 10.0.0.{node + 1}/24 dev {LINK}")
             run(f"ip -n {name} link set {LINK} up")
             run(f"ip -n {name} link set lo up")
-            run(f"tc -n {name} qdisc add dev {LINK} root tbf rate {megabits}mbit burst 128kb limit 64mb")
+            run(f"tc -n {name} qdisc add dev {LINK} root {LIMITER.format(megabits)}")
         yield names
 
 
@@ -152,14 +153,15 @@ def work(arguments):
             sys.exit(f"error: missed the target: {'; '.join(missed)}.")
 
 
-def launch(arguments):
+def launch(module, ranks_per_node, megabits):
+    """Run `module` with this command's arguments on each rank."""
     if os.geteuid() or not (shutil.which("ip") and shutil.which("tc")):
         sys.exit("error: network namespaces need root, and iproute2's ip and tc.")
-    with two_nodes(arguments.megabits) as names, tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+    with two_nodes(megabits) as names, tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         processes = []
-        for rank in range(NODES * RANKS_PER_NODE):
-            node = rank // RANKS_PER_NODE
-            command = [sys.executable, __file__, *sys.argv[1:], f"--rank={rank}", f"--store={folder}/store"]
+        for rank in range(NODES * ranks_per_node):
+            node = rank // ranks_per_node
+            command = [sys.executable, "-m", module, *sys.argv[1:], f"--rank={rank}", f"--store={folder}/store"]
             settings = {"GLOO_SOCKET_IFNAME": LINK, "GROUP_RANK": str(node), "CUDA_VISIBLE_DEVICES": ""}
             environment = os.environ | settings | {"PYTHONWARNINGS": "ignore"}
             processes.append(subprocess.Popen(["ip", "netns", "exec", names[node], *command], env=environment))
@@ -176,4 +178,6 @@ if __name__ == "__main__":
     parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--store", type=Path, help=argparse.SUPPRESS)
     parsed = parser.parse_args()
-    (launch if parsed.rank is None else work)(parsed)
+    if parsed.rank is None:
+        launch(__spec__.name, RANKS_PER_NODE, parsed.megabits)
+    work(parsed)

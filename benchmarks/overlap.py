@@ -77,6 +77,10 @@ def work(arguments):
     in_turns({1: steps[1]}, rounds=1)
     megabits = rank.gather((link_bytes() - before) / 2 * 8e-6 / fast["experts"])[0]
     on_each_node(f"tc qdisc add dev {LINK} root {LIMITER.format(megabits)}")
+    # gloo does not keep both directions full, so the rate is corrected by what it turns out to add.
+    added = in_turns({1: steps[1]}, rounds=3)[1] - fast[1]
+    megabits *= rank.gather(added / fast["experts"])[0]
+    on_each_node(f"tc qdisc change dev {LINK} root {LIMITER.format(megabits)}")
     slow = in_turns(steps, arguments.rounds)
     dist.destroy_process_group()
     if arguments.rank == 0:

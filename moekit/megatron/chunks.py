@@ -36,6 +36,11 @@ def check_experts_for_chunks(config: TransformerConfig, options: DispatchOptions
             "max_rows_per_pass does not work with version 2 of Megatron-FSDP, which needs the same calls "
             "of the experts on every rank and in every step. Unset it, or use version 1."
         )
+    if config.overlap_moe_expert_parallel_comm and compat.is_fsdp_2_unit(experts):
+        raise ValueError(
+            f"{name} does not work with version 2 of Megatron-FSDP under overlap_moe_expert_parallel_comm, whose "
+            "schedule gathers the experts for exactly one call. Unset one of them, or use version 1."
+        )
     if config.delay_wgrad_compute and (options.max_rows_per_pass or not isinstance(experts, MegatronExperts)):
         raise ValueError(
             f"{name} does not work with delay_wgrad_compute=True here: each chunk would leave its own gradients, "

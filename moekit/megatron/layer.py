@@ -369,14 +369,12 @@ class MoELayer(SharesGroups, stock.MoELayer):
     def _local_experts(self) -> LocalExperts:
         experts = self.experts
         overlaps = getattr(self.config, "overlap_dispatch_backward_with_experts_wgrad", False)
-        is_ours = isinstance(experts, MegatronExperts)
-        # Version 2 of Megatron-FSDP takes a unit's gradients as soon as its backward has ended.
-        defers = is_ours and (overlaps or self.routed.may_cut) and not compat.is_fsdp_2_unit(experts)
         if isinstance(experts, MegatronExperts) and not experts.has_outside_code():
-            return LocalExperts(experts, experts, can_replicate=True, can_defer_wgrad=defers, overlaps_wgrad=overlaps)
+            return LocalExperts(experts, experts, can_replicate=True, can_defer_wgrad=True, overlaps_wgrad=overlaps)
+        is_ours = isinstance(experts, MegatronExperts)
         compute = partial(run_stock_experts, experts, self.num_local_experts, self.submodules.backend)
         return LocalExperts(
-            experts, compute, can_defer_wgrad=defers, overlaps_wgrad=overlaps, recompute=RecomputeWithTracker
+            experts, compute, can_defer_wgrad=is_ours, overlaps_wgrad=overlaps, recompute=RecomputeWithTracker
         )
 
     def _check_agreement(self, device: torch.device) -> None:

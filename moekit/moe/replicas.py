@@ -25,8 +25,8 @@ from moekit.kernels.permute.permutation import count_slots
 from moekit.moe.experts import Op
 from moekit.router.router import Routing
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
-from moekit.token_dispatcher.base import Dispatcher
-from moekit.token_dispatcher.counts import Counts, NeedsGrad
+from moekit.token_dispatcher.base import Dispatcher, split_tokens
+from moekit.token_dispatcher.counts import Counts, NeedsGrad, TokenCounts
 from moekit.token_dispatcher.pieces import PiecewiseDispatcher
 from moekit.token_dispatcher.replica_plan import Replica, plan_replicas, readdress
 
@@ -87,13 +87,35 @@ class ReplicaPlanner:
             return Rerouted(self.dispatcher, routing, counts, None)
 
         addresses = readdress(routing.expert_ids, plan, routes_by_source, self.placement, self.dispatcher.backend)
+        by_chunk = self._replica_routes_by_chunk(addresses, routing)
         if isinstance(self.to_replicas, PiecewiseDispatcher):
             addresses = self.to_replicas.name_routes(addresses, routing.expert_ids)
         routing = Routing(addresses, routing.weights)
         if self.to_replicas.nodes is None and self.dispatcher.nodes is not None:
             self.to_replicas.use_nodes(self.dispatcher.nodes, two_levels=self.dispatcher.relays is not None)
-        new_counts = self.to_replicas.count(tokens, routing, bool(counts.needs_grad & NeedsGrad.EXPERTS))
+        new_counts = self.to_replicas.count(tokens, routing, bool(counts.needs_grad & NeedsGrad.EXPERTS), *by_chunk)
         return Rerouted(self.to_replicas, routing, new_counts, self._own_part(plan, routes, sent, len(states) > 1))
+
+    def _replica_routes_by_chunk(self, addresses: Tensor, routing: Routing) -> list[Tensor]:
+        """For each of several `overlap_chunks`, this rank's routes to the replicas on each rank [EP]."""
+        num_chunks = self.dispatcher.options.overlap_chunks
+        if num_chunks == 1:
+            return []
+        slots = self.to_replicas.placement.experts_per_rank
+        ranks = (addresses // slots).masked_fill(addresses % slots < self.placement.experts_per_rank, -1)
+        return [count_slots(each, self.placement.ep_size) for each, _ in split_tokens(ranks, routing, num_chunks)]
+
+    def for_each_chunk(self, replicas: "Replicas", counts: list[TokenCounts]) -> list["Replicas"]:
+        """For `overlap_chunks`. The copies travel with the first, and each has room for only its own routes."""
+        placement = self.placement
+        extra = counts[0].extra[:, -len(counts) * placement.ep_size :]
+        on_replicas = extra.sum(0)[placement.ep_rank :: placement.ep_size].tolist()
+        in_all = [int(each.routes[:, placement.rank].sum()) for each in counts]
+        arrived: list[tuple[Tensor, ...]] = []
+        return [
+            replicas._replace(own_routes=total - moved, replica_routes=moved, arrived=arrived)
+            for total, moved in zip(in_all, on_replicas, strict=True)
+        ]
 
     def _nodes(self) -> np.ndarray:
         """The node of each expert-parallel rank."""
@@ -131,6 +153,7 @@ class Replicas(NamedTuple):
     own_routes: int
     replica_routes: int
     always_return_gradients: bool  # because a parameter that is frozen here may train on another rank
+    arrived: list[tuple[Tensor, ...]] | None = None  # where the first of several chunks leaves the copies for the rest
 
     def run(
         self,
@@ -153,12 +176,15 @@ class Replicas(NamedTuple):
         parameters = {name: tensors for name, tensors in experts._asdict().items() if tensors is not None}
         adapters = options.adapters.tensors() if options.adapters else ()
         kinds = [*parameters.items(), *(("adapter", each) for each in adapters)]
-        copies = [self._copies(name, tensors, options, weights) for name, tensors in kinds]
-        wait = start_transfer([self.collective] * len(copies), *copies)
+        if not self.arrived:
+            copies = [self._copies(name, tensors, options, weights) for name, tensors in kinds]
+            wait = start_transfer([self.collective] * len(copies), *copies)
 
         own_ids = ids.masked_fill(ids >= count, -1)
         y = op(x, own_ids, weights, experts, options, min(self.own_routes, most_routes))
-        received = wait()
+        received = self.arrived[0] if self.arrived else wait()
+        if self.arrived is not None:
+            self.arrived[:] = [received]
         if not self.replica_routes:
             return tied(y, *received)  # this rank must still join the collective that returns the gradients
 

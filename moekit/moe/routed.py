@@ -6,7 +6,7 @@ R is the number of rows that this rank receives.
 
 from collections.abc import Callable
 from functools import cache, partial
-from itertools import chain, zip_longest
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -92,7 +92,8 @@ class RoutedExperts:
         self.replica_planner: ReplicaPlanner | None = None
         if options.max_rank_load and placement.ep_size > 1:
             self.dispatcher = build(placement, extra_counts=ReplicaPlanner.counts_length(placement))
-            to_replicas = build(with_replica_slots(placement), to_replicas=True)
+            by_chunk = options.overlap_chunks * placement.ep_size if options.overlap_chunks > 1 else 0
+            to_replicas = build(with_replica_slots(placement), extra_counts=by_chunk, to_replicas=True)
             self.replica_planner = ReplicaPlanner(self.dispatcher, to_replicas, options.max_rank_load)
         else:
             self.dispatcher = build(placement)
@@ -185,24 +186,22 @@ class RoutedExperts:
             Chunk(tokens, routing, dispatcher.plan(tokens, routing, counts, plan.sent))
             for (tokens, routing), counts in zip(parts, cut.counts, strict=True)
         )
-        compute = experts.compute if batch.replicas is None else partial(experts.compute, run=batch.replicas.run)
-        recompute = experts.recompute(experts.module, compute) if cut.is_recomputed else None
-
         first = next(chunks)
         arriving = dispatcher.dispatch(*first)
-        wgrad_order = None if recompute else _reserve_wgrad_order(experts)
+        wgrad_order = None if cut.is_recomputed else _reserve_wgrad_order(experts)
         if plan.overlap_fn is not None:
             plan.overlap_fn()
         later = list(chunks)
+        computes = self._compute_for_each(cut, batch.replicas, experts)
         received = [arriving()]  # a list, so that nothing here keeps a chunk's rows once they are used
         returning = None
         outputs = []
         with wgrad.in_order(wgrad_order):
-            for chunk, following in zip_longest([first, *later], later):
+            for chunk, following, compute in zip([first, *later], [*later, None], computes, strict=True):
                 if following:
                     arriving = dispatcher.dispatch(*following)
-                if recompute and following:  # the last chunk keeps its activations, since backward frees those first
-                    rows = recompute.checkpoint(received.pop(), chunk, dispatcher)
+                if following and cut.is_recomputed:  # the last chunk keeps its activations: backward frees those first
+                    rows = experts.recompute(experts.module, compute).checkpoint(received.pop(), chunk, dispatcher)
                 else:
                     rows = compute(*received.pop())
                 if returning:
@@ -211,7 +210,16 @@ class RoutedExperts:
                     received.append(arriving())
                 returning = dispatcher.start_combine(rows, chunk.handle)
                 del rows
+        assert returning is not None
         return torch.cat([*outputs, returning()])
+
+    def _compute_for_each(self, cut: Cut, replicas: Replicas | None, experts: LocalExperts) -> list[Callable]:
+        if replicas is None or self.replica_planner is None:
+            return [experts.compute] * len(cut.counts)
+        if cut.is_recomputed:  # which keeps no copy of an expert either
+            return [partial(experts.compute, run=replicas.run)] * len(cut.counts)
+        by_chunk = self.replica_planner.for_each_chunk(replicas, cut.counts)
+        return [partial(experts.compute, run=each.run) for each in by_chunk]
 
     def tie(self, x: Tensor, routing: Routing, experts: LocalExperts) -> Routing:
         """Make sure that all ranks run the same collectives in backward. No value and no gradient changes.

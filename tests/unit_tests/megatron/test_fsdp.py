@@ -170,7 +170,7 @@ DELAYED = {"delay_wgrad_compute": True}
         (2, True, DELAYED, {"max_rank_load": 1.0}),
         (1, False, {}, {"overlap_chunks": 2}),
         (2, False, {}, {"overlap_chunks": 2}),
-        (2, True, DELAYED, {"overlap_chunks": 2}),
+        (1, True, DELAYED, {"overlap_chunks": 2}),
     ],
     ids=str,
 )
@@ -185,9 +185,14 @@ def _refused():
     with pytest.raises(ValueError, match="max_rows_per_pass does not work with version 2 of Megatron-FSDP"):
         _through_the_schedule(gpt, 2)
     gpt = build_gpt(make_config(2, **SCHEDULED), True, overlap_chunks=2, experts="stock")
-    gpt.config.gradient_accumulation_fusion = True
+    # Only once it is wrapped, since that would want Transformer Engine.
+    gpt.decoder.register_forward_pre_hook(lambda each, _: vars(each.config).update(gradient_accumulation_fusion=True))
     with pytest.raises(ValueError, match="each chunk would overwrite the last one's gradient"):
         _through_the_schedule(gpt, 1)
+    gpt = build_gpt(make_config(2, **SCHEDULED), True, overlap_chunks=2)
+    gpt.config.overlap_moe_expert_parallel_comm = True
+    with pytest.raises(ValueError, match="overlap_chunks does not work with version 2 of Megatron-FSDP under"):
+        _through_the_schedule(gpt, 2)
     gpt = build_gpt(make_config(2, **SCHEDULED), True)
     add_lora(gpt, 2)
     with pytest.raises(ValueError, match="adapters do not work with Megatron-FSDP"):

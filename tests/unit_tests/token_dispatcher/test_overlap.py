@@ -11,7 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.distributed.fsdp import fully_shard
 
-from moekit.cli.bench.meters import held_bytes, sent_bytes
+from moekit.cli.bench.meters import held_bytes
 from moekit.distributed.collectives import AllToAll
 from moekit.kernels.experts import op, wgrad
 from tests.compiling import really_compiling
@@ -114,14 +114,17 @@ def _costs(chunks, options):
     def forward(x):
         return layer(x, expert_ids=ids)
 
-    with watching_replicas() as replicated:
+    with (
+        watching_replicas() as replicated,
+        patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as transfers,
+    ):
         forward(x).square().sum().backward()
     assert replicated.called == ("max_rank_load" in options)
     return {
         "hooks": sorted(hooks),
         "writes": max(each.main_grad._version for each in (layer.experts.weight1, layer.experts.weight2)),
         "main_grad": layer.experts.weight1.main_grad.clone(),
-        "sent": sent_bytes(lambda: forward(x).sum().backward()),
+        "sent": sum(call.args[1].nbytes for call in transfers.mock_calls),
         "held": held_bytes(forward, x, layer.parameters()),
         "syncs": count_syncs(lambda: forward(x).sum().backward()),
     }
@@ -130,17 +133,16 @@ def _costs(chunks, options):
 def _same_costs(options):
     whole, chunked = _costs(1, options), _costs(4, options)
     assert_near(chunked["main_grad"], whole["main_grad"])
-    for name in ("hooks", "writes", "syncs"):
+    for name in ("hooks", "writes", "syncs", "sent"):
         assert chunked[name] == whole[name], (name, chunked[name], whole[name])
     assert 0 <= chunked["held"] - whole["held"] <= 2 * 3 * 4 * 4, (
         chunked["held"],
         whole["held"],
     )  # 3 more chunks' group ends
-    assert 0 < chunked["sent"] - whole["sent"] <= 4096  # the chunks' counts
 
 
 @pytest.mark.parametrize("options", [{}, {"max_rank_load": 1.0}], ids=str)
-def test_chunks_add_no_sync_hook_write_or_held_row(options):
+def test_chunks_add_no_sync_hook_or_write_and_no_row_sent_or_held(options):
     run_on(4, _same_costs, options)
 
 
