@@ -18,6 +18,7 @@ import torch
 
 from moekit.io.messages import one_line
 from moekit.kernels import eager
+from moekit.kernels.dtypes import GPU_DTYPES
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # A small stand-in for real calls, on which checks.py compares a kernel with its torch twin. It keeps what Triton
@@ -25,6 +26,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Case = Hashable
 
 _RETRY_SECONDS = 60
+_MOST_GROUPED_MM_EXPERTS = 1023  # torch's CUDA kernel sets up its groups in a single thread block
 
 _passed: set[tuple[type, Case, torch.device]] = set()  # with the type, since tuples of two types may be equal
 _failed: set[torch.device] = set()
@@ -85,6 +87,28 @@ def on_gpu(device: torch.device) -> bool:
 def is_on_host(backend: str, device: torch.device) -> bool:
     """Whether the `cpu` back end's shortcuts for CPU tensors may be taken."""
     return device.type == "cpu" and (backend == "cpu" or (backend == "auto" and not on_gpu(device)))
+
+
+@chosen_once
+def for_experts(
+    backend: str, device: torch.device, dtype: torch.dtype, is_named: bool, num_experts: int
+) -> tuple[ModuleType | None, str]:
+    """The `triton` back end if it may be used, and the name of the one that runs otherwise."""
+    reasons = {"triton": None, "grouped_mm": too_old(device)}  # why each cannot run such a call
+    if not is_named:
+        reasons["triton"] = "has only the activations SiLU, GELU, tanh GELU, quick GELU, ReLU and squared ReLU"
+    if dtype not in GPU_DTYPES:
+        reasons = dict.fromkeys(reasons, f"has no {str(dtype).removeprefix('torch.')}")
+    if device.type == "cuda" and num_experts > _MOST_GROUPED_MM_EXPERTS:
+        reasons["grouped_mm"] = f"takes at most {_MOST_GROUPED_MM_EXPERTS} experts on a GPU, not {num_experts}"
+    if reason := reasons.get(backend):
+        raise refusal(backend, reason)
+
+    uses_triton = not reasons["triton"] and may_use_triton(backend, device)
+    triton = load("experts.triton.passes") if uses_triton else None
+    if backend != "auto":
+        return triton, backend
+    return triton, "grouped_mm" if on_gpu(device) and not reasons["grouped_mm"] else "cpu"
 
 
 def may_use_triton(backend: str, device: torch.device) -> bool:

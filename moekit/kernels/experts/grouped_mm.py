@@ -15,7 +15,6 @@ from moekit.kernels.experts.low_rank import Gemms
 from moekit.kernels.experts.operands import Call, Gradients, Needs, PerExpert, Product
 from moekit.kernels.permute.permutation import Permutation, sum_rows_in_torch
 
-MAX_CUDA_EXPERTS = 1023  # torch's CUDA kernel sets up its groups in a single thread block
 _ALIGNMENT = 16  # bytes, for every base address and row
 _MOST_BLOCKS = 16  # so that blocks cost few kernel launches
 LEAST_BLOCK = 2**20  # elements

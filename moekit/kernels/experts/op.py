@@ -15,7 +15,7 @@ from torch import Tensor
 
 from moekit.config import BACKENDS, check_choice
 from moekit.kernels import backends, eager
-from moekit.kernels.dtypes import GPU_DTYPES, as_int64, is_integer
+from moekit.kernels.dtypes import as_int64, is_integer
 from moekit.kernels.experts import cpu, grouped_mm, wgrad
 from moekit.kernels.experts.activations import NAMED, Activation, Elementwise, RowFunction, function_of, key_of
 from moekit.kernels.experts.low_rank import Adapters
@@ -242,35 +242,13 @@ def _choose(call: Call, backend: str, keep_z: bool, needs: Needs | None) -> tupl
     """The back end for forward or, given `needs`, for backward, then `call` and `needs` as it takes them."""
     x = call.x
     num_experts = call.permutation.group_ends.numel()
-    triton, name = _candidates(backend, x.device, x.dtype, call.activation.key in NAMED, num_experts)
+    triton, name = backends.for_experts(backend, x.device, x.dtype, call.activation.key in NAMED, num_experts)
     if triton and (prepared := triton.prepare(call, backend, keep_z, needs)):
         backends.latest_choice[backend] = "triton"
         call, needs = prepared
         return triton, call, needs
     backends.latest_choice[backend] = name
     return grouped_mm if name == "grouped_mm" else cpu, call, needs
-
-
-@backends.chosen_once
-def _candidates(
-    backend: str, device: torch.device, dtype: torch.dtype, is_named: bool, num_experts: int
-) -> tuple[ModuleType | None, str]:
-    """The `triton` back end if it may be used, and the name of the one that runs otherwise."""
-    reasons = {"triton": None, "grouped_mm": backends.too_old(device)}  # why each cannot run such a call
-    if not is_named:
-        reasons["triton"] = "has only the activations SiLU, GELU, tanh GELU, quick GELU, ReLU and squared ReLU"
-    if dtype not in GPU_DTYPES:
-        reasons = dict.fromkeys(reasons, f"has no {str(dtype).removeprefix('torch.')}")
-    if device.type == "cuda" and num_experts > grouped_mm.MAX_CUDA_EXPERTS:
-        reasons["grouped_mm"] = f"takes at most {grouped_mm.MAX_CUDA_EXPERTS} experts on a GPU, not {num_experts}"
-    if reason := reasons.get(backend):
-        raise backends.refusal(backend, reason)
-
-    uses_triton = not reasons["triton"] and backends.may_use_triton(backend, device)
-    triton = backends.load("experts.triton.passes") if uses_triton else None
-    if backend != "auto":
-        return triton, backend
-    return triton, "grouped_mm" if backends.on_gpu(device) and not reasons["grouped_mm"] else "cpu"
 
 
 # Autograd
