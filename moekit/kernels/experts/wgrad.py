@@ -53,27 +53,31 @@ def main_grads(parameters: list[Tensor]) -> PerExpert | None:
     There may be hundreds of parameters, so the loops over them are `map`s, which run in C.
     """
     owners = _owners(parameters)
-    buffers: list[Any] = list(map(getattr, owners, repeat("main_grad"), repeat(None)))
-    if type(None) in map(type, buffers) or not all(map(attrgetter("requires_grad"), owners)):
+    try:
+        buffers = list(map(attrgetter("main_grad"), owners))
+        dtypes = set(map(attrgetter("dtype"), buffers))
+    except AttributeError:  # a buffer is missing, or None
         return None
     is_under_ddp = all(map(hasattr, owners, repeat("grad_added_to_main_grad")))
     # Megatron-FSDP has a protocol of its own, in which the buffer may have to be overwritten.
     if not is_under_ddp or any(map(hasattr, owners, repeat("__fsdp_param__"))):
         return None
-    if len(set(map(attrgetter("dtype"), buffers))) > 1 or not all(map(Tensor.is_contiguous, buffers)):
+    if len(dtypes) > 1 or not all(map(Tensor.is_contiguous, buffers)):
+        return None
+    if not all(map(attrgetter("requires_grad"), owners)):
         return None
     return buffers[0] if buffers[0].ndim == 3 else buffers
 
 
-def mark_added(parameters: list[Any]) -> tuple[Tensor, ...]:
+def mark_added(parameters: list[Any]) -> list[Any]:
     """Tell DDP not to add these parameters' gradients, and return stand-ins for them.
 
     DDP's hook starts the reduction, and insists on a gradient. All experts share one tensor of zeros for that.
     """
     for parameter in _owners(parameters):
         parameter.grad_added_to_main_grad = True
-    zeros = _zeros_like(parameters[0])
-    return zeros.expand(len(parameters), *zeros.shape).unbind()  # distinct views, which autograd adopts without a copy
+    # Autograd adopts a tensor without a copy only if nothing else refers to it, so each gets an alias of its own.
+    return list(map(Tensor.detach, repeat(_zeros_like(parameters[0]), len(parameters))))
 
 
 def _zeros_like(parameter: Tensor) -> Tensor:
@@ -106,7 +110,7 @@ class WeightGradient(NamedTuple):
 
     def for_autograd(self) -> PerTensor:
         if self.in_main_grad:
-            return list(mark_added(self.parameters))
+            return mark_added(self.parameters)
         return as_parameters(self.stack, self.trains, self.is_stacked)
 
 

@@ -81,7 +81,7 @@ def _place(
 
 
 def gather_rows(tokens: Tensor, row_to_token: Tensor) -> Tensor:
-    return sum_rows(tokens, row_to_token[:, None])
+    return sum_rows(tokens, row_to_token.unsqueeze(1))
 
 
 def sum_rows(rows: Tensor, slot_to_row: Tensor) -> Tensor:

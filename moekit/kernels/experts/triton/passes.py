@@ -23,7 +23,7 @@ from moekit.kernels.experts.triton.choice import choose_tiling, may_run
 from moekit.kernels.experts.triton.down_backward import down_backward
 from moekit.kernels.experts.triton.plan import Plan, plan_tiles
 from moekit.kernels.experts.triton.project import project
-from moekit.kernels.experts.triton.stack import locate
+from moekit.kernels.experts.triton.stack import Located, locate
 from moekit.kernels.experts.triton.tiles import UNALIGNED
 from moekit.kernels.experts.triton.up import up
 from moekit.kernels.experts.triton.weight_gradient import Rows, bias_gradient, weight_gradient
@@ -37,7 +37,7 @@ def prepare(call: Call, backend: str, keep_z: bool, needs: Needs | None) -> tupl
     dtype = call.x.dtype
     call = call._replace(experts=ExpertWeights(locate(weight1, dtype), locate(weight2, dtype), bias1, bias2))
     if needs and needs.later is None:  # a deferred gradient looks for its buffers when it runs
-        into1, into2 = (each if each is None else locate(each, dtype_of(each)) for each in (needs.into1, needs.into2))
+        into1, into2 = (Located(each) if isinstance(each, list) else each for each in (needs.into1, needs.into2))
         needs = needs._replace(into1=into1, into2=into2)
     tiling = choose_tiling(call, needs)
     return (call._replace(tiling=tiling), needs) if may_run(call, backend, keep_z, needs, tiling) else None

@@ -1,6 +1,7 @@
 """How a kernel finds an expert's tensor, whether the experts' tensors are stacked or lie anywhere in memory."""
 
 import math
+from collections.abc import Iterable
 from functools import lru_cache
 from operator import attrgetter
 from typing import NamedTuple
@@ -28,7 +29,9 @@ class Stack(NamedTuple):
 class Located(list):
     """Per-expert tensors of one dtype and with equal strides. It serves one pass, since they may then move."""
 
-    addresses: tuple[int, ...]
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        super().__init__(tensors)
+        self.addresses = tuple(map(Tensor.data_ptr, self))
 
 
 NO_TENSORS = Stack(None, None, 0, 0, 0)
@@ -41,9 +44,7 @@ def locate(tensors: PerExpert, dtype: torch.dtype) -> PerExpert:
         return tensors
     if not all(map(Tensor.is_contiguous, tensors)) and len(set(map(Tensor.stride, tensors))) > 1:
         return tensors
-    located = Located(tensors)
-    located.addresses = tuple(map(Tensor.data_ptr, tensors))
-    return located
+    return Located(tensors)
 
 
 def _first_and_addresses(matrices: PerExpert) -> tuple[Tensor, tuple[int, ...]]:
