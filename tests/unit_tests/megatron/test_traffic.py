@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 import moekit
 from benchmarks.scale import Job, sent_by_moekit, sent_by_stock
+from moekit.cli.run.command import parse_keywords
 from moekit.distributed.nodes import Nodes
 from moekit.megatron.announcement import describe
 from tests.ranks import run_on
@@ -57,6 +58,28 @@ def test_the_calculated_bytes_are_the_real_ones(slices, k, chosen):
 def test_two_nodes_of_four_ranks_send_at_most_three_tenths_of_stocks_bytes(slices):
     share, _ = steps([0] * 4 + [1] * 4, slices, **SHAPE | {"num_moe_experts": 64}, moe_router_topk=8)
     assert share <= 0.3
+
+
+def _with_the_option(text):
+    options = parse_keywords([f"ranks_per_node={text}"])
+    ours, _ = both_layers(4, {"moe_router_topk": 6}, **options)
+    with on_nodes([0, 0, 1, 1]):
+        ours(randn(3, 1, 16))
+    try:
+        both_layers(4, {}, dispatcher="stock", **options)
+    except ValueError as error:
+        return describe(ours), str(error)
+    return describe(ours), ""
+
+
+@pytest.mark.parametrize(
+    ("text", "chosen"),
+    [("auto", " in two levels over 2 nodes"), ("none", ""), ("1", " in one level over 4 nodes, ranks_per_node=1")],
+)
+def test_only_a_number_needs_moekits_dispatcher(text, chosen):
+    line, refusal = run_on(4, _with_the_option, text)[0]
+    assert f"dispatcher: moekit's, all-to-all{chosen} |" in line
+    assert refusal.startswith("ranks_per_node needs moekit's dispatcher") == text.isdecimal()
 
 
 def _with_megatrons_default_dispatcher():

@@ -23,6 +23,7 @@ from tests.tensors import assert_near, randn
 from tests.traffic import BytesAcross, on_nodes
 from tests.unit_tests.moe.test_derivatives import WITHOUT_SCRIPTS
 from tests.unit_tests.token_dispatcher.test_scale import layer_with
+from tests.unit_tests.token_dispatcher.test_static import refusal_to_capture
 
 pytestmark = pytest.mark.any_version
 
@@ -94,8 +95,8 @@ def test_the_expected_rows_are_the_mean_over_every_choice_of_experts(labels, sli
         (job_of(64, 2, [4, 4]), False),  # they would save 20%
         (job_of(64, 3, [4, 4]), True),  # 34%
         (job_of(256, 8, [8] * 16), False),  # 17%
-        (job_of(256, 8, [8] * 16, **groups(8, 4)), True),  # 32%
-        (job_of(256, 8, [8] * 32, **groups(8, 4)), True),  # 20%, but one level would send more than stock
+        (job_of(256, 8, [8] * 16, **groups(8, 4)), True),  # 31%
+        (job_of(256, 8, [8] * 32, **groups(8, 4)), True),  # 18%, but one level would send more than stock
     ],
 )
 def test_worked_choices(job, two_levels):
@@ -170,6 +171,19 @@ def test_the_default_sends_the_bytes_of_what_it_chooses(labels, options, same_as
     sent = {size: run_on(4, _step, labels, ranks_per_node=size, **options) for size in (None, 2)}
     assert run_on(4, _step, labels, **options) == sent[same_as]
     assert sent[None] != sent[2]
+
+
+def _captured_at_once():
+    layer = layer_with()
+    x = randn(3, 6)
+    with BytesAcross(TWO_BY_TWO) as across:
+        refusal = refusal_to_capture(layer.token_dispatcher.count, x, moekit.Routing(x.long() * 0, x), True)
+    assert "one call, in which its ranks find their nodes" in refusal
+    assert across.sent == 0
+
+
+def test_the_nodes_are_never_sought_during_a_capture():
+    run_on(4, _captured_at_once)
 
 
 @WITHOUT_SCRIPTS
