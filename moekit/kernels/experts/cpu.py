@@ -8,7 +8,7 @@ so where oneDNN is used, each expert's rows are padded to one of a few numbers, 
 weight of zero.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -21,8 +21,7 @@ from moekit.kernels.dtypes import working_dtype
 from moekit.kernels.experts import cpu_platform
 from moekit.kernels.experts.activations import Activation
 from moekit.kernels.experts.low_rank import Gemms
-from moekit.kernels.experts.operands import Call, ExpertWeights, Gradients, Needs, PerExpert, Product
-from moekit.kernels.permute.permutation import Permutation
+from moekit.kernels.experts.operands import Call, ExpertWeights, Factors, Gradients, Needs, PerExpert
 
 BLOCK_ELEMENTS = 2**19  # in a block's widest tensor, unless one expert alone has more
 
@@ -153,7 +152,7 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
         if all_scaled is not None:
             block.write(all_scaled, a.mul_(scale).to(dtype))
         elif any(needs.weight2):
-            second.add(dw2, multiply, block, a.mul_(scale).to(dtype), rows)
+            second.add(dw2, multiply, block.split(a.mul_(scale).to(dtype), rows))
         if not needs.dz:
             return None
 
@@ -165,7 +164,7 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
         if all_dz is not None:
             block.write(all_dz, dz)
         elif wants_dw1:
-            first.add(dw1, multiply, block, dz, rows)
+            first.add(dw1, multiply, block.split(dz, rows))
         for expert, own_dz, own_x in block.split(dz, rows):
             if db1 is not None:
                 db1[expert] = own_dz.sum(0, dtype=wide)
@@ -179,7 +178,7 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
     ds = ds[call.permutation.slot_to_row].to(call.weights.dtype)  # -1 reads the zero at the end
     for name, gradient, rows, tokens in (("weight1", first, all_dz, x), ("weight2", second, all_scaled, dy)):
         if rows is not None:
-            needs.now_or_later(name, Product(partial(gradient.of_all_rows, call), rows, tokens, call.permutation))
+            needs.now_or_later(name, gradient.of_chunks, Factors(rows, tokens, call.permutation))
     if dx is not None and dx.dtype != x.dtype:
         dx = empty(x, *x.shape).copy_(dx)
     return Gradients(dx, ds, dw1, dw2, db1, db2, d_adapters)
@@ -209,26 +208,37 @@ class WeightGradient(NamedTuple):
     wanted: list[bool]
     buffers: Any  # to add it to, in place of a new stack
 
-    def add(self, stack: Tensor | None, multiply: Multiply, block: Block, rows: Tensor, gathered: Tensor) -> None:
-        for expert, left, right in block.split(rows, gathered) if self.is_first else block.split(gathered, rows):
+    def add(self, stack: Tensor | None, multiply: Multiply, by_expert: Iterable[tuple[int, Tensor, Tensor]]) -> None:
+        """From each expert's sorted rows and gathered tokens."""
+        for expert, rows, gathered in by_expert:
+            left, right = (rows, gathered) if self.is_first else (gathered, rows)
             if self.wanted[expert] and stack is None:
                 self.buffers[expert].add_(cpu_platform.matmul(left.T, right))
             elif self.wanted[expert] and stack is not None:
                 multiply(left.T, right, out=stack[expert])
 
-    def of_all_rows(self, call: Call, rows: Tensor, tokens: Tensor, permutation: Permutation) -> Tensor | None:
-        """The deferred gradient, in a pass of its own."""
-        call = call._replace(x=tokens, weights=tokens.new_empty(permutation.slot_to_row.shape), permutation=permutation)
-        blocks, dtype, multiply = _cut(call)
-        stack = _new_stack(self.weight, self.buffers is None, {each for block in blocks for each in block.experts})
+    def of_chunks(self, chunks: list[Factors]) -> Tensor | None:
+        """The deferred gradient. One expert's rows at a time are copied together, so that they stay in the cache."""
+        spans = [each.permutation.group_rows() for each in chunks]
+        row_to_token = [each.permutation.row_to_token() for each in chunks]
+        sizes = [sum(span.stop - span.start for span in own) for own in zip(*spans, strict=True)]
+        busy = [expert for expert, size in enumerate(sizes) if size]
 
-        def work(block: Block) -> None:
-            own = block.read(rows)
-            if block.padding is not None:
-                own.index_fill_(0, block.padding.filler, 0)
-            self.add(stack, multiply, block, own, tokens.index_select(0, block.tokens).to(dtype))
+        def factors_of(expert: int) -> tuple[int, Tensor, Tensor]:
+            size = padded_size(sizes[expert])
+            rows = chunks[0].rows.new_empty(size, chunks[0].rows.shape[1])
+            gathered = chunks[0].tokens.new_empty(size, chunks[0].tokens.shape[1])
+            end = 0
+            for chunk, own, tokens in zip(chunks, spans, row_to_token, strict=True):
+                span = own[expert]
+                start, end = end, end + span.stop - span.start
+                rows[start:end] = chunk.rows[span]
+                torch.index_select(chunk.tokens, 0, tokens[span], out=gathered[start:end])
+            rows[end:] = gathered[end:] = 0
+            return expert, rows, gathered.to(rows.dtype)
 
-        _run(work, None, blocks, call)
+        stack = _new_stack(self.weight, self.buffers is None, set(busy))
+        self.add(stack, cpu_platform.multiply, map(factors_of, busy))
         return stack
 
 

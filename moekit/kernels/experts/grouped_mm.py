@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moekit.kernels.experts.low_rank import Gemms
-from moekit.kernels.experts.operands import Call, Gradients, Needs, PerExpert, Product
+from moekit.kernels.experts.operands import Call, Factors, Gradients, Needs, PerExpert, joined
 from moekit.kernels.permute.permutation import Permutation, sum_rows_in_torch
 
 _ALIGNMENT = 16  # bytes, for every base address and row
@@ -81,7 +81,7 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
         adapters.second.write_gradients(gemms, d_adapters.second, g, dy_rows, narrow)
     del dy_rows
     if any(needs.weight2):
-        dw2 = needs.now_or_later("weight2", Product(partial(_deliver, False, weight2, needs.into2), g, dy, permutation))
+        dw2 = needs.now_or_later("weight2", partial(_deliver, False, weight2, needs.into2), Factors(g, dy, permutation))
     del g
 
     if adapters and d_adapters:
@@ -91,7 +91,7 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
         dx = _times_weight(dz, _stack(weight1, x), permutation)
         dx = sum_rows_in_torch(dx.add_(more_dx) if adapters else dx, slot_to_row)
     if any(needs.weight1):
-        dw1 = needs.now_or_later("weight1", Product(partial(_deliver, True, weight1, needs.into1), dz, x, permutation))
+        dw1 = needs.now_or_later("weight1", partial(_deliver, True, weight1, needs.into1), Factors(dz, x, permutation))
     if needs.bias1 and bias1 is not None:
         db1 = _weight_gradient(dz, dz.new_ones(len(dz), 1), permutation).squeeze(2).to(bias1[0].dtype)
     return Gradients(dx, ds, dw1, dw2, db1, db2, d_adapters)
@@ -149,9 +149,8 @@ def _stack(tensors: PerExpert, like: Tensor) -> Tensor:
     return (tensors if isinstance(tensors, Tensor) else torch.stack(list(tensors))).to(like.dtype)
 
 
-def _deliver(
-    is_first: bool, weight: PerExpert, into: PerExpert | None, rows: Tensor, tokens: Tensor, permutation: Permutation
-) -> Tensor | None:
+def _deliver(is_first: bool, weight: PerExpert, into: PerExpert | None, chunks: list[Factors]) -> Tensor | None:
+    rows, tokens, permutation = joined(chunks)
     gathered = tokens[permutation.row_to_token()]
     left, right = (rows, gathered) if is_first else (gathered, rows)
     gradient = _weight_gradient(left, right, permutation)

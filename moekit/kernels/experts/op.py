@@ -307,7 +307,7 @@ def _backward(ctx: Any, dy: Tensor | None) -> _InputGradients:
     first = wgrad.WeightGradient("weight1", parameters1, trains1, stacked1, needs.into1 is not None, gradients.weight1)
     second = wgrad.WeightGradient("weight2", parameters2, trains2, stacked2, needs.into2 is not None, gradients.weight2)
     if options.deferred is not None:
-        wgrad.defer(options.deferred, ctx.chunks_key, [first, second], needs.later or {}, options.backend)
+        wgrad.defer(options.deferred, ctx.chunks_key, [first, second], needs.later or {})
     return _InputGradients(
         gradients.x if needs.x else None,
         gradients.weights if needs.weights else None,

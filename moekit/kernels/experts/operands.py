@@ -22,7 +22,7 @@ from torch import Tensor
 from moekit.kernels.dtypes import working_dtype
 from moekit.kernels.experts.activations import Activation
 from moekit.kernels.experts.low_rank import Adapters
-from moekit.kernels.permute.permutation import Permutation
+from moekit.kernels.permute.permutation import Permutation, join_permutations
 
 PerExpert = Tensor | Sequence[Tensor]  # stacked along the first dimension, or one tensor per expert
 
@@ -75,13 +75,27 @@ class Call(NamedTuple):
         return scale.to(working_dtype(self.x.dtype)).unsqueeze(1)
 
 
-class Product(NamedTuple):
-    """A weight's gradient that has yet to be computed: dZᵀ·X, or dYᵀ·(s ⊙ A)."""
+class Factors(NamedTuple):
+    """Those of a weight's gradient, dZᵀ·X or dYᵀ·(s ⊙ A), for one chunk of tokens."""
 
-    compute: Callable[[Tensor, Tensor, Permutation], Tensor | None]  # takes the next three, or others like them
     rows: Tensor  # dZ or s ⊙ A, sorted by expert
     tokens: Tensor  # x or dy [T, H]
     permutation: Permutation
+
+
+def joined(chunks: list[Factors]) -> Factors:
+    """As if the chunks had been one, for a back end that takes all experts at once. It empties the list."""
+    if len(chunks) == 1:
+        return chunks.pop()
+    permutation, new_rows = join_permutations([each.permutation for each in chunks])
+    tokens = torch.cat([each.tokens for each in chunks])
+    rows = chunks[0].rows.new_empty(len(new_rows), chunks[0].rows.shape[1])
+    for places in new_rows.split([len(each.rows) for each in chunks]):
+        rows.index_copy_(0, places, chunks.pop(0).rows)
+    return Factors(rows, tokens, permutation)
+
+
+ComputeWgrad = Callable[[list[Factors]], Tensor | None]  # the sum over chunks; None if it was added to buffers
 
 
 class Needs(NamedTuple):
@@ -97,15 +111,15 @@ class Needs(NamedTuple):
     into1: PerExpert | None = None
     into2: PerExpert | None = None
     # If given, a back end puts off each weight's gradient, and leaves it here under the weight's name.
-    later: dict[str, Product] | None = None
+    later: dict[str, tuple[ComputeWgrad, Factors]] | None = None
     # If given, the call's matrices are autocast's copies of parameters in this dtype, which their gradients may have.
     parameter_dtype: torch.dtype | None = None
     adapters: bool = False  # whether the call has any. They all get gradients
 
-    def now_or_later(self, name: str, product: Product) -> Tensor | None:
+    def now_or_later(self, name: str, compute: ComputeWgrad, factors: Factors) -> Tensor | None:
         if self.later is None:
-            return product.compute(product.rows, product.tokens, product.permutation)
-        self.later[name] = product
+            return compute([factors])
+        self.later[name] = compute, factors
         return None
 
     @property

@@ -22,8 +22,7 @@ from torch import Tensor
 
 from moekit import torch_internals
 from moekit.kernels import eager
-from moekit.kernels.experts.operands import PerExpert, Product
-from moekit.kernels.permute.permutation import Permutation, join_permutations
+from moekit.kernels.experts.operands import ComputeWgrad, Factors, PerExpert
 
 PerTensor = list[Tensor | None]  # a gradient for a stacked parameter, or one for each expert's
 DeferredWgrad = deque[Any]  # an `Unfinished` for each backward pass so far, oldest first
@@ -117,20 +116,19 @@ class WeightGradient(NamedTuple):
 class Unfinished:
     """An entry of a `DeferredWgrad`: a micro-batch's gradients in one backward pass. Calling it finishes them."""
 
-    def __init__(self, key: object, gradients: list[WeightGradient], backend: str) -> None:
+    def __init__(self, key: object, gradients: list[WeightGradient]) -> None:
         self.key = key
         self.gradients = gradients
-        self.backend = backend
-        self.products: dict[str, list[Product]] = defaultdict(list)  # by the weight's name, with one for each chunk
+        self.later: dict[str, list[tuple[ComputeWgrad, Factors]]] = defaultdict(list)  # by weight, and then by chunk
         self.from_replicas: dict[str, PerTensor] = {}  # the parts that other ranks computed
-        self._joined: tuple[Permutation, Tensor] | None = None
 
     def compute(self, gradient: WeightGradient) -> PerTensor:
-        if gradient.name in self.products:
-            with torch.no_grad():
-                compute, *operands = self._as_one(self.products.pop(gradient.name))
-                with eager.without_autocast(operands[0]):
-                    gradient = gradient._replace(stack=compute(*operands))
+        if gradient.name in self.later:
+            # The largest chunk's function has tiles that suit many rows.
+            compute = max(self.later[gradient.name], key=lambda each: len(each[1].rows))[0]
+            chunks = [factors for _, factors in self.later.pop(gradient.name)]
+            with torch.no_grad(), eager.without_autocast(chunks[0].rows):
+                gradient = gradient._replace(stack=compute(chunks))
         own = gradient.for_autograd()
         parts = zip(own, self.from_replicas.pop(gradient.name, [None] * len(own)), strict=True)
         return [mine if mine is None or theirs is None else mine + theirs for mine, theirs in parts]
@@ -145,28 +143,14 @@ class Unfinished:
             parameters, parts = zip(*wanted, strict=True)
             torch.autograd.backward(parameters, parts)
 
-    def _as_one(self, products: list[Product]) -> Product:
-        """Copying the chunks' rows together moves far fewer bytes than adding to the gradient once for each chunk."""
-        if len(products) == 1:
-            return products[0]
-        self._joined = self._joined or join_permutations([each.permutation for each in products], self.backend)
-        permutation, sources = self._joined
-        compute = max(products, key=lambda each: len(each.rows)).compute  # which has tiles that suit many rows
-        tokens = torch.cat([each.tokens for each in products])
-        rows = torch.cat([each.rows for each in products])
-        products.clear()
-        return Product(compute, rows.index_select(0, sources), tokens, permutation)
 
-
-def defer(
-    deferred: DeferredWgrad, chunks_key: object, gradients: list[WeightGradient], later: dict, backend: str
-) -> None:
-    """Leave a call's products in `deferred`. Calls with one `chunks_key` share an entry in each backward pass."""
+def defer(deferred: DeferredWgrad, chunks_key: object, gradients: list[WeightGradient], later: dict) -> None:
+    """File what a back end has left for `later`. Calls with one `chunks_key` share an entry in each backward pass."""
     key = chunks_key or object(), torch_internals.current_graph_task_id()
     if not deferred or deferred[-1].key != key:
-        deferred.append(Unfinished(key, gradients, backend))
-    for name, product in later.items():
-        deferred[-1].products[name].append(product)
+        deferred.append(Unfinished(key, gradients))
+    for name, part in later.items():
+        deferred[-1].later[name].append(part)
 
 
 class SharedWgrad:

@@ -53,14 +53,23 @@ def sort_slots(groups: Tensor, num_groups: int, backend: str, num_rows: int | No
     return Permutation(*sort(groups, num_groups, groups.numel() if num_rows is None else num_rows, checks, backend))
 
 
-def join_permutations(parts: list[Permutation], backend: str) -> tuple[Permutation, Tensor]:
-    """The permutation of all the `parts`' tokens, and for each of its rows the place among the parts' rows, joined."""
-    starts = [0, *accumulate(len(each.row_to_slot) for each in parts)]
-    groups = torch.cat([torch.searchsorted(each.group_ends, each.slot_to_row, right=True) for each in parts])
-    unused = torch.cat([each.slot_to_row for each in parts]) < 0
-    places = torch.cat([each.slot_to_row + start for each, start in zip(parts, starts, strict=False)])
-    whole = sort_slots(groups.masked_fill_(unused, -1), len(parts[0].group_ends), backend, starts[-1])
-    return whole, places.masked_fill_(unused, 0).flatten().index_select(0, whole.row_to_slot)
+def join_permutations(parts: list[Permutation]) -> tuple[Permutation, Tensor]:
+    """The permutation of all the `parts`' tokens, and its row [R] for each of theirs, one part after another."""
+    row_counts = [len(each.row_to_slot) for each in parts]
+    # A run is a part's rows for one group. Its unused rows count as one more group.
+    ends = torch.stack([F.pad(each.group_ends, (0, 1), value=len(each.row_to_slot)) for each in parts])
+    sizes = F.pad(ends, (1, 0)).diff()
+    old_ends = sizes.flatten().cumsum(0)
+    new_ends = sizes.T.flatten().cumsum(0).view(-1, len(parts)).T
+    rows = torch.arange(sum(row_counts), device=ends.device)
+    new_rows = rows + (new_ends.flatten() - old_ends)[torch.searchsorted(old_ends, rows, right=True)]
+
+    first_slots = accumulate((each.slot_to_row.numel() for each in parts), initial=0)
+    slots = torch.cat([each.row_to_slot + first for each, first in zip(parts, first_slots, strict=False)])
+    by_part = zip(parts, new_rows.int().split(row_counts), strict=True)
+    slot_to_row = torch.cat([F.pad(own, (0, 1), value=-1)[each.slot_to_row] for each, own in by_part])
+    row_to_slot = torch.empty_like(slots).index_copy_(0, new_rows, slots)
+    return Permutation(row_to_slot, slot_to_row, new_ends[-1, :-1].int()), new_rows
 
 
 def sort_in_torch(groups: Tensor, num_groups: int, num_rows: int) -> Permutation:

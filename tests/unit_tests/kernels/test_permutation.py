@@ -1,8 +1,11 @@
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from moekit.kernels.permute.permutation import (
     count_slots,
+    join_permutations,
     permute,
     sort_in_numpy,
     sort_in_torch,
@@ -58,3 +61,17 @@ def test_each_direction_is_the_others_gradient():
     maps = permutation.row_to_token(), permutation.slot_to_row, "auto"
     for function in (permute, unpermute):
         assert torch.autograd.gradcheck(function, (randn(3, 2, dtype=torch.float64, grad=True), *maps))
+
+
+@given(st.lists(st.tuples(st.integers(0, 6), st.integers(0, 3)), min_size=2, max_size=4), st.integers(0, 99))
+def test_joined_permutations_are_that_of_all_their_tokens(shapes, seed):
+    torch.manual_seed(seed)
+    groups = [torch.randint(-1, 3, (count, 2)) for count, _ in shapes]
+    rows = [min(int((each >= 0).sum()) + spare, each.numel()) for each, (_, spare) in zip(groups, shapes, strict=True)]
+    parts = [sort_in_torch(each, 3, count) for each, count in zip(groups, rows, strict=True)]
+    actual, new_rows = join_permutations(parts)
+    expected = sort_in_torch(torch.cat(groups), 3, sum(rows))
+    used = int(expected.group_ends[-1])
+    assert actual.row_to_slot[:used].tolist() == expected.row_to_slot[:used].tolist()
+    assert [each.tolist() for each in actual[1:]] == [each.tolist() for each in expected[1:]]
+    assert sorted(new_rows.tolist()) == list(range(sum(rows)))

@@ -12,11 +12,12 @@ from moekit.kernels.experts.low_rank import Adapters, Gemms
 from moekit.kernels.experts.operands import (
     Call,
     ExpertWeights,
+    Factors,
     Gradients,
     Needs,
     PerExpert,
-    Product,
     dtype_of,
+    joined,
     shape_of_one,
 )
 from moekit.kernels.experts.triton.choice import choose_tiling, may_run
@@ -27,7 +28,6 @@ from moekit.kernels.experts.triton.stack import Located, locate
 from moekit.kernels.experts.triton.tiles import UNALIGNED
 from moekit.kernels.experts.triton.up import up
 from moekit.kernels.experts.triton.weight_gradient import Rows, bias_gradient, weight_gradient
-from moekit.kernels.permute.permutation import Permutation
 from moekit.kernels.permute.permutation_triton import sum_rows
 
 
@@ -71,7 +71,7 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
         dz, ds, scaled = down_backward(call, z.contiguous(), dy, plan, needs.g)
     if any(needs.weight2):
         compute = partial(_weight_gradient, False, weight2, needs.into2, needs.parameter_dtype, plan)
-        dw2 = needs.now_or_later("weight2", Product(compute, scaled, dy, plan.permutation))
+        dw2 = needs.now_or_later("weight2", compute, Factors(scaled, dy, plan.permutation))
     if needs.bias2 and bias2 is not None:
         db2 = bias_gradient(Rows(dy, row_to_slot), call.weights, plan).to(bias2[0].dtype)
     del scaled
@@ -81,7 +81,7 @@ def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
         dx = sum_rows(dx if more_dx is None else dx.add_(more_dx), slot_to_row)
     if any(needs.weight1):
         compute = partial(_weight_gradient, True, weight1, needs.into1, needs.parameter_dtype, plan)
-        dw1 = needs.now_or_later("weight1", Product(compute, dz, call.x, plan.permutation))
+        dw1 = needs.now_or_later("weight1", compute, Factors(dz, call.x, plan.permutation))
     if needs.bias1 and bias1 is not None:
         db1 = bias_gradient(Rows(dz), None, plan).to(bias1[0].dtype)
     return Gradients(dx, ds.to(ds_dtype), dw1, dw2, db1, db2, d_adapters)
@@ -143,11 +143,10 @@ def _weight_gradient(
     into: PerExpert | None,
     dtype: torch.dtype | None,
     plan: Plan,
-    rows: Tensor,
-    tokens: Tensor,
-    permutation: Permutation,
+    chunks: list[Factors],
 ) -> Tensor | None:
-    if permutation is not plan.permutation:  # the rows of several chunks
+    rows, tokens, permutation = joined(chunks)
+    if permutation is not plan.permutation:
         plan = plan_tiles(permutation, plan.tiling)
     gathered = Rows(tokens, permutation.row_to_slot)
     left, right = (Rows(rows), gathered) if is_first else (gathered, Rows(rows))
