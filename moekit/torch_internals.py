@@ -4,7 +4,7 @@ Most are plain aliases, so they cost no Python call. Importing this file loads n
 """
 
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -130,6 +130,15 @@ without_func_transforms = _C._DisableFuncTorch
 is_jit_tracing = _C._is_tracing  # `torch.jit.is_tracing` costs two Python calls
 forward_ad_level = partial(getattr, forward_ad, "_current_level")  # -1 outside forward-mode AD
 disable_compile = torch._disable_dynamo  # unlike `torch.compiler.disable`, it does not import the compiler
+
+
+@cache
+def composition_of(op: Any, is_cuda: bool) -> Callable[..., Any] | None:
+    """What runs an op that torch has only as a composition of others. `op.decompose` may take another in Python."""
+    has = partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
+    if op.namespace != "aten" or not has("CompositeImplicitAutograd") or has("CUDA" if is_cuda else "CPU"):
+        return None
+    return partial(op._op_dk, _C.DispatchKey.CompositeImplicitAutograd)
 
 
 def is_exporting() -> bool:

@@ -48,6 +48,16 @@ _WITH_GLOBAL_QUANTILES: dict[str, tuple[object, ...]] = {
 }
 
 
+# With these, a token's experts depend on the other tokens, or on random numbers that follow its place.
+_WITH_BATCH_INVARIANCE: dict[str, tuple[object, ...]] = {
+    "moe_expert_capacity_factor": (None,),
+    "moe_expert_rank_capacity_factor": (None,),
+    "moe_input_jitter_eps": (None,),
+    "moe_router_force_biased": (None,),
+    "moe_router_force_load_balancing": (False,),
+}
+
+
 def check_values(config: object, allowed: Mapping[str, tuple[object, ...]], who: str = "moekit") -> None:
     """A config that lacks a field counts as having the first of its `allowed` values."""
     for name, values in allowed.items():
@@ -96,6 +106,15 @@ def check_config(config: Any, ep_size: int) -> None:
     _check_hash_layers(config)
     if scope := quantile_scope(config):
         _check_quantiles(config, scope)
+
+
+def check_batch_invariance(config: Any) -> None:
+    check_values(config, _WITH_BATCH_INVARIANCE, "batch_invariant_mode")
+    if config.moe_router_load_balancing_type == "sinkhorn":
+        raise ValueError(
+            "batch_invariant_mode does not support moe_router_load_balancing_type='sinkhorn', which routes each token "
+            "by the whole batch. Set it to 'aux_loss' or 'none'."
+        )
 
 
 def _check_balancing(config: Any) -> None:

@@ -53,6 +53,11 @@ class DispatchOptions:
         load = self.max_rank_load
         if load is not None and not (type(load) in (int, float) and 1 <= load < math.inf):
             raise ValueError(f"max_rank_load={load!r} must be a number, 1 or more: a multiple of the mean load.")
+        if load and self.batch_invariant_mode and not self.moe_ep_invariant_combine:
+            raise ValueError(
+                "With max_rank_load, the batch decides which rank adds which of a token's routes. "
+                "So beside batch_invariant_mode it needs moe_ep_invariant_combine=True."
+            )
         for name in ("max_rows_per_pass", "max_rank_load"):
             if self.static_dispatch and getattr(self, name):
                 raise ValueError(

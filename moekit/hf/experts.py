@@ -15,6 +15,7 @@ from moekit.kernels.eager import autocast_input
 from moekit.kernels.experts.activations import Elementwise, RowFunction, is_named
 from moekit.kernels.experts.op import Options, fused_experts
 from moekit.kernels.experts.operands import ExpertWeights
+from moekit.kernels.invariant import batch_invariant
 from moekit.kernels.permute.permutation import check_ids, permute, sort_slots, unpermute
 from moekit.moe.chunks import RecomputeBound
 from moekit.moe.experts import Run
@@ -24,6 +25,7 @@ from moekit.transformers_internals import APPLY_GATE, APPLY_POST_EXPERT_NORM, DE
 
 NAME = "moekit"  # in transformers' registries
 _ALL_OFF = DispatchOptions()
+_OPTIONS = "_moekit_options"  # on experts whose block is batch-invariant
 
 
 def experts_forward(
@@ -44,6 +46,12 @@ def experts_forward(
     `num_routes` and `run` are those of `GroupedMLP`. `experts` are the module's weights, if the caller has read them.
     With `unrounded`, the result is one rank's part for `moe_ep_invariant_combine`, in at least fp32.
     """
+    if dispatch.batch_invariant_mode and not hasattr(module, _OPTIONS):
+        raise ValueError(
+            f"batch_invariant_mode cannot reach the router beside this {type(module).__name__}. Load the model after "
+            f'moekit.hf.register(), with experts_implementation="{NAME}".'
+        )
+    dispatch = getattr(module, _OPTIONS, dispatch)
     experts = experts or expert_weights(module)
     activation = _activation(module)
     count = len(experts.weight1)
@@ -83,6 +91,12 @@ def _check_tree(module: Any, is_ours: bool) -> None:
         raise ValueError(f"moe_ep_invariant_combine does not support the norm after each of {type(module).__name__}.")
     if getattr(module, IS_EXPERT_PARALLEL, False) and not is_ours:
         raise ValueError(f'moe_ep_invariant_combine needs moekit\'s dispatcher. Pass ep_implementation="{NAME}".')
+
+
+def make_batch_invariant(block: Any, experts: Any, options: DispatchOptions, backend: str) -> None:
+    """`block` is the module around `experts`. Its router, and any shared expert, stay transformers' own."""
+    setattr(experts, _OPTIONS, options)
+    block.forward = batch_invariant(block.forward, backend)
 
 
 def local_experts(module: Any, forward: Callable[..., Tensor], unrounded: bool = False) -> LocalExperts:

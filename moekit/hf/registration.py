@@ -8,7 +8,7 @@ from torch import nn
 
 from moekit.config import BACKENDS, DispatchOptions, check_choice
 from moekit.hf.counting import count_calls
-from moekit.hf.experts import NAME, experts_forward
+from moekit.hf.experts import NAME, experts_forward, make_batch_invariant
 from moekit.hf.routers import is_transformers_experts
 from moekit.transformers_internals import EXPERTS_IMPLEMENTATION
 
@@ -20,7 +20,8 @@ def register(backend: str = "auto", **dispatch_options: Any) -> None:
 
     The experts of every such model run on `backend`, until this is called with another. `dispatch_options` are
     `max_rows_per_pass`, `ranks_per_node`, `dispatch_dtype`, `max_rank_load` and `static_dispatch`, as in `MoEConfig`.
-    They hold for the models that are loaded afterwards with `ep_implementation="moekit"`.
+    They hold for the models that are loaded afterwards with `ep_implementation="moekit"`. So do `batch_invariant_mode`
+    and `moe_ep_invariant_combine`, for those with `experts_implementation="moekit"`.
     """
     check_choice("backend", backend, BACKENDS)
     options = DispatchOptions(**dispatch_options)
@@ -38,7 +39,7 @@ def register(backend: str = "auto", **dispatch_options: Any) -> None:
 
     ExpertsInterface.register(NAME, partial(experts_forward, backend=backend, dispatch=options))
     extend_pretrained_model()
-    _count_in_new_models()
+    _set_up_new_models()
 
     try:
         from transformers.distributed.expert_parallel import EPImplementationInterface
@@ -56,12 +57,19 @@ def register(backend: str = "auto", **dispatch_options: Any) -> None:
 
 
 @cache
-def _count_in_new_models() -> None:
-    """Behind transformers' own dispatchers the experts get local ids, so their first call is too late to start."""
+def _set_up_new_models() -> None:
+    """Behind transformers' own dispatchers the experts get local ids, so their first call is too late to count them.
+
+    Nor do they know the block around them by then.
+    """
+    from transformers.integrations.moe import ExpertsInterface
 
     def on_new_child(parent: nn.Module, name: str, child: Any) -> None:
         is_experts = name == "experts" and child is not None and is_transformers_experts(child)
         if is_experts and getattr(child.config, EXPERTS_IMPLEMENTATION) == NAME:
             count_calls(child)
+            registered = getattr(ExpertsInterface()[NAME], "keywords", {})
+            if "dispatch" in registered and registered["dispatch"].batch_invariant_mode:
+                make_batch_invariant(parent, child, registered["dispatch"], registered["backend"])
 
     nn.modules.module.register_module_module_registration_hook(on_new_child)

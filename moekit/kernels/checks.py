@@ -10,7 +10,7 @@ from moekit.kernels.backends import Case
 from moekit.kernels.comparison import ROUNDING, compare
 from moekit.kernels.experts.low_rank import Adapter, Gemms
 from moekit.kernels.experts.operands import Call, ExpertWeights, PerExpert
-from moekit.kernels.experts.triton import tiles
+from moekit.kernels.experts.triton import dense, tiles
 from moekit.kernels.experts.triton.choice import ExpertsCase
 from moekit.kernels.experts.triton.down_backward import down_backward, down_backward_in_torch
 from moekit.kernels.experts.triton.passes import narrow_gemms
@@ -24,6 +24,7 @@ from moekit.kernels.experts.triton.weight_gradient import (
     weight_gradient,
     weight_gradient_in_torch,
 )
+from moekit.kernels.invariant import DenseCase
 from moekit.kernels.permute import fp8, fp8_triton, owners, owners_triton, permutation, permutation_triton
 from moekit.kernels.permute.fp8 import Fp8Case
 from moekit.kernels.permute.owners import OwnersCase
@@ -66,6 +67,8 @@ def pairs(case: Case, device: torch.device) -> Iterator[Pair]:
         yield from _owners(case, draw)
     elif isinstance(case, TotalsCase):
         yield _totals(case, draw)
+    elif isinstance(case, DenseCase):
+        yield _dense(case, draw)
     else:
         assert isinstance(case, ExpertsCase)
         call = _call(case, draw)
@@ -92,6 +95,14 @@ class _Draw(NamedTuple):
 
 def _pair(name: str, kernel: Callable[..., Any], twin: Callable[..., Any], *arguments: Any) -> Pair:
     return Pair(name, lambda: kernel(*arguments), lambda: twin(*arguments))
+
+
+def _dense(case: DenseCase, draw: _Draw) -> Pair:
+    left = draw.normal(case.dtype, 139, case.inner)
+    right = draw.normal(case.dtype, case.width, case.inner).T
+    exact = (left.double() @ right.double()).to(case.out_dtype)
+    rounding = ROUNDING[torch.float16 if case.dtype == torch.float32 and tiles.allows_tf32() else case.dtype]
+    return Pair("dense", lambda: dense.multiply(left, right, out=torch.empty_like(exact)), lambda: exact, rounding)
 
 
 def _routing(case: RoutingCase, draw: _Draw) -> Iterator[Pair]:

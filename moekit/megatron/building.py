@@ -1,5 +1,6 @@
 """A layer's router and experts, from its spec, config and process groups."""
 
+import copy
 from contextlib import nullcontext
 
 import torch
@@ -40,6 +41,8 @@ def build_router(
         backend=options.backend,
         device=torch.device("cpu" if config.use_cpu_initialization else torch.cuda.current_device()),
     )
+    if options.dispatch(config).batch_invariant_mode:
+        router.make_batch_invariant()
     if options.had_other_defaults:
         note_changed_defaults(router, options.router_bias, options.group_score)
     return router
@@ -57,6 +60,19 @@ def build_experts(
         return options.experts(
             config, groups, options.linears(), stock_weights, backend=options.backend, dispatch=options.dispatch(config)
         )
+
+
+def build_shared_expert(
+    config: TransformerConfig, options: MoESubmodules, groups: ProcessGroupCollection, name: str | None
+) -> nn.Module:
+    own = copy.copy(config)
+    own.moe_shared_expert_overlap = False  # or it would leave its collectives to stock's dispatcher
+    slot = options.stock_parts().shared_experts
+    if options.dispatch(config).batch_invariant_mode:
+        slot = options.shared_expert_in_torch(config)
+        own.gradient_accumulation_fusion &= compat.can_fuse_gradients(compat.open_slot(slot)[1].linear_fc1)
+    settings = {"config": own, "pg_collection": groups, "gate": config.moe_shared_expert_gate}
+    return compat.build(slot, **settings, name=name and f"{name}.shared_experts")
 
 
 def _draws_as_stock(config: TransformerConfig, options: MoESubmodules) -> bool:

@@ -95,6 +95,8 @@ class MegatronExperts(experts.Experts):
         if ids.ndim == 2:
             return compute(x, ids, weights, num_routes, run)
         if reason := self.why_stock_linears():
+            if self.spec.dispatch.batch_invariant_mode:
+                raise ValueError(f"batch_invariant_mode needs the fused experts, which cannot run because {reason}.")
             say_once(f"moekit's experts run on Megatron's own linears, which is slower, because {reason}.")
             return self._run_linears(x, ids, weights)
         ends = ids.to(x.device, non_blocking=True).cumsum(0)

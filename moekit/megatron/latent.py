@@ -84,9 +84,9 @@ def _in_torch(groups: ProcessGroupCollection) -> tuple[Callable[..., nn.Module],
 
 
 def add_projections(
-    layer: nn.Module, config: TransformerConfig, groups: ProcessGroupCollection, name: str | None
+    layer: nn.Module, config: TransformerConfig, groups: ProcessGroupCollection, name: str | None, in_torch: bool
 ) -> None:
-    linear, norm = (te.TELinear, te.TENorm) if te.HAVE_TE else _in_torch(groups)
+    linear, norm = (te.TELinear, te.TENorm) if te.HAVE_TE and not in_torch else _in_torch(groups)
 
     def project(slot: str, inputs: int, outputs: int, init_method: Any) -> None:
         module = linear(
@@ -121,4 +121,5 @@ def for_stocks_constructor(config: TransformerConfig, groups: ProcessGroupCollec
 
 def projections_of(layer: Any) -> Projections:
     norm = getattr(layer, "fc2_norm", None)
-    return Projections(lambda x: layer.fc1_latent_proj(x)[0], norm, lambda y: layer.fc2_latent_proj(y)[0])
+    own = Projections(lambda x: layer.fc1_latent_proj(x)[0], norm, lambda y: layer.fc2_latent_proj(y)[0])
+    return own.batch_invariant(layer.submodules.backend) if layer.routed.options.batch_invariant_mode else own

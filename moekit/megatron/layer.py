@@ -7,7 +7,6 @@ Its forward pass is stock's six stages, which Megatron's overlap schedule and CU
 The middle four are those of `RoutedExperts`, in moe/routed.py. The first two have fixed shapes and no host sync.
 """
 
-import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
@@ -24,9 +23,10 @@ from torch import Tensor, nn
 from moekit.config import MoESpec
 from moekit.distributed.copying import SharesGroups
 from moekit.kernels.eager import only_products_saved
+from moekit.kernels.invariant import batch_invariant
 from moekit.megatron import compat, handoff, latent
 from moekit.megatron.announcement import announce
-from moekit.megatron.building import build_experts, build_router, check_config, placement_of
+from moekit.megatron.building import build_experts, build_router, build_shared_expert, check_config, placement_of
 from moekit.megatron.checkpoints.loading import ADAPTERS, guard_checkpoints, unexpected_adapters
 from moekit.megatron.chunks import always_accumulate, check_experts_for_chunks
 from moekit.megatron.experts import MegatronExperts
@@ -112,15 +112,15 @@ class MoELayer(SharesGroups, stock.MoELayer):
     ) -> None:
         MegatronModule.__init__(self, config)  # not stock's, which builds its own parts
         self.router = router
+        dispatch = options.dispatch(config)
         if config.moe_latent_size:
-            latent.add_projections(self, config, groups, name)
+            latent.add_projections(self, config, groups, name, in_torch=dispatch.batch_invariant_mode)
         self.experts = experts
         self.shared_experts = None
         placement = placement_of(config, groups)
         MoESpec.resolve(config, placement.ep_size)  # which checks it, whoever's the router and the experts are
         # As in stock, the rows go over `ep`, for which users set NCCL's options, and the counts over `tp_ep`.
         sending_group = groups.ep if placement.tp_size == 1 else groups.tp_ep
-        dispatch = options.dispatch(config)
         self.routed = RoutedExperts(placement, sending_group, dispatch, config, options.backend, groups.tp_ep)
         if dispatch.overlap_chunks > 1:
             always_accumulate(experts)
@@ -131,11 +131,7 @@ class MoELayer(SharesGroups, stock.MoELayer):
             self.token_dispatcher = RankCapacity(self.routed.dispatcher, config, groups, placement, router)
         protocol.prepare_layer(self)
         if config.moe_shared_expert_intermediate_size is not None:
-            whole = copy.copy(config)
-            whole.moe_shared_expert_overlap = False  # or it would leave its collectives to stock's dispatcher
-            settings = {"config": whole, "pg_collection": groups, "gate": config.moe_shared_expert_gate}
-            slot = options.stock_parts().shared_experts
-            self.shared_experts = compat.build(slot, **settings, name=name and f"{name}.shared_experts")
+            self.shared_experts = build_shared_expert(config, options, groups, name)
 
         # What other parts of Megatron read from an MoE layer.
         recomputed = config.recompute_modules if config.recompute_granularity == "selective" else ()
@@ -241,10 +237,13 @@ class MoELayer(SharesGroups, stock.MoELayer):
     def shared_experts_compute(self, hidden_states: Tensor) -> Any:
         if self.shared_experts is None:
             return None
+        expert = self.shared_experts
+        if self.routed.options.batch_invariant_mode:
+            expert = batch_invariant(expert, self.submodules.backend)
         with stage_range("shared_expert"):
             if self.shared_experts_recompute and self.training:
-                return compat.checkpoint(self.shared_experts, self.config, self.tp_group, hidden_states)
-            return self.shared_experts(hidden_states)
+                return compat.checkpoint(expert, self.config, self.tp_group, hidden_states)
+            return expert(hidden_states)
 
     @protocol.graphed_stage("route")
     def route(

@@ -264,7 +264,7 @@ class Router(core.Router, TopKRouter):
 
     def _refuse_if_lost(self, what: str, by_document: bool, has_ids: bool = False) -> None:
         lost = "per_document_loss" if by_document else "expert_ids" if has_ids else stock_routing.lost_on_stock(self)
-        if lost:
+        if lost := "batch_invariant_mode" if self._fixed_options.batch_invariant else lost:
             raise ValueError(f"{what} needs Megatron's own routing, which cannot do {lost}. Leave out one of the two.")
 
     def route(self, *args: Any, **kwargs: Any) -> Routing:

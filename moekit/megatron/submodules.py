@@ -11,7 +11,7 @@ from megatron.core.transformer.moe import experts as stock_experts
 from megatron.core.transformer.moe import moe_layer as stock
 from megatron.core.transformer.moe.router import TopKRouter
 
-from moekit.config import BACKENDS, GROUP_SCORES, DispatchOptions, check_choice
+from moekit.config import BACKENDS, GROUP_SCORES, DispatchOptions, check_choice, check_values
 from moekit.config.megatron_fields import FOR_STOCK_DISPATCHER, FOR_STOCK_EXPERTS
 from moekit.config.options import INVARIANCE
 from moekit.megatron.chunks import check_config_for_chunks
@@ -73,6 +73,21 @@ class MoESubmodules(DispatchOptions):
     def stock_parts(self) -> stock.MoESubmodules:
         return self.replaced or _local_parts()
 
+    def shared_expert_in_torch(self, config: TransformerConfig) -> Any:
+        """For `batch_invariant_mode`, which cannot reach Transformer Engine's kernels. The parameters are the same."""
+        who = "With a shared expert, batch_invariant_mode"
+        # A collective adds more than two ranks' parts in an order that depends on the token's place.
+        check_values(config, {"tensor_model_parallel_size": (1, 2)}, who)
+        check_values(
+            config, dict.fromkeys(("use_grouped_gemm_for_shared_expert", "use_te_activation_func"), (False,)), who
+        )
+        slot = self.stock_parts().shared_experts
+        builder, parts = open_slot(slot)
+        found = (builder, *(open_slot(getattr(parts, name, builder))[0] for name in LINEARS))
+        if custom := next((each for each in found if not each.__module__.startswith("megatron.core.")), None):
+            raise ValueError(f"{who} needs Megatron's own modules for it, and the spec has {_name(custom)}.")
+        return _local_parts().shared_experts
+
     def linears(self) -> Any:
         """The `submodules` of the stock experts whose modules `experts` have."""
         slot, linears = open_slot(self.stock_parts().experts)
@@ -95,6 +110,10 @@ class MoESubmodules(DispatchOptions):
             keeps = f"{patch} is patched"
         for name in self._asked_for(config).switched_on() if keeps else ():
             raise ValueError(f"{name} needs moekit's dispatcher, and this layer keeps Megatron's, because {keeps}.")
+        if self._asked_for(config).batch_invariant_mode:
+            for part, reason in (("experts", self.why_stock_experts(config)), ("router", self.kept.get("router"))):
+                if reason:
+                    raise ValueError(f"batch_invariant_mode needs moekit's {part}, but {reason}.")
         if self.max_rank_load and (reason := self.why_stock_experts(config)):
             raise ValueError(f"max_rank_load can replicate only moekit's experts, and these are not, because {reason}.")
         check_config_for_chunks(config, self)

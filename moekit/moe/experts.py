@@ -18,6 +18,7 @@ from moekit.kernels.experts.low_rank import Adapters
 from moekit.kernels.experts.op import Options, as_lists, fused_experts
 from moekit.kernels.experts.operands import ExpertWeights
 from moekit.kernels.experts.wgrad import DeferredWgrad
+from moekit.kernels.invariant import batch_invariant
 from moekit.kernels.permute.permutation import sort_in_torch
 from moekit.kernels.permute.tree import sum_tree_in_torch
 from moekit.moe.offloading import offload_to_host
@@ -191,7 +192,8 @@ class SequentialMLP(Experts):
         With `moe_ep_invariant_combine` on several ranks, the sum is in at least fp32.
         """
         expert_ids = as_int64(expert_ids)
-        op: Run = self._loop if run is None else partial(run, self._loop)
+        loop = batch_invariant(self._loop, "auto") if self.spec.dispatch.batch_invariant_mode else self._loop
+        op: Run = loop if run is None else partial(run, loop)
         if self.config.moe_apply_probs_on_input:
             op = partial(_with_weights_on_input, op)
         options = Options(self.config.activation_func, "auto")

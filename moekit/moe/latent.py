@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from moekit.config import Config, check_values, init_methods
 from moekit.distributed.initialization import fill
+from moekit.kernels.invariant import batch_invariant
 from moekit.router.router import without_padding
 
 
@@ -20,6 +21,10 @@ class Projections(NamedTuple):
     down: Callable[[Tensor], Tensor]
     norm: Callable[[Tensor], Tensor] | None
     up: Callable[[Tensor], Tensor]
+
+    def batch_invariant(self, backend: str) -> "Projections":
+        norm = None if self.norm is None else batch_invariant(self.norm, backend)
+        return Projections(batch_invariant(self.down, backend), norm, batch_invariant(self.up, backend))
 
     def narrow(self, x: Tensor, padding_mask: Tensor | None) -> Tensor:
         return self.down(without_padding(x, padding_mask))

@@ -43,6 +43,7 @@ from moekit.distributed.copying import SharesGroups
 from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels import eager
 from moekit.kernels.eager import only_products_saved
+from moekit.kernels.invariant import batch_invariant
 from moekit.moe.chunks import as_one_fsdp_call
 from moekit.moe.experts import GroupedMLP, SequentialMLP, can_replicate
 from moekit.moe.latent import add_projections, projections_of
@@ -146,7 +147,10 @@ class MoELayer(SharesGroups, nn.Module):
         if self.shared_experts is None:
             return self._run_routed(x, routing, padding)
 
-        run_shared = partial(run_shared_expert, self.shared_experts, x, padding)
+        expert: Callable[[Tensor], Tensor] = self.shared_experts
+        if self.spec.dispatch.batch_invariant_mode:
+            expert = batch_invariant(expert, self.spec.dispatcher_backend)
+        run_shared = partial(run_shared_expert, expert, x, padding)
         if not self.config.moe_shared_expert_overlap and self.routed.options.overlap_chunks == 1:
             return run_shared() + self._run_routed(x, routing, padding)
         shared: list[Tensor] = []
@@ -173,6 +177,8 @@ class MoELayer(SharesGroups, nn.Module):
         if not self.spec.latent_size:
             return routed(x, widened(routing), experts, overlap_fn)
         latent = projections_of(self)
+        if options.batch_invariant_mode:
+            latent = latent.batch_invariant(self.spec.dispatcher_backend)
         return latent.widen(routed(latent.narrow(x, padding), widened(routing), experts, overlap_fn), padding)
 
     @property

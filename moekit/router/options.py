@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moekit.config import ROUTER_DTYPES, Config, balance_coefficients, check_config, group_limit, quantile_scope
+from moekit.config.checks import check_batch_invariance
 from moekit.config.megatron_fields import REFUSED
 from moekit.kernels.route.routing import TopK, TopKRule
 
@@ -68,6 +69,7 @@ class FixedOptions(NamedTuple):
     group_score: str | None  # this and `backend` outrank the config's, unless they are None
     backend: str | None
     by_hash: bool = False  # then nothing balances or limits the choice of experts
+    batch_invariant: bool = False
 
     @classmethod
     def of(cls, config: Config, group_score: str | None, backend: str | None) -> Self:
@@ -95,6 +97,8 @@ class RouterOptions:
 
 def resolve_options(config: Config, ep_size: int, fixed: FixedOptions) -> RouterOptions:
     check_config(config, ep_size)
+    if fixed.batch_invariant:
+        check_batch_invariance(config)
     for name, value in fixed.fields.items():
         if getattr(config, name, None) != value:
             raise ValueError(f"{name} cannot change once the router is built.")

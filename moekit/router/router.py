@@ -15,7 +15,7 @@ from torch.distributed import ProcessGroup
 from moekit.config import BACKENDS, GROUP_SCORES, Config, MoESpec, check_choice, check_count, init_methods
 from moekit.distributed.copying import SharesGroups
 from moekit.distributed.initialization import fill
-from moekit.kernels import eager
+from moekit.kernels import eager, invariant
 from moekit.kernels.eager import only_products_saved
 from moekit.kernels.experts.cpu_platform import matmul
 from moekit.kernels.route import mixed_gemm
@@ -106,6 +106,8 @@ class Router(SharesGroups, nn.Module):
             balancer=Balancer(config, sequence_group, batch_group),
             statistics=RunningStats(spec.num_experts),
         )
+        if spec.dispatch.batch_invariant_mode:
+            self.make_batch_invariant()
         self.follow_weight()
         follow_loss_scaling()
         if config.perform_initialization:
@@ -137,6 +139,10 @@ class Router(SharesGroups, nn.Module):
         """
         parts = self.router_parts
         options = self.read_options()
+        is_invariant = self._fixed_options.batch_invariant
+        if is_invariant and not invariant.is_on():  # then it was not `forward` that called
+            route = invariant.batch_invariant(Router.route, options.backend)
+            return route(self, x, padding_mask, cu_seqlens, expert_ids, input_ids)
         check_input(x, padding_mask, self.weight)
         self.follow_weight()
         tokens = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
@@ -152,8 +158,10 @@ class Router(SharesGroups, nn.Module):
         noise = None
         if parts.noise is not None and self.training:
             logits, noise = parts.noise(self, logits, tokens, unread)
-        rule = options.training_rule if self.training else options.eval_rule
-        top_k = choose_top_k(logits, padding, self.expert_bias, options.backend, rule)
+        # With the losses' sums or a mask the kernel is another, which need not add a row up in the same order.
+        rule = options.training_rule if self.training or is_invariant else options.eval_rule
+        mask = logits.new_zeros(len(logits), dtype=torch.bool) if is_invariant and padding is None else padding
+        top_k = choose_top_k(logits, mask, self.expert_bias, options.backend, rule)
         num_tokens = _count_tokens(logits, padding)
         batch = Batch(options, rule, self.training, x.shape[:-1], padding, cu_seqlens, num_tokens, logits, noise, top_k)
 
@@ -196,8 +204,11 @@ class Router(SharesGroups, nn.Module):
         A layer passes `as_ids` instead of calling `route`, because wrappers that gather parameters just
         in time (Megatron's DDP, FSDP) do so in a module's call hooks.
         """
+        route = self.route
+        if self._fixed_options.batch_invariant:
+            route = invariant.batch_invariant(route, self.read_options().backend)
         with only_products_saved():
-            routing = self.route(x, padding_mask, **options)
+            routing = route(x, padding_mask, **options)
         return routing if as_ids else self.as_maps(routing, x.dtype)
 
     def set_layer_number(self, layer_number: int) -> None:
@@ -208,6 +219,12 @@ class Router(SharesGroups, nn.Module):
             self._become_hash_layer()
         elif self.tid2eid is not None:
             raise ValueError(f"This is a hash layer already, which layer_number={layer_number} would not be.")
+
+    def make_batch_invariant(self) -> None:
+        """Turn on `batch_invariant_mode`, as the model is built."""
+        self._fixed_options = self._fixed_options._replace(batch_invariant=True)
+        self._last_options = None
+        self.read_options()  # which refuses what cannot go with it
 
     def compose(self, **parts: Any) -> None:
         """Replace some `RouterParts`, as the model is built. The parts' interfaces are moekit's own, and may change."""

@@ -16,7 +16,7 @@ from moekit.config import DispatchOptions
 from moekit.distributed.nodes import check_nodes
 from moekit.distributed.placement import ExpertPlacement
 from moekit.hf.counting import count_calls, counter_of
-from moekit.hf.experts import as_routing, experts_forward, local_experts
+from moekit.hf.experts import as_routing, experts_forward, local_experts, make_batch_invariant
 from moekit.moe.layer import MoELayer
 from moekit.moe.routed import RoutedExperts
 from moekit.moe.shares import RoutedInShares
@@ -33,6 +33,8 @@ def spread_experts(plan: Plan, layout: Layout, dispatch_options: dict[str, Any])
             _spread_layer(block, layout, options)
         else:
             _spread_stock_experts(experts, layout, options)
+            if options.batch_invariant_mode:
+                make_batch_invariant(block, experts, options, "auto")
 
 
 def check_dispatch(plan: Plan, sizes: Sizes, dispatch_options: dict[str, Any]) -> None:
@@ -42,6 +44,11 @@ def check_dispatch(plan: Plan, sizes: Sizes, dispatch_options: dict[str, Any]) -
     for block, _, _ in plan.sparse:
         options = options_for(block, dispatch_options)
         check_nodes(ep_size, options.ranks_per_node)
+        if options.batch_invariant_mode and sizes.tp > 2 and plan.splits.keys() & set(block.modules()):
+            raise ValueError(
+                f"batch_invariant_mode cannot go with tp={sizes.tp} where the policy splits a shared expert: "
+                "a collective adds more than two ranks' parts in an order that depends on the token's place."
+            )
         if isinstance(block, MoELayer) and is_parameter_wrapper(block.experts):  # it sees only the wrapper
             for name in ("max_rows_per_pass", "max_rank_load"):
                 if getattr(options, name):
@@ -62,6 +69,8 @@ def _spread_layer(layer: MoELayer, layout: Layout, options: DispatchOptions) -> 
     layer.spec = experts.spec = replace(layer.spec, dispatch=options)
     router = unwrapped(layer.router)
     router.ep_size = placement.ep_size
+    if options.batch_invariant_mode:
+        router.make_batch_invariant()
     data = layout.data.get_group()
     router.compose(balancer=_AcrossData(layer.config, data, data), bias_group=data)
 
@@ -100,7 +109,7 @@ def with_batch_sizes(model: nn.Module, own: int, largest: int) -> Iterator[None]
 
 def _run_stock_experts(experts: nn.Module, routed: RoutedExperts, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     forward = partial(experts_forward, experts, dispatch=routed.options)
-    y = routed(x, as_routing(ids, weights), local_experts(experts, forward))
+    y = routed(x, as_routing(ids, weights), local_experts(experts, forward, routed.takes_unrounded))
     return y.to(x.dtype, copy=is_view(y))  # a view that the model changed in place would lose FSDP's backward hook
 
 

@@ -14,6 +14,7 @@ from moekit.kernels.backends import Case
 from moekit.kernels.experts.activations import Activation
 from moekit.kernels.experts.triton.choice import ExpertsCase
 from moekit.kernels.experts.triton.tiles import architecture, default_tiling, hopper_tiling
+from moekit.kernels.invariant import DenseCase
 from moekit.kernels.permute.fp8 import Fp8Case
 from moekit.kernels.permute.owners import OwnersCase
 from moekit.kernels.permute.permutation import RowsCase, SortingCase
@@ -33,6 +34,7 @@ def all_checks(device: torch.device) -> dict[str, Check]:
         "routing": [
             RoutingCase(BF16, 64, TopKRule(8)),
             RoutingCase(FP32, 160, TopKRule(6, True, 2.5, True, 8, 3, 2), True),
+            DenseCase(BF16, FP32, hidden, 64),
         ],
         "sort, pack and combine": [SortingCase(torch.int64), RowsCase(BF16, hidden, 4), Fp8Case(BF16, hidden + 130)],
         "bf16 experts": _both_ways(ExpertsCase(BF16, hidden, width, k=4)),
@@ -53,6 +55,8 @@ def all_checks(device: torch.device) -> dict[str, Check]:
         checks[f"{backend}: layer against float64"] = Check(partial(layer.matches_float64, backend, device))
         checks[f"{backend}: same bits each time"] = Check(partial(layer.repeats, backend, device))
         checks[f"{backend}: bf16 main_grad against float64"] = Check(partial(layer.adds_to_main_grad, backend, device))
+    for backend in ("triton", "cpu"):
+        checks[f"{backend}: same bits in any batch"] = Check(partial(layer.is_batch_invariant, backend, device))
     checks["auto: passes its check on first use"] = Check(partial(layer.chooses_quietly, device))
     checks["triton: no host sync"] = Check(partial(layer.never_waits, device))
     checks["triton: CUDA graph replay"] = Check(partial(layer.replays, device))

@@ -125,6 +125,27 @@ def repeats(backend: str, device: torch.device) -> None:
         compare("the repeated step", _step(layer, x), first)
 
 
+def is_batch_invariant(backend: str, device: torch.device) -> None:
+    """Through every part that `batch_invariant_mode` covers: a training batch against parts of it in a rollout."""
+    config = replace(
+        _layer_config(backend, device),
+        batch_invariant_mode=True,
+        moe_shared_expert_intermediate_size=96,
+        moe_shared_expert_gate=True,
+        moe_latent_size=32,
+        moe_use_norm_before_up_proj=True,
+    )
+    layer = MoELayer(config).to(device, BF16)
+    x = torch.randn(_token_count(device), config.hidden_size).to(device, BF16)
+    whole = [each.detach() for each in (layer(x), *layer.router.route(x))]
+    layer.eval()
+    for size in (1, 7, 100, 1000) if device.type == "cuda" else (1,):
+        chosen = torch.randperm(len(x))[:size]
+        with torch.no_grad():
+            part = [layer(x[chosen]), *layer.router.route(x[chosen])]
+        compare(f"a batch of {size}", part, [each[chosen] for each in whole])
+
+
 def chooses_quietly(device: torch.device) -> None:
     with _without_fallbacks():
         _step(*_problem("auto", device))

@@ -171,7 +171,7 @@ class Activation(NamedTuple):
         return self.key in _DERIVATIVES
 
     def __call__(self, z: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        z = self._cast(z, dtype)
+        z = z.to(self.result_dtype(z.dtype, dtype))
         function = function_of(self.key)
         gate, up = self._halves(z) if self.gated else (z, None)
         if self.tanh_clamp is not None and up is not None:
@@ -184,7 +184,7 @@ class Activation(NamedTuple):
 
     def with_pullback(self, z: Tensor, dtype: torch.dtype | None = None) -> tuple[Tensor, Pullback]:
         """The activation of `z`, and the function that turns its gradient, which it overwrites, into that of `z`."""
-        z = self._cast(z, dtype)
+        z = z.to(self.result_dtype(z.dtype, dtype))
         if isinstance(function := function_of(self.key), RowFunction):
             return _through_autograd(function, z)
         if not self.gated:
@@ -217,9 +217,9 @@ class Activation(NamedTuple):
             up = up.clamp(-self.clamp, self.clamp)
         return gate, up + self.offset if self.offset else up
 
-    def _cast(self, z: Tensor, dtype: torch.dtype | None) -> Tensor:
+    def result_dtype(self, z_dtype: torch.dtype, asked: torch.dtype | None) -> torch.dtype:
         may_be_narrow = self.key in _DERIVATIVES and self.tanh_clamp is None  # the clamp's slope, 1 - tanh², cancels
-        return z.to(dtype if dtype and may_be_narrow else working_dtype(z.dtype))
+        return asked if asked and may_be_narrow else working_dtype(z_dtype)
 
     def _differentiate(self, z: Tensor) -> tuple[Tensor, Callable[[Tensor, Tensor], Tensor]]:
         """What multiplies the up units, or is the result without any, and its derivative as that of `_plainly`."""

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moekit.kernels import invariant
 from moekit.kernels.dtypes import working_dtype
 from moekit.kernels.experts import cpu_platform
 from moekit.kernels.experts.activations import Activation
@@ -69,6 +70,9 @@ def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
     weight1, weight2, bias1, bias2 = call.experts
     z_width = weight1[0].shape[0]
     all_blocks, dtype, multiply = _cut(call)
+    invariant_gemm = invariant.multiply if call.batch_invariant else None
+    multiply = invariant_gemm or multiply
+    activate = partial(_activate_in_tiles, call) if call.batch_invariant else call.activation
     num_rows = call.permutation.row_to_slot.shape[0]
     wide = working_dtype(x.dtype)
     y = empty(x, num_rows, x.shape[1], dtype=wide) if call.ep_invariant else empty(x, *x.shape, dtype=wide).zero_()
@@ -87,19 +91,22 @@ def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
             if bias1 is not None:
                 own_z.add_(bias1[expert])
         if call.adapters:
-            z += call.adapters.first.term(_gemms(block), rows)
+            z += call.adapters.first.term(_gemms(block, invariant_gemm), rows)
         if keep_z and not in_place:
             block.write(all_z, z)
 
-        scaled = call.activation(z, scale.dtype).mul_(scale).to(dtype)
+        scaled = activate(z, scale.dtype).mul_(scale).to(dtype)
         for expert, out, own_scaled in block.split(rows, scaled):  # X is spent, so the output takes its place
             multiply(own_scaled, weight2[expert].T, out=out)
         rows = rows.to(y.dtype)
         if call.adapters:
-            rows += call.adapters.second.term(_gemms(block), scaled)
+            rows += call.adapters.second.term(_gemms(block, invariant_gemm), scaled)
         if bias2 is not None:
             for expert, out, own_scale in block.split(rows, scale):
-                out.addcmul_(own_scale, bias2[expert])
+                if call.batch_invariant:  # only some of `addcmul_`'s loops may fuse the two roundings
+                    out.add_(own_scale.to(out.dtype) * bias2[expert])
+                else:
+                    out.addcmul_(own_scale, bias2[expert])
         if call.ep_invariant:
             block.write(y, rows)
             return None
@@ -107,6 +114,13 @@ def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
 
     _run(work, y, all_blocks, call)
     return y if y.dtype == x.dtype or call.ep_invariant else empty(x, *x.shape).copy_(y), all_z
+
+
+def _activate_in_tiles(call: Call, z: Tensor, dtype: torch.dtype) -> Tensor:
+    activation = call.activation
+    out = z.new_empty(len(z), call.experts.weight2[0].shape[1], dtype=activation.result_dtype(z.dtype, dtype))
+    function = partial(activation, dtype=dtype)
+    return invariant.in_tiles(function, z, out, invariant.ELEMENTWISE_ROWS, shared=activation.is_named)
 
 
 def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
@@ -242,11 +256,11 @@ class WeightGradient(NamedTuple):
         return stack
 
 
-def _gemms(block: Block) -> Gemms:
+def _gemms(block: Block, multiply: Multiply | None = None) -> Gemms:
     def times(rows: Tensor, matrices: Tensor) -> Tensor:
         product = rows.new_empty(len(rows), matrices.shape[2])
         for expert, out, own in block.split(product, rows):
-            cpu_platform.multiply(own, matrices[expert], out=out)
+            (multiply or cpu_platform.multiply)(own, matrices[expert], out=out)
         return product
 
     def gradient(out: Tensor, left: Tensor, right: Tensor) -> None:
@@ -286,7 +300,7 @@ def _cut(call: Call) -> tuple[list[Block], torch.dtype, Multiply]:
     bounds = [0, *group_ends.tolist()]
     sizes = [end - start for start, end in pairwise(bounds)]
     matrix = weight1[0]
-    pads = max(*sizes, cpu_platform.FEW_ROWS) * matrix.numel() >= arithmetic.onednn_from
+    pads = not call.batch_invariant and max(*sizes, cpu_platform.FEW_ROWS) * matrix.numel() >= arithmetic.onednn_from
     all_tokens = row_to_slot.long().div_(slot_to_row.shape[1], rounding_mode="trunc")
     all_scales = call.weights.flatten().index_select(0, row_to_slot).to(arithmetic.elementwise).unsqueeze(1)
 

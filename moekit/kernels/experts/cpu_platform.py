@@ -4,7 +4,8 @@ import ctypes
 import math
 import mmap
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -127,6 +128,17 @@ def side_by_side(work: Callable[[Task], Result], finish: Callable[[Result], obje
         raise errors[0]
     if finished != len(tasks):
         raise RuntimeError("The cpu back end's threads stopped before their work was done.")
+
+
+@contextmanager
+def one_mkl_thread() -> Iterator[None]:
+    """Even where it gets only one, MKL would cut a GEMM up for as many threads as torch has."""
+    set_threads = getattr(_openmp(), "MKL_Set_Num_Threads_Local", lambda _: 0)
+    before = set_threads(1)
+    try:
+        yield
+    finally:
+        set_threads(before)
 
 
 @cache

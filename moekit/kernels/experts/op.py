@@ -247,6 +247,13 @@ def _choose(call: Call, backend: str, keep_z: bool, needs: Needs | None) -> tupl
         backends.latest_choice[backend] = "triton"
         call, needs = prepared
         return triton, call, needs
+    if name == "grouped_mm" and call.batch_invariant and needs is None:
+        if backend != "auto" or call.activation.key in NAMED:
+            raise ValueError(
+                "batch_invariant_mode cannot use the grouped_mm back end, whose library chooses its kernels by the "
+                "batch. It needs backend='triton', which 'auto' takes on a GPU where that works, or backend='cpu'."
+            )
+        name = "cpu"
     backends.latest_choice[backend] = name
     return grouped_mm if name == "grouped_mm" else cpu, call, needs
 

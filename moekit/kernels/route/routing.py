@@ -3,6 +3,7 @@
 `choose_top_k` is the op. `route` and `route_backward` are its passes in torch, and routing_triton.py has their kernels.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moekit.kernels import backends, eager
+from moekit.kernels import backends, eager, invariant
 from moekit.kernels.dtypes import GPU_DTYPES, working_dtype
 from moekit.kernels.permute.permutation import count_slots
 
@@ -219,7 +220,8 @@ def fill_padding(per_token: Tensor, padding: Tensor | None, value: int = 0) -> T
 
 def top_k(scores: Tensor, k: int) -> Tensor:
     """[T, E] in at least fp32 -> ids [T, k], best first. Equal scores go to the lower id."""
-    ids = _one_by_one(scores, k) if scores.is_cpu and eager.is_plain(scores) and scores.numel() > _MOST_SORTED else None
+    is_readable = scores.is_cpu and (eager.is_plain(scores) or (invariant.is_on() and type(scores) is Tensor))
+    ids = _one_by_one(scores, k) if is_readable and scores.numel() > _MOST_SORTED else None
     return scores.sort(dim=1, descending=True, stable=True).indices[:, :k].contiguous() if ids is None else ids
 
 
@@ -342,6 +344,8 @@ _route_op = eager.DifferentiableOp(
     backward=_backward,
     schema=f"(Tensor logits, Tensor? padding, Tensor? bias, str backend, {_RULE}) -> ({_RESULTS})",
 )
+# torch leaves a dispatch mode as it enters an op, and the torch form of this one needs that mode.
+torch.library.register_torch_dispatch("moekit::route", invariant.RowByRow, partial(invariant.stay_in_mode, _forward))
 _backward_op = torch.library.custom_op(
     "moekit::route_backward",
     _logits_gradient,

@@ -89,9 +89,16 @@ def choose_tiling(call: Call, needs: Needs | None = None) -> Tiling:
     hidden, width = shape_of_one(weight2)
     if hidden % 16 or width % 16 or not (is_aligned(weight1) and is_aligned(weight2)):
         return tiles.UNALIGNED
+    if call.batch_invariant and needs is None:
+        return fixed_tiling(call.x.device, call.x.dtype)
     load = rows_per_expert(call.permutation.row_to_slot.numel(), call.permutation.group_ends.numel())
     fastest, portable = _choose(call.x.device, call.x.dtype, hidden, width, call.activation.gated, load)
     return fastest if fastest is portable or _hopper_takes(call, needs) else portable
+
+
+def fixed_tiling(device: torch.device, dtype: torch.dtype) -> Tiling:
+    """For `batch_invariant_mode`'s forward pass, whatever the load and the tuning: another tile may add otherwise."""
+    return tiles.default_tiling(tiles.architecture(device), dtype, rows_per_expert=2**31)
 
 
 def _hopper_takes(call: Call, needs: Needs | None) -> bool:

@@ -24,7 +24,7 @@ from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels.experts.activations import Activation
 from moekit.kernels.experts.low_rank import Adapters
 from moekit.kernels.experts.operands import Call, ExpertWeights, Needs
-from moekit.kernels.experts.triton import choice, passes, tiles
+from moekit.kernels.experts.triton import choice, dense, passes, tiles
 from moekit.kernels.experts.triton.tiles import all_candidates, hopper_tiling
 from moekit.kernels.launch import compiling_in_parallel
 from moekit.kernels.permute import fp8_triton, owners_triton, permutation_triton, tree_triton
@@ -94,6 +94,13 @@ def run_routing(tokens, dtype, num_experts, rule, padded=False):
         logits, padding if padded else None, torch.empty(num_experts) if padded else None, rule
     )
     routing_triton.route_backward(logits, routed.ids, TopKGradients(routed.weights, *routed[-2:]), rule)
+
+
+def run_dense(tokens):
+    """The gate of an fp32 router, and a shared expert's first GEMM."""
+    for width, dtype in ((128, torch.float32), (1536, torch.bfloat16)):
+        x, weight = (torch.empty(rows, 2048, dtype=torch.bfloat16) for rows in (tokens, width))
+        dense.multiply(x, weight.T, out=torch.empty(tokens, width, dtype=dtype))
 
 
 def run_bookkeeping(tokens):
@@ -186,6 +193,7 @@ CONFIGURATIONS = {
         {"dtype": torch.bfloat16, "num_experts": 64, "rule": TopKRule(6, score="sqrtsoftplus")},
     ),
     "4096 experts": (run_routing, {"dtype": torch.float32, "num_experts": 4096, "rule": TopKRule(8)}),
+    "dense": (run_dense, {}),
     "bookkeeping": (run_bookkeeping, {}),
 }
 ON_REQUEST = {

@@ -13,7 +13,7 @@ from tests.unit_tests.kernels.triton.machine_code import CONFIGURATIONS, HOPPER,
 
 # The most shared memory that a block may have, and the tensor cores' newest instruction.
 CARDS = {80: (163 * 1024, "HMMA"), 89: (99 * 1024, "HMMA"), 90: (227 * 1024, "HGMMA"), 100: (227 * 1024, "UTCHMMA")}
-GEMMS = {"_up", "_project", "_down_backward", "_weight_gradient"}
+GEMMS = {"_up", "_project", "_down_backward", "_weight_gradient", "_multiply"}
 ASSERTING = {"_place", "_count_by_owner", "_distinct_owners"}
 OTHERS = ASSERTING | {"_route", "_add_up", "_route_backward", "_add_to_totals", "_count", "_plan_tiles", "_sum_rows"}
 OTHERS |= {"_sum_parts", "_add_parts", "_bias_gradient", "_split_routes", "_quantise_rows", "_restore_rows"}
@@ -88,7 +88,7 @@ def test_every_kernel_compiles_to_sound_machine_code(architecture):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("architecture", [80, 89, 100])
 def test_each_kernel_compiles_for_the_other_architectures_with_their_own_tiles(architecture):
-    compiled = compile_for(architecture, "bf16", "fp16, Megatron", "groups", "bookkeeping")
+    compiled = compile_for(architecture, "bf16", "fp16, Megatron", "groups", "dense", "bookkeeping")
     assert {each["kernel"] for each in compiled} == GEMMS | OTHERS
     assert faults(compiled, architecture) == []
 
