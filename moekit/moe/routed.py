@@ -210,8 +210,10 @@ class RoutedExperts:
                     received.append(arriving())
                 returning = dispatcher.start_combine(rows, chunk.handle)
                 del rows
-        assert returning is not None
-        return torch.cat([*outputs, returning()])
+                if cut.is_recomputed or not following:  # where memory is short, no results wait beside the next chunk
+                    outputs.append(returning())
+                    returning = None
+        return torch.cat(outputs)
 
     def _compute_for_each(self, cut: Cut, replicas: Replicas | None, experts: LocalExperts) -> list[Callable]:
         if replicas is None or self.replica_planner is None:
