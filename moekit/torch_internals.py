@@ -75,6 +75,16 @@ COMPILED_CALL = "_compiled_call_impl"
 STATE_DICT_VERSION = "_version"
 
 
+def has_other_hooks(tables: Iterable[dict[int, Callable]], engines: tuple[str, ...]) -> bool:
+    """Whether any hook comes from outside the packages `engines`, and does more than keep track of modules."""
+    harmless = (*engines, "torch.utils.module_tracker")
+    for hooks in tables:
+        for hook in hooks.values():
+            if not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(harmless):
+                return True
+    return False
+
+
 def non_persistent_buffers(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from moekit.torch_internals import CALL_IMPL, GLOBAL_HOOK_TABLES, HOOK_TABLES, MODULES, PARAMETERS
+from moekit.torch_internals import CALL_IMPL, GLOBAL_HOOK_TABLES, HOOK_TABLES, MODULES, PARAMETERS, has_other_hooks
 
 Result = TypeVar("Result")
 
@@ -31,7 +31,6 @@ _ENGINES = (
     "megatron.core.models.common.combined_1f1b_mfsdp_scheduler",
     "megatron_fsdp",
     "transformer_engine.pytorch.graph",  # on every module during a warm-up, which must take the capture's path
-    "torch.utils.module_tracker",
     "moekit.",
 )
 
@@ -135,21 +134,14 @@ def has_hook(module: nn.Module) -> bool:
     """Whether outside code sees the module's calls. A `forward` that is set on the instance counts too."""
     own = module.__dict__
     _note(_hook_tables_in, own)
-    return _contains(own, "forward") or _contains(own, CALL_IMPL) or _any_from_outside(*[own[n] for n in HOOK_TABLES])
+    tables = [own[name] for name in HOOK_TABLES]
+    return _contains(own, "forward") or _contains(own, CALL_IMPL) or has_other_hooks(tables, _ENGINES)
 
 
 @torch.compiler.assume_constant_result
 def has_global_hook() -> bool:
     _note(tuple, GLOBAL_HOOK_TABLES)
-    return _any_from_outside(*GLOBAL_HOOK_TABLES)
-
-
-def _any_from_outside(*tables: dict[int, Callable]) -> bool:
-    for hooks in tables:
-        for hook in hooks.values():
-            if not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(_ENGINES):
-                return True
-    return False
+    return has_other_hooks(GLOBAL_HOOK_TABLES, _ENGINES)
 
 
 def hidden_method(owner: object, methods: Collection[str]) -> str | None:

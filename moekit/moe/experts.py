@@ -23,12 +23,10 @@ from moekit.kernels.permute.permutation import sort_in_torch
 from moekit.kernels.permute.tree import sum_tree_in_torch
 from moekit.moe.offloading import offload_to_host
 from moekit.moe.peers import check_not_spread
-from moekit.torch_internals import GLOBAL_HOOK_TABLES, HOOK_TABLES, PARAMETERS
+from moekit.torch_internals import GLOBAL_HOOK_TABLES, HOOK_TABLES, PARAMETERS, has_other_hooks
 
 Op = Callable[[Tensor, Tensor, Tensor, ExpertWeights, Options, int | None], Tensor]  # as `fused_experts`
 Run = Callable[..., Tensor]  # takes an `Op` and its arguments. With it, replicas.py adds other ranks' experts
-
-_ENGINES = ("torch.distributed.fsdp", "torch.utils.module_tracker")  # their hooks fetch parameters, or only keep track
 
 
 class Experts(nn.Module):
@@ -259,5 +257,4 @@ def can_replicate(experts: nn.Module) -> bool:
     if "forward" in vars(experts) and experts.forward is not experts.same_forward:
         return False
     tables = [*(getattr(experts, name) for name in HOOK_TABLES), *GLOBAL_HOOK_TABLES]
-    origins = [getattr(hook, "__module__", None) or "" for table in tables for hook in table.values()]
-    return all(origin.startswith(_ENGINES) for origin in origins)
+    return not has_other_hooks(tables, engines=("torch.distributed.fsdp",))  # whose hooks fetch parameters
