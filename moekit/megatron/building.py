@@ -12,7 +12,7 @@ from torch import nn
 from moekit.distributed.placement import ExpertPlacement
 from moekit.megatron import compat
 from moekit.megatron.checkpoints.old_defaults import note_changed_defaults
-from moekit.megatron.kept_router import count_calls
+from moekit.megatron.statistics import count_calls
 from moekit.megatron.submodules import MoESubmodules
 
 

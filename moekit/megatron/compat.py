@@ -35,7 +35,7 @@ _OLDEST = (0, 16)
 _NEWEST = (0, 21)
 
 
-def _check_version(core: Path) -> None:
+def check_version(core: Path) -> None:
     """From the files in the folder `core`, since importing an old version may fail in ways of its own."""
     info = (core / "package_info.py").read_text(encoding="utf-8")
     number = tuple(map(int, re.findall(r"^(?:MAJOR|MINOR|PATCH) = (\d+)", info, re.MULTILINE)))
@@ -56,7 +56,7 @@ def _check_version(core: Path) -> None:
 _ONLY_IMPORTS_HERE = False
 if (_spec := importlib.util.find_spec("megatron.core")) and _spec.origin:
     _core = Path(_spec.origin).parent
-    _check_version(_core)
+    check_version(_core)
     # Before 0.21, importing Megatron reads `torch.jit.script` and never calls it. torch 2.16 has removed the name.
     if not hasattr(torch.jit, "script"):
         _ONLY_IMPORTS_HERE = b"\njit_fuser = torch.jit.script" in (_core / "jit.py").read_bytes()

@@ -74,7 +74,7 @@ class MoELayer(SharesGroups, stock.MoELayer):
             return object.__new__(cls)
         is_spec = isinstance(submodules, MoESubmodules | stock.MoESubmodules)  # a subclass may take other arguments
         wants_stock = as_ours(submodules if is_spec else None, config).why_stock_dispatcher(config)
-        return object.__new__(on_stock_dispatcher(cls) if wants_stock else cls)
+        return object.__new__(on_stock_dispatcher(cls) if wants_stock else cls)  # type: ignore[arg-type]
 
     def __init__(
         self,

@@ -19,7 +19,7 @@ from moekit.megatron.conversion.checkpoint import DenseCheckpoint
 from moekit.megatron.conversion.config import looking_dense, make_moe, split_options
 from moekit.megatron.conversion.layers import build_moe, dense_layers, install, transformer_block
 from moekit.megatron.fallbacks import fix_torch_adam
-from moekit.megatron.router import Balancer
+from moekit.megatron.losses import Balancer
 from moekit.router.gates import gate_loss_names, router_class
 from moekit.router.router import Router
 

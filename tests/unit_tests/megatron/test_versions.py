@@ -94,7 +94,7 @@ def test_a_version_that_pyproject_does_not_admit_gets_one_line(tmp_path, caplog,
     (tmp_path / "transformer").symlink_to(Path(transformer.__file__).parent)
     with caplog.at_level(logging.WARNING):
         try:
-            compat._check_version(tmp_path)
+            compat.check_version(tmp_path)
             lines = caplog.messages
         except RunError as error:
             lines = [str(error)]
