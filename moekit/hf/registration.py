@@ -19,7 +19,7 @@ def register(backend: str = "auto", **dispatch_options: Any) -> None:
     It also lets `from_pretrained` open a model that `moefy` converted.
 
     The experts of every such model run on `backend`, until this is called with another. `dispatch_options` are
-    `max_rows_per_pass`, `ranks_per_node`, `dispatch_dtype`, `max_rank_load` and `static_dispatch`, as in `MoEConfig`.
+    `overlap_chunks`, `ranks_per_node` and the other fields of `DispatchOptions`, as in `MoEConfig`.
     They hold for the models that are loaded afterwards with `ep_implementation="moekit"`. So do `batch_invariant_mode`
     and `moe_ep_invariant_combine`, for those with `experts_implementation="moekit"`.
     """

@@ -38,8 +38,7 @@ def shard(
         fused_attention: use torch's `scaled_dot_product_attention`.
         compile: fuse norms, bias and activation, and dropout and residual, with `torch.compile`.
         overlap: run sequence parallelism's collectives during their GEMMs. It needs `compile`, and NVLink.
-        dispatch_options: `max_rows_per_pass`, `ranks_per_node`, `dispatch_dtype`, `max_rank_load` and
-            `static_dispatch`, as in `MoEConfig`.
+        dispatch_options: `overlap_chunks` and the other fields of `DispatchOptions`, as in `MoEConfig`.
     """
     with torch.device("cpu"):  # the caller may still be where the model was built, on the meta device
         sizes = sizes_of(mesh)
