@@ -189,7 +189,7 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
             return False
         if self.options.ranks_per_node != "auto" or self.sends_to_every_rank:
             return True
-        limit = self._config and group_limit(self._config, self.placement.ep_size)
+        limit = None if self._config is None else group_limit(self._config, self.placement.ep_size)
         return two_levels_pay(self.placement, nodes, top_k, limit, width)
 
     def use_nodes(self, nodes: Nodes, two_levels: bool) -> None:
