@@ -76,7 +76,7 @@ def experts_forward(
     options = Options(
         activation,
         backend,
-        wgrad_order=True,
+        follows_order=True,
         batch_invariant=dispatch.batch_invariant_mode,
         ep_invariant=in_tree,
         unrounded=unrounded or (in_tree and not autocast and x.dtype != hidden_states.dtype),  # so it rounds only once

@@ -237,7 +237,7 @@ class GroupedMLP(Experts):
             into_main_grad=config.gradient_accumulation_fusion and hasattr(next(self.parameters()), "main_grad"),
             deferred=self._deferred,
             adapters=self.read_adapters(),
-            wgrad_order=True,
+            follows_order=True,
             batch_invariant=self.spec.dispatch.batch_invariant_mode,
             ep_invariant=self.spec.dispatch.moe_ep_invariant_combine,
             unrounded=self.spec.dispatch.moe_ep_invariant_combine and self.placement.ep_size > 1,

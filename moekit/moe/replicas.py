@@ -192,7 +192,10 @@ class Replicas(NamedTuple):
         replicas = ExpertWeights(**dict(zip(parameters, received, strict=False)))
         # The replicas' gradients are never deferred: all ranks must send them back at the same point of backward.
         options = options._replace(
-            into_main_grad=False, deferred=None, wgrad_order=None, adapters=Adapters.of(*adapters) if adapters else None
+            into_main_grad=False,
+            deferred=None,
+            follows_order=False,
+            adapters=Adapters.of(*adapters) if adapters else None,
         )
         replica_ids = (ids - count).clamp(min=-1)
         return y + op(x, replica_ids, weights, replicas, options, min(self.replica_routes, most_routes))

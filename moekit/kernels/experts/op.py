@@ -40,7 +40,7 @@ class Options(NamedTuple):
     into_main_grad: bool = False  # add the weight gradients straight to Megatron's buffers, if they have any
     deferred: wgrad.DeferredWgrad | None = None  # leave the weight gradients here, to be finished after backward
     adapters: Adapters | None = None
-    wgrad_order: bool = False  # within `wgrad.in_order`, whether to put the weight gradients off as that says
+    follows_order: bool = False  # within `wgrad.in_order`, whether to put the weight gradients off as that says
     batch_invariant: bool = False  # these three are those of a `Call`
     ep_invariant: bool = False
     unrounded: bool = False
@@ -364,7 +364,7 @@ def _apply(call: Call, lists: list[list[Tensor]], options: Options) -> Tensor:
     weight1, weight2, bias1, bias2 = lists
     matrices = weight1 + weight2
     keep_z = torch.is_grad_enabled()
-    share = wgrad.sharing.get() if options.wgrad_order else None
+    share = wgrad.sharing.get() if options.follows_order else None
     shared = share and share(matrices)
     if options.deferred is not None:
         # The matrices stay out of the graph, where hooks would take their gradients for complete. So something
