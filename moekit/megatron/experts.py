@@ -337,6 +337,11 @@ class TEGroupedMLP(MegatronExperts, experts.GroupedMLP, stock.TEGroupedMLP):
     stock_class = stock.TEGroupedMLP
     can_interleave = True
 
+    def _create_parameters(self, *shapes_and_factory: Any) -> None:
+        local = range(self.placement.experts_per_rank)
+        self._names = {kind: [f"{kind}{expert}" for expert in local] for kind in ("weight", "bias")}
+        super()._create_parameters(*shapes_and_factory)
+
     def _owners(self) -> list[Any]:
         return [self]
 
@@ -346,11 +351,10 @@ class TEGroupedMLP(MegatronExperts, experts.GroupedMLP, stock.TEGroupedMLP):
         parameters = getattr(linear, PARAMETERS)
         if parameters.get(kind) is not None:
             return _as_plain(parameters[kind])
-        names = [f"{kind}{expert}" for expert in range(self.num_local_experts)]
         try:
-            return [parameters[name] for name in names]
+            return [parameters[name] for name in self._names[kind]]
         except KeyError:  # a parametrization or a pruning has taken one's place
-            return [getattr(linear, name) for name in names]
+            return [getattr(linear, name) for name in self._names[kind]]
 
 
 def _as_plain(parameter: Any) -> Tensor:

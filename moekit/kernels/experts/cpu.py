@@ -77,8 +77,8 @@ def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
     wide = working_dtype(x.dtype)
     y = empty(x, num_rows, x.shape[1], dtype=wide) if call.ep_invariant else empty(x, *x.shape, dtype=wide).zero_()
     all_z = empty(x, num_rows if keep_z else 0, z_width)
-    if keep_z:
-        all_z[all_blocks[-1].rows.stop if all_blocks else 0 :] = 0
+    if (used := all_blocks[-1].rows.stop if all_blocks else 0) < all_z.shape[0]:
+        all_z[used:] = 0
 
     def work(block: Block) -> Share:
         tokens = block.tokens
@@ -87,7 +87,7 @@ def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
         in_place = keep_z and block.padding is None
         z = all_z[block.rows] if in_place else x.new_empty(rows.shape[0], z_width)
         for expert, own_z, own_x in block.split(z, rows):
-            multiply(own_x, weight1[expert].T, out=own_z)
+            multiply(own_x, weight1[expert].t(), out=own_z)
             if bias1 is not None:
                 own_z.add_(bias1[expert])
         if call.adapters:
@@ -97,7 +97,7 @@ def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
 
         scaled = activate(z, scale.dtype).mul_(scale).to(dtype)
         for expert, out, own_scaled in block.split(rows, scaled):  # X is spent, so the output takes its place
-            multiply(own_scaled, weight2[expert].T, out=out)
+            multiply(own_scaled, weight2[expert].t(), out=out)
         rows = rows.to(y.dtype)
         if call.adapters:
             rows += call.adapters.second.term(_gemms(block, invariant_gemm), scaled)
@@ -227,9 +227,9 @@ class WeightGradient(NamedTuple):
         for expert, rows, gathered in by_expert:
             left, right = (rows, gathered) if self.is_first else (gathered, rows)
             if self.wanted[expert] and stack is None:
-                self.buffers[expert].add_(cpu_platform.matmul(left.T, right))
+                self.buffers[expert].add_(cpu_platform.matmul(left.t(), right))
             elif self.wanted[expert] and stack is not None:
-                multiply(left.T, right, out=stack[expert])
+                multiply(left.t(), right, out=stack[expert])
 
     def of_chunks(self, chunks: list[Factors]) -> Tensor | None:
         """The deferred gradient. One expert's rows at a time are copied together, so that they stay in the cache."""

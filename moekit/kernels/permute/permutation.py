@@ -118,7 +118,8 @@ def count_slots(groups: Tensor, num_groups: int) -> Tensor:
     """[num_groups] int64: how many slots name each group. (`bincount` would make a GPU wait.)"""
     flat = groups.flatten()
     if flat.is_cpu and eager.is_plain(flat):
-        return (flat + 1).bincount(minlength=num_groups + 1)[1:].clone()  # inductor wants an op's results aligned
+        counts = np.bincount(flat.numpy() + 1, minlength=num_groups + 1)[1:]
+        return torch.from_numpy(counts).clone()  # inductor wants an op's results aligned
     return flat.new_zeros(num_groups).scatter_add_(0, flat.clamp(min=0), (flat >= 0).long())
 
 

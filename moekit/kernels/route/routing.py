@@ -228,12 +228,14 @@ def top_k(scores: Tensor, k: int) -> Tensor:
 def _one_by_one(scores: Tensor, k: int) -> Tensor | None:
     """Faster than torch's `topk`, which would also break ties as it likes. None if it cannot decide."""
     left = scores.numpy(force=True).copy()
-    tokens = np.arange(len(left))
+    flat = left.reshape(-1)  # one index is quicker than two
+    starts = np.arange(0, len(flat), left.shape[1])
     ids = np.empty((len(left), k), dtype=np.int64)
     for slot in range(k):
-        ids[:, slot] = best = left.argmax(1)  # the first of equal scores, and a NaN before all
-        score = left[tokens, best]
-        left[tokens, best] = -np.inf
+        ids[:, slot] = left.argmax(1)  # the first of equal scores, and a NaN before all
+        best = starts + ids[:, slot]
+        score = flat[best]
+        flat[best] = -np.inf
     if (score == -np.inf).any():  # then an expert that was taken looked like those that were left
         return None
     return torch.from_numpy(ids)
