@@ -25,10 +25,20 @@ from moekit.kernels.experts.triton.weight_gradient import (
     weight_gradient_in_torch,
 )
 from moekit.kernels.invariant import DenseCase
-from moekit.kernels.permute import fp8, fp8_triton, owners, owners_triton, permutation, permutation_triton
+from moekit.kernels.permute import (
+    fp8,
+    fp8_triton,
+    owners,
+    owners_triton,
+    permutation,
+    permutation_triton,
+    tree,
+    tree_triton,
+)
 from moekit.kernels.permute.fp8 import Fp8Case
 from moekit.kernels.permute.owners import OwnersCase
 from moekit.kernels.permute.permutation import RowsCase, SortingCase
+from moekit.kernels.permute.tree import TreeCase
 from moekit.kernels.route import routing, routing_triton
 from moekit.kernels.route.routing import RoutingCase, TotalsCase
 
@@ -61,6 +71,10 @@ def pairs(case: Case, device: torch.device) -> Iterator[Pair]:
         yield from _routing(case, draw)
     elif isinstance(case, RowsCase):
         yield from _rows(case, draw)
+    elif isinstance(case, TreeCase):
+        _, *order = permutation.sort_in_torch(draw.integers(case.num_groups + 1, 19, case.k) - 1, case.num_groups, 0)
+        rows = draw.normal(case.dtype, 19 * case.k, case.width)
+        yield _pair("tree sum", tree_triton.sum_tree, tree.sum_tree_in_torch, rows, *order, case.sum_dtype)
     elif isinstance(case, Fp8Case):
         yield from _fp8(case, draw)
     elif isinstance(case, OwnersCase):

@@ -23,6 +23,7 @@ from moekit.moe.shares import RoutedInShares
 from moekit.router.losses import Balancer
 from moekit.sharding.layout import Layout, Sizes
 from moekit.sharding.plan import Plan, is_parameter_wrapper, unwrapped
+from moekit.token_dispatcher.tree import check_layout
 from moekit.torch_internals import is_view
 
 
@@ -44,6 +45,8 @@ def check_dispatch(plan: Plan, sizes: Sizes, dispatch_options: dict[str, Any]) -
     for block, _, _ in plan.sparse:
         options = options_for(block, dispatch_options)
         check_nodes(ep_size, options.ranks_per_node)
+        if options.moe_ep_invariant_combine:
+            check_layout(ep_size, 1, options, block.config if isinstance(block, MoELayer) else None)
         if options.batch_invariant_mode and sizes.tp > 2 and plan.splits.keys() & set(block.modules()):
             raise ValueError(
                 f"batch_invariant_mode cannot go with tp={sizes.tp} where the policy splits a shared expert: "

@@ -24,7 +24,7 @@ def build_dispatcher(
 ) -> Dispatcher:
     """`AllToAllDispatcher` describes the arguments."""
     if options.moe_ep_invariant_combine:
-        check_layout(placement, options, config)
+        check_layout(placement.ep_size, placement.tp_size, options, config)
     if placement.num_ranks == 1:
         return LocalDispatcher()
     kind = AllToAllDispatcher

@@ -12,7 +12,6 @@ from torch import Tensor
 from moekit.config import Config, DispatchOptions, check_values
 from moekit.distributed.collectives import Collective, Wait
 from moekit.distributed.nodes import Nodes
-from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels.dtypes import working_dtype
 from moekit.kernels.permute.permutation import permute
 from moekit.kernels.permute.tree import sum_tree
@@ -55,14 +54,13 @@ def are_subtrees(nodes: Nodes) -> bool:
     )
 
 
-def check_layout(placement: ExpertPlacement, options: DispatchOptions, config: "Config | None") -> None:
+def check_layout(ep_size: int, tp_size: int, options: DispatchOptions, config: "Config | None") -> None:
     """Refuse whatever would give other bits at another EP."""
-    if placement.ep_size.bit_count() != 1:
-        raise ValueError(f"{OPTION} needs a power of two of expert-parallel ranks, not {placement.ep_size}.")
-    if placement.tp_size > 1:
+    if ep_size.bit_count() != 1:
+        raise ValueError(f"{OPTION} needs a power of two of expert-parallel ranks, not {ep_size}.")
+    if tp_size > 1:
         raise ValueError(
-            f"{OPTION} needs each expert whole on one rank, but expert_tensor_parallel_size={placement.tp_size}. "
-            "Set it to 1."
+            f"{OPTION} needs each expert whole on one rank, but expert_tensor_parallel_size={tp_size}. Set it to 1."
         )
     check_values(options, {"dispatch_dtype": (None,)}, OPTION)  # a rank that is alone does not quantise
     if limit := getattr(config, "moe_router_topk_limited_devices", None):

@@ -57,6 +57,7 @@ def all_checks(device: torch.device) -> dict[str, Check]:
         checks[f"{backend}: bf16 main_grad against float64"] = Check(partial(layer.adds_to_main_grad, backend, device))
     for backend in ("triton", "cpu"):
         checks[f"{backend}: same bits in any batch"] = Check(partial(layer.is_batch_invariant, backend, device))
+        checks[f"{backend}: same bits at any EP"] = Check(partial(layer.is_ep_invariant, backend, device))
     checks["auto: passes its check on first use"] = Check(partial(layer.chooses_quietly, device))
     checks["triton: no host sync"] = Check(partial(layer.never_waits, device))
     checks["triton: CUDA graph replay"] = Check(partial(layer.replays, device))

@@ -19,6 +19,8 @@ from moekit.kernels import backends
 from moekit.kernels.comparison import ROUNDING, Mismatch, compare
 from moekit.kernels.experts.op import Options, expert_mlp, fused_experts
 from moekit.kernels.experts.operands import ExpertWeights
+from moekit.kernels.permute.permutation import sort_slots
+from moekit.kernels.permute.tree import sum_tree
 from moekit.moe.experts import GroupedMLP, SequentialMLP
 from moekit.moe.layer import MoELayer
 from moekit.moe.routed import LocalExperts, RoutedExperts
@@ -144,6 +146,24 @@ def is_batch_invariant(backend: str, device: torch.device) -> None:
         with torch.no_grad():
             part = [layer(x[chosen]), *layer.router.route(x[chosen])]
         compare(f"a batch of {size}", part, [each[chosen] for each in whole])
+
+
+def is_ep_invariant(backend: str, device: torch.device) -> None:
+    """The device takes each rank's part in turn, and then adds the parts as the tokens' own rank would."""
+    config = replace(_layer_config(backend, device), moe_ep_invariant_combine=True)
+    x = torch.randn(_token_count(device), config.hidden_size).to(device, BF16)
+    ids, weights = _draw_routing(len(x), config, device)
+
+    def part(rank: int, ep_size: int) -> Tensor:
+        torch.manual_seed(0)
+        experts = GroupedMLP(config, ep_rank=rank, ep_size=ep_size).to(device, BF16)
+        return experts(x, experts.placement.expert_to_local(ids), weights).detach()
+
+    whole = part(0, 1)
+    for ep_size in (2, 8, 32) if device.type == "cuda" else (2,):
+        parts = torch.cat([part(rank, ep_size) for rank in range(ep_size)])
+        _, slot_to_row, rank_ends = sort_slots(torch.arange(ep_size, device=device).repeat(len(x), 1), ep_size, backend)
+        compare(f"the sum at EP={ep_size}", sum_tree(parts, slot_to_row, rank_ends, BF16, backend), whole)
 
 
 def chooses_quietly(device: torch.device) -> None:

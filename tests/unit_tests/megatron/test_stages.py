@@ -77,7 +77,7 @@ def test_replicas_gradients_wait_for_the_delayed_ones():
     run_on(2, _interleaved, 2, "cpu", {"add_bias_linear": True}, True, max_rank_load=1.0)
 
 
-@pytest.mark.parametrize("swap", [{}, {"max_rank_load": 1.0}], ids=str)
+@pytest.mark.parametrize("swap", [{}, {"max_rank_load": 1.0}, {"moe_ep_invariant_combine": True}], ids=str)
 def test_one_backward_dw_finishes_all_the_chunks_of_a_micro_batch(swap):
     run_on(2, _interleaved, 2, "cpu", {"add_bias_linear": True}, True, overlap_chunks=3, **swap)
 

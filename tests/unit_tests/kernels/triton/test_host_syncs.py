@@ -79,10 +79,11 @@ def test_nothing_waits_for_the_device(backend, kernels, launched):
         QUANTILES,
         QUANTILES | {"moe_router_quantile_balancing_estimation_scope": "global_batch"},
         {"moe_num_hash_layers": 1, "hash_moe_vocab_size": 9, "moe_latent_size": 8},
+        {"moe_ep_invariant_combine": True},
     ],
-    ids=["micro-batch quantiles", "global quantiles", "hash and latent"],
+    ids=["micro-batch quantiles", "global quantiles", "hash and latent", "the same bits"],
 )
-def test_nor_do_the_newer_routers(fields, launched):
+def test_nor_do_the_newer_options(fields, launched):
     layer = on_meta("triton", fields)
     x = torch.empty(7, 16, dtype=torch.bfloat16, device=META)
     ids = torch.empty(7, dtype=torch.int64, device=META)

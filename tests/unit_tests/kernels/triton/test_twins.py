@@ -16,6 +16,7 @@ from moekit.kernels.experts.triton.weight_gradient import Rows
 from moekit.kernels.permute import permutation, permutation_triton
 from moekit.kernels.permute.owners import OwnersCase
 from moekit.kernels.permute.permutation import RowsCase, SortingCase
+from moekit.kernels.permute.tree import TreeCase
 from moekit.kernels.route import routing, routing_triton
 from moekit.kernels.route.routing import RoutingCase, TopKRule, TotalsCase
 from tests.ranks import device
@@ -56,6 +57,8 @@ CASES = [
     SortingCase(torch.int64),
     RowsCase(BF16, 600, 3),
     RowsCase(FP32, 1, 1),
+    TreeCase(BF16, FP32, 600, 3, 12),
+    TreeCase(FP32, FP16, 5, 8, 8),
     OwnersCase(ExpertPlacement(128, 3, 8), 8),
     OwnersCase(ExpertPlacement(15, 2, 3), 7),
     OwnersCase(ExpertPlacement(40, 0, 40), 2),
