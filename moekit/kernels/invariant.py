@@ -27,10 +27,11 @@ from moekit.kernels.dtypes import GPU_DTYPES, working_dtype
 from moekit.kernels.experts import cpu_platform
 
 # The rows of a GEMM's shortest tile, best first. Taller tiles, which are quicker, serve where they give its bits.
-_CPU_HEIGHTS = (32, 48, 24, 8, 4)
+CPU_HEIGHTS = (32, 48, 24, 8, 4)
 _GPU_HEIGHTS = (512, 128, 16)
-ELEMENTWISE_ROWS = (128,)  # a multiple of the 64 elements that torch's longest vector loop takes at a time
+ELEMENTWISE_ROWS = range(64, 2049, 64)  # torch's longest vector loop takes 64 elements at a time, so none is left over
 _TALLEST = 256
+_TYPICAL_ROWS = 128  # for which the library is chosen, whatever the tile
 _ALIGNMENT = 64  # bytes, of a new tensor
 
 # The functions that IEEE 754 does not define to the last bit.
@@ -41,22 +42,23 @@ _INEXACT = {
 
 
 def in_tiles(
-    function: Callable[[Tensor], Tensor], rows: Tensor, out: Tensor, heights: Sequence[int], shared: bool = True
+    function: Callable[..., Tensor], rows: Tensor, out: Tensor, heights: Sequence[int], shared: bool = True
 ) -> Tensor:
-    """`out[:] = function(rows)`, where each call has one thread, and an aligned tile of one of the rising `heights`.
+    """`function(rows, out=out)`, where each call has one thread, and aligned tiles of one of the rising `heights`.
 
-    With `shared`, several threads may call `function` at once.
+    `out` is contiguous. With `shared`, several threads may call `function` at once.
     """
 
     def work(tiles: list[tuple[Tensor, ...]]) -> None:
         with cpu_platform.one_mkl_thread():
             for tile, result in tiles:
                 count = tile.shape[0]
-                missing = heights[bisect_left(heights, count)] - count
-                if missing or not tile.is_contiguous() or tile.data_ptr() % _ALIGNMENT:
-                    result.copy_(function(F.pad(tile.contiguous(), (0, 0, 0, missing)))[:count])
+                height = heights[bisect_left(heights, count)]
+                if count == height and tile.is_contiguous() and not (tile.data_ptr() | result.data_ptr()) % _ALIGNMENT:
+                    function(tile, out=result)
                 else:
-                    result.copy_(function(tile))
+                    whole = F.pad(tile.contiguous(), (0, 0, 0, height - count))
+                    result.copy_(function(whole, out=result.new_empty(height, result.shape[1]))[:count])
 
     tallest = heights[-1]
     tiles = (
@@ -74,7 +76,7 @@ def multiply(left: Tensor, right: Tensor, *, out: Tensor) -> Tensor:
     if right.dtype != left.dtype or right.data_ptr() % _ALIGNMENT:
         right = right.to(left.dtype, copy=True)
     heights = _gemm_heights(left.device, left.dtype, right.shape, right.stride())
-    return in_tiles(partial(cpu_platform.matmul, right=right), left, out, heights)
+    return in_tiles(partial(cpu_platform.multiply, right=right, rows=_TYPICAL_ROWS), left, out, heights)
 
 
 @backends.chosen_once
@@ -95,10 +97,15 @@ def _gemm_heights(device: torch.device, dtype: torch.dtype, shape: torch.Size, s
 
     def at_every_place(height: int) -> Tensor:
         out = rows.new_empty(len(rows) * height, width)
-        in_tiles(partial(cpu_platform.matmul, right=right), rows.repeat_interleave(height, 0), out, [height])
+        in_tiles(
+            partial(cpu_platform.multiply, right=right, rows=_TYPICAL_ROWS),
+            rows.repeat_interleave(height, 0),
+            out,
+            [height],
+        )
         return out.view(len(rows), height, width)
 
-    for least in _CPU_HEIGHTS if device.type == "cpu" else _GPU_HEIGHTS:
+    for least in CPU_HEIGHTS if device.type == "cpu" else _GPU_HEIGHTS:
         results = at_every_place(least)
         if (results == (expected := results[:, :1])).all():
             taller = range(2 * least, _TALLEST + 1, max(least, 24))
@@ -201,7 +208,7 @@ def stay_in_mode(body: Callable[..., Any], mode: RowByRow, _op: Any, _types: Any
 def _elementwise(func: Any, in_place: bool, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     rows = x.reshape(-1, x.shape[-1])
     out = x.new_empty(x.shape)
-    in_tiles(lambda tile: func(tile, *args, **kwargs), rows, out.view(rows.shape), ELEMENTWISE_ROWS)
+    in_tiles(lambda tile, out: out.copy_(func(tile, *args, **kwargs)), rows, out.view(rows.shape), ELEMENTWISE_ROWS)
     return x.copy_(out) if in_place else out
 
 

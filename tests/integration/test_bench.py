@@ -24,7 +24,8 @@ def test_two_ranks_give_a_table_json_and_a_chart(tmp_path):
     """With top-4 of 4 experts every token visits both ranks, so the traffic can be worked out."""
     shape = ["-T", 24, "-H", 32, "-F", 16, "-E", 4, "-k", 4, "--ep", 2, "--device", "cpu", "--seconds", 0]
     files = ["--json", tmp_path / "out.json", "--chart", tmp_path / "out.png"]
-    status, out, err = finish(start(*MOEKIT, "bench", *shape, *files, "--steady", "--kernels", "--overlap-chunks", 3))
+    variants = ["--overlap-chunks", 3, "--batch-invariant-mode", "--moe-ep-invariant-combine"]
+    status, out, err = finish(start(*MOEKIT, "bench", *shape, *files, "--steady", "--kernels", *variants))
     assert (status, err) == (0, "")
     assert all(f"\n{each.name} " in out for each in CONTENDERS)
     assert "\nmoekit-3-chunks " in out
@@ -42,6 +43,8 @@ def test_two_ranks_give_a_table_json_and_a_chart(tmp_path):
     assert rows["bmm"]["with_backward"]["share_of_bound"] == 1
     assert rows["megatron-sequential"]["with_backward"]["steady"]["speedup"] == 1
     assert rows["moekit-cpu"]["forward"]["replay"] is None
+    for name in ("moekit-batch-invariant", "moekit-ep-invariant"):
+        assert 0 < rows[name]["held_bytes"] <= rows["moekit-cpu"]["held_bytes"]
     for name in ("moekit-cpu", "megatron-sequential"):
         assert "c10d::alltoall_base_" in [each["name"] for each in rows[name]["forward"]["profile"]["kernels"]]
     assert "\nsteady state " in out

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from moekit.cli.bench.results import Result
+from moekit.cli.bench.results import CHUNKED, Result
 from moekit.cli.bench.workloads import PRESETS, Workload, default_dtype, from_preset
 from moekit.cli.options import DISPATCH_DTYPE, MAX_RANK_LOAD, RANKS_PER_NODE, in_panel
 from moekit.io.console import console
@@ -58,6 +58,12 @@ def bench(
             "Run", "Contenders, such as moekit,transformers,bmm. Repeatable.", metavar="NAMES", show_default="all"
         ),
     ] = None,
+    batch_invariant_mode: Annotated[
+        bool, in_panel("Run", "Add a row with the same bits in any batch.", "--batch-invariant-mode")
+    ] = False,
+    moe_ep_invariant_combine: Annotated[
+        bool, in_panel("Run", "Add a row with the same bits at any EP size too.", "--moe-ep-invariant-combine")
+    ] = False,
     seconds: Annotated[float, in_panel("Run", "The time to spend on timing each preset.")] = 10,
     steady: Annotated[
         bool | None, in_panel("Run", "Also time queued steps, and the host's share.", show_default="on a GPU")
@@ -81,7 +87,7 @@ def bench(
 
     # These import torch, which takes seconds.
     from moekit.cli.bench import launch, machine, report
-    from moekit.cli.bench.contenders import choose_contenders, with_chunks
+    from moekit.cli.bench.contenders import choose_contenders, with_variants
 
     changes["dispatch"] = _dispatch_options(
         ep,
@@ -94,7 +100,12 @@ def bench(
     if graphs and chosen != "cuda":
         raise RunError("--graphs needs a GPU for each rank, and this run is on the CPU.")
     contenders = choose_contenders([name.strip() for names in only or () for name in names.split(",")])
-    contenders = with_chunks(contenders, _chunk_counts(overlap_chunks, ep))
+    variants = {CHUNKED.format(n): {"overlap_chunks": n} for n in _chunk_counts(overlap_chunks, ep) if n > 1}
+    if batch_invariant_mode:
+        variants["moekit-batch-invariant"] = {"batch_invariant_mode": True}
+    if moe_ep_invariant_combine:
+        variants["moekit-ep-invariant"] = {"moe_ep_invariant_combine": True}
+    contenders = with_variants(contenders, variants)
     if not presets and all((*sizes.values(), top_k)):
         changes.setdefault("dtype", default_dtype(chosen))
         workloads = [Workload("custom", **changes)]

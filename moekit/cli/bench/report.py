@@ -59,7 +59,7 @@ def best_chunks(result: Result) -> str | None:
     """By the training step: the queued one where that was timed. None unless chunks were measured beside none."""
     seconds: dict[int, float] = {}
     for row in result.rows:
-        if row.role == "moekit" and row.with_backward:
+        if row.role == "moekit" and row.with_backward and not row.name.endswith("-invariant"):
             named = re.fullmatch(CHUNKED.format(r"(\d+)"), row.name)
             chunks = int(named[1]) if named else 1
             own = (row.with_backward.steady or row.with_backward).seconds

@@ -119,8 +119,8 @@ def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
 def _activate_in_tiles(call: Call, z: Tensor, dtype: torch.dtype) -> Tensor:
     activation = call.activation
     out = z.new_empty(len(z), call.experts.weight2[0].shape[1], dtype=activation.result_dtype(z.dtype, dtype))
-    function = partial(activation, dtype=dtype)
-    return invariant.in_tiles(function, z, out, invariant.ELEMENTWISE_ROWS, shared=activation.is_named)
+    heights = invariant.ELEMENTWISE_ROWS
+    return invariant.in_tiles(lambda z, out: out.copy_(activation(z, dtype)), z, out, heights, activation.is_named)
 
 
 def backward(call: Call, z: Tensor, dy: Tensor, needs: Needs) -> Gradients:
@@ -300,7 +300,7 @@ def _cut(call: Call) -> tuple[list[Block], torch.dtype, Multiply]:
     bounds = [0, *group_ends.tolist()]
     sizes = [end - start for start, end in pairwise(bounds)]
     matrix = weight1[0]
-    pads = not call.batch_invariant and max(*sizes, cpu_platform.FEW_ROWS) * matrix.numel() >= arithmetic.onednn_from
+    pads = max(*sizes, cpu_platform.FEW_ROWS) * matrix.numel() >= arithmetic.onednn_from
     all_tokens = row_to_slot.long().div_(slot_to_row.shape[1], rounding_mode="trunc")
     all_scales = call.weights.flatten().index_select(0, row_to_slot).to(arithmetic.elementwise).unsqueeze(1)
 
@@ -310,7 +310,10 @@ def _cut(call: Call) -> tuple[list[Block], torch.dtype, Multiply]:
     for experts in _runs(sizes, max_rows):
         rows = slice(bounds[experts[0]], bounds[experts[-1] + 1])
         block = Block(experts, [sizes[each] for each in experts], rows, None, all_tokens[rows], all_scales[rows])
-        blocks.append(_padded(block) if pads else block)
+        if call.batch_invariant and x.is_cpu:  # one padding for all, where each GEMM would need its own
+            blocks.append(_padded(block, [size + -size % invariant.CPU_HEIGHTS[0] for size in block.sizes]))
+        else:
+            blocks.append(_padded(block, list(map(padded_size, block.sizes))) if pads else block)
 
     dtypes = {each.dtype for part in (weight1, weight2) for each in ([part] if isinstance(part, Tensor) else part)}
     needs_no_choice = dtypes == {x.dtype} == {arithmetic.gemm} and not (pads and x.dtype == torch.float32)
@@ -323,8 +326,7 @@ def padded_size(rows: int) -> int:
     return -(-rows // step) * step
 
 
-def _padded(block: Block) -> Block:
-    sizes = list(map(padded_size, block.sizes))
+def _padded(block: Block, sizes: list[int]) -> Block:
     if sizes == block.sizes:
         return block
     # With 2 real rows padded to 3, and then 1 to 2: is_real [1, 1, 0, 1, 0] and source [0, 1, 1, 2, 2].

@@ -46,27 +46,28 @@ def arithmetic_for(dtype: torch.dtype, is_cpu: bool) -> Arithmetic:
     return Arithmetic(gemm, elementwise, _ONEDNN_LEAST_PRODUCTS if is_cpu and onednn_beats_mkl() else math.inf)
 
 
-def matmul(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`, in the dtype of `left`."""
+def matmul(left: Tensor, right: Tensor, rows: int | None = None) -> Tensor:
+    """`left @ right`, in the dtype of `left`. The library is the one for that many `rows`, by default its own."""
     if right.dtype != left.dtype:
         right = right.to(left.dtype)
-    if not _suits_onednn(left, right):
+    if not _suits_onednn(left, right, rows):
         return left.mm(right)
     right = right if right.T.is_contiguous() else right.contiguous()
     return torch_internals.onednn_linear(left.contiguous(), right.T)
 
 
-def multiply(left: Tensor, right: Tensor, *, out: Tensor) -> Tensor:
+def multiply(left: Tensor, right: Tensor, *, out: Tensor, rows: int | None = None) -> Tensor:
     """As `torch.mm`, for any dtypes and on the faster GEMM."""
-    if out.dtype == left.dtype == right.dtype and not _suits_onednn(left, right):
+    if out.dtype == left.dtype == right.dtype and not _suits_onednn(left, right, rows):
         return torch.mm(left, right, out=out)
-    return out.copy_(matmul(left, right))
+    return out.copy_(matmul(left, right, rows))
 
 
-def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+def _suits_onednn(left: Tensor, right: Tensor, rows: int | None = None) -> bool:
     if not left.is_cpu or left.dtype != torch.float32 or torch.compiler.is_compiling() or not onednn_beats_mkl():
         return False
-    rows, inner = left.shape
+    own_rows, inner = left.shape
+    rows = rows or own_rows
     is_large = inner >= _ONEDNN_LEAST_INNER and max(rows, FEW_ROWS) * right.numel() >= _ONEDNN_LEAST_PRODUCTS
     return is_large and bool(torch.backends.mkldnn.enabled)
 

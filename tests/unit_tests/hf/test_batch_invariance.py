@@ -13,7 +13,7 @@ from tests.invariance import differing
 from tests.ranks import device
 from tests.tensors import assert_near, randn
 from tests.unit_tests.hf.families import FAMILIES, HIDDEN, some_text, tiny_model, train_step
-from tests.unit_tests.sharding.models import build, on_mesh
+from tests.unit_tests.sharding.models import build, compare, on_mesh
 
 
 @pytest.fixture(autouse=True)
@@ -66,6 +66,7 @@ def test_refusals():
 
 
 def _sharded(mesh, name, conversion):
+    compare(mesh, name, model={"moefy": conversion}, batch_invariant_mode=True, overlap_chunks=2)
     model = build(name, conversion)
     shard(model, mesh, batch_invariant_mode=True)
     torch.manual_seed(dist.get_rank())

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from moekit.megatron import swap_moe
+from moekit.megatron import add_lora, swap_moe
 from tests.invariance import differing
 from tests.megatron_setup import build_layer, make_config, start, stock_spec
 from tests.ranks import run_on
@@ -47,6 +47,10 @@ def _same_bits(ep, tp, fields, options):
     for each in (layer, plain):
         each.train()(x[:, None])[0].backward(x[:, None])
     assert_near(gradients(layer), gradients(plain))
+    add_lora(layer, 3)
+    for parameter in layer.experts.lora.parameters():
+        parameter.data.normal_()
+    assert differing(run(layer), x) == []
 
 
 @pytest.mark.parametrize(

@@ -111,12 +111,12 @@ def test_threads_change_no_bit(dtype, set_threads):
 def test_a_height_whose_rows_are_not_all_treated_alike_is_not_used(monkeypatch):
     """As MKL on AVX2: six rows at a time, and the rest in another order."""
 
-    def by_sixes(left, right):
+    def by_sixes(left, right, out, rows):
         products = left[:, :, None] * right
         sixes = len(left) // 6 * 6
-        return torch.cat([products[:sixes].cumsum(1)[:, -1], sum(products[sixes:].unbind(1))])
+        return torch.cat([products[:sixes].cumsum(1)[:, -1], sum(products[sixes:].unbind(1))], out=out)
 
-    monkeypatch.setattr(cpu_platform, "matmul", by_sixes)
+    monkeypatch.setattr(cpu_platform, "multiply", by_sixes)
     backends.forget_choices()
     try:
         multiply = invariant.batch_invariant(partial(F.linear, weight=torch.randn(5, 40)), "cpu")

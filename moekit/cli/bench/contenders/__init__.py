@@ -1,13 +1,13 @@
 """Who is measured. A library is imported only when its contender is built."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from moekit.cli.bench.contenders import peers, stock
 from moekit.cli.bench.contenders.base import Contender
 from moekit.cli.bench.contenders.bound import DenseBound
 from moekit.cli.bench.contenders.ours import moekit_layer
-from moekit.cli.bench.results import CHUNKED
 from moekit.config import BACKENDS
 from moekit.io.messages import RunError
 
@@ -39,13 +39,13 @@ def choose_contenders(names: Sequence[str] = ()) -> list[Contender]:
     return [each for each in CONTENDERS if not names or any(matches(each, name) for name in names)]
 
 
-def with_chunks(contenders: list[Contender], counts: Sequence[int]) -> list[Contender]:
-    """After moekit's own rows, if there are any, one for each value of `overlap_chunks` above 1."""
+def with_variants(contenders: list[Contender], variants: Mapping[str, dict[str, Any]]) -> list[Contender]:
+    """After moekit's own rows, if there are any, one for each of `variants`: a name, and the options that it sets."""
     ours = [each for each in contenders if each.role == "moekit"]
     backend = ours[0].name.removeprefix("moekit-") if len(ours) == 1 else "auto"
-    chunked = [
-        Contender(CHUNKED.format(count), "moekit", partial(moekit_layer, backend=backend, overlap_chunks=count))
-        for count in dict.fromkeys(counts)
-        if ours and count > 1
+    more = [
+        Contender(name, "moekit", partial(moekit_layer, backend=backend, **options))
+        for name, options in variants.items()
+        if ours
     ]
-    return ours + chunked + contenders[len(ours) :]
+    return ours + more + contenders[len(ours) :]
