@@ -36,34 +36,44 @@ _ENGINES = (
 
 said: set[str] = set()
 _EMPTY: dict = {}  # one copy for thousands of empty hook tables, so that it stays in the processor's cache
+_lacks_all = type({}.keys()).isdisjoint
+_shared_union = cache(frozenset.union)
 
 
 class _Snapshot:
-    """A check's result, with a reader for everything that the check looked at and the value that it found there."""
+    """A check's result, and everything that the check looked at: each `read(source, argument)`, with its value.
+
+    There may be thousands, and cache misses are most of their cost. So they lie in columns, and share what they can.
+    """
 
     def __init__(self, owner: object) -> None:
-        readers: list[Callable[[], object]] = []
-        self.readers = readers
+        sources: list[object] = []
+        arguments: list[Any] = []
+        self.reads: list[Callable[[Any, Any], object]] = []
+        self.sources = sources
+        self.arguments = arguments
         self.values: list[object] = []
-        self.absent: dict[int, set[str]] = {}  # by the id of a dict: the keys that it was found not to have
+        self.absent: dict[int, int] = {}  # by the id of a dict: the place of the keys that it does not have
         self.result: Any = None
-        # Some readers hold the owner's `__dict__`, which holds this. Break that cycle, or its tensors would linger.
-        self.owner = weakref.ref(owner, lambda _: readers.clear())
+        # The columns may hold the owner's `__dict__`, which holds this. Break that cycle, or tensors would linger.
+        self.owner = weakref.ref(owner, lambda _: (sources.clear(), arguments.clear()))
 
     def __reduce__(self) -> tuple:
         """A copy of the owner gets None in its place."""
         return type(None), ()
 
-    def add(self, read: Callable[..., object], source: object, *args: object) -> None:
-        reader = partial(read, weakref.proxy(source) if source is self.owner() else source, *args)
-        self.readers.append(reader)
-        self.values.append(_copied(reader()))
+    def add(self, read: Callable[[Any, Any], object], source: object, argument: object) -> None:
+        self.reads.append(read)
+        self.sources.append(weakref.proxy(source) if source is self.owner() else source)
+        self.arguments.append(argument)
+        self.values.append(_copied(read(source, argument)))
 
     def add_absent(self, namespace: dict, name: str) -> None:
-        """One reader serves for all such names."""
         if id(namespace) not in self.absent:
-            self.add(namespace.keys().isdisjoint, self.absent.setdefault(id(namespace), set()))
-        self.absent[id(namespace)].add(name)
+            self.absent[id(namespace)] = len(self.reads)
+            self.add(_lacks_all, namespace.keys(), frozenset())
+        place = self.absent[id(namespace)]
+        self.arguments[place] = _shared_union(self.arguments[place], (name,))
 
 
 _open_snapshot: ContextVar[_Snapshot | None] = ContextVar("open_snapshot", default=None)
@@ -82,9 +92,12 @@ def cached_check(check: Callable[[Any], Result]) -> Callable[[Any], Result]:
         if torch.compiler.is_compiling() or _open_snapshot.get() is not None:
             return check(owner)
         last = owner.__dict__.get(key)
-        # The readers are all built-in functions, so this comparison runs no Python.
-        if last is not None and last.owner() is owner and list(map(operator.call, last.readers)) == last.values:
-            return last.result
+        try:  # the reads are all built-in functions, so this comparison runs no Python
+            is_own = last is not None and last.owner() is owner
+            if is_own and list(map(operator.call, last.reads, last.sources, last.arguments)) == last.values:
+                return last.result
+        except AttributeError:  # one has been deleted
+            pass
         snapshot = _Snapshot(owner)
         token = _open_snapshot.set(snapshot)
         try:
@@ -98,16 +111,16 @@ def cached_check(check: Callable[[Any], Result]) -> Callable[[Any], Result]:
 
 
 def depends_on(source: object, *attributes: str) -> None:
-    """The running check reads the class of `source`, its child modules, and these other attributes (no tensors)."""
+    """The running check reads the class of `source`, any children that it has, and these attributes (no tensors)."""
     for name in ("__class__", *attributes):
-        _note(getattr, source, name, None)
-    if isinstance(source, nn.Module):
+        _note(getattr if hasattr(source, name) else hasattr, source, name)
+    if isinstance(source, nn.Module) and getattr(source, MODULES):
         _note(getattr, source, MODULES)
 
 
-def _note(read: Callable[..., object], source: object, *args: object) -> None:
+def _note(read: Callable[[Any, Any], object], source: object, argument: object) -> None:
     if not torch.compiler.is_compiling() and (snapshot := _open_snapshot.get()) is not None:
-        snapshot.add(read, source, *args)
+        snapshot.add(read, source, argument)
 
 
 def _contains(namespace: dict, name: str) -> bool:
@@ -133,14 +146,14 @@ _hook_tables_in = operator.itemgetter(*HOOK_TABLES)
 def has_hook(module: nn.Module) -> bool:
     """Whether outside code sees the module's calls. A `forward` that is set on the instance counts too."""
     own = module.__dict__
-    _note(_hook_tables_in, own)
+    _note(operator.call, _hook_tables_in, own)
     tables = [own[name] for name in HOOK_TABLES]
     return _contains(own, "forward") or _contains(own, CALL_IMPL) or has_other_hooks(tables, _ENGINES)
 
 
 @torch.compiler.assume_constant_result
 def has_global_hook() -> bool:
-    _note(tuple, GLOBAL_HOOK_TABLES)
+    _note(operator.call, tuple, GLOBAL_HOOK_TABLES)
     return has_other_hooks(GLOBAL_HOOK_TABLES, _ENGINES)
 
 
@@ -185,10 +198,10 @@ def patch_on(owner: Any, names: Collection[str] | None = None) -> str | None:
     if isinstance(owner, type):
         _note(getattr, owner, "__bases__")
     if names is None or isinstance(owner, type):
-        _note(vars, owner)
+        _note(operator.call, vars, owner)
     else:  # a few of a module's many names
         for each in names:
-            _note(attributes.get, each)
+            _note(dict.get, attributes, each)
     watched = (name for name in attributes if (takes_part_in_a_call(name) if names is None else name in names))
     name = next((name for name in watched if not _is_original(attributes[name])), None)
     return name and f"{owner.__name__.rpartition('.')[2]}.{name}"
@@ -196,7 +209,7 @@ def patch_on(owner: Any, names: Collection[str] | None = None) -> str | None:
 
 def defines(kind: type, names: Collection[str]) -> bool:
     """Whether the class itself, and not a base, has any of these attributes."""
-    _note(vars, kind)
+    _note(operator.call, vars, kind)
     return any(name in vars(kind) for name in names)
 
 
