@@ -36,7 +36,7 @@ _ENGINES = (
 
 said: set[str] = set()
 _EMPTY: dict = {}  # one copy for thousands of empty hook tables, so that it stays in the processor's cache
-_lacks_all = type({}.keys()).isdisjoint
+_lacks_all: Callable[..., bool] = type({}.keys()).isdisjoint
 _shared_union = cache(frozenset.union)
 
 
@@ -55,8 +55,13 @@ class _Snapshot:
         self.values: list[object] = []
         self.absent: dict[int, int] = {}  # by the id of a dict: the place of the keys that it does not have
         self.result: Any = None
-        # The columns may hold the owner's `__dict__`, which holds this. Break that cycle, or tensors would linger.
-        self.owner = weakref.ref(owner, lambda _: (sources.clear(), arguments.clear()))
+
+        def release(_: object) -> None:
+            """The columns may hold the owner's `__dict__`, which holds this. Its tensors would linger in that cycle."""
+            sources.clear()
+            arguments.clear()
+
+        self.owner = weakref.ref(owner, release)
 
     def __reduce__(self) -> tuple:
         """A copy of the owner gets None in its place."""
