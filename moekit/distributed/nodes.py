@@ -54,5 +54,12 @@ def node_label(rank: int, ranks_per_node: int | str | None) -> int:
     """
     if isinstance(ranks_per_node, int):
         return rank // ranks_per_node
-    host = os.environ.get("NCCL_HOSTID") or socket.gethostname() + (_BOOT_ID.read_text() if _BOOT_ID.exists() else "")
+    host = os.environ.get("NCCL_HOSTID") or socket.gethostname() + _boot_id()
     return int.from_bytes(hashlib.sha256(repr((host, os.environ.get("GROUP_RANK"))).encode()).digest()[:7])
+
+
+def _boot_id() -> str:
+    try:
+        return _BOOT_ID.read_text()
+    except OSError:  # a sandbox may hide it, or forbid it
+        return ""

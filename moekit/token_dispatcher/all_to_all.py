@@ -198,7 +198,8 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
         if two_levels:
             in_tree = self.options.moe_ep_invariant_combine
             self.relays = Relays(nodes, self.placement.rank, self.group, self.destinations, self.backend, in_tree)
-            self.counts_length += self.count_exchange.length_of(nodes.count)
+            self.count_exchange.add_counts(nodes.count)
+            self.counts_length = self.count_exchange.length
 
     def _plan_two_levels(
         self, relays: Relays, tokens: Tensor, routing: Routing, counts: Counts | None, sent: ByteCounter

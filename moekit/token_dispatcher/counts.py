@@ -94,7 +94,8 @@ class CountExchange:
         self.group = group
         self.size = 1 if group is None else group.size()
         self._sections = 1 if num_chunks == 1 else 1 + num_chunks
-        self.length = self.length_of(2 * self.size + extra) + self.size  # of the table, with its headers
+        self.length = self.size  # of the table, which so far has only its headers
+        self.add_counts(2 * self.size + extra)
         self._fixed_terms = fixed_terms
         self._config = config
         names = (field.name for field in fields(MoEConfig))
@@ -104,9 +105,9 @@ class CountExchange:
         self._checksums: dict[Form, int] = {}
         self._agreed = False
 
-    def length_of(self, num_counts: int) -> int:
-        """What so many counts of each rank take up in the table."""
-        return self.size * self._sections * num_counts
+    def add_counts(self, num_counts: int) -> None:
+        """Each rank sends so many more from now on."""
+        self.length += self.size * self._sections * num_counts
 
     def start(self, counts: Sequence[Tensor], needs_grad: int, form: Form) -> Tensor:
         """This rank's rows, routes and extra counts -> the flat table, on the device. The host does not wait."""
@@ -159,13 +160,17 @@ class CountExchange:
         return [TokenCounts(rows, routes, extra, needs_grad) for rows, routes, extra in sections]
 
     def check_agreement(self, device: torch.device, training: bool | None, sent: ByteCounter) -> None:
-        """It looks like an exchange of counts, so it also pairs up with that of a rank which skips this check."""
+        """It is as long as an exchange of counts, so it also pairs up with that of a rank which skips this check.
+
+        The first is as long as an exchange with no option, since the ranks may still differ in those.
+        """
         if training is not None or not self._agreed:
             if torch.compiler.is_compiling():
                 return torch.compiler.disable(self.check_agreement)(device, training, sent)
+            num_counts = self.length // self.size - 1 if self._agreed else 2 * self.size
             with eager.outside_transforms():
-                nothing = torch.zeros(self.size, dtype=torch.int64, device=device)
-                self.read(self.start([nothing, nothing], 0, training), training, sent)
+                nothing = torch.zeros(num_counts, dtype=torch.int64, device=device)
+                self.read(self.start([nothing], 0, training), training, sent)
             self._agreed = True
 
     def share(self, device: torch.device, *numbers: int) -> list[list[int]]:

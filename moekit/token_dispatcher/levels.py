@@ -64,6 +64,7 @@ def _chance_of_any(experts: Collection[int], num_experts: int, top_k: int, limit
     for share in shares:
         ways += Counter({(taken + 1, among + share): n for (taken, among), n in ways.items() if taken < kept})
     allowed = kept * group_size
+    top_k = min(top_k, allowed)  # a router of the user's own may give more slots, and leave some empty
     misses = sum(
         n * comb(groups - len(shares), kept - taken) * comb(allowed - among, top_k)
         for (taken, among), n in ways.items()

@@ -67,6 +67,13 @@ def test_a_node_is_a_host_of_nccls_and_one_torchrun(first, second, share_a_node,
     assert len(labels) == 2 - share_a_node
 
 
+def test_without_a_readable_boot_id_the_host_name_is_enough(tmp_path):
+    with patch.object(nodes, "_BOOT_ID", tmp_path / "missing"):
+        label = node_label(0, "auto")
+    with patch.object(nodes, "_BOOT_ID", tmp_path):  # it exists, and even root cannot read it
+        assert node_label(1, "auto") == label
+
+
 @pytest.mark.parametrize("limit", [None, GroupLimit(4, 2, "max"), GroupLimit(3, 1, "max")], ids=str)
 @pytest.mark.parametrize(("labels", "slices"), [("aabbcc", 1), ("abaabc", 1), ("aaabbb", 2)])
 def test_the_expected_rows_are_the_mean_over_every_choice_of_experts(labels, slices, limit):
@@ -82,6 +89,11 @@ def test_the_expected_rows_are_the_mean_over_every_choice_of_experts(labels, sli
                 rows.append((sum(map(len, by_node)), len(set().union(*away)), len(set().union(*by_node))))
     means = tuple(Fraction(6 * sum(column), len(rows)) for column in zip(*rows, strict=True))
     assert rows_across(placement, Nodes(labels), 3, limit) == means
+
+
+def test_a_routing_may_have_more_slots_than_a_token_can_have_experts():
+    rows = rows_across(ExpertPlacement(16, ep_size=4), Nodes(TWO_BY_TWO), 10, GroupLimit(4, 2, "max"))
+    assert (rows.one_level, rows.two_levels) == (4, 4 * Fraction(5, 6))  # a token takes two whole ranks of the four
 
 
 @pytest.mark.parametrize(
@@ -171,6 +183,24 @@ def test_the_default_sends_the_bytes_of_what_it_chooses(labels, options, same_as
     sent = {size: run_on(4, _step, labels, ranks_per_node=size, **options) for size in (None, 2)}
     assert run_on(4, _step, labels, **options) == sent[same_as]
     assert sent[None] != sent[2]
+
+
+def _with_a_loss_turned_off_on_one_rank(options):
+    """That rank goes straight to its counts, while the others check that all will join the loss's collective."""
+    loss = {"moe_router_load_balancing_type": "global_aux_loss", "moe_aux_loss_coeff": 0.1}
+    layer = layer_with(moe_router_topk=6, **loss, **options)
+    with on_nodes(TWO_BY_TWO):
+        layer(randn(4, 6))
+    assert layer.token_dispatcher.relays is not None
+    if dist.get_rank() == 1:
+        layer.config.moe_aux_loss_coeff = 0.0
+    with pytest.raises(ValueError, match=r"moe_aux_loss_coeff is 0\.1 on rank 0 and 0\.0 on rank 1"):
+        layer(randn(4, 6))
+
+
+@pytest.mark.parametrize("options", [{}, {"max_rank_load": 1.0, "overlap_chunks": 2}], ids=str)
+def test_ranks_that_come_to_disagree_all_say_so(options):
+    run_on(4, _with_a_loss_turned_off_on_one_rank, options)
 
 
 def _captured_at_once():
