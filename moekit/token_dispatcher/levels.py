@@ -30,13 +30,13 @@ class RowsAcross(NamedTuple):
 
 
 def two_levels_pay(placement: ExpertPlacement, nodes: Nodes, top_k: int, limit: GroupLimit | None, width: int) -> bool:
-    """Where they save enough, and where one level would send more than stock: a row also has all k ids and weights.
-
-    That is so with one expert a rank. A step moves a row of `width` 16-bit values four times, and its routes twice.
-    """
+    """Where they save enough, and where one level would send more than stock."""
+    if any(len(set(ranks // placement.tp_size)) < len(ranks) for ranks in nodes.members):
+        return True  # a node has two slices of an expert. One level sends a row to each, and stock one to the node
     rows = rows_across(placement, nodes, top_k, limit)
     if rows.two_levels <= (1 - LEAST_SAVING) * rows.one_level:
         return True
+    # A step moves `width` 16-bit values four times. Twice, our row also has k ids and weights, and stock's one weight.
     exceeds_stock = rows.one_level * (8 * width + 16 * top_k) > rows.stock * (8 * width + 4)
     return exceeds_stock and rows.two_levels < rows.one_level
 

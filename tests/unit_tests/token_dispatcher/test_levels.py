@@ -149,6 +149,13 @@ def test_no_default_layout_sends_more_between_nodes_than_stock(job, spread, seed
     assert ours.total - stock.total <= (16 * k - 4) * ours.rows + 8 * more_counts * pairs
 
 
+def test_no_more_rows_than_stock_where_only_one_experts_slices_share_a_node():
+    """Two levels would save little if all experts were equally popular. Here every token takes that expert."""
+    job = job_of(64, 4, [16], slices=2)._replace(nodes=Nodes([0, 0, *range(1, 8), *range(1, 8)]))
+    ids = [torch.tensor([[0, 8, 16, 24]])] * 16
+    assert sent_by_moekit(job, ids, job.takes_two_levels()).rows <= sent_by_stock(job, ids).rows
+
+
 def _step(labels, **options):
     """The layer is built on the meta device, by one rank after another."""
     for rank in range(4):
