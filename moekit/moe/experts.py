@@ -213,8 +213,8 @@ class SequentialMLP(Experts):
             else:
                 y.index_add_(0, tokens, weighted)
         if in_tree:
-            _, slot_to_row, group_ends = sort_in_torch(expert_ids, len(rows), 0)
-            y = sum_tree_in_torch(torch.cat(rows), slot_to_row, group_ends, y.dtype)
+            order = sort_in_torch(expert_ids, len(rows), 0)
+            y = sum_tree_in_torch(torch.cat(rows), order.slot_to_row, order.group_ends, y.dtype)
         return y if in_tree and self.placement.ep_size > 1 else y.to(x.dtype)
 
 

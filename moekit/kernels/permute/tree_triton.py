@@ -50,7 +50,7 @@ def _sum_tree(
         total += tl.load(source + rows * width + columns, (rows >= 0) & (columns < width), other=0).to(tl.float32)
         next_leaves = tl.load(leaves + slots + 1, real & (slot < K - 1), other=1 << LEVELS)
         apart = tl.load(leaves + slots, real, other=0) ^ next_leaves
-        still_waiting = ()
+        still_waiting = waiting[:0]
         for level in tl.static_range(LEVELS):
             above = apart >> level
             total = tl.where(above > 1, waiting[level] + total, total)

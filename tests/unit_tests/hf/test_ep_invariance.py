@@ -10,6 +10,7 @@ from transformers.distributed import DistributedConfig
 
 from moekit.hf import register
 from moekit.sharding import shard
+from tests.crossings import exhaustive
 from tests.environment import needs
 from tests.ranks import device, run_on
 from tests.tensors import assert_near
@@ -50,7 +51,11 @@ def _from_pretrained(folder, dtype, autocast):
 
 @pytest.mark.parametrize(
     ("family", "dtype", "autocast"),
-    [("qwen3_moe", torch.float32, False), ("gpt_oss", torch.bfloat16, False), ("deepseek_v3", torch.float32, True)],
+    [
+        exhaustive("qwen3_moe", torch.float32, False),
+        ("gpt_oss", torch.bfloat16, False),
+        exhaustive("deepseek_v3", torch.float32, True),
+    ],
 )
 def test_a_model_has_the_logits_of_one_rank(family, dtype, autocast, tmp_path):
     tiny_model(family).save_pretrained(tmp_path, save_original_format=False)
@@ -69,7 +74,9 @@ def _sharded(name, conversion):
     assert_near(logits(OPTION, torch.float32, ep=2), build(name, conversion).eval()(**batch).logits)
 
 
-@pytest.mark.parametrize(("name", "conversion"), [("Qwen3MoeForCausalLM", None), ("LlamaForCausalLM", {"top_k": 3})])
+@pytest.mark.parametrize(
+    ("name", "conversion"), [("Qwen3MoeForCausalLM", None), exhaustive("LlamaForCausalLM", {"top_k": 3})]
+)
 def test_a_sharded_model_has_the_logits_of_one_rank(name, conversion):
     run_on(2, _sharded, name, conversion)
 

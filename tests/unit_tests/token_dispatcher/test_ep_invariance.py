@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
@@ -16,7 +16,7 @@ from moekit.config import DispatchOptions
 from moekit.distributed.placement import ExpertPlacement
 from moekit.moe.routed import RoutedExperts
 from tests.compiling import really_compiling
-from tests.crossings import exhaustive
+from tests.crossings import crossed, exhaustive
 from tests.ranks import device, run_on
 from tests.replicas import watching_replicas
 from tests.tensors import assert_near, gradients, poisoned_memory, randn
@@ -104,10 +104,9 @@ def _check_gradients(case, group, layer, y, dx):
 
 
 @st.composite
-def cases(draw):
-    ep = draw(st.sampled_from([8, 4, 2, 1]))
+def cases(draw, ep, dtype):
     static = draw(st.sampled_from([False, False, False, True]))
-    counts = draw(st.tuples(st.sampled_from([1000, 1]) | st.integers(1, 1000), *[st.integers(0, 20)] * 7))
+    counts = draw(st.tuples(st.sampled_from([1000, 1]) | st.integers(1, 1000), *[st.sampled_from([1, 0, 7, 20])] * 7))
     options = {
         "ranks_per_node": draw(st.sampled_from(["auto", 2, max(ep // 2, 1), None])),
         "max_rank_load": None if static else draw(st.sampled_from([1.0, 1.2, None])),
@@ -118,7 +117,7 @@ def cases(draw):
     }
     return Case(
         ep,
-        draw(st.sampled_from([FP32, BF16])),
+        dtype,
         options,
         counts[1:2] * 8 if static else counts,
         draw(st.sampled_from([24, 8, 32, 40])),
@@ -128,11 +127,11 @@ def cases(draw):
     )
 
 
-@settings(max_examples=12)
-@given(case=cases())
-@example(case=Case(2, BF16, {}, (1000, 1) * 4))
-def test_any_layout_gives_the_bits_of_one_process(case):
-    assert all(is_same for is_same, *_ in run_on(8, _compare, case))
+@pytest.mark.parametrize(("ep", "dtype"), crossed([1, 2, 4, 8], [BF16, FP32]), ids=str)
+@settings(max_examples=3)
+@given(data=st.data())
+def test_any_layout_gives_the_bits_of_one_process(ep, dtype, data):
+    assert all(is_same for is_same, *_ in run_on(8, _compare, data.draw(cases(ep, dtype))))
 
 
 UNEVEN = (0, 0, 0, 0, 1, 1, 2, 3)
