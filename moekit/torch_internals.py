@@ -98,6 +98,7 @@ def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> N
 
 # The engine runs the ready node with the highest sequence number first. Nothing public reads or sets that order.
 next_sequence_nr = torch.autograd._get_sequence_nr
+will_run = _C._will_engine_execute_node  # in this backward pass, which may ask for only some gradients
 
 
 def sequence_nr(node: Any) -> int:

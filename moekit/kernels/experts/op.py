@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from moekit import torch_internals
 from moekit.config import BACKENDS, check_choice
 from moekit.kernels import backends, eager
 from moekit.kernels.dtypes import as_int64, is_integer
@@ -280,6 +281,7 @@ def _save(ctx: Any, call: Call, z: Tensor, lists: list[list[Tensor]], options: O
     ctx.x_trains = call.x.requires_grad
     ctx.weights_train = call.weights.requires_grad
     ctx.experts_train = [list(map(attrgetter("requires_grad"), tensors)) for tensors in lists]
+    # Only for gradients that go round autograd. Matrices that were computed, as by PEFT, would outlive any checkpoint.
     ctx.matrices = lists[:2] if options.into_main_grad or options.deferred is not None else ([], [])
 
 
@@ -313,7 +315,7 @@ def _backward(ctx: Any, dy: Tensor | None) -> _InputGradients:
     parameters1, parameters2 = ctx.matrices
     first = wgrad.WeightGradient("weight1", parameters1, trains1, stacked1, needs.into1 is not None, gradients.weight1)
     second = wgrad.WeightGradient("weight2", parameters2, trains2, stacked2, needs.into2 is not None, gradients.weight2)
-    if options.deferred is not None:
+    if options.deferred is not None and (ctx.late_node is None or torch_internals.will_run(ctx.late_node)):
         wgrad.defer(options.deferred, ctx.chunks_key, [first, second], needs.later or {})
     return _InputGradients(
         gradients.x if needs.x else None,
@@ -366,17 +368,17 @@ def _apply(call: Call, lists: list[list[Tensor]], options: Options) -> Tensor:
     keep_z = torch.is_grad_enabled()
     share = wgrad.sharing.get() if options.follows_order else None
     shared = share and share(matrices)
+    late_node = None
     if options.deferred is not None:
         # The matrices stay out of the graph, where hooks would take their gradients for complete. So something
         # else has to make backward come this way.
         matrices = [torch.empty(0, requires_grad=any(each.requires_grad for each in matrices))]
     elif shared and keep_z and any(each.requires_grad for each in matrices):
-        deferred, link = shared.link
-        options = options._replace(deferred=deferred)
-        matrices = [link]
+        matrices = [shared.link]
+        late_node = shared.link.grad_fn
     adapters = call.adapters.tensors() if call.adapters else ()
     inputs = (call.x, call.weights, *matrices, *bias1, *bias2, *adapters)
-    return _FusedExperts.apply(call, lists, options, keep_z, shared, *inputs)
+    return _FusedExperts.apply(call, lists, options, keep_z, shared, late_node, *inputs)
 
 
 def _autocast_copies(call: Call, shared: wgrad.SharedWgrad | None) -> Call:
@@ -398,6 +400,7 @@ class _FusedExperts(torch.autograd.Function):
         options: Options,
         keep_z: bool,
         shared: wgrad.SharedWgrad | None,
+        late_node: Any,  # that of `shared`, if it is to finish the weight gradients
         *_: Tensor,
     ) -> Tensor:
         x = call.x
@@ -408,6 +411,9 @@ class _FusedExperts(torch.autograd.Function):
         if call.unrounded and hasattr(ctx, "set_output_grad_dtype"):  # an older torch widens dY on its way here
             ctx.set_output_grad_dtype(x.dtype)
         _save(ctx, call, z, lists, options, copied)
+        if late_node is not None:
+            ctx.options = ctx.options._replace(deferred=late_node.deferred)
+        ctx.late_node = late_node
         ctx.chunks_key = shared and shared.key
         return y
 
@@ -415,7 +421,7 @@ class _FusedExperts(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         grads = _backward(ctx, dy)
         matrices = grads.weight1 + grads.weight2 if ctx.options.deferred is None else [None]
-        return *[None] * 5, grads.x, grads.weights, *matrices, *grads.bias1, *grads.bias2, *grads.adapters
+        return *[None] * 6, grads.x, grads.weights, *matrices, *grads.bias1, *grads.bias2, *grads.adapters
 
 
 # The registered ops, for tracers. A schema has no tuples, so a `Call` is spread over the last arguments.

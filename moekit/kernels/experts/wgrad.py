@@ -163,28 +163,26 @@ class SharedWgrad:
         self.autocast_copies: tuple[Tensor, Tensor] | None = None
 
     @cached_property
-    def link(self) -> tuple[DeferredWgrad, Tensor]:
-        """Where the op is to defer the gradients, and its input in place of the matrices, whose node finishes them."""
-        # One entry is enough. An older one is from a pass that did not ask for the matrices' gradients.
-        deferred = DeferredWgrad(maxlen=1)
-        link = _LateGradients.apply(deferred, *self.matrices)
+    def link(self) -> Tensor:
+        """The op's input in place of the matrices. Its node finishes their gradients."""
+        link = _LateGradients.apply(*self.matrices)
         torch_internals.set_sequence_nr(link.grad_fn, self.order)
-        return deferred, link
+        return link
 
 
 class _LateGradients(torch.autograd.Function):
-    """Stands between the matrices and the op, and finishes what the op's backward has left in `deferred`."""
+    """Stands between the matrices and the op, and finishes what the op's backward has left in `ctx.deferred`."""
 
     @staticmethod
-    def forward(ctx: Any, deferred: DeferredWgrad, *matrices: Tensor) -> Tensor:
-        ctx.deferred = deferred
+    def forward(ctx: Any, *matrices: Tensor) -> Tensor:
+        ctx.deferred = DeferredWgrad()
         ctx.set_materialize_grads(False)
         return matrices[0].new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
         unfinished = ctx.deferred.pop()
-        return None, *chain(*map(unfinished.compute, unfinished.gradients))
+        return tuple(chain(*map(unfinished.compute, unfinished.gradients)))
 
 
 def reserve_order() -> int:

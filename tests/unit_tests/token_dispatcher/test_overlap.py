@@ -1,6 +1,7 @@
 """`overlap_chunks`: one process's results, in the order that lets transfers and experts run at once."""
 
 import dataclasses
+import weakref
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -10,6 +11,8 @@ import torch.distributed as dist
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.distributed.fsdp import fully_shard
+from torch.nn.utils import parametrize
+from torch.utils.checkpoint import checkpoint
 
 from moekit.cli.bench.meters import held_bytes
 from moekit.distributed.collectives import AllToAll
@@ -21,6 +24,7 @@ from tests.tensors import assert_near, gradients, poisoned_memory, randn, tensor
 from tests.traffic import on_nodes
 from tests.unit_tests.moe.test_state import dp_and_ep
 from tests.unit_tests.token_dispatcher.test_all_to_all import count_syncs, make_layer
+from tests.unit_tests.token_dispatcher.test_reliability import Shifted
 from tests.unit_tests.token_dispatcher.test_scale import (
     BASE,
     Case,
@@ -163,6 +167,41 @@ def _twice_through_one_graph():
 
 def test_a_graph_that_is_kept_gives_each_pass_its_own_gradients():
     run_on(4, _twice_through_one_graph)
+
+
+def _asking_only_for_dx():
+    layer = layer_with(overlap_chunks=3)
+    rows = weakref.WeakSet()
+    layer.experts.register_forward_pre_hook(lambda _, args: rows.add(args[0].untyped_storage()))
+    x = randn(7, 6, grad=True)
+    y = layer(x)
+    before = len(rows)
+    torch.autograd.grad(y.sum(), x)
+    return before, len(rows)
+
+
+def test_a_pass_that_asks_for_no_weight_gradient_keeps_no_rows_for_one():
+    assert run_on(4, _asking_only_for_dx) == [(3, 0)] * 4
+
+
+def _adapted_weights_alive(options):
+    """As under PEFT, each call adds an adapter to a copy of the weights."""
+    layer = layer_with(**options)
+    adapter = Shifted(randn(1, grad=True))
+    parametrize.register_parametrization(layer.experts, "weight1", adapter)
+    copies = weakref.WeakSet()
+    adapter.register_forward_hook(lambda _, args, copy: copies.add(copy.untyped_storage()))
+    y = layer(randn(7, 6))
+    assert copies
+    y.sum().backward()
+    after_backward = len(copies)
+    y = checkpoint(layer, randn(7, 6), use_reentrant=False)
+    return after_backward, len(copies)
+
+
+@pytest.mark.parametrize("options", [{"overlap_chunks": 2}, {"overlap_dispatch_backward_with_experts_wgrad": True}])
+def test_late_gradients_keep_no_adapted_weights_past_backward_or_a_checkpoint(options):
+    assert run_on(4, _adapted_weights_alive, options) == [(0, 0)] * 4
 
 
 def _under_fsdp():
