@@ -66,8 +66,8 @@ def _events_of_backward_dw():
     events = []
     for parameter in layer.experts.parameters():
         parameter.register_post_accumulate_grad_hook(lambda _: events.append(current_graph_task_id()))
-    multiply = cpu.WeightGradient.compute
-    with patch.object(cpu.WeightGradient, "compute", lambda *args: (events.append("GEMM"), multiply(*args))[1]):
+    multiply = cpu.WeightGradient.add
+    with patch.object(cpu.WeightGradient, "add", lambda *args: (events.append("GEMM"), multiply(*args))[1]):
         layer.backward_dw()
     return [event for event, _ in groupby(events)]
 

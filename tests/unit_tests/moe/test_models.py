@@ -272,7 +272,7 @@ def _order_of_backward(fields, recompute):
     layer = make_layer(dist.group.WORLD, backend="cpu", **fields)
     y = checkpoint(layer, tokens(), use_reentrant=True) if recompute else layer(tokens())
     events = []
-    real_wait_for, real_multiply = collectives._wait_for, cpu.WeightGradient.compute
+    real_wait_for, real_multiply = collectives._wait_for, cpu.WeightGradient.add
 
     def wait_for(*arguments):
         events.append("start")
@@ -283,7 +283,7 @@ def _order_of_backward(fields, recompute):
         events.append("gradient")
         real_multiply(*arguments)
 
-    with patch.object(collectives, "_wait_for", wait_for), patch.object(cpu.WeightGradient, "compute", multiply):
+    with patch.object(collectives, "_wait_for", wait_for), patch.object(cpu.WeightGradient, "add", multiply):
         y.sum().backward()
     return [event for event, before in zip(events, [None, *events], strict=False) if event != before][-3:]
 
@@ -308,7 +308,7 @@ def _overlap_under_fully_shard():
             assert_near(actual[name].full_tensor(), expected[name] / 2, what=name)
 
 
-def test_overlap_works_in_a_sharded_layer_and_refuses_sharded_experts():
+def test_overlap_works_in_a_sharded_layer_and_with_sharded_experts():
     run_on(2, _overlap_under_fully_shard)
 
 
