@@ -49,7 +49,7 @@ def in_tiles(
     `out` is contiguous. With `shared`, several threads may call `function` at once.
     """
 
-    def work(tiles: list[tuple[Tensor, ...]]) -> None:
+    def work(tiles: Sequence[tuple[Tensor, Tensor]]) -> None:
         with cpu_platform.one_mkl_thread():
             for tile, result in tiles:
                 count = tile.shape[0]

@@ -237,7 +237,7 @@ class MoELayer(SharesGroups, stock.MoELayer):
     def shared_experts_compute(self, hidden_states: Tensor) -> Any:
         if self.shared_experts is None:
             return None
-        expert = self.shared_experts
+        expert: Callable[[Tensor], Any] = self.shared_experts
         if self.routed.options.batch_invariant_mode:
             expert = batch_invariant(expert, self.submodules.backend)
         with stage_range("shared_expert"):
