@@ -122,7 +122,7 @@ class MoELayer(SharesGroups, stock.MoELayer):
         # As in stock, the rows go over `ep`, for which users set NCCL's options, and the counts over `tp_ep`.
         sending_group = groups.ep if placement.tp_size == 1 else groups.tp_ep
         self.routed = RoutedExperts(placement, sending_group, dispatch, config, options.backend, groups.tp_ep)
-        if dispatch.overlap_chunks > 1:
+        if self.routed.may_cut:
             always_accumulate(experts)
         self._orders_gradients = bool(dispatch.max_rows_per_pass or self.routed.replica_planner)
         if protocol.rank_capacity_factor(config) is None:

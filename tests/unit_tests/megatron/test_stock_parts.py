@@ -8,6 +8,7 @@ from megatron.core.inference import utils as inference
 from megatron.core.quantization.quant_config import RecipeConfig
 
 import moekit.megatron
+from benchmarks.host_work.grouped_linear import GroupedLinear
 from moekit.megatron import swap_moe
 from moekit.megatron.experts import GroupedMLP
 from tests.environment import needs_megatron
@@ -17,6 +18,7 @@ from tests.tensors import assert_near, randn
 from tests.unit_tests.megatron.test_installation import printed_by
 from tests.unit_tests.megatron.test_layer import run
 from tests.unit_tests.megatron.test_models import BASE, OVERLAP, both_layers
+from tests.unit_tests.megatron.test_specs import te_grouped_spec
 
 PADDED = {"moe_pad_experts_for_cuda_graph_inference": True}
 RECIPE = {"quant_recipe": RecipeConfig(matchers=[], config_dict={})}
@@ -106,3 +108,27 @@ def _with_quantisation_switched_off(swap):
 def test_false_is_no_quantisation(swap):
     """Megatron's own tests pass it in place of None."""
     assert run_on(1, _with_quantisation_switched_off, swap) == [True]
+
+
+class CachingLinear(GroupedLinear):
+    """Until this is set, Megatron may tell Transformer Engine to overwrite `main_grad` in a first call's backward."""
+
+    disable_parameter_transpose_cache = False
+    __module__ = GroupedLinear.__module__
+
+
+def _always_accumulates(ep, options):
+    start(ep)
+    spec = te_grouped_spec()
+    linears = spec.submodules.mlp.submodules.experts.submodules
+    linears.linear_fc1 = linears.linear_fc2 = CachingLinear
+    layer = build_layer(swap_moe(spec, experts="stock", **options), make_config(ep, add_bias_linear=False))
+    return {each.disable_parameter_transpose_cache for each in layer.experts.children()}
+
+
+@pytest.mark.parametrize(
+    ("ep", "options", "has_chunks"),
+    [(2, {"overlap_chunks": 2}, True), (1, {"max_rows_per_pass": 5}, True), (1, {"overlap_chunks": 2}, False)],
+)
+def test_the_first_chunk_must_not_overwrite_the_gradients_of_the_others(ep, options, has_chunks):
+    assert run_on(ep, _always_accumulates, ep, options) == [{has_chunks}] * ep
