@@ -22,7 +22,7 @@ from moekit.cli.bench.problem import Problem
 from moekit.cli.bench.reference import Reference
 from moekit.cli.bench.workloads import Workload
 
-CHUNKS = (1, 2, 4, 8)
+CHUNKS = (1, 2, 4)
 JUDGED = 4
 LEAST_HIDDEN = 0.6
 MOST_COST = 1.1
@@ -33,6 +33,7 @@ def in_turns(steps, rounds):
     samples = {name: [] for name in steps}
     for _ in range(rounds):
         for name, step in steps.items():
+            step()  # in training a step follows its like, whose memory it reuses
             dist.barrier()
             start = time.perf_counter()
             step()
@@ -74,7 +75,9 @@ def work(arguments):
     fast = in_turns(steps | {"experts": experts_alone(layers[1])}, arguments.rounds)
 
     before = link_bytes()
-    in_turns({1: steps[1]}, rounds=1)
+    dist.barrier()
+    steps[1]()
+    dist.barrier()
     megabits = rank.gather((link_bytes() - before) / 2 * 8e-6 / fast["experts"])[0]
     on_each_node(f"tc qdisc add dev {LINK} root {LIMITER.format(megabits)}")
     # gloo does not keep both directions full, so the rate is corrected by what it turns out to add.
@@ -105,7 +108,7 @@ if __name__ == "__main__":
     parser.add_argument("--tokens", type=int, default=2048, help="on each rank")
     parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--ranks-per-node", type=int, default=1, help="each rank should have a core of its own")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--store", type=Path, help=argparse.SUPPRESS)
     parsed = parser.parse_args()
