@@ -41,6 +41,11 @@ class ConvertedMLP(MoELayer):
         if padding_mask is None and self._follows_attention:
             padding_mask = self._padding_from_mask(x)
         y = super().forward(x.to(torch.promote_types(x.dtype, self.router.weight.dtype)), padding_mask)
+        if self.dropout and self.training and self.spec.dispatch.batch_invariant_mode:
+            raise ValueError(
+                f"batch_invariant_mode cannot go with the dense MLP's dropout of {self.dropout}: a token's random "
+                "numbers depend on its place. Set it to 0 in the model's config."
+            )
         y = F.dropout(y, self.dropout, self.training)
         return y if residual is None else y + residual
 

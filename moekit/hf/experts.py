@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moekit.config import DispatchOptions
+from moekit.config.options import INVARIANCE
 from moekit.conversion.mlps import plain_activation
 from moekit.hf.counting import count_first_call
 from moekit.kernels.dtypes import working_dtype
@@ -26,6 +27,7 @@ from moekit.transformers_internals import APPLY_GATE, APPLY_POST_EXPERT_NORM, DE
 NAME = "moekit"  # in transformers' registries
 _ALL_OFF = DispatchOptions()
 _OPTIONS = "_moekit_options"  # on experts whose block is batch-invariant
+SHARED_EXPERTS = ("shared_mlp", "shared_experts")  # the names that one has where it is beside the block, and not in it
 
 
 def experts_forward(
@@ -43,7 +45,7 @@ def experts_forward(
 ) -> Tensor:
     """[T, H], [T, k] and [T, k] -> [T, H]. The first names are transformers'.
 
-    `num_routes` and `run` are those of `GroupedMLP`. `experts` are the module's weights, if the caller has read them.
+    `num_routes` and `run` are those of `GroupedMLP`. moekit's dispatcher passes the module's weights as `experts`.
     With `unrounded`, the result is one rank's part for `moe_ep_invariant_combine`, in at least fp32.
     """
     if dispatch.batch_invariant_mode and not hasattr(module, _OPTIONS):
@@ -52,6 +54,8 @@ def experts_forward(
             f'moekit.hf.register(), with experts_implementation="{NAME}".'
         )
     dispatch = getattr(module, _OPTIONS, dispatch)
+    if dispatch.batch_invariant_mode:
+        _check_invariance(module, dispatch, is_dispatched=experts is not None)
     experts = experts or expert_weights(module)
     activation = _activation(module)
     count = len(experts.weight1)
@@ -62,9 +66,6 @@ def experts_forward(
     x = x if autocast else x.to(experts.weight1[0].dtype)  # some families keep an fp32 residual stream
 
     in_tree = dispatch.moe_ep_invariant_combine
-    if in_tree:
-        _check_tree(module, unrounded)
-
     op: Any = fused_experts
     if _has_norm(module):
         op = partial(_normed_experts, module)
@@ -85,18 +86,46 @@ def experts_forward(
     return y if unrounded else y.to(hidden_states.dtype)
 
 
-def _check_tree(module: Any, is_ours: bool) -> None:
-    """`is_ours` says whether moekit's dispatcher adds up the ranks' parts."""
-    if _has_norm(module):
-        raise ValueError(f"moe_ep_invariant_combine does not support the norm after each of {type(module).__name__}.")
-    if getattr(module, IS_EXPERT_PARALLEL, False) and not is_ours:
-        raise ValueError(f'moe_ep_invariant_combine needs moekit\'s dispatcher. Pass ep_implementation="{NAME}".')
+def _check_invariance(module: Any, options: DispatchOptions, is_dispatched: bool) -> None:
+    """transformers' default dispatcher adds a token's routes in one way in training, and in another in a rollout."""
+    option = "moe_ep_invariant_combine" if options.moe_ep_invariant_combine else "batch_invariant_mode"
+    if options.moe_ep_invariant_combine and _has_norm(module):
+        raise ValueError(f"{option} does not support the norm after each of {type(module).__name__}.")
+    if getattr(module, IS_EXPERT_PARALLEL, False) and not is_dispatched:
+        raise ValueError(f'{option} needs moekit\'s dispatcher. Pass ep_implementation="{NAME}".')
 
 
 def make_batch_invariant(block: Any, experts: Any, options: DispatchOptions, backend: str) -> None:
     """`block` is the module around `experts`. Its router, and any shared expert, stay transformers' own."""
     setattr(experts, _OPTIONS, options)
-    block.forward = batch_invariant(block.forward, backend)
+    is_whole_layer = hasattr(block, "self_attn")  # as in Gemma 4, whose `mlp` is a shared expert
+    for part in (block.router, block.mlp) if is_whole_layer else (block,):
+        run_batch_invariant(part, backend)
+
+
+def run_batch_invariant(module: nn.Module, backend: str) -> None:
+    module.forward = batch_invariant(partial(_unless_split, module, module.forward), backend)
+
+
+def _unless_split(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Tensor parallelism is applied after the model is built."""
+    for name, weight in module.named_parameters():
+        mesh = getattr(weight, "device_mesh", None)
+        if mesh is not None and "tp" in (dims := mesh.mesh_dim_names or ()):
+            size = mesh.size(dims.index("tp"))
+            if size > 2 and not cast(Any, weight).placements[dims.index("tp")].is_replicate():
+                raise ValueError(
+                    f"batch_invariant_mode cannot go with tp={size}, which splits {type(module).__name__}.{name}: "
+                    "a collective adds more than two ranks' parts in an order that depends on the token's place."
+                )
+    return forward(*args, **kwargs)
+
+
+def invariance_of(block: nn.Module) -> dict[str, Any]:
+    """The options of invariance that `make_batch_invariant` has turned on for `block`."""
+    experts = getattr(block, "experts", None)
+    inside = experts.modules() if isinstance(experts, nn.Module) else ()  # PEFT may have wrapped them
+    return {name: True for each in inside for name in INVARIANCE if getattr(getattr(each, _OPTIONS, _ALL_OFF), name)}
 
 
 def local_experts(module: Any, forward: Callable[..., Tensor], unrounded: bool = False) -> LocalExperts:

@@ -8,7 +8,14 @@ from torch import nn
 
 from moekit.config import BACKENDS, DispatchOptions, check_choice
 from moekit.hf.counting import count_calls
-from moekit.hf.experts import NAME, experts_forward, make_batch_invariant
+from moekit.hf.experts import (
+    NAME,
+    SHARED_EXPERTS,
+    experts_forward,
+    invariance_of,
+    make_batch_invariant,
+    run_batch_invariant,
+)
 from moekit.hf.routers import is_transformers_experts
 from moekit.transformers_internals import EXPERTS_IMPLEMENTATION
 
@@ -71,5 +78,7 @@ def _set_up_new_models() -> None:
             registered = getattr(ExpertsInterface()[NAME], "keywords", {})
             if "dispatch" in registered and registered["dispatch"].batch_invariant_mode:
                 make_batch_invariant(parent, child, registered["dispatch"], registered["backend"])
+        elif name in SHARED_EXPERTS and child is not None and any(map(invariance_of, parent.children())):
+            run_batch_invariant(child, getattr(ExpertsInterface()[NAME], "keywords", {}).get("backend", "auto"))
 
     nn.modules.module.register_module_module_registration_hook(on_new_child)

@@ -73,7 +73,7 @@ def in_tiles(
 
 def multiply(left: Tensor, right: Tensor, *, out: Tensor) -> Tensor:
     """As `cpu_platform.multiply`."""
-    if right.dtype != left.dtype or right.data_ptr() % _ALIGNMENT:
+    if right.dtype != left.dtype or right.data_ptr() % _ALIGNMENT or 0 in right.stride():
         right = right.to(left.dtype, copy=True)
     heights = _gemm_heights(left.device, left.dtype, right.shape, right.stride())
     return in_tiles(partial(cpu_platform.multiply, right=right, rows=_TYPICAL_ROWS), left, out, heights)
@@ -178,8 +178,12 @@ class RowByRow(torch_internals.TorchDispatchMode):
             return self._mm
         if name == "addmm":
             return self._addmm
-        if name in ("sum.dim_IntList", "mean.dim") and args[1] in ([-1], [x.ndim - 1]):
-            return partial(_sum, x.shape[-1] if name == "mean.dim" else 1)
+        if name == "bmm":
+            return self._bmm
+        if name == "mv":
+            return lambda left, vector: self._mm(left, vector[:, None])[:, 0]
+        if name in ("sum.dim_IntList", "mean.dim") and len(args[1] or ()) == 1:
+            return partial(_sum, x.shape[args[1][0]] if name == "mean.dim" else 1)
         if name == "topk":
             return _top_k
         if x.is_cpu and name.removesuffix(".Tensor_Scalar").removesuffix("_") in _INEXACT:
@@ -193,6 +197,12 @@ class RowByRow(torch_internals.TorchDispatchMode):
         if kernels := _DENSE[self.backend, left.device, left.dtype, out.dtype, *right.shape]:
             return kernels.multiply(left, right, out=out)
         return multiply(left.to(cpu_platform.arithmetic_for(out.dtype, out.is_cpu).gemm), right, out=out)
+
+    def _bmm(self, left: Tensor, right: Tensor) -> Tensor:
+        """`linear` too comes here, with a broadcast weight, if that is frozen and the input has unusual strides."""
+        if right.stride(0) == 0:
+            return self._mm(left.flatten(0, 1), right[0]).unflatten(0, left.shape[:2])
+        return torch.stack([self._mm(*pair) for pair in zip(left, right, strict=True)])
 
     def _addmm(self, bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
         product = self._mm(left, right)
@@ -212,13 +222,14 @@ def _elementwise(func: Any, in_place: bool, x: Tensor, *args: Any, **kwargs: Any
     return x.copy_(out) if in_place else out
 
 
-def _sum(divisor: int, x: Tensor, _: list[int], keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor:
+def _sum(divisor: int, x: Tensor, dims: list[int], keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor:
     dtype = dtype or x.dtype
+    x = x.movedim(dims[0], -1)
     width = 2 ** math.ceil(math.log2(x.shape[-1]))
     total = F.pad(x.to(working_dtype(dtype)), (0, width - x.shape[-1]))
     while total.shape[-1] > 1:
         total = torch.add(*total.chunk(2, -1))
-    return ((total if keepdim else total[..., 0]) / divisor).to(dtype)
+    return ((total.movedim(-1, dims[0]) if keepdim else total[..., 0]) / divisor).to(dtype).contiguous()
 
 
 def _top_k(x: Tensor, k: int, dim: int = -1, largest: bool = True, *_: bool) -> tuple[Tensor, ...]:

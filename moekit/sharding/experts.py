@@ -16,7 +16,15 @@ from moekit.config import DispatchOptions
 from moekit.distributed.nodes import check_nodes
 from moekit.distributed.placement import ExpertPlacement
 from moekit.hf.counting import count_calls, counter_of
-from moekit.hf.experts import as_routing, experts_forward, local_experts, make_batch_invariant
+from moekit.hf.experts import (
+    SHARED_EXPERTS,
+    as_routing,
+    experts_forward,
+    invariance_of,
+    local_experts,
+    make_batch_invariant,
+    run_batch_invariant,
+)
 from moekit.moe.layer import MoELayer
 from moekit.moe.routed import RoutedExperts
 from moekit.moe.shares import RoutedInShares
@@ -36,6 +44,10 @@ def spread_experts(plan: Plan, layout: Layout, dispatch_options: dict[str, Any])
             _spread_stock_experts(experts, layout, options)
             if options.batch_invariant_mode:
                 make_batch_invariant(block, experts, options, "auto")
+    for parent in (module for layer in plan.layers for module in layer.modules()):
+        for name, child in parent.named_children():
+            if name in SHARED_EXPERTS and any(map(invariance_of, parent.children())):
+                run_batch_invariant(child, "auto")
 
 
 def check_dispatch(plan: Plan, sizes: Sizes, dispatch_options: dict[str, Any]) -> None:
@@ -59,8 +71,9 @@ def check_dispatch(plan: Plan, sizes: Sizes, dispatch_options: dict[str, Any]) -
 
 
 def options_for(block: nn.Module, dispatch_options: dict[str, Any]) -> DispatchOptions:
-    """`shard`'s options outrank those of a converted layer."""
-    return replace(block.spec.dispatch if isinstance(block, MoELayer) else DispatchOptions(), **dispatch_options)
+    """`shard`'s options outrank those of a converted layer, and the invariance that a model was loaded with."""
+    own = block.spec.dispatch if isinstance(block, MoELayer) else DispatchOptions(**invariance_of(block))
+    return replace(own, **dispatch_options)
 
 
 def _spread_layer(layer: MoELayer, layout: Layout, options: DispatchOptions) -> None:

@@ -81,6 +81,18 @@ def test_a_sharded_model_has_the_logits_of_one_rank(name, conversion):
     run_on(2, _sharded, name, conversion)
 
 
+def _sharded_after_loading(folder):
+    torch.manual_seed(0)
+    batch = {"input_ids": some_text(2, 20)}
+    models = (shard(load(folder, torch.float32, OPTION), mesh_of(**{name: 2})) for name in ("dp", "ep"))
+    assert torch.equal(*(each.forward(batch).logits for each in models))
+
+
+def test_shard_keeps_the_option_that_a_model_was_loaded_with(tmp_path):
+    tiny_model("qwen3_moe").save_pretrained(tmp_path, save_original_format=False)
+    run_on(2, _sharded_after_loading, tmp_path)
+
+
 def _refused(folder, message, *arguments):
     with pytest.raises(ValueError, match=f"{OPTION} {message}"):
         logits_of(load(folder, torch.float32, OPTION, *arguments))

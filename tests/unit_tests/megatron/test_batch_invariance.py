@@ -51,6 +51,8 @@ def _same_bits(ep, tp, fields, options):
     for parameter in layer.experts.lora.parameters():
         parameter.data.normal_()
     assert differing(run(layer), x) == []
+    layer.requires_grad_(False)  # torch then takes `bmm` for an input with these strides
+    assert differing(lambda x: [layer(x[None].transpose(0, 1))[0]], x) == []
 
 
 @pytest.mark.parametrize(

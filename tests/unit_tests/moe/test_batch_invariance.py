@@ -125,6 +125,31 @@ def test_a_height_whose_rows_are_not_all_treated_alike_is_not_used(monkeypatch):
         backends.forget_choices()
 
 
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x, w: torch.einsum("th,he->te", x, w),
+        lambda x, w: x @ w[:, 0],
+        lambda x, w: (x @ w.expand(3, -1, -1)).sum(0),
+    ],
+    ids=["einsum", "a vector", "a sum over stacked matrices"],
+)
+def test_other_ways_to_write_a_gate(product):
+    x, w = randn(100, 67), randn(67, 13)
+    gate = invariant.batch_invariant(product, "auto")
+    assert differing(lambda x: [gate(x, w)], x) == []
+    assert_near(gate(x, w), product(x.double(), w.double()))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_forward_mode_derivatives():
+    layer = build(**SHARED, moe_grouped_gemm=False)
+    plain = MoELayer(replace(layer.config, batch_invariant_mode=False)).to(device())
+    plain.load_state_dict(layer.state_dict())
+    x, tangent = randn(20, 67), randn(20, 67)
+    assert_near(*(torch.func.jvp(each, (x,), (tangent,))[1] for each in (layer, plain)))
+
+
 def test_replayed_routes_and_autocast():
     layer = build(**EVERY_PART)
     x = randn(200, 67)
