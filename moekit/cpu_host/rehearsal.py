@@ -73,6 +73,12 @@ def _arguments(changes: _Changes) -> Patches:
         return
 
     def validate(real: Callable[..., Any], args: Any, *more: Any, **options: Any) -> Any:
+        if getattr(args, "batch_invariant_mode", False):
+            raise ValueError(
+                "There is no GPU, and Megatron's own kernels for --batch-invariant-mode need one. To rehearse the MoE "
+                "layers' part, pass --set batch_invariant_mode=true or --set moe_ep_invariant_combine=true to "
+                "`moekit run` in place of Megatron's flags."
+            )
         changes.fit(args)
         return real(args, *more, **options)
 

@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 from megatron.core.transformer import TransformerConfig
 
-from moekit.cpu_host.rehearsal import rehearsal
+from moekit.cpu_host.rehearsal import loop_on_cpu, rehearsal
 from moekit.cpu_host.settings import LOCAL_MODULES, REFUSED, REPLACED, fit_to_cpu
 from tests.environment import needs_megatron
 from tests.megatron_setup import make_config
@@ -30,6 +30,14 @@ def test_settings_for_gpus_are_replaced_and_told_once():
 def test_what_cannot_be_replaced_is_refused_by_name(name, value):
     with pytest.raises(ValueError, match=f"no GPU.*{name}={value!r}"):
         fit_to_cpu(argparse.Namespace(**{name: value}))
+
+
+@needs_megatron("0.21")
+def test_megatrons_own_batch_invariance_is_refused_by_name():
+    from megatron.training import arguments
+
+    with loop_on_cpu(print), pytest.raises(ValueError, match=r"no GPU.*--batch-invariant-mode"):
+        arguments.validate_args(argparse.Namespace(batch_invariant_mode=True))
 
 
 def test_cuda_graphs_are_switched_off():
