@@ -48,9 +48,9 @@ def launch_through_jit(kernel: Any, programs: int, /, *arguments: Any, **options
     return None if warmup or INTERPRETED else compiled
 
 
-def _kinds(arguments: tuple[Any, ...]) -> list[Hashable]:
+def _kinds(arguments: tuple[Any, ...]) -> list[object]:
     """All that Triton may specialise a kernel on. Nested tuples would be slow to hash and to compare."""
-    kinds: list[Hashable] = []
+    kinds: list[object] = []
     for argument in arguments:
         if type(argument) is int:
             kinds += (int, argument == 1, argument % 16 == 0, -(2**31) <= argument < 2**31)

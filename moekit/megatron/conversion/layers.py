@@ -104,7 +104,7 @@ def install(moe: MoELayer, layer: TransformerLayer, recipe: Recipe) -> None:
         _copy_experts(_whole(mlp, moe.tp_group), moe, layer.pg_collection.expt_tp, recipe.granularity)
         moe.router.weight.copy_(router_rows(moe.router.weight, recipe))
     if moe.shared_experts is not None:
-        moe.shared_experts.linear_fc2.weight.zero_()
+        moe.shared_experts.get_parameter("linear_fc2.weight").zero_()
     if hasattr(mlp.linear_fc1, "layer_norm_weight"):
         set_pre_mlp_norm(layer, _norm_inside(mlp.linear_fc1, moe.config))
     layer.mlp = moe
