@@ -133,8 +133,8 @@ def test_the_shared_expert_runs_while_the_tokens_and_their_gradients_travel():
 
 
 def test_a_chunk_runs_while_the_next_one_travels():
-    # The first chunk arrives. Then twice: the next sets out, this one is computed and goes back, the next arrives.
-    assert run_on(2, _order_of_events, {"hidden_size": 5, "max_rows_per_pass": 4}) == ["()(work())(work())work()"] * 2
+    # The first chunk arrives. Then twice: the next sets out, this one is computed, the next arrives, this goes back.
+    assert run_on(2, _order_of_events, {"hidden_size": 5, "max_rows_per_pass": 4}) == ["()(work)()(work)()work()"] * 2
 
 
 def _disagreeing(fields, dtype):
