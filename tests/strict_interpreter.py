@@ -2,6 +2,7 @@
 
 That is an access outside the launch's tensors, int32 arithmetic that wraps, and two programs that write to one
 place. A masked load with no `other` reads set bits, where the interpreter would read zeros.
+And as on a GPU, a product gives a row the same bits at every place in a tile.
 """
 
 import numpy as np
@@ -84,6 +85,12 @@ def install():
     def _(original, self, pointers, value, mask, *args, **kwargs):
         launches[0].written.setdefault(self.grid_idx, []).append(launches[0].check_bounds(pointers, mask))
         return original(self, pointers, value, mask, *args, **kwargs)
+
+    @wrap(builder, "create_dot")
+    def _(original, self, left, right, total, *args):
+        """Not `matmul`: OpenBLAS on AVX2 adds up six of every twelve rows in another order."""
+        operands = (np.ascontiguousarray(each.data, total.data.dtype) for each in (left, right))
+        return interpreter.TensorHandle(np.einsum("...ik,...kj", *operands) + total.data, total.dtype.scalar)
 
     @wrap(builder, "binary_op")
     def _(original, self, left, right, op):
