@@ -7,6 +7,7 @@ hooks run only once its whole gradient is back.
 
 import warnings
 import zlib
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -177,7 +178,7 @@ class Replicas(NamedTuple):
         adapters = options.adapters.tensors() if options.adapters else ()
         kinds = [*parameters.items(), *(("adapter", each) for each in adapters)]
         if not self.arrived:
-            copies = [self._copies(name, tensors, options, weights) for name, tensors in kinds]
+            copies = _copy([self._as_source(name, tensors, options) for name, tensors in kinds], weights)
             wait = start_transfer([self.collective] * len(copies), *copies)
 
         own_ids = ids.masked_fill(ids >= count, -1)
@@ -200,18 +201,19 @@ class Replicas(NamedTuple):
         replica_ids = (ids - count).clamp(min=-1)
         return y + op(x, replica_ids, weights, replicas, options, min(self.replica_routes, most_routes))
 
-    def _copies(self, name: str, tensors: PerExpert, options: Options, weights: Tensor) -> Tensor:
-        """[len(outgoing), ...]. Their backward leads to the routing `weights` too, as that of every collective does."""
+    def _as_source(self, name: str, tensors: PerExpert, options: Options) -> "_Source":
         parameters = [tensors] if isinstance(tensors, Tensor) else list(tensors)
         is_matrix = name.startswith("weight")  # only those have gradients that may bypass autograd
         trains = any(each.requires_grad for each in parameters)
-        deferred = options.deferred if is_matrix and trains else None
-        source = _Source(name, tensors, parameters, self.outgoing, is_matrix and options.into_main_grad, deferred)
-        if not (trains or self.always_return_gradients):
-            return _Copy.apply(source)
-        anchor = weights if weights.requires_grad else weights.new_empty(0).requires_grad_()
-        # Delayed matrices stay out of the graph, where hooks would take their gradients for complete.
-        return _Copy.apply(source, anchor, *(parameters if trains and deferred is None else ()))
+        return _Source(
+            name,
+            tensors,
+            parameters if trains else [],
+            self.outgoing,
+            returns_gradients=trains or self.always_return_gradients,
+            into_main_grad=is_matrix and options.into_main_grad,
+            deferred=options.deferred if is_matrix else None,
+        )
 
 
 class _Source(NamedTuple):
@@ -219,14 +221,21 @@ class _Source(NamedTuple):
 
     name: str
     tensors: PerExpert
-    parameters: list[Tensor]  # the same, as a list of one stacked tensor or of one for each expert
+    parameters: list[Tensor]  # the same, as a list of one stacked tensor or of one for each expert. Empty if frozen
     outgoing: list[int]
+    returns_gradients: bool
     into_main_grad: bool
     deferred: DeferredWgrad | None
 
+    def copies(self) -> Tensor:
+        """[len(outgoing), ...]."""
+        if not self.outgoing:
+            return self.tensors[0].new_empty(0, *self.tensors[0].shape)
+        return torch.stack([self.tensors[expert] for expert in self.outgoing])
+
     def take(self, of_copies: Tensor) -> list[Tensor | None]:
         """Take the copies' gradients. It returns those for autograd: one for each of `parameters`, or none at all."""
-        if not any(each.requires_grad for each in self.parameters):
+        if not self.parameters:
             return []
         totals: dict[int, Tensor] = {}
         for expert, gradient in zip(self.outgoing, of_copies.to(working_dtype(of_copies.dtype)), strict=True):
@@ -255,16 +264,29 @@ class _Source(NamedTuple):
         return [stack]
 
 
+def _copy(sources: list[_Source], weights: Tensor) -> tuple[Tensor, ...]:
+    """Each source's copies. Their backward leads to the routing `weights` too, as that of every collective does.
+
+    They share one node, since a zero-bubble schedule needs all of the experts' parameters to have the same consumers.
+    """
+    anchor = weights if weights.requires_grad else weights.new_empty(0).requires_grad_()
+    # Delayed matrices stay out of the graph, where hooks would take their gradients for complete.
+    parameters = [each for source in sources if source.deferred is None for each in source.parameters]
+    return _Copy.apply(sources, anchor, *parameters)
+
+
 class _Copy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, source: _Source, *inputs: Tensor) -> Tensor:
-        ctx.source = source
-        if not source.outgoing:
-            return source.tensors[0].new_empty(0, *source.tensors[0].shape)
-        return torch.stack([source.tensors[expert] for expert in source.outgoing])
+    def forward(ctx: Any, sources: list[_Source], *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.sources = sources
+        ctx.set_materialize_grads(False)
+        copies = tuple(source.copies() for source in sources)
+        frozen = [each for each, source in zip(copies, sources, strict=True) if not source.returns_gradients]
+        ctx.mark_non_differentiable(*frozen)
+        return copies
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise NotImplementedError("max_rank_load has no second derivative. Unset it.")
-        return None, None, *ctx.source.take(grad)
+        return None, None, *chain(*map(_Source.take, ctx.sources, grads))

@@ -4,6 +4,7 @@ The core layer, Megatron's, transformers' expert parallelism and `shard` all do 
 R is the number of rows that this rank receives.
 """
 
+import sys
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import chain
@@ -17,6 +18,7 @@ from moekit.config import Config, DispatchOptions
 from moekit.distributed.collectives import tied
 from moekit.distributed.placement import ExpertPlacement
 from moekit.distributed.traffic import ByteCounter
+from moekit.io.callers import callers
 from moekit.kernels import eager
 from moekit.kernels.eager import autocast_input, only_products_saved
 from moekit.kernels.experts import wgrad
@@ -228,14 +230,20 @@ class RoutedExperts:
 
         `autograd.grad` and `backward(inputs=...)` skip whatever leads to none of their inputs, and ranks may differ.
         Every collective leads to the routing weights, so this links those to the layer's input and parameters.
+
+        A stage of torch's pipelines gets no links to the parameters. There all ranks ask for the same gradients, and a
+        zero-bubble schedule would follow those links, and run the layer's backward again for each group of weights.
         """
         if self.dispatcher.group is None or not torch.is_grad_enabled():
             return routing
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.tie)(x, routing, experts)
-        parameters = _unmanaged_parameters(experts.layer or experts.module)
-        if "parametrizations" in getattr(experts.module, MODULES):
-            parameters += _adapted_weights(experts.module)
+        parameters: list[Tensor] = []
+        pipelining = sys.modules.get("torch.distributed.pipelining")
+        if not (pipelining and any(callers("forward_one_chunk", pipelining.PipelineStage))):
+            parameters += _unmanaged_parameters(experts.layer or experts.module)
+            if "parametrizations" in getattr(experts.module, MODULES):
+                parameters += _adapted_weights(experts.module)
         tie = tied_under_transforms if eager.is_transformed() else tied
         return Routing(routing.expert_ids, tie(routing.weights, x, *parameters))
 
