@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from moekit.conversion.converted import ConvertedMLP
 from moekit.conversion.settings import KEY, NOTICE
 from moekit.conversion.storage import load_moefied
-from moekit.hf.experts import NAME, expert_weights
+from moekit.hf.experts import NAME, expert_weights, invariance_of
 from moekit.hf.routers import is_transformers_experts
 from moekit.io.callers import callers
 from moekit.transformers_internals import EXPERTS_IMPLEMENTATION, OWN_EXPERTS_IMPLEMENTATION
@@ -67,6 +67,7 @@ def _checking_set(stock: Callable) -> Callable:
         stock(self, experts_implementation)
         everywhere = experts_implementation == NAME
         try:
+            _check_still_invariant(self)
             if everywhere or (isinstance(experts_implementation, dict) and NAME in experts_implementation.values()):
                 _check_each_experts(self, everywhere)
                 _check_has_experts(self)
@@ -76,6 +77,15 @@ def _checking_set(stock: Callable) -> Callable:
             raise
 
     return set_experts_implementation
+
+
+def _check_still_invariant(model: Any) -> None:
+    for block in filter(invariance_of, model.modules()):
+        if not all(map(_is_asked, filter(is_transformers_experts, block.modules()))):
+            raise ValueError(
+                f'This model was loaded with batch_invariant_mode, which needs experts_implementation="{NAME}". '
+                "To use other experts, load it again."
+            )
 
 
 def _check_has_experts(model: Any) -> None:

@@ -34,6 +34,7 @@ _TALLEST = 256
 _TYPICAL_ROWS = 128  # for which the library is chosen, whatever the tile
 _ALIGNMENT = 64  # bytes, of a new tensor
 
+_WITH_BIAS = {"addmm": "mm", "baddbmm": "bmm", "addmv": "mv"}
 # The functions that IEEE 754 does not define to the last bit.
 _INEXACT = {
     *("celu", "cos", "elu", "erf", "exp", "exp2", "expm1", "gelu", "log", "log1p", "log2", "mish", "pow", "rsqrt"),
@@ -174,14 +175,13 @@ class RowByRow(torch_internals.TorchDispatchMode):
         x = args[0] if args else None
         if not (isinstance(x, Tensor) and x.is_floating_point() and x.ndim and x.numel()) or x.is_meta:
             return None
-        if name in ("mm", "mm.dtype"):
-            return self._mm
-        if name == "addmm":
-            return self._addmm
-        if name == "bmm":
-            return self._bmm
-        if name == "mv":
-            return lambda left, vector: self._mm(left, vector[:, None])[:, 0]
+        products: dict[str, Callable] = {"mm": self._mm, "mm.dtype": self._mm, "bmm": self._bmm, "mv": self._mv}
+        if name in products:
+            return products[name]
+        if name in _WITH_BIAS:
+            return partial(_with_bias, products[_WITH_BIAS[name]])
+        if name in ("_euclidean_dist", "_cdist_forward"):
+            return _distances
         if name in ("sum.dim_IntList", "mean.dim") and len(args[1] or ()) == 1:
             return partial(_sum, x.shape[args[1][0]] if name == "mean.dim" else 1)
         if name == "topk":
@@ -204,15 +204,26 @@ class RowByRow(torch_internals.TorchDispatchMode):
             return self._mm(left.flatten(0, 1), right[0]).unflatten(0, left.shape[:2])
         return torch.stack([self._mm(*pair) for pair in zip(left, right, strict=True)])
 
-    def _addmm(self, bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
-        product = self._mm(left, right)
-        return product.add_(bias) if alpha == beta == 1 else product * alpha + bias * beta
+    def _mv(self, left: Tensor, vector: Tensor) -> Tensor:
+        return self._mm(left, vector[:, None])[:, 0]
 
 
 def stay_in_mode(body: Callable[..., Any], mode: RowByRow, _op: Any, _types: Any, args: tuple, _kwargs: Any) -> Any:
     """For `torch.library.register_torch_dispatch`."""
     with mode:
         return body(*args)
+
+
+def _with_bias(times: Callable, bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    product = times(left, right)
+    if beta == 0:  # then the bias may be uninitialised
+        return product * alpha
+    return product.add_(bias) if alpha == beta == 1 else product * alpha + bias * beta
+
+
+def _distances(left: Tensor, right: Tensor, p: float = 2, _: int | None = None) -> Tensor:
+    """Pair by pair. Above 25 rows, `cdist` would use a GEMM."""
+    return torch.cdist(left, right, p, compute_mode="donot_use_mm_for_euclid_dist")
 
 
 def _elementwise(func: Any, in_place: bool, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -87,6 +87,13 @@ def test_gradients_and_a_copy_after_the_option_is_gone():
     assert differing(last_block(model), randn(100, HIDDEN)) == []
 
 
+def test_other_experts_are_refused_and_the_model_stays_as_it_was():
+    model = reloaded(tiny_model("mixtral")).eval()
+    with pytest.raises(ValueError, match="loaded with batch_invariant_mode, which needs experts_implementation="):
+        model.set_experts_implementation("eager")
+    assert differing(last_block(model), randn(100, HIDDEN)) == []
+
+
 def test_refusals():
     with pytest.raises(ValueError, match="batch_invariant_mode cannot go with a router's jitter"):
         reloaded(tiny_model("mixtral", router_jitter_noise=0.1)).train()(some_text())

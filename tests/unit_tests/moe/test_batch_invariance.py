@@ -131,8 +131,12 @@ def test_a_height_whose_rows_are_not_all_treated_alike_is_not_used(monkeypatch):
         lambda x, w: torch.einsum("th,he->te", x, w),
         lambda x, w: x @ w[:, 0],
         lambda x, w: (x @ w.expand(3, -1, -1)).sum(0),
+        lambda x, w: torch.addmv(w[0, :1], x, w[:, 0], alpha=2),
+        lambda x, w: torch.baddbmm(w[0], x[None], w[None], beta=0.5)[0],
+        lambda x, w: torch.baddbmm(w[0] * torch.nan, x[None], w[None], beta=0)[0],
+        lambda x, w: torch.cdist(x, w.T),
     ],
-    ids=["einsum", "a vector", "a sum over stacked matrices"],
+    ids=["einsum", "a vector", "a sum over stacked matrices", "addmv", "baddbmm", "an ignored bias", "distances"],
 )
 def test_other_ways_to_write_a_gate(product):
     x, w = randn(100, 67), randn(67, 13)
