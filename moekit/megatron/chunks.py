@@ -1,12 +1,16 @@
 """What changes for Megatron's own parts when a micro-batch calls the experts once for each of several chunks."""
 
+from collections.abc import Callable
+
 from megatron.core.transformer import TransformerConfig
-from torch import nn
+from torch import Tensor, nn
 
 from moekit.config import DispatchOptions, check_values
 from moekit.megatron import compat
 from moekit.megatron.experts import MegatronExperts
 from moekit.megatron.graphs import protocol
+from moekit.moe.routed import LocalExperts, Microbatch, RoutedExperts
+from moekit.token_dispatcher.base import Received
 
 
 def check_config_for_chunks(config: TransformerConfig, options: DispatchOptions) -> None:
@@ -36,10 +40,10 @@ def check_experts_for_chunks(config: TransformerConfig, options: DispatchOptions
             "max_rows_per_pass does not work with version 2 of Megatron-FSDP, which needs the same calls "
             "of the experts on every rank and in every step. Unset it, or use version 1."
         )
-    if config.overlap_moe_expert_parallel_comm and compat.is_fsdp_2_unit(experts):
+    if compat.is_fsdp_2_unit(experts) and (not isinstance(experts, MegatronExperts) or experts.has_outside_code()):
         raise ValueError(
-            f"{name} does not work with version 2 of Megatron-FSDP under overlap_moe_expert_parallel_comm, whose "
-            "schedule gathers the experts for exactly one call. Unset one of them, or use version 1."
+            f"{name} does not work with version 2 of Megatron-FSDP on Megatron's own experts, or with a hook or a "
+            "wrapper on moekit's. Each chunk would call them, and it expects exactly one call. Use version 1."
         )
     if config.delay_wgrad_compute and (options.max_rows_per_pass or not isinstance(experts, MegatronExperts)):
         raise ValueError(
@@ -53,3 +57,12 @@ def check_experts_for_chunks(config: TransformerConfig, options: DispatchOptions
             f"{name} does not work with Megatron's own linears under Megatron-FSDP and gradient_accumulation_fusion, "
             "where each chunk would overwrite the last one's gradient. Set gradient_accumulation_fusion=False."
         )
+
+
+def compute_in_one_call(routed: RoutedExperts, whole: Received, batch: Microbatch, experts: LocalExperts) -> Tensor:
+    """`routed.compute` for version 2 of Megatron-FSDP, which expects one call of the experts' module."""
+
+    def loop(forward: Callable[..., Tensor], rows: Tensor, ids: Tensor, weights: Tensor, *_: object) -> Tensor:
+        return routed.compute(Received(rows, ids, weights, None), batch, experts._replace(compute=forward))
+
+    return experts.module(*whole, loop=loop)

@@ -86,10 +86,19 @@ class MegatronExperts(experts.Experts):
         self._unfinished = DeferredWgrad()
 
     def forward(
-        self, x: Tensor, ids: Tensor, weights: Tensor, num_routes: int | None = None, run: Run | None = None
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        num_routes: int | None = None,
+        run: Run | None = None,
+        loop: Callable[..., Tensor] | None = None,
     ) -> Any:
-        """As the core's experts, or as stock's: rows sorted by expert, a count per expert and a weight per row."""
-        compute = super().forward
+        """As the core's experts, or as stock's: rows sorted by expert, a count per expert and a weight per row.
+
+        With `loop`, this one call covers several chunks. It is given the core's `forward`, and then the arguments.
+        """
+        compute = super().forward if loop is None else partial(loop, super().forward)
         if self.config.overlap_moe_expert_parallel_comm or getattr(self, FORWARD_HOOKS):
             compute = partial(self._with_output_hooks, compute)
         if ids.ndim == 2:

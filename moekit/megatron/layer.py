@@ -28,7 +28,7 @@ from moekit.megatron import compat, handoff, latent
 from moekit.megatron.announcement import announce
 from moekit.megatron.building import build_experts, build_router, build_shared_expert, check_config, placement_of
 from moekit.megatron.checkpoints.loading import ADAPTERS, guard_checkpoints, unexpected_adapters
-from moekit.megatron.chunks import always_accumulate, check_experts_for_chunks
+from moekit.megatron.chunks import always_accumulate, check_experts_for_chunks, compute_in_one_call
 from moekit.megatron.experts import MegatronExperts
 from moekit.megatron.frozen import keep_gradients_under_recompute
 from moekit.megatron.gradient_order import reserve_gradient_order, with_ordered_gradients
@@ -337,7 +337,10 @@ class MoELayer(SharesGroups, stock.MoELayer):
             deferring = deferring_wgrad(own.experts.module, self.config.delay_wgrad_compute)
         with stage_range("experts"), deferring:
             received = Received(hidden_states, own.expert_ids, probs, own.num_routes)
-            rows = self.routed.compute(received, own.batch, own.experts)
+            if own.batch.chunks and compat.is_fsdp_2_unit(own.experts.module):
+                rows = compute_in_one_call(self.routed, received, own.batch, own.experts)
+            else:
+                rows = self.routed.compute(received, own.batch, own.experts)
             if own.gradient_order is not None:
                 rows = with_ordered_gradients(rows, own.experts.module, own.gradient_order)
         if self.installed and not self._announced:

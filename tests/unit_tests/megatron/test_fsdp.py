@@ -171,6 +171,8 @@ DELAYED = {"delay_wgrad_compute": True}
         (1, False, {}, {"overlap_chunks": 2}),
         (2, False, {}, {"overlap_chunks": 2}),
         (1, True, DELAYED, {"overlap_chunks": 2}),
+        (2, True, {}, {"overlap_chunks": 2}),
+        (2, True, DELAYED, {"overlap_chunks": 3, "max_rank_load": 1.0}),
     ],
     ids=str,
 )
@@ -189,9 +191,8 @@ def _refused():
     gpt.decoder.register_forward_pre_hook(lambda each, _: vars(each.config).update(gradient_accumulation_fusion=True))
     with pytest.raises(ValueError, match="each chunk would overwrite the last one's gradient"):
         _through_the_schedule(gpt, 1)
-    gpt = build_gpt(make_config(2, **SCHEDULED), True, overlap_chunks=2)
-    gpt.config.overlap_moe_expert_parallel_comm = True
-    with pytest.raises(ValueError, match="overlap_chunks does not work with version 2 of Megatron-FSDP under"):
+    gpt = build_gpt(make_config(2, **SCHEDULED), True, overlap_chunks=2, experts="stock")
+    with pytest.raises(ValueError, match="overlap_chunks does not work with version 2 of Megatron-FSDP on Megatron's"):
         _through_the_schedule(gpt, 2)
     gpt = build_gpt(make_config(2, **SCHEDULED), True)
     add_lora(gpt, 2)
