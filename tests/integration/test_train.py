@@ -225,8 +225,8 @@ def endless_run(tmp_path, text):
 @pytest.mark.parametrize(
     ("victim", "number", "status", "message"),
     [
-        ("rank", signal.SIGKILL, 1, "error: Rank 1 was killed by SIGKILL. The machine may have run out of memory."),
-        ("rank", signal.SIGTERM, 1, "error: Rank 1 was killed by SIGTERM."),
+        ("rank", signal.SIGKILL, 1, "error: Rank 1 failed: killed by SIGKILL, probably for want of memory."),
+        ("rank", signal.SIGTERM, 1, "error: Rank 1 failed: killed by SIGTERM."),
         ("launcher", signal.SIGINT, 130, "Stopped by SIGINT. The steps so far are in"),
         ("launcher", signal.SIGTERM, 143, "Stopped by SIGTERM. The steps so far are in"),
         ("launcher", signal.SIGKILL, -signal.SIGKILL, ""),

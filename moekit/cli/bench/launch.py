@@ -6,7 +6,6 @@ A crash in one of the extras costs only that figure: the new ranks go on with th
 """
 
 import math
-import signal
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from functools import partial
@@ -85,8 +84,8 @@ def _run(pending: list[Workload], contenders: list[Contender], method: Method, d
                     yield result
         except RankFailed as crash:
             if not crash.activity:
-                raise RunError(f"{pending[0].name} could not be measured: {_reason(crash)}.") from None
-            crashes[crash.activity] = _reason(crash)
+                raise RunError(f"{pending[0].name} could not be measured: {crash}.") from None
+            crashes[crash.activity] = str(crash)
         except TimeoutError as error:
             raise RunError(f"{pending[0].name} could not be measured: {error}.") from None
 
@@ -114,7 +113,7 @@ def _attempt(job: Job, deadline: float) -> Generator[Result, None, None]:
     except RankFailed as crash:
         if latest is None or not (tasks := extras.remaining(latest, job.method.extras)):
             raise
-        extras.give_up(tasks, _reason(crash))
+        extras.give_up(tasks, str(crash))
         yield latest
 
 
@@ -125,12 +124,3 @@ def _environment(device: str) -> dict[str, str]:
         "NVIDIA_TF32_OVERRIDE": "0",
         **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}),
     }
-
-
-def _reason(crash: RankFailed) -> str:
-    if crash.exit_code is None:
-        return crash.message
-    if crash.killed_by:
-        hint = ", probably for want of memory" if crash.killed_by == signal.SIGKILL else ""
-        return f"killed by {crash.killed_by.name}{hint}"
-    return f"exited with status {crash.exit_code} {crash.message}".strip()

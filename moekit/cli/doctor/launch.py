@@ -42,10 +42,7 @@ def examine(device: str, seconds: float, only: str = "") -> Iterator[Finding]:
                 yield finding
                 if finding.status == "FAILED" or finding.name == batch[-1]:
                     break  # the process may now be broken, so do not wait for it to leave
-        except RankFailed as crash:
-            ending = "" if crash.exit_code is None else f"its process ended with status {crash.exit_code}"
-            yield Finding(pending.pop(0), "FAILED", f"{ending} {crash.message}".strip())
-        except TimeoutError as error:
+        except (RankFailed, TimeoutError) as error:
             yield Finding(pending.pop(0), "FAILED", str(error))
 
 

@@ -32,7 +32,7 @@ _POLL_SECONDS = 0.1
 
 @dataclass
 class RankFailed(Exception):
-    """The work raised an error, or its process ended early. Each command words this for its own user."""
+    """The work raised an error, or its process ended early. As a string it is the cause, in one line."""
 
     rank: int
     activity: str | None  # what the rank last announced
@@ -43,6 +43,16 @@ class RankFailed(Exception):
     @property
     def killed_by(self) -> signal.Signals | None:
         return signal.Signals(-self.exit_code) if self.exit_code and self.exit_code < 0 else None
+
+    def __str__(self) -> str:
+        if self.exit_code is None:
+            return self.message
+        if self.killed_by == signal.SIGKILL:
+            return "killed by SIGKILL, probably for want of memory"
+        ending = f"its process ended with status {self.exit_code}"
+        if self.killed_by:
+            ending = f"killed by {self.killed_by.name}"
+        return f"{ending} after {self.message!r}" if self.message else ending
 
 
 def launch(

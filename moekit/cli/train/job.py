@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from moekit.cli.bench.machine import choose_device
 from moekit.cli.train.corpus import Corpus
 from moekit.cli.train.fields import config_fields
 from moekit.cli.train.overrides import parse_overrides
@@ -33,10 +34,6 @@ class Job:
     description: dict[str, Any] = dataclasses.field(default_factory=dict)  # for run.json, once the folder is claimed
 
     @property
-    def ep(self) -> int:
-        return self.layout.ep
-
-    @property
     def world_size(self) -> int:
         return self.layout.ranks
 
@@ -48,7 +45,7 @@ class Job:
 
     def describe(self) -> dict[str, Any]:
         """For the run folder: the flags as given, and what was made of those left open."""
-        chosen = {"ep": self.ep, "device": self.device, "micro_batch_size": self.micro_batch_size}
+        chosen = {"ep": self.layout.ep, "device": self.device, "micro_batch_size": self.micro_batch_size}
         flags = {
             name: str(each.absolute()) if isinstance(each, Path) else each for name, each in vars(self.settings).items()
         }
@@ -70,15 +67,9 @@ class Job:
         return {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
 
 
-def choose_device(settings: Settings) -> str:
-    if settings.device == "cuda" and not torch.cuda.is_available():
-        raise RunError("--device cuda was asked for, but torch sees no GPU.")
-    return "cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu"
-
-
 def plan_job(settings: Settings, corpus: Corpus, world_size: int | None = None) -> Job:
     """`world_size` is given where the ranks are already running, as under torchrun."""
-    device = choose_device(settings)
+    device = choose_device(settings.device, ranks=1)
     gpus = torch.cuda.device_count() if device == "cuda" else None
     overrides = parse_overrides(settings.overrides)
     flags = dict(zip(FIELDS, (settings.ep, settings.tp, settings.pp, None), strict=True))
@@ -87,14 +78,13 @@ def plan_job(settings: Settings, corpus: Corpus, world_size: int | None = None) 
     )
     dispatch = _dispatch_options(settings, layout, overrides)
     fields = config_fields(settings, layout, overrides)
-    ep = layout.ep
     job = Job(settings, corpus, fields, device, layout, _micro_batch_size(settings, layout.dp), dispatch)
 
     try:
         # moekit's checks go first: they are quicker, and some of Megatron's assertions say nothing.
         ours = {field.name for field in dataclasses.fields(MoEConfig)}
-        check_config(MoEConfig(**{name: value for name, value in fields.items() if name in ours}), ep)
-        check_config(job.transformer_config(), ep)
+        check_config(MoEConfig(**{name: value for name, value in fields.items() if name in ours}), layout.ep)
+        check_config(job.transformer_config(), layout.ep)
     except Exception as error:  # TransformerConfig raises many kinds
         raise RunError(str(error) or f"Megatron refuses these options ({type(error).__name__}).") from None
     return job

@@ -2,10 +2,10 @@
 
 import dataclasses
 import os
-import signal
 import sys
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -74,7 +74,7 @@ def open_run(job: "Job", held: ExitStack) -> "Job":
         f"Data    {job.corpus.name}: {job.corpus.size:,} tokens, vocabulary of {job.corpus.vocab_size:,}\n"
         f"Model   {fields['num_layers']} layers of width {fields['hidden_size']}, top-{fields['moe_router_topk']} "
         f"of {fields['num_moe_experts']} experts, {job.settings.layer} layer\n"
-        f"Ranks   {job.world_size} on {job.device}, EP={job.ep}{splits}\n"
+        f"Ranks   {job.world_size} on {job.device}, EP={layout.ep}{splits}\n"
         f"Output  {settings.out}{start}\n"
     )
     console().print(printable(summary))
@@ -85,31 +85,19 @@ def _join_ranks(settings: Settings, scratch: Path, held: ExitStack) -> None:
     """Each machine checks its own copy of the input, and then all go ahead or none does."""
     import torch.distributed as dist
 
-    from moekit.cli.train.job import choose_device
+    from moekit.cli.bench.machine import choose_device
     from moekit.cli.train.rank import process_group, train
     from moekit.distributed.agreement import from_group
 
-    job = None
-    problem = None
-    try:
-        job = _prepare(settings, scratch, int(os.environ["WORLD_SIZE"]))
-    except RunError as error:
-        problem = str(error)
-    with process_group(choose_device(settings)):
+    with process_group(choose_device(settings.device, ranks=1)):
         on_cpu: Any = dist.new_group(backend="gloo")
-
-        def from_all(value: object) -> list[Any]:
-            return from_group(value, on_cpu)
-
-        _raise_first(from_all(problem))
-        assert job is not None
+        from_all = partial(from_group, group=on_cpu)
+        with _failing_together(from_all):
+            job = _prepare(settings, scratch, dist.get_world_size())
         check_agreement(from_all(job.must_agree()))
-        try:
+        with _failing_together(from_all):
             if dist.get_rank() == 0:
                 job = open_run(job, held)
-        except RunError as error:
-            problem = str(error)
-        _raise_first(from_all(problem))
         out, done = from_all((job.settings.out, job.steps_done))[0]
         if (settings.save_every or done) and not all(from_all((out / RUN_FILE).exists())):
             if dist.get_rank() == 0 and not settings.resume:
@@ -127,7 +115,15 @@ def check_agreement(by_rank: list[dict[str, Any]]) -> None:
                 raise RunError(f"Ranks 0 and {rank} differ in {name}. Give every machine the same flags and data.")
 
 
-def _raise_first(problems: list[str | None]) -> None:
+@contextmanager
+def _failing_together(from_all: Callable[[object], list[Any]]) -> Iterator[None]:
+    """If any rank has a `RunError`, all raise the first."""
+    own = None
+    try:
+        yield
+    except RunError as error:
+        own = str(error)
+    problems = from_all(own)
     for rank, problem in enumerate(problems):
         if problem:
             raise RunError(problem if all(problems) else f"On rank {rank}: {problem}")
@@ -161,14 +157,9 @@ def _threads(world_size: int) -> int:
 
 def _explain(failure: "RankFailed", log: Path) -> str:
     """The traceback of an error that was not foreseen goes to `log`."""
-    if failure.killed_by:
-        hint = " The machine may have run out of memory." if failure.killed_by == signal.SIGKILL else ""
-        return f"Rank {failure.rank} was killed by {failure.killed_by.name}.{hint}"
-    if failure.exit_code is not None:
-        return f"Rank {failure.rank} exited with status {failure.exit_code}."
+    cause = f"Rank {failure.rank} failed: {failure}"
     if not failure.traceback:
-        return failure.message
-    cause = f"Rank {failure.rank} failed: {failure.message}"
+        return failure.message if failure.exit_code is None else f"{cause}."
     try:
         log.write_text(failure.traceback, encoding="utf-8")
     except OSError:  # which may be the very cause

@@ -25,15 +25,11 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
-    return dict(map(_parse, assignments))
-
-
-def _parse(assignment: str) -> tuple[str, Any]:
     with quietly():
         from megatron.core.transformer import TransformerConfig
     hints = {field.name: field.type for field in dataclasses.fields(TransformerConfig) if field.init}
     hints |= {field.name: field.type for field in dataclasses.fields(DispatchOptions)}
-    return parse_assignment(assignment, hints, "TransformerConfig has no such field.")
+    return dict(parse_assignment(each, hints, "TransformerConfig has no such field.") for each in assignments)
 
 
 def parse_assignment(assignment: str, hints: dict[str, Any], unknown: str) -> tuple[str, Any]:

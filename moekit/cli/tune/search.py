@@ -62,7 +62,7 @@ def try_all(
 def _cause(crash: RankFailed) -> str:
     if crash.killed_by == signal.SIGALRM and crash.activity in MOST_SECONDS:
         return f"it took more than {MOST_SECONDS[crash.activity]} seconds"
-    return crash.message or f"its process ended with status {crash.exit_code}"
+    return str(crash)
 
 
 def winners(default: Tiling, times: Times) -> Entry | None:

@@ -148,6 +148,7 @@ def test_a_new_process_that_quits_early_has_died_and_its_output_is_hidden(capfd)
     with pytest.raises(RankFailed) as caught:
         list(launch(_quits, 1))
     assert caught.value == RankFailed(0, None, "last words", exit_code=0)
+    assert str(caught.value) == "its process ended with status 0 after 'last words'"
     assert capfd.readouterr() == ("", "")
 
 

@@ -29,7 +29,7 @@ def train(settings, tmp_path):
 
 def _train(settings, corpus):
     job = plan_job(settings, corpus, dist.get_world_size())
-    start(job.ep)
+    start(job.layout.ep)
     trainer = Trainer(job)
     return [trainer.step(step) | {"held_out_loss": trainer.held_out_loss()} for step in range(1, settings.steps + 1)]
 
@@ -80,7 +80,7 @@ def test_16_bit_training_follows_fp32(train, dtype):
 
 def _unbroken_and_resumed(settings, corpus):
     job = plan_job(settings, corpus, dist.get_world_size())
-    start(job.ep, tp=job.layout.tp, pp=job.layout.pp)
+    start(job.layout.ep, tp=job.layout.tp, pp=job.layout.pp)
     trainer = Trainer(job)
     trainer.step(1)
     trainer.save(1)
