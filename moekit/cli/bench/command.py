@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from moekit.cli.bench.results import CHUNKED, Result
-from moekit.cli.bench.workloads import PRESETS, Workload, default_dtype, from_preset
+from moekit.cli.bench.workloads import PRESETS, Workload, from_flags
 from moekit.cli.options import DISPATCH_DTYPE, MAX_RANK_LOAD, RANKS_PER_NODE, in_panel
 from moekit.io.console import console
 from moekit.io.messages import RunError, printable
@@ -75,15 +75,14 @@ def bench(
 ) -> None:
     """Check and measure whole MoE layers in turn: moekit's back ends, their peers, and the dense bound."""
     sizes = {"tokens": tokens, "hidden_size": hidden_size, "expert_size": expert_size, "experts": experts}
-    changes: dict[str, Any] = {**sizes, "top_k": top_k, "ep": ep}
-    _check_numbers(changes | {"limit_devices": limit_devices}, seconds)
+    changes: dict[str, Any] = {**sizes, "top_k": top_k, "ep": ep, "routing": routing, "dtype": dtype, "duty": duty}
+    if not 0 <= seconds < math.inf:
+        raise RunError(f"--seconds is {seconds}, and must be a finite number, 0 or more.")
     _check_outputs(json, chart)
     if limit_devices is not None:
-        if limit_devices > ep:
-            raise RunError(f"--limit-devices {limit_devices} is more than --ep {ep}.")
+        if not 1 <= limit_devices <= ep:
+            raise RunError(f"--limit-devices {limit_devices} must be from 1 to --ep {ep}.")
         changes |= {"groups": ep, "kept_groups": limit_devices}
-    changes |= {"routing": routing, "dtype": dtype, "duty": duty}
-    changes = {name: value for name, value in changes.items() if value is not None}
 
     # These import torch, which takes seconds.
     from moekit.cli.bench import launch, machine, report
@@ -106,13 +105,9 @@ def bench(
     if moe_ep_invariant_combine:
         variants["moekit-ep-invariant"] = {"moe_ep_invariant_combine": True}
     contenders = with_variants(contenders, variants)
-    if not presets and all((*sizes.values(), top_k)):
-        changes.setdefault("dtype", default_dtype(chosen))
-        workloads = [Workload("custom", **changes)]
-    elif not presets and sum(map(bool, (*sizes.values(), top_k))) == 4:
-        raise RunError("A shape of your own needs all of -T, -H, -F, -E and -k. To change a preset's, name it.")
-    else:
-        workloads = [from_preset(name, chosen, **changes) for name in dict.fromkeys(presets or PRESETS)]
+    is_own_shape = not presets and [*sizes.values(), top_k].count(None) <= 1  # with one missing, it was forgotten
+    names: list[str | None] = [None] if is_own_shape else list(dict.fromkeys(presets or PRESETS))
+    workloads = [from_flags(name, chosen, **changes) for name in names]
     if not presets:
         workloads = _those_that_fit(workloads, chosen)
     graphs = chosen == "cuda" if graphs is None else graphs
@@ -142,14 +137,6 @@ def check_outcome(results: list[Result]) -> None:
         raise RunError(f"Wrong results from {', '.join(wrong)}.")
     if not any(row.status == "ok" for row in rows):
         raise RunError("No contender could be measured.")
-
-
-def _check_numbers(counts: dict[str, int | None], seconds: float) -> None:
-    for name, count in counts.items():
-        if count is not None and count < 1:
-            raise RunError(f"--{name.replace('_', '-')} is {count}, and must be 1 or more.")
-    if not 0 <= seconds < math.inf:
-        raise RunError(f"--seconds is {seconds}, and must be a finite number, 0 or more.")
 
 
 def _chunk_counts(text: str | None, ep: int) -> list[int]:

@@ -1,6 +1,6 @@
 """What is measured: a layer's shape, its routing and its ranks. This module does not import torch."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from moekit.io.messages import RunError
@@ -33,7 +33,7 @@ class Workload:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if isinstance(value, int) and value < 1:
-                raise RunError(f"{name} is {value}, and must be 1 or more.")
+                raise RunError(f"--{name.replace('_', '-')} is {value}, and must be 1 or more.")
         for name, choices in (("dtype", tuple(ITEM_SIZES)), ("routing", ROUTINGS), ("duty", DUTIES)):
             if getattr(self, name) not in choices:
                 raise RunError(f"{name} is {getattr(self, name)!r}, and must be one of {', '.join(choices)}.")
@@ -135,16 +135,26 @@ def from_preset(name: str, device: str, **changes: Any) -> Workload:
     if name not in PRESETS:
         raise RunError(f"There is no preset {name!r}. Choose from {', '.join(PRESETS)}.")
     preset = PRESETS[name]
-    tokens, hidden_size, expert_size = preset.on_cpu if device == "cpu" else preset.on_gpu
-    fields: dict[str, Any] = {
-        "tokens": tokens,
-        "hidden_size": hidden_size,
-        "expert_size": expert_size,
-        "experts": preset.experts,
-        "top_k": preset.top_k,
-        "groups": preset.groups,
-        "kept_groups": preset.kept_groups,
-        "dtype": default_dtype(device),
-        "duty": preset.duty,
-    }
-    return Workload(name, **fields | changes)
+    sizes = preset.on_cpu if device == "cpu" else preset.on_gpu
+    workload = Workload(
+        name,
+        *sizes,
+        preset.experts,
+        preset.top_k,
+        default_dtype(device),
+        groups=preset.groups,
+        kept_groups=preset.kept_groups,
+        duty=preset.duty,
+    )
+    return replace(workload, **changes)
+
+
+def from_flags(preset: str | None, device: str, **flags: Any) -> Workload:
+    """The preset, or without one a shape of the user's own. A flag that is None was not given."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    if preset is not None:
+        return from_preset(preset, device, **given)
+    if not given.keys() >= {"tokens", "hidden_size", "expert_size", "experts", "top_k"}:
+        raise RunError(f"Name a preset ({', '.join(PRESETS)}), or give all of -T, -H, -F, -E and -k.")
+    given.setdefault("dtype", default_dtype(device))
+    return Workload("custom", **given)

@@ -2,17 +2,13 @@
 
 import math
 import time
-from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
-from moekit.cli.bench.workloads import PRESETS, Workload, from_preset
+from moekit.cli.bench.workloads import PRESETS, from_flags
 from moekit.cli.options import in_panel
 from moekit.io.messages import RunError
-
-if TYPE_CHECKING:
-    import torch
 
 
 def tune(
@@ -33,51 +29,12 @@ def tune(
     if not 0 < minutes < math.inf:
         raise RunError(f"--minutes is {minutes}, and must be a finite number above 0.")
     deadline = time.monotonic() + 60 * minutes
-    sizes = {
-        "tokens": tokens,
-        "hidden_size": hidden_size,
-        "expert_size": expert_size,
-        "experts": experts,
-        "top_k": top_k,
-    }
-    for name, size in (sizes | {"ep": ep}).items():
-        if size is not None and size < 1:
-            raise RunError(f"--{name.replace('_', '-')} is {size}, and must be 1 or more.")
-    given: dict[str, Any] = {name: size for name, size in sizes.items() if size is not None}
-    if preset is not None:
-        workload = from_preset(preset, "cuda", **given, ep=ep, dtype=dtype, groups=1, kept_groups=1)
-    elif len(given) == len(sizes):
-        workload = Workload("custom", **given, ep=ep, dtype=dtype)
-    else:
-        raise RunError(f"Name a preset ({', '.join(PRESETS)}), or give all of -T, -H, -F, -E and -k.")
+    sizes = {"tokens": tokens, "hidden_size": hidden_size, "expert_size": expert_size, "experts": experts}
+    workload = from_flags(preset, "cuda", **sizes, top_k=top_k, ep=ep, dtype=dtype, groups=1, kept_groups=1)
     if workload.hidden_size % 16 or workload.expert_size % 16:
         raise RunError("-H and -F must be multiples of 16. Other sizes run on one small tile, with nothing to choose.")
 
     # This imports torch, which takes seconds.
-    from moekit.cli.tune.run import tune_workload
+    from moekit.cli.tune.run import choose_device, tune_workload
 
-    device = _choose_device()
-    _check_fits(workload, device)
-    tune_workload(workload, gated, device, deadline)
-
-
-def _choose_device() -> "torch.device":
-    import torch
-
-    from moekit.kernels.backends import why_no_triton
-
-    cpu = torch.device("cpu")
-    if not why_no_triton(cpu):  # Triton has been told to interpret
-        return cpu
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else cpu
-    if reason := why_no_triton(device):
-        raise RunError(f"moekit tune {reason}.")
-    return device
-
-
-def _check_fits(workload: Workload, device: "torch.device") -> None:
-    """As a layer that has only one rank's experts."""
-    from moekit.cli.bench.machine import check_fits
-
-    local = workload.local_experts
-    check_fits(replace(workload, experts=local, ep=1, top_k=min(workload.top_k, local)), device.type)
+    tune_workload(workload, gated, choose_device(), deadline)

@@ -1,23 +1,38 @@
 """One run of the tuner, as its user sees it: progress, the table of before and after, and the stored winners."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
+from moekit.cli.bench.machine import check_fits
 from moekit.cli.bench.problem import DTYPES
 from moekit.cli.bench.workloads import Workload
 from moekit.cli.tune import search, store
 from moekit.cli.tune.trials import Outcome, Trial, run_trials
 from moekit.io.console import console
 from moekit.io.messages import RunError, printable
+from moekit.kernels.backends import why_no_triton
 from moekit.kernels.experts.triton import tiles, tuned
 from moekit.kernels.experts.triton.choice import rows_per_expert
 
 
+def choose_device() -> torch.device:
+    cpu = torch.device("cpu")
+    if not why_no_triton(cpu):  # Triton has been told to interpret
+        return cpu
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else cpu
+    if reason := why_no_triton(device):
+        raise RunError(f"moekit tune {reason}.")
+    return device
+
+
 def tune_workload(workload: Workload, gated: bool, device: torch.device, deadline: float) -> None:
+    local = workload.local_experts  # the GPU holds only one rank's
+    check_fits(replace(workload, experts=local, ep=1, top_k=min(workload.top_k, local)), device.type)
     dtype = DTYPES[workload.dtype]
     load = rows_per_expert(workload.rows, workload.local_experts)
     key = tuned.Key.on(device, dtype, workload.hidden_size, workload.expert_size, gated, load)
