@@ -16,7 +16,7 @@ from moekit.checkpoint.formats.hub import as_folder
 from moekit.checkpoint.model.assembly import check_complete
 from moekit.checkpoint.model.names import some
 from moekit.checkpoint.model.view import Checkpoint, Format, Hints
-from moekit.checkpoint.plan import Plan, files_of_ranks, plan_huggingface, plan_megatron, write_files, write_ranks
+from moekit.checkpoint.plan import Plan, check_ranks, plan_megatron, write_files, write_ranks
 from moekit.checkpoint.settings.arguments import SIZES, stated_args
 from moekit.checkpoint.settings.flags import launch_notes
 from moekit.checkpoint.settings.meaning import Args, overruled
@@ -97,22 +97,20 @@ def convert(
     if new.format == "hf":
         origin = None if original is None else as_folder(original, with_weights=False)
         companions = companions_of(new, origin, partial(read, weights_only=True))
-        plan = plan_huggingface(old, new, companions, stack_experts, max_shard_bytes)
+        files, notes = huggingface.outputs(new, companions, stack_experts, max_shard_bytes)
+        plan = Plan(old, new, tuple(files), (*new.notes, *notes))
     else:
         plan = plan_megatron(old, new, max_shard_bytes)
     drafts = leftovers(folder, *(folder / name for name in plan.rank_paths))
     plan = replace(plan, notes=(*plan.notes, *map(leftover_note, drafts), *launch_notes(new, folder)))
-    files = (
-        plan.files
-        if only_ranks is None
-        else [file for own in files_of_ranks(plan, only_ranks).values() for file in own]
-    )
+    if only_ranks is not None:
+        check_ranks(plan, only_ranks)
     if dry_run:
         return plan
-    with progress_bar("Writing", sum(file.nbytes for file in files)) as advance:
-        if only_ranks is not None:
-            return write_ranks(plan, folder, only_ranks, advance)
-        write_files(folder, files, advance)
+    if only_ranks is not None:
+        return write_ranks(plan, folder, only_ranks)
+    with progress_bar("Writing", plan.nbytes) as advance:
+        write_files(folder, plan.files, advance)
     return plan
 
 
@@ -133,22 +131,7 @@ def reshard(
     hints: Hints | None = None,
 ) -> Plan:
     """`convert`, to the source's own format."""
-    return convert(
-        source,
-        target,
-        None,
-        tp=tp,
-        pp=pp,
-        ep=ep,
-        etp=etp,
-        stage_layers=stage_layers,
-        virtual_stages=virtual_stages,
-        drop_optimizer=drop_optimizer,
-        max_shard_bytes=max_shard_bytes,
-        only_ranks=only_ranks,
-        dry_run=dry_run,
-        hints=hints,
-    )
+    return convert(to=None, **locals())
 
 
 def verify(

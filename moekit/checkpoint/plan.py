@@ -5,7 +5,6 @@ With `only_ranks` several runs write one target. They may be on different machin
 
 import hashlib
 import json
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,14 +15,14 @@ from rich.filesize import decimal
 from moekit.checkpoint.files import dcp
 from moekit.checkpoint.files.archive import read_archive
 from moekit.checkpoint.files.folders import RUN_CONFIG, TRACKER, UNFINISHED, iteration_folder
-from moekit.checkpoint.formats import huggingface, per_rank, torch_dist
-from moekit.checkpoint.formats.hf_companions import Companions
+from moekit.checkpoint.formats import per_rank, torch_dist
 from moekit.checkpoint.model.view import Checkpoint, Hints, Output
 from moekit.checkpoint.optimizer.tensors import in_running_order
 from moekit.checkpoint.settings.arguments import saved_args
 from moekit.checkpoint.settings.run_config import run_config_text
 from moekit.checkpoint.transform import refusal_of_optimizer
 from moekit.distributed.placement import ExpertPlacement
+from moekit.io.console import progress_bar
 from moekit.io.messages import RunError
 from moekit.io.staging import remove_leftovers, staged_file, staged_folder
 from moekit.io.text_files import read_json_object
@@ -77,13 +76,6 @@ class Plan:
         return "\n".join(lines)
 
 
-def plan_huggingface(
-    source: Checkpoint, target: Checkpoint, companions: Companions, stack_experts: bool, max_shard_bytes: int
-) -> Plan:
-    files, notes = huggingface.outputs(target, companions, stack_experts, max_shard_bytes)
-    return Plan(source, target, tuple(files), (*target.notes, *notes))
-
-
 def plan_megatron(source: Checkpoint, target: Checkpoint, max_shard_bytes: int) -> Plan:
     def own_files(checkpoint: Checkpoint) -> list[Output]:
         if checkpoint.optimizer:
@@ -117,41 +109,44 @@ def _span(ids: range) -> str:
     return "none" if not ids else str(ids[0]) if len(ids) == 1 else f"{ids[0]}-{ids[-1]}"
 
 
-def files_of_ranks(plan: Plan, ranks: Collection[int]) -> dict[str, list[Output]]:
-    """By each rank's path."""
+def check_ranks(plan: Plan, ranks: Collection[int]) -> None:
     paths = plan.rank_paths
     if not paths:
         raise RunError("--only-ranks is for the torch and torch_dist formats. hf has no files by rank.")
     if odd := [rank for rank in ranks if rank not in range(len(paths))]:
         raise RunError(f"--only-ranks has {odd[0]}, but the ranks are 0 to {len(paths) - 1}. --dry-run lists them.")
-    files = defaultdict(list)
-    for file in plan.files:
-        files[file.name].append(file)
-        files[file.name.rpartition("/")[0]].append(file)
-    return {paths[rank]: files[paths[rank]] for rank in ranks}
 
 
-def write_ranks(plan: Plan, folder: Path, ranks: Collection[int], advance: Advance) -> Plan:
+def write_ranks(plan: Plan, folder: Path, ranks: Collection[int]) -> Plan:
     """Runs with the same plan share `folder`. Each rank's path appears whole, and the last run adds the tracker."""
-    chosen = files_of_ranks(plan, ranks)
     paths = plan.rank_paths
-    of_ranks = {file.name for own in files_of_ranks(plan, range(len(paths))).values() for file in own}
     index = f"{iteration_folder(plan.target.iteration)}/{dcp.INDEX}"  # which is made from all the ranks' files
-    *others, tracker = (file for file in plan.files if file.name not in of_ranks)
-    _begin(plan, folder, [file for file in others if file.name != index])
-    for name, files in chosen.items():
-        _write_rank(folder, name, files, advance)
+    by_path: dict[str, list[Output]] = {name: [] for name in (*paths, index)}
+    shared: list[Output] = []
+    *files, tracker = plan.files
+    for file in files:
+        path = file.name if file.name in by_path else file.name.rpartition("/")[0]
+        by_path.get(path, shared).append(file)
+    _begin(plan, folder, shared)
+    chosen = {paths[rank]: by_path[paths[rank]] for rank in ranks}
+    with progress_bar("Writing", sum(file.nbytes for own in chosen.values() for file in own)) as advance:
+        for name, own in chosen.items():
+            _write_rank(folder, name, own, advance)
     whole = filter(Path.exists, (folder, *(folder / name for name in (*paths, index))))
     remove_leftovers(*whole)  # a copy from another disk may have brought some
     left = tuple(rank for rank, name in enumerate(paths) if not (folder / name).exists())
     if not left:
-        _write_rank(folder, index, [file for file in others if file.name == index], advance)
-        if absent := [file.name for file in plan.files[:-1] if not (folder / file.name).is_file()]:  # lost in a copy
+        _write_rank(folder, index, by_path[index], _unreported)
+        if absent := [file.name for file in files if not (folder / file.name).is_file()]:  # lost in a copy
             raise RunError(f"{folder / absent[0]} is missing. Copy it again, or delete its rank's folder and rerun.")
         per_rank.check_files(folder / iteration_folder(plan.target.iteration))
-        tracker.write(folder / tracker.name, advance)
+        tracker.write(folder / tracker.name, _unreported)
         (folder / UNFINISHED).unlink(missing_ok=True)
     return replace(plan, ranks_left=left)
+
+
+def _unreported(nbytes: float) -> None:
+    """The progress bar counts only the ranks' own files."""
 
 
 def _begin(plan: Plan, folder: Path, shared: list[Output]) -> None:
@@ -159,7 +154,7 @@ def _begin(plan: Plan, folder: Path, shared: list[Output]) -> None:
     stamp = {"version": _UNFINISHED_VERSION, "plan": _digest(plan, plan.target.args)}
     if not marker.exists():
         try:
-            write_files(folder, [*shared, Output.text(UNFINISHED, json.dumps(stamp))], lambda nbytes: None)
+            write_files(folder, [*shared, Output.text(UNFINISHED, json.dumps(stamp))], _unreported)
         except RunError:
             if not marker.exists():  # or another run was quicker
                 raise

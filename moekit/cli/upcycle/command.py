@@ -36,20 +36,11 @@ def upcycle(
         raise RunError("MODEL is empty. Name a folder, or a model on the hub.")
     _require_transformers()
     with unwinding_on_signals():
-        from moekit.cli.upcycle.run import upcycle_checkpoint  # imports torch, which takes seconds
+        from moekit.cli.upcycle.run import make_recipe, upcycle_checkpoint  # imports torch, which takes seconds
 
+        recipe = make_recipe(experts, top_k, granularity, shared_expert_size)
         with quietly():
-            summary = upcycle_checkpoint(
-                model,
-                out,
-                experts=experts,
-                top_k=top_k,
-                granularity=granularity,
-                layers=chosen,
-                shared_expert_size=shared_expert_size,
-                seed=seed,
-                max_shard_bytes=max_shard_bytes,
-            )
+            summary = upcycle_checkpoint(model, out, recipe, chosen, seed, max_shard_bytes)
     console().print(printable(summary))
 
 

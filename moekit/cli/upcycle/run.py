@@ -30,19 +30,7 @@ _FLAGS = {
 }
 
 
-def upcycle_checkpoint(
-    model: str,
-    out: Path,
-    *,
-    experts: int,
-    top_k: int,
-    granularity: int,
-    layers: Iterable[int] | None,
-    shared_expert_size: int | None,
-    seed: int,
-    max_shard_bytes: int,
-) -> str:
-    """Returns a line that says what was written."""
+def make_recipe(experts: int, top_k: int, granularity: int, shared_expert_size: int | None) -> Recipe:
     with _naming_flags():
         recipe = Recipe(
             num_experts=experts, top_k=top_k, granularity=granularity, shared_expert_size=shared_expert_size
@@ -51,6 +39,13 @@ def upcycle_checkpoint(
         raise RunError(
             f"--top-k {top_k} must be a multiple of --granularity {granularity}, or the logits would change."
         )
+    return recipe
+
+
+def upcycle_checkpoint(
+    model: str, out: Path, recipe: Recipe, layers: Iterable[int] | None, seed: int, max_shard_bytes: int
+) -> str:
+    """Returns a line that says what was written."""
     check_target(out)
     with disable_progress_bars():
         source = fetch_config(model)
@@ -62,7 +57,7 @@ def upcycle_checkpoint(
     with _naming_flags():
         chosen = choose_layers(layers, dense.num_hidden_layers)
         config = moe_config(fields, dense, recipe, chosen)
-    check_expert_count(experts, len(chosen), "The new model")
+    check_expert_count(recipe.num_experts, len(chosen), "The new model")
     fetch_rest(model, source)
     companions = find_companions(source)
     stored = read_tensors(source)
@@ -79,9 +74,9 @@ def upcycle_checkpoint(
         with progress_bar("Writing", nbytes) as advance:
             write_tensors(folder, after, max_shard_bytes, advance)
     return (
-        f"Wrote {out}: a {config['architectures'][0]} of {decimal(nbytes)}, with top-{top_k} of {experts} experts in "
-        f"{len(chosen)} of {dense.num_hidden_layers} layers. {_parameters(before):,} parameters became "
-        f"{_parameters(after):,}."
+        f"Wrote {out}: a {config['architectures'][0]} of {decimal(nbytes)}, "
+        f"with top-{recipe.k} of {recipe.num_experts} experts in {len(chosen)} of {dense.num_hidden_layers} layers. "
+        f"{_parameters(before):,} parameters became {_parameters(after):,}."
     )
 
 
