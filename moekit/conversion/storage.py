@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from moekit.checkpoint.files.safetensors import SINGLE_FILE, read_tensors
+from moekit.checkpoint.files.safetensors import SINGLE_FILE, read_tensors, write_file
 from moekit.checkpoint.model.tiled import Tiled
 from moekit.config import MoEConfig
 from moekit.conversion.converted import ConvertedMLP
@@ -69,7 +68,7 @@ def write_model(model: nn.Module, folder: Path, state: dict[str, Tensor], option
     path = folder / "config.json"
     config = (read_json_object(path) if path.exists() else {}) | {KEY: settings_of(model)}
     folder.mkdir(parents=True, exist_ok=True)
-    save_file({name: tensor.contiguous() for name, tensor in state.items()}, folder / SINGLE_FILE)
+    write_file(folder / SINGLE_FILE, {name: tensor.contiguous() for name, tensor in state.items()})
     write_whole(path, json.dumps(config, indent=2) + "\n")
 
 

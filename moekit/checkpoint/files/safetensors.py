@@ -136,11 +136,16 @@ def _write_shard(path: Path, tensors: Mapping[str, Tiled], advance: Callable[[fl
         # A copy: safetensors refuses tensors that share memory, and a view would keep its source mapped.
         loaded[name] = tensor.load().clone(memory_format=torch.contiguous_format)
         advance(tensor.nbytes / 2)
-    path.touch()
-    mode = path.stat().st_mode
     try:
-        save_file(loaded, path, metadata={"format": "pt"})
+        write_file(path, loaded)
     except SafetensorError as error:
         raise RunError(f"Cannot write {path.name}: {error}") from None
-    path.chmod(mode)  # safetensors makes its files private, whatever the umask
     advance(sum(tensor.nbytes for tensor in tensors.values()) / 2)
+
+
+def write_file(path: Path, tensors: dict[str, Tensor]) -> None:
+    """With the permissions of any other file. safetensors makes its files private, whatever the umask."""
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(mode)

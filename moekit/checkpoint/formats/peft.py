@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
+from moekit.checkpoint.files.safetensors import write_file
 from moekit.checkpoint.formats.hf_config import Config
 from moekit.checkpoint.settings.meaning import meaning
 from moekit.families.family import ExpertNames
@@ -54,7 +54,7 @@ def write_adapter(
         "target_parameters": ["experts.gate_up_proj", "experts.down_proj"] if is_stacked else None,
     }
     with staged_folder(folder, sum(each.nbytes for each in tensors.values())) as draft:
-        save_file(tensors, draft / "adapter_model.safetensors", metadata={"format": "pt"})
+        write_file(draft / "adapter_model.safetensors", tensors)
         (draft / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 

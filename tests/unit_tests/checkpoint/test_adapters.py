@@ -53,6 +53,7 @@ def test_peft_and_transformers_give_megatrons_logits(tmp_path, name, layout):
     expected = run_on(2, logits, tmp_path / "megatron", args, TOKENS, True, adapt)[0][..., :VOCAB]
     assert (released.logits(source) - expected).abs().max() > 0.01
     for folder in (tmp_path / "default", tmp_path / "stacked"):
+        assert len({path.stat().st_mode for path in folder.iterdir()}) == 1
         assert_near(PeftModel.from_pretrained(released.load(source), folder)(TOKENS).logits, expected)
         model = released.load(source)
         model.load_adapter(str(folder))

@@ -100,6 +100,11 @@ def test_a_model_and_a_gate_of_ones_own(tmp_path):
     assert torch.equal(loaded(x), model(x))
 
 
+def test_whoever_may_read_the_config_may_read_the_weights(tmp_path):
+    moekit.save_moefied(moekit.moefy(own_model(), 4), tmp_path)
+    assert (tmp_path / "model.safetensors").stat().st_mode == (tmp_path / "config.json").stat().st_mode
+
+
 def test_the_first_format_loads_as_an_editor_saved_it(tmp_path):
     model = disturb(moekit.moefy(own_model(), 4, 3))
     save_file({k: v.clone() for k, v in model.state_dict().items()}, tmp_path / "model.safetensors")
