@@ -69,7 +69,7 @@ def forward(call: Call, keep_z: bool) -> tuple[Tensor, Tensor]:
     x = call.x
     weight1, weight2, bias1, bias2 = call.experts
     z_width = weight1[0].shape[0]
-    all_blocks, dtype, multiply = _cut(call)
+    all_blocks, dtype, multiply = _cut(call, whole_tiles=call.batch_invariant and x.is_cpu)
     invariant_gemm = invariant.multiply if call.batch_invariant else None
     multiply = invariant_gemm or multiply
     activate = partial(_activate_in_tiles, call) if call.batch_invariant else call.activation
@@ -291,7 +291,7 @@ def _new_stack(like: PerExpert | None, wanted: bool, busy: set[int]) -> Tensor |
 # Blocks
 
 
-def _cut(call: Call) -> tuple[list[Block], torch.dtype, Multiply]:
+def _cut(call: Call, whole_tiles: bool = False) -> tuple[list[Block], torch.dtype, Multiply]:
     """The blocks, the dtype of their GEMMs, and the function that runs those."""
     x = call.x
     weight1, weight2, _, _ = call.experts
@@ -310,7 +310,7 @@ def _cut(call: Call) -> tuple[list[Block], torch.dtype, Multiply]:
     for experts in _runs(sizes, max_rows):
         rows = slice(bounds[experts[0]], bounds[experts[-1] + 1])
         block = Block(experts, [sizes[each] for each in experts], rows, None, all_tokens[rows], all_scales[rows])
-        if call.batch_invariant and x.is_cpu:  # one padding for all, where each GEMM would need its own
+        if whole_tiles:  # one padding for all, where each batch-invariant GEMM would need its own
             blocks.append(_padded(block, [size + -size % invariant.CPU_HEIGHTS[0] for size in block.sizes]))
         else:
             blocks.append(_padded(block, list(map(padded_size, block.sizes))) if pads else block)
