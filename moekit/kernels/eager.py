@@ -7,12 +7,14 @@ plain call goes round the registry.
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from moekit import torch_internals
+
+Record = TypeVar("Record", bound=NamedTuple)
 
 _WORTH_SAVING = {"aten::mm", "aten::addmm", "aten::bmm", "aten::linear", "moekit::route", "moekit::expert_mlp"}
 
@@ -32,6 +34,11 @@ def is_plain(tensor: Tensor) -> bool:
 def is_plain_inference(tensor: Tensor) -> bool:
     """Whether autograd need not see it either."""
     return not torch.is_grad_enabled() and is_plain(tensor)
+
+
+def replaced(record: Record, **changes: Any) -> Record:
+    """`_replace` for code that may be compiled. In torch 2.11, its result leaves a graph as an empty tuple."""
+    return type(record)(**{**record._asdict(), **changes})  # type: ignore[call-overload]
 
 
 def is_transformed() -> bool:

@@ -6,6 +6,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from moekit.config import DispatchOptions, check_values
+from moekit.kernels import eager
 from moekit.megatron import compat
 from moekit.megatron.experts import MegatronExperts
 from moekit.megatron.graphs import protocol
@@ -63,6 +64,6 @@ def compute_in_one_call(routed: RoutedExperts, whole: Received, batch: Microbatc
     """`routed.compute` for version 2 of Megatron-FSDP, which expects one call of the experts' module."""
 
     def loop(forward: Callable[..., Tensor], rows: Tensor, ids: Tensor, weights: Tensor, *_: object) -> Tensor:
-        return routed.compute(Received(rows, ids, weights, None), batch, experts._replace(compute=forward))
+        return routed.compute(Received(rows, ids, weights, None), batch, eager.replaced(experts, compute=forward))
 
     return experts.module(*whole, loop=loop)

@@ -24,7 +24,7 @@ def run_stock_experts(
         )
     permutation = sort_slots(ids, count, backend)
     loads = permutation.group_sizes().long().cpu()
-    permutation = permutation._replace(row_to_slot=permutation.row_to_slot[: int(loads.sum())])
+    permutation = eager.replaced(permutation, row_to_slot=permutation.row_to_slot[: int(loads.sum())])
     maps = permutation.row_to_token(), permutation.slot_to_row
     probs = permute(weights.reshape(-1, 1), permutation.row_to_slot, permutation.slot_to_row.view(-1, 1), backend)
     dtype = ROUTER_DTYPES[experts.config.moe_router_dtype] or x.dtype  # type: ignore[index, union-attr]

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from moekit.distributed.collectives import AllToAll, start_transfer, tied
 from moekit.distributed.placement import ExpertPlacement
 from moekit.distributed.traffic import ByteCounter
+from moekit.kernels import eager
 from moekit.kernels.dtypes import working_dtype
 from moekit.kernels.experts.low_rank import Adapters
 from moekit.kernels.experts.op import Options
@@ -114,7 +115,7 @@ class ReplicaPlanner:
         in_all = [int(each.routes[:, placement.rank].sum()) for each in counts]
         arrived: list[tuple[Tensor, ...]] = []
         return [
-            replicas._replace(own_routes=total - moved, replica_routes=moved, arrived=arrived)
+            eager.replaced(replicas, own_routes=total - moved, replica_routes=moved, arrived=arrived)
             for total, moved in zip(in_all, on_replicas, strict=True)
         ]
 
@@ -192,7 +193,8 @@ class Replicas(NamedTuple):
         adapters = received[len(parameters) :]
         replicas = ExpertWeights(**dict(zip(parameters, received, strict=False)))
         # The replicas' gradients are never deferred: all ranks must send them back at the same point of backward.
-        options = options._replace(
+        options = eager.replaced(
+            options,
             into_main_grad=False,
             deferred=None,
             follows_order=False,

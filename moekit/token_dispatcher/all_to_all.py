@@ -216,7 +216,7 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
     def _with_tree(self, handle: DispatchHandle, by_rank: Permutation, tokens: Tensor) -> DispatchHandle:
         """A relay's row stands for its whole node, and so may take the relay's own place in the tree."""
         maps = handle.row_to_token, handle.slot_to_row, by_rank.group_ends
-        return handle._replace(tree=Tree(handle.collective, self.backend, *maps, tokens.dtype))
+        return eager.replaced(handle, tree=Tree(handle.collective, self.backend, *maps, tokens.dtype))
 
     # The other dispatchers override some of these.
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from moekit.distributed.collectives import Collective, Wait
+from moekit.kernels import eager
 from moekit.kernels.permute.fp8 import quantise_rows, restore_rows
 from moekit.kernels.permute.permutation import unpermute
 
@@ -24,7 +25,7 @@ class Quantised(NamedTuple):
     is_reversed: bool = False
 
     def reversed(self) -> "Quantised":
-        return self._replace(is_reversed=not self.is_reversed)
+        return eager.replaced(self, is_reversed=not self.is_reversed)
 
     def start(self, rows: Tensor) -> Wait:
         if torch.compiler.is_compiling():

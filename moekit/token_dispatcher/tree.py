@@ -12,6 +12,7 @@ from torch import Tensor
 from moekit.config import Config, DispatchOptions, check_values
 from moekit.distributed.collectives import Collective, Wait
 from moekit.distributed.nodes import Nodes
+from moekit.kernels import eager
 from moekit.kernels.dtypes import working_dtype
 from moekit.kernels.permute.permutation import permute
 from moekit.kernels.permute.tree import sum_tree
@@ -31,7 +32,7 @@ class Tree(NamedTuple):
     is_reversed: bool = False
 
     def reversed(self) -> "Tree":
-        return self._replace(is_reversed=not self.is_reversed)
+        return eager.replaced(self, is_reversed=not self.is_reversed)
 
     def start(self, rows: Tensor) -> Wait:
         if torch.compiler.is_compiling():

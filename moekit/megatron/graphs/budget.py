@@ -17,6 +17,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from moekit.distributed.placement import ExpertPlacement
+from moekit.kernels import eager
 from moekit.kernels.permute.permutation import count_slots
 from moekit.megatron.compat import COMM_MANAGER, MAX_TOKENS_PER_RANK
 from moekit.megatron.graphs.protocol import captures_whole_layer
@@ -114,7 +115,8 @@ class RankCapacity(DispatcherView):
         routes_so_far = (ids >= 0).flatten().cumsum(0)
         if not self._is_warming_up():
             self._note_load(routes_so_far[-1:], budget)
-        return received._replace(expert_ids=ids.masked_fill(routes_so_far.view_as(ids) > budget, -1), num_routes=budget)
+        ids = ids.masked_fill(routes_so_far.view_as(ids) > budget, -1)
+        return eager.replaced(received, expert_ids=ids, num_routes=budget)
 
     @torch.compiler.disable
     def _drop_and_count(self, budget: int, routing: Routing, training: bool) -> Routing:

@@ -197,7 +197,7 @@ def test_neither_the_load_nor_tuning_chooses_the_forward_pass_tiles(monkeypatch)
 def step(layer, x, run=None):
     x = x.detach().to(layer.router.weight.dtype).requires_grad_()
     layer.zero_grad()
-    y = (run or layer)(x)
+    y = (layer if run is None else run)(x)
     y.backward(x.detach().flip(0))
     return {"y": y.detach(), "dx": x.grad, **gradients(layer)}
 
