@@ -131,7 +131,22 @@ def reshard(
     hints: Hints | None = None,
 ) -> Plan:
     """`convert`, to the source's own format."""
-    return convert(to=None, **locals())
+    return convert(
+        source,
+        target,
+        None,
+        tp=tp,
+        pp=pp,
+        ep=ep,
+        etp=etp,
+        stage_layers=stage_layers,
+        virtual_stages=virtual_stages,
+        drop_optimizer=drop_optimizer,
+        max_shard_bytes=max_shard_bytes,
+        only_ranks=only_ranks,
+        dry_run=dry_run,
+        hints=hints,
+    )
 
 
 def verify(

@@ -22,8 +22,7 @@ from torch import Tensor, nn
 
 from moekit.config import MoESpec
 from moekit.distributed.copying import SharesGroups
-from moekit.kernels import eager
-from moekit.kernels.eager import only_products_saved
+from moekit.kernels.eager import only_products_saved, replaced
 from moekit.kernels.invariant import batch_invariant
 from moekit.megatron import compat, handoff, latent
 from moekit.megatron.announcement import announce
@@ -319,7 +318,7 @@ class MoELayer(SharesGroups, stock.MoELayer):
             if budget is not None:
                 received = view.after_dispatch(received, budget)
             if state is None and own.batch.chunks and self._schedule_frees_inputs():  # these are still the input
-                received = eager.replaced(received, rows=received.rows.clone())
+                received = replaced(received, rows=received.rows.clone())
             own.expert_ids = received.expert_ids
             own.num_routes = received.num_routes
             return received.rows, received.weights if state else handoff.attach(received.weights, own)

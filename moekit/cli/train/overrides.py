@@ -8,7 +8,7 @@ import enum
 import math
 import types
 import typing
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,7 +24,9 @@ _ACTIVATIONS = {"gelu": F.gelu, "relu": F.relu, "silu": F.silu, "squared_relu": 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
-def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
+def parse_overrides(assignments: Sequence[str]) -> dict[str, Any]:
+    if not assignments:  # importing Megatron takes seconds, and a bad flag is refused without it
+        return {}
     with quietly():
         from megatron.core.transformer import TransformerConfig
     hints = {field.name: field.type for field in dataclasses.fields(TransformerConfig) if field.init}
