@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 import moekit.hf
 from moekit.cli.bench import meters
-from moekit.cli.bench.machine import choose_device, this_machine
+from moekit.cli.machine import choose_device, this_machine
 from moekit.kernels.comparison import ROUNDING, compare
 
 LEAST_SAVING = 4

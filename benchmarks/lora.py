@@ -14,11 +14,11 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from moekit.cli.bench import ranks
 from moekit.cli.bench.contenders.stock import Sequential, Swapped
-from moekit.cli.bench.machine import choose_device, this_machine
 from moekit.cli.bench.problem import Problem
 from moekit.cli.bench.workloads import Workload
+from moekit.cli.launcher.worker import join_group
+from moekit.cli.machine import choose_device, this_machine
 from moekit.kernels.comparison import ROUNDING, compare
 from moekit.megatron import add_lora
 
@@ -64,7 +64,7 @@ def main():
     options = parser.parse_args()
     device = choose_device("auto", 1)
     with tempfile.TemporaryDirectory() as folder:
-        rank = ranks.join(0, 1, device, Path(folder, "store"))
+        rank = join_group(0, 1, device, Path(folder, "store"))
         problem = Problem(Workload("lora", 2048, 512, 256, 64, 8, options.dtype), rank)
         ours = Swapped(problem)
         add_lora(ours.module, options.rank)

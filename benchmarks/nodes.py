@@ -20,14 +20,14 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from moekit.cli.bench import ranks
 from moekit.cli.bench.contenders.base import Layer, router_and_expert_fields
 from moekit.cli.bench.contenders.ours import MoekitLayer
 from moekit.cli.bench.contenders.stock import Sequential
-from moekit.cli.bench.machine import this_machine
 from moekit.cli.bench.problem import Problem
 from moekit.cli.bench.reference import Reference
 from moekit.cli.bench.workloads import Workload
+from moekit.cli.launcher.worker import join_group
+from moekit.cli.machine import this_machine
 
 NODES = 2
 RANKS_PER_NODE = 4
@@ -127,7 +127,7 @@ def measure(layer, rank, reference):
 
 def work(arguments):
     torch.set_num_threads(1)
-    rank = ranks.join(arguments.rank, NODES * RANKS_PER_NODE, "cpu", arguments.store)
+    rank = join_group(arguments.rank, NODES * RANKS_PER_NODE, "cpu", arguments.store)
     workload = Workload("nodes", arguments.tokens, 1024, 16, 64, 8, "bf16", ep=NODES * RANKS_PER_NODE)
     problem = Problem(dataclasses.replace(workload, dispatch={"dispatch_dtype": "fp8"}), rank)  # rows that FP8 holds
     problem.workload = workload

@@ -15,12 +15,12 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.nodes import LIMITER, LINK, NODES, launch, link_bytes
-from moekit.cli.bench import ranks
 from moekit.cli.bench.contenders.ours import MoekitLayer
-from moekit.cli.bench.machine import this_machine
 from moekit.cli.bench.problem import Problem
 from moekit.cli.bench.reference import Reference
 from moekit.cli.bench.workloads import Workload
+from moekit.cli.launcher.worker import join_group
+from moekit.cli.machine import this_machine
 
 CHUNKS = (1, 2, 4)
 JUDGED = 4
@@ -57,7 +57,7 @@ def experts_alone(layer):
 def work(arguments):
     torch.set_num_threads(1)
     size = NODES * arguments.ranks_per_node
-    rank = ranks.join(arguments.rank, size, "cpu", arguments.store)
+    rank = join_group(arguments.rank, size, "cpu", arguments.store)
 
     def on_each_node(command):
         if arguments.rank % arguments.ranks_per_node == 0:

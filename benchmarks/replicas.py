@@ -21,8 +21,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import moekit
-from moekit.cli.bench import meters, ranks
-from moekit.cli.bench.machine import choose_device, this_machine
+from moekit.cli.bench import meters
+from moekit.cli.launcher.worker import join_group
+from moekit.cli.machine import choose_device, this_machine
 from moekit.kernels.comparison import ROUNDING, compare
 from moekit.kernels.experts import op
 
@@ -98,7 +99,7 @@ def measure(rank, ids, max_rank_load):
 
 def work(index, ep, device, store, cases):
     torch.set_num_threads(1)
-    rank = ranks.join(index, ep, device, store)
+    rank = join_group(index, ep, device, store)
     worst = 0
     for name, routes in cases.items():
         ids = routes.chunk(ep)[index].to(rank.device)

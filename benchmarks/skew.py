@@ -14,12 +14,13 @@ import torch
 import torch.distributed as dist
 
 import moekit
-from moekit.cli.bench import meters, ranks
+from moekit.cli.bench import meters
 from moekit.cli.bench.contenders.ours import MoekitLayer
 from moekit.cli.bench.contenders.stock import Sequential
-from moekit.cli.bench.machine import choose_device, this_machine
 from moekit.cli.bench.problem import Problem
 from moekit.cli.bench.workloads import Workload
+from moekit.cli.launcher.worker import join_group
+from moekit.cli.machine import choose_device, this_machine
 from moekit.kernels.comparison import ROUNDING, compare
 
 EP = 8
@@ -60,7 +61,7 @@ def compare_loads(rank, tokens, k):
 
 def work(index, device, store, tokens):
     torch.set_num_threads(1)
-    rank = ranks.join(index, EP, device, store)
+    rank = join_group(index, EP, device, store)
     lines, verdicts = zip(*(compare_loads(rank, tokens, k) for k in (2, 8)), strict=True)
     dist.destroy_process_group()
     if index == 0:

@@ -18,9 +18,10 @@ from benchmarks.verdicts import DEFAULT, TABLE_HEAD, NotMeasured, Verdict, at_le
 from moekit.cli.bench import report
 from moekit.cli.bench.contenders import AS_MEGATRONS_LAYER, choose_contenders
 from moekit.cli.bench.launch import run
-from moekit.cli.bench.machine import check_fits, this_machine
+from moekit.cli.bench.problem import check_fits
 from moekit.cli.bench.results import Figures, Result, Steady
 from moekit.cli.bench.workloads import Workload
+from moekit.cli.machine import this_machine
 from moekit.io.console import console
 from moekit.io.messages import RunError
 

@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from moekit.cli.bench.machine import this_machine
+from moekit.cli.machine import this_machine
 
 
 def main(device: str) -> None:

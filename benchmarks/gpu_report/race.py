@@ -18,8 +18,8 @@ from moekit.cli.bench import launch, report
 from moekit.cli.bench.command import check_outcome
 from moekit.cli.bench.contenders import choose_contenders
 from moekit.cli.bench.contenders.base import Contender, Entrant, Unavailable
-from moekit.cli.bench.machine import check_fits, this_machine
-from moekit.cli.bench.problem import Problem
+from moekit.cli.bench.problem import Problem, check_fits
+from moekit.cli.machine import this_machine
 from moekit.io.messages import RunError
 from moekit.io.text_files import write_whole
 

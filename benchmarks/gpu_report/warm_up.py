@@ -13,8 +13,8 @@ from benchmarks.gpu_report.parts import workloads
 from moekit.cli.bench.contenders import choose_contenders
 from moekit.cli.bench.contenders.base import Unavailable
 from moekit.cli.bench.problem import Problem
-from moekit.cli.bench.ranks import Rank
 from moekit.cli.bench.workloads import Workload
+from moekit.cli.launcher.worker import Rank
 
 _TUNERS = ("triton.runtime.autotuner", "quack.autotuner")  # modules. The second is that of SonicMoE's GEMMs
 

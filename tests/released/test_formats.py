@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 
 import moekit
 from moekit import checkpoint
-from moekit.cli.bench.machine import Machine
 from moekit.cli.bench.report import as_json
 from moekit.cli.bench.results import Figures, Result, Row
 from moekit.cli.bench.workloads import Workload
+from moekit.cli.machine import Machine
 from tests.environment import needs
 from tests.integration.commands import metrics
 from tests.ranks import run_on

@@ -85,7 +85,8 @@ def bench(
         changes |= {"groups": ep, "kept_groups": limit_devices}
 
     # These import torch, which takes seconds.
-    from moekit.cli.bench import launch, machine, report
+    from moekit.cli import machine
+    from moekit.cli.bench import launch, report
     from moekit.cli.bench.contenders import choose_contenders, with_variants
 
     changes["dispatch"] = _dispatch_options(
@@ -184,7 +185,7 @@ def _check_outputs(json: Path | None, chart: Path | None) -> None:
 
 def _those_that_fit(workloads: list[Workload], device: str) -> list[Workload]:
     """A preset that the user did not name should not stop the others."""
-    from moekit.cli.bench.machine import check_fits
+    from moekit.cli.bench.problem import check_fits
 
     fitting = []
     refusals = []

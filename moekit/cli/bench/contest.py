@@ -13,10 +13,10 @@ from moekit.cli.bench import meters
 from moekit.cli.bench.contenders.base import Contender, Entrant, Layer, Unavailable
 from moekit.cli.bench.meters import BURST_STEPS, Burst, time_burst
 from moekit.cli.bench.problem import Problem
-from moekit.cli.bench.ranks import Rank
 from moekit.cli.bench.reference import Reference
 from moekit.cli.bench.results import Figures, Result, Row, Steady, add_ratios
 from moekit.cli.bench.workloads import Workload
+from moekit.cli.launcher.worker import Rank
 from moekit.io.messages import one_line
 
 LEAST_ROUNDS = 3

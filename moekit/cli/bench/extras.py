@@ -19,9 +19,9 @@ from torch.profiler import ProfilerActivity, profile
 from moekit.cli.bench.contenders.base import Contender, Entrant
 from moekit.cli.bench.meters import time_burst
 from moekit.cli.bench.problem import Problem
-from moekit.cli.bench.ranks import Rank
 from moekit.cli.bench.reference import Reference
 from moekit.cli.bench.results import Figures, Kernel, Profile, Replay, Result
+from moekit.cli.launcher.worker import Rank
 
 Extra = Literal["replay", "profile"]  # the field of `Figures` that it fills
 _SYNC_WARNING = "called a synchronizing CUDA operation"  # torch's words

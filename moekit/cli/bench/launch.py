@@ -15,11 +15,12 @@ from moekit.cli.bench import extras
 from moekit.cli.bench.contenders import choose_contenders
 from moekit.cli.bench.contenders.base import Contender
 from moekit.cli.bench.extras import Extra
-from moekit.cli.bench.machine import check_fits, choose_device
+from moekit.cli.bench.problem import check_fits
 from moekit.cli.bench.results import Result, Row
 from moekit.cli.bench.worker import Job, Method, measure
 from moekit.cli.bench.workloads import Workload, from_preset
 from moekit.cli.launcher import RankFailed, launch
+from moekit.cli.machine import choose_device
 from moekit.io.messages import RunError
 
 

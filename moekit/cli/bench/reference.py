@@ -8,8 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from moekit.cli.bench.problem import Problem
-from moekit.cli.bench.routing import balance_loss, count_routes, route
+from moekit.cli.bench.problem import Problem, balance_loss, count_routes, route
 
 TOLERANCES = {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.05}  # for the worst token or expert, relative to its norm
 _SKETCH_WIDTH = 16

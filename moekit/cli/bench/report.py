@@ -21,7 +21,7 @@ _BOILERPLATE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")  # i
 
 
 if TYPE_CHECKING:
-    from moekit.cli.bench.machine import Machine
+    from moekit.cli.machine import Machine
 
 FORMAT_VERSION = 1
 _LEGEND = (

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import torch
 
-from moekit.cli.bench import extras, ranks
+from moekit.cli.bench import extras
 from moekit.cli.bench.contenders.base import Contender
 from moekit.cli.bench.contest import Contest
 from moekit.cli.bench.extras import Extra
 from moekit.cli.bench.results import Result
 from moekit.cli.bench.workloads import Workload
 from moekit.cli.launcher import Worker
+from moekit.cli.launcher.worker import join_group
 from moekit.io.messages import RunError, one_line
 
 
@@ -42,7 +43,7 @@ def measure(job: Job, worker: Worker) -> Iterator[Result]:
     with suppress(OSError):  # if memory runs out, the kernel should end this process and not the user's others
         Path("/proc/self/oom_score_adj").write_text("1000")
     try:
-        rank = ranks.join(worker.rank, worker.world_size, job.method.device, worker.folder / "store")
+        rank = join_group(worker.rank, worker.world_size, job.method.device, worker.folder / "store")
         for number, workload in enumerate(job.workloads):
             contenders = [each for each in job.contenders if number > 0 or each.name not in job.crashed]
             unfinished = job.unfinished if number == 0 else None

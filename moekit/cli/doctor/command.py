@@ -21,7 +21,8 @@ def doctor(
     """Check the kernels and back ends on this machine, and print a report to paste into a bug."""
     deadline = time.monotonic() + _SECONDS_IN_ALL
     # These import torch, which takes seconds.
-    from moekit.cli.bench import launch, machine, report
+    from moekit.cli import machine
+    from moekit.cli.bench import launch, report
     from moekit.cli.doctor.launch import examine
 
     chosen = machine.choose_device(device, 1)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from moekit.cli.bench.ranks import Rank, join
 from moekit.cli.doctor.checks import Check, all_checks
 from moekit.cli.doctor.layer import NotRun
 from moekit.cli.launcher import RankFailed, Worker, launch
+from moekit.cli.launcher.worker import Rank, join_group
 from moekit.io.messages import RunError, one_line
 
 Checks = Callable[[torch.device], dict[str, Check]]
@@ -49,10 +49,10 @@ def examine(device: str, seconds: float, only: str = "") -> Iterator[Finding]:
 def _run_checks(make_checks: Checks, names: tuple[str, ...], device: torch.device, worker: Worker) -> Iterator[Finding]:
     """It stops after a failure, which may have broken its CUDA context."""
     checks = make_checks(device)
-    join_group = cache(partial(join, worker.rank, worker.world_size, device.type, worker.folder / "store"))
+    join = cache(partial(join_group, worker.rank, worker.world_size, device.type, worker.folder / "store"))
     for name in names:
         start = time.monotonic()
-        rank = join_group() if checks[name].group_size else Rank(device)
+        rank = join() if checks[name].group_size else Rank(device)
         status, reason = _outcome(checks[name], rank)
         if status == "FAILED" and worker.rank > 0:  # only the first rank's findings are passed on
             raise RunError(f"on rank {worker.rank}: {reason}")

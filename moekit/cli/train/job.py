@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from moekit.cli.bench.machine import choose_device
+from moekit.cli.machine import choose_device
 from moekit.cli.train.corpus import Corpus
 from moekit.cli.train.fields import config_fields
 from moekit.cli.train.overrides import parse_overrides

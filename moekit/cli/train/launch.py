@@ -85,7 +85,7 @@ def _join_ranks(settings: Settings, scratch: Path, held: ExitStack) -> None:
     """Each machine checks its own copy of the input, and then all go ahead or none does."""
     import torch.distributed as dist
 
-    from moekit.cli.bench.machine import choose_device
+    from moekit.cli.machine import choose_device
     from moekit.cli.train.rank import process_group, train
     from moekit.distributed.agreement import from_group
 

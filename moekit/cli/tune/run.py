@@ -8,8 +8,7 @@ import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
-from moekit.cli.bench.machine import check_fits
-from moekit.cli.bench.problem import DTYPES
+from moekit.cli.bench.problem import DTYPES, check_fits
 from moekit.cli.bench.workloads import Workload
 from moekit.cli.tune import search, store
 from moekit.cli.tune.trials import Outcome, Trial, run_trials

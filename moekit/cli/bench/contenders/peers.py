@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from moekit.cli.bench.contenders.base import Layer, Unavailable, gradient, require, require_gpu
-from moekit.cli.bench.problem import Problem
+from moekit.cli.bench.problem import Problem, allowed, balance_loss, count_routes, route
 from moekit.cli.bench.reference import Gradients
-from moekit.cli.bench.routing import allowed, balance_loss, count_routes, route
 from moekit.torch_internals import PARAMETERS
 from moekit.transformers_internals import EXPERTS_IMPLEMENTATION
 

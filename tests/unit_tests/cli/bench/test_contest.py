@@ -10,10 +10,9 @@ from moekit.cli.bench.contenders import CONTENDERS, choose_contenders
 from moekit.cli.bench.contenders.base import Contender
 from moekit.cli.bench.contenders.ours import MoekitLayer, moekit_layer
 from moekit.cli.bench.contest import Contest
-from moekit.cli.bench.problem import Problem
-from moekit.cli.bench.ranks import Rank
-from moekit.cli.bench.routing import margins, route
+from moekit.cli.bench.problem import Problem, margins, route
 from moekit.cli.bench.workloads import Workload
+from moekit.cli.launcher.worker import Rank
 from moekit.config import BACKENDS
 from moekit.io.messages import RunError
 from tests.unit_tests.cli.bench import flawed

@@ -15,8 +15,8 @@ from moekit.cli.bench.contenders import choose_contenders, peers
 from moekit.cli.bench.contenders.base import Contender
 from moekit.cli.bench.contest import Contest
 from moekit.cli.bench.problem import Problem
-from moekit.cli.bench.ranks import Rank
 from moekit.cli.bench.workloads import Workload, from_preset
+from moekit.cli.launcher.worker import Rank
 from tests.ranks import run_on_cpu
 from tests.unit_tests.cli.bench import simulated_graphs
 

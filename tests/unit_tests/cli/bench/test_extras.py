@@ -14,10 +14,10 @@ from moekit.cli.bench.contenders.base import Contender
 from moekit.cli.bench.contest import Contest
 from moekit.cli.bench.extras import summarise
 from moekit.cli.bench.launch import next_batch
-from moekit.cli.bench.ranks import Rank
 from moekit.cli.bench.results import Figures, Kernel, Replay, Result, Row
 from moekit.cli.bench.worker import Method
 from moekit.cli.bench.workloads import Workload
+from moekit.cli.launcher.worker import Rank
 from tests.unit_tests.cli.bench import simulated_graphs
 
 SMALL = Workload("small", tokens=48, hidden_size=32, expert_size=16, experts=8, top_k=2)

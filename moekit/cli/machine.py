@@ -1,4 +1,4 @@
-"""The machine: which device to use, whether a workload fits, and how to describe it."""
+"""The machine: which device a command uses, and how to describe it."""
 
 import platform
 import re
@@ -10,8 +10,6 @@ from pathlib import Path
 import torch
 
 import moekit
-from moekit.cli.bench.workloads import Workload
-from moekit.io.memory import check_room, host_room
 from moekit.io.messages import RunError
 
 _PACKAGES = (
@@ -23,7 +21,6 @@ _PACKAGES = (
     "liger-kernel",
     "sonic-moe",
 )
-_PROCESS_BYTES = 2**29  # what a rank takes before it holds a tensor
 
 
 @dataclass(frozen=True)
@@ -59,18 +56,6 @@ def choose_device(device: str, ranks: int) -> str:
     if device == "cuda" and gpus < ranks:
         raise RunError(f"--device cuda needs a GPU for each of {ranks} rank(s), and torch sees {gpus}.")
     return "cuda" if device != "cpu" and gpus >= ranks else "cpu"
-
-
-def check_fits(workload: Workload, device: str) -> None:
-    """Refuse what no contender could run. One that needs more than the least fails in its own row."""
-    needed = workload.least_bytes() + _PROCESS_BYTES
-    room: int | None
-    if device == "cuda":
-        room = min(torch.cuda.get_device_properties(index).total_memory for index in range(workload.ep))
-    else:
-        needed *= workload.ep
-        room = host_room()
-    check_room(workload.name, needed, device, room, "Lower --tokens, --experts, --hidden-size or --expert-size.")
 
 
 def _find(path: str, pattern: str) -> str | None:
