@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from benchmarks.verdicts import NotMeasured, Verdict, at_least, at_most, measured
 from moekit.cli.bench.results import Result
-from moekit.cli.bench.workloads import DUTIES, PRESETS, Workload, from_preset
+from moekit.cli.bench.workloads import DUTIES, PRESETS, Workload, make_workload
 
 RIVALS = ("transformers", "liger", "sonicmoe", "bmm")
 # Those that matter most come first, since a short run may not reach the rest.
@@ -26,7 +26,7 @@ class Goal(NamedTuple):
 
 def workloads() -> list[Workload]:
     """Every preset with both duties. With `main_grad`, DeepSeek-V3's 256 experts leave no room for a peer."""
-    every = [from_preset(name, "cuda", duty=duty) for name in ORDER for duty in DUTIES]
+    every = [make_workload(name, "cuda", duty=duty) for name in ORDER for duty in DUTIES]
     return [each for each in every if not (each.name == "deepseek-v3" and each.as_megatron)]
 
 

@@ -16,7 +16,9 @@ from benchmarks import gpu_targets
 from benchmarks.train_step import step_seconds
 from benchmarks.verdicts import DEFAULT, TABLE_HEAD, NotMeasured, Verdict, at_least, at_most, measured, table_line
 from moekit.cli.bench import report
-from moekit.cli.bench.contenders import AS_MEGATRONS_LAYER, choose_contenders
+from moekit.cli.bench.contenders import choose_contenders
+from moekit.cli.bench.contenders.base import Contender
+from moekit.cli.bench.contenders.stock import Swapped
 from moekit.cli.bench.launch import run
 from moekit.cli.bench.problem import check_fits
 from moekit.cli.bench.results import Figures, Result, Steady
@@ -27,6 +29,7 @@ from moekit.io.messages import RunError
 
 STOCK = "megatron-sequential"
 RIVALS = ("megatron", "transformers", "liger", "sonicmoe", "bmm")
+AS_MEGATRONS_LAYER = Contender("moekit-in-megatron", "moekit", Swapped)  # even for the plain duty
 
 
 def as_judged(figures: Figures) -> Figures | Steady:

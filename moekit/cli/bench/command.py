@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from moekit.cli.bench.results import CHUNKED, Result
-from moekit.cli.bench.workloads import PRESETS, Workload, from_flags
+from moekit.cli.bench.workloads import PRESETS, Workload, make_workload
 from moekit.cli.options import DISPATCH_DTYPE, MAX_RANK_LOAD, RANKS_PER_NODE, in_panel
 from moekit.io.console import console
 from moekit.io.messages import RunError, printable
@@ -108,7 +108,7 @@ def bench(
     contenders = with_variants(contenders, variants)
     is_own_shape = not presets and [*sizes.values(), top_k].count(None) <= 1  # with one missing, it was forgotten
     names: list[str | None] = [None] if is_own_shape else list(dict.fromkeys(presets or PRESETS))
-    workloads = [from_flags(name, chosen, **changes) for name in names]
+    workloads = [make_workload(name, chosen, **changes) for name in names]
     if not presets:
         workloads = _those_that_fit(workloads, chosen)
     graphs = chosen == "cuda" if graphs is None else graphs

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
@@ -36,27 +36,29 @@ class Contest:
         self.reference = Reference(self.problem)
         self._entrants: dict[str, Entrant] = {}
 
-    def run(self, contenders: Sequence[Contender], seconds: float, steady: bool = False) -> Result:
+    def run(
+        self, contenders: Sequence[Contender], seconds: float, steady: bool = False, crashes: Mapping[str, str] = {}
+    ) -> Result:
         """Timing lasts for `seconds`, or for `LEAST_ROUNDS` rounds if those take longer.
 
-        With `steady`, half of that time goes to steps that are queued one behind another.
+        With `steady`, half of that time goes to steps that are queued one behind another. A contender that is named in
+        `crashes` is not built, and has failed for that reason.
         """
-        rows = [self.admit(contender) for contender in contenders]
-        admitted = [row for row in rows if row.status == "ok"]
+        rows = [
+            Row(each.name, each.role, "failed", crashes[each.name]) if each.name in crashes else self.admit(each)
+            for each in contenders
+        ]
         forward = self._measure(training=False, seconds=seconds / 4, steady=steady)
         with_backward = self._measure(training=True, seconds=3 * seconds / 4, steady=steady)
-        for row in admitted:
-            row.forward = forward[row.name]
-            row.with_backward = with_backward[row.name]
-        for row in admitted:  # after all timing, since the meters disturb the allocator
-            row.held_bytes = self._held_bytes(row.name)
-            self._add_sizes(row.name, forward[row.name], training=False)
-            self._add_sizes(row.name, with_backward[row.name], training=True)
+        for row in rows:
+            row.forward = forward.get(row.name)
+            row.with_backward = with_backward.get(row.name)
+            if isinstance(layer := self._entrants.get(row.name), Layer):
+                self._add_sizes(row, layer)  # after all timing, since the meters disturb the allocator
         self._entrants.clear()
         add_ratios(rows)
-        device = self.rank.device.type
         threads = torch.get_num_threads()
-        return Result(self.workload, device, threads, self.reference.busiest_expert, rows)
+        return Result(self.workload, self.rank.device.type, threads, self.reference.busiest_expert, rows)
 
     def admit(self, contender: Contender) -> Row:
         """Build a contender and check its results, which also warms it up, and lets it tune itself."""
@@ -133,22 +135,16 @@ class Contest:
         matrix_size = self.workload.hidden_size * self.workload.expert_size
         return (18 if training else 6) * self._entrants[name].rows * matrix_size / seconds / 1e12
 
-    def _held_bytes(self, name: str) -> int | None:
-        layer = self._entrants[name]
-        if not isinstance(layer, Layer):
-            return None
-        with self._running(name, training=True):
-            return max(self.rank.gather(meters.held_bytes(layer.forward, layer.x, layer.module.parameters())))
-
-    def _add_sizes(self, name: str, figures: Figures, training: bool) -> None:
-        entrant = self._entrants[name]
-        if isinstance(entrant, Layer):
-            step = partial(entrant.step, training)
-            with self._running(name, training):
+    def _add_sizes(self, row: Row, layer: Layer) -> None:
+        with self._running(row.name, training=True):
+            row.held_bytes = max(self.rank.gather(meters.held_bytes(layer.forward, layer.x, layer.module.parameters())))
+        for training, figures in row.by_training().items():
+            step = partial(layer.step, training)
+            with self._running(row.name, training):
                 peaks = self.rank.gather(meters.peak_bytes(step, self.rank.device))
                 figures.peak_bytes = max((peak for peak in peaks if peak is not None), default=None)
                 if self.workload.ep > 1:
-                    entrant.clear_gradients()
+                    layer.clear_gradients()
                     figures.sent_bytes = sum(self.rank.gather(meters.sent_bytes(step)))
 
     @contextmanager

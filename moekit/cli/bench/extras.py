@@ -42,8 +42,8 @@ def remaining(result: Result, extras: Sequence[Extra]) -> list[Task]:
         Task(extra, row.name, training, figures)
         for extra in extras
         for row in result.rows
-        for training, figures in ((False, row.forward), (True, row.with_backward))
-        if figures is not None and getattr(figures, extra) is None
+        for training, figures in row.by_training().items()
+        if getattr(figures, extra) is None
     ]
 
 
@@ -60,12 +60,10 @@ def carry_out(task: Task, contender: Contender, problem: Problem, reference: Ref
 def give_up(tasks: Sequence[Task], reason: str) -> None:
     """The first of `tasks` crashed. If that was forward, backward goes with it, since it would run forward too."""
     crashed = tasks[0]
+    outcome = Replay(reason=reason) if crashed.extra == "replay" else Profile(reason=reason)
     for task in tasks:
         if task.extra == crashed.extra and task.contender == crashed.contender:
-            if task.extra == "replay":
-                task.figures.replay = Replay(reason=reason)
-            else:
-                task.figures.profile = Profile(reason=reason)
+            setattr(task.figures, task.extra, outcome)
 
 
 def time_replay(entrant: Entrant, training: bool, rank: Rank, reference: Reference) -> Replay:

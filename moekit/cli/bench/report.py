@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
@@ -13,17 +12,13 @@ from rich.table import Table
 from rich.text import Text
 
 from moekit.cli.bench.results import CHUNKED, Figures, Kernel, Result, Row
+from moekit.cli.machine import Machine
 from moekit.io.messages import printable
 
+FORMAT_VERSION = 1
 _MOST_KERNELS = 20  # that get a line of their own
 _LONGEST_KERNEL_NAME = 72
 _BOILERPLATE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")  # in the names of torch's kernels
-
-
-if TYPE_CHECKING:
-    from moekit.cli.machine import Machine
-
-FORMAT_VERSION = 1
 _LEGEND = (
     "Speed-up is against the fastest of Megatron and transformers. Of bound is the time of bmm over the row's.\n"
     "Held is what forward keeps for backward. Peak and sent are for forward with backward."
@@ -83,7 +78,7 @@ def as_text(result: Result) -> str:
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-def as_json(machine: "Machine", results: Sequence[Result]) -> str:
+def as_json(machine: Machine, results: Sequence[Result]) -> str:
     document = {"format": FORMAT_VERSION, "machine": asdict(machine), "results": [asdict(each) for each in results]}
     return json.dumps(document, indent=2) + "\n"
 

@@ -1,5 +1,6 @@
 """What a benchmark finds. The fields are those of the JSON file. This module does not import torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -77,6 +78,10 @@ class Row:
     with_backward: Figures | None = None
     held_bytes: int | None = None
 
+    def by_training(self) -> dict[bool, Figures]:
+        """Its figures, if it has any, by whether their steps run backward."""
+        return {False: self.forward, True: self.with_backward} if self.forward and self.with_backward else {}
+
 
 @dataclass
 class Result:
@@ -92,13 +97,13 @@ class Result:
 
 def add_ratios(rows: list[Row]) -> None:
     """Compare each row with the fastest baseline and with the bound, where those were measured."""
-    for kind in ("forward", "with_backward"):
-        timed = [(row.role, getattr(row, kind)) for row in rows if row.status == "ok"]
+    for training in (False, True):
+        timed = [(row.role, row.by_training()[training]) for row in rows if row.status == "ok"]
         _compare(timed)
         _compare([(role, figures.steady) for role, figures in timed if figures.steady])
 
 
-def _compare(timed: list[tuple[Role, Figures | Steady]]) -> None:
+def _compare(timed: Sequence[tuple[Role, Figures | Steady]]) -> None:
     baseline = min((figures.seconds for role, figures in timed if role == "baseline"), default=None)
     bound = min((figures.seconds for role, figures in timed if role == "bound"), default=None)
     for _, figures in timed:

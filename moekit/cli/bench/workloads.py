@@ -1,12 +1,11 @@
 """What is measured: a layer's shape, its routing and its ranks. This module does not import torch."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from moekit.io.messages import RunError
 
 ITEM_SIZES = {"fp32": 4, "bf16": 2, "fp16": 2}
-ROUTINGS = ("balanced", "skewed")
 # "plain" has stacked weights, and gradients in `.grad`. "megatron" is a micro-batch as Megatron runs it: it has a
 # weight for each expert and the balance loss, and its gradients are added to fp32 `main_grad`.
 DUTIES = ("plain", "megatron")
@@ -23,7 +22,7 @@ class Workload:
     experts: int
     top_k: int
     dtype: str = "fp32"
-    routing: str = "balanced"
+    routing: str = "balanced"  # or "skewed"
     ep: int = 1
     groups: int = 1  # equal runs of consecutive experts
     kept_groups: int = 1  # the most groups that a token may use
@@ -34,9 +33,6 @@ class Workload:
         for name, value in vars(self).items():
             if isinstance(value, int) and value < 1:
                 raise RunError(f"--{name.replace('_', '-')} is {value}, and must be 1 or more.")
-        for name, choices in (("dtype", tuple(ITEM_SIZES)), ("routing", ROUTINGS), ("duty", DUTIES)):
-            if getattr(self, name) not in choices:
-                raise RunError(f"{name} is {getattr(self, name)!r}, and must be one of {', '.join(choices)}.")
         if problem := self._conflict():
             raise RunError(f"{self.name}: {problem}")
 
@@ -125,36 +121,19 @@ PRESETS = {
 }
 
 
-def default_dtype(device: str) -> str:
-    """Many processors only emulate 16-bit GEMMs, tens of times more slowly."""
-    return "fp32" if device == "cpu" else "bf16"
+def make_workload(preset: str | None, device: str, **flags: Any) -> Workload:
+    """The preset at the size and dtype that suit `device`, "cpu" or "cuda". Without one, a shape of the user's own.
 
-
-def from_preset(name: str, device: str, **changes: Any) -> Workload:
-    """The preset at the size and dtype that suit `device`, "cpu" or "cuda". `changes` are fields of `Workload`."""
-    if name not in PRESETS:
-        raise RunError(f"There is no preset {name!r}. Choose from {', '.join(PRESETS)}.")
-    preset = PRESETS[name]
-    sizes = preset.on_cpu if device == "cpu" else preset.on_gpu
-    workload = Workload(
-        name,
-        *sizes,
-        preset.experts,
-        preset.top_k,
-        default_dtype(device),
-        groups=preset.groups,
-        kept_groups=preset.kept_groups,
-        duty=preset.duty,
-    )
-    return replace(workload, **changes)
-
-
-def from_flags(preset: str | None, device: str, **flags: Any) -> Workload:
-    """The preset, or without one a shape of the user's own. A flag that is None was not given."""
+    `flags` are fields of `Workload`. One that is None was not given.
+    """
     given = {name: value for name, value in flags.items() if value is not None}
-    if preset is not None:
-        return from_preset(preset, device, **given)
-    if not given.keys() >= {"tokens", "hidden_size", "expert_size", "experts", "top_k"}:
-        raise RunError(f"Name a preset ({', '.join(PRESETS)}), or give all of -T, -H, -F, -E and -k.")
-    given.setdefault("dtype", default_dtype(device))
-    return Workload("custom", **given)
+    given.setdefault("dtype", "fp32" if device == "cpu" else "bf16")  # many processors only emulate 16-bit GEMMs
+    if preset is None:
+        if not given.keys() >= {"tokens", "hidden_size", "expert_size", "experts", "top_k"}:
+            raise RunError(f"Name a preset ({', '.join(PRESETS)}), or give all of -T, -H, -F, -E and -k.")
+        return Workload("custom", **given)
+    if preset not in PRESETS:
+        raise RunError(f"There is no preset {preset!r}. Choose from {', '.join(PRESETS)}.")
+    fields = asdict(PRESETS[preset])
+    sizes = {"cuda": fields.pop("on_gpu"), "cpu": fields.pop("on_cpu")}
+    return replace(Workload(preset, *sizes[device], **fields), **given)

@@ -6,10 +6,12 @@ from typing import Annotated, Literal
 
 import typer
 
+from moekit.cli.bench.workloads import make_workload
 from moekit.io.console import console
 from moekit.io.messages import RunError, printable
 
 _SECONDS_FOR_CHECKS = 210
+_SECONDS_FOR_TIMING = 2
 _SECONDS_IN_ALL = 280
 
 
@@ -23,6 +25,7 @@ def doctor(
     # These import torch, which takes seconds.
     from moekit.cli import machine
     from moekit.cli.bench import launch, report
+    from moekit.cli.bench.contenders import choose_contenders
     from moekit.cli.doctor.launch import examine
 
     chosen = machine.choose_device(device, 1)
@@ -38,8 +41,10 @@ def doctor(
         failed += [name] * (status == "FAILED")
 
     if bench:
+        workload = make_workload("olmoe", chosen, tokens=256 if chosen == "cpu" else 4096)
+        contenders = choose_contenders(["moekit", "transformers", "bmm"])  # none of which imports Megatron
         try:
-            result = launch.quick_bench(chosen, deadline=deadline)
+            (result,) = launch.run([workload], contenders, chosen, _SECONDS_FOR_TIMING, deadline)
             _say(f"\n{report.as_text(result)}")
             failed += [row.name for row in result.rows if row.role == "moekit" and row.status in ("wrong", "failed")]
         except RunError as error:

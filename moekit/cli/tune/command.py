@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from moekit.cli.bench.workloads import PRESETS, from_flags
+from moekit.cli.bench.workloads import PRESETS, make_workload
 from moekit.cli.options import in_panel
 from moekit.io.messages import RunError
 
@@ -30,7 +30,7 @@ def tune(
         raise RunError(f"--minutes is {minutes}, and must be a finite number above 0.")
     deadline = time.monotonic() + 60 * minutes
     sizes = {"tokens": tokens, "hidden_size": hidden_size, "expert_size": expert_size, "experts": experts}
-    workload = from_flags(preset, "cuda", **sizes, top_k=top_k, ep=ep, dtype=dtype, groups=1, kept_groups=1)
+    workload = make_workload(preset, "cuda", **sizes, top_k=top_k, ep=ep, dtype=dtype, groups=1, kept_groups=1)
     if workload.hidden_size % 16 or workload.expert_size % 16:
         raise RunError("-H and -F must be multiples of 16. Other sizes run on one small tile, with nothing to choose.")
 

@@ -22,8 +22,6 @@ CONTENDERS = (
     Contender("sonicmoe", "peer", peers.SonicMoE),
     Contender("bmm", "bound", DenseBound),
 )
-# Megatron's form of moekit's layer, even for the plain duty. There "moekit" stands for those that need no Megatron.
-AS_MEGATRONS_LAYER = Contender("moekit-in-megatron", "moekit", stock.Swapped)
 
 
 def choose_contenders(names: Sequence[str] = ()) -> list[Contender]:

@@ -1,6 +1,5 @@
 """Stock Megatron's `MoELayer` with each of its three kinds of experts, and moekit's in its place."""
 
-from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -21,13 +20,15 @@ from moekit.cli.bench.reference import Gradients
 
 
 class _Stock(Layer):
+    """It has the local spec's experts, with a tensor for each, unless a subclass says otherwise."""
+
     module: Any
 
-    def __init__(self, problem: Problem, use_te: bool, grouped: bool) -> None:
+    def __init__(self, problem: Problem, use_te: bool = False, grouped: bool = False) -> None:
         super().__init__(problem)
         core = require("megatron.core", "megatron-core")
         specs = require("megatron.core.models.gpt.moe_module_specs", "megatron-core")
-        self._patches = require("moekit.megatron", "megatron-core")
+        self._moekit = require("moekit.megatron", "megatron-core")
         with self._host():
             if not core.parallel_state.model_parallel_is_initialized():
                 core.parallel_state.initialize_model_parallel(
@@ -63,10 +64,19 @@ class _Stock(Layer):
 
     def _host(self) -> AbstractContextManager[None]:
         """Megatron needs torch patched, and the other contenders must not run under that."""
-        return self._patches.cpu_host() if self.problem.device.type == "cpu" else self._patches.torch_fallbacks()
+        return self._moekit.cpu_host() if self.problem.device.type == "cpu" else self._moekit.torch_fallbacks()
 
-    @abstractmethod
-    def _load_experts(self) -> None: ...
+    def _weights(self, linear: str) -> list[Tensor]:
+        return [getattr(expert, linear).weight for expert in self.module.experts.local_experts]
+
+    def _load_experts(self) -> None:
+        for linear, stack in (("linear_fc1", self.problem.weight1), ("linear_fc2", self.problem.weight2)):
+            for parameter, weight in zip(self._weights(linear), stack, strict=True):
+                parameter.data = weight
+
+    def gradients(self) -> Gradients:
+        weight1, weight2 = (map(gradient, self._weights(linear)) for linear in ("linear_fc1", "linear_fc2"))
+        return Gradients(gradient(self.module.router.weight), weight1, weight2)
 
 
 def _fields(problem: Problem, use_te: bool) -> dict[str, Any]:
@@ -86,25 +96,8 @@ def _fields(problem: Problem, use_te: bool) -> dict[str, Any]:
     }
 
 
-class _TensorPerExpert(_Stock):
-    @abstractmethod
-    def _weights(self, linear: str) -> list[Tensor]: ...
-
-    def _load_experts(self) -> None:
-        for linear, stack in (("linear_fc1", self.problem.weight1), ("linear_fc2", self.problem.weight2)):
-            for parameter, weight in zip(self._weights(linear), stack, strict=True):
-                parameter.data = weight
-
-    def gradients(self) -> Gradients:
-        weight1, weight2 = (map(gradient, self._weights(linear)) for linear in ("linear_fc1", "linear_fc2"))
-        return Gradients(gradient(self.module.router.weight), weight1, weight2)
-
-
-class Sequential(_TensorPerExpert):
+class Sequential(_Stock):
     """`SequentialMLP`: a loop over the experts."""
-
-    def __init__(self, problem: Problem) -> None:
-        super().__init__(problem, use_te=False, grouped=False)
 
     def _adds_to_main_grad(self, core: Any) -> bool:
         """With Apex."""
@@ -112,25 +105,19 @@ class Sequential(_TensorPerExpert):
 
         return self.problem.device.type == "cuda" and can_fuse_gradients(core.tensor_parallel.ColumnParallelLinear)
 
-    def _weights(self, linear: str) -> list[Tensor]:
-        return [getattr(expert, linear).weight for expert in self.module.experts.local_experts]
 
-
-class Swapped(Sequential):
-    """The same spec after `swap_moe`: moekit as Megatron's layer, with a tensor per expert."""
+class Swapped(_Stock):
+    """The same spec after `swap_moe`: moekit as Megatron's layer."""
 
     def __init__(self, problem: Problem, backend: str = "auto", **changes: Any) -> None:
         self._options = {"backend": backend, **problem.workload.dispatch, **changes}
         super().__init__(problem)
 
-    def _adds_to_main_grad(self, core: Any) -> bool:
-        return True
-
     def _adapt(self, spec: Any) -> Any:
-        return require("moekit.megatron", "megatron-core").swap_moe(spec, **self._options)
+        return self._moekit.swap_moe(spec, **self._options)
 
 
-class TransformerEngine(_TensorPerExpert):
+class TransformerEngine(_Stock):
     """`TEGroupedMLP`."""
 
     def __init__(self, problem: Problem) -> None:
@@ -153,7 +140,7 @@ class GroupedGemm(_Stock):
             raise Unavailable("this megatron-core no longer has experts on grouped_gemm")
         if problem.dtype != torch.bfloat16:
             raise Unavailable("runs only in bf16")
-        super().__init__(problem, use_te=False, grouped=True)
+        super().__init__(problem, grouped=True)
 
     def _adds_to_main_grad(self, core: Any) -> bool:
         return False

@@ -15,7 +15,7 @@ from moekit.cli.bench.contenders import choose_contenders, peers
 from moekit.cli.bench.contenders.base import Contender
 from moekit.cli.bench.contest import Contest
 from moekit.cli.bench.problem import Problem
-from moekit.cli.bench.workloads import Workload, from_preset
+from moekit.cli.bench.workloads import Workload, make_workload
 from moekit.cli.launcher.worker import Rank
 from tests.ranks import run_on_cpu
 from tests.unit_tests.cli.bench import simulated_graphs
@@ -119,8 +119,8 @@ def test_sonicmoe_s_own_router_chooses_as_the_others_do(changes, duty, monkeypat
 
 
 def test_a_rank_s_share_has_the_gemms_of_the_whole_model_at_ep_8():
-    share = from_preset("qwen3-30b-a3b-ep8", "cuda")
-    whole = from_preset("qwen3-30b-a3b", "cuda", ep=8)
+    share = make_workload("qwen3-30b-a3b-ep8", "cuda")
+    whole = make_workload("qwen3-30b-a3b", "cuda", ep=8)
     for size in ("local_experts", "rows", "hidden_size", "expert_size"):
         assert getattr(share, size) == getattr(whole, size)
     assert share.as_megatron

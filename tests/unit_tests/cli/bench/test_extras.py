@@ -13,9 +13,8 @@ from moekit.cli.bench.contenders import choose_contenders
 from moekit.cli.bench.contenders.base import Contender
 from moekit.cli.bench.contest import Contest
 from moekit.cli.bench.extras import summarise
-from moekit.cli.bench.launch import next_batch
+from moekit.cli.bench.launch import Job
 from moekit.cli.bench.results import Figures, Kernel, Replay, Result, Row
-from moekit.cli.bench.worker import Method
 from moekit.cli.bench.workloads import Workload
 from moekit.cli.launcher.worker import Rank
 from tests.unit_tests.cli.bench import simulated_graphs
@@ -109,4 +108,4 @@ def test_a_crash_with_backward_leaves_forward_and_all_other_extras():
     ("device", "extra", "workloads"), [("cuda", "profile", 1), ("cuda", "replay", 2), ("cpu", "profile", 2)]
 )
 def test_ranks_that_have_profiled_a_gpu_time_nothing_more(device, extra, workloads):
-    assert len(next_batch([SMALL, SMALL], Method(device, 0, False, (extra,)))) == workloads
+    assert len(Job([SMALL, SMALL], [], device, 0, False, [extra]).next_batch()) == workloads

@@ -2,7 +2,7 @@ import pytest
 from typer.testing import CliRunner
 
 from moekit.cli import app
-from moekit.cli.bench.workloads import PRESETS, from_preset
+from moekit.cli.bench.workloads import PRESETS, make_workload
 from moekit.io.messages import RunError
 
 
@@ -43,6 +43,6 @@ def test_bad_input_is_refused_before_any_work(flags, message, tmp_path, monkeypa
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_preset_keeps_its_proportions_on_a_cpu(name):
-    full, small = from_preset(name, "cuda"), from_preset(name, "cpu")
+    full, small = make_workload(name, "cuda"), make_workload(name, "cpu")
     assert small.expert_size * full.hidden_size == full.expert_size * small.hidden_size
     assert small.least_bytes() < 2**29

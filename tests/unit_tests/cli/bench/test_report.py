@@ -8,7 +8,7 @@ from benchmarks import gpu_targets, targets
 from benchmarks.verdicts import table_line
 from moekit.cli.bench.report import as_text
 from moekit.cli.bench.results import Figures, Kernel, Profile, Replay, Result, Row, Steady, add_ratios
-from moekit.cli.bench.workloads import PRESETS, Workload, from_preset
+from moekit.cli.bench.workloads import PRESETS, Workload, make_workload
 from moekit.io.messages import RunError
 
 
@@ -96,7 +96,7 @@ def on_a_gpu(preset, duty, replay, **milliseconds):
         for name, each in ({"moekit-triton": 4} | milliseconds).items()
     ]
     rows[0].with_backward.replay = replay
-    return Result(from_preset(preset, "cuda", duty=duty), "cuda", 1, 1.0, rows)
+    return Result(make_workload(preset, "cuda", duty=duty), "cuda", 1, 1.0, rows)
 
 
 def test_each_gpu_target_is_met_missed_or_not_measured():
