@@ -8,22 +8,23 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
-from moekit.cli.doctor import checks, layer
+from moekit.cli.doctor import layer
 from moekit.cli.doctor.checks import Check
+from moekit.cli.doctor.checks import all_checks as real_checks
 from moekit.kernels.experts import grouped_mm
 from moekit.router.router import Router
 from moekit.token_dispatcher.base import LocalDispatcher
 
 
 def all_checks(device):
-    real = checks.all_checks(device)
+    real = real_checks(device)
     two_ranks = real["all-to-all: two ranks over gloo"]
     return {
         "values": Check(partial(_with_a_drifting_gradient, real["grouped_mm: layer against float64"].run)),
         "bits": Check(partial(_with_a_drifting_gradient, real["grouped_mm: same bits each time"].run)),
         "second rank": two_ranks._replace(run=partial(_with_wrong_sums_on_rank_1, two_ranks.run)),
         "crash": Check(partial(os._exit, 9)),
-        "last": Check(lambda: None),
+        "last": Check(partial(str, "a remark")),
     }
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from typer.testing import CliRunner
 
 from moekit.cli import app
-from moekit.cli.doctor import checks, launch, layer
+from moekit.cli.doctor import checks, layer
 from moekit.cli.doctor.layer import NotRun
 from moekit.io.messages import RunError
 from moekit.kernels.comparison import Mismatch
@@ -43,14 +43,14 @@ def test_a_healthy_machine_without_megatron(tmp_path, monkeypatch):
 @pytest.mark.any_version
 @on_hopper
 def test_hoppers_kernels_pass_on_their_card_or_in_the_tests_interpreter(monkeypatch):
-    monkeypatch.setattr(launch, "launch", launch_forks)
-    findings = list(launch.examine(ranks.device().type, seconds=180, only="Hopper"))
+    monkeypatch.setattr(checks, "launch", launch_forks)
+    findings = list(checks.examine(ranks.device().type, seconds=180, only="Hopper"))
     assert [finding.status for finding in findings] == ["ok", "ok"], findings
 
 
 def test_a_wrong_gradient_a_drift_a_wrong_rank_and_a_crash_each_cost_one_line(monkeypatch):
-    monkeypatch.setattr(launch, "all_checks", flawed_checks.all_checks)
-    monkeypatch.setattr(launch, "launch", launch_forks)
+    monkeypatch.setattr(checks, "all_checks", flawed_checks.all_checks)
+    monkeypatch.setattr(checks, "launch", launch_forks)
     result = CliRunner().invoke(app, ["doctor", "--device", "cpu", "--no-bench"])
     values, bits, second_rank, crash, last = result.output.splitlines()[-5:]
     assert "result 4 of the layer is off" in values
@@ -63,8 +63,8 @@ def test_a_wrong_gradient_a_drift_a_wrong_rank_and_a_crash_each_cost_one_line(mo
 
 
 def test_only_some_checks(monkeypatch):
-    monkeypatch.setattr(launch, "all_checks", flawed_checks.all_checks)
-    monkeypatch.setattr(launch, "launch", launch_forks)
+    monkeypatch.setattr(checks, "all_checks", flawed_checks.all_checks)
+    monkeypatch.setattr(checks, "launch", launch_forks)
     for only, message in (
         ("rash", r"^1 failed: crash\.$"),
         ("tiles", "--only is 'tiles', which is in no check's name"),
@@ -130,4 +130,4 @@ def test_with_one_gpu_the_exchange_between_two_is_left_out(monkeypatch):
 
 
 def test_checks_that_run_out_of_time_have_failed():
-    assert {finding[1:3] for finding in launch.examine("cpu", seconds=0)} == {("FAILED", "time ran out")}
+    assert {finding[1:3] for finding in checks.examine("cpu", seconds=0)} == {("FAILED", "time ran out")}

@@ -1,1 +1,1 @@
-"""`moekit doctor`. checks.py lists what is checked, and launch.py runs it."""
+"""`moekit doctor`. checks.py lists the checks and runs them."""

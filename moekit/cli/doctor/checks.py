@@ -1,15 +1,20 @@
-"""What `moekit doctor` asks of a machine."""
+"""What `moekit doctor` asks of a machine, and how it finds out."""
 
-from collections.abc import Callable
-from functools import partial
+import time
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from itertools import takewhile
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from moekit.cli.doctor import layer, tuned_shapes
+from moekit.cli.doctor import layer
 from moekit.cli.doctor.layer import BF16, FP16, FP32, NotRun, require
+from moekit.cli.launcher import RankFailed, Worker, launch
+from moekit.cli.launcher.worker import Rank, join_group
 from moekit.distributed.placement import ExpertPlacement
+from moekit.io.messages import RunError, one_line
 from moekit.kernels.backends import Case
 from moekit.kernels.experts.activations import Activation
 from moekit.kernels.experts.triton.choice import ExpertsCase
@@ -24,6 +29,13 @@ from moekit.kernels.route.routing import RoutingCase, TopKRule, TotalsCase
 class Check(NamedTuple):
     run: Callable[[], str | None]  # passes by returning, perhaps with a remark for the report
     group_size: int | None = None  # if given, it runs on that many ranks, which are torch's default process group
+
+
+class Finding(NamedTuple):
+    name: str
+    status: str  # "ok", "FAILED" or "not run"
+    reason: str = ""
+    seconds: float | None = None
 
 
 def all_checks(device: torch.device) -> dict[str, Check]:
@@ -68,7 +80,7 @@ def all_checks(device: torch.device) -> dict[str, Check]:
     for schedule, case in (("ping-pong", ExpertsCase(BF16, hidden, width, k=4)), ("cooperative", as_megatron)):
         cases = _both_ways(case._replace(tiling=hopper_tiling(schedule == "ping-pong")))
         checks[f"Hopper kernels: {schedule}"] = Check(partial(_hopper_matches_twins, cases, device))
-    checks["triton: tuned shapes against float64"] = Check(partial(tuned_shapes.match_float64, device))
+    checks["triton: tuned shapes against float64"] = Check(partial(_tuned_shapes_match_float64, device))
     return checks
 
 
@@ -91,6 +103,13 @@ def _hopper_matches_twins(cases: list[Case], device: torch.device) -> None:
     _kernels_match_twins(cases, device)
 
 
+def _tuned_shapes_match_float64(device: torch.device) -> str:
+    require("triton", device)
+    from moekit.cli.doctor.tuned_shapes import match_float64
+
+    return match_float64(device)
+
+
 def _exchange(ranks: int, device: torch.device) -> Check:
     if device.type == "cuda" and not dist.is_nccl_available():
         return Check(partial(_leave_out, "needs a torch that was built with NCCL"))
@@ -101,3 +120,54 @@ def _exchange(ranks: int, device: torch.device) -> Check:
 
 def _leave_out(reason: str) -> None:
     raise NotRun(reason)
+
+
+# The checks run in other processes, so that a crash or a hang in a kernel becomes a line of the report.
+
+
+def examine(device: str, seconds: float, only: str = "") -> Iterator[Finding]:
+    """A finding for each check that has `only` in its name, as it is ready. Those not done in time have failed."""
+    deadline = time.monotonic() + seconds
+    environment = {"TRITON_INTERPRET": str(int(device == "cpu"))}
+    checks = all_checks(torch.device(device))
+    ranks = {name: check.group_size or 1 for name, check in checks.items()}
+    pending = [name for name in checks if only in name]
+    if not pending:
+        raise RunError(f"--only is {only!r}, which is in no check's name. They are: {'; '.join(checks)}.")
+    while pending:
+        batch = tuple(takewhile(lambda name: ranks[name] == ranks[pending[0]], pending))
+        work = partial(_run_checks, {name: checks[name] for name in batch}, torch.device(device))
+        try:
+            for finding in launch(work, ranks[batch[0]], environment=environment, deadline=deadline):
+                pending.remove(finding.name)
+                yield finding
+                if finding.status == "FAILED" or finding.name == batch[-1]:
+                    break  # the process may now be broken, so do not wait for it to leave
+        except (RankFailed, TimeoutError) as error:
+            yield Finding(pending.pop(0), "FAILED", str(error))
+
+
+def _run_checks(checks: dict[str, Check], device: torch.device, worker: Worker) -> Iterator[Finding]:
+    """It stops after a failure, which may have broken its CUDA context."""
+    join = cache(partial(join_group, worker.rank, worker.world_size, device.type, worker.folder / "store"))
+    for name, check in checks.items():
+        start = time.monotonic()
+        rank = join() if check.group_size else Rank(device)
+        status, reason = _outcome(check, rank)
+        if status == "FAILED" and worker.rank > 0:  # only the first rank's findings are passed on
+            raise RunError(f"on rank {worker.rank}: {reason}")
+        yield Finding(name, status, reason, time.monotonic() - start)
+        if status == "FAILED":
+            return
+
+
+def _outcome(check: Check, rank: Rank) -> tuple[str, str]:
+    try:
+        remark = check.run()
+        rank.finish_work()  # so that a fault is put down to this check
+        rank.gather(None)  # it has passed only if it has on every rank
+    except NotRun as error:
+        return "not run", str(error)
+    except Exception as error:  # a compiler's message ends with its cause
+        return "FAILED", f"{type(error).__name__}: {one_line(error)[-600:]}"
+    return "ok", remark or ""

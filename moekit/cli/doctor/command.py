@@ -26,7 +26,7 @@ def doctor(
     from moekit.cli import machine
     from moekit.cli.bench import launch, report
     from moekit.cli.bench.contenders import choose_contenders
-    from moekit.cli.doctor.launch import examine
+    from moekit.cli.doctor.checks import examine
 
     chosen = machine.choose_device(device, 1)
     here = machine.this_machine(chosen)
