@@ -16,20 +16,28 @@ class Stopped(SystemExit):
 
 
 @contextmanager
+def keeping_handlers() -> Iterator[None]:
+    """Afterwards each of `STOP_SIGNALS` has the handler that it had before."""
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            if signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
+
+
+@contextmanager
 def unwinding_on_signals() -> Iterator[None]:
     """Raise `Stopped`. By default SIGTERM and SIGHUP end Python at once, which would leave unfinished folders."""
-    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
-    previous = {number: handler for number, handler in handlers.items() if handler != signal.SIG_IGN}
+    heeded = [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
 
     def stop(number: int, _: object) -> None:
-        for each in previous:
+        for each in heeded:
             signal.signal(each, signal.SIG_IGN)  # a second Ctrl-C must not cut the cleaning short
         raise Stopped(number)
 
-    try:
-        for number in previous:
+    with keeping_handlers():
+        for number in heeded:
             signal.signal(number, stop)
         yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -1,4 +1,4 @@
-"""Start ranks on this machine, and watch them. `train`, `bench` and `doctor` all run their work through `launch`.
+"""Start ranks on this machine, and watch them. `train`, `bench`, `doctor` and `tune` all do so through `launch`.
 
 torch's elastic agent starts and stops its workers with `start_processes`, and so does this. The agent's own loop
 blocks until the end, so it could neither pass results on nor keep a deadline.
@@ -22,7 +22,7 @@ from torch.distributed.elastic import multiprocessing as elastic
 from torch.distributed.elastic.multiprocessing.api import RunProcsResult
 
 from moekit.cli.launcher.worker import PROGRAM, Worker, main, post, read
-from moekit.cli.signals import STOP_SIGNALS, Stopped
+from moekit.cli.signals import Stopped, keeping_handlers
 from moekit.io.messages import quietly
 
 Result = TypeVar("Result")
@@ -105,15 +105,18 @@ def _running(
     arguments: tuple[str, ...] = (folder, str(os.getpid()))
     if not fork:
         arguments = ("-P", "-c", PROGRAM, *arguments)
-    with _keeping_signal_handlers():
-        processes = elastic.start_processes(
-            name="moekit",
-            entrypoint=main if fork else sys.executable,
-            args=dict.fromkeys(environments, arguments),
-            envs=environments,
-            logs_specs=elastic.DefaultLogsSpecs(folder, elastic.Std.NONE if show_output else elastic.Std.ALL),
-            start_method="fork",  # which is only for a function
-        )
+    try:
+        with keeping_handlers():  # torch installs its own for good, even for a signal that nohup ignores
+            processes = elastic.start_processes(
+                name="moekit",
+                entrypoint=main if fork else sys.executable,
+                args=dict.fromkeys(environments, arguments),
+                envs=environments,
+                logs_specs=elastic.DefaultLogsSpecs(folder, elastic.Std.NONE if show_output else elastic.Std.ALL),
+                start_method="fork",  # which is only for a function
+            )
+    except elastic.SignalException as error:
+        raise Stopped(error.sigval) from None
     try:
         yield processes
     finally:
@@ -122,20 +125,6 @@ def _running(
                 os.killpg(pid, signal.SIGKILL)  # with its children, such as a checkpoint's writers
         with quietly(logging.ERROR):
             processes.close(signal.SIGKILL)
-
-
-@contextmanager
-def _keeping_signal_handlers() -> Iterator[None]:
-    """torch installs its own for good, even for a signal that nohup ignores."""
-    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
-    try:
-        yield
-    except elastic.SignalException as error:
-        raise Stopped(error.sigval) from None
-    finally:
-        for number, handler in handlers.items():
-            if signal.getsignal(number) is not handler:
-                signal.signal(number, handler)
 
 
 def _watch(processes: elastic.PContext, folder: Path, deadline: float) -> Iterator:
