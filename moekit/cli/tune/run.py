@@ -1,17 +1,15 @@
 """One run of the tuner, as its user sees it: progress, the table of before and after, and the stored winners."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 import torch
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
 from moekit.cli.bench.problem import DTYPES, check_fits
 from moekit.cli.bench.workloads import Workload
 from moekit.cli.tune import search, store
-from moekit.cli.tune.trials import Outcome, Trial, run_trials
+from moekit.cli.tune.search import Trial
 from moekit.io.console import console
 from moekit.io.messages import RunError, printable
 from moekit.kernels.backends import why_no_triton
@@ -43,11 +41,19 @@ def tune_workload(workload: Workload, gated: bool, device: torch.device, deadlin
 
     out = console()
     out.print(printable(f"{key.card}, Triton {key.triton}\n{workload.describe()}, {load} rows per expert\n"))
-    outcomes = list(_shown(search.try_all(partial(run_trials, workload, gated, device), trials, deadline), len(trials)))
-    times = {each.trial: each.seconds for each in outcomes if each.seconds is not None}
-    cut_short_at = _name(trials[len(outcomes)]) if len(outcomes) < len(trials) else None
+    tried = set()
+    times = {}
+    for outcome in search.try_all(partial(search.run_trials, workload, gated, device), trials, deadline):
+        tried.add(outcome.trial)
+        name = f"{len(tried)}/{len(trials)} {_name(outcome.trial)}"
+        if outcome.seconds is None:
+            out.print(printable(f"{name}: rejected. {outcome.reason}"), style="yellow")
+        else:
+            out.print(f"{name}: {_milliseconds(outcome.seconds)} ms")
+            times[outcome.trial] = outcome.seconds
+    cut_short_at = _name(trials[len(tried)]) if len(tried) < len(trials) else None
     best = search.winners(default, times)
-    untried = {trial for tiling in known for trial in search.trials_of(tiling)} - {each.trial for each in outcomes}
+    untried = {trial for tiling in known for trial in search.trials_of(tiling)} - tried
     if untried or (best is None and cut_short_at):
         raise RunError(
             f"Time ran out at {cut_short_at}, before the default and stored tiles had all been timed, "
@@ -59,25 +65,9 @@ def tune_workload(workload: Workload, gated: bool, device: torch.device, deadlin
 
     out.print(_before_and_after(default, best.fastest, times))
     if cut_short_at:
-        progress = f"after {len(outcomes)} of {len(trials)} candidates"
+        progress = f"after {len(tried)} of {len(trials)} candidates"
         out.print(printable(f"Time ran out at {cut_short_at}, {progress}. A second run compiles less."))
     out.print(printable(f"Stored in {file}. A process reads it once, at its first use of the kernels."))
-
-
-def _shown(outcomes: Iterator[Outcome], total: int) -> Iterator[Outcome]:
-    """A terminal gets a bar and the rejections. A log file gets a line for each candidate."""
-    out = console()
-    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=out, transient=True, disable=not out.is_terminal) as bar:
-        task = bar.add_task("", total=total)
-        for number, outcome in enumerate(outcomes, 1):
-            bar.advance(task)
-            name = f"{number}/{total} {_name(outcome.trial)}"
-            if outcome.seconds is None:
-                out.print(printable(f"{name}: rejected. {outcome.reason}"), style="yellow")
-            elif not out.is_terminal:
-                out.print(f"{name}: {_milliseconds(outcome.seconds)} ms")
-            yield outcome
 
 
 def _before_and_after(default: tiles.Tiling, best: tiles.Tiling, times: search.Times) -> Table:

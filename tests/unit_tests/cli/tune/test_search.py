@@ -12,7 +12,7 @@ from moekit.cli.bench.workloads import Workload
 from moekit.cli.launcher import launch
 from moekit.cli.tune import search, store
 from moekit.cli.tune.run import tune_workload
-from moekit.cli.tune.trials import COMPILING, MOST_SECONDS, TRYING, TRYING_COMPILED, Outcome, Trial, limited, try_one
+from moekit.cli.tune.search import COMPILING, MOST_SECONDS, TRYING, TRYING_COMPILED, Outcome, Trial, limited, try_one
 from moekit.io.messages import RunError
 from moekit.kernels.experts.triton import tuned
 from moekit.kernels.experts.triton.tiles import ROW_GEMMS, HopperTile, Tile, default_tiling, hopper_tiling

@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from moekit.cli.bench.workloads import Workload
 from moekit.cli.tune.problem import Problem
-from moekit.cli.tune.trials import Trial
+from moekit.cli.tune.search import Trial
 from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels.experts.activations import Activation
 from moekit.kernels.experts.low_rank import Adapters

@@ -5,7 +5,7 @@ import torch
 
 from moekit.cli.bench.workloads import Workload
 from moekit.cli.tune.problem import Problem
-from moekit.cli.tune.trials import Trial
+from moekit.cli.tune.search import Trial
 from moekit.kernels.experts.triton import tiles
 from moekit.kernels.experts.triton.tiles import all_candidates
 from tests.ranks import device
