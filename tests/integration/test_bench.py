@@ -11,6 +11,7 @@ from moekit.cli.bench.results import Replay
 from moekit.cli.bench.workloads import Workload
 from tests.environment import needs
 from tests.integration.commands import MOEKIT, finish, start
+from tests.integration.forked import run_moekit
 from tests.integration.quick_ranks import launch_forks
 from tests.unit_tests.cli.bench import flawed, simulated_graphs
 
@@ -81,9 +82,10 @@ def test_a_killed_contender_costs_one_row_and_a_broken_install_another(tmp_path,
 @pytest.mark.slow
 @needs("megatron-core", "transformers")
 @pytest.mark.any_version
-def test_the_preset_of_one_rank_s_share_runs_as_megatron_does(tmp_path):
+def test_the_preset_of_one_rank_s_share_runs_as_megatron_does(tmp_path, monkeypatch):
+    monkeypatch.setattr("moekit.cli.bench.launch.launch", launch_forks)
     shape = ["qwen3-30b-a3b-ep8", "-T", 24, "-H", 32, "-F", 16, "--device", "cpu", "--seconds", 0]
-    status, out, err = finish(start(*MOEKIT, "bench", *shape, "--json", tmp_path / "out.json"))
+    status, out, err = run_moekit("bench", *shape, "--json", tmp_path / "out.json")
     assert (status, err) == (0, "")
     assert "E=16 k=8, fp32, balanced, as Megatron runs it" in out
     (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
@@ -109,7 +111,8 @@ def test_a_broken_capture_costs_one_figure_and_new_ranks_measure_the_rest(monkey
 
 @pytest.mark.slow
 @pytest.mark.any_version
-def test_running_out_of_memory_on_one_rank_strands_no_other():
+def test_running_out_of_memory_on_one_rank_strands_no_other(monkeypatch):
+    monkeypatch.setattr("moekit.cli.bench.launch.launch", launch_forks)
     contenders = [flawed.contender(flawed.asks_for_too_much_on_the_last_rank), *choose_contenders(["bmm"])]
     (result,) = run([replace(SMALL, ep=2)], contenders, "cpu", seconds=0)
     assert [(row.status, row.reason) for row in result.rows] == [("failed", "ran out of memory"), ("ok", None)]

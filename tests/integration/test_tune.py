@@ -15,7 +15,8 @@ from tests.unit_tests.kernels.definition import expected, make_inputs, results
 from tests.unit_tests.kernels.test_first_use import count_calls
 from tests.unit_tests.kernels.triton.test_tuned import file  # noqa: F401
 
-SHAPE = ["-T", "256", "-H", "16", "-F", "16", "-E", "4", "-k", "2", "--ep", "2"]
+# The fewest tiles for which only the tall ones are tried, since each takes its time in the interpreter.
+SHAPE = ["-T", "125", "-H", "16", "-F", "16", "-E", "2", "-k", "2", "--ep", "2"]
 INTERPRET = {"TRITON_INTERPRET": str(int(not torch.cuda.is_available()))}
 
 
@@ -30,7 +31,7 @@ def test_it_prints_before_and_after_and_training_uses_what_it_stores(monkeypatch
     before, after = map(float, re.search(r"^all +([\d.]+) +([\d.]+)", done.stdout, re.MULTILINE).groups())
     assert 0 < after <= before
     ((key, entry),) = tuned.read(tuned.path()).items()
-    assert key[2:] == ("bfloat16", 16, 16, True, 256)
+    assert key[2:] == ("bfloat16", 16, 16, True, 250)
 
     plans = count_calls(monkeypatch, passes, "plan_tiles")
     ids, inputs = make_inputs(200, 16, 16, experts=2, dtype=torch.bfloat16)
