@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moekit.families import mixtral, qwen3_moe
+from moekit.families import MIXTRAL_NAMES, QWEN3_MOE_NAMES
 from moekit.sharding.policy import Policy, SparseMLP, Split
 from moekit.transformers_internals import SPLIT_QKV
 
@@ -26,12 +26,10 @@ LLAMA = Policy(
 )
 
 # Llama with an MoE block in each layer.
-MIXTRAL = replace(
-    LLAMA, splits={"self_attn": _LLAMA_ATTENTION}, moe=SparseMLP(stored_as=mixtral.EXPERT_NAMES.stored_as())
-)
+MIXTRAL = replace(LLAMA, splits={"self_attn": _LLAMA_ATTENTION}, moe=SparseMLP(stored_as=MIXTRAL_NAMES.stored_as()))
 
 # Llama with an MoE block in some layers or all. Its norms of each head need no rule.
-QWEN3_MOE = replace(LLAMA, moe=SparseMLP(stored_as=qwen3_moe.EXPERT_NAMES.stored_as()))
+QWEN3_MOE = replace(LLAMA, moe=SparseMLP(stored_as=QWEN3_MOE_NAMES.stored_as()))
 
 
 def _fused_bloom_attention(

@@ -1,11 +1,19 @@
-"""The heads of attention, and the tokens that each layer sees."""
+"""Attention: its heads, the tokens that each layer sees, and RoPE, which is plain or scaled as in Llama 3.1 or YaRN.
+
+RoPE is written in transformers 4's spelling, which 5 reads too. Megatron names YaRN's values one way for latent
+attention and another way for all other attention.
+"""
 
 from typing import Any
 
 from moekit.families.fields import Fields
 from moekit.families.settings import Args, Setting, count
 
-_KINDS = ("full_attention", "sliding_attention")  # by whether a layer has a window
+_LAYER_TYPES = ("full_attention", "sliding_attention")  # by whether a layer has a window
+# Megatron's rescaling has these built in.
+_LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
+_PARTIAL = "partial_rotary_factor"
+_ORIGINAL = "original_max_position_embeddings"
 
 
 def _read_groups(fields: Fields) -> dict[str, Any]:
@@ -65,10 +73,10 @@ def window(switch: str | None = None) -> Setting:
 
 def _read_layer_types(fields: Fields) -> dict[str, Any]:
     layers = fields.count("num_hidden_layers")
-    kinds = fields.get("layer_types") or [_KINDS[layer % 2 == 0] for layer in range(layers)]
-    if not isinstance(kinds, list) or len(kinds) != layers or not all(kind in _KINDS for kind in kinds):
-        raise fields.wrong_kind("layer_types", f"{' or '.join(_KINDS)} for each of {layers} layers")
-    has_window = list(map(_KINDS.index, kinds))
+    kinds = fields.get("layer_types") or [_LAYER_TYPES[layer % 2 == 0] for layer in range(layers)]
+    if not isinstance(kinds, list) or len(kinds) != layers or not all(kind in _LAYER_TYPES for kind in kinds):
+        raise fields.wrong_kind("layer_types", f"{' or '.join(_LAYER_TYPES)} for each of {layers} layers")
+    has_window = list(map(_LAYER_TYPES.index, kinds))
     if not any(has_window):
         return {"window_size": None}
     return {"window_size": (fields.count("sliding_window") - 1, 0), "window_attn_skip_freq": has_window}
@@ -77,7 +85,114 @@ def _read_layer_types(fields: Fields) -> dict[str, Any]:
 def _write_layer_types(args: Args) -> dict[str, Any]:
     size = args.get("window_size")
     has_window = args.get("window_attn_skip_freq") or [bool(size)] * args["num_layers"]
-    return {"layer_types": [_KINDS[each] for each in has_window]} | ({"sliding_window": size[0] + 1} if size else {})
+    return {"layer_types": [_LAYER_TYPES[each] for each in has_window]} | (
+        {"sliding_window": size[0] + 1} if size else {}
+    )
 
 
 WINDOW_BY_LAYER = Setting(_read_layer_types, _write_layer_types)
+
+
+def _read_rope(fields: Fields) -> dict[str, Any]:
+    rope = _rope_parameters(fields, ("default", "llama3", "yarn"))
+    rope.require(_PARTIAL, (1, None))
+    args = {"position_embedding_type": "rope", "rotary_base": _rope_base(rope), "use_rope_scaling": False}
+    if rope["rope_type"] == "llama3":
+        for name, value in _LLAMA3.items():
+            if rope.get(name) != value:
+                raise rope.refusal(name, f"Megatron scales as Llama 3.1 does, with {value}")
+        return args | {"use_rope_scaling": True, "rope_scaling_factor": rope.number("factor")}
+    if rope["rope_type"] == "yarn":
+        rounding = {"yarn_correction_range_round_to_int": rope.flag("truncate")}
+        return args | {"position_embedding_type": "yarn"} | _read_yarn(rope, "yarn_") | rounding
+    return args
+
+
+def _write_rope(args: Args) -> dict[str, Any]:
+    scaling = None
+    if args.get("use_rope_scaling"):
+        scaling = {"rope_type": "llama3", "factor": args["rope_scaling_factor"], **_LLAMA3}
+    elif args["position_embedding_type"] == "yarn":
+        scaling = _write_yarn(args, "yarn_") | {"truncate": args.get("yarn_correction_range_round_to_int")}
+    return {"rope_theta": float(args["rotary_base"]), "rope_scaling": scaling}
+
+
+ROPE = Setting(_read_rope, _write_rope)
+
+
+def _read_partial_rope(fields: Fields) -> dict[str, Any]:
+    rope = _rope_parameters(fields, ("default",))
+    if rope.number(_PARTIAL) > 1:
+        raise rope.wrong_kind(_PARTIAL, "at most 1")
+    return {"position_embedding_type": "rope", "rotary_base": _rope_base(rope), "rotary_percent": rope.number(_PARTIAL)}
+
+
+def _write_partial_rope(args: Args) -> dict[str, Any]:
+    return {"rope_theta": float(args["rotary_base"]), "rope_scaling": None, _PARTIAL: args["rotary_percent"]}
+
+
+PARTIAL_ROPE = Setting(_read_partial_rope, _write_partial_rope)  # of only the first channels of each head
+
+
+def _read_latent_rope(fields: Fields) -> dict[str, Any]:
+    rope = _rope_parameters(fields, ("default", "yarn"))
+    rope.require(_PARTIAL, (1, None))
+    rope.require("truncate", (True,))
+    args = {"position_embedding_type": "rope", "rotary_base": _rope_base(rope)}
+    if rope["rope_type"] == "yarn":
+        return args | {"rope_type": "yarn"} | _read_yarn(rope, "")
+    return args | {"rope_type": "rope", "rotary_scaling_factor": 1.0}
+
+
+def _write_latent_rope(args: Args) -> dict[str, Any]:
+    scaling = _write_yarn(args, "") if args.get("rope_type") == "yarn" else None
+    return {"rope_theta": float(args["rotary_base"]), "rope_scaling": scaling}
+
+
+LATENT_ROPE = Setting(_read_latent_rope, _write_latent_rope)
+
+
+def _rope_parameters(fields: Fields, kinds: tuple[str, ...]) -> Fields:
+    """In one place, whichever version of transformers wrote them."""
+    name = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
+    given = fields.get(name) or fields.get("default_rope_parameters") or {}
+    if not isinstance(given, dict):
+        raise fields.wrong_kind(name, "an object")
+    outside = {each: fields.get(each) for each in ("rope_theta", _PARTIAL)}
+    usual = {"rope_type": given.get("type", "default"), "truncate": True}
+    usual[_ORIGINAL] = fields.get("max_position_embeddings")
+    # transformers lets this one field outrank its namesake among the parameters.
+    original = {_ORIGINAL: fields[_ORIGINAL]} if _ORIGINAL in fields else {}
+    rope = Fields(usual | outside | given | original, f"{name} of {fields.label}")
+    if rope["rope_type"] not in kinds:
+        raise rope.refusal("rope_type", f"for this family Megatron has only {', '.join(kinds)}")
+    return rope
+
+
+def _rope_base(rope: Fields) -> float:
+    base = rope.number("rope_theta")
+    return int(base) if base == int(base) else base
+
+
+def _read_yarn(rope: Fields, prefix: str) -> dict[str, Any]:
+    rope.require("attention_factor", (None,))
+    scale = rope.rate("mscale")
+    scale_of_all = rope.rate("mscale_all_dim")
+    if not (scale and scale_of_all) and (scale_of_all or scale not in (0, 1)):
+        raise rope.refusal("mscale", "transformers and Megatron agree only if both it and mscale_all_dim are set")
+    return {
+        "rotary_scaling_factor": rope.number("factor"),
+        f"{prefix}{_ORIGINAL}": rope.count(_ORIGINAL),
+        f"{prefix}beta_fast": rope.rate("beta_fast") or 32,
+        f"{prefix}beta_slow": rope.rate("beta_slow") or 1,
+        "mscale": scale or 1.0,
+        "mscale_all_dim": scale_of_all,
+    }
+
+
+def _write_yarn(args: Args, prefix: str) -> dict[str, Any]:
+    scaling = {"rope_type": "yarn", "factor": args["rotary_scaling_factor"]}
+    scaling |= {name: args.get(prefix + name) for name in (_ORIGINAL, "beta_fast", "beta_slow")}
+    if args["mscale_all_dim"]:
+        scaling |= {name: args[name] for name in ("mscale", "mscale_all_dim")}
+    return scaling
