@@ -17,7 +17,7 @@ from moekit.checkpoint.files.archive import read_archive
 from moekit.checkpoint.files.folders import RUN_CONFIG, TRACKER, UNFINISHED, iteration_folder
 from moekit.checkpoint.formats import per_rank, torch_dist
 from moekit.checkpoint.model.view import Checkpoint, Hints, Output
-from moekit.checkpoint.optimizer.tensors import in_running_order
+from moekit.checkpoint.optimizer import reorder_glu_rows
 from moekit.checkpoint.settings.arguments import saved_args
 from moekit.checkpoint.settings.run_config import run_config_text
 from moekit.checkpoint.transform import refusal_of_optimizer
@@ -79,7 +79,8 @@ class Plan:
 def plan_megatron(source: Checkpoint, target: Checkpoint, max_shard_bytes: int) -> Plan:
     def own_files(checkpoint: Checkpoint) -> list[Output]:
         if checkpoint.optimizer:
-            checkpoint = replace(checkpoint, optimizer=in_running_order(checkpoint, checkpoint.optimizer))
+            optimizer = reorder_glu_rows(checkpoint, checkpoint.optimizer, interleave=True)
+            checkpoint = replace(checkpoint, optimizer=optimizer)
         is_dist = checkpoint.format == "torch_dist"
         return torch_dist.outputs(checkpoint, max_shard_bytes) if is_dist else per_rank.outputs(checkpoint)
 

@@ -1,4 +1,7 @@
-"""Megatron's `torch` format: a folder for each model-parallel rank, with that rank's state dict in it."""
+"""Megatron's `torch` format: a folder for each model-parallel rank, with that rank's state dict in it.
+
+Optimizer state is numbered by parameter in that dict, or lies in the flat buffers of distrib_optim.pt.
+"""
 
 import re
 from collections import OrderedDict, defaultdict
@@ -8,6 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from moekit.checkpoint import optimizer as optim
 from moekit.checkpoint.files.archive import archive_output, read_archive
 from moekit.checkpoint.files.folders import side_files
 from moekit.checkpoint.files.pickles import equal_trees
@@ -17,9 +21,7 @@ from moekit.checkpoint.model.layout import Layout, Rank
 from moekit.checkpoint.model.placement import Gathered, held_extra_states, held_weights, single_grouped, usual_home
 from moekit.checkpoint.model.splits import Split, Unknown
 from moekit.checkpoint.model.tiled import Tiled, same, tensors_in
-from moekit.checkpoint.model.view import Checkpoint, Hints, Home, Output, Traits
-from moekit.checkpoint.optimizer import per_rank as optimizer_state
-from moekit.checkpoint.optimizer.groups import with_optimizer
+from moekit.checkpoint.model.view import MASTER, Checkpoint, Hints, Home, Optimizer, Output, Traits
 from moekit.checkpoint.settings import arguments
 from moekit.checkpoint.settings.run_config import read_run_config
 from moekit.distributed.placement import ExpertPlacement
@@ -75,12 +77,7 @@ def read(folder: Path, iteration: int | None, hints: Hints, weights_only: bool) 
         notes=tuple(notes),
     )
     if not weights_only and any(file.get("optimizer") is not None for file in files.values()):
-        saved = {rank: file.get("optimizer") for rank, file in files.items()}
-
-        def buffers(rank: Rank) -> Any:
-            return read_archive(folder / layout.folder(rank) / OPTIMIZER_FILE, hints.allow_classes)
-
-        checkpoint = with_optimizer(checkpoint, lambda: optimizer_state.read(checkpoint, saved, buffers, order, hints))
+        checkpoint = optim.with_optimizer(checkpoint, lambda: _read_optimizer(checkpoint, files, order, hints))
     return replace(checkpoint, weights=gathered.join(traits, layout, compare_copies=not hints.ignore_copies))
 
 
@@ -88,18 +85,18 @@ def outputs(checkpoint: Checkpoint) -> list[Output]:
     layout = checkpoint.layout
     common = arguments.common_entries(checkpoint)
     _check_grid(layout)
-    write_optimizer = optimizer_state.writer(checkpoint) if checkpoint.optimizer else None
+    optimizers = _write_optimizer(checkpoint, checkpoint.optimizer) if checkpoint.optimizer else {}
     files = []
     for rank in layout.ranks():
         models = list(_models(checkpoint, rank))
         keys = ["model"] if len(models) == 1 else [f"model{index}" for index in range(len(models))]
         state = common | dict(zip(keys, models, strict=True)) | checkpoint.rng.get(rank, {})
-        trees = {MODEL_FILE: state}
-        if write_optimizer:
-            state["optimizer"], trees[OPTIMIZER_FILE] = write_optimizer(rank)
-        files += [
-            archive_output(f"{layout.folder(rank)}/{name}", tree) for name, tree in trees.items() if tree is not None
-        ]
+        buffers = None
+        if optimizers:
+            state["optimizer"], buffers = optimizers[rank]
+        files.append(archive_output(f"{layout.folder(rank)}/{MODEL_FILE}", state))
+        if buffers is not None:
+            files.append(archive_output(f"{layout.folder(rank)}/{OPTIMIZER_FILE}", buffers))
     return files
 
 
@@ -178,7 +175,7 @@ def _grid(folder: Path, present: list[str], args: dict[str, Any], first: dict) -
     grid = Layout((0,) * pp * virtual, tp, ep, args.get(arguments.ETP) or tp, virtual)
     _check_grid(grid)
     described = f"TP {tp}, PP {pp} and EP {ep}"
-    needed = {rank for stage in range(pp) for experts in (False, True) for rank in grid.leaders(stage, experts)}
+    needed = grid.leaders(experts=False) + grid.leaders(experts=True)
     if missing := set(map(grid.folder, needed)) - set(present):
         raise RunError(
             f"{folder} lacks {names.some(missing)}, of {described}. If that is wrong, correct it with --arg."
@@ -288,3 +285,106 @@ def _is_extra_state(key: str) -> bool:
 
 def _is_own(name: str) -> bool:
     return name.startswith("mp_rank_") and name.partition("/")[2] in (MODEL_FILE, OPTIMIZER_FILE)
+
+
+def _read_optimizer(
+    checkpoint: Checkpoint, files: dict[Rank, dict], order: dict[Rank, list[str]], hints: Hints
+) -> Optimizer:
+    """`order` has the names of each file's weights."""
+    layout = checkpoint.layout
+    saved: dict[Rank, Any] = {rank: file.get("optimizer") for rank, file in files.items()}
+    chains = {rank: entry if isinstance(entry, list) else [entry] for rank, entry in saved.items()}
+    load = cache(lambda where: read_archive(checkpoint.folder / where / OPTIMIZER_FILE, hints.allow_classes))
+    optimizer = optim.read_settings([entry for chain in chains.values() for entry in chain], checkpoint)
+    grouping = optim.ParamGrouping(checkpoint, optimizer.groups)
+    reader = optim.StateReader(checkpoint)
+    leaders = {experts: set(layout.leaders(experts)) for experts in (False, True)}
+    for rank, chain in chains.items():
+        where = layout.folder(rank)
+        parts = grouping.optimizers_of(rank)
+        if [name for chunk in held_weights(checkpoint, rank) for held in chunk for name in held.names] != order[rank]:
+            raise RunError(f"The order of the weights in {where} is not one that is understood.")
+        found = [optim.roles_of(optim.torch_state(entry)["param_groups"], checkpoint.args) for entry in chain]
+        if found != [list(part.groups) for part in parts]:
+            raise RunError(f"The optimizers and groups in {where} are not those that Megatron makes for the model.")
+        for index, (part, entry) in enumerate(zip(parts, chain, strict=True)):
+            if optimizer.kind != "distributed":
+                _read_numbered(reader, part, entry, where)
+            elif rank in leaders[part.is_expert]:
+                reader.add_buffers(rank, part, load(where)[index] if len(parts) > 1 else load(where))
+    optimizer = replace(optimizer, buffer_keys=reader.buffer_keys, is_unaligned=reader.is_unaligned)
+    return replace(optimizer, tensors=reader.join(hints), step=reader.step)
+
+
+def _write_optimizer(checkpoint: Checkpoint, optimizer: Optimizer) -> dict[Rank, tuple[Any, Any]]:
+    """Each rank's `optimizer` entry, and what its distrib_optim.pt holds or None."""
+    for name in optim.parameters(checkpoint):  # only this format shows their order. Any other's must be a GPTModel's
+        if checkpoint.traits[name].dist_name and names.place_in_gpt(checkpoint.traits[name].spelling) is None:
+            raise RunError(f"It goes by the order of the parameters, and the place of {name} is not known.")
+    grouping = optim.ParamGrouping(checkpoint, optimizer.groups)
+    leaders = {experts: set(checkpoint.layout.leaders(experts)) for experts in (False, True)}
+    saved: dict[Rank, tuple[Any, Any]] = {}
+    for rank in checkpoint.layout.ranks():
+        entries = []
+        flats = []
+        for part in grouping.optimizers_of(rank):
+            groups = [grouping.settings(role, part.is_expert) for role in part.groups]
+            if optimizer.kind == "distributed":
+                entries.append({"optimizer": {"param_groups": groups}, **optimizer.extras})
+            else:
+                entries.append(_write_numbered(checkpoint, optimizer, part, groups))
+            has_buffers = optimizer.kind == "distributed" and rank in leaders[part.is_expert]
+            flats.append(optim.write_buffers(checkpoint, optimizer, rank, part) if has_buffers else None)
+        if len(entries) == 1:
+            saved[rank] = entries[0], flats[0]
+        else:
+            saved[rank] = entries, None if all(each is None for each in flats) else flats
+    return saved
+
+
+def _read_numbered(reader: optim.StateReader, part: optim.LocalOptimizer, entry: dict, where: str) -> None:
+    inner = optim.torch_state(entry)
+    state = dict(inner["state"])
+    for index, (members, group) in enumerate(zip(part.groups.values(), inner["param_groups"], strict=True)):
+        if len(group["params"]) != len(members):
+            raise RunError(
+                f"Group {index} in {where} has {len(group['params'])} parameters, and the model has {len(members)} "
+                "tensors for it. Some may be frozen, or be buffers."
+            )
+        for held, number in zip(members, group["params"], strict=True):
+            for key, value in state.pop(number, {}).items():
+                if key == "step":
+                    reader.add_step(value)
+                else:
+                    reader.add(key, held, value)
+        if inner is not entry:
+            halves = [held for held in members if reader.weight(held).dtype.itemsize < 4]
+            if len(halves) != len(entry[optim.MASTER_WEIGHTS][index]):
+                raise RunError(f"Group {index} in {where} has not one master weight for each 16-bit weight.")
+            for held, master in zip(halves, entry[optim.MASTER_WEIGHTS][index], strict=True):
+                reader.add(MASTER, held, master)
+    if state:
+        raise RunError(f"{where} has state for a parameter {next(iter(state))}, which is in no group.")
+
+
+def _write_numbered(
+    checkpoint: Checkpoint, optimizer: Optimizer, part: optim.LocalOptimizer, groups: list[dict]
+) -> dict:
+    state: dict[int, dict] = {}
+    masters = []
+    count = 0
+    for members, group in zip(part.groups.values(), groups, strict=True):
+        group["params"] = list(range(count, count + len(members)))
+        count += len(members)
+        masters.append(list[Tiled]())
+        for held, number in zip(members, group["params"], strict=True):
+            tensors = optimizer.tensors.items()
+            own = {key: held.cut_from(each, checkpoint) for key, each in tensors if held.name in each}
+            if MASTER in own:
+                masters[-1].append(own.pop(MASTER))
+            if own:
+                state[number] = own if optimizer.step is None else {"step": optimizer.step, **own}
+    inner = {"state": state, "param_groups": groups}
+    if optimizer.kind == "plain":
+        return inner
+    return {"optimizer": inner, **optimizer.extras, optim.MASTER_WEIGHTS: masters}

@@ -1,4 +1,7 @@
-"""Megatron's `torch_dist` format: whole tensors, in which a first axis may run over layers and a next over experts."""
+"""Megatron's `torch_dist` format: whole tensors, in which a first axis may run over layers and a next over experts.
+
+Optimizer state lies under the weights' own keys, or in each data-parallel group's flat buffers.
+"""
 
 import json
 import re
@@ -8,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from moekit.checkpoint import optimizer as optim
 from moekit.checkpoint.files import dcp
 from moekit.checkpoint.files.archive import archive_output, read_archive
 from moekit.checkpoint.files.folders import side_files
@@ -16,25 +20,28 @@ from moekit.checkpoint.model.assembly import HEAD_STATE, ExtraStates, empty_extr
 from moekit.checkpoint.model.layout import Rank, hybrid_pattern
 from moekit.checkpoint.model.splits import check_whole
 from moekit.checkpoint.model.tiled import Shape, Tiled, cat
-from moekit.checkpoint.model.view import Checkpoint, Hints, Output
-from moekit.checkpoint.optimizer import torch_dist as optimizer_state
-from moekit.checkpoint.optimizer.groups import with_optimizer
+from moekit.checkpoint.model.view import MASTER, Checkpoint, Hints, Optimizer, Output
 from moekit.checkpoint.settings import arguments
 from moekit.checkpoint.settings.run_config import read_run_config
 from moekit.io.messages import RunError
 
 COMMON_FILE = "common.pt"
 BACKEND_FILE = "metadata.json"
+_OWN_FILES = (dcp.INDEX, COMMON_FILE, BACKEND_FILE)
 _COMMON_KEY = "common_state/shard_0_1"
 METADATA = "content_metadata"
 _AXES = (re.compile(r"^(?:de|en)coder\.layers\.(?!\d)"), re.compile(r"\.experts\.experts\.(?!\d)"))
 _OF_OPTIMIZER = re.compile(r"(chained_\d+\.)?optimizer\.")
+_SHARDING = "param_state_sharding_type"
+_NAMED_STATE = re.compile(r"(?:chained_\d+\.)?optimizer\.state\.(\w+)\.(.*)")
+_OF_DP_GROUP = re.compile(r"(?:chained_(\d+)\.)?optimizer\.distributed\.dp_group_idx_(\d+)\.(.*)")
 _LOST_LAYOUT = (
     "run_config.yaml does not say where its pipeline's layers were, so the stages are taken to be as even as can be. "
     f"The weights do not depend on that. Give the run's own, such as --arg {arguments.LAYOUT}='Ett|tmL'."
 )
 
 T = TypeVar("T")
+Tensors = dict[str, Tiled]
 
 
 def read(folder: Path, iteration: int | None, hints: Hints, weights_only: bool) -> Checkpoint:
@@ -69,6 +76,7 @@ def read(folder: Path, iteration: int | None, hints: Hints, weights_only: bool) 
         notes.append(_LOST_LAYOUT)
     if not args.get(arguments.TP):
         notes.append("The saved arguments lack the layout. Sizes that --arg does not give are taken to be 1.")
+    has_no_head = names.EMBEDDING in weights and names.OUTPUT not in weights
     checkpoint = Checkpoint(
         folder,
         "torch_dist",
@@ -76,24 +84,20 @@ def read(folder: Path, iteration: int | None, hints: Hints, weights_only: bool) 
         args,
         weights,
         {name: each._replace(dist_name=keys.get(name)) for name, each in traits.items()},
-        is_tied=names.OUTPUT not in weights
-        and names.EMBEDDING in weights
-        and not args.get("untie_embeddings_and_output_weights"),
+        is_tied=has_no_head and not args.get("untie_embeddings_and_output_weights"),
         iteration=iteration,
         extra_states=extra_states,
         rng=rng,
         common={key: value for key, value in common.items() if key != "optimizer"},
         run_config=run_config,
-        side_files=side_files(
-            folder, lambda name: dcp.is_data_file(name) or name in (dcp.INDEX, COMMON_FILE, BACKEND_FILE)
-        ),
+        side_files=side_files(folder, lambda name: dcp.is_data_file(name) or name in _OWN_FILES),
         notes=tuple(notes),
     )
     states = {key: each for key, each in tensors.items() if key not in stored}
     if weights_only or (not states and common.get("optimizer") is None):
         return checkpoint
-    saved = optimizer_state.Saved(common.get("optimizer"), states, objects, lambda each: unstacked(each)[0])
-    whole = with_optimizer(checkpoint, lambda: optimizer_state.read(checkpoint, saved, hints))
+    saved = dcp.Contents(states, objects, [])
+    whole = optim.with_optimizer(checkpoint, lambda: _read_optimizer(checkpoint, common.get("optimizer"), saved, hints))
     if stand_in and whole.optimizer_problem:  # flat buffers are laid out by stage
         return replace(whole, optimizer_problem=f"{whole.optimizer_problem} {_LOST_LAYOUT}")
     return whole
@@ -137,8 +141,10 @@ def entries(checkpoint: Checkpoint) -> tuple[dict[str, dcp.Stacked], dict[str, A
     metadata |= {"singleton_local_shards": False} | ({"non_homogeneous_layers": True} if by_layer else {})
     tensors = _stacked(checkpoint.weights, keys)
     if checkpoint.optimizer:
-        common["optimizer"], states, kind = optimizer_state.write(checkpoint, metadata)
-        metadata |= kind
+        may_prefix = not metadata.get("chained_optim_avoid_prefix")
+        common["optimizer"], states = _write_optimizer(checkpoint, checkpoint.optimizer, may_prefix)
+        if checkpoint.optimizer.kind == "distributed":
+            metadata["distrib_optim_sharding_type"] = "fully_reshardable"
         for prefix, own in states.items():
             tensors |= {prefix + key: each for key, each in _stacked(own, keys).items()}
     objects = {}
@@ -219,3 +225,108 @@ def _is_by_layer(checkpoint: Checkpoint) -> bool:
     patterns = (checkpoint.args.get(name) not in (None, 1) for name in ("moe_layer_freq", "linear_attention_freq"))
     is_hybrid = bool(hybrid_pattern(checkpoint.args))
     return is_hybrid or any(patterns) or any(layer != layers[0] for layer in layers.values())
+
+
+def _read_optimizer(checkpoint: Checkpoint, common: Any, stored: dcp.Contents, hints: Hints) -> Optimizer:
+    """`common` is the `optimizer` entry of the common state."""
+    chain = [common[index] for index in sorted(common)] if 0 in common else [common]
+    kind = chain[0].get(_SHARDING)
+    if kind in ("dp_reshardable", "dp_zero_gather_scatter"):
+        return _read_buffers(checkpoint, stored, hints)
+    if kind not in (None, "fully_reshardable"):
+        raise RunError(f"It is sharded as {kind}, which is not read.")
+    settings = [{key: value for key, value in each.items() if key != _SHARDING} for each in chain]
+    optimizer = optim.read_settings(settings, checkpoint)
+    if optimizer.kind != "plain":
+        optimizer = replace(optimizer, kind="distributed" if kind else "mixed-precision")
+    states: dict[str, Tensors] = defaultdict(dict)
+    for key, tensor in stored.tensors.items():
+        if not (match := _NAMED_STATE.fullmatch(key)):
+            raise RunError(f"It has {key}, which is named for no weight.")
+        states[MASTER if match[1] in ("param", "fp32_param") else match[1]][match[2]] = tensor
+    tensors = {state: unstacked(each)[0] for state, each in states.items()}
+    for state, own in tensors.items():
+        for name, tensor in own.items():
+            if name not in checkpoint.weights or tensor.shape != checkpoint.weights[name].shape:
+                raise RunError(f"Its {state} of {name} is {list(tensor.shape)}, and there is no such weight.")
+    reader = optim.StateReader(checkpoint)
+    for entry in chain:
+        if (step := optim.torch_state(entry).get("state", {}).get("common_step")) is not None:
+            reader.add_step(step)
+    return replace(optimizer, tensors=tensors, step=reader.step)
+
+
+def _write_optimizer(checkpoint: Checkpoint, optimizer: Optimizer, may_prefix: bool) -> tuple[Any, dict[str, Tensors]]:
+    """The common state's entry, and the tensors by the prefix of their keys."""
+    grouping = optim.ParamGrouping(checkpoint, optimizer.groups)
+    if not grouping.knows_experts:
+        raise RunError("Its parameter groups are of a Megatron older than any that reads torch_dist.")
+    is_distributed = optimizer.kind == "distributed"
+    is_prefixed = may_prefix and len(grouping.optimizers) > 1
+    chain = []
+    tensors: dict[str, Tensors] = {}
+    for index, is_expert in enumerate(grouping.optimizers):
+        entry: dict = {"param_groups": [grouping.settings(role, is_expert) for role in grouping.all_roles(is_expert)]}
+        if optimizer.step is not None:
+            entry["state"] = {"common_step": optimizer.step}
+        if optimizer.kind != "plain":
+            entry = {"optimizer": entry, **optimizer.extras}
+        if is_distributed:
+            entry[_SHARDING] = "fully_reshardable"
+        chain.append(entry)
+        for state, own in optimizer.tensors.items():
+            spelt = state if state != MASTER else "param" if is_distributed else "fp32_param"
+            prefix = f"chained_{index}." * is_prefixed + f"optimizer.state.{spelt}."
+            mine = {name: each for name, each in own.items() if grouping.is_expert[name] is is_expert}
+            tensors[prefix] = tensors.get(prefix, {}) | mine
+    return dict(enumerate(chain)) if len(chain) > 1 else chain[0], tensors
+
+
+def _read_buffers(checkpoint: Checkpoint, stored: dcp.Contents, hints: Hints) -> Optimizer:
+    groups: dict[tuple[int, int], dict[str, Any]] = defaultdict(dict)  # by optimizer and data-parallel group
+    for key, value in (stored.tensors | stored.objects).items():
+        if match := _OF_DP_GROUP.fullmatch(key):
+            groups[int(match[1] or 0), int(match[2])][match[3].partition("/shard_")[0]] = value
+        elif key in stored.tensors:
+            raise RunError(f"It has {key}, which is of no data-parallel group.")
+    entries = [
+        {key: own[key]() for key in ("optimizer", "grad_scaler") if key in own} for _, own in sorted(groups.items())
+    ]
+    optimizer = optim.read_settings(entries, checkpoint)
+    grouping = optim.ParamGrouping(checkpoint, optimizer.groups)
+    reader = optim.StateReader(checkpoint)
+    leaders = {
+        (index, number): rank
+        for index, is_expert in enumerate(grouping.optimizers)
+        for number, rank in enumerate(checkpoint.layout.leaders(is_expert))
+    }
+    if groups.keys() != leaders.keys():
+        raise RunError(f"It was not saved with {checkpoint.layout}. Give the real sizes with --arg.")
+    for (index, number), rank in leaders.items():
+        own = groups[index, number]
+        for part in (part for part in grouping.optimizers_of(rank) if part.is_expert == grouping.optimizers[index]):
+            if "param_state" in own:
+                reader.add_buffers(rank, part, own["param_state"]())
+                continue
+            flats = _coalesced(own)
+            expected = list(optim.buffers_of(checkpoint, rank, part))
+            if len(flats) != len(expected):
+                raise RunError(f"A rank has {len(flats)} buffers, where {len(expected)} were expected.")
+            for position, buffer in enumerate(expected):
+                reader.add_buffer(buffer, flats[position])
+    tensors = reader.join(hints)
+    if stateless := set(optim.parameters(checkpoint)) - tensors.get(MASTER, {}).keys():
+        raise RunError(f"It has nothing for {names.some(stateless)}.")
+    return replace(optimizer, tensors=tensors)
+
+
+def _coalesced(entries: Mapping[str, Any]) -> dict[int, Tensors]:
+    """Each buffer's states, with their buckets joined."""
+    buckets: dict[int, dict[str, dict[int, Tiled]]] = defaultdict(lambda: defaultdict(dict))
+    for key, tensor in entries.items():
+        if match := re.fullmatch(r"gbuf_idx_(\d+)\.dtype_.*\.bucket_idx_(\d+)\.(\w+)", key):
+            buckets[int(match[1])][match[3]][int(match[2])] = tensor
+    return {
+        buffer: {state: cat([own[bucket] for bucket in sorted(own)]) for state, own in states.items()}
+        for buffer, states in buckets.items()
+    }

@@ -59,9 +59,10 @@ class Layout:
         """Its `tp` also encodes the expert TP rank, so it can exceed the TP size if expert TP does not divide that."""
         return Rank(process % math.lcm(self.tp, self.etp), stage, process // self.etp % self.ep)
 
-    def leaders(self, stage: int, experts: bool) -> list[Rank]:
+    def leaders(self, experts: bool) -> list[Rank]:
         """The first rank of each data-parallel group, which saves that group's distributed optimizer."""
-        return [self.rank_of(process, stage) for process in range(self.etp * self.ep if experts else self.tp)]
+        processes = range(self.etp * self.ep if experts else self.tp)
+        return [self.rank_of(process, stage) for stage in range(self.pp) for process in processes]
 
     def folder(self, rank: Rank) -> str:
         stage = f"_{rank.pp:03d}" * (self.pp > 1)
