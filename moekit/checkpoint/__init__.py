@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from moekit.checkpoint.api import reshard as reshard
     from moekit.checkpoint.api import verify as verify
     from moekit.checkpoint.comparison import Comparison as Comparison
-    from moekit.checkpoint.model.layout import Layout as Layout
     from moekit.checkpoint.model.view import Checkpoint as Checkpoint
     from moekit.checkpoint.model.view import Hints as Hints
+    from moekit.checkpoint.model.view import Layout as Layout
     from moekit.checkpoint.plan import Plan as Plan
     from moekit.io.messages import RunError as RunError
 else:

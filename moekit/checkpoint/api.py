@@ -1,12 +1,15 @@
 """The four commands as functions, and `read`, which they all start from."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import get_args
+
+from rich.filesize import decimal
 
 from moekit.checkpoint.comparison import Comparison, compare
 from moekit.checkpoint.files.folders import UNFINISHED, locate
@@ -14,13 +17,14 @@ from moekit.checkpoint.formats import huggingface, per_rank, torch_dist
 from moekit.checkpoint.formats.hf_companions import companions_of
 from moekit.checkpoint.formats.hub import as_folder
 from moekit.checkpoint.model.assembly import check_complete
-from moekit.checkpoint.model.names import some
+from moekit.checkpoint.model.names import EMBEDDING, expert_of, layer_of, of_experts, some
+from moekit.checkpoint.model.splits import Unknown
+from moekit.checkpoint.model.tiled import Tiled
 from moekit.checkpoint.model.view import Checkpoint, Format, Hints
 from moekit.checkpoint.plan import Plan, check_ranks, plan_megatron, write_files, write_ranks
 from moekit.checkpoint.settings.arguments import SIZES, stated_args
 from moekit.checkpoint.settings.flags import launch_notes
 from moekit.checkpoint.settings.meaning import Args, overruled
-from moekit.checkpoint.summary import summarize
 from moekit.checkpoint.transform import choose_layout, transform
 from moekit.io.console import progress_bar
 from moekit.io.messages import RunError
@@ -53,7 +57,38 @@ def read(path: Place, hints: Hints | None = None, *, weights_only: bool = False)
 def inspect(path: Place, hints: Hints | None = None) -> str:
     """The layout, sizes, dtypes, experts and optimizer state, as a table. `read` has the same as values."""
     checkpoint = read(path, hints)
-    return "\n".join([summarize(checkpoint), *(f"note: {note}" for note in checkpoint.notes)])
+    weights = checkpoint.weights
+    optimizer = checkpoint.optimizer
+    values = sum(each.numel for each in weights.values())
+    rows = {
+        "Folder": checkpoint.folder,
+        "Format": checkpoint.format + ", nested" * checkpoint.is_nested,
+        "Iteration": "release" if checkpoint.iteration is None else checkpoint.iteration,
+        "Layout": checkpoint.layout,
+        "Weights": f"{len(weights):,} tensors, {values:,} values: {_sizes(weights.values())}",
+    }
+    if EMBEDDING in weights:
+        tokens = f" for {checkpoint.args['vocab_size']:,} tokens" if checkpoint.args.get("vocab_size") else ""
+        tied = "tied" if checkpoint.is_tied else "untied"
+        rows["Vocabulary"] = f"{weights[EMBEDDING].shape[0]:,} rows{tokens}, {tied}"
+    rows["Experts"] = "none"
+    if experts := [name for name in weights if of_experts(name)]:
+        layers = {layer_of(name) for name in experts} - {None}
+        top_k = f", top-{checkpoint.args['moe_router_topk']}" if checkpoint.args.get("moe_router_topk") else ""
+        sizes = _sizes(weights[name] for name in experts)
+        rows["Experts"] = f"{checkpoint.num_experts or 'some'} in each of {len(layers)} layers{top_k}: {sizes}"
+    rows["Optimizer"] = f"cannot be read. {checkpoint.optimizer_problem}" if checkpoint.optimizer_problem else "none"
+    if optimizer:
+        sizes = _sizes(tensor for state in optimizer.tensors.values() for tensor in state.values())
+        states = f"{', '.join(optimizer.tensors)}: {sizes}" if optimizer.tensors else "no tensors"
+        rows["Optimizer"] = f"{optimizer.kind}, after {optimizer.steps_taken or 0} steps, with {states}"
+    rows["Scheduler"] = "saved" if "opt_param_scheduler" in checkpoint.common else "none"
+    rows["RNG state"] = f"of {len(checkpoint.rng)} ranks" if checkpoint.rng else "none"
+    unknown = [name for name in weights if isinstance(checkpoint.traits[name].split, Unknown) and not expert_of(name)]
+    if unknown:
+        rows["Unknown split"] = some(unknown)
+    lines = [f"{label:<15}{value}" for label, value in rows.items()]
+    return "\n".join([*lines, *(f"note: {note}" for note in checkpoint.notes)])
 
 
 def convert(
@@ -131,22 +166,7 @@ def reshard(
     hints: Hints | None = None,
 ) -> Plan:
     """`convert`, to the source's own format."""
-    return convert(
-        source,
-        target,
-        None,
-        tp=tp,
-        pp=pp,
-        ep=ep,
-        etp=etp,
-        stage_layers=stage_layers,
-        virtual_stages=virtual_stages,
-        drop_optimizer=drop_optimizer,
-        max_shard_bytes=max_shard_bytes,
-        only_ranks=only_ranks,
-        dry_run=dry_run,
-        hints=hints,
-    )
+    return convert(**locals(), to=None)
 
 
 def verify(
@@ -160,6 +180,13 @@ def verify(
             if not (second := read(b, unsized, weights_only=weights_only)).optimizer_problem:
                 return compare(first, second, weights_only, limit)
     return compare(first, read(b, hints, weights_only=weights_only), weights_only, limit)
+
+
+def _sizes(tensors: Iterable[Tiled]) -> str:
+    nbytes: Counter[str] = Counter()
+    for tensor in tensors:
+        nbytes[str(tensor.dtype).removeprefix("torch.")] += tensor.nbytes
+    return ", ".join(f"{decimal(size)} in {dtype}" for dtype, size in nbytes.most_common())
 
 
 def _notes_on_args(checkpoint: Checkpoint, given: Args) -> Iterator[str]:

@@ -11,7 +11,7 @@ from moekit.checkpoint.files.pickles import equal_trees
 from moekit.checkpoint.model.names import VOCABULARY
 from moekit.checkpoint.model.splits import check_whole
 from moekit.checkpoint.model.tiled import Tiled, bits
-from moekit.checkpoint.model.view import Checkpoint, Optimizer
+from moekit.checkpoint.model.view import Checkpoint
 from moekit.checkpoint.settings import meaning
 from moekit.checkpoint.settings.arguments import LIMIT
 from moekit.io.console import progress_bar
@@ -120,23 +120,21 @@ def _model_differences(a: Checkpoint, b: Checkpoint) -> Iterator[str]:
 
 
 def _setting_differences(a: Checkpoint, b: Checkpoint) -> Iterator[str]:
-    def settings(checkpoint: Checkpoint, optimizer: Optimizer | None) -> dict:
+    def settings(checkpoint: Checkpoint) -> dict:
         found = {"The iteration": checkpoint.iteration}
         for key, value in (checkpoint.common.get("opt_param_scheduler") or {}).items():
             found[f"The scheduler's {key}"] = value
-        if optimizer:
+        if optimizer := checkpoint.optimizer:
             found |= {"The optimizer's step count": optimizer.steps_taken, **optimizer.extras}
-            for index, role in enumerate(sorted(optimizer.groups)):
-                found |= {
-                    f"{key} of group {index}": each for key, each in optimizer.groups[role].items() if key != "step"
-                }
+            for index, (_, group) in enumerate(sorted(optimizer.groups.items())):
+                found |= {f"{key} of group {index}": each for key, each in group.items() if key != "step"}
         return found
 
     if (a.optimizer is None) != (b.optimizer is None):
         yield f"Only the {'first' if a.optimizer else 'second'} has optimizer state. --weights-only passes over that."
         return
-    ours = settings(a, a.optimizer)
-    theirs = settings(b, b.optimizer)
+    ours = settings(a)
+    theirs = settings(b)
     for key in ours | theirs:
         if not equal_trees(ours.get(key), theirs.get(key)):
             is_plain = isinstance(ours.get(key), int | float | str | None)

@@ -15,12 +15,11 @@ import torch
 from torch import Tensor
 
 from moekit.checkpoint.files.pickles import equal_trees
-from moekit.checkpoint.model.layout import Rank
 from moekit.checkpoint.model.names import EMBEDDING, OUTPUT, of_experts
 from moekit.checkpoint.model.placement import Gathered, Held, held_weights
 from moekit.checkpoint.model.splits import Split, Unknown
 from moekit.checkpoint.model.tiled import Tile, Tiled
-from moekit.checkpoint.model.view import MASTER, Checkpoint, Hints, Optimizer, Role
+from moekit.checkpoint.model.view import MASTER, Checkpoint, Hints, Optimizer, Rank, Role
 from moekit.io.messages import RunError
 
 MASTER_WEIGHTS = "fp32_from_fp16_params"

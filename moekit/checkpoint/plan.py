@@ -5,7 +5,7 @@ With `only_ranks` several runs write one target. They may be on different machin
 
 import hashlib
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from moekit.checkpoint.files import dcp
 from moekit.checkpoint.files.archive import read_archive
 from moekit.checkpoint.files.folders import RUN_CONFIG, TRACKER, UNFINISHED, iteration_folder
 from moekit.checkpoint.formats import per_rank, torch_dist
-from moekit.checkpoint.model.view import Checkpoint, Hints, Output
+from moekit.checkpoint.model.view import Advance, Checkpoint, Hints, Output
 from moekit.checkpoint.optimizer import reorder_glu_rows
 from moekit.checkpoint.settings.arguments import saved_args
 from moekit.checkpoint.settings.run_config import run_config_text
@@ -27,7 +27,6 @@ from moekit.io.messages import RunError
 from moekit.io.staging import remove_leftovers, staged_file, staged_folder
 from moekit.io.text_files import read_json_object
 
-Advance = Callable[[float], None]
 _UNFINISHED_VERSION = 2
 
 
@@ -140,7 +139,8 @@ def write_ranks(plan: Plan, folder: Path, ranks: Collection[int]) -> Plan:
         _write_rank(folder, index, by_path[index], _unreported)
         if absent := [file.name for file in files if not (folder / file.name).is_file()]:  # lost in a copy
             raise RunError(f"{folder / absent[0]} is missing. Copy it again, or delete its rank's folder and rerun.")
-        per_rank.check_files(folder / iteration_folder(plan.target.iteration))
+        for rank_file in (folder / iteration_folder(plan.target.iteration)).glob("mp_rank_*/*.pt"):
+            read_archive(rank_file, allowed=None)  # which refuses one that was cut short
         tracker.write(folder / tracker.name, _unreported)
         (folder / UNFINISHED).unlink(missing_ok=True)
     return replace(plan, ranks_left=left)

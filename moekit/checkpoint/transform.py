@@ -5,10 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from moekit.checkpoint.model import names
-from moekit.checkpoint.model.layout import MAX_RANKS, Layout, Rank, even_stages
 from moekit.checkpoint.model.splits import Split, check_divides, check_whole, repadded_size
 from moekit.checkpoint.model.tiled import Tiled
-from moekit.checkpoint.model.view import SCHEDULER_KEYS, Checkpoint, Format
+from moekit.checkpoint.model.view import MAX_RANKS, SCHEDULER_KEYS, Checkpoint, Format, Layout, Rank
 from moekit.checkpoint.settings import arguments
 from moekit.checkpoint.settings.run_config import changed_run_config
 from moekit.io.messages import RunError
@@ -46,15 +45,17 @@ def choose_layout(
             raise RunError(f"{flag} needs a number for each of --pp times --virtual-stages.")
     elif pp is not None or virtual_stages is not None:
         virtual = virtual_stages or 1
-        stages = even_stages(layers, (pp or old.pp) * virtual)
+        count = (pp or old.pp) * virtual
+        if layers % count:
+            raise RunError(
+                f"{layers} layers do not divide into {count} even stages. Give --stage-layers, such as 3,2,2."
+            )
+        stages = (layers // count,) * count
     if virtual > 1 and len(stages) == virtual:
         raise RunError("--virtual-stages needs more than one pipeline stage.")
     tp = tp or old.tp
-    if (
-        not source.num_experts
-        and not any(map(names.of_experts, source.weights))
-        and ((ep or 1) > 1 or etp not in (None, tp))
-    ):
+    has_experts = source.num_experts or any(map(names.of_experts, source.weights))
+    if not has_experts and ((ep or 1) > 1 or etp not in (None, tp)):
         raise RunError("--ep and --etp are for experts, and the model has none.")
     if source.num_experts and source.args.get("add_bias_linear") and old.etp == 1:
         if etp not in (None, 1):
@@ -178,9 +179,8 @@ def _repad_vocabulary(source: Checkpoint, target: Checkpoint, rows: int | None) 
         note += f" To keep the rows and the loss, pass --arg padded_vocab_size={old}."
     if new < old and tokens:
         note += f" That trusts vocab_size={tokens}. If your tokenizer has more tokens, pass --arg vocab_size=N."
-    return _changed(
-        replace(target, weights=repadded(target.weights), optimizer=optimizer), {"padded_vocab_size": new}, note
-    )
+    target = replace(target, weights=repadded(target.weights), optimizer=optimizer)
+    return _changed(target, {"padded_vocab_size": new}, note)
 
 
 def _keep_routing(source: Checkpoint, target: Checkpoint) -> Checkpoint:
@@ -216,11 +216,8 @@ def _move_rng(source: Checkpoint, target: Checkpoint) -> Checkpoint:
     chosen = {rank: next(filter(source.rng.__contains__, donors(rank)), None) for rank in ranks}
     dropouts = [source.args.get(name) for name in ("hidden_dropout", "attention_dropout")]
     draws_nothing = dropouts == [0, 0] and not source.args.get("moe_input_jitter_eps")
-    if (
-        target.format != "torch"
-        or None in chosen.values()
-        or not (draws_nothing or len(set(chosen.values())) == len(ranks))
-    ):
+    is_distinct = len(set(chosen.values())) == len(ranks)
+    if target.format != "torch" or None in chosen.values() or not (draws_nothing or is_distinct):
         note = "RNG state belongs to the old ranks and is dropped, so dropout starts again from the seed."
         return _changed(replace(target, rng={}), {"no_save_rng": True}, note)
     is_same = all(rank == donor for rank, donor in chosen.items()) and old == target.layout
@@ -236,15 +233,8 @@ def _reset_rank_state(source: Checkpoint, target: Checkpoint) -> Checkpoint:
     stale = ["rerun_state_machine"] if (old, source.format) != (new, target.format) or target.format != "torch" else []
     stale += ["content_metadata"] if target.format == "torch" else []
     target = replace(target, common={key: value for key, value in target.common.items() if key not in stale})
-    is_moved = "torch" in (source.format, target.format) and (source.format, old.tp, old.ep, old.etp) != (
-        target.format,
-        new.tp,
-        new.ep,
-        new.etp,
-    )
-    if source.args.get("fp8") and is_moved:
-        empty = {name: {Rank(): None} for name in target.extra_states}
-        return _changed(
-            replace(target, extra_states=empty), {}, "FP8's history of scales is dropped, and will rebuild."
-        )
+    is_recut = target.format == "torch" and (old.tp, old.ep, old.etp) != (new.tp, new.ep, new.etp)
+    if source.args.get("fp8") and (is_recut or (source.format == "torch") != (target.format == "torch")):
+        target = replace(target, extra_states={name: {Rank(): None} for name in target.extra_states})
+        return _changed(target, {}, "FP8's history of scales is dropped, and will rebuild.")
     return target

@@ -11,7 +11,7 @@ import os
 import struct
 import types
 import zipfile
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
@@ -21,7 +21,7 @@ from torch import Tensor
 
 from moekit.checkpoint.files.pickles import Pickler, Unpickler, foreign
 from moekit.checkpoint.model.tiled import Shape, Tiled, bits, tensors_in
-from moekit.checkpoint.model.view import Output
+from moekit.checkpoint.model.view import Advance, Output
 from moekit.io.messages import RunError
 
 MAX_PICKLE_BYTES = 2**30  # of what is not a tensor
@@ -49,8 +49,7 @@ def read_archive(where: Path | Span, allowed: Collection[str] | None = ()) -> An
     if not path.is_file():
         raise RunError(f"{path} is missing.")
     span = where if isinstance(where, Span) else Span(path, 0, path.stat().st_size)
-    with _Window(path) as file:
-        file.limit(span)
+    with _Window(span) as file:
         try:
             records = _records(file, span)
         except (zipfile.BadZipFile, struct.error, ValueError, NotImplementedError):
@@ -60,7 +59,7 @@ def read_archive(where: Path | Span, allowed: Collection[str] | None = ()) -> An
     return _TensorUnpickler(path, records, allowed).load()
 
 
-def write_archive(file: IO[bytes], tree: Any, advance: Callable[[int], None] = lambda nbytes: None) -> None:
+def write_archive(file: IO[bytes], tree: Any, advance: Advance) -> None:
     """Appends to `file` what `torch.load` reads as `tree`. `advance` is told of the tensors' bytes as they go out."""
     pickled = io.BytesIO()
     pickler = _TensorPickler(pickled)
@@ -91,7 +90,7 @@ def write_archive(file: IO[bytes], tree: Any, advance: Callable[[int], None] = l
 
 
 def archive_output(name: str, tree: Any) -> Output:
-    def write(path: Path, advance: Callable[[float], None]) -> None:
+    def write(path: Path, advance: Advance) -> None:
         with path.open("wb") as file:
             write_archive(file, tree, advance)
 
@@ -101,7 +100,8 @@ def archive_output(name: str, tree: Any) -> Output:
 class _Window(io.FileIO):
     """Part of a file, as if it were all of it."""
 
-    def limit(self, span: Span) -> None:
+    def __init__(self, span: Span) -> None:
+        super().__init__(span.path)
         self.start = span.start
         self.end = span.start + span.nbytes
 
@@ -178,17 +178,13 @@ def _map(span: Span, dtype: torch.dtype, shape: Shape, strides: Shape) -> Tensor
     return (raw.clone() if skip % dtype.itemsize else raw).view(dtype).as_strided(shape, strides)
 
 
-def _tensor_with_attributes(rebuild: Callable[..., Any], kind: Any, arguments: tuple, attributes: Any) -> Any:
-    return rebuild(*arguments)
-
-
 _REBUILDERS: dict[str, Any] = {
     "torch.storage.UntypedStorage": torch.uint8,
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_tensor_v3": _tensor,  # its dtype follows the hooks
     "torch._utils._rebuild_parameter": lambda data, *rest: data,
     "torch._utils._rebuild_parameter_with_state": lambda data, *rest: data,
-    "torch._tensor._rebuild_from_type_v2": _tensor_with_attributes,
+    "torch._tensor._rebuild_from_type_v2": lambda rebuild, kind, arguments, attributes: rebuild(*arguments),
 }
 
 

@@ -17,7 +17,7 @@ from moekit.checkpoint.files.pickles import Unpickler
 from moekit.checkpoint.files.safetensors import plan_shards
 from moekit.checkpoint.model.names import some
 from moekit.checkpoint.model.tiled import Shape, Tile, Tiled
-from moekit.checkpoint.model.view import Output
+from moekit.checkpoint.model.view import Advance, Output
 from moekit.io.messages import RunError
 from moekit.torch_internals import storage_info
 
@@ -103,7 +103,7 @@ def outputs(tensors: Mapping[str, Stacked], objects: Mapping[str, Any], max_shar
     sizes: dict[Any, int] = {item: getattr(value, "nbytes", 0) for item, value in items.items()}
     files = {f"__{number}_0.distcp": own for number, own in enumerate(plan_shards(sizes, max_shard_bytes).values())}
 
-    def write(own: list, path: Path, advance: Callable[[float], None]) -> None:
+    def write(own: list, path: Path, advance: Advance) -> None:
         ends = []
         with path.open("wb") as file:
             for item in own:
@@ -111,7 +111,7 @@ def outputs(tensors: Mapping[str, Stacked], objects: Mapping[str, Any], max_shar
                 ends.append(file.tell())
             file.write(struct.pack(f"<{len(ends)}Q", *ends) + _LAST_BYTES)
 
-    def write_index(path: Path, advance: Callable[[float], None]) -> None:
+    def write_index(path: Path, advance: Advance) -> None:
         places = {}
         for name, own in files.items():
             for item, (start, end) in zip(own, pairwise((0, *_ends(path.with_name(name), len(own)))), strict=True):

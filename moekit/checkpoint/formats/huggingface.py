@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,10 @@ from moekit.checkpoint.formats.hf_config import Config, make_config, read_config
 from moekit.checkpoint.formats.hf_tensors import HEAD, mtp_copies, stacked, table, unstacked
 from moekit.checkpoint.formats.quantised import dequantised
 from moekit.checkpoint.model.assembly import gpt_traits
-from moekit.checkpoint.model.layout import Layout
 from moekit.checkpoint.model.names import EMBEDDING, VOCABULARY, some
 from moekit.checkpoint.model.splits import padded_size
 from moekit.checkpoint.model.tiled import Shape, Tiled, first_of_copies, unweave, weave
-from moekit.checkpoint.model.view import Checkpoint, Hints, Output
+from moekit.checkpoint.model.view import Advance, Checkpoint, Hints, Layout, Output
 from moekit.checkpoint.settings.arguments import check_counts
 from moekit.checkpoint.settings.flags import caveats
 from moekit.checkpoint.settings.meaning import Args, assumed, described
@@ -111,7 +110,7 @@ def outputs(
     if left := [name for name, file in checkpoint.side_files.items() if file not in used]:
         notes.append(f"Not copied: {some(left)}.")
 
-    def write(path: Path, advance: Callable[[float], None]) -> None:
+    def write(path: Path, advance: Advance) -> None:
         write_tensors(path.parent, tensors, max_shard_bytes, advance)
 
     return [

@@ -17,11 +17,10 @@ from moekit.checkpoint.files.folders import side_files
 from moekit.checkpoint.files.pickles import equal_trees
 from moekit.checkpoint.model import names
 from moekit.checkpoint.model.assembly import ExtraStates, find_splits
-from moekit.checkpoint.model.layout import Layout, Rank
 from moekit.checkpoint.model.placement import Gathered, held_extra_states, held_weights, single_grouped, usual_home
 from moekit.checkpoint.model.splits import Split, Unknown
 from moekit.checkpoint.model.tiled import Tiled, same, tensors_in
-from moekit.checkpoint.model.view import MASTER, Checkpoint, Hints, Home, Optimizer, Output, Traits
+from moekit.checkpoint.model.view import MASTER, Checkpoint, Hints, Home, Layout, Optimizer, Output, Rank, Traits
 from moekit.checkpoint.settings import arguments
 from moekit.checkpoint.settings.run_config import read_run_config
 from moekit.distributed.placement import ExpertPlacement
@@ -100,12 +99,6 @@ def outputs(checkpoint: Checkpoint) -> list[Output]:
     return files
 
 
-def check_files(folder: Path) -> None:
-    """None is cut short."""
-    for path in folder.glob("mp_rank_*/*.pt"):
-        read_archive(path, allowed=None)
-
-
 def _models(checkpoint: Checkpoint, rank: Rank) -> Iterator[dict]:
     layout = checkpoint.layout
     for chunk, weights in zip(layout.chunks(rank.pp), held_weights(checkpoint, rank), strict=True):
@@ -166,7 +159,7 @@ def _grid(folder: Path, present: list[str], args: dict[str, Any], first: dict) -
         raise RunError(f"{folder / odd[0]} is not named as a rank's folder is. Move it away.")
     seen = [max(ids) + 1 for ids in zip(*(map(int, name.split("_")[2:]) for name in present), strict=False)]
     if len(seen) == 2:  # mp_rank_00_001 is a second stage, unless the arguments say no or the first has the model's end
-        has_end = any(usual_home(names.name_of(key)) is Home.LAST for key in _chunks(first)[-1])
+        has_end = any(usual_home(names.name_of(key)) == "last" for key in _chunks(first)[-1])
         is_one_stage = args[arguments.PP] == 1 if args.get(arguments.PP) else has_end
         seen.insert(1 if is_one_stage else 2, 1)
     kinds = (arguments.TP, arguments.PP, arguments.EP)
@@ -249,7 +242,7 @@ def _traits(
     splits = find_splits(spellings, shapes, args, hints)
     last = len(layout.stage_layers) - 1
     traits = {}
-    homes = {Home.FIRST: {0}, Home.LAST: {last}, Home.EVERY: set(range(last + 1))}
+    homes: dict[Home, set[int]] = {"first": {0}, "last": {last}, "every": set(range(last + 1))}
     for name, spelling in spellings.items():
         split = splits.get(name) or Unknown(layout.shard(name, Rank())[1])
         if version == 0 and ".query_key_value." in spelling and split == Split(0):

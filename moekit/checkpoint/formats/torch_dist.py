@@ -17,11 +17,11 @@ from moekit.checkpoint.files.archive import archive_output, read_archive
 from moekit.checkpoint.files.folders import side_files
 from moekit.checkpoint.model import names
 from moekit.checkpoint.model.assembly import HEAD_STATE, ExtraStates, empty_extra_states, gpt_traits
-from moekit.checkpoint.model.layout import Rank, hybrid_pattern
 from moekit.checkpoint.model.splits import check_whole
 from moekit.checkpoint.model.tiled import Shape, Tiled, cat
-from moekit.checkpoint.model.view import MASTER, Checkpoint, Hints, Optimizer, Output
+from moekit.checkpoint.model.view import MASTER, Checkpoint, Hints, Optimizer, Output, Rank
 from moekit.checkpoint.settings import arguments
+from moekit.checkpoint.settings.meaning import hybrid_pattern
 from moekit.checkpoint.settings.run_config import read_run_config
 from moekit.io.messages import RunError
 

@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from moekit.checkpoint.model import names
-from moekit.checkpoint.model.layout import Rank
 from moekit.checkpoint.model.placement import usual_home
 from moekit.checkpoint.model.splits import Split, Unknown, find_split, matches, parse_split
 from moekit.checkpoint.model.tiled import Shape, Tiled
-from moekit.checkpoint.model.view import Checkpoint, Hints, Traits
+from moekit.checkpoint.model.view import Checkpoint, Hints, Rank, Traits
 from moekit.families.fields import check_expert_count
 from moekit.io.messages import RunError
 
@@ -27,9 +26,8 @@ def find_splits(
     for pattern in given:
         if not any(matches(pattern, name) or matches(pattern, spellings[name]) for name in shapes):
             raise RunError(f"--split {pattern} matches no tensor.")
-    fused = args.get("transformer_impl", "local") != "local" or any(
-        ".layer_norm_" in each for each in spellings.values()
-    )
+    has_fused_norms = any(".layer_norm_" in each for each in spellings.values())
+    fused = has_fused_norms or args.get("transformer_impl", "local") != "local"
     return {name: find_split(name, spellings[name], shapes, given, fused) for name in shapes}
 
 
@@ -104,14 +102,9 @@ def _of_all_layers(checkpoint: Checkpoint, layers: Mapping[int, set[str]]) -> se
     kinds: dict[frozenset[str], list[int]] = defaultdict(list)
     for layer, own in layers.items():
         kinds[frozenset(_MODULE.findall(" ".join(own)))].append(layer)
+    known = {name for name in checkpoint.weights if isinstance(checkpoint.traits[name].split, Split)}
     wanted = set()
     for alike in kinds.values():
-        known = [
-            (name, layer)
-            for layer in alike
-            for name in layers[layer]
-            if isinstance(checkpoint.traits[name].split, Split)
-        ]
-        in_first = {names.renumber(name, -layer, 0) for name, layer in known}
+        in_first = {names.renumber(name, -layer, 0) for layer in alike for name in layers[layer] & known}
         wanted |= {names.renumber(name, layer, 0) for layer in alike for name in in_first}
     return wanted

@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from itertools import product
 from typing import Any, NamedTuple
 
-from moekit.checkpoint.model.layout import Layout, Rank
 from moekit.checkpoint.model.names import EMBEDDING, NESTED_HEAD, OUTPUT, layer_of, renumber
 from moekit.checkpoint.model.splits import cut, join
 from moekit.checkpoint.model.tiled import Tiled, stack
-from moekit.checkpoint.model.view import ByPlace, Checkpoint, Home, Traits
+from moekit.checkpoint.model.view import ByPlace, Checkpoint, Home, Layout, Rank, Traits
 from moekit.distributed.placement import ExpertPlacement
 from moekit.io.messages import RunError
 
@@ -18,6 +17,8 @@ _OF_GROUP = re.compile(r"(.*\.experts\.linear_fc\d\.(weight|bias))\d+")
 
 
 class Held(NamedTuple):
+    """One rank's shard of a tensor."""
+
     name: str
     key: str  # in the rank's own state dict
     shard: int
@@ -82,8 +83,8 @@ def _grouped(chunk: list[Held], kinds: list[str]) -> list[Held]:
 
 def usual_home(name: str) -> Home | None:
     if name.startswith("embedding."):
-        return Home.FIRST
-    return Home.LAST if name.startswith(("decoder.final_", "encoder.final_", "mtp.", "output_layer.")) else None
+        return "first"
+    return "last" if name.startswith(("decoder.final_", "encoder.final_", "mtp.", "output_layer.")) else None
 
 
 def _is_home(checkpoint: Checkpoint, name: str, chunk: int) -> bool:
@@ -91,9 +92,9 @@ def _is_home(checkpoint: Checkpoint, name: str, chunk: int) -> bool:
     last = len(checkpoint.layout.stage_layers) - 1
     if home is None and last:
         raise RunError(f"{name} is in no layer, and it is not known which stage should hold it. Keep to one stage.")
-    if home is Home.FIRST:  # multi-token prediction, on the last stage, has a copy of the embedding
+    if home == "first":  # multi-token prediction, on the last stage, has a copy of the embedding
         return chunk == 0 or (chunk == last and checkpoint.has_mtp and name.startswith("embedding."))
-    return home is Home.EVERY or chunk == last
+    return home == "every" or chunk == last
 
 
 class Gathered:

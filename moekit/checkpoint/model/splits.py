@@ -97,9 +97,8 @@ def cut(name: str, whole: Tiled, split: Split | Unknown, index: int, count: int)
         return whole
     check_divides(name, whole, split.axis, split.parts * count)
     size = whole.shape[split.axis] // split.parts // count
-    return cat(
-        [part.narrow(split.axis, index * size, size) for part in whole.chunk(split.parts, split.axis)], split.axis
-    )
+    pieces = [part.narrow(split.axis, index * size, size) for part in whole.chunk(split.parts, split.axis)]
+    return cat(pieces, split.axis)
 
 
 def check_whole(name: str, split: Split | Unknown) -> None:

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -159,14 +159,11 @@ def first_of_copies(copies: Sequence[Tiled], complaint: str) -> Tiled:
         if not all(same(first, other) for other in others):
             raise RunError(complaint)
 
-    def checked(load: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        def run() -> Tensor:
-            check()
-            return load()
+    def checked(tile: Tile) -> Tensor:
+        check()
+        return tile.load()
 
-        return run
-
-    return Tiled(first.shape, first.dtype, tuple(tile._replace(load=checked(tile.load)) for tile in first.tiles))
+    return Tiled(first.shape, first.dtype, tuple(tile._replace(load=partial(checked, tile)) for tile in first.tiles))
 
 
 def same(a: Tiled, b: Tiled) -> bool:
@@ -177,9 +174,8 @@ def same(a: Tiled, b: Tiled) -> bool:
 def bits(tensor: Tensor) -> Tensor:
     """Flat, with an integer for each element."""
     kinds = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-    return (
-        tensor.contiguous().view(-1).as_strided((tensor.numel(),), (1,)).view(kinds.get(tensor.itemsize, torch.int64))
-    )
+    flat = tensor.contiguous().view(-1).as_strided((tensor.numel(),), (1,))
+    return flat.view(kinds.get(tensor.itemsize, torch.int64))
 
 
 def tensors_in(tree: Any) -> Iterator[Tiled]:

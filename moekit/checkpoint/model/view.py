@@ -1,20 +1,23 @@
 """The one view that every format is read into and written from: whole tensors, by name, still on disk."""
 
+import math
 import shutil
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from enum import Enum
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from moekit.checkpoint.model.layout import Layout, Rank
-from moekit.checkpoint.model.names import NESTED, expert_of, layer_of
+from moekit.checkpoint.model.names import NESTED, expert_of, layer_of, of_experts
 from moekit.checkpoint.model.splits import Split, Unknown
 from moekit.checkpoint.model.tiled import Tiled
+from moekit.io.messages import RunError
 
 Format = Literal["torch", "torch_dist", "hf"]
+Home = Literal["first", "last", "every"]  # the stages that hold a tensor which is in no layer
 ByPlace = dict[tuple[int | None, int | None], list[tuple[int, str]]]  # by layer and expert: positions and names
+Advance = Callable[[float], None]  # takes the number of bytes just written
+MAX_RANKS = 2**16
 MASTER = "master"  # the optimizer's fp32 copy of a weight
 SCHEDULER_KEYS = ("opt_param_scheduler", "lr_scheduler")  # today's, and that of older Megatrons
 
@@ -29,12 +32,68 @@ class Hints:
     ignore_copies: bool = False
 
 
-class Home(Enum):
-    """Which stages hold a tensor that is in no layer."""
+class Rank(NamedTuple):
+    tp: int = 0
+    pp: int = 0
+    ep: int = 0
 
-    FIRST = "first"
-    LAST = "last"
-    EVERY = "every"
+
+@dataclass(frozen=True)
+class Layout:
+    """The layers of each pipeline stage, and the ranks that have a file in the per-rank format."""
+
+    stage_layers: tuple[int, ...]  # of each chunk, in the layers' order: chunk c is on stage c % pp
+    tp: int = 1
+    ep: int = 1
+    etp: int = 1
+    virtual_stages: int = 1
+
+    def __post_init__(self) -> None:
+        if self.pp * math.lcm(self.tp, self.etp * self.ep) > MAX_RANKS:
+            raise RunError(f"{self} is over the limit of {MAX_RANKS:,} model-parallel ranks.")
+
+    @property
+    def pp(self) -> int:
+        return len(self.stage_layers) // self.virtual_stages
+
+    def __str__(self) -> str:
+        virtual = f" × {self.virtual_stages} virtual" if self.virtual_stages > 1 else ""
+        expert_tp = f", expert TP {self.etp}" if self.etp != self.tp else ""
+        layers = ",".join(map(str, self.stage_layers))
+        return f"TP {self.tp}, PP {self.pp}{virtual} (layers {layers}), EP {self.ep}{expert_tp}"
+
+    def chunks(self, stage: int) -> range:
+        return range(stage, len(self.stage_layers), self.pp)
+
+    def layers(self, chunk: int) -> range:
+        return range(sum(self.stage_layers[:chunk]), sum(self.stage_layers[: chunk + 1]))
+
+    def ranks(self) -> list[Rank]:
+        """A file is named for a TP and an EP rank, but not every pair of those occurs."""
+        processes = range(math.lcm(self.tp, self.etp * self.ep))
+        return sorted({self.rank_of(process, stage) for process in processes for stage in range(self.pp)})
+
+    def rank_of(self, process: int, stage: int) -> Rank:
+        """Its `tp` also encodes the expert TP rank, so it can exceed the TP size if expert TP does not divide that."""
+        return Rank(process % math.lcm(self.tp, self.etp), stage, process // self.etp % self.ep)
+
+    def leaders(self, experts: bool) -> list[Rank]:
+        """The first rank of each data-parallel group, which saves that group's distributed optimizer."""
+        processes = range(self.etp * self.ep if experts else self.tp)
+        return [self.rank_of(process, stage) for stage in range(self.pp) for process in processes]
+
+    def folder(self, rank: Rank) -> str:
+        stage = f"_{rank.pp:03d}" * (self.pp > 1)
+        expert = f"_{rank.ep:03d}" * (self.ep > 1)
+        return f"mp_rank_{rank.tp:02d}{stage}{expert}"
+
+    def shard(self, name: str, rank: Rank) -> tuple[int, int]:
+        """Which of a tensor's shards `rank` holds, and how many there are."""
+        if not of_experts(name):
+            return rank.tp % self.tp, self.tp
+        if expert_of(name) is not None:
+            return rank.tp % self.etp, self.etp
+        return rank.ep * self.etp + rank.tp % self.etp, self.ep * self.etp
 
 
 class Traits(NamedTuple):
@@ -122,7 +181,7 @@ class Output(NamedTuple):
 
     name: str
     nbytes: int
-    write: Callable[[Path, Callable[[float], None]], object]  # takes the file's path, and reports progress in bytes
+    write: Callable[[Path, Advance], object]
 
     @staticmethod
     def text(name: str, text: str) -> "Output":
@@ -130,7 +189,7 @@ class Output(NamedTuple):
 
     @staticmethod
     def copy(name: str, source: Path) -> "Output":
-        def write(path: Path, advance: Callable[[float], None]) -> None:
+        def write(path: Path, advance: Advance) -> None:
             shutil.copyfile(source, path)
             advance(path.stat().st_size)
 

@@ -4,19 +4,13 @@ import argparse
 import ast
 import re
 from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 from moekit.checkpoint.files.pickles import Foreign
-from moekit.checkpoint.model.layout import (
-    HYBRID_PATTERN_NAMES,
-    MAX_RANKS,
-    Layout,
-    hybrid_pattern,
-    hybrid_stages,
-    with_hybrid_stages,
-)
-from moekit.checkpoint.model.view import Checkpoint, Hints
+from moekit.checkpoint.model.view import MAX_RANKS, Checkpoint, Hints, Layout
+from moekit.checkpoint.settings.meaning import HYBRID_PATTERN, HYBRID_PATTERN_NAMES, hybrid_pattern
 from moekit.checkpoint.settings.run_config import as_arguments, model_fields
 from moekit.io.messages import RunError
 from moekit.io.run_folder import CHECKPOINTS, read_header
@@ -36,6 +30,12 @@ COUNTED_ENDS = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_
 _FIRST_TRAINERS_NAME = "num_moe_experts"  # which later versions save only as num_experts
 _LISTS = ("window_size", "window_attn_skip_freq", "no_rope_freq")
 _LOST = "a list that moekit 0.1.0 did not save (see --set in the run's run.json)"
+_COUNT_LIMITS = {
+    **dict.fromkeys(("num_layers", "num_experts", "num_attention_heads", "num_query_groups"), MAX_RANKS),
+    **dict.fromkeys(("mtp_num_layers", *SIZES), MAX_RANKS),
+    **dict.fromkeys(("vocab_size", "padded_vocab_size", "make_vocab_size_divisible_by", "hidden_size"), 2**40),
+    **dict.fromkeys((*ENDS, "ddp_bucket_size", "data_parallel_size"), 2**40),
+}
 _MAX_LAYOUT_LENGTH = 4 * MAX_RANKS  # written out: a letter for each layer, and a bar for each stage
 
 
@@ -94,12 +94,9 @@ def saved_args(common: Mapping[str, Any], run_config: dict[str, Any] | None, hin
 
 
 def check_counts(args: Mapping[str, Any]) -> None:
-    for name in ("num_layers", "num_experts", "num_attention_heads", "num_query_groups", "mtp_num_layers", *SIZES):
-        _check_count(args, name, MAX_RANKS)
-    for name in ("vocab_size", "padded_vocab_size", "make_vocab_size_divisible_by", "hidden_size", *ENDS):
-        _check_count(args, name, 2**40)
-    for name in ("ddp_bucket_size", "data_parallel_size"):
-        _check_count(args, name, 2**40)
+    for name, limit in _COUNT_LIMITS.items():
+        if (value := args.get(name)) is not None and (type(value) is not int or not 0 <= value <= limit):
+            raise RunError(f"{name} is {value!r}, but should be a whole number up to {limit:,}. Correct it with --arg.")
 
 
 def saved_layout(args: Mapping[str, Any], layers: int, has_experts: bool) -> Layout:
@@ -108,8 +105,9 @@ def saved_layout(args: Mapping[str, Any], layers: int, has_experts: bool) -> Lay
     if pp * virtual > MAX_RANKS:
         raise RunError(f"{PP}={pp} with {VIRTUAL}={virtual} is over the limit of {MAX_RANKS:,} stages.")
     first, last = (args.get(name) for name in ENDS)
-    if in_pattern := hybrid_stages(args):
-        stages = in_pattern
+    hybrid_layers = (hybrid_pattern(args) or "").partition("/")[0]
+    if "|" in hybrid_layers:
+        stages = [len(stage) for stage in hybrid_layers.split("|")]
     elif isinstance(args.get(LAYOUT), str):
         stages = _parse_layout(args[LAYOUT])
     elif first is not None or last is not None:
@@ -157,9 +155,7 @@ def layout_args(checkpoint: Checkpoint, layout: Layout, is_nested: bool) -> dict
         if_saved["num_layers_per_virtual_pipeline_stage"] = stages[0] if virtual > 1 and is_even else None
         if pattern := hybrid_pattern(checkpoint.args):  # Megatron then refuses other arguments for stages
             if_saved["num_layers_per_virtual_pipeline_stage"] = None
-            always |= {
-                name: with_hybrid_stages(pattern, stages) for name in HYBRID_PATTERN_NAMES if checkpoint.args.get(name)
-            }
+            always |= dict.fromkeys(filter(checkpoint.args.get, HYBRID_PATTERN_NAMES), _with_bars(pattern, stages))
         elif not is_even and not is_nested:
             always[LAYOUT] = _layout_text(stages, checkpoint.args.get("mtp_num_layers") or checkpoint.has_mtp)
     if checkpoint.args.get(BLOCKS) is not None or (is_nested and not is_even):
@@ -181,9 +177,13 @@ def own_entry(args: Mapping[str, Any]) -> dict[str, Any]:
     return {OWN_KEY: {"version": _OWN_VERSION, "args": dict(args)}}
 
 
-def _check_count(args: Mapping[str, Any], name: str, limit: int) -> None:
-    if (value := args.get(name)) is not None and (type(value) is not int or not 0 <= value <= limit):
-        raise RunError(f"{name} is {value!r}, but should be a whole number up to {limit:,}. Correct it with --arg.")
+def _with_bars(pattern: str, stages: Sequence[int]) -> str:
+    layers, slash, depths = pattern.replace("|", "").partition("/")
+    if len(layers) != sum(stages):
+        raise RunError(
+            f"{HYBRID_PATTERN} has {len(layers)} layers, but the model has {sum(stages)}. Correct it with --arg."
+        )
+    return "|".join(layers[start:end] for start, end in pairwise((0, *accumulate(stages)))) + slash + depths
 
 
 def _layout_text(stages: Sequence[int], mtp_layers: int) -> str:

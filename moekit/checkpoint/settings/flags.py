@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from moekit.checkpoint.files.folders import KEPT
-from moekit.checkpoint.model.layout import HYBRID_PATTERN, hybrid_pattern
 from moekit.checkpoint.model.names import EMBEDDING
 from moekit.checkpoint.model.view import SCHEDULER_KEYS, Checkpoint
 from moekit.checkpoint.settings.arguments import COUNTED_ENDS, ENDS, EP, ETP, LAYOUT, LIMIT, PP, TP, VIRTUAL
-from moekit.checkpoint.settings.meaning import Args
+from moekit.checkpoint.settings.meaning import HYBRID_PATTERN, Args, hybrid_pattern
 
 # An argument's flag is its own name, and one that is False or None needs none. These are the exceptions.
 _WHEN_FALSE = {
@@ -54,15 +53,8 @@ def launch_notes(checkpoint: Checkpoint, folder: Path) -> list[str]:
     if checkpoint.iteration is not None or f"{KEPT}config.json" not in checkpoint.side_files:
         return [*_local_norms(checkpoint), *steps, f"Run Megatron with {_as_flags(start | _layout_args(checkpoint))}"]
     args = _model_args(checkpoint.args) | _layout_args(checkpoint)
-    flags = f"--use-checkpoint-args is not enough. Run Megatron with {_as_flags(args | start)}"
-    return [
-        *caveats(args),
-        *_launch_limits(checkpoint.args),
-        *_local_norms(checkpoint),
-        *_balancing(args),
-        *steps,
-        flags,
-    ]
+    notes = [*caveats(args), *_launch_limits(checkpoint.args), *_local_norms(checkpoint), *_balancing(args)]
+    return [*notes, *steps, f"--use-checkpoint-args is not enough. Run Megatron with {_as_flags(args | start)}"]
 
 
 def caveats(args: Args) -> Iterator[str]:

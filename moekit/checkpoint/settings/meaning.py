@@ -8,11 +8,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from moekit.checkpoint.model import names
-from moekit.checkpoint.model.layout import HYBRID_PATTERN, hybrid_pattern
 from moekit.checkpoint.model.view import Checkpoint
 from moekit.io.messages import RunError
 
 Args = Mapping[str, Any]
+
+# Megatron's `HybridModel` takes its pipeline stages from this argument. In `*E|*E/*E`, each letter is a layer, a bar
+# ends a stage, and what follows a slash is an MTP depth.
+HYBRID_PATTERN = "hybrid_layer_pattern"
+HYBRID_PATTERN_NAMES = (HYBRID_PATTERN, "hybrid_override_pattern")  # the second is its older name
 
 # Each table gives the value that Megatron takes for an argument that is None, or that an older version lacks.
 _NEEDED: Any = object()  # it takes none that can be trusted
@@ -120,6 +124,15 @@ def meaning(args: Args) -> dict[str, Any]:
 def differences(ours: Args, theirs: Args) -> list[str]:
     """Between two meanings. A setting that only one has follows from another that differs, or is `missing`."""
     return [name for name in ours if name in theirs and ours[name] != theirs[name]]
+
+
+def hybrid_pattern(args: Mapping[str, Any]) -> str | None:
+    pattern = next(filter(None, map(args.get, HYBRID_PATTERN_NAMES)), None)
+    if not isinstance(pattern, str | None):
+        raise RunError(
+            f"{HYBRID_PATTERN} is {pattern!r}, but should have a letter for each layer. Correct it with --arg."
+        )
+    return pattern
 
 
 def _relevant(args: Args) -> dict[str, Any]:
