@@ -8,17 +8,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from moekit.families.family import ExpertNames, Family, Upcycling
-from moekit.families.settings import flag, number, rate
-from moekit.families.settings.attention import (
+from moekit.families.fields import flag, number, rate
+from moekit.families.settings.decoder import (
+    DECODER,
     GROUPED_QUERIES,
     LATENT_ATTENTION,
     LATENT_ROPE,
+    MULTI_TOKEN_PREDICTION,
+    MULTIPLIERS,
     PARTIAL_ROPE,
     ROPE,
     WINDOW_BY_LAYER,
     window,
 )
-from moekit.families.settings.decoder import DECODER, MULTI_TOKEN_PREDICTION, MULTIPLIERS
 from moekit.families.settings.experts import (
     BALANCE_LOSS,
     FIRST_LAYERS_ARE_DENSE,

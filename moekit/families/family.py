@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from moekit.families.fields import Fields
-from moekit.families.settings import Args, Setting
+from moekit.families.fields import Args, Fields, Setting
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")  # of every dense MLP
 _REQUIRED_OF_ALL: dict[str, tuple[Any, ...]] = {"is_causal": (True,)}  # transformers reads it for any model

@@ -1,11 +1,13 @@
-"""The fields of a config.json, each checked as it is read, and limits on its counts of layers and experts."""
+"""The fields of a config.json, each checked as it is read, and the simplest settings that are made of them."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from moekit.io.messages import RunError
+
+Args = Mapping[str, Any]
 
 _LIMITS = {
     re.compile(r"(\w+_)?(num|n)_(\w+_)?layers?|(en|de)coder_layers"): 2**12,  # of any kind, such as MTP layers
@@ -52,6 +54,37 @@ class Fields(dict):
 
     def wrong_kind(self, name: str, kind: str) -> RunError:
         return RunError(f"{self.label} needs {name} to be {kind}, and has {json.dumps(self.get(name))}.")
+
+
+class Setting(NamedTuple):
+    """`write` need not check anything: what it loses is found when its result is read again."""
+
+    read: Callable[[Fields], dict[str, Any]]  # from config.json to Megatron's arguments
+    write: Callable[[Args], dict[str, Any]]
+
+
+def count(field: str, argument: str | None = None) -> Setting:
+    name = argument or field
+    return Setting(lambda fields: {name: fields.count(field)}, lambda args: {field: args.get(name)})
+
+
+def number(field: str, argument: str) -> Setting:
+    return Setting(lambda fields: {argument: fields.number(field)}, lambda args: {field: args.get(argument)})
+
+
+def flag(field: str, argument: str) -> Setting:
+    return Setting(lambda fields: {argument: fields.flag(field)}, lambda args: {field: bool(args.get(argument))})
+
+
+def opposite(field: str, argument: str) -> Setting:
+    return Setting(lambda fields: {argument: not fields.flag(field)}, lambda args: {field: not args.get(argument)})
+
+
+def rate(field: str, argument: str, off: float | None = 0.0) -> Setting:
+    """A dropout or a noise. `off` is how Megatron says zero."""
+    return Setting(
+        lambda fields: {argument: fields.rate(field) or off}, lambda args: {field: args.get(argument) or 0.0}
+    )
 
 
 def check_config_counts(config: Mapping[str, Any], label: object) -> None:

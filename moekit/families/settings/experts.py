@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from moekit.families.fields import Fields
-from moekit.families.settings import Args, Setting, number, opposite
+from moekit.families.fields import Args, Fields, Setting, number, opposite
 
 _TYPE = "moe_router_load_balancing_type"
 _COEFFICIENT = "moe_aux_loss_coeff"
