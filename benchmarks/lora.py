@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from moekit.cli.bench.contenders.stock import Sequential, Swapped
 from moekit.cli.bench.problem import Problem
 from moekit.cli.bench.workloads import Workload
-from moekit.cli.launcher.worker import join_group
+from moekit.cli.launcher import join_group
 from moekit.cli.machine import choose_device, this_machine
 from moekit.kernels.comparison import ROUNDING, compare
 from moekit.megatron import add_lora

@@ -26,7 +26,7 @@ from moekit.cli.bench.contenders.stock import Sequential
 from moekit.cli.bench.problem import Problem
 from moekit.cli.bench.reference import Reference
 from moekit.cli.bench.workloads import Workload
-from moekit.cli.launcher.worker import join_group
+from moekit.cli.launcher import join_group
 from moekit.cli.machine import this_machine
 
 NODES = 2

@@ -19,7 +19,7 @@ from moekit.cli.bench.contenders.ours import MoekitLayer
 from moekit.cli.bench.problem import Problem
 from moekit.cli.bench.reference import Reference
 from moekit.cli.bench.workloads import Workload
-from moekit.cli.launcher.worker import join_group
+from moekit.cli.launcher import join_group
 from moekit.cli.machine import this_machine
 
 CHUNKS = (1, 2, 4)

@@ -22,7 +22,7 @@ import torch.nn.functional as F
 
 import moekit
 from moekit.cli.bench import meters
-from moekit.cli.launcher.worker import join_group
+from moekit.cli.launcher import join_group
 from moekit.cli.machine import choose_device, this_machine
 from moekit.kernels.comparison import ROUNDING, compare
 from moekit.kernels.experts import op

@@ -19,7 +19,7 @@ from moekit.cli.bench.contenders.ours import MoekitLayer
 from moekit.cli.bench.contenders.stock import Sequential
 from moekit.cli.bench.problem import Problem
 from moekit.cli.bench.workloads import Workload
-from moekit.cli.launcher.worker import join_group
+from moekit.cli.launcher import join_group
 from moekit.cli.machine import choose_device, this_machine
 from moekit.kernels.comparison import ROUNDING, compare
 

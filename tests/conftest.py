@@ -46,7 +46,7 @@ def pytest_configure(config):
     gc.set_threshold(ranks.OBJECTS_BETWEEN_COLLECTIONS)
     _configure_hypothesis()
     with suppress(ModuleNotFoundError):  # it only saves time, and needs the command's libraries
-        from moekit.cli.launcher.worker import use_batch_scheduling
+        from moekit.cli.launcher import use_batch_scheduling
 
         use_batch_scheduling()  # which all ranks inherit
     if not torch.cuda.is_available():

@@ -14,7 +14,7 @@ from moekit.cli.bench.contenders import choose_contenders
 from moekit.cli.bench.contenders.base import Unavailable
 from moekit.cli.bench.problem import Problem
 from moekit.cli.bench.workloads import Workload
-from moekit.cli.launcher.worker import Rank
+from moekit.cli.launcher import Rank
 
 _TUNERS = ("triton.runtime.autotuner", "quack.autotuner")  # modules. The second is that of SonicMoE's GEMMs
 

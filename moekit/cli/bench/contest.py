@@ -16,7 +16,7 @@ from moekit.cli.bench.problem import Problem
 from moekit.cli.bench.reference import Reference
 from moekit.cli.bench.results import Figures, Result, Row, Steady, add_ratios
 from moekit.cli.bench.workloads import Workload
-from moekit.cli.launcher.worker import Rank
+from moekit.cli.launcher import Rank
 from moekit.io.messages import one_line
 
 LEAST_ROUNDS = 3

@@ -21,7 +21,7 @@ from moekit.cli.bench.meters import time_burst
 from moekit.cli.bench.problem import Problem
 from moekit.cli.bench.reference import Reference
 from moekit.cli.bench.results import Figures, Kernel, Profile, Replay, Result
-from moekit.cli.launcher.worker import Rank
+from moekit.cli.launcher import Rank
 
 Extra = Literal["replay", "profile"]  # the field of `Figures` that it fills
 _SYNC_WARNING = "called a synchronizing CUDA operation"  # torch's words

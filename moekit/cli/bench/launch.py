@@ -23,9 +23,7 @@ from moekit.cli.bench.extras import Extra, Task
 from moekit.cli.bench.problem import check_fits
 from moekit.cli.bench.results import Result
 from moekit.cli.bench.workloads import Workload
-from moekit.cli.launcher import RankFailed, Worker, launch
-from moekit.cli.launcher.worker import join_group
-from moekit.cli.machine import choose_device
+from moekit.cli.launcher import RankFailed, Worker, join_group, launch
 from moekit.io.messages import RunError, one_line
 
 _ENVIRONMENT = {
@@ -80,10 +78,8 @@ def run(
     `steady` also times queued steps, and by default does so on a GPU. `graphs` times CUDA graph replays, and
     `kernels` profiles.
 
-    Raises `RunError` at once if there are too few GPUs, or if a workload cannot fit in memory, and later
-    if `time.monotonic()` passes `deadline`.
+    Raises `RunError` at once if a workload cannot fit in memory, and later if `time.monotonic()` passes `deadline`.
     """
-    device = choose_device(device, max(workload.ep for workload in workloads))
     for workload in workloads:
         check_fits(workload, device)
     steady = device == "cuda" if steady is None else steady

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from moekit.cli.launcher.worker import Rank
+from moekit.cli.launcher import Rank
 from moekit.torch_internals import TorchDispatchMode, tree_leaves
 
 BURST_STEPS = 8  # few, since CUDA makes the host wait once its queue of launches is full

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from moekit.cli.bench.workloads import Workload
-from moekit.cli.launcher.worker import Rank
+from moekit.cli.launcher import Rank
 from moekit.io.memory import check_room, host_room
 from moekit.kernels.permute import fp8
 

@@ -9,7 +9,6 @@ from dataclasses import asdict
 from rich import box
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
 from moekit.cli.bench.results import CHUNKED, Figures, Kernel, Result, Row
 from moekit.cli.machine import Machine
@@ -28,26 +27,24 @@ _STEADY_LEGEND = (
     "Host is how long a queued step's call takes. Graph is a CUDA graph's replay, which leaves the host out."
 )
 _STYLES = {"missing": "dim", "failed": "yellow", "wrong": "bold red"}
-_UNLIMITED = 1000  # columns
 
 
-def show(result: Result, console: Console) -> None:
-    console.print(Text(heading(result), style="bold"), soft_wrap=True)
-    _print_table(single_steps(result), console)
+def show(result: Result, out: Console) -> None:
+    out.width = 1000  # a table keeps its full width in a narrow terminal, since a cropped figure would mislead
+    name_width = max((len(row.name) for row in result.rows), default=0)
+    out.print(heading(result), style="bold")
+    if (table := single_steps(result)).row_count:
+        out.print(table)
     for row in result.rows:
         if row.status != "ok":
-            _print_note(result, row, f"{row.status}: {row.reason}", _STYLES[row.status], console)
+            out.print(printable(f"{row.name:{name_width}}  {row.status}: {row.reason}"), style=_STYLES[row.status])
     if advice := best_chunks(result):
-        console.print(advice, soft_wrap=True)
+        out.print(advice)
     for table in (steady_state(result), *map(kernels, result.rows)):
         if table.row_count:
-            console.print()
-            _print_table(table, console)
-    gaps = [(row, gap) for row in result.rows for gap in _gaps(row)]
-    if gaps:
-        console.print()
-    for row, gap in gaps:
-        _print_note(result, row, gap, "dim", console)
+            out.print("", table)
+    if gaps := [f"{row.name:{name_width}}  {gap}" for row in result.rows for gap in _gaps(row)]:
+        out.print("", *map(printable, gaps), sep="\n", style="dim")
 
 
 def best_chunks(result: Result) -> str | None:
@@ -74,7 +71,7 @@ def legend(results: Sequence[Result]) -> str:
 def as_text(result: Result) -> str:
     """What `show` prints, without colours."""
     text = io.StringIO()
-    show(result, Console(file=text, color_system=None, force_jupyter=False))
+    show(result, Console(file=text, color_system=None, force_jupyter=False, markup=False, emoji=False, soft_wrap=True))
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
@@ -87,18 +84,6 @@ def heading(result: Result) -> str:
     where = "GPU" if result.device == "cuda" else f"{result.threads} thread{'s' * (result.threads > 1)}"
     each = " a rank" if result.workload.ep > 1 else ""
     return f"{result.workload.describe()} (busiest expert {result.busiest_expert:.1f}× the mean), {where}{each}"
-
-
-def _print_table(table: Table, console: Console) -> None:
-    """It keeps its full width in a narrow terminal, since a cropped figure would mislead."""
-    if table.row_count:
-        for line in console.render_lines(table, console.options.update_width(_UNLIMITED), pad=False):
-            console.print(Text.assemble(*((part.text, part.style or "") for part in line)), soft_wrap=True)
-
-
-def _print_note(result: Result, row: Row, note: str, style: str, console: Console) -> None:
-    name_width = max(len(each.name) for each in result.rows)
-    console.print(Text(printable(f"{row.name:{name_width}}  {note}"), style=style), soft_wrap=True)
 
 
 def _gaps(row: Row) -> Iterator[str]:
@@ -163,20 +148,19 @@ def kernels(row: Row) -> Table:
 
     table = _table(row.name, ["forward\ncalls", "ms", "share", "with\nbackward\ncalls", "ms", "share"])
     for label, members in lines:
-        table.add_row(Text(label), *_kernel_cells(forward, members), *_kernel_cells(both, members))
+        table.add_row(label, *_kernel_cells(forward, members), *_kernel_cells(both, members))
     return table
 
 
 def _table(title: str, headers: Sequence[str]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column(Text(title))
+    table = Table(title, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for header in headers:
         table.add_column(header, justify="right")
     return table
 
 
 def _add_contender(table: Table, row: Row, cells: Sequence[str]) -> None:
-    table.add_row(Text(row.name), *cells, style="cyan" if row.role == "moekit" else None)
+    table.add_row(row.name, *cells, style="cyan" if row.role == "moekit" else None)
 
 
 def _speed(figures: Figures) -> list[str]:

@@ -11,8 +11,7 @@ import torch.distributed as dist
 
 from moekit.cli.doctor import layer
 from moekit.cli.doctor.layer import BF16, FP16, FP32, NotRun, require
-from moekit.cli.launcher import RankFailed, Worker, launch
-from moekit.cli.launcher.worker import Rank, join_group
+from moekit.cli.launcher import Rank, RankFailed, Worker, join_group, launch
 from moekit.distributed.placement import ExpertPlacement
 from moekit.io.messages import RunError, one_line
 from moekit.kernels.backends import Case

@@ -59,7 +59,7 @@ def _token_count(device: torch.device) -> int:
     return 4096 if device.type == "cuda" else 64
 
 
-def _layer_config(backend: str, device: torch.device) -> MoEConfig:
+def _layer_config(backend: str, device: torch.device, **changes: Any) -> MoEConfig:
     """It also seeds torch, so every process draws the same weights and tokens after it."""
     require(backend, device)
     torch.manual_seed(0)
@@ -77,6 +77,7 @@ def _layer_config(backend: str, device: torch.device) -> MoEConfig:
         add_bias_linear=False,
         init_method_std=hidden**-0.5,
         backend=backend,
+        **changes,
     )
 
 
@@ -129,16 +130,15 @@ def repeats(backend: str, device: torch.device) -> None:
 
 def is_batch_invariant(backend: str, device: torch.device) -> None:
     """Through every part that `batch_invariant_mode` covers: a training batch against parts of it in a rollout."""
-    config = replace(
-        _layer_config(backend, device),
+    layer, x = _problem(
+        backend,
+        device,
         batch_invariant_mode=True,
         moe_shared_expert_intermediate_size=96,
         moe_shared_expert_gate=True,
         moe_latent_size=32,
         moe_use_norm_before_up_proj=True,
     )
-    layer = MoELayer(config).to(device, BF16)
-    x = torch.randn(_token_count(device), config.hidden_size).to(device, BF16)
     whole = [each.detach() for each in (layer(x), *layer.router.route(x))]
     layer.eval()
     for size in (1, 7, 100, 1000) if device.type == "cuda" else (1,):
@@ -150,7 +150,7 @@ def is_batch_invariant(backend: str, device: torch.device) -> None:
 
 def is_ep_invariant(backend: str, device: torch.device) -> None:
     """The device takes each rank's part in turn, and then adds the parts as the tokens' own rank would."""
-    config = replace(_layer_config(backend, device), moe_ep_invariant_combine=True)
+    config = _layer_config(backend, device, moe_ep_invariant_combine=True)
     x = torch.randn(_token_count(device), config.hidden_size).to(device, BF16)
     ids, weights = _draw_routing(len(x), config, device)
 
@@ -204,8 +204,8 @@ def _warm_problem(device: torch.device) -> tuple[MoELayer, Tensor]:
     return layer, x
 
 
-def _problem(backend: str, device: torch.device) -> tuple[MoELayer, Tensor]:
-    config = _layer_config(backend, device)
+def _problem(backend: str, device: torch.device, **changes: Any) -> tuple[MoELayer, Tensor]:
+    config = _layer_config(backend, device, **changes)
     return MoELayer(config).to(device, BF16), torch.randn(_token_count(device), config.hidden_size).to(device, BF16)
 
 
@@ -228,7 +228,7 @@ def _step(layer: MoELayer, x: Tensor, padding: Tensor | None = None) -> list[Ten
 @_without_fallbacks()
 def routes_in_fp32(device: torch.device) -> None:
     """With `moe_router_dtype="fp32"`: plain, and then with a bias and with padding that holds NaN."""
-    config = replace(_layer_config("auto", device), params_dtype=BF16)
+    config = _layer_config("auto", device, params_dtype=BF16)
     x = torch.randn(_token_count(device), config.hidden_size).to(device, BF16)
     _compare_router(Router(config, device=device), x, padding=None)
 
@@ -266,7 +266,8 @@ def adds_to_main_grad(backend: str, device: torch.device) -> None:
     routing = _draw_routing(len(x), config, device)
     expected = _exact_step(exact, x, routing, dy)
 
-    earlier1, earlier2 = (_earlier_gradients(gradient) for gradient in expected[-2:])
+    # What other micro-batches have left in the buffers.
+    earlier1, earlier2 = ((_HEAD_START * each.abs().max() * torch.rand_like(each)).float() for each in expected[-2:])
     weight1 = _as_under_ddp(exact.weight1, earlier1)
     weight2 = _as_under_ddp(exact.weight2, earlier2)
     x = x.detach().requires_grad_()
@@ -279,11 +280,6 @@ def adds_to_main_grad(backend: str, device: torch.device) -> None:
     compare_with_exact("the step with main_grad", [y, dx, dweights, *added], expected)
     if not all(parameter.grad_added_to_main_grad for parameter in weight1 + weight2):
         raise Mismatch("a gradient that was added to main_grad is not marked as added")
-
-
-def _earlier_gradients(like: Tensor) -> Tensor:
-    """What other micro-batches have left in the buffers."""
-    return (_HEAD_START * like.abs().max() * torch.rand_like(like)).float()
 
 
 def _as_under_ddp(stack: Tensor, main_grads: Tensor) -> list[Any]:

@@ -5,8 +5,7 @@ from functools import partial
 from typing import Any
 
 from moekit.cli.bench.contenders import peers, stock
-from moekit.cli.bench.contenders.base import Contender
-from moekit.cli.bench.contenders.bound import DenseBound
+from moekit.cli.bench.contenders.base import Contender, DenseBound
 from moekit.cli.bench.contenders.ours import moekit_layer
 from moekit.config import BACKENDS
 from moekit.io.messages import RunError

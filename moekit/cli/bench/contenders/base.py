@@ -1,8 +1,8 @@
-"""What the contest asks of a contender."""
+"""What the contest runs: a whole layer, or the bound that layers are compared with."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -20,47 +20,14 @@ class Unavailable(Exception):
     """A contender cannot run here, for the reason in the message."""
 
 
-class Entrant(ABC):
-    """A contender that has been built for one problem."""
-
-    rows: int  # that go through its GEMMs
-
-    @abstractmethod
-    def active(self, training: bool) -> AbstractContextManager[None]:
-        """Surrounds its steps. Entering and leaving are not timed."""
-
-    @abstractmethod
-    def step(self, training: bool) -> Tensor:
-        """Run forward, and in training backward too. Returns the output."""
-
-    @abstractmethod
-    def clear_gradients(self) -> None: ...
-
-    @abstractmethod
-    def check(self, step: Callable[[], Tensor], training: bool, reference: Reference) -> str | None:
-        """Run `step`, which is a fresh step or a replay of one. Returns what is wrong with it, or None."""
-
-    def fresh_step(self, training: bool) -> Tensor:
-        """A step whose gradients are not added to the last one's."""
-        self.clear_gradients()
-        return self.step(training)
-
-
-@dataclass(frozen=True)
-class Contender:
-    name: str
-    role: Role
-    build: Callable[[Problem], Entrant]  # travels to the ranks by pickle, and may raise `Unavailable`
-
-
-class Layer(Entrant):
+class Layer(ABC):
     """A whole layer: router, sort and experts. Its parameters share the problem's memory where the layout allows."""
 
     module: nn.Module
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self.rows = problem.workload.rows
+        self.rows = problem.workload.rows  # that go through its GEMMs
         self.x = problem.x.detach().requires_grad_()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -72,6 +39,7 @@ class Layer(Entrant):
 
     @contextmanager
     def active(self, training: bool) -> Iterator[None]:
+        """Surrounds its steps. Entering and leaving are not timed."""
         self.module.train(training)
         yield
 
@@ -81,12 +49,18 @@ class Layer(Entrant):
             y.backward(self.problem.dy)
         return y
 
+    def fresh_step(self, training: bool) -> Tensor:
+        """A step whose gradients are not added to the last one's."""
+        self.clear_gradients()
+        return self.step(training)
+
     def clear_gradients(self) -> None:
         self.x.grad = None
         if not self.problem.workload.as_megatron:  # there `_after_gradient` clears them, and `main_grad` keeps adding
             self.module.zero_grad(set_to_none=True)
 
     def check(self, step: Callable[[], Tensor], training: bool, reference: Reference) -> str | None:
+        """Run `step`, which is a fresh step or a replay of one. Returns what is wrong with it, or None."""
         if not training:
             return reference.fault_in_inference(step())
         if self.problem.workload.as_megatron:  # the mean of two steps, in which one that overwrites is caught
@@ -103,6 +77,72 @@ class Layer(Entrant):
         for parameter, buffer in zip(parameters, buffers, strict=True):
             vars(parameter).update(main_grad=buffer.view(parameter.shape), grad_added_to_main_grad=False)
             parameter.register_post_accumulate_grad_hook(_after_gradient)
+
+
+class DenseBound:
+    """A layer's six GEMMs, as `torch.bmm` on gathered rows, as many for each expert, into outputs that already exist.
+
+    It has no router, activation, allocation or traffic, so it computes no layer.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        experts = min(len(problem.local), problem.workload.rows)
+        self._shape = experts, problem.workload.rows // experts  # rounded down, to remain a bound
+        self.rows = experts * self._shape[1]
+        self._x = problem.x
+        self._weight1 = problem.weight1[:experts]
+        self._weight2 = problem.weight2[:experts]
+        self._products: list[tuple[Tensor, Tensor, Tensor]] = []  # left, right, output
+
+    @contextmanager
+    def active(self, training: bool) -> Iterator[None]:
+        """The operands last for one turn, to leave the others their memory."""
+        weight1 = self._weight1
+        weight2 = self._weight2
+        x = self._operand(weight1.shape[2])
+        a = self._operand(weight2.shape[2])
+        z = self._operand(weight1.shape[1])
+        y = torch.zeros_like(x)
+        self._products = [(x, weight1.mT, z), (a, weight2.mT, y)]
+        if training:  # y and z stand for their own gradients
+            self._products += [
+                (y, weight2, torch.zeros_like(a)),
+                (y.mT, a, torch.zeros_like(weight2)),
+                (z.mT, x, torch.zeros_like(weight1)),
+                (z, weight1, torch.zeros_like(x)),
+            ]
+        yield
+        self._products = []
+
+    def step(self, training: bool) -> Tensor:
+        for left, right, output in self._products:
+            torch.bmm(left, right, out=output)
+        return self._products[1][2]
+
+    fresh_step = step
+
+    def clear_gradients(self) -> None:
+        """Each step overwrites the last one's."""
+
+    def check(self, step: Callable[[], Tensor], training: bool, reference: Reference) -> None:
+        """There is no right result to compare with."""
+        step()
+
+    def _operand(self, width: int) -> Tensor:
+        """The tokens' values, repeated. Zeros would flatter a GPU, whose clock depends on the power that it draws."""
+        values = self._x.flatten()
+        size = self.rows * width
+        return values[:size].repeat(-(-size // len(values)))[:size].view(*self._shape, width)
+
+
+Entrant = Layer | DenseBound  # a contender that has been built for one problem
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    role: Role
+    build: Callable[[Problem], Entrant]  # travels to the ranks by pickle, and may raise `Unavailable`
 
 
 def _after_gradient(parameter: Any) -> None:

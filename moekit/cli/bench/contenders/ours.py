@@ -17,8 +17,11 @@ def moekit_layer(problem: Problem, backend: str, **changes: Any) -> Layer:
     """The core's layer, or for Megatron's duty the one that `swap_moe` puts into Megatron's spec."""
     if backend == "triton" and problem.device.type == "cpu":
         raise Unavailable("needs a GPU: Triton's interpreter is never timed")
+    # A back end refuses a device or a shape only when it is called. A refusal amid collectives would strand ranks.
+    alone = {"num_moe_experts": len(problem.local), "moe_router_num_groups": 1, "moe_router_group_topk": 1}
     try:
-        _try_backend(problem, backend)
+        with torch.no_grad():
+            _build(problem, backend, None, **alone, moe_router_topk=1, moe_router_pre_softmax=True)(problem.x[:1])
     except ValueError as error:
         raise Unavailable(error) from None
     return (Swapped if problem.workload.as_megatron else MoekitLayer)(problem, backend, **changes)
@@ -45,10 +48,3 @@ def _build(problem: Problem, backend: str, group: ProcessGroup | None, **changes
     layer.experts.weight1 = nn.Parameter(problem.weight1)
     layer.experts.weight2 = nn.Parameter(problem.weight2)
     return layer
-
-
-def _try_backend(problem: Problem, backend: str) -> None:
-    """A back end refuses a device or a shape only when it is called. A refusal amid collectives would strand ranks."""
-    alone = {"num_moe_experts": len(problem.local), "moe_router_num_groups": 1, "moe_router_group_topk": 1}
-    with torch.no_grad():
-        _build(problem, backend, None, **alone, moe_router_topk=1, moe_router_pre_softmax=True)(problem.x[:1])

@@ -12,7 +12,7 @@ from moekit.cli.bench.contenders.ours import MoekitLayer, moekit_layer
 from moekit.cli.bench.contest import Contest
 from moekit.cli.bench.problem import Problem, margins, route
 from moekit.cli.bench.workloads import Workload
-from moekit.cli.launcher.worker import Rank
+from moekit.cli.launcher import Rank
 from moekit.config import BACKENDS
 from moekit.io.messages import RunError
 from tests.unit_tests.cli.bench import flawed

@@ -16,7 +16,7 @@ from moekit.cli.bench.contenders.base import Contender
 from moekit.cli.bench.contest import Contest
 from moekit.cli.bench.problem import Problem
 from moekit.cli.bench.workloads import Workload, make_workload
-from moekit.cli.launcher.worker import Rank
+from moekit.cli.launcher import Rank
 from tests.ranks import run_on_cpu
 from tests.unit_tests.cli.bench import simulated_graphs
 

@@ -16,7 +16,7 @@ from moekit.cli.bench.extras import summarise
 from moekit.cli.bench.launch import Job
 from moekit.cli.bench.results import Figures, Kernel, Replay, Result, Row
 from moekit.cli.bench.workloads import Workload
-from moekit.cli.launcher.worker import Rank
+from moekit.cli.launcher import Rank
 from tests.unit_tests.cli.bench import simulated_graphs
 
 SMALL = Workload("small", tokens=48, hidden_size=32, expert_size=16, experts=8, top_k=2)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moekit.cli.bench import meters
-from moekit.cli.launcher.worker import Rank
+from moekit.cli.launcher import Rank
 
 
 class Gpu:
