@@ -51,11 +51,12 @@ def pytest_configure(config):
         use_batch_scheduling()  # which all ranks inherit
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+        from tests.startup import interpreter_hooks
+
+        interpreter_hooks.install()  # likewise
         from tests import strict_interpreter
-        from tests.startup import interpreted_hopper
 
         strict_interpreter.install()
-        interpreted_hopper.install()
     environment.import_old_megatron()
 
 

@@ -19,7 +19,6 @@ class Launch:
         spans = sorted(spans + [span for tensor in tensors for span in getattr(tensor, "spans_behind", ())])
         self.starts = np.array([0, *(start for start, _ in spans)], np.uint64)
         self.ends = np.maximum.accumulate(np.array([0, *(end for _, end in spans)], np.uint64))
-        self.patched = set()  # the modules whose functions have been called
         self.written = {}  # program -> arrays of addresses
 
     def check_bounds(self, pointers, mask):
@@ -62,15 +61,6 @@ def install():
         with np.errstate(all="ignore"):
             original(self, *args, **kwargs)
         launches.pop().check_races()
-
-    @wrap(interpreter, "_patch_lang")
-    def _(original, function):
-        """Triton patches its language anew at each call of a helper, which takes a quarter of the time."""
-        if launches and function.__module__ in launches[0].patched:
-            return None
-        if launches:
-            launches[0].patched.add(function.__module__)
-        return original(function)
 
     @wrap(builder, "create_masked_load")
     def _(original, self, pointers, mask, other, *args, **kwargs):

@@ -2,8 +2,8 @@
 
 import gc
 
-import interpreted_hopper
+import interpreter_hooks
 
 # Importing Megatron then takes a third less time.
 gc.set_threshold(100_000)  # as `tests.ranks.OBJECTS_BETWEEN_COLLECTIONS`, which would import torch
-interpreted_hopper.install()
+interpreter_hooks.install()
