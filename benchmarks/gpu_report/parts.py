@@ -111,7 +111,7 @@ class Parts:
         """It is told to stop a little before its `seconds` are over, so that it stores the best so far."""
         sizes = (workload.tokens, workload.hidden_size, workload.expert_size, workload.experts, workload.top_k)
         shape = [word for pair in zip(("-T", "-H", "-F", "-E", "-k"), sizes, strict=True) for word in pair]
-        command = [*_PYTHON, "moekit", "tune", *shape, "--minutes", max(seconds - 4, 1) / 60]
+        command = [*_PYTHON, "moekit", "tune", *shape, "--dtype", workload.dtype, "--minutes", max(seconds - 4, 1) / 60]
         return Part(f"tune-{workload.name}", command, {"TRITON_INTERPRET": str(int(self.is_tiny))}, shown=2500)
 
     def race(self, seconds: float, presets_by_peer: dict[str, Sequence[str]]) -> Part:

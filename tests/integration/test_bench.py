@@ -15,12 +15,13 @@ from tests.integration.forked import run_moekit
 from tests.integration.quick_ranks import launch_forks
 from tests.unit_tests.cli.bench import flawed, simulated_graphs
 
+pytestmark = pytest.mark.any_version
+
 SMALL = Workload("small", tokens=24, hidden_size=32, expert_size=16, experts=4, top_k=4)
 
 
 @pytest.mark.slow
 @needs("megatron-core", "transformers", "matplotlib")
-@pytest.mark.any_version
 def test_two_ranks_give_a_table_json_and_a_chart(tmp_path):
     """With top-4 of 4 experts every token visits both ranks, so the traffic can be worked out."""
     shape = ["-T", 24, "-H", 32, "-F", 16, "-E", 4, "-k", 4, "--ep", 2, "--device", "cpu", "--seconds", 0]
@@ -63,7 +64,6 @@ def test_two_ranks_give_a_table_json_and_a_chart(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.any_version
 def test_a_killed_contender_costs_one_row_and_a_broken_install_another(tmp_path, monkeypatch):
     (tmp_path / "megatron.py").write_text("raise OSError('a library is absent')")
     monkeypatch.syspath_prepend(tmp_path)
@@ -81,7 +81,6 @@ def test_a_killed_contender_costs_one_row_and_a_broken_install_another(tmp_path,
 
 @pytest.mark.slow
 @needs("megatron-core", "transformers")
-@pytest.mark.any_version
 def test_the_preset_of_one_rank_s_share_runs_as_megatron_does(tmp_path, monkeypatch):
     monkeypatch.setattr("moekit.cli.bench.launch.launch", launch_forks)
     shape = ["qwen3-30b-a3b-ep8", "-T", 24, "-H", 32, "-F", 16, "--device", "cpu", "--seconds", 0]
@@ -110,7 +109,6 @@ def test_a_broken_capture_costs_one_figure_and_new_ranks_measure_the_rest(monkey
 
 
 @pytest.mark.slow
-@pytest.mark.any_version
 def test_running_out_of_memory_on_one_rank_strands_no_other(monkeypatch):
     monkeypatch.setattr("moekit.cli.bench.launch.launch", launch_forks)
     contenders = [flawed.contender(flawed.asks_for_too_much_on_the_last_rank), *choose_contenders(["bmm"])]

@@ -48,6 +48,7 @@ def test_hoppers_kernels_pass_on_their_card_or_in_the_tests_interpreter(monkeypa
     assert [finding.status for finding in findings] == ["ok", "ok"], findings
 
 
+@pytest.mark.any_version
 def test_a_wrong_gradient_a_drift_a_wrong_rank_and_a_crash_each_cost_one_line(monkeypatch):
     monkeypatch.setattr(checks, "all_checks", flawed_checks.all_checks)
     monkeypatch.setattr(checks, "launch", launch_forks)
@@ -62,6 +63,7 @@ def test_a_wrong_gradient_a_drift_a_wrong_rank_and_a_crash_each_cost_one_line(mo
         raise result.exception
 
 
+@pytest.mark.any_version
 def test_only_some_checks(monkeypatch):
     monkeypatch.setattr(checks, "all_checks", flawed_checks.all_checks)
     monkeypatch.setattr(checks, "launch", launch_forks)
@@ -118,6 +120,7 @@ def test_one_rank_really_exchanges_its_rows(flaw, message):
     ranks.run_on_cpu(1, _exchange_with_and_without, flaw, message)
 
 
+@pytest.mark.any_version
 def test_with_one_gpu_the_exchange_between_two_is_left_out(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
@@ -129,5 +132,6 @@ def test_with_one_gpu_the_exchange_between_two_is_left_out(monkeypatch):
         two_ranks.run()
 
 
+@pytest.mark.any_version
 def test_checks_that_run_out_of_time_have_failed():
     assert {finding[1:3] for finding in checks.examine("cpu", seconds=0)} == {("FAILED", "time ran out")}

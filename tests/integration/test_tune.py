@@ -15,13 +15,14 @@ from tests.unit_tests.kernels.definition import expected, make_inputs, results
 from tests.unit_tests.kernels.test_first_use import count_calls
 from tests.unit_tests.kernels.triton.test_tuned import file  # noqa: F401
 
+pytestmark = pytest.mark.any_version
+
 # The fewest tiles for which only the tall ones are tried, since each takes its time in the interpreter.
 SHAPE = ["-T", "125", "-H", "16", "-F", "16", "-E", "2", "-k", "2", "--ep", "2"]
 INTERPRET = {"TRITON_INTERPRET": str(int(not torch.cuda.is_available()))}
 
 
 @pytest.mark.slow
-@pytest.mark.any_version
 def test_it_prints_before_and_after_and_training_uses_what_it_stores(monkeypatch):
     environment = ENVIRONMENT | INTERPRET | {"MOEKIT_TILES": str(tuned.path())}
     done = subprocess.run([*MOEKIT, "tune", *SHAPE], env=environment, capture_output=True, text=True)

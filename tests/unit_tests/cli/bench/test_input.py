@@ -5,6 +5,8 @@ from moekit.cli import app
 from moekit.cli.bench.workloads import PRESETS, make_workload
 from moekit.io.messages import RunError
 
+pytestmark = pytest.mark.any_version
+
 
 @pytest.mark.parametrize(
     ("flags", "message"),

@@ -11,6 +11,8 @@ from moekit.cli.bench.results import Figures, Kernel, Profile, Replay, Result, R
 from moekit.cli.bench.workloads import PRESETS, Workload, make_workload
 from moekit.io.messages import RunError
 
+pytestmark = pytest.mark.any_version
+
 
 def result_with(moekit_seconds, *others):
     def row(name, role, forward, both):

@@ -6,6 +6,8 @@ import torch
 from moekit.cli.bench import meters
 from moekit.cli.launcher import Rank
 
+pytestmark = pytest.mark.any_version
+
 
 class Gpu:
     def __init__(self):

@@ -17,6 +17,8 @@ from moekit.io.messages import RunError
 from moekit.kernels.experts.triton import tuned
 from moekit.kernels.experts.triton.tiles import ROW_GEMMS, HopperTile, Tile, default_tiling, hopper_tiling
 
+pytestmark = pytest.mark.any_version
+
 DEFAULT = default_tiling(90, torch.bfloat16, 1000)
 WIDE = Tile(128, 256, 64, 8, 4)
 SHORT = Tile(64, 64, 64, 4, 4)
