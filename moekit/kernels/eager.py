@@ -7,13 +7,16 @@ plain call goes round the registry.
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar
+from functools import wraps
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from moekit import torch_internals
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 Record = TypeVar("Record", bound=NamedTuple)
 
 _WORTH_SAVING = {"aten::mm", "aten::addmm", "aten::bmm", "aten::linear", "moekit::route", "moekit::expert_mlp"}
@@ -34,6 +37,25 @@ def is_plain(tensor: Tensor) -> bool:
 def is_plain_inference(tensor: Tensor) -> bool:
     """Whether autograd need not see it either."""
     return not torch.is_grad_enabled() and is_plain(tensor)
+
+
+def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`torch.compiler.disable`, except that an eager call does not import the compiler.
+
+    The few functions that every pass of a layer enters spell this out instead, which saves a Python call.
+    """
+
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        run = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+        return run(*args, **kwargs)
+
+    return wrapping(function, call)
+
+
+def wrapping(function: Callable[Arguments, Result], wrapper: Callable[..., Result]) -> Callable[Arguments, Result]:
+    """`functools.wraps`. The compiler keeps its graphs by code object, so each wrapper also gets one of its own."""
+    wrapper.__code__ = wrapper.__code__.replace(co_name=function.__qualname__)
+    return wraps(function)(wrapper)
 
 
 def replaced(record: Record, **changes: Any) -> Record:

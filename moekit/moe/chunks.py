@@ -26,10 +26,11 @@ from moekit.token_dispatcher.counts import TokenCounts
 from moekit.torch_internals import FORWARD_HOOKS, FORWARD_PRE_HOOKS, assert_async, fsdp_post_forward, fsdp_pre_forward
 
 
-class Cut(NamedTuple):
+class ChunkPlan(NamedTuple):
     """How a call's tokens are cut. All ranks of a group have as many chunks."""
 
     counts: list[Any]  # each chunk's, for `Dispatcher.plan`
+    sent: ByteCounter  # likewise
     is_recomputed: bool = False
     offset: int = 0  # of `split_tokens`
 
@@ -42,23 +43,23 @@ class Chunk(NamedTuple):
     handle: Any
 
 
-def cut_into_chunks(
+def plan_chunks(
     dispatcher: Dispatcher, tokens: Tensor, routing: Routing, counts: Any, sent: ByteCounter, options: DispatchOptions
-) -> Cut:
+) -> ChunkPlan:
     """The counts of `overlap_chunks` came with the call's. A call with too many rows has a second host sync."""
     max_rows = options.max_rows_per_pass
     if torch.compiler.is_compiling():
         if max_rows:
             eager.refuse_export("max_rows_per_pass")
-        return torch.compiler.disable(cut_into_chunks)(dispatcher, tokens, routing, counts, sent, options)
+        return torch.compiler.disable(plan_chunks)(dispatcher, tokens, routing, counts, sent, options)
     if not isinstance(dispatcher, AllToAllDispatcher):  # a rank that is alone, or one under `torch.func`
         num_chunks = -(-len(tokens) // max_rows) if max_rows else 1
-        return Cut([counts] * max(num_chunks, 1), is_recomputed=True)
+        return ChunkPlan([counts] * max(num_chunks, 1), sent, is_recomputed=True)
 
     counts = dispatcher.read(tokens, routing, counts, sent)
     num_chunks = _fewest_chunks(counts, dispatcher.most_rows(counts), max_rows) if max_rows else 1
     if not max_rows or num_chunks == 1:
-        return Cut(dispatcher.count_exchange.by_chunk(counts) if options.overlap_chunks > 1 else [counts])
+        return ChunkPlan(dispatcher.count_exchange.by_chunk(counts) if options.overlap_chunks > 1 else [counts], sent)
     num_chunks = max(num_chunks, options.overlap_chunks)
     placement = dispatcher.placement
     while True:
@@ -66,7 +67,7 @@ def cut_into_chunks(
         by_chunk = dispatcher.count_chunks(split_tokens(tokens, routing, num_chunks, offset), counts, sent)
         most_rows = max(map(dispatcher.most_rows, by_chunk))
         if most_rows <= max_rows:
-            return Cut(by_chunk, is_recomputed=True, offset=offset)
+            return ChunkPlan(by_chunk, sent, is_recomputed=True, offset=offset)
         num_chunks = -(-num_chunks * most_rows // max_rows)  # the rows were not spread evenly over the tokens
 
 
@@ -178,14 +179,13 @@ class _StartRecompute(torch.autograd.Function):
         return grad
 
 
+@eager.uncompiled
 def as_one_fsdp_call(routed: Callable[..., Tensor], x: Tensor, routing: Routing, experts: Any, *rest: Any) -> Tensor:
     """Calls `routed` with the other arguments, while `fully_shard` has the `experts` gathered once for all chunks.
 
     Data-parallel ranks differ in their numbers of chunks, so all-gathers for each chunk would not match up. And FSDP
     must not reduce the experts' gradients as soon as they have given their inputs', since those may be deferred.
     """
-    if torch.compiler.is_compiling():
-        return torch.compiler.disable(as_one_fsdp_call)(routed, x, routing, experts, *rest)
     module = experts.module
     x, weights = fsdp_pre_forward(module, x, routing.weights)  # which mixed precision casts
     routing = widened(Routing(routing.expert_ids, weights))

@@ -57,10 +57,9 @@ def _check_zero(optimizer: Any, *_: object) -> None:
             _check_not_across("ZeroRedundancyOptimizer", optimizer.process_group, group)
 
 
+@eager.uncompiled
 def check_not_replicated(experts: nn.Module, ep_group: ProcessGroup, wrapper: DistributedDataParallel) -> None:
     """For a call of Megatron's layer, which is none of the `spread_layers`, inside torch's DDP."""
-    if torch.compiler.is_compiling():
-        return torch.compiler.disable(check_not_replicated)(experts, ep_group, wrapper)
     if not set(experts.parameters()).isdisjoint(ddp_parameters(wrapper)):
         _check_not_across("DistributedDataParallel", wrapper.process_group, ep_group)
 
@@ -98,10 +97,9 @@ class Audit:
         self._calls = 0
         self._common_values: set[tuple] = set()  # that all ranks' experts have had
 
+    @eager.uncompiled
     def __call__(self, copied: dict[str, nn.Module | None], experts: nn.Module) -> None:
         """`copied` are the parts that every rank holds whole, by name."""
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.__call__)(copied, experts)
         device = next(experts.parameters()).device
         if is_recompute() or eager.is_transformed() or eager.is_capturing(device):
             return

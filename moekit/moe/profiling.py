@@ -1,17 +1,15 @@
 """Named ranges around the layer's stages, for torch.profiler and Nsight."""
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Literal, ParamSpec, TypeVar
+from typing import Literal
 
 import torch
 
+from moekit.kernels.eager import Arguments, Result, wrapping
 from moekit.torch_internals import is_profiling, profiler_emits_nvtx
 
 Stage = Literal["route", "dispatch", "experts", "combine", "shared_expert"]
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 _wants_nvtx: Callable[[], bool] = bool
 
@@ -37,9 +35,7 @@ def in_stage_range(stage: Stage) -> Callable[[Callable[Arguments, Result]], Call
             with stage_range(stage):
                 return function(*args, **kwargs)
 
-        # The compiler keeps its graphs by code object. With one for all stages, each would count as a recompile.
-        run.__code__ = run.__code__.replace(co_name=function.__name__)
-        return functools.wraps(function)(run)
+        return wrapping(function, run)
 
     return decorate
 

@@ -62,17 +62,15 @@ class ReplicaPlanner:
         """That of `own_counts`, in all."""
         return placement.num_experts + 1
 
+    @eager.uncompiled
     def own_counts(self, routing: Routing, experts: nn.Module, can_replicate: bool) -> tuple[Tensor, Tensor]:
         """This rank's routes to each expert [E], and the state of its own experts [1]."""
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.own_counts)(routing, experts, can_replicate)
         loads = count_slots(routing.expert_ids, self.placement.num_experts)
         trains = zlib.crc32(bytes(each.requires_grad for each in experts.parameters()))
         return loads, loads.new_full((1,), trains if can_replicate else _CANNOT_REPLICATE)
 
+    @eager.uncompiled
     def plan(self, tokens: Tensor, routing: Routing, counts: Counts, sent: ByteCounter) -> Rerouted:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.plan)(tokens, routing, counts, sent)
         counts = self.dispatcher.read(tokens, routing, counts, sent)
         routes_by_source = counts.extra[:, -self.placement.num_experts - 1 : -1]
         routes = routes_by_source.sum(0)
@@ -157,6 +155,7 @@ class Replicas(NamedTuple):
     always_return_gradients: bool  # because a parameter that is frozen here may train on another rank
     arrived: list[tuple[Tensor, ...]] | None = None  # where the first of several chunks leaves the copies for the rest
 
+    @eager.uncompiled
     def run(
         self,
         op: Op,
@@ -171,8 +170,6 @@ class Replicas(NamedTuple):
 
         The experts run this from inside their call, since only there does FSDP or `shard` make their parameters whole.
         """
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.run)(op, x, ids, weights, experts, options, num_routes)
         count = len(experts.weight1)
         most_routes = ids.numel() if num_routes is None else num_routes  # of this chunk
         parameters = {name: tensors for name, tensors in experts._asdict().items() if tensors is not None}

@@ -17,12 +17,11 @@ from torch.distributed import ProcessGroup
 from moekit.config import Config, DispatchOptions
 from moekit.distributed.collectives import tied
 from moekit.distributed.placement import ExpertPlacement
-from moekit.distributed.traffic import ByteCounter
 from moekit.io.callers import callers
 from moekit.kernels import eager
 from moekit.kernels.eager import autocast_input, only_products_saved
 from moekit.kernels.experts import wgrad
-from moekit.moe.chunks import Chunk, Cut, Recompute, cut_into_chunks
+from moekit.moe.chunks import Chunk, ChunkPlan, Recompute, plan_chunks
 from moekit.moe.profiling import stage_range
 from moekit.moe.replicas import ReplicaPlanner, Replicas
 from moekit.router.router import Routing
@@ -46,14 +45,6 @@ class LocalExperts(NamedTuple):
     recompute: type[Recompute] = Recompute  # how to repeat a call of `compute` in backward
 
 
-class InChunks(NamedTuple):
-    """A call that goes in several chunks. None of its tokens has left before `compute`, which runs the whole loop."""
-
-    cut: Cut
-    sent: ByteCounter
-    overlap_fn: Callable[[], object] | None
-
-
 class Microbatch(NamedTuple):
     """What `dispatch` hands on to the later stages."""
 
@@ -61,7 +52,9 @@ class Microbatch(NamedTuple):
     replicas: Replicas | None
     handle: Any = None  # the dispatcher's
     wgrad_order: int | None = None
-    chunks: InChunks | None = None  # in place of the last two
+    # With several chunks, no token has left before `compute`, which runs the whole loop. It gets these two instead.
+    chunks: ChunkPlan | None = None
+    overlap_fn: Callable[[], object] | None = None
 
 
 class RoutedExperts:
@@ -142,11 +135,11 @@ class RoutedExperts:
         if self.replica_planner is not None:
             dispatcher, routing, counts, replicas = self.replica_planner.plan(tokens, routing, counts, sent)
         if self.may_cut:
-            cut = cut_into_chunks(dispatcher, tokens, routing, counts, sent, self.options)
-            if len(cut.counts) > 1:
-                batch = Microbatch(dispatcher, replicas, chunks=InChunks(cut, sent, overlap_fn))
+            plan = plan_chunks(dispatcher, tokens, routing, counts, sent, self.options)
+            if len(plan.counts) > 1:
+                batch = Microbatch(dispatcher, replicas, chunks=plan, overlap_fn=overlap_fn)
                 return Received(tokens, *routing, num_routes=None), batch
-            (counts,) = cut.counts
+            (counts,) = plan.counts
 
         handle = dispatcher.plan(tokens, routing, counts, sent)
         arriving = dispatcher.dispatch(tokens, routing, handle)
@@ -169,7 +162,8 @@ class RoutedExperts:
         """The experts' `rows` [R, H] -> each token's output [T, H]."""
         return rows if batch.chunks else batch.dispatcher.combine(rows, batch.handle)
 
-    def _run_chunks(self, whole: Received, batch: Microbatch, plan: InChunks, experts: LocalExperts) -> Tensor:
+    @eager.uncompiled
+    def _run_chunks(self, whole: Received, batch: Microbatch, plan: ChunkPlan, experts: LocalExperts) -> Tensor:
         """This rank's own tokens -> their outputs [T, H]. With three chunks:
 
             network   out 0   out 1       back 0, out 2   back 1      back 2
@@ -179,22 +173,19 @@ class RoutedExperts:
         gradients of all chunks then fill the last column. Each step waits for all transfers before it starts the next,
         since a communicator runs them in order: a relay's hop within a node must not queue behind a slow one.
         """
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._run_chunks)(whole, batch, plan, experts)
         dispatcher = batch.dispatcher
-        cut = plan.cut
-        parts = split_tokens(whole.rows, Routing(whole.expert_ids, whole.weights), len(cut.counts), cut.offset)
+        parts = split_tokens(whole.rows, Routing(whole.expert_ids, whole.weights), len(plan.counts), plan.offset)
         chunks = (
             Chunk(tokens, routing, dispatcher.plan(tokens, routing, counts, plan.sent))
-            for (tokens, routing), counts in zip(parts, cut.counts, strict=True)
+            for (tokens, routing), counts in zip(parts, plan.counts, strict=True)
         )
         first = next(chunks)
         arriving = dispatcher.dispatch(*first)
-        wgrad_order = None if cut.is_recomputed else _reserve_wgrad_order(experts)
-        if plan.overlap_fn is not None:
-            plan.overlap_fn()
+        wgrad_order = None if plan.is_recomputed else _reserve_wgrad_order(experts)
+        if batch.overlap_fn is not None:
+            batch.overlap_fn()
         later = list(chunks)
-        computes = self._compute_for_each(cut, batch.replicas, experts)
+        computes = self._compute_for_each(plan, batch.replicas, experts)
         received = [arriving()]  # a list, so that nothing here keeps a chunk's rows once they are used
         returning = None
         outputs = []
@@ -202,7 +193,7 @@ class RoutedExperts:
             for chunk, following, compute in zip([first, *later], [*later, None], computes, strict=True):
                 if following:
                     arriving = dispatcher.dispatch(*following)
-                if following and cut.is_recomputed:  # the last chunk keeps its activations: backward frees those first
+                if following and plan.is_recomputed:  # the last chunk keeps its activations: backward frees those first
                     rows = experts.recompute(experts.module, compute).checkpoint(received.pop(), chunk, dispatcher)
                 else:
                     rows = compute(*received.pop())
@@ -212,17 +203,17 @@ class RoutedExperts:
                     received.append(arriving())
                 returning = dispatcher.start_combine(rows, chunk.handle)
                 del rows
-                if cut.is_recomputed or not following:  # where memory is short, no results wait beside the next chunk
+                if plan.is_recomputed or not following:  # where memory is short, no results wait beside the next chunk
                     outputs.append(returning())
                     returning = None
         return torch.cat(outputs)
 
-    def _compute_for_each(self, cut: Cut, replicas: Replicas | None, experts: LocalExperts) -> list[Callable]:
+    def _compute_for_each(self, plan: ChunkPlan, replicas: Replicas | None, experts: LocalExperts) -> list[Callable]:
         if replicas is None or self.replica_planner is None:
-            return [experts.compute] * len(cut.counts)
-        if cut.is_recomputed:  # which keeps no copy of an expert either
-            return [partial(experts.compute, run=replicas.run)] * len(cut.counts)
-        by_chunk = self.replica_planner.for_each_chunk(replicas, cut.counts)
+            return [experts.compute] * len(plan.counts)
+        if plan.is_recomputed:  # which keeps no copy of an expert either
+            return [partial(experts.compute, run=replicas.run)] * len(plan.counts)
+        by_chunk = self.replica_planner.for_each_chunk(replicas, plan.counts)
         return [partial(experts.compute, run=each.run) for each in by_chunk]
 
     def tie(self, x: Tensor, routing: Routing, experts: LocalExperts) -> Routing:

@@ -118,10 +118,9 @@ class Balancer:
         probs = fill_padding(probabilities(logits, rule), batch.padding)
         return sequence_balance_loss(probs, free_ids, sequences, count, self.sequence_group)
 
+    @eager.uncompiled  # which would look past the cache that makes a micro-batch count once
     def _over_the_step(self, batch: Batch, counts: Tensor) -> Tensor:
         """The balance loss with each expert's share of all ranks' routes in the step so far."""
-        if torch.compiler.is_compiling():  # which would look past the cache that makes a micro-batch count once
-            return torch.compiler.disable(self._over_the_step)(batch, counts)
         prob_sums = batch.top_k.prob_sums.detach()
         k = batch.rule.k
 

@@ -173,9 +173,8 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
 
     # One level or two. The first call chooses, so that building a layer takes no collective.
 
+    @eager.uncompiled
     def _find_nodes(self, tokens: Tensor, routing: Routing) -> None:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._find_nodes)(tokens, routing)
         if eager.is_capturing(tokens.device):
             raise RuntimeError("Before it is captured, a layer needs one call, in which its ranks find their nodes.")
         label = node_label(self.placement.rank, self.options.ranks_per_node)
@@ -201,11 +200,10 @@ class AllToAllDispatcher(Dispatcher[DispatchHandle]):
             self.count_exchange.add_counts(nodes.count)
             self.counts_length = self.count_exchange.length
 
+    @eager.uncompiled
     def _plan_two_levels(
         self, relays: Relays, tokens: Tensor, routing: Routing, counts: Counts | None, sent: ByteCounter
     ) -> DispatchHandle:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._plan_two_levels)(relays, tokens, routing, counts, sent)
         by_relay = relays.sort_by_relay(routing.expert_ids)
         token_counts = self.read(tokens, routing, counts, sent)
         collective = relays.collective(token_counts, routing.expert_ids.shape[1], sent)

@@ -1,5 +1,7 @@
 """Choosing a layer's dispatcher, once, as the layer is built. Its first call chooses between one level and two."""
 
+from typing import Any
+
 from torch.distributed import ProcessGroup
 
 from moekit.config import Config, DispatchOptions
@@ -17,10 +19,8 @@ def build_dispatcher(
     group: ProcessGroup | None,
     options: DispatchOptions,
     config: "Config | None",
-    backend: str,
-    counting_group: ProcessGroup | None,
-    extra_counts: int = 0,
     to_replicas: bool = False,
+    **keywords: Any,
 ) -> Dispatcher:
     """`AllToAllDispatcher` describes the arguments."""
     if options.moe_ep_invariant_combine:
@@ -34,12 +34,4 @@ def build_dispatcher(
         kind = PiecewiseDispatcher
     elif config is not None and config.moe_token_dispatcher_type == "allgather" and not options.switched_on():
         kind = AllGatherDispatcher
-    return kind(
-        placement,
-        group,
-        options,
-        config=config,
-        backend=backend,
-        counting_group=counting_group,
-        extra_counts=extra_counts,
-    )
+    return kind(placement, group, options, config=config, **keywords)

@@ -6,7 +6,6 @@ that were rounded beforehand. The routing weights travel as they are.
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from moekit.distributed.collectives import Collective, Wait
@@ -27,9 +26,8 @@ class Quantised(NamedTuple):
     def reversed(self) -> "Quantised":
         return eager.replaced(self, is_reversed=not self.is_reversed)
 
+    @eager.uncompiled
     def start(self, rows: Tensor) -> Wait:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.start)(rows)
         if self.is_reversed:
             returned = self.outward.reversed().start(rows)
             return lambda: unpermute(returned(), self.row_to_token, self.slot_to_row, self.backend)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from moekit.distributed.traffic import ByteCounter
+from moekit.kernels import eager
 from moekit.kernels.dtypes import working_dtype
 from moekit.kernels.permute.permutation import permute, sort_slots
 from moekit.kernels.permute.tree import count_leaves
@@ -43,10 +44,9 @@ class PiecewiseDispatcher(AllToAllDispatcher):
         addresses, _ = self._cut(routing.expert_ids)
         return super().own_counts(tokens, Routing(addresses, routing.weights))
 
+    @eager.uncompiled
     def plan(self, tokens: Tensor, routing: Routing, counts: Counts | None, sent: ByteCounter) -> Any:
         """The host waits for the number of pieces."""
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.plan)(tokens, routing, counts, sent)
         addresses, first_experts = self._cut(routing.expert_ids)
         pieces = sort_slots(first_experts, self.placement.experts_per_rank, self.backend)
         count = int(pieces.group_ends[-1])

@@ -51,9 +51,8 @@ class StaticDispatcher(AllToAllDispatcher):
             counts += self.chunks_counts(tokens, routing)
         return self.count_exchange.start(counts, needs_grad, CallForm.of(tokens, routing))
 
+    @eager.uncompiled
     def read(self, tokens: Tensor, routing: Routing, counts: Counts | None, sent: ByteCounter) -> TokenCounts:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.read)(tokens, routing, counts, sent)
         if isinstance(counts, TokenCounts):
             return counts
         assert counts is not None

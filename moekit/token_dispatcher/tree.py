@@ -34,9 +34,8 @@ class Tree(NamedTuple):
     def reversed(self) -> "Tree":
         return eager.replaced(self, is_reversed=not self.is_reversed)
 
+    @eager.uncompiled
     def start(self, rows: Tensor) -> Wait:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.start)(rows)
         if not self.is_reversed:
             return self.outward.start(permute(rows, self.row_to_token, self.slot_to_row, self.backend))
         if rows.dtype != working_dtype(rows.dtype):

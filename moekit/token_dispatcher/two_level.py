@@ -21,6 +21,7 @@ from moekit.distributed.collectives import AllToAll, Wait
 from moekit.distributed.nodes import Nodes
 from moekit.distributed.placement import ExpertPlacement
 from moekit.distributed.traffic import ByteCounter
+from moekit.kernels import eager
 from moekit.kernels.permute.owners import count_by_owner, distinct_owners, ids_in_routes
 from moekit.kernels.permute.permutation import Permutation, permute, sort_slots, unpermute
 from moekit.kernels.permute.tree import sum_tree
@@ -68,18 +69,16 @@ class Relayed(NamedTuple):
     def reversed(self) -> "Relayed":
         return Relayed(self.across.reversed(), self.within.reversed(), self.fan_out, not self.is_reversed)
 
+    @eager.uncompiled
     def start(self, rows: Tensor) -> Wait:
         """The caller's work overlaps the hop across the nodes, which is the slow one."""
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.start)(rows)
         if self.is_reversed:
             return self.across.start(self.fan_out.sum(self.within.start(rows)()))
         at_relay = self.across.start(rows)
         return lambda: self._pass_on(at_relay)
 
+    @eager.uncompiled
     def _pass_on(self, at_relay: Wait) -> Tensor:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._pass_on)(at_relay)
         return self.within.start(self.fan_out.copy(at_relay()))()
 
 
@@ -108,10 +107,9 @@ class Relays:
         self._as_owners = ExpertPlacement(nodes.count, ep_size=nodes.count)  # to owners.py, a node is a rank's expert
         self._tables: dict[torch.device, _Tables] = {}
 
+    @eager.uncompiled
     def count(self, expert_ids: Tensor) -> Tensor:
         """[nodes]: the rows that this rank has for each."""
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.count)(expert_ids)
         return count_by_owner(self._nodes_of(expert_ids), self._as_owners, self.backend)[0]
 
     def sort_by_relay(self, expert_ids: Tensor) -> Permutation:
