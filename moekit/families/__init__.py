@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from moekit.families.family import ExpertNames, Family, Upcycling
-from moekit.families.fields import flag, number, rate
+from moekit.families.fields import flag, number
 from moekit.families.settings.decoder import (
     DECODER,
     GROUPED_QUERIES,
@@ -25,6 +25,7 @@ from moekit.families.settings.experts import (
     BALANCE_LOSS,
     FIRST_LAYERS_ARE_DENSE,
     GATED_SHARED_EXPERT,
+    JITTER,
     LISTED_LAYERS_ARE_DENSE,
     SCALED_CHOICE_AMONG_GROUPS,
     SEQUENCE_BALANCE_LOSS,
@@ -44,6 +45,7 @@ MIXTRAL_NAMES = ExpertNames(block="block_sparse_moe", projections=("w1", "w3", "
 QWEN3_MOE_NAMES = ExpertNames()
 
 _MIXTRAL_EXPERTS = experts("num_local_experts", "intermediate_size")
+_QWEN_DEFAULTS = {"max_position_embeddings": 2**15, "rms_norm_eps": 1e-6, "rope_theta": 1e4}
 _QWEN_WINDOW = window(switch="use_sliding_window")
 _QWEN_EXPERTS = (experts("num_experts", "moe_intermediate_size"), LISTED_LAYERS_ARE_DENSE)
 _QWEN2_EXPERTS = (*_QWEN_EXPERTS, GATED_SHARED_EXPERT, SOFTMAX_OF_CHOSEN_OR_ALL)
@@ -70,24 +72,10 @@ LLAMA = Family(
 MIXTRAL = Family(
     name="Mixtral",
     model_type="mixtral",
-    defaults={
-        "max_position_embeddings": 2**17,
-        "rms_norm_eps": 1e-5,
-        "rope_theta": 1e6,
-        "num_experts_per_tok": 2,
-        "router_aux_loss_coef": 0.001,
-    },
+    defaults={"max_position_embeddings": 2**17, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_experts_per_tok": 2},
     requires=SILU,
     constants=SWIGLU_WITHOUT_BIASES | SOFTMAX_OF_CHOSEN,
-    settings=(
-        *DECODER,
-        GROUPED_QUERIES,
-        ROPE,
-        window(),
-        _MIXTRAL_EXPERTS,
-        BALANCE_LOSS,
-        rate("router_jitter_noise", "moe_input_jitter_eps", off=None),
-    ),
+    settings=(*DECODER, GROUPED_QUERIES, ROPE, window(), _MIXTRAL_EXPERTS, BALANCE_LOSS, JITTER),
     experts=MIXTRAL_NAMES,
     upcycling=Upcycling(dense_types=("llama", "mistral"), settings=(window(), _MIXTRAL_EXPERTS)),
 )
@@ -96,14 +84,7 @@ MIXTRAL = Family(
 QWEN2_MOE = Family(
     name="Qwen2Moe",
     model_type="qwen2_moe",
-    defaults={
-        "max_position_embeddings": 2**15,
-        "rms_norm_eps": 1e-6,
-        "rope_theta": 1e4,
-        "num_experts_per_tok": 4,
-        "qkv_bias": True,
-        "router_aux_loss_coef": 0.001,
-    },
+    defaults=_QWEN_DEFAULTS | {"num_experts_per_tok": 4, "qkv_bias": True},
     requires=SILU | {"use_sliding_window": (False, None)},
     constants=SWIGLU_WITHOUT_BIASES | {"moe_router_score_function": "softmax"},
     settings=(*DECODER, GROUPED_QUERIES, flag("qkv_bias", "add_qkv_bias"), ROPE, *_QWEN2_EXPERTS, BALANCE_LOSS),
@@ -120,14 +101,7 @@ QWEN2_MOE = Family(
 QWEN3_MOE = Family(
     name="Qwen3Moe",
     model_type="qwen3_moe",
-    defaults={
-        "max_position_embeddings": 2**15,
-        "rms_norm_eps": 1e-6,
-        "rope_theta": 1e4,
-        "sliding_window": 4096,
-        "num_experts_per_tok": 8,
-        "router_aux_loss_coef": 0.001,
-    },
+    defaults=_QWEN_DEFAULTS | {"num_experts_per_tok": 8, "sliding_window": 4096},
     requires=SILU | {"attention_bias": OFF},
     constants=SWIGLU_WITHOUT_BIASES | {"qk_layernorm": True, "moe_router_score_function": "softmax"},
     settings=(*DECODER, GROUPED_QUERIES, ROPE, _QWEN_WINDOW, *_QWEN3_EXPERTS, BALANCE_LOSS),
@@ -219,7 +193,6 @@ GPT_OSS = Family(
         "sliding_window": 128,
         "num_experts_per_tok": 4,
         "swiglu_limit": 7.0,
-        "router_aux_loss_coef": 0.001,
     },
     requires={"attention_bias": (True,), "swiglu_alpha": (1.702,)},  # the slope of Megatron's quick GELU
     constants={
@@ -253,7 +226,6 @@ GRANITE_MOE = Family(
         "rms_norm_eps": 1e-6,
         "rope_theta": 1e4,
         "num_experts_per_tok": 2,
-        "router_aux_loss_coef": 0.001,
         **dict.fromkeys(("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"), 1.0),
     },
     requires=SILU | {"attention_bias": OFF},

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from moekit.families.fields import Args, Fields, Setting, number, opposite
+from moekit.families.fields import Args, Fields, Setting, number, opposite, rate
 
 _TYPE = "moe_router_load_balancing_type"
 _COEFFICIENT = "moe_aux_loss_coeff"
@@ -10,6 +10,7 @@ _COEFFICIENT = "moe_aux_loss_coeff"
 # A softmax over the chosen logits is the whole softmax, normalised over the chosen.
 SOFTMAX_OF_CHOSEN = {"moe_router_score_function": "softmax", "moe_router_pre_softmax": False}
 SOFTMAX_OF_CHOSEN_OR_ALL = opposite("norm_topk_prob", "moe_router_pre_softmax")
+JITTER = rate("router_jitter_noise", "moe_input_jitter_eps", off=None)
 
 SIGMOID_WITH_BIAS = {
     "moe_router_score_function": "sigmoid",
@@ -134,7 +135,8 @@ SCALED_CHOICE_AMONG_GROUPS = (
 
 
 def _read_balance(fields: Fields) -> dict[str, Any]:
-    return {_TYPE: "aux_loss", _COEFFICIENT: fields.rate("router_aux_loss_coef")}
+    coefficient = fields.rate("router_aux_loss_coef") if "router_aux_loss_coef" in fields else 0.001  # in all families
+    return {_TYPE: "aux_loss", _COEFFICIENT: coefficient}
 
 
 def _write_balance(args: Args) -> dict[str, Any]:
