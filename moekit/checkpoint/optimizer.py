@@ -7,7 +7,7 @@ buffers. So reading works that order out, and refuses state that does not fit it
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from moekit.checkpoint.model.view import MASTER, Checkpoint, Hints, Optimizer, R
 from moekit.io.messages import RunError
 
 MASTER_WEIGHTS = "fp32_from_fp16_params"
+COALESCED = "buckets_coalesced"  # marks all flat buffers but those of 2023
 _BUFFER = re.compile(r"\.(expert_bias|local_tokens_per_expert|inv_freq|qb_beta|qb_bin_bounds)$")
 _IS_EXPERT = "is_expert_parallel"
 _GROUPED_FC1 = re.compile(r"\.(experts|shared_experts)\.linear_fc1\.(weight|bias)\d*$")
@@ -149,15 +150,13 @@ class ParamGrouping:
         return Role(has_own_lr, (axes == 1 or name.endswith(".bias")) and not is_exempt)
 
 
-class Buffer(NamedTuple):
+class _Buffer(NamedTuple):
     dtype: torch.dtype  # of the parameters
-    places: list[tuple[Held, int, int]]  # each parameter, its start and its length
+    places: list[tuple[Held, int, Tiled]]  # each parameter, its start and its weight
     numel: int
 
 
-def buffers_of(
-    checkpoint: Checkpoint, rank: Rank, part: LocalOptimizer, is_unaligned: bool = False
-) -> Iterator[Buffer]:
+def _buffers(checkpoint: Checkpoint, rank: Rank, part: LocalOptimizer, is_unaligned: bool) -> Iterator[_Buffer]:
     """One for each virtual stage and dtype. Parameters lie in reverse order, and no padding follows a bucket."""
     shares_embedding = checkpoint.layout.pp > 1 and (checkpoint.is_tied or checkpoint.has_mtp)
     for index, chunk in enumerate(part.chunks):
@@ -171,9 +170,9 @@ def buffers_of(
                 start = end if is_unaligned else end + -(end - bucket) % _ALIGNMENT
                 is_alone = shares_embedding and held.name == EMBEDDING  # it has a bucket to itself
                 end = start + weights[held].numel
-                places.append((held, start, weights[held].numel))
+                places.append((held, start, weights[held]))
                 bucket = end if is_alone or end - bucket >= bucket_size else bucket
-            yield Buffer(dtype, places, end)
+            yield _Buffer(dtype, places, end)
 
 
 class StateReader:
@@ -203,30 +202,29 @@ class StateReader:
         if self.step is None:
             self.step = Tiled.of(step.load().clone()) if isinstance(step, Tiled) else step
 
-    def add_buffer(self, buffer: Buffer, flats: Mapping[str, Any], is_padded: bool = False) -> None:
-        for state, flat in flats.items():
-            if state == "numel_unpadded":
-                continue
-            size = flat.shape[0]
-            if size < buffer.numel or (size > buffer.numel and not is_padded):
-                raise RunError(f"A buffer has {size:,} values, where the model's parameters need {buffer.numel:,}.")
-            for held, start, length in buffer.places:
-                values = flat.narrow(0, start, length)
-                if state == "param":
-                    _check_master(held, values, self.weight(held))
-                self.add(MASTER if state == "param" else state, held, values.reshape(*self.weight(held).shape))
-        if "param" not in flats:
-            raise RunError("A buffer has no master weights, by which to check its order.")
-
     def add_buffers(self, rank: Rank, part: LocalOptimizer, saved: dict) -> None:
         """From one optimizer's entry in distrib_optim.pt."""
-        self.is_unaligned = "buckets_coalesced" not in saved
-        buffers = list(buffers_of(self.checkpoint, rank, part, self.is_unaligned))
-        if saved.keys() - {"buckets_coalesced"} != set(range(len(buffers))):
-            raise RunError(f"It has the entries {list(saved)}, where {len(buffers)} buffers were expected.")
+        self.is_unaligned = COALESCED not in saved
+        buffers = list(_buffers(self.checkpoint, rank, part, self.is_unaligned))
+        if (found := saved.keys() - {COALESCED}) != set(range(len(buffers))):
+            raise RunError(f"A rank has the buffers {list(found)}, where {len(buffers)} were expected.")
         for index, buffer in enumerate(buffers):
             self.buffer_keys[buffer.dtype], flats = next(iter(saved[index].items()))
-            self.add_buffer(buffer, flats, is_padded=self.is_unaligned)
+            if "param" not in flats:
+                raise RunError("A buffer has no master weights, by which to check its order.")
+            for state, flat in flats.items():
+                if state != "numel_unpadded":
+                    self._add_flat(MASTER if state == "param" else state, flat, buffer)
+
+    def _add_flat(self, state: str, flat: Tiled, buffer: _Buffer) -> None:
+        size = flat.shape[0]
+        if size < buffer.numel or (size > buffer.numel and not self.is_unaligned):
+            raise RunError(f"A buffer has {size:,} values, where the model's parameters need {buffer.numel:,}.")
+        for held, start, weight in buffer.places:
+            values = flat.narrow(0, start, weight.numel)
+            if state == MASTER:
+                _check_master(held, values, weight)
+            self.add(state, held, values.reshape(*weight.shape))
 
     def join(self, hints: Hints) -> dict[str, dict[str, Tiled]]:
         traits = self.checkpoint.traits
@@ -236,13 +234,13 @@ class StateReader:
 
 def write_buffers(checkpoint: Checkpoint, optimizer: Optimizer, rank: Rank, part: LocalOptimizer) -> dict:
     """The opposite of `StateReader.add_buffers`."""
-    saved: dict = {} if optimizer.is_unaligned else {"buckets_coalesced": True}
-    for index, buffer in enumerate(buffers_of(checkpoint, rank, part, optimizer.is_unaligned)):
+    saved: dict = {} if optimizer.is_unaligned else {COALESCED: True}
+    for index, buffer in enumerate(_buffers(checkpoint, rank, part, optimizer.is_unaligned)):
         # The buffers of 2023 are padded for their number of data-parallel ranks, and load with any more padding.
         multiple = math.lcm(checkpoint.args.get("data_parallel_size") or 1, 1024) if optimizer.is_unaligned else 1
         flats: dict[str, Any] = {}
         for state, tensors in optimizer.tensors.items():
-            rows = [held.cut_from(tensors, checkpoint).reshape(length) for held, _, length in buffer.places]
+            rows = [held.cut_from(tensors, checkpoint).reshape(weight.numel) for held, _, weight in buffer.places]
             tiles = [Tile((place[1],), row.shape, row.load) for place, row in zip(buffer.places, rows, strict=True)]
             size = buffer.numel + -buffer.numel % multiple
             flats["param" if state == MASTER else state] = Tiled((size,), rows[0].dtype, tuple(tiles))

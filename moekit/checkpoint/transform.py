@@ -132,7 +132,7 @@ def _check_fits(source: Checkpoint, layout: Layout, to: Format) -> None:
         )
     for name in source.weights:
         split = source.traits[name].split
-        if to == "hf":
+        if to != "torch":
             check_whole(name, split)
         if names.of_experts(name) and names.expert_of(name) is None and (layout.ep, layout.etp) != (old.ep, old.etp):
             if name.endswith((".experts.weight1", ".experts.weight2")) or max(layout.etp, old.etp) > 1:

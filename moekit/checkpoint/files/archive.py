@@ -8,6 +8,7 @@ import collections
 import io
 import mmap
 import os
+import pickle
 import struct
 import types
 import zipfile
@@ -19,7 +20,7 @@ from typing import IO, Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from moekit.checkpoint.files.pickles import Pickler, Unpickler, foreign
+from moekit.checkpoint.files.pickles import Foreign, Unpickler, foreign
 from moekit.checkpoint.model.tiled import Shape, Tiled, bits, tensors_in
 from moekit.checkpoint.model.view import Advance, Output
 from moekit.io.messages import RunError
@@ -62,7 +63,7 @@ def read_archive(where: Path | Span, allowed: Collection[str] | None = ()) -> An
 def write_archive(file: IO[bytes], tree: Any, advance: Advance) -> None:
     """Appends to `file` what `torch.load` reads as `tree`. `advance` is told of the tensors' bytes as they go out."""
     pickled = io.BytesIO()
-    pickler = _TensorPickler(pickled)
+    pickler = _Pickler(pickled)
     pickler.dump(tree)
     start = file.tell()
     stream = types.SimpleNamespace(write=file.write, flush=lambda: None)  # with no `tell`, offsets count from here
@@ -150,8 +151,6 @@ class _TensorUnpickler(Unpickler):
         self.records = records
 
     def find_class(self, module: str, name: str) -> Any:
-        if module == "torch" and name.endswith("Storage") and name.removesuffix("Storage") in _STORAGES:
-            return _STORAGES[name.removesuffix("Storage")]
         return _REBUILDERS.get(f"{module}.{name}") or super().find_class(module, name)
 
     def persistent_load(self, pid: Any) -> _Storage:
@@ -179,6 +178,7 @@ def _map(span: Span, dtype: torch.dtype, shape: Shape, strides: Shape) -> Tensor
 
 
 _REBUILDERS: dict[str, Any] = {
+    **{f"torch.{name}": dtype for dtype, name in _STORAGE_NAMES.items()},
     "torch.storage.UntypedStorage": torch.uint8,
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_tensor_v3": _tensor,  # its dtype follows the hooks
@@ -192,10 +192,18 @@ class _StorageOf(NamedTuple):
     tensor: Tiled
 
 
-class _TensorPickler(Pickler):
+class _Pickler(pickle._Pickler):  # noqa: SLF001
+    """The C pickler would import each class to check its name."""
+
     def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(file)
+        super().__init__(file, protocol=2)  # as torch.save, and all that its weights_only loader reads
         self.tensors: list[Tiled] = []
+
+    def save_global(self, obj: Any, name: str | None = None) -> None:
+        if isinstance(obj, type) and issubclass(obj, Foreign):
+            self.write(pickle.GLOBAL + "{}\n{}\n".format(*obj.origin).encode())  # type: ignore[attr-defined]
+        else:
+            super().save_global(obj, name)  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         if not isinstance(obj, Tiled):

@@ -125,19 +125,6 @@ class Unpickler(pickle.Unpickler):
             raise RunError(f"{self.label} is damaged ({type(error).__name__}: {error}).") from None
 
 
-class Pickler(pickle._Pickler):  # noqa: SLF001
-    """The C pickler would import each class to check its name."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(file, protocol=2)  # as torch.save, and all that its weights_only loader reads
-
-    def save_global(self, obj: Any, name: str | None = None) -> None:
-        if isinstance(obj, type) and issubclass(obj, Foreign):
-            self.write(pickle.GLOBAL + "{}\n{}\n".format(*obj.origin).encode())  # type: ignore[attr-defined]
-        else:
-            super().save_global(obj, name)  # type: ignore[misc]
-
-
 @contextmanager
 def no_further_classes() -> Iterator[None]:
     """Around the reading of a file that moekit wrote itself, where --allow-class is no remedy."""

@@ -1,11 +1,11 @@
 """The quantised weights that models are released with, as tensors that are dequantised when they are read.
 
 FP8 has a scale for each block of a matrix. MXFP4 packs two 4-bit values in a byte, and has a power of two for each 32.
+Reading one expert of a stack dequantises no other.
 """
 
 import json
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -48,9 +48,6 @@ def _is_block(size: Any) -> bool:
 
 
 def _replace_fp8(tensors: dict[str, Tiled], block: list[int], dtype: torch.dtype) -> int:
-    def scaled(values: Tiled, scales: Tiled) -> Tiled:
-        return Tiled.lazy(values.shape, dtype, partial(_from_fp8, values, scales, block, dtype))
-
     keys = [key for key, each in tensors.items() if each.dtype == torch.float8_e4m3fn and f"{key}_scale_inv" in tensors]
     for key in keys:
         values = tensors[key]
@@ -60,25 +57,27 @@ def _replace_fp8(tensors: dict[str, Tiled], block: list[int], dtype: torch.dtype
             raise RunError(f"{key} is {list(values.shape)}, so {list(scales.shape)} scales do not fit {block} blocks.")
         if not scales.dtype.is_floating_point:
             raise RunError(f"The scales of {key} are {scales.dtype}, but should be floating point.")
-        tensors[key] = _by_expert(scaled, values, scales) if len(values.shape) == 3 else scaled(values, scales)
+        tensors[key] = _from_fp8(values, scales, block, dtype)
     return len(keys)
 
 
-def _from_fp8(values: Tiled, scales: Tiled, block: list[int], dtype: torch.dtype) -> Tensor:
+def _from_fp8(values: Tiled, scales: Tiled, block: list[int], dtype: torch.dtype) -> Tiled:
     """The product is taken in fp32, and rounded once. The last block of either axis may be short."""
+    if len(values.shape) == 3:
+        return stack([_from_fp8(*own, block, dtype) for own in zip(values.unbind(), scales.unbind(), strict=True)])
     rows, columns = values.shape
-    result = values.load().float()
-    by_column = scales.load().float()[:, torch.arange(columns, device="cpu") // block[1]]
-    for start, own in zip(range(0, rows, block[0]), by_column, strict=True):
-        result[start : start + block[0]] *= own
-    return result.to(dtype)
+
+    def load() -> Tensor:
+        result = values.load().float()
+        by_column = scales.load().float()[:, torch.arange(columns, device="cpu") // block[1]]
+        for start, own in zip(range(0, rows, block[0]), by_column, strict=True):
+            result[start : start + block[0]] *= own
+        return result.to(dtype)
+
+    return Tiled.lazy(values.shape, dtype, load)
 
 
 def _replace_mxfp4(tensors: dict[str, Tiled], dtype: torch.dtype) -> int:
-    def unpacked(blocks: Tiled, scales: Tiled) -> Tiled:
-        rows, groups, size = blocks.shape
-        return Tiled.lazy((groups * size * 2, rows), dtype, partial(_from_mxfp4, blocks, scales, dtype))
-
     stems = [key.removesuffix("_blocks") for key in tensors if key.endswith("_blocks")]
     keys = [stem for stem in stems if f"{stem}_scales" in tensors and stem not in tensors]
     for key in keys:
@@ -90,20 +89,20 @@ def _replace_mxfp4(tensors: dict[str, Tiled], dtype: torch.dtype) -> int:
                 f"{key} has {list(blocks.shape)} blocks of {blocks.dtype} and {list(scales.shape)} scales of "
                 f"{scales.dtype}, but MXFP4 has {_FP4_BYTES_PER_SCALE} bytes for each byte of scale."
             )
-        tensors[key] = _by_expert(unpacked, blocks, scales)
+        tensors[key] = stack([_from_mxfp4(*own, dtype) for own in zip(blocks.unbind(), scales.unbind(), strict=True)])
     return len(keys)
 
 
-def _from_mxfp4(blocks: Tiled, scales: Tiled, dtype: torch.dtype) -> Tensor:
+def _from_mxfp4(blocks: Tiled, scales: Tiled, dtype: torch.dtype) -> Tiled:
     """One expert's matrix. It is packed as [out, in], and returned as [in, out], as the model has it."""
-    magnitudes = torch.tensor(_FP4_MAGNITUDES, device="cpu")
-    values = torch.cat([magnitudes, -magnitudes])
-    pairs = torch.cartesian_prod(values, values).flip(1)  # by byte, with the low half first
-    result = torch.nn.functional.embedding(blocks.load().int(), pairs).flatten(2)
-    result *= scales.load().view(torch.float8_e8m0fnu).float().unsqueeze(2)
-    return result.flatten(1).to(dtype).t()
+    rows, groups, size = blocks.shape
 
+    def load() -> Tensor:
+        magnitudes = torch.tensor(_FP4_MAGNITUDES, device="cpu")
+        values = torch.cat([magnitudes, -magnitudes])
+        pairs = torch.cartesian_prod(values, values).flip(1)  # by byte, with the low half first
+        result = torch.nn.functional.embedding(blocks.load().int(), pairs).flatten(2)
+        result *= scales.load().view(torch.float8_e8m0fnu).float().unsqueeze(2)
+        return result.flatten(1).to(dtype).t()
 
-def _by_expert(convert: Callable[[Tiled, Tiled], Tiled], values: Tiled, scales: Tiled) -> Tiled:
-    """So that reading one expert dequantises no other."""
-    return stack(list(map(convert, values.unbind(), scales.unbind())))
+    return Tiled.lazy((groups * size * 2, rows), dtype, load)

@@ -17,7 +17,6 @@ from moekit.checkpoint.files.archive import archive_output, read_archive
 from moekit.checkpoint.files.folders import side_files
 from moekit.checkpoint.model import names
 from moekit.checkpoint.model.assembly import HEAD_STATE, ExtraStates, empty_extra_states, gpt_traits
-from moekit.checkpoint.model.splits import check_whole
 from moekit.checkpoint.model.tiled import Shape, Tiled, cat
 from moekit.checkpoint.model.view import MASTER, Checkpoint, Hints, Optimizer, Output, Rank
 from moekit.checkpoint.settings import arguments
@@ -122,8 +121,6 @@ def outputs(checkpoint: Checkpoint, max_shard_bytes: int) -> list[Output]:
 
 def entries(checkpoint: Checkpoint) -> tuple[dict[str, dcp.Stacked], dict[str, Any], dict[str, Any]]:
     """The tensors and the objects under Megatron's keys, and the common state."""
-    for name in checkpoint.weights:
-        check_whole(name, checkpoint.traits[name].split)
     fused = any(".layer_norm_" in each.spelling for each in checkpoint.traits.values())
     extra_states = empty_extra_states(checkpoint.weights, fused) | {
         name: values
@@ -305,28 +302,20 @@ def _read_buffers(checkpoint: Checkpoint, stored: dcp.Contents, hints: Hints) ->
     for (index, number), rank in leaders.items():
         own = groups[index, number]
         for part in (part for part in grouping.optimizers_of(rank) if part.is_expert == grouping.optimizers[index]):
-            if "param_state" in own:
-                reader.add_buffers(rank, part, own["param_state"]())
-                continue
-            flats = _coalesced(own)
-            expected = list(optim.buffers_of(checkpoint, rank, part))
-            if len(flats) != len(expected):
-                raise RunError(f"A rank has {len(flats)} buffers, where {len(expected)} were expected.")
-            for position, buffer in enumerate(expected):
-                reader.add_buffer(buffer, flats[position])
+            reader.add_buffers(rank, part, own["param_state"]() if "param_state" in own else _coalesced(own))
     tensors = reader.join(hints)
     if stateless := set(optim.parameters(checkpoint)) - tensors.get(MASTER, {}).keys():
         raise RunError(f"It has nothing for {names.some(stateless)}.")
     return replace(optimizer, tensors=tensors)
 
 
-def _coalesced(entries: Mapping[str, Any]) -> dict[int, Tensors]:
-    """Each buffer's states, with their buckets joined."""
-    buckets: dict[int, dict[str, dict[int, Tiled]]] = defaultdict(lambda: defaultdict(dict))
+def _coalesced(entries: Mapping[str, Any]) -> dict:
+    """As distrib_optim.pt has them: by buffer, dtype and state, with the buckets joined."""
+    buckets: dict[tuple[int, str, str], dict[int, Tiled]] = defaultdict(dict)
     for key, tensor in entries.items():
-        if match := re.fullmatch(r"gbuf_idx_(\d+)\.dtype_.*\.bucket_idx_(\d+)\.(\w+)", key):
-            buckets[int(match[1])][match[3]][int(match[2])] = tensor
-    return {
-        buffer: {state: cat([own[bucket] for bucket in sorted(own)]) for state, own in states.items()}
-        for buffer, states in buckets.items()
-    }
+        if match := re.fullmatch(r"gbuf_idx_(\d+)\.dtype_(.*)\.bucket_idx_(\d+)\.(\w+)", key):
+            buckets[int(match[1]), match[2], match[4]][int(match[3])] = tensor
+    saved: dict = {optim.COALESCED: True}
+    for (buffer, dtype, state), own in buckets.items():
+        saved.setdefault(buffer, {}).setdefault(dtype, {})[state] = cat([own[bucket] for bucket in sorted(own)])
+    return saved
