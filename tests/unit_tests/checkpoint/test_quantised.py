@@ -5,6 +5,8 @@ import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from moekit import checkpoint
+from moekit.checkpoint.formats.quantised import dequantised
+from moekit.checkpoint.model.tiled import Tiled
 from tests.unit_tests.checkpoint import released
 from tests.unit_tests.checkpoint.files import assert_same
 
@@ -49,6 +51,13 @@ def test_weights_are_dequantised_with_a_note(tmp_path, quantise):
     del fields["quantization_config"]
     assert released.config(tmp_path / "back") == fields
     released.load(tmp_path / "back")
+
+
+def test_a_stack_of_fp8_experts_has_each_ones_own_scales():
+    values = torch.randn(3, 7, 8).to(torch.float8_e4m3fn)
+    scales = torch.rand(3, 2, 2)
+    tensors, _ = dequantised({"w": Tiled.of(values), "w_scale_inv": Tiled.of(scales)}, FP8, torch.float32, "")
+    assert torch.equal(tensors["w"].load(), values.float() * torch.kron(scales, torch.ones(1, 5, 6))[:, :7, :8])
 
 
 @pytest.mark.parametrize(
