@@ -10,9 +10,9 @@ from torch.distributed import ProcessGroup
 
 from moekit.config import MoEConfig
 from moekit.conversion.converted import ConvertedMLP
+from moekit.conversion.mlps import Site, find_mlps
 from moekit.conversion.recipe import Recipe, choose_layers, expert_from, refuse_options, router_rows
 from moekit.conversion.settings import record_settings
-from moekit.conversion.sites import Site, find_mlps
 from moekit.distributed.agreement import on_device
 from moekit.distributed.initialization import common_seed, reseeded
 from moekit.router.router import Router

@@ -12,7 +12,7 @@ from torch import nn
 
 from moekit.config import MoEConfig
 from moekit.conversion.converted import ConvertedMLP
-from moekit.conversion.sites import find_mlps
+from moekit.conversion.mlps import find_mlps
 from moekit.router.gates import GATES
 from moekit.router.router import Router
 

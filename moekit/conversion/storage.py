@@ -2,6 +2,9 @@
 
 import json
 import os
+import re
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +14,30 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from moekit.checkpoint.files.safetensors import SINGLE_FILE, read_tensors, write_file
+from moekit.checkpoint.formats.hub import download
 from moekit.checkpoint.model.tiled import Tiled
 from moekit.config import MoEConfig
 from moekit.conversion.converted import ConvertedMLP
+from moekit.conversion.mlps import Site
 from moekit.conversion.moefy import config_for, dense_sites, install
-from moekit.conversion.pretrained import load_without_mlps, local_folder, stored_prefixes
-from moekit.conversion.settings import KEY, LayerSettings, parse_settings, record_settings, settings_of
-from moekit.conversion.sites import Site
+from moekit.conversion.settings import (
+    FUSIONS_KEY,
+    KEY,
+    NOTICE,
+    LayerSettings,
+    parse_settings,
+    record_settings,
+    settings_of,
+)
 from moekit.distributed.agreement import on_device, on_first_rank
 from moekit.distributed.initialization import reseeded
 from moekit.families.fields import check_config_counts
 from moekit.io.messages import as_value_error
 from moekit.io.text_files import read_json_object, write_whole
 from moekit.router.router import Router
+from moekit.transformers_internals import FROM_CONFIG, HAS_ADAPTER, IGNORED_ON_LOAD, KEPT_IN_FP32
+
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 
 
 def save_moefied(model: nn.Module, folder: str | os.PathLike, **options: Any) -> None:
@@ -88,8 +102,7 @@ def load_moefied(
         gate: your own `Router` subclass, if the model has one.
         options: for transformers' `from_pretrained`, such as `dtype`.
     """
-    is_built = isinstance(model, nn.Module)
-    if is_built and options:
+    if isinstance(model, nn.Module) and options:
         raise ValueError(f"{min(options)} is an option of from_pretrained, and this model is built already.")
     wants_report = options.pop("output_loading_info", False)
     with as_value_error():
@@ -99,19 +112,19 @@ def load_moefied(
         settings = parse_settings(config.get(KEY), source, gate)
         stored = read_tensors(folder)
 
+    def load_layers(sites: list[Site]) -> dict[Site, ConvertedMLP]:
+        saved_values = sum(tensor.numel for tensor in stored.values())
+        for site in sites:
+            _check_size(config_for(site, settings[site.index].config), saved_values)
+        return {site: _load_layer(site, settings[site.index], stored, ep_group) for site in sites}
+
     if isinstance(model, nn.Module):
-        sites = dense_sites(model, settings)
-    else:
-        model, sites, report = load_without_mlps(folder, config, model, list(settings), options)
-    saved_values = sum(tensor.numel for tensor in stored.values())
-    for site in sites:
-        _check_size(config_for(site, settings[site.index].config), saved_values)
-    layers = {site: _load_layer(site, settings[site.index], stored, ep_group) for site in sites}
-    if is_built:
-        _load_the_rest(model, sites, stored)
-    install(model, layers)
-    if is_built:
+        layers = load_layers(dense_sites(model, settings))
+        _load_the_rest(model, list(layers), stored)
+        install(model, layers)
         return model
+    model, sites, report = _load_without_mlps(folder, config, model, list(settings), options)
+    install(model, load_layers(sites))
     return (model.eval(), report) if wants_report else model.eval()
 
 
@@ -132,12 +145,12 @@ def _load_layer(
     """Takes the layer's tensors out of `stored`."""
     with reseeded(0, site.device), site.device:
         layer = ConvertedMLP(config_for(site, settings.config), settings.gate, site.dense.dropout, ep_group)
-    prefix = next((each for each in stored_prefixes(site) if f"{each}router.weight" in stored), f"{site.name}.")
+    prefix = next((each for each in _stored_prefixes(site) if f"{each}router.weight" in stored), f"{site.name}.")
     count = layer.spec.num_experts
     own = layer.experts.placement.local_experts
     for name, tensor in layer.state_dict(keep_vars=True).items():
         is_expert = name.startswith("experts.")
-        value = _take(stored, prefix + name, (count, *tensor.shape[1:]) if is_expert else tensor.shape).load()
+        value = take_tensor(stored, prefix + name, (count, *tensor.shape[1:]) if is_expert else tensor.shape).load()
         tensor.copy_(value[own.start : own.stop] if is_expert else value)
     _check_none_left([name for name in stored if name.startswith(prefix)])
     return layer
@@ -156,13 +169,13 @@ def _load_the_rest(model: nn.Module, sites: list[Site], stored: dict[str, Tiled]
         if tensor.is_meta:
             raise ValueError(f"{aliases[0]} is on the meta device, so nothing can be loaded into it.")
         for name in [name for name in aliases if name in stored] or aliases[:1]:
-            values[tensor] = _take(stored, name, tensor.shape)
+            values[tensor] = take_tensor(stored, name, tensor.shape)
     _check_none_left(list(stored))
     for tensor, value in values.items():
         tensor.copy_(value.load())
 
 
-def _take(stored: dict[str, Tiled], name: str, shape: tuple[int, ...]) -> Tiled:
+def take_tensor(stored: dict[str, Tiled], name: str, shape: tuple[int, ...]) -> Tiled:
     if name not in stored:
         raise ValueError(f"The saved model lacks {name}.")
     if stored[name].shape != tuple(shape):
@@ -173,3 +186,90 @@ def _take(stored: dict[str, Tiled], name: str, shape: tuple[int, ...]) -> Tiled:
 def _check_none_left(names: list[str]) -> None:
     if names:
         raise ValueError(f"The model has no place for the saved {min(names)}.")
+
+
+def local_folder(source: str | os.PathLike, options: dict[str, Any]) -> Path:
+    """Downloads a hub model. Takes the options that say where to look out of `options`."""
+    hub = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
+    subfolder = options.pop("subfolder", "")
+    if Path(source).is_dir():
+        return Path(source, subfolder)
+    if not (isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)):
+        raise ValueError(f"{source} is not a folder.")
+    patterns = [os.path.join(subfolder, each) for each in ("*.json", "*.safetensors")]
+    return download(source, patterns, **hub) / subfolder
+
+
+def _load_without_mlps(
+    folder: Path, config: dict[str, Any], model_class: Any, layers: list[int], options: dict[str, Any]
+) -> tuple[nn.Module, list[Site], dict[str, Any]]:
+    """`from_pretrained`'s model and report, with nothing at these layers' sites. Their MLPs never get any memory."""
+    saved_as = (config.get("architectures") or [None])[0]
+    sites = list[Site]()
+    model_class = model_class or _saved_class(saved_as, folder)
+    if not hasattr(model_class, FROM_CONFIG):
+        raise ValueError(f"model={model_class!r} must be a dense model, or a class such as LlamaForCausalLM.")
+
+    def build(self: Any, *args: Any, **kwargs: Any) -> None:
+        model_class.__init__(self, *args, **kwargs)
+        sites[:] = dense_sites(self, layers)
+        for site in sites:
+            site.install(nn.Identity())
+        inside = (site.name.removeprefix(f"{self.base_model_prefix}.") for site in sites)
+        ignored = {rf"(^|\.){re.escape(name)}\." for name in inside}
+        before = getattr(self, IGNORED_ON_LOAD)
+        kind = set if isinstance(before, set) else list  # in transformers 5.7 it is a list, or None
+        setattr(self, IGNORED_ON_LOAD, kind([*(before or ()), *ignored]))
+
+    # transformers finds a class's features by its name and module, so the stand-in has the same.
+    members = {"__init__": build, "__module__": model_class.__module__, "leaves_out_mlps": True}
+    stand_in: Any = type(model_class.__name__, (model_class,), members)
+    fusions = options.get(FUSIONS_KEY) or config.get(FUSIONS_KEY) or {}
+    options = options | {FUSIONS_KEY: {name: each for name, each in fusions.items() if name != NOTICE}}
+    with tempfile.TemporaryDirectory() as clean:  # transformers reads only plain UTF-8
+        Path(clean, "config.json").write_text(json.dumps(config))
+        model, report = stand_in.from_pretrained(folder, output_loading_info=True, **{"config": clean} | options)
+    model.__class__ = model_class
+    if getattr(model, HAS_ADAPTER):  # before there was a router for it to change
+        raise ValueError(f"Load {folder} without its adapter, and then add that with PeftModel.from_pretrained.")
+    if model_class.__name__ == saved_as and (lost := {*report["missing_keys"], *report["unexpected_keys"]}):
+        raise ValueError(f"{folder} does not fit its own config.json: {min(lost)} is missing or has no place.")
+    for site in sites:
+        _place(site)
+    return model, sites, report
+
+
+def _stored_prefixes(site: Site) -> Iterator[str]:
+    """What the names of a layer's tensors may begin with in a file."""
+    yield f"{site.name}."
+    if base := getattr(site.model, "base_model_prefix", None):
+        from transformers.core_model_loading import revert_weight_conversion
+
+        yield f"{site.name.removeprefix(f'{base}.')}."  # a model has that prefix only under a head
+        yield f"{base}.{site.name}."
+        # Some, such as LLaVA, are saved under the names of an older version.
+        for name in revert_weight_conversion(site.model, {f"{site.name}.router.weight": torch.empty(0)}):
+            yield name.removesuffix("router.weight")
+
+
+def _saved_class(name: str | None, folder: Path) -> Any:
+    if name is None:
+        raise ValueError(f"{folder} does not hold a transformers model. Build the dense model, and pass it as model=.")
+    try:
+        import transformers
+    except ImportError as error:
+        raise ImportError(f"Loading a {name} needs transformers. In moekit's folder: pip install '.[hf]'") from error
+    if not hasattr(transformers, name):
+        raise ValueError(f"{folder} holds a {name}, which transformers does not have. Pass that class as model=.")
+    return getattr(transformers, name)
+
+
+def _place(site: Site) -> None:
+    """Give the site the device and dtype that its dense MLP would have been loaded with."""
+    around = site.model.get_submodule(site.name.rpartition(".")[0])
+    site.device = next(around.parameters(), next(site.model.parameters())).device
+    if site.device.type == "meta":
+        raise ValueError(f"device_map offloads {site.name}, and an MoE layer has to be in memory.")
+    wide = getattr(site.model, KEPT_IN_FP32, None) or ()
+    if site.dense.down.weight.dtype == torch.float16 and site.down_paths[0].rpartition(".")[2] in wide:
+        site.dense.down.float()

@@ -4,6 +4,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
 from statistics import fmean
@@ -11,7 +12,6 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from moekit.distributed.agreement import from_group
 from moekit.hf.routers import check_no_unknown_moe, hf_routers_of
@@ -43,7 +43,7 @@ class MoECallback(RouterSteps, TrainerCallback):
         self._line: dict[str, Any] = {}  # waits for the step's evaluation
         self._has_own_routers = False
         self._pooled_losses: list[Tensor] = []  # transformers' own balance loss, of each batch since the last log
-        self._hook: RemovableHandle | None = None
+        self._hooks = ExitStack()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         model = self.trainer.model
@@ -55,8 +55,9 @@ class MoECallback(RouterSteps, TrainerCallback):
         super().on_train_begin()
         for router in others.values():
             router.counter.has_missed_calls = False  # none before training is wanted
-        self._unhook()
-        self._hook = model.register_forward_hook(self._note_pooled_loss) if others else None
+        self._hooks.close()
+        if others:
+            self._hooks.enter_context(model.register_forward_hook(self._save_pooled_loss))
         self._pooled_losses = []
         self._steps = []
         self._line = {}
@@ -100,15 +101,11 @@ class MoECallback(RouterSteps, TrainerCallback):
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._write_line()
-        self._unhook()
+        self._hooks.close()
 
-    def _note_pooled_loss(self, model: nn.Module, args: tuple, output: Any) -> None:
+    def _save_pooled_loss(self, model: nn.Module, args: tuple, output: Any) -> None:
         if model.training and isinstance(output, Mapping) and isinstance(loss := output.get("aux_loss"), Tensor):
             self._pooled_losses.append(loss.detach())
-
-    def _unhook(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
 
     def _write_line(self) -> None:
         if self._line:

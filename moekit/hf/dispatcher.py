@@ -9,8 +9,8 @@ from transformers.distributed.expert_parallel import EPImplementation
 
 from moekit.config import DispatchOptions
 from moekit.distributed.placement import ExpertPlacement
-from moekit.hf.counting import count_calls, counter_of
 from moekit.hf.experts import NAME, as_routing, local_experts, route_by_route
+from moekit.hf.routers import count_calls, counter_of
 from moekit.kernels.permute.permutation import check_ids
 from moekit.moe.routed import LocalExperts
 from moekit.moe.shares import RoutedInShares
@@ -38,9 +38,8 @@ class ExpertParallel(EPImplementation):
         routing = as_routing(top_k_index, top_k_weights)
         if getattr(self.experts.config, EXPERTS_IMPLEMENTATION) == NAME:
             experts = local_experts(self.experts, self.experts_forward, self.routed.takes_unrounded)
-            return self.routed(hidden_states, routing, experts).to(
-                hidden_states.dtype
-            )  # under autocast too, as on one rank
+            y = self.routed(hidden_states, routing, experts)
+            return y.to(hidden_states.dtype)  # under autocast too, as on one rank
         for name in ("max_rank_load", "moe_ep_invariant_combine", "batch_invariant_mode"):
             if getattr(self.options, name):
                 raise ValueError(f'{name} needs moekit\'s experts. Pass experts_implementation="{NAME}".')

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from moekit.config import DispatchOptions
 from moekit.config.options import INVARIANCE
 from moekit.conversion.mlps import plain_activation
-from moekit.hf.counting import count_first_call
 from moekit.kernels.dtypes import working_dtype
 from moekit.kernels.eager import autocast_input
 from moekit.kernels.experts.activations import Elementwise, RowFunction, is_named
@@ -59,7 +58,6 @@ def experts_forward(
     experts = experts or expert_weights(module)
     activation = _activation(module)
     count = len(experts.weight1)
-    count_first_call(module, top_k_index)
     # An id just past the last expert means none. Under expert parallelism so does any higher one.
     unused = top_k_index >= count if getattr(module, IS_EXPERT_PARALLEL, False) else top_k_index == count
     x, autocast = autocast_input(hidden_states)

@@ -1,29 +1,50 @@
-"""What `register` adds to transformers' `PreTrainedModel`, which has no registry for either.
+"""What `register` adds to the building and loading of transformers' models, for which there is no registry.
 
 `from_pretrained` opens a converted model. And a model that was asked for moekit's experts and cannot have them raises,
-where transformers would run other experts without a word.
+where transformers would run other experts without a word. Experts that do run on moekit get their load counted.
 """
 
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
+from torch import nn
 from transformers import PreTrainedModel
+from transformers.integrations.moe import ExpertsInterface
 
 from moekit.conversion.converted import ConvertedMLP
 from moekit.conversion.settings import KEY, NOTICE
 from moekit.conversion.storage import load_moefied
-from moekit.hf.experts import NAME, expert_weights, invariance_of
-from moekit.hf.routers import is_transformers_experts
+from moekit.hf.experts import (
+    NAME,
+    SHARED_EXPERTS,
+    expert_weights,
+    invariance_of,
+    make_batch_invariant,
+    run_batch_invariant,
+)
+from moekit.hf.routers import count_calls, is_transformers_experts
 from moekit.io.callers import callers
 from moekit.transformers_internals import EXPERTS_IMPLEMENTATION, OWN_EXPERTS_IMPLEMENTATION
 
 
 @cache
-def extend_pretrained_model() -> None:
+def extend_transformers() -> None:
     PreTrainedModel.from_pretrained = classmethod(_opening_converted(PreTrainedModel.from_pretrained.__func__))
     PreTrainedModel.post_init = _checking_built(PreTrainedModel.post_init)
     PreTrainedModel.set_experts_implementation = _checking_set(PreTrainedModel.set_experts_implementation)
+    nn.modules.module.register_module_module_registration_hook(_on_new_child)
+
+
+def _on_new_child(parent: nn.Module, name: str, child: Any) -> None:
+    """Sets up new experts. In their first call they would not know the block around them, and may get local ids."""
+    if name == "experts" and child is not None and _runs_on_moekit(child):
+        count_calls(child)
+        registered = getattr(ExpertsInterface()[NAME], "keywords", {})
+        if "dispatch" in registered and registered["dispatch"].batch_invariant_mode:
+            make_batch_invariant(parent, child, registered["dispatch"], registered["backend"])
+    elif name in SHARED_EXPERTS and child is not None and any(map(invariance_of, parent.children())):
+        run_batch_invariant(child, getattr(ExpertsInterface()[NAME], "keywords", {}).get("backend", "auto"))
 
 
 def _opening_converted(stock: Callable) -> Callable:
@@ -75,6 +96,8 @@ def _checking_set(stock: Callable) -> Callable:
             for config, implementation in zip(configs, before, strict=True):
                 setattr(config, OWN_EXPERTS_IMPLEMENTATION, implementation)
             raise
+        for experts in filter(_runs_on_moekit, self.modules()):
+            count_calls(experts)
 
     return set_experts_implementation
 
@@ -90,7 +113,7 @@ def _check_still_invariant(model: Any) -> None:
 
 def _check_has_experts(model: Any) -> None:
     """A converted model's are moekit's in any case."""
-    if not hasattr(model.config, KEY) and not any(map(_is_asked, filter(is_transformers_experts, model.modules()))):
+    if not hasattr(model.config, KEY) and not any(map(_runs_on_moekit, model.modules())):
         raise ValueError(
             f'experts_implementation="{NAME}" would do nothing: this {type(model).__name__} has no experts that take '
             "an experts_implementation. Leave it out."
@@ -103,7 +126,7 @@ def _check_each_experts(model: Any, everywhere: bool = False) -> None:
     for name, module in model.named_modules():
         parent, _, last = name.rpartition(".")
         asks[name] = (everywhere or _is_asked(module)) if isinstance(module, PreTrainedModel) else asks[parent]
-        if is_transformers_experts(module) and _is_asked(module):
+        if _runs_on_moekit(module):
             expert_weights(module)  # which refuses quantised ones
         elif last == "experts" and asks[name] and not isinstance(model.get_submodule(parent), ConvertedMLP):
             inside = list(filter(is_transformers_experts, module.modules()))  # PEFT wraps them
@@ -112,6 +135,10 @@ def _check_each_experts(model: Any, everywhere: bool = False) -> None:
                 raise ValueError(
                     f'experts_implementation="{NAME}" does not reach {name}, a {type(module).__name__}. {advice}'
                 )
+
+
+def _runs_on_moekit(module: nn.Module) -> bool:
+    return is_transformers_experts(module) and _is_asked(module)
 
 
 def _is_asked(module: Any) -> bool:

@@ -1,23 +1,11 @@
 """Entering moekit in transformers' registries."""
 
 import warnings
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
-from torch import nn
-
 from moekit.config import BACKENDS, DispatchOptions, check_choice
-from moekit.hf.counting import count_calls
-from moekit.hf.experts import (
-    NAME,
-    SHARED_EXPERTS,
-    experts_forward,
-    invariance_of,
-    make_batch_invariant,
-    run_batch_invariant,
-)
-from moekit.hf.routers import is_transformers_experts
-from moekit.transformers_internals import EXPERTS_IMPLEMENTATION
+from moekit.hf.experts import NAME, experts_forward
 
 
 def register(backend: str = "auto", **dispatch_options: Any) -> None:
@@ -42,11 +30,10 @@ def register(backend: str = "auto", **dispatch_options: Any) -> None:
 
     from transformers.integrations.moe import ExpertsInterface
 
-    from moekit.hf.loading import extend_pretrained_model
+    from moekit.hf.loading import extend_transformers
 
     ExpertsInterface.register(NAME, partial(experts_forward, backend=backend, dispatch=options))
-    extend_pretrained_model()
-    _set_up_new_models()
+    extend_transformers()
 
     try:
         from transformers.distributed.expert_parallel import EPImplementationInterface
@@ -61,24 +48,3 @@ def register(backend: str = "auto", **dispatch_options: Any) -> None:
 
     ExpertParallel.options = options
     EPImplementationInterface.register(NAME, ExpertParallel)
-
-
-@cache
-def _set_up_new_models() -> None:
-    """Behind transformers' own dispatchers the experts get local ids, so their first call is too late to count them.
-
-    Nor do they know the block around them by then.
-    """
-    from transformers.integrations.moe import ExpertsInterface
-
-    def on_new_child(parent: nn.Module, name: str, child: Any) -> None:
-        is_experts = name == "experts" and child is not None and is_transformers_experts(child)
-        if is_experts and getattr(child.config, EXPERTS_IMPLEMENTATION) == NAME:
-            count_calls(child)
-            registered = getattr(ExpertsInterface()[NAME], "keywords", {})
-            if "dispatch" in registered and registered["dispatch"].batch_invariant_mode:
-                make_batch_invariant(parent, child, registered["dispatch"], registered["backend"])
-        elif name in SHARED_EXPERTS and child is not None and any(map(invariance_of, parent.children())):
-            run_batch_invariant(child, getattr(ExpertsInterface()[NAME], "keywords", {}).get("backend", "auto"))
-
-    nn.modules.module.register_module_module_registration_hook(on_new_child)

@@ -1,4 +1,7 @@
-"""Recording, replay and statistics for transformers' own routers. This file does not import transformers."""
+"""Recording, replay and statistics for transformers' own MoE layers. This file does not import transformers.
+
+A hook on the experts counts their load from the first call. Once a control has found the router, that counts instead.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -9,18 +12,93 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from moekit.hf.counting import TRACED_KINDS, counter_of, has_counter
 from moekit.kernels.dtypes import as_routes
+from moekit.kernels.eager import is_plain
 from moekit.router.collection import Source
+from moekit.router.recompute import is_recompute
 from moekit.router.replay import Tape, run_eagerly
-from moekit.torch_internals import assert_async
-from moekit.transformers_internals import EXPERTS_IMPLEMENTATION, IS_EXPERT_PARALLEL
+from moekit.router.statistics import LayerStats
+from moekit.torch_internals import assert_async, without_dispatch_modes
+from moekit.transformers_internals import IS_EXPERT_PARALLEL
 
-_ATTRIBUTE = "_moekit_router"
+_COUNTER = "_moekit_load_counter"
+_ROUTER = "_moekit_router"
 _CANNOT_REPLAY = {
     "PhimoeTopKRouter": "it gives no weight to an expert that it would not have sampled",
     "ZayaRouter": "its ids do not tell a skipped token from one that goes to expert 0",
 }
+# The names of experts' classes that have run uncounted in a compiled graph, which may serve any module of the class.
+_TRACED_KINDS: set[str] = set()
+
+
+class ExpertLoadCounter:
+    def __init__(self, experts: Any) -> None:
+        weight = experts.down_proj
+        self.num_experts = len(weight) if weight.ndim == 3 else experts.num_experts  # FSDP1 flattens it
+        self.ep_size = 1
+        self.dispatcher: object = None  # moekit's, if the layer has one
+        self.is_fed_by_router = False  # instead of by the hook on the experts
+        self.has_missed_calls = False
+        # It changes in place in any mode, and outlives any tracing. Its last place is for ids that name no expert.
+        with torch.inference_mode(False), without_dispatch_modes():
+            self.counts = torch.zeros(self.num_experts + 1, dtype=torch.int64, device="cpu")
+
+    def move_to(self, device: torch.device) -> None:
+        if self.counts.device != device and device.type != "meta":
+            with torch.inference_mode(False):
+                self.counts = self.counts.to(device)
+
+    def add(self, ids: Tensor) -> None:
+        """`ids` [T, k] are global."""
+        if ids.is_meta:
+            return
+        self.move_to(ids.device)
+        (_add_unless_recomputing if is_plain(ids) else _add_op)(self.counts, ids)
+
+    def pop(self, name: str) -> LayerStats:
+        counts = self.counts[:-1].to("cpu", copy=True)
+        self.counts.zero_()
+        return LayerStats(name=name, tokens_per_expert=counts, dropped=0, aux_loss=None, z_loss=None)
+
+
+def counter_of(experts: Any) -> ExpertLoadCounter:
+    if not hasattr(experts, _COUNTER):
+        setattr(experts, _COUNTER, ExpertLoadCounter(experts))
+    return getattr(experts, _COUNTER)
+
+
+def _add_unless_recomputing(counts: Tensor, ids: Tensor) -> None:
+    if not is_recompute():
+        places = ids.long().flatten().clamp(-1, len(counts) - 1).remainder_(len(counts))
+        counts.scatter_add_(0, places, torch.ones_like(places))
+
+
+# An op, so that the question is asked at each run and not once, when a graph is traced.
+_add_op = torch.library.custom_op("moekit::count_expert_load", _add_unless_recomputing, mutates_args=("counts",))
+
+
+def count_calls(experts: nn.Module) -> None:
+    """In a hook, which sees the global ids whatever dispatcher transformers has put in the module's `forward`."""
+    if not hasattr(experts, _COUNTER):
+        counter_of(experts)
+        experts.register_forward_pre_hook(_count, with_kwargs=True)
+
+
+def _count(experts: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+    ids = args[1] if len(args) > 1 else kwargs.get("top_k_index")
+    if torch.compiler.is_compiling():
+        _note_traced(type(experts).__name__)
+    elif not (counter := counter_of(experts)).is_fed_by_router:
+        if type(ids) is Tensor:
+            counter.add(ids)
+        else:
+            counter.has_missed_calls = True
+
+
+@torch.compiler.assume_constant_result
+def _note_traced(kind: str) -> None:
+    """Runs as a graph is traced. A compiled model that nobody has asked for statistics pays nothing for them."""
+    _TRACED_KINDS.add(kind)
 
 
 class HFRouter:
@@ -31,9 +109,9 @@ class HFRouter:
         self.experts = experts
         self.kinds = [type(module).__name__ for module in router.modules()]  # it may be inside a wrapper
         self._own_forward: Callable = router.forward
-        was_counted = has_counter(experts) or getattr(experts.config, EXPERTS_IMPLEMENTATION) == "moekit"
+        was_counted = hasattr(experts, _COUNTER)
         self.counter = counter_of(experts)
-        self.counter.has_missed_calls |= not was_counted or type(experts).__name__ in TRACED_KINDS
+        self.counter.has_missed_calls |= not was_counted or type(experts).__name__ in _TRACED_KINDS
         self.counter.is_fed_by_router = True
         self.counter.move_to(experts.down_proj.device)  # now and not in the next call, which may be compiled
         self.counts_routes = True
@@ -156,18 +234,18 @@ def hf_routers_of(model: nn.Module) -> dict[str, HFRouter]:
 
 def attached_routers_of(model: nn.Module) -> dict[str, HFRouter]:
     """Only those that a control has set up already, by the router's own name."""
-    return {name: vars(module)[_ATTRIBUTE] for name, module in model.named_modules() if _ATTRIBUTE in vars(module)}
+    return {name: vars(module)[_ROUTER] for name, module in model.named_modules() if _ROUTER in vars(module)}
 
 
 def _attached(router: nn.Module, experts: nn.Module) -> HFRouter:
-    if _ATTRIBUTE not in vars(router):
+    if _ROUTER not in vars(router):
         # PEFT may have wrapped, or copied, a router that was set up before.
         for inner in attached_routers_of(router).values():
             inner.counts_routes = False
         attached = HFRouter(router, experts)
-        vars(router)[_ATTRIBUTE] = attached
+        vars(router)[_ROUTER] = attached
         router.forward = attached.forward
-    return vars(router)[_ATTRIBUTE]
+    return vars(router)[_ROUTER]
 
 
 def is_transformers_experts(module: object) -> bool:

@@ -1,6 +1,7 @@
 """The global batch that every rank passes: its checks, this rank's rows of it, and the whole output for them all."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from moekit.moe.shares import all_shares
+from moekit.router.replay import Tape
 from moekit.sharding.layout import Layout
 from moekit.torch_internals import tree_map_only
 
@@ -57,11 +59,11 @@ def count_rows(batch: Batch) -> int:
     return len(main_input(batch))
 
 
-def take_rows(batch: Batch, start: int, count: int) -> Batch:
+def take_rows(batch: Batch, part: range) -> Batch:
     """A tensor with one row, such as `position_ids`, serves all."""
     rows = count_rows(batch)
     is_split = {name: isinstance(value, Tensor) and value.shape[:1] == (rows,) for name, value in batch.items()}
-    return {name: value[start : start + count] if is_split[name] else value for name, value in batch.items()}
+    return {name: value[part.start : part.stop] if is_split[name] else value for name, value in batch.items()}
 
 
 def my_microbatches(batch: Batch, count: int, layout: Layout) -> list[range]:
@@ -116,3 +118,39 @@ def from_last_stage(output: Any, mesh: DeviceMesh, device: torch.device) -> Any:
         return tensor
 
     return tree_map_only(Tensor, broadcast, form[0] if output is None else output)
+
+
+@contextmanager
+def own_routes(tapes: list[Tape], shape: torch.Size, parts: list[range], number: int) -> Iterator[None]:
+    """In here, recording and replay cover the rows `parts[number]` of a batch whose `shape` is [rows, length]."""
+    with ExitStack() as stack:
+        for tape in tapes:
+            if tape.playing is not None:
+                stack.callback(setattr, tape, "playing", tape.playing)
+                tape.playing = _own_ids(tape.playing, shape, parts, number)
+            if tape.recording is not None and number:
+                stack.enter_context(_stacking(tape, tape.recording, number))
+        yield
+
+
+def _own_ids(ids: Tensor, shape: torch.Size, parts: list[range], number: int) -> Tensor:
+    """Out of the whole batch's, or this rank's [M, T, k]. Others are taken as one call's, which the router checks."""
+    rows = parts[number]
+    length = shape[1:].numel()
+    if ids.shape[:-1].numel() == shape.numel():
+        return ids.reshape(shape[0], length, ids.shape[-1])[rows.start : rows.stop].flatten(0, 1)
+    return ids[number] if ids.shape[:-1] == (len(parts), len(rows) * length) else ids
+
+
+@contextmanager
+def _stacking(tape: Tape, recording: dict[str, Tensor], number: int) -> Iterator[None]:
+    """The first micro-batch has left [T, k] in `recording`, and the later ones make that [M, T, k]."""
+    own: dict[str, Tensor] = {}
+    tape.recording = own
+    try:
+        yield
+    finally:
+        tape.recording = recording
+    for name, ids in own.items():
+        earlier = recording[name].reshape(number, *ids.shape)
+        recording[name] = torch.cat([earlier, ids[None]])

@@ -28,8 +28,7 @@ from moekit.distributed.agreement import failing_together, on_first_rank
 from moekit.io.messages import as_value_error
 from moekit.io.staging import StagedFolder, check_target, real_place
 from moekit.io.text_files import read_json_object
-from moekit.sharding.parameters import fill_share
-from moekit.sharding.weights import first_names
+from moekit.sharding.parameters import fill_share, first_names
 
 FORMAT_VERSION = 1
 _MARKER = "moekit.json"

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from moekit.config import DispatchOptions
 from moekit.distributed.nodes import check_nodes
 from moekit.distributed.placement import ExpertPlacement
-from moekit.hf.counting import count_calls, counter_of
 from moekit.hf.experts import (
     SHARED_EXPERTS,
     as_routing,
@@ -25,6 +24,7 @@ from moekit.hf.experts import (
     make_batch_invariant,
     run_batch_invariant,
 )
+from moekit.hf.routers import count_calls, counter_of
 from moekit.moe.layer import MoELayer
 from moekit.moe.routed import RoutedExperts
 from moekit.moe.shares import RoutedInShares

@@ -6,6 +6,7 @@ dense weights. Experts average over fewer ranks, or more, and are rescaled here.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,15 +17,12 @@ from moekit.sharding.layout import Layout
 from moekit.sharding.parameters import local
 
 
+@dataclass
 class Gradients:
-    def __init__(
-        self, parameters: list[nn.Parameter], experts: list[nn.Parameter], tied: nn.Parameter | None, layout: Layout
-    ) -> None:
-        """`tied` is the weight that the first and the last stage each have a copy of."""
-        self.parameters = parameters
-        self.experts = experts
-        self.tied = tied
-        self.layout = layout
+    parameters: list[nn.Parameter]
+    experts: list[nn.Parameter]  # among those
+    tied: nn.Parameter | None  # the weight that the first and the last stage each have a copy of
+    layout: Layout
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -32,13 +30,14 @@ class Gradients:
         layout = self.layout
         tied = self.tied if self.tied is not None and self.tied.requires_grad else None
         factor = layout.expert_data.size() / layout.data.size()
-        _scale(self.experts if factor != 1 else [], 1 / factor)
+        experts = self.experts if factor != 1 else []
+        _scale(experts, 1 / factor)
         if tied is not None and layout.is_last:
             tied.grad = None  # the first stage has the same, and the sum brings it back
         try:
             yield
         finally:
-            _scale(self.experts if factor != 1 else [], factor)
+            _scale(experts, factor)
         if tied is not None:
             self._sum_over_copies(tied)
 

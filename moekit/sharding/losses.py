@@ -6,9 +6,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from moekit.distributed.collectives import summed
+from moekit.router.recompute import is_recompute
 from moekit.sharding.batches import IGNORED, Batch, count_rows, main_input, whole_over_tp
+from moekit.sharding.layout import Layout
+from moekit.sharding.plan import Plan
 from moekit.torch_internals import tree_map_only
 
 LossFunction = Callable[[Any, Batch], Tensor]  # of the model's output for some rows, and those rows
@@ -104,3 +108,58 @@ def _count_classified(config: Any, rows: Batch) -> Tensor | int:
     is_choice = config.num_labels > 1 and not rows["labels"].is_floating_point()
     is_choice = is_choice if config.problem_type is None else config.problem_type == "single_label_classification"
     return _count_labels(rows) if is_choice else len(rows["labels"])
+
+
+class PooledBalance:
+    """transformers' balance loss, which pools the routing of all layers, when those lie on several stages and ranks.
+
+    Sums [2, E] of each expert's probabilities and counts go down the pipeline beside the hidden states, and
+    its gradient comes back the same way.
+    """
+
+    def __init__(self, model: Any, plan: Plan, layout: Layout) -> None:
+        self.model = model
+        self.layout = layout
+        self.gates = [each.gate for each in plan.sparse if each.gate is not None]
+        self.routed: list[tuple[Tensor, Tensor]] | None = None  # logits and ids, while a micro-batch is counted
+        for gate in self.gates:
+            gate.register_forward_hook(self._save_routing)
+
+    def counted(self, rows: Batch) -> Tensor | None:
+        """[T]: the tokens that count. None where transformers has no such loss: without a coefficient in the model, or
+        without `output_router_logits`."""
+        if not (self.gates and hasattr(self.model, "router_aux_loss_coef")):
+            return None
+        if not rows.get("output_router_logits", self.model.config.output_router_logits):
+            return None
+        everything = torch.ones(main_input(rows).shape[:2], device=self.layout.device)
+        return (rows.get("attention_mask", everything) != 0).flatten()
+
+    def no_sums(self) -> Tensor:
+        return torch.zeros(2, self.model.num_experts, dtype=torch.float64, device=self.layout.device)
+
+    def added_to(self, sums: Tensor, counted: Tensor) -> Tensor:
+        """With this stage's routing of the tokens that `counted` [T] marks."""
+        routed = self.routed or []
+        self.routed = None
+        for logits, ids in routed:
+            probabilities = logits.softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+            counts = torch.zeros_like(probabilities).scatter_(1, ids, 1)
+            sums = sums + torch.stack([probabilities, counts]).where(counted[:, None], 0).sum(1)
+        return sums
+
+    def loss(self, sums: Tensor) -> Tensor:
+        """This rank's part, with no coefficient."""
+        counts = summed(sums[1].detach(), self.layout.data.get_group())
+        rows = (counts.sum() / self.model.num_experts_per_tok).clamp(min=1)
+        return len(counts) * (counts * sums[0]).sum() / rows.square()
+
+    def weighted(self, loss: Tensor | None) -> Any:
+        return 0 if loss is None else loss * self.model.router_aux_loss_coef
+
+    def _save_routing(self, gate: nn.Module, args: tuple, output: tuple[Tensor, Tensor, Tensor]) -> None:
+        if self.routed is None or is_recompute():
+            return
+        if gate.training and not torch.is_grad_enabled():
+            raise RuntimeError("Reentrant checkpointing gives the balance loss no gradient. Use use_reentrant=False.")
+        self.routed.append((output[0], output[2]))

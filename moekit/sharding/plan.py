@@ -10,8 +10,7 @@ from torch.distributed.tensor import DTensor
 from moekit.config import check_config
 from moekit.moe.layer import MoELayer
 from moekit.sharding.layout import Sizes
-from moekit.sharding.policies import POLICIES
-from moekit.sharding.policy import Policy, Split
+from moekit.sharding.policies import POLICIES, Policy, Split
 
 
 class Sparse(NamedTuple):

@@ -12,17 +12,15 @@ from torch import Tensor, nn
 
 from moekit.checkpoint.files.safetensors import read_tensors
 from moekit.checkpoint.model.tiled import Tiled, cat
-from moekit.conversion.pretrained import local_folder
 from moekit.conversion.settings import KEY, check_same_routing
-from moekit.conversion.storage import write_model
+from moekit.conversion.storage import local_folder, take_tensor, write_model
 from moekit.distributed.agreement import failing_together, from_group, on_first_rank
 from moekit.io.messages import as_value_error
 from moekit.io.text_files import read_json_object
 from moekit.sharding.batches import whole_over_tp
 from moekit.sharding.layout import Layout
-from moekit.sharding.parameters import fill_share
-from moekit.sharding.policy import Policy
-from moekit.sharding.weights import first_names
+from moekit.sharding.parameters import fill_share, first_names
+from moekit.sharding.policies import Policy
 from moekit.transformers_internals import HAS_ADAPTER
 
 
@@ -106,21 +104,14 @@ def _match(stored: dict[str, Tiled], skeleton: Any, policy: Policy | None, sourc
 def _take(left: dict[str, Tiled], name: str, shape: torch.Size, policy: Policy | None) -> Tiled | None:
     """Takes all of a parameter's pieces out of `left`, and joins them. None if it has none."""
     keys = _stored_keys(name, None if name in left else policy)
-    by_expert = "{}" in keys[0]
-    wanted = [key.format(expert) for expert in range(shape[0]) for key in keys] if by_expert else keys[:1]
-    expected = (shape[1] // len(keys), *shape[2:]) if by_expert else tuple(shape)
-    absent = [key for key in wanted if key not in left]
-    if len(absent) == len(wanted):
+    if "{}" not in keys[0]:
+        return take_tensor(left, keys[0], shape) if keys[0] in left else None
+    experts = [[key.format(expert) for key in keys] for expert in range(shape[0])]
+    if not any(key in left for expert in experts for key in expert):
         return None
-    if absent:
-        raise ValueError(f"The files lack {absent[0]}.")
-    for key in wanted:
-        if left[key].shape != expected:
-            raise ValueError(f"The stored {key} is {list(left[key].shape)}, but the model's is {list(expected)}.")
-    if not by_expert:
-        return left.pop(keys[0])
-    experts = ([left.pop(key.format(expert)).reshape(1, *expected) for key in keys] for expert in range(shape[0]))
-    return cat([cat(pieces, axis=1) for pieces in experts])
+    piece = (shape[1] // len(keys), *shape[2:])
+    pieces = ([take_tensor(left, key, piece).reshape(1, *piece) for key in expert] for expert in experts)
+    return cat([cat(each, axis=1) for each in pieces])
 
 
 def _stored_keys(name: str, policy: Policy | None) -> list[str]:

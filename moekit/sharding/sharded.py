@@ -3,8 +3,7 @@
 import inspect
 import os
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,11 +22,9 @@ from moekit.sharding.batches import Batch
 from moekit.sharding.experts import with_batch_sizes
 from moekit.sharding.gradients import Gradients
 from moekit.sharding.losses import LossFunction, LossWeight, Objective, has_targets
+from moekit.sharding.parameters import fill_from_first_rank, first_names, named_tensors
+from moekit.sharding.pipeline import Microbatch, Schedules, Stage
 from moekit.sharding.plan import Plan
-from moekit.sharding.replay import Place, at_place
-from moekit.sharding.schedules import Schedules, summed_loss
-from moekit.sharding.stage import Microbatch, Stage
-from moekit.sharding.weights import fill_from_first_rank, first_names, named_tensors
 
 
 class ShardedModel:
@@ -93,23 +90,21 @@ class ShardedModel:
         balance_scale = loss_of.share_of_step / num_microbatches
 
         def finish(rows: Batch, output: Any, balance: Tensor | None) -> Tensor:
-            loss = loss_of(output, rows).double() + self._weigh(balance) * balance_scale
+            loss = loss_of(output, rows).double() + self._stage.balance.weighted(balance) * balance_scale
             losses.append(loss.detach())
             return loss[None] * ranks  # gradients.py says why
 
         if routers_of(self.model):
             set_aux_loss_scale(self.model, ranks * balance_scale)
-        tapes = tapes_in_use(self.model)
-        microbatches = []
-        for number, part in enumerate(parts):
-            rows = batches.take_rows(whole, part.start, len(part))
-            routes = at_place(tapes, Place(number, num_microbatches, part, batches.main_input(whole).shape[:2]))
-            microbatches.append(self._microbatch(rows, number, routes, partial(finish, rows)))
+        microbatches = self._microbatches(whole, parts, finish)
         with self._gradients.accumulating():
             self._schedules.train(microbatches)
         self._random["batches"] += 1
         self.has_trained = True
-        return summed_loss(losses, self._stage)
+        total = sum(losses, torch.zeros((), dtype=torch.float64, device=self._layout.device))
+        for mesh in (self._layout.data, self._layout.pp):
+            dist.all_reduce(total, group=mesh.get_group())
+        return total.float()
 
     def forward(self, batch: Mapping[str, Any]) -> Any:
         """In evaluation mode, the model's output for the whole batch, with its loss if there are labels."""
@@ -122,22 +117,20 @@ class ShardedModel:
         start = size * data.get_local_rank()
         count = max(min(size, total - start), 0)
         part = range(start, start + count) or range(1)  # a rank with no rows must still take part
-        rows = batches.take_rows(whole, part.start, len(part))
 
-        def over_data(part: Tensor) -> Tensor:
-            total = part.double() if count else torch.zeros_like(part, dtype=torch.float64)
-            dist.all_reduce(total, group=data.get_group())
-            return total.float()
+        def over_data(own: Tensor) -> Tensor:
+            summed = own.double() if count else torch.zeros_like(own, dtype=torch.float64)
+            dist.all_reduce(summed, group=data.get_group())
+            return summed.float()
 
-        def finish(output: Any, balance: Tensor | None) -> Any:
+        def finish(rows: Batch, output: Any, balance: Tensor | None) -> Any:
             totals = {} if balance is None else {"aux_loss": over_data(balance)}
             if loss_of is not None:
-                totals["loss"] = over_data(loss_of(output, rows)) + self._weigh(totals.get("aux_loss"))
+                totals["loss"] = over_data(loss_of(output, rows)) + self._stage.balance.weighted(totals.get("aux_loss"))
             output = batches.whole_over_data(batches.whole_over_tp(output), data, count, total)
             return type(output)(**dict(output) | totals) if totals else output
 
-        routes = at_place(tapes_in_use(self.model), Place(0, 1, part, batches.main_input(whole).shape[:2]))
-        microbatch = self._microbatch(rows, 0, routes, finish)
+        (microbatch,) = self._microbatches(whole, [part], finish)
         if microbatch.counted is not None and not count:
             microbatch.counted.zero_()
         with with_batch_sizes(self.model, len(part), size):
@@ -181,18 +174,18 @@ class ShardedModel:
         if self._unfilled:
             raise RuntimeError(f"{min(self._unfilled)} was on the meta device. Call load_pretrained or load first.")
 
-    def _microbatch(self, rows: Batch, index: int, routes: AbstractContextManager, finish: Any) -> Microbatch:
-        """Its seed is the same on all `tp` ranks, and differs in every other way."""
-        place = index, self._layout.stage, self._layout.data.get_local_rank()
-        seed = np.random.SeedSequence([self._random["seed"], self._random["batches"], *place]).generate_state(1)[0]
-        counted = None
-        if self._stage.balance.applies(rows):
-            everything = torch.ones(batches.main_input(rows).shape[:2], device=self._layout.device)
-            counted = (rows.get("attention_mask", everything) != 0).flatten()
-        return Microbatch(rows, int(seed), routes, counted, finish)
-
-    def _weigh(self, balance: Tensor | None) -> Any:
-        return 0 if balance is None else balance * self._stage.balance.model.router_aux_loss_coef
+    def _microbatches(self, whole: Batch, parts: list[range], finish: Callable) -> list[Microbatch]:
+        """Each one's seed is the same on all `tp` ranks, and differs in every other way."""
+        tapes = tapes_in_use(self.model)
+        shape = batches.main_input(whole).shape[:2]
+        microbatches = []
+        for number, part in enumerate(parts):
+            rows = batches.take_rows(whole, part)
+            place = number, self._layout.stage, self._layout.data.get_local_rank()
+            seed = np.random.SeedSequence([self._random["seed"], self._random["batches"], *place]).generate_state(1)[0]
+            routes = batches.own_routes(tapes, shape, parts, number)
+            microbatches.append(Microbatch(rows, int(seed), routes, self._stage.balance.counted(rows), finish))
+        return microbatches
 
 
 def _after_step(reference: weakref.ref[ShardedModel], optimizer: Optimizer, *_: object) -> None:

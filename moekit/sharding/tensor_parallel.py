@@ -15,7 +15,7 @@ from moekit.distributed.initialization import draw_seed, reseed
 from moekit.moe.shares import all_shares, my_share, sharded
 from moekit.sharding.parameters import Slot, my_box, slots_of, summing_gradients, wrap
 from moekit.sharding.plan import Plan
-from moekit.sharding.policy import Split
+from moekit.sharding.policies import Split
 
 
 class TensorParallel:

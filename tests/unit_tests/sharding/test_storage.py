@@ -122,9 +122,9 @@ def _bad_folders(mesh, folder):
     before = sharded.forward(batch_for("Model")).logits
     for name, message in {
         "lacking": "lacks model.norm.weight",
-        "one expert less": "lack layers.2.block_sparse_moe.experts.3.w2.weight",
+        "one expert less": "lacks layers.2.block_sparse_moe.experts.3.w2.weight",
         "more": "no place for layers.3.mlp.gate.weight",
-        "wider": r"stored norm.weight is \[17\], but the model's is \[16\]",
+        "wider": r"saved norm.weight is \[17\], but the model's is \[16\]",
         "nowhere": "is not a folder",
     }.items():
         with pytest.raises(ValueError, match=message):
