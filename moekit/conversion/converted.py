@@ -51,10 +51,11 @@ class ConvertedMLP(MoELayer):
 
     def train(self, mode: bool = True) -> Self:
         """If `moefy` converted only a part of a model, this is where the whole model's config gets the settings."""
-        from moekit.conversion.settings import record_if_missing  # which imports this module
+        from moekit.conversion.settings import KEY, can_hold_settings, record_settings  # which imports this module
 
         for model in callers("train", nn.Module):
-            record_if_missing(model)
+            if can_hold_settings(model) and not hasattr(model.config, KEY):
+                record_settings(model)
         return super().train(mode)
 
     def follow_attention(self, model: nn.Module, path: str) -> None:

@@ -81,19 +81,14 @@ def _as_stored(layers: dict[int, tuple[str, MoEConfig]]) -> dict[str, Any]:
 def record_settings(model: nn.Module) -> None:
     """Put them and the notice in the config of each transformers model in `model`, for whatever saves it."""
     for module in reversed(list(model.modules())):  # the outermost has the last word on a config that several share
-        if (config := _config_of(module)) is not None and (layers := _converted_layers(module)):
+        if can_hold_settings(module) and (layers := _converted_layers(module)):
+            config = module.config
             setattr(config, KEY, _LiveSettings(config, layers))
             setattr(config, FUSIONS_KEY, {**(getattr(config, FUSIONS_KEY, None) or {}), NOTICE: True})
 
 
-def record_if_missing(model: nn.Module) -> None:
-    if (config := _config_of(model)) is not None and not hasattr(config, KEY):
-        record_settings(model)
-
-
-def _config_of(module: nn.Module) -> Any:
-    config = getattr(module, "config", None)
-    return config if hasattr(module, "save_pretrained") and hasattr(config, "save_pretrained") else None
+def can_hold_settings(module: nn.Module) -> bool:
+    return hasattr(module, "save_pretrained") and hasattr(getattr(module, "config", None), "save_pretrained")
 
 
 def parse_settings(settings: Any, source: object, own_gate: type[Router] | None) -> dict[int, LayerSettings]:

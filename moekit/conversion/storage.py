@@ -20,15 +20,7 @@ from moekit.config import MoEConfig
 from moekit.conversion.converted import ConvertedMLP
 from moekit.conversion.mlps import Site
 from moekit.conversion.moefy import config_for, dense_sites, install
-from moekit.conversion.settings import (
-    FUSIONS_KEY,
-    KEY,
-    NOTICE,
-    LayerSettings,
-    parse_settings,
-    record_settings,
-    settings_of,
-)
+from moekit.conversion.settings import FUSIONS_KEY, KEY, NOTICE, parse_settings, record_settings, settings_of
 from moekit.distributed.agreement import on_device, on_first_rank
 from moekit.distributed.initialization import reseeded
 from moekit.families.fields import check_config_counts
@@ -46,18 +38,18 @@ def save_moefied(model: nn.Module, folder: str | os.PathLike, **options: Any) ->
     Under torch.distributed, call it on every rank: rank 0 gathers its group's experts, and writes.
     """
     layers = [module for module in model.modules() if isinstance(module, ConvertedMLP)]
-    groups = [layer.token_dispatcher.group for layer in layers]
     if not layers:
         raise ValueError(f"This {type(model).__name__} has no layer that moefy made.")
 
+    spread = {layer: group for layer in layers if (group := layer.token_dispatcher.group) is not None}
     whole: dict[Tensor, Tensor] = {}
-    for layer, group in zip(layers, groups, strict=True):
-        if group is not None and 0 in dist.get_process_group_ranks(group):
+    for layer, group in spread.items():
+        if 0 in dist.get_process_group_ranks(group):
             whole |= {parameter: _gathered(parameter, group) for parameter in layer.experts.parameters()}
     record_settings(model)
     names = {tensor: name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
     state = {name: whole.get(tensor, tensor).detach() for tensor, name in reversed(names.items())}
-    if any(groups):
+    if spread:
         with on_device(next(layers[0].parameters()).device):
             on_first_rank(lambda: write_model(model, Path(folder), state, options))
     elif not dist.is_initialized() or dist.get_rank() == 0:
@@ -112,19 +104,24 @@ def load_moefied(
         settings = parse_settings(config.get(KEY), source, gate)
         stored = read_tensors(folder)
 
-    def load_layers(sites: list[Site]) -> dict[Site, ConvertedMLP]:
-        saved_values = sum(tensor.numel for tensor in stored.values())
-        for site in sites:
-            _check_size(config_for(site, settings[site.index].config), saved_values)
-        return {site: _load_layer(site, settings[site.index], stored, ep_group) for site in sites}
+    saved_values = sum(tensor.numel for tensor in stored.values())
+
+    def load_layer(site: Site) -> ConvertedMLP:
+        own = settings[site.index]
+        layer_config = config_for(site, own.config)
+        _check_size(layer_config, saved_values)
+        with reseeded(0, site.device), site.device:
+            layer = ConvertedMLP(layer_config, own.gate, site.dense.dropout, ep_group)
+        _fill_layer(layer, site, stored)
+        return layer
 
     if isinstance(model, nn.Module):
-        layers = load_layers(dense_sites(model, settings))
+        layers = {site: load_layer(site) for site in dense_sites(model, settings)}
         _load_the_rest(model, list(layers), stored)
         install(model, layers)
         return model
     model, sites, report = _load_without_mlps(folder, config, model, list(settings), options)
-    install(model, load_layers(sites))
+    install(model, {site: load_layer(site) for site in sites})
     return (model.eval(), report) if wants_report else model.eval()
 
 
@@ -139,12 +136,8 @@ def _check_size(config: MoEConfig, saved_values: int) -> None:
 
 
 @torch.no_grad()
-def _load_layer(
-    site: Site, settings: LayerSettings, stored: dict[str, Tiled], ep_group: ProcessGroup | None
-) -> ConvertedMLP:
+def _fill_layer(layer: ConvertedMLP, site: Site, stored: dict[str, Tiled]) -> None:
     """Takes the layer's tensors out of `stored`."""
-    with reseeded(0, site.device), site.device:
-        layer = ConvertedMLP(config_for(site, settings.config), settings.gate, site.dense.dropout, ep_group)
     prefix = next((each for each in _stored_prefixes(site) if f"{each}router.weight" in stored), f"{site.name}.")
     count = layer.spec.num_experts
     own = layer.experts.placement.local_experts
@@ -153,7 +146,6 @@ def _load_layer(
         value = take_tensor(stored, prefix + name, (count, *tensor.shape[1:]) if is_expert else tensor.shape).load()
         tensor.copy_(value[own.start : own.stop] if is_expert else value)
     _check_none_left([name for name in stored if name.startswith(prefix)])
-    return layer
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from transformers.distributed.expert_parallel import EPImplementation
 from moekit.config import DispatchOptions
 from moekit.distributed.placement import ExpertPlacement
 from moekit.hf.experts import NAME, as_routing, local_experts, route_by_route
-from moekit.hf.routers import count_calls, counter_of
+from moekit.hf.routers import counter_of
 from moekit.kernels.permute.permutation import check_ids
 from moekit.moe.routed import LocalExperts
 from moekit.moe.shares import RoutedInShares
@@ -29,7 +29,6 @@ class ExpertParallel(EPImplementation):
         self.experts = experts
         self.placement = ExpertPlacement.over(self.num_local_experts * group.size(), group)
         self.routed = RoutedInShares(tp_mesh, self.placement, group, self.options)
-        count_calls(experts)
         counter_of(experts).dispatcher = self.routed.dispatcher
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

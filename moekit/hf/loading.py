@@ -23,7 +23,7 @@ from moekit.hf.experts import (
     make_batch_invariant,
     run_batch_invariant,
 )
-from moekit.hf.routers import count_calls, is_transformers_experts
+from moekit.hf.routers import counter_of, is_transformers_experts
 from moekit.io.callers import callers
 from moekit.transformers_internals import EXPERTS_IMPLEMENTATION, OWN_EXPERTS_IMPLEMENTATION
 
@@ -39,7 +39,7 @@ def extend_transformers() -> None:
 def _on_new_child(parent: nn.Module, name: str, child: Any) -> None:
     """Sets up new experts. In their first call they would not know the block around them, and may get local ids."""
     if name == "experts" and child is not None and _runs_on_moekit(child):
-        count_calls(child)
+        counter_of(child)
         registered = getattr(ExpertsInterface()[NAME], "keywords", {})
         if "dispatch" in registered and registered["dispatch"].batch_invariant_mode:
             make_batch_invariant(parent, child, registered["dispatch"], registered["backend"])
@@ -97,7 +97,7 @@ def _checking_set(stock: Callable) -> Callable:
                 setattr(config, OWN_EXPERTS_IMPLEMENTATION, implementation)
             raise
         for experts in filter(_runs_on_moekit, self.modules()):
-            count_calls(experts)
+            counter_of(experts)
 
     return set_experts_implementation
 

@@ -61,12 +61,6 @@ class ExpertLoadCounter:
         return LayerStats(name=name, tokens_per_expert=counts, dropped=0, aux_loss=None, z_loss=None)
 
 
-def counter_of(experts: Any) -> ExpertLoadCounter:
-    if not hasattr(experts, _COUNTER):
-        setattr(experts, _COUNTER, ExpertLoadCounter(experts))
-    return getattr(experts, _COUNTER)
-
-
 def _add_unless_recomputing(counts: Tensor, ids: Tensor) -> None:
     if not is_recompute():
         places = ids.long().flatten().clamp(-1, len(counts) - 1).remainder_(len(counts))
@@ -77,11 +71,12 @@ def _add_unless_recomputing(counts: Tensor, ids: Tensor) -> None:
 _add_op = torch.library.custom_op("moekit::count_expert_load", _add_unless_recomputing, mutates_args=("counts",))
 
 
-def count_calls(experts: nn.Module) -> None:
-    """In a hook, which sees the global ids whatever dispatcher transformers has put in the module's `forward`."""
+def counter_of(experts: nn.Module) -> ExpertLoadCounter:
+    """The first call makes it, with a hook that sees the global ids whatever dispatcher is in their `forward`."""
     if not hasattr(experts, _COUNTER):
-        counter_of(experts)
+        setattr(experts, _COUNTER, ExpertLoadCounter(experts))
         experts.register_forward_pre_hook(_count, with_kwargs=True)
+    return getattr(experts, _COUNTER)
 
 
 def _count(experts: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:

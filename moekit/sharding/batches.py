@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from moekit.moe.shares import all_shares
 from moekit.router.replay import Tape
 from moekit.sharding.layout import Layout
+from moekit.sharding.plan import Plan
 from moekit.torch_internals import tree_map_only
 
 Batch = dict[str, Any]
@@ -22,7 +23,7 @@ IGNORED = -100  # the label that transformers' losses skip
 _REFUSED = ("output_attentions", "output_hidden_states", "use_cache", "cache", "past_key_values")
 
 
-def checked(batch: Mapping[str, Any], device: torch.device) -> Batch:
+def checked(batch: Mapping[str, Any], plan: Plan, device: torch.device) -> Batch:
     """On the device. Any error is raised on all ranks, since they are first shown to have one batch."""
     if not isinstance(batch, Mapping):
         raise ValueError(f"A batch is a dictionary of the model's keyword arguments, not a {type(batch).__name__}.")
@@ -36,11 +37,16 @@ def checked(batch: Mapping[str, Any], device: torch.device) -> Batch:
             raise ValueError(f"{name} is a {type(value).__name__}, and only tensors can be split into micro-batches.")
         if isinstance(value, Tensor) and value.ndim and len(value) not in (1, rows):
             raise ValueError(f"{name} is {list(value.shape)}, but the batch has {rows} rows.")
-    return {name: value for name, value in moved.items() if value is not None}
+    moved = {name: value for name, value in moved.items() if value is not None}
+    if plan.embedding is not None:
+        _check_vocabulary(moved, plan)
+    return moved
 
 
-def check_vocabulary(batch: Batch, size: int, names: tuple[str, ...]) -> None:
+def _check_vocabulary(batch: Batch, plan: Plan) -> None:
     """Once the vocabulary is split, an id beyond it is every rank's to ignore, and nothing would fail."""
+    size = plan.embedding.num_embeddings
+    names = ("input_ids",) if plan.lm_head is None else ("input_ids", "labels", "shift_labels")
     for name in filter(batch.__contains__, names):
         ids = batch[name]
         if len(outside := ids[((ids < 0) | (ids >= size)) & ((ids != IGNORED) | (name == "input_ids"))]):

@@ -15,7 +15,7 @@ from moekit.sharding.layout import Layout, sizes_of
 from moekit.sharding.pipeline import Stage
 from moekit.sharding.plan import Plan, make_plan
 from moekit.sharding.sharded import ShardedModel
-from moekit.torch_internals import async_tensor_parallel_options
+from moekit.torch_internals import async_tensor_parallel_options, convert_tensors
 
 
 def shard(
@@ -76,7 +76,8 @@ def shard(
         # Only now that its share is known does a parameter get memory.
         stage = Stage(model, plan, layout, tp)
         parameters.shard_over_data(stage, plan, layout)
-        parameters.allocate(stage, layout.device)
+        device = layout.device  # `to_empty` would allocate a tied weight twice
+        convert_tensors(stage, lambda each: torch.empty_like(each, device=device) if each.is_meta else each.to(device))
         return ShardedModel(stage, plan, skeleton, values)
 
 

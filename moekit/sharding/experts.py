@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from moekit.config import DispatchOptions
 from moekit.distributed.nodes import check_nodes
@@ -24,7 +25,7 @@ from moekit.hf.experts import (
     make_batch_invariant,
     run_batch_invariant,
 )
-from moekit.hf.routers import count_calls, counter_of
+from moekit.hf.routers import counter_of
 from moekit.moe.layer import MoELayer
 from moekit.moe.routed import RoutedExperts
 from moekit.moe.shares import RoutedInShares
@@ -36,14 +37,17 @@ from moekit.torch_internals import is_view
 
 
 def spread_experts(plan: Plan, layout: Layout, dispatch_options: dict[str, Any]) -> None:
+    group = layout.experts.get_group()
     for block, experts, _ in plan.sparse:
-        options = options_for(block, dispatch_options)
+        options = _options_for(block, dispatch_options)
+        placement = ExpertPlacement.over(len(next(experts.parameters())), group)
+        needs_padding = options.static_dispatch and placement.num_ranks > 1
+        kind: Any = partial(RoutedInShares, layout.tp) if layout.tp.size() > 1 or needs_padding else RoutedExperts
         if isinstance(block, MoELayer):
-            _spread_layer(block, layout, options)
+            block.routed = kind(placement, group, options, block.config, block.spec.dispatcher_backend)
+            _spread_layer(block, placement, options, layout.data.get_group())
         else:
-            _spread_stock_experts(experts, layout, options)
-            if options.batch_invariant_mode:
-                make_batch_invariant(block, experts, options, "auto")
+            _spread_stock_experts(block, experts, kind(placement, group, options), placement.ep_size)
     for parent in (module for layer in plan.layers for module in layer.modules()):
         for name, child in parent.named_children():
             if name in SHARED_EXPERTS and any(map(invariance_of, parent.children())):
@@ -53,12 +57,11 @@ def spread_experts(plan: Plan, layout: Layout, dispatch_options: dict[str, Any])
 def check_dispatch(plan: Plan, sizes: Sizes, dispatch_options: dict[str, Any]) -> None:
     if (switched_on := DispatchOptions(**dispatch_options).switched_on()) and not plan.sparse:
         raise ValueError(f"{next(iter(switched_on))} is for MoE layers, and this model has none.")
-    ep_size = sizes.ep * sizes.tp if plan.spread_over_tp else sizes.ep
     for block, _, _ in plan.sparse:
-        options = options_for(block, dispatch_options)
-        check_nodes(ep_size, options.ranks_per_node)
+        options = _options_for(block, dispatch_options)
+        check_nodes(plan.ep_size, options.ranks_per_node)
         if options.moe_ep_invariant_combine:
-            check_layout(ep_size, 1, options, block.config if isinstance(block, MoELayer) else None)
+            check_layout(plan.ep_size, 1, options, block.config if isinstance(block, MoELayer) else None)
         if options.batch_invariant_mode and sizes.tp > 2 and plan.splits.keys() & set(block.modules()):
             raise ValueError(
                 f"batch_invariant_mode cannot go with tp={sizes.tp} where the policy splits a shared expert: "
@@ -70,16 +73,13 @@ def check_dispatch(plan: Plan, sizes: Sizes, dispatch_options: dict[str, Any]) -
                     raise ValueError(f"{name} cannot go with PEFT's target_parameters on a converted model's experts.")
 
 
-def options_for(block: nn.Module, dispatch_options: dict[str, Any]) -> DispatchOptions:
+def _options_for(block: nn.Module, dispatch_options: dict[str, Any]) -> DispatchOptions:
     """`shard`'s options outrank those of a converted layer, and the invariance that a model was loaded with."""
     own = block.spec.dispatch if isinstance(block, MoELayer) else DispatchOptions(**invariance_of(block))
     return replace(own, **dispatch_options)
 
 
-def _spread_layer(layer: MoELayer, layout: Layout, options: DispatchOptions) -> None:
-    group = layout.experts.get_group()
-    placement = ExpertPlacement.over(layer.spec.num_experts, group)
-    layer.routed = _routed(layout, placement, options, layer.config, layer.spec.dispatcher_backend)
+def _spread_layer(layer: MoELayer, placement: ExpertPlacement, options: DispatchOptions, data: ProcessGroup) -> None:
     experts = unwrapped(layer.experts)
     experts.placement = placement
     layer.spec = experts.spec = replace(layer.spec, dispatch=options)
@@ -87,26 +87,22 @@ def _spread_layer(layer: MoELayer, layout: Layout, options: DispatchOptions) -> 
     router.ep_size = placement.ep_size
     if options.batch_invariant_mode:
         router.make_batch_invariant()
-    data = layout.data.get_group()
     router.compose(balancer=_AcrossData(layer.config, data, data), bias_group=data)
 
 
-def _spread_stock_experts(experts: nn.Module, layout: Layout, options: DispatchOptions) -> None:
-    group = layout.experts.get_group()
-    placement = ExpertPlacement.over(len(next(experts.parameters())), group)
-    routed = _routed(layout, placement, options)
+def _spread_stock_experts(block: nn.Module, experts: nn.Module, routed: RoutedExperts, ep_size: int) -> None:
+    def forward(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        compute = partial(experts_forward, experts, dispatch=routed.options)
+        y = routed(x, as_routing(ids, weights), local_experts(experts, compute, routed.takes_unrounded))
+        return y.to(x.dtype, copy=is_view(y))  # a view that the model changed in place would lose FSDP's backward hook
+
     vars(experts)["routed"] = routed
-    experts.forward = partial(_run_stock_experts, experts, routed)
-    count_calls(experts)
+    experts.forward = forward
     counter = counter_of(experts)
     counter.dispatcher = routed.dispatcher
-    counter.ep_size = placement.ep_size
-
-
-def _routed(layout: Layout, placement: ExpertPlacement, options: DispatchOptions, *rest: Any) -> RoutedExperts:
-    arguments: tuple = (placement, layout.experts.get_group(), options, *rest)
-    needs_padding = options.static_dispatch and placement.num_ranks > 1
-    return RoutedInShares(layout.tp, *arguments) if layout.tp.size() > 1 or needs_padding else RoutedExperts(*arguments)
+    counter.ep_size = ep_size
+    if routed.options.batch_invariant_mode:
+        make_batch_invariant(block, experts, routed.options, "auto")
 
 
 @contextmanager
@@ -121,12 +117,6 @@ def with_batch_sizes(model: nn.Module, own: int, largest: int) -> Iterator[None]
     finally:
         for each in in_shares:
             each.batch_sizes = 1, 1
-
-
-def _run_stock_experts(experts: nn.Module, routed: RoutedExperts, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    forward = partial(experts_forward, experts, dispatch=routed.options)
-    y = routed(x, as_routing(ids, weights), local_experts(experts, forward, routed.takes_unrounded))
-    return y.to(x.dtype, copy=is_view(y))  # a view that the model changed in place would lose FSDP's backward hook
 
 
 class _AcrossData(Balancer):

@@ -19,7 +19,7 @@ from moekit.checkpoint.model.tiled import Tiled
 from moekit.moe.experts import Experts
 from moekit.sharding.layout import Layout
 from moekit.sharding.plan import Plan
-from moekit.torch_internals import PARAMETERS, convert_tensors, local_shape_and_offset, non_persistent_buffers
+from moekit.torch_internals import PARAMETERS, local_shape_and_offset, non_persistent_buffers
 from moekit.transformers_internals import INIT_WEIGHTS
 
 Slot = tuple[nn.Module, str]  # where a parameter hangs
@@ -113,13 +113,6 @@ def shard_over_data(root: nn.Module, plan: Plan, layout: Layout) -> None:
         apart = {parameter for module in experts for parameter in module.parameters()}
         for module in [*(layer for layer in plan.layers if layer in held), root]:
             fully_shard(module, mesh=layout.data, ignored_params=apart)
-
-
-def allocate(root: nn.Module, device: torch.device) -> None:
-    """Not `to_empty`, which would allocate a tied weight twice."""
-    convert_tensors(
-        root, lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
-    )
 
 
 def my_box(tensor: Tensor) -> tuple[slice, ...]:

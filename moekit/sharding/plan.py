@@ -33,6 +33,7 @@ class Plan:
     heads: list[nn.Module] = field(default_factory=list)  # beside the base model
     stage_of: dict[nn.Module, int] = field(default_factory=dict)  # every stage holds what is not in one of these
     spread_over_tp: bool = False
+    ep_size: int = 1  # the ranks that the experts are spread over
 
 
 def make_plan(model: nn.Module, sizes: Sizes, stage_layers: Sequence[int] | None) -> Plan:
@@ -192,11 +193,12 @@ def _plan_experts(plan: Plan, model: nn.Module, sizes: Sizes) -> None:
     if uneven := [count for count in counts if count % sizes.ep]:
         raise ValueError(f"ep={sizes.ep} must divide the number of experts, which is {uneven[0]}.")
     plan.spread_over_tp = all(count % (sizes.ep * sizes.tp) == 0 for count in counts)
+    plan.ep_size = sizes.ep * sizes.tp if plan.spread_over_tp else sizes.ep
     for block, _, _ in plan.sparse:
         if isinstance(block, MoELayer):
             if unwrapped(block.router).ep_size > 1:
                 raise ValueError("The model's experts are spread already. Convert it without ep_group.")
-            check_config(block.config, sizes.ep * sizes.tp if plan.spread_over_tp else sizes.ep)
+            check_config(block.config, plan.ep_size)
 
 
 def _check_sharing(plan: Plan, model: nn.Module) -> None:

@@ -103,7 +103,11 @@ def _match(stored: dict[str, Tiled], skeleton: Any, policy: Policy | None, sourc
 
 def _take(left: dict[str, Tiled], name: str, shape: torch.Size, policy: Policy | None) -> Tiled | None:
     """Takes all of a parameter's pieces out of `left`, and joins them. None if it has none."""
-    keys = _stored_keys(name, None if name in left else policy)
+    stored_as = policy.moe.stored_as if policy is not None and policy.moe is not None else {}
+    parts = re.fullmatch(r"(?P<layer>.*?\.\d+\.)(?P<within>.*)", name)
+    keys = [name]
+    if name not in left and parts is not None and parts["within"] in stored_as:
+        keys = [parts["layer"] + each for each in stored_as[parts["within"]]]  # with `{}` for an expert's id
     if "{}" not in keys[0]:
         return take_tensor(left, keys[0], shape) if keys[0] in left else None
     experts = [[key.format(expert) for key in keys] for expert in range(shape[0])]
@@ -112,12 +116,3 @@ def _take(left: dict[str, Tiled], name: str, shape: torch.Size, policy: Policy |
     piece = (shape[1] // len(keys), *shape[2:])
     pieces = ([take_tensor(left, key, piece).reshape(1, *piece) for key in expert] for expert in experts)
     return cat([cat(each, axis=1) for each in pieces])
-
-
-def _stored_keys(name: str, policy: Policy | None) -> list[str]:
-    """How the policy says that a parameter is stored, with `{}` for an expert's id, or else its own name."""
-    stored_as = policy.moe.stored_as if policy is not None and policy.moe is not None else {}
-    parts = re.fullmatch(r"(?P<layer>.*?\.\d+\.)(?P<within>.*)", name)
-    if parts is None or parts["within"] not in stored_as:
-        return [name]
-    return [parts["layer"] + each for each in stored_as[parts["within"]]]

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from moekit.distributed.collectives import summed
 from moekit.distributed.initialization import common_seed
 from moekit.router.controls import routers_of, set_aux_loss_scale, tapes_in_use, update_expert_bias
 from moekit.sharding import batches, checkpoints, pretrained
@@ -35,7 +36,7 @@ class ShardedModel:
         self._stage = stage
         self._layout = stage.layout
         self._schedules = Schedules(stage)
-        self._policy = plan.policy
+        self._plan = plan
         self._skeleton = skeleton
         names = first_names(skeleton)
         held = {names[name]: tensor for name, tensor in named_tensors(self.model).items()}
@@ -43,8 +44,6 @@ class ShardedModel:
         self._state = {name: held[name] for name in skeleton.state_dict() if name in held}
         self._unfilled = fill_from_first_rank(held, values, self._layout.device)
 
-        self._vocabulary = None if plan.embedding is None else plan.embedding.num_embeddings
-        self._id_names = ("input_ids",) if plan.lm_head is None else ("input_ids", "labels", "shift_labels")
         here = set(self.model.modules())
         experts = [each for sparse in plan.sparse if sparse.experts in here for each in sparse.experts.parameters()]
         tied = None
@@ -82,7 +81,8 @@ class ShardedModel:
             loss_fn: `loss_fn(output, rows)` is the mean loss of some of those rows, in place of the model's own.
             loss_weight: `loss_weight(rows)` is how many things that is a mean over. By default the rows.
         """
-        whole = self._checked(batch)
+        self._check_filled()
+        whole = batches.checked(batch, self._plan, self._layout.device)
         ranks = self._layout.data.size()
         parts = batches.my_microbatches(whole, num_microbatches, self._layout)
         loss_of = Objective(self.model, whole, loss_fn, loss_weight)
@@ -102,13 +102,12 @@ class ShardedModel:
         self._random["batches"] += 1
         self.has_trained = True
         total = sum(losses, torch.zeros((), dtype=torch.float64, device=self._layout.device))
-        for mesh in (self._layout.data, self._layout.pp):
-            dist.all_reduce(total, group=mesh.get_group())
-        return total.float()
+        return summed(summed(total, self._layout.data.get_group()), self._layout.pp.get_group()).float()
 
     def forward(self, batch: Mapping[str, Any]) -> Any:
         """In evaluation mode, the model's output for the whole batch, with its loss if there are labels."""
-        whole = self._checked(batch)
+        self._check_filled()
+        whole = batches.checked(batch, self._plan, self._layout.device)
         data = self._layout.data
         takes_targets = has_targets(dict(inspect.signature(self.model.forward).parameters))
         loss_of = Objective(self.model, whole, None, None) if takes_targets and has_targets(whole) else None
@@ -119,9 +118,7 @@ class ShardedModel:
         part = range(start, start + count) or range(1)  # a rank with no rows must still take part
 
         def over_data(own: Tensor) -> Tensor:
-            summed = own.double() if count else torch.zeros_like(own, dtype=torch.float64)
-            dist.all_reduce(summed, group=data.get_group())
-            return summed.float()
+            return summed((own if count else torch.zeros_like(own)).double(), data.get_group()).float()
 
         def finish(rows: Batch, output: Any, balance: Tensor | None) -> Any:
             totals = {} if balance is None else {"aux_loss": over_data(balance)}
@@ -160,15 +157,8 @@ class ShardedModel:
 
     def load_pretrained(self, source: str | os.PathLike, **options: Any) -> None:
         """Read each rank's share of a safetensors folder or hub model. `options` are such as `revision` and `token`."""
-        pretrained.load(source, self._state, self._skeleton, self._policy, options)
+        pretrained.load(source, self._state, self._skeleton, self._plan.policy, options)
         self._unfilled = set()
-
-    def _checked(self, batch: Mapping[str, Any]) -> Batch:
-        self._check_filled()
-        whole = batches.checked(batch, self._layout.device)
-        if self._vocabulary is not None:
-            batches.check_vocabulary(whole, self._vocabulary, self._id_names)
-        return whole
 
     def _check_filled(self) -> None:
         if self._unfilled:

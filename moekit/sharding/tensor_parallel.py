@@ -42,11 +42,11 @@ class TensorParallel:
         return parts.redistribute(placements=self._between_layers).to_local()
 
     def gather(self, x: Tensor) -> Tensor:
-        """All of the input, for work that every rank repeats."""
-        return self._unpadded(all_shares(x, self.mesh, x.shape[1] * self.size, dim=1)) if self.by_sequence else x
+        """Under sequence parallelism: all of the input, for work that every rank repeats."""
+        return self._unpadded(all_shares(x, self.mesh, x.shape[1] * self.size, dim=1))
 
     def scatter(self, y: Tensor) -> Tensor:
-        return my_share(self._padded(y), self.mesh, dim=1) if self.by_sequence else y
+        return my_share(self._padded(y), self.mesh, dim=1)
 
     def _padded(self, x: Tensor) -> Tensor:
         return F.pad(x, (0, 0, 0, -self.length % self.size)) if self.by_sequence and self.length % self.size else x

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,10 +12,12 @@ from rich.filesize import decimal
 
 from moekit.checkpoint.files.folders import CONFIG_FILE
 from moekit.checkpoint.files.safetensors import INDEX_FILE, SINGLE_FILE, read_index, read_tensors, write_tensors
+from moekit.checkpoint.formats.hf_companions import COMPANIONS
+from moekit.checkpoint.formats.hub import download, download_weights
 from moekit.checkpoint.model.tiled import Tiled
 from moekit.cli.upcycle.configs import dense_config, moe_config
-from moekit.cli.upcycle.source import copy_companions, fetch_config, fetch_rest, find_companions, settle_tokenizer
 from moekit.cli.upcycle.tensors import Upcycler, is_recomputed, match_config
+from moekit.cli.upcycle.tokenizer import check_no_tokenizer_code, settle_tokenizer
 from moekit.conversion.recipe import Recipe, choose_layers
 from moekit.families.fields import check_expert_count
 from moekit.io.console import print_notes, progress_bar
@@ -22,6 +25,7 @@ from moekit.io.messages import RunError
 from moekit.io.staging import check_target, leftover_note, leftovers, staged_folder
 from moekit.io.text_files import read_json_object
 
+_ADAPTER_FILE = "adapter_config.json"
 _FLAGS = {
     "num_experts": "--experts",
     "top_k": "--top-k",
@@ -48,7 +52,7 @@ def upcycle_checkpoint(
     """Returns a line that says what was written."""
     check_target(out)
     with disable_progress_bars():
-        source = fetch_config(model)
+        source = _fetch_config(model)
     if out.resolve().is_relative_to(source.resolve()):
         raise RunError(f"{out} is inside the model's folder, which is never written. Name a place outside it.")
 
@@ -58,8 +62,11 @@ def upcycle_checkpoint(
         chosen = choose_layers(layers, dense.num_hidden_layers)
         config = moe_config(fields, dense, recipe, chosen)
     check_expert_count(recipe.num_experts, len(chosen), "The new model")
-    fetch_rest(model, source)
-    companions = find_companions(source)
+    if not Path(model).is_dir():  # only what is read: a repository often has its weights in several formats
+        download(model, COMPANIONS, source.name)
+        download_weights(model, source)
+    check_no_tokenizer_code(source)
+    companions = [path for pattern in COMPANIONS for path in source.glob(pattern) if not path.is_dir()]
     stored = read_tensors(source)
     before = match_config(stored, dense)
     after = Upcycler(dense, recipe, seed).tensors(before, chosen)
@@ -69,7 +76,10 @@ def upcycle_checkpoint(
     print_notes(_left_behind(source, companions, stored))
     with staged_folder(out, nbytes) as folder:
         (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
-        copy_companions(companions, source, folder)
+        for path in companions:
+            target = folder / path.relative_to(source)
+            target.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, target)
         print_notes(settle_tokenizer(folder, dense, model))
         with progress_bar("Writing", nbytes) as advance:
             write_tensors(folder, after, max_shard_bytes, advance)
@@ -87,6 +97,18 @@ def _naming_flags() -> Iterator[None]:
         yield
     except ValueError as error:
         raise RunError(re.sub(rf"\b({'|'.join(_FLAGS)})=", lambda name: f"{_FLAGS[name[1]]} ", str(error))) from None
+
+
+def _fetch_config(model: str) -> Path:
+    """The folder, with no weights downloaded yet, so that a refusal comes before gigabytes do."""
+    if Path(model).is_file():
+        raise RunError(f"{model} is a file. Name the model's folder, which holds its {CONFIG_FILE}.")
+    folder = Path(model) if Path(model).is_dir() else download(model, [CONFIG_FILE, _ADAPTER_FILE])
+    if (folder / _ADAPTER_FILE).exists():
+        raise RunError(f"{model} holds a PEFT adapter ({_ADAPTER_FILE}). Merge that into the weights first.")
+    if not (folder / CONFIG_FILE).exists():
+        raise RunError(f"{model} has no {CONFIG_FILE}, so it is not a transformers checkpoint.")
+    return folder
 
 
 def _cautions(recipe: Recipe, out: Path) -> Iterator[str]:

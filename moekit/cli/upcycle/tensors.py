@@ -13,7 +13,7 @@ from moekit.checkpoint.model.names import some
 from moekit.checkpoint.model.tiled import Tiled
 from moekit.conversion.recipe import MLPWeights, Recipe, expert_from, router_rows
 from moekit.families import UPCYCLED
-from moekit.families.family import PROJECTIONS, ExpertNames
+from moekit.families.family import PROJECTIONS
 from moekit.io.messages import RunError
 
 Named = Iterator[tuple[str, Tiled]]
@@ -87,18 +87,13 @@ class Upcycler:
             yield up_name, Tiled.lazy((width, hidden), up.dtype, partial(cut, up, expert, "weight1"))
             yield down_name, Tiled.lazy((hidden, width), down.dtype, partial(cut, gate, expert, "weight2"))
         if names.shared:
-            yield from self._shared_expert(block, names, gate.dtype)
-
-    def _shared_expert(self, block: str, names: ExpertNames, dtype: torch.dtype) -> Named:
-        """Its last matrix is zero, so it adds nothing until it is trained."""
-        width = self.recipe.shared_expert_size or 0
-        hidden = self.dense.hidden_size
-        name = f"{block}.{names.shared}"
-        if names.shared_gate:
-            yield self._drawn(f"{block}.{names.shared_gate}.weight", (1, hidden), dtype)
-        yield self._drawn(f"{name}.gate_proj.weight", (width, hidden), dtype)
-        yield self._drawn(f"{name}.up_proj.weight", (width, hidden), dtype)
-        yield f"{name}.down_proj.weight", Tiled((hidden, width), dtype)
+            shared = f"{block}.{names.shared}"
+            size = recipe.shared_expert_size or 0
+            if names.shared_gate:
+                yield self._drawn(f"{block}.{names.shared_gate}.weight", (1, hidden), gate.dtype)
+            yield self._drawn(f"{shared}.gate_proj.weight", (size, hidden), gate.dtype)
+            yield self._drawn(f"{shared}.up_proj.weight", (size, hidden), gate.dtype)
+            yield f"{shared}.down_proj.weight", Tiled((hidden, size), gate.dtype)  # zero, so it adds nothing at first
 
     def _drawn(self, name: str, shape: tuple[int, int], dtype: torch.dtype) -> tuple[str, Tiled]:
         """Seeded by its name, so that it does not depend on what else is drawn, or when."""
