@@ -177,6 +177,18 @@ def test_other_experts_are_counted_once_asked_for():
         assert_near(collected(model), loads(seen))
 
 
+def test_other_experts_are_counted_where_the_block_chooses_by_itself():
+    """As in older versions of transformers, whose routers may return only logits."""
+    block = tiny_model("mixtral").model.layers[0].mlp
+    block.gate = torch.nn.Sequential(torch.nn.Linear(HIDDEN, EXPERTS)).to(device())
+    with pytest.warns(UserWarning, match="from now on"):
+        moekit.collect_stats(block)
+    x = randn(TOKENS, HIDDEN)
+    weights, ids = block.gate(x).topk(K)
+    block.experts(x, ids, weights)
+    assert_near(collected(block), loads({"": ids}))
+
+
 @pytest.mark.slow
 def test_a_block_that_was_compiled_first():
     torch.compiler.reset()
