@@ -64,6 +64,16 @@ def stand_ins() -> Patches:
     def torch_norm(cls: type, config: TransformerConfig, hidden_size: int, eps: float = 1e-5, **_: Any) -> nn.Module:
         return WrappedTorchNorm(config, hidden_size, eps)
 
+    yield te.TENorm, "__new__", torch_norm
+    yield from local_latent_attention()
+    for name in ("QuantizedTensor", "TELinear"):  # Megatron sets them to None, and then gives them to `isinstance`
+        yield multi_latent_attention, name, ()
+    for layer in (TransformerLayer, MultiTokenPredictionLayer):
+        yield layer, "__init__", _built_from_stand_ins(layer.__init__)
+
+
+def local_latent_attention() -> Patches:
+    """Lets the local spec build latent attention, which stock's cannot on any device."""
     real_attention_init = DotProductAttention.__init__
 
     def attention_init(
@@ -74,12 +84,7 @@ def stand_ins() -> Patches:
         if v_channels:  # it also passes its own softmax scale, so k_channels is not needed
             attention.hidden_size_per_partition = v_channels * attention.num_attention_heads_per_partition
 
-    yield te.TENorm, "__new__", torch_norm
     yield DotProductAttention, "__init__", attention_init
-    for name in ("QuantizedTensor", "TELinear"):  # Megatron sets them to None, and then gives them to `isinstance`
-        yield multi_latent_attention, name, ()
-    for layer in (TransformerLayer, MultiTokenPredictionLayer):
-        yield layer, "__init__", _built_from_stand_ins(layer.__init__)
 
 
 def _built_from_stand_ins(real_init: Callable[..., None]) -> Callable[..., None]:

@@ -14,7 +14,6 @@ import torch
 from megatron.core.dist_checkpointing import serialization
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.dot_product_attention import DotProductAttention
 
 from moekit.cpu_host.checkpoints import Claims, fit_request
 from moekit.cpu_host.device import cpu_as_cuda
@@ -34,7 +33,7 @@ _NEEDS_A_GPU = ("megatron.training.initialize", "megatron.bridge.training.initia
 def rehearsal(say: Callable[[str], None], replaced: Sequence[str] = ()) -> Iterator[Claims]:
     """`say` is given a line about what was changed, which tells of the `replaced` packages too."""
     claims = Claims()
-    with torch_fallbacks(), loop_on_cpu(say, replaced), applied(_log(), _checkpoints(claims), _latent_attention()):
+    with torch_fallbacks(), loop_on_cpu(say, replaced), applied(_log(), _checkpoints(claims)):
         yield claims
 
 
@@ -119,19 +118,6 @@ def _moves() -> Patches:
         return real_to(tensor, *map(on_cpu, args), **{name: on_cpu(value) for name, value in kwargs.items()})  # type: ignore[call-overload]
 
     yield torch.Tensor, "to", to
-
-
-def _latent_attention() -> Patches:
-    """It passes the widths of its heads, which the local spec's attention does not take."""
-
-    def init(real: Callable[..., None], attention: Any, *args: Any, **kwargs: Any) -> None:
-        kwargs.pop("k_channels", None)  # it also passes its own softmax scale
-        width = kwargs.pop("v_channels", None)
-        real(attention, *args, **kwargs)
-        if width:
-            attention.hidden_size_per_partition = width * attention.num_attention_heads_per_partition
-
-    yield from wrapped(DotProductAttention, "__init__", init)
 
 
 def _dumps() -> Patches:

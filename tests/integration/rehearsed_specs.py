@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -13,7 +14,9 @@ from megatron.core.transformer import MLATransformerConfig
 
 from moekit.checkpoint.model.names import name_of
 from moekit.megatron import MoELayer
+from moekit.megatron.patching import applied
 from tests.megatron_setup import make_config, start
+from tests.stand_ins import local_latent_attention
 from tests.tensors import assert_near
 
 TOKENS = torch.arange(16).view(2, 8)
@@ -93,7 +96,10 @@ if __name__ == "__main__":
     packed_sequences_do_not_see_each_other(model)
     compare(root / "split", tp=2, qk_layernorm=True, num_query_groups=2, **GATED)
     compare(root / "split with biases", tp=2, num_moe_experts=None, moe_ffn_hidden_size=None, moe_layer_freq=[0, 0])
-    compare(root / "latent", ep=2, qk_layernorm=True, **GATED, **LATENT)
+    with applied(local_latent_attention()):
+        compare(root / "latent", ep=2, qk_layernorm=True, **GATED, **LATENT)
+    with pytest.raises(TypeError, match="k_channels"):  # as on a GPU
+        build(uses_te=False, ep=2, **GATED, **LATENT)
     if "--hybrid" in sys.argv:
         hybrid_stack()
     print("all equal", flush=True)

@@ -43,6 +43,13 @@ for line in sys.stdin:
             sys.argv[1:] = json.loads(line)
             status = 1
             try:
+                if "--own-attention" in sys.argv:
+                    sys.argv.remove("--own-attention")
+                    sys.path.append({str(ROOT)!r})
+                    from tests.stand_ins import local_latent_attention
+
+                    for patch in local_latent_attention():
+                        setattr(*patch)
                 runpy.run_path(EXAMPLE, run_name="__main__")
                 status = 0
             except SystemExit as end:
@@ -191,13 +198,14 @@ def test_a_converted_model_starts_only_as_the_model_that_it_is(tmp_path, rehears
     assert rehearse(fused, "--train-iters 1").losses == pytest.approx(expected, rel=1e-5)
 
 
-def test_a_deepseek_that_was_converted_for_gpus_loads(tmp_path, rehearse):
-    losses = []
-    for folder, spec in ((tmp_path / "gpu", {}), (tmp_path / "cpu", {"transformer_impl": "local"})):
-        _, flags = converted(folder, "torch_dist", "DeepSeek-V3", **spec)
-        assert ("--moe-grouped-gemm" in flags) == (not spec)
-        losses.append(rehearse(flags.replace("'", ""), "--train-iters 2").losses)
-    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+def test_a_deepseek_loads_for_gpus_and_fails_with_the_local_spec_as_on_a_gpu(tmp_path, rehearse, on_gpu):
+    _, fused = converted(tmp_path / "fused", "torch_dist", "DeepSeek-V3")
+    _, local = converted(tmp_path / "local", "torch_dist", "DeepSeek-V3", transformer_impl="local")
+    fused, local = (flags.replace("'", "") + " --train-iters 2" for flags in (fused, local))
+    assert ("--moe-grouped-gemm" in fused, "--moe-grouped-gemm" in local) == (True, False)
+    assert rehearse(fused).losses == pytest.approx(rehearse(local, "--own-attention").losses, rel=1e-5)
+    for job in (on_gpu, rehearse):
+        assert "unexpected keyword argument 'k_channels'" in job(local).error
 
 
 def test_a_tensor_with_no_place_or_no_value_stops_a_job(tmp_path, on_gpu):
