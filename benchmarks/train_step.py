@@ -3,6 +3,7 @@
 Both models train on the same ranks and take turns at each step, so a machine's changing speed affects both alike.
 """
 
+import dataclasses
 import inspect
 import statistics
 import tempfile
@@ -22,13 +23,19 @@ LAYERS = ("moekit", "stock")
 WARM_UP = 10  # steps that are not counted
 
 
+def default_settings(out: Path, **flags: object) -> Settings:
+    """Those of `moekit train --device cpu`, with some flags changed."""
+    names = {field.name for field in dataclasses.fields(Settings)}  # the other flags are short for --set
+    defaults = {name: each.default for name, each in inspect.signature(train).parameters.items() if name in names}
+    return Settings(**defaults | {"out": out, "overrides": (), "device": "cpu"} | flags)
+
+
 def step_seconds() -> dict[str, float]:
     """By `--layer`, the median step."""
-    defaults = {name: flag.default for name, flag in inspect.signature(train).parameters.items() if name != "context"}
-    with tempfile.TemporaryDirectory(prefix="moekit-") as folder:
-        flags = defaults | {"out": Path(folder), "overrides": (), "device": "cpu"}
-        corpus = prepare_corpus(Settings(**flags), Path(folder))
-        jobs = [plan_job(Settings(**flags | {"layer": layer}), corpus) for layer in LAYERS]
+    with tempfile.TemporaryDirectory(prefix="moekit-") as name:
+        folder = Path(name)
+        corpus = prepare_corpus(default_settings(folder), folder)
+        jobs = [plan_job(default_settings(folder, layer=layer), corpus) for layer in LAYERS]
         (seconds,) = launch(partial(_time_steps, jobs), jobs[0].world_size, environment={"CUDA_VISIBLE_DEVICES": ""})
     return seconds
 
