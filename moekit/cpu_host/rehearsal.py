@@ -3,7 +3,6 @@
 import importlib
 import importlib.util
 import logging
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +11,6 @@ from typing import Any
 
 import torch
 from megatron.core.dist_checkpointing import serialization
-from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.transformer import TransformerConfig
 
 from moekit.cpu_host.checkpoints import Claims, fit_request
@@ -21,7 +19,6 @@ from moekit.cpu_host.settings import fit_to_cpu
 from moekit.distributed.agreement import on_first_rank
 from moekit.io.callers import calling_module
 from moekit.io.routing_log import RoutingLog
-from moekit.megatron.compat import GROUPED_LINEAR_TYPES
 from moekit.megatron.fallbacks import torch_fallbacks
 from moekit.megatron.patching import Patches, applied, wrapped
 
@@ -42,7 +39,7 @@ def loop_on_cpu(say: Callable[[str], None], replaced: Sequence[str] = ()) -> Ite
     """The part of a rehearsal that stands in for the GPU."""
     changes = _Changes(say, replaced)
     # The arguments come first, so that `megatron.training` is imported with torch as it really is.
-    with applied(_arguments(changes), _config(changes)), cpu_as_cuda(), applied(_gpu(), _moves(), _dumps()):
+    with applied(_arguments(changes), _config(changes)), cpu_as_cuda(), applied(_gpu(), _moves()):
         yield
 
 
@@ -53,10 +50,9 @@ class _Changes:
         self.say = say
         self.untold = ["gloo for nccl", "torch.compile off", *replaced]
         self.known: set[str] = set()
-        self.local_modules = not HAVE_TE  # where Megatron was imported before the stand-in for it
 
     def fit(self, settings: object) -> None:
-        for name, value in fit_to_cpu(settings, self.local_modules).items():
+        for name, value in fit_to_cpu(settings).items():
             if name not in self.known:
                 self.known.add(name)
                 self.untold.append(f"{name}={value}")
@@ -118,14 +114,6 @@ def _moves() -> Patches:
         return real_to(tensor, *map(on_cpu, args), **{name: on_cpu(value) for name, value in kwargs.items()})  # type: ignore[call-overload]
 
     yield torch.Tensor, "to", to
-
-
-def _dumps() -> Patches:
-    """Without Transformer Engine, some of the classes whose activations and gradients are to be saved are None."""
-    for name in ("activation_logging", "dgrad_logging"):
-        if module := sys.modules.get(f"megatron.training.{name}"):
-            for table in ("LINEAR_TYPES", GROUPED_LINEAR_TYPES):
-                yield module, table, tuple(each for each in getattr(module, table, ()) if isinstance(each, type))
 
 
 def _checkpoints(claims: Claims) -> Patches:

@@ -44,12 +44,6 @@ REPLACED: dict[str, tuple[object, object]] = {
     ),
 }
 
-# These give the parameters other names and another order. `fit_to_cpu` changes them only when it is asked to.
-LOCAL_MODULES: dict[str, tuple[object, object]] = {
-    "transformer_impl": ("transformer_engine", "local"),
-    "moe_grouped_gemm": (True, False),
-}
-
 # CUDA graphs, and the buffers of fixed size that they need, leave the maths alone too: {name: its value when off}.
 SWITCHED_OFF: dict[str, object] = {
     "cuda_graph_impl": "none",
@@ -70,7 +64,7 @@ REFUSED: dict[str, tuple[object, ...]] = {
 }
 
 
-def fit_to_cpu(settings: Any, local_modules: bool = False) -> dict[str, object]:
+def fit_to_cpu(settings: Any) -> dict[str, object]:
     """Change a config or parsed arguments in place, and return the new values."""
     values = vars(settings)
     refused = [f"{name}={values[name]!r}" for name, fits in REFUSED.items() if values.get(name) not in (None, *fits)]
@@ -79,8 +73,7 @@ def fit_to_cpu(settings: Any, local_modules: bool = False) -> dict[str, object]:
             f"There is no GPU, and Megatron cannot run {', '.join(refused)} on a CPU. "
             "Leave that out to rehearse the rest of the recipe."
         )
-    replaced = LOCAL_MODULES | REPLACED if local_modules else REPLACED
-    changes = {name: on_cpu for name, (on_gpu, on_cpu) in replaced.items() if values.get(name) == on_gpu}
+    changes = {name: on_cpu for name, (on_gpu, on_cpu) in REPLACED.items() if values.get(name) == on_gpu}
     changes |= {name: off for name, off in SWITCHED_OFF.items() if values.get(name) not in (None, off)}
     values.update(changes)
     return changes

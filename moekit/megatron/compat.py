@@ -403,7 +403,6 @@ SYNCHRONIZE_STEPS = "_synchronize_steps"  # of `ChainedOptimizer`
 GET_OPTIMIZER_STATES = "_get_main_param_and_optimizer_states"  # of `DistributedOptimizer`
 SET_OPTIMIZER_STATES = "_set_main_param_and_optimizer_states"
 LAZY_CUDA_CALL = "_lazy_call"  # of `tensor_parallel.random`
-GROUPED_LINEAR_TYPES = "_GROUPED_LINEAR_TYPES"  # of the training loop's dumps of activations and gradients
 
 # Without Transformer Engine, 0.16.1's own router tests this name for None and never defines it.
 UNDEFINED_NAMES = [(moe_utils, name) for name in ("te_general_gemm",) if not hasattr(moe_utils, name)]

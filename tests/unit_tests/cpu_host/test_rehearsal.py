@@ -7,7 +7,7 @@ import pytest
 from megatron.core.transformer import TransformerConfig
 
 from moekit.cpu_host.rehearsal import loop_on_cpu, rehearsal
-from moekit.cpu_host.settings import LOCAL_MODULES, REFUSED, REPLACED, fit_to_cpu
+from moekit.cpu_host.settings import REFUSED, REPLACED, fit_to_cpu
 from tests.environment import needs_megatron
 from tests.megatron_setup import make_config
 
@@ -17,10 +17,11 @@ def test_settings_for_gpus_are_replaced_and_told_once():
     with rehearsal(lines.append, replaced=["Apex hidden"]):
         for _ in range(2):
             config = make_config(transformer_impl="transformer_engine", moe_permute_fusion=True, qk_layernorm=True)
-    assert (config.transformer_impl, config.moe_permute_fusion, config.qk_layernorm) == ("local", False, True)
+    assert config.transformer_impl == "transformer_engine"
+    assert (config.moe_permute_fusion, config.qk_layernorm) == (False, True)
     (line,) = lines
-    assert line.endswith("Apex hidden, transformer_impl=local, moe_permute_fusion=False")
-    assert make_config(transformer_impl="transformer_engine").transformer_impl == "transformer_engine"
+    assert line.endswith("Apex hidden, moe_permute_fusion=False")
+    assert make_config(persist_layer_norm=True).persist_layer_norm
 
 
 @pytest.mark.parametrize(
@@ -53,5 +54,5 @@ def test_every_setting_is_one_of_megatrons_and_no_default_is_refused():
 
     defaults = add_megatron_arguments(argparse.ArgumentParser()).parse_args([])
     names = vars(defaults).keys() | {field.name for field in dataclasses.fields(TransformerConfig)}
-    assert (LOCAL_MODULES.keys() | REPLACED.keys() | REFUSED.keys()) - names == set()
+    assert (REPLACED.keys() | REFUSED.keys()) - names == set()
     assert "transformer_impl" not in fit_to_cpu(defaults)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from moekit.cpu_host.rehearsal import loop_on_cpu
+from moekit.megatron.patching import applied
 from tests.environment import needs_megatron
 from tests.megatron_setup import SEQUENCE, VOCAB, build_gpt, make_config, slow_paths, start
 from tests.ranks import device, run_on
@@ -32,13 +32,18 @@ def step(gpt):
     gpt(tokens, torch.arange(SEQUENCE, device=device())[None], None).square().sum().backward()
 
 
+def only_classes(module):
+    """Without Transformer Engine, some of the classes whose activations and gradients are to be saved are None."""
+    yield module, "LINEAR_TYPES", tuple(each for each in module.LINEAR_TYPES if isinstance(each, type))
+
+
 def _dumps():
     from megatron.training import activation_logging, dgrad_logging
 
     found = []
     for gpt in both_models():
         activations, gradients = activation_logging.ActivationLogger(""), dgrad_logging.DataGradLogger("")
-        with loop_on_cpu(print):
+        with applied(only_classes(activation_logging), only_classes(dgrad_logging)):
             activations.register_activation_hooks([gpt])
             gradients.register_hooks([gpt])
         step(gpt)
