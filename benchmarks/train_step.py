@@ -36,7 +36,7 @@ def step_seconds() -> dict[str, float]:
         folder = Path(name)
         corpus = prepare_corpus(default_settings(folder), folder)
         jobs = [plan_job(default_settings(folder, layer=layer), corpus) for layer in LAYERS]
-        (seconds,) = launch(partial(_time_steps, jobs), jobs[0].world_size, environment={"CUDA_VISIBLE_DEVICES": ""})
+        (seconds,) = launch(partial(_time_steps, jobs), jobs[0].layout.ranks, environment={"CUDA_VISIBLE_DEVICES": ""})
     return seconds
 
 

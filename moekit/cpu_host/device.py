@@ -38,21 +38,15 @@ def cpu_as_cuda() -> Iterator[None]:
     torch.compile(_nothing, backend="eager")
     with torch.device("cpu"):
         torch.empty(0)
-    with (
-        _fresh_compiler_rules_afterwards(),
-        torch.compiler.set_stance("force_eager"),
-        applied(_device(), _streams(), _random_numbers(), _tensors(), _groups(), _collectives()),
-    ):
-        yield
-
-
-@contextmanager
-def _fresh_compiler_rules_afterwards() -> Iterator[None]:
-    """`init_process_group` makes dynamo rebuild its table of torch functions, which would keep the patched ones."""
     had_group = dist.is_initialized()
     try:
-        yield
+        with (
+            torch.compiler.set_stance("force_eager"),
+            applied(_device(), _streams(), _random_numbers(), _tensors(), _groups(), _collectives()),
+        ):
+            yield
     finally:
+        # `init_process_group` makes dynamo rebuild its table of torch functions, which would keep the patched ones.
         if not had_group:
             forget_compiler_rules()
 
@@ -123,15 +117,15 @@ def _random_numbers() -> Patches:
     yield megatron_random, LAZY_CUDA_CALL, lambda callback: callback()
 
 
-def _is_cuda(device: object) -> bool:
-    return str(device).startswith("cuda")
+def is_cuda(device: object) -> bool:
+    return isinstance(device, str | torch.device) and str(device).startswith("cuda")
 
 
 def _tensors() -> Patches:
     def on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
         @functools.wraps(factory)
         def create(*args: Any, **kwargs: Any) -> torch.Tensor:
-            if _is_cuda(kwargs.get("device")):
+            if is_cuda(kwargs.get("device")):
                 kwargs["device"] = "cpu"
             return factory(*args, **kwargs)
 
@@ -147,7 +141,7 @@ def _tensors() -> Patches:
 
     def init_data(real: Callable[..., None], shard: ShardedTensor, device: object, *args: Any, **kwargs: Any) -> None:
         """Its default factory is the real `torch.empty`, bound when Megatron was imported."""
-        real(shard, "cpu" if _is_cuda(device) else device, *args, **kwargs)
+        real(shard, "cpu" if is_cuda(device) else device, *args, **kwargs)
 
     for name in ("tensor", "empty", "zeros", "ones", "full", "arange", "empty_like", "rand", "randn", "randint"):
         yield torch, name, on_cpu(getattr(torch, name))
@@ -164,7 +158,7 @@ def _groups() -> Patches:
             if "nccl" in str(given.get("backend")):
                 given["backend"] = "gloo"
                 given.pop("pg_options", None)
-            if _is_cuda(given.get("device_id")):
+            if is_cuda(given.get("device_id")):
                 del given["device_id"]
             return create(**given)
 

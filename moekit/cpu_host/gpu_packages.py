@@ -22,7 +22,7 @@ def replace_without_gpu() -> list[str]:
     """If there is no GPU, stand in for Transformer Engine, installed or not, and hide Apex. Returns what was done."""
     if has_gpu():
         return []
-    from moekit.cpu_host.transformer_engine.package import StandIn
+    from moekit.cpu_host.transformer_engine import StandIn
 
     sys.meta_path.insert(0, StandIn())
     sys.modules.update(dict.fromkeys(_HIDDEN))  # type: ignore[arg-type]  # None bars an import
@@ -35,6 +35,6 @@ class ReplaceOnImport(MetaPathFinder):
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != "transformer_engine" or not replace_without_gpu():
             return None
-        from moekit.cpu_host.transformer_engine.package import StandIn
+        from moekit.cpu_host.transformer_engine import StandIn
 
         return StandIn().find_spec(name, path)

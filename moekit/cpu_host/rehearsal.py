@@ -14,7 +14,7 @@ from megatron.core.dist_checkpointing import serialization
 from megatron.core.transformer import TransformerConfig
 
 from moekit.cpu_host.checkpoints import Claims, fit_request
-from moekit.cpu_host.device import cpu_as_cuda
+from moekit.cpu_host.device import cpu_as_cuda, is_cuda
 from moekit.cpu_host.settings import fit_to_cpu
 from moekit.distributed.agreement import on_first_rank
 from moekit.io.callers import calling_module
@@ -108,7 +108,7 @@ def _moves() -> Patches:
     real_to = torch.Tensor.to
 
     def on_cpu(value: object) -> object:
-        return "cpu" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
+        return "cpu" if is_cuda(value) else value
 
     def to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         return real_to(tensor, *map(on_cpu, args), **{name: on_cpu(value) for name, value in kwargs.items()})  # type: ignore[call-overload]

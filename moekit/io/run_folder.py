@@ -45,23 +45,21 @@ def claim(folder: Path, description: dict[str, Any], resume: bool = False) -> It
             (folder / RUN_FILE).touch(exist_ok=resume)
             lock = os.open(folder, os.O_RDONLY)
             held.callback(os.close, lock)
-            _lock(lock)
+            _lock(lock, folder)
             if not (folder / RUN_FILE).stat().st_size:
                 write_header(folder, description)
         except FileExistsError:
             raise _in_use(folder) from None
-        except BlockingIOError:
-            raise RunError(f"The run in {folder} is still going.") from None
         except OSError as error:
             raise RunError(f"Cannot write to the output folder {folder}: {error.strerror}.") from None
         yield
 
 
-def _lock(descriptor: int) -> None:
+def _lock(descriptor: int, folder: Path) -> None:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        raise
+        raise RunError(f"The run in {folder} is still going.") from None
     except OSError:  # some cluster file systems have no locks
         pass
 
@@ -117,8 +115,6 @@ def append_metrics(folder: Path, metrics: dict[str, Any]) -> None:
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     """The steps so far, of a run that may be finished, killed or still going."""
     path = folder / METRICS_FILE
-    if not path.is_file():
-        raise RunError(f"{folder} is not the folder of a run that has made a step: it has no {METRICS_FILE}.")
     read_header(folder)
     if not (steps := _whole_steps(path)):
         raise RunError(f"{path} has no steps yet.")
@@ -153,10 +149,5 @@ def _is_step(step: dict[str, Any]) -> bool:
     if not isinstance(load, dict) or not all(isinstance(counts, list) and counts for counts in load.values()):
         return False
     optional = [step[name] for name in ("held_out_loss", "aux_loss") if step.get(name) is not None]
-    numbers = [
-        step.get("step"),
-        step.get("loss"),
-        *optional,
-        *(n for counts in load.values() for n in counts),
-    ]
+    numbers = [step.get("step"), step.get("loss"), *optional, *(n for counts in load.values() for n in counts)]
     return all(isinstance(number, int | float) and math.isfinite(number) for number in numbers)

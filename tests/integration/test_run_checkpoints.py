@@ -21,7 +21,7 @@ import torch
 
 EXAMPLE = {str(ROOT / "examples/pretrain_gpt.py")!r}
 if sys.argv[1] == "gpu":  # moekit sees a GPU, and the parts of a rehearsal that only stand in for one are added here
-    from moekit.cpu_host.transformer_engine.package import StandIn
+    from moekit.cpu_host.transformer_engine import StandIn
 
     torch.cuda.device_count = lambda: 1
     sys.meta_path.insert(0, StandIn())

@@ -56,12 +56,10 @@ def expert_loads(steps: Steps) -> dict[str, np.ndarray]:
 
 
 def find_trouble(loads: dict[str, np.ndarray]) -> list[str]:
-    experts = [(float(load), layer, expert) for layer, row in loads.items() for expert, load in enumerate(row)]
+    experts = sorted((float(load), layer, expert) for layer, row in loads.items() for expert, load in enumerate(row))
     kinds = {
-        f"Dead experts (under {DEAD:g}× an even load)": sorted(each for each in experts if each[0] < DEAD),
-        f"Overloaded experts ({OVERLOADED:g}× or more)": sorted(each for each in experts if each[0] >= OVERLOADED)[
-            ::-1
-        ],
+        f"Dead experts (under {DEAD:g}× an even load)": [each for each in experts if each[0] < DEAD],
+        f"Overloaded experts ({OVERLOADED:g}× or more)": [each for each in reversed(experts) if each[0] >= OVERLOADED],
     }
     lines = []
     for kind, found in kinds.items():

@@ -2,24 +2,15 @@
 
 import functools
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
-from moekit.megatron.patching import Patches, applied, arguments_of
+from moekit.megatron.patching import Patches, arguments_of
 
 
-@contextmanager
-def easy_launch() -> Iterator[None]:
-    """One rank needs no launcher, and the loop runs from the megatron-core wheel as it does from a checkout."""
-    with applied(_one_rank(), _built_helpers()):
-        yield
-
-
-def _one_rank() -> Patches:
+def one_rank_without_launcher() -> Patches:
     real_init = dist.init_process_group
 
     @functools.wraps(real_init)
@@ -36,7 +27,7 @@ def _one_rank() -> Patches:
     yield dist, "init_process_group", init_process_group
 
 
-def _built_helpers() -> Patches:
+def prebuilt_dataset_helpers() -> Patches:
     """The loop runs `make` for the datasets' C++ helpers. The wheel has them built, and has no Makefile."""
     from megatron.core.datasets import utils as dataset_utils  # after moekit.megatron, which must import Megatron first
 

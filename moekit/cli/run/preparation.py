@@ -27,12 +27,13 @@ def prepared(options: dict[str, Any] | None, may_differ: list[str]) -> Iterator[
                 "there was no GPU when the script first looked for Transformer Engine or Apex, as importing PEFT does, "
                 "so they were replaced. Now there is one. Set CUDA_VISIBLE_DEVICES before the script's imports."
             )
-        from moekit.cli.run.launch import easy_launch
+        from moekit.cli.run.launch import one_rank_without_launcher, prebuilt_dataset_helpers
         from moekit.cpu_host.rehearsal import rehearsal
         from moekit.megatron import install, torch_fallbacks
         from moekit.megatron.checkpoints.loading import guard_checkpoints
+        from moekit.megatron.patching import applied
 
-        until_exit.enter_context(easy_launch())
+        until_exit.enter_context(applied(one_rank_without_launcher(), prebuilt_dataset_helpers()))
         until_exit.enter_context(torch_fallbacks())
         claims = None if has_gpu() else until_exit.enter_context(rehearsal(_say, replaced))
         guard_checkpoints()

@@ -22,12 +22,7 @@ from moekit.io.messages import RunError
 from moekit.megatron.checkpoints.loading import sharded_tensors
 
 # A recipe switches these on and off from one start to the next.
-_MAY_CHANGE = (
-    "spec",
-    "moe_expert_capacity_factor",
-    "moe_router_force_biased",
-    "moe_router_force_load_balancing",
-)
+_MAY_CHANGE = ("spec", "moe_expert_capacity_factor", "moe_router_force_biased", "moe_router_force_load_balancing")
 
 
 class SameModel:
@@ -64,20 +59,20 @@ class SameModel:
         stems = tuple(key for key, is_factory in wanted if is_factory)  # of tensors that are stored in pieces
         stored = (key for key in dist_checkpointing.load_tensors_metadata(path) if "optimizer." not in key)
         unexpected = [key for key in stored if (key, False) not in wanted and not key.startswith(stems)]
-        self.check_keys([], unexpected, path)
+        self._check_keys([], unexpected, path)
 
-    def check_keys(self, missing: Collection[str], unexpected: Collection[str], path: str) -> None:
-        missing, unexpected = (
-            self._must_match([key for key in keys if "_extra_state" not in key]) for keys in (missing, unexpected)
-        )
-        problems = [f"it lacks {some(missing)}"] * bool(missing)
-        problems += [f"it has {some(unexpected)}, for which the model has no place"] * bool(unexpected)
+    def _check_keys(self, missing: Collection[str], unexpected: Collection[str], path: str) -> None:
+        problems = []
+        if missing := self._must_match([key for key in missing if "_extra_state" not in key]):
+            problems.append(f"it lacks {some(missing)}")
+        if unexpected := self._must_match([key for key in unexpected if "_extra_state" not in key]):
+            problems.append(f"it has {some(unexpected)}, for which the model has no place")
         if problems:
             raise _another_model(path, ", and ".join(problems))
 
     def on_load(self, path: str, module: nn.Module, keys: Any) -> None:
         """A hook for after `load_state_dict`. Unlike `strict`, it also stops the loop's second try."""
-        self.check_keys(keys.missing_keys, keys.unexpected_keys, path)
+        self._check_keys(keys.missing_keys, keys.unexpected_keys, path)
 
     def _must_match(self, names: Collection[str]) -> list[str]:
         return sorted(name for name in names if not any(part in name for part in self._may_differ))

@@ -44,7 +44,7 @@ from moekit.checkpoint.settings.arguments import (
 )
 from moekit.checkpoint.settings.run_config import as_arguments
 from moekit.checkpoint.transform import choose_layout, transform
-from moekit.cli.train.tokenizer import HuggingFaceTokenizer, Tokenizer
+from moekit.cli.train.text import HuggingFaceTokenizer, Tokenizer
 from moekit.io.messages import RunError, one_line
 from moekit.io.run_folder import CHECKPOINTS, checkpoint_folder, saved_steps
 from moekit.io.staging import StagedFolder

@@ -13,8 +13,7 @@ from moekit.cli.report import report
 from moekit.cli.signals import Stopped
 from moekit.cli.train.corpus import MAX_VOCAB_SIZE
 from moekit.cli.train.launch import run
-from moekit.cli.train.resume import resumed_settings
-from moekit.cli.train.settings import Settings
+from moekit.cli.train.settings import Settings, resumed_settings
 from moekit.io.console import console
 from moekit.io.messages import RunError, printable
 from moekit.io.run_folder import METRICS_FILE

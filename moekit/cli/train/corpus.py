@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from moekit.cli.train.settings import Settings
-from moekit.cli.train.text import read_documents, stdlib_documents
-from moekit.cli.train.tokenizer import ByteTokenizer, load_tokenizer
+from moekit.cli.train.text import ByteTokenizer, load_tokenizer, read_documents, stdlib_documents
 from moekit.io.messages import RunError, quietly
 
 HELD_OUT_SHARE = 0.05

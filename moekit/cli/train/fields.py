@@ -47,7 +47,7 @@ _POSITIVE = (
 
 def config_fields(settings: Settings, layout: Layout, overrides: dict[str, Any]) -> dict[str, Any]:
     """A small Llama-like model. `--set` outranks the flags."""
-    dtype = _dtype(settings, overrides)
+    precision = _precision(settings, overrides)
     fields = {
         "num_layers": settings.layers,
         "hidden_size": settings.hidden_size,
@@ -58,9 +58,7 @@ def config_fields(settings: Settings, layout: Layout, overrides: dict[str, Any])
         "add_bias_linear": False,
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
-        "params_dtype": dtype,
-        "bf16": dtype == torch.bfloat16,
-        "fp16": dtype == torch.float16,
+        **precision,
         "transformer_impl": "local",
         "num_moe_experts": settings.experts,
         "moe_ffn_hidden_size": settings.expert_size,
@@ -71,7 +69,7 @@ def config_fields(settings: Settings, layout: Layout, overrides: dict[str, Any])
         "moe_z_loss_coeff": settings.z_loss or None,
         "moe_grouped_gemm": True,
         "moe_token_dispatcher_type": "alltoall",
-        "pipeline_dtype": dtype,
+        "pipeline_dtype": precision["params_dtype"],
         "sequence_parallel": layout.tp > 1,
         **layout.sizes(),
     } | overrides
@@ -79,16 +77,17 @@ def config_fields(settings: Settings, layout: Layout, overrides: dict[str, Any])
     _check_splits(settings, layout, fields)
     if limit := fields["moe_router_topk_limited_devices"]:  # stock fails on a limit that does not bind
         fields["moe_router_topk_limited_devices"] = min(limit, layout.ep)
-    _check_stock(settings, fields)
+    if settings.layer == "stock" and fields["add_bias_linear"] and layout.ep == 1:
+        raise RunError("Stock Megatron's experts fail with add_bias_linear at EP=1. Use --ep 2 for this comparison.")
     return fields
 
 
-def _dtype(settings: Settings, overrides: dict[str, Any]) -> torch.dtype:
-    """`--dtype`, unless `--set` says otherwise through any of the three fields that must agree on it."""
+def _precision(settings: Settings, overrides: dict[str, Any]) -> dict[str, Any]:
+    """The three fields that must agree on the dtype. It is `--dtype`, unless `--set` says otherwise through any."""
     for dtype in (DTYPES[settings.dtype], *DTYPES.values()):
         implied = {"params_dtype": dtype, "bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16}
         if all(overrides.get(name, value) == value for name, value in implied.items()):
-            return dtype
+            return implied
     raise RunError("--set gives params_dtype, bf16 and fp16 values that contradict each other. Use --dtype.")
 
 
@@ -136,8 +135,3 @@ def _check_splits(settings: Settings, layout: Layout, fields: dict[str, Any]) ->
             raise RunError(f"{flag} {parts} does not divide {name} {size}.")
     if fields["sequence_parallel"] != (layout.tp > 1):
         raise RunError("sequence_parallel goes with --tp above 1, and cannot be set apart from it.")
-
-
-def _check_stock(settings: Settings, fields: dict[str, Any]) -> None:
-    if settings.layer == "stock" and fields["add_bias_linear"] and fields["expert_model_parallel_size"] == 1:
-        raise RunError("Stock Megatron's experts fail with add_bias_linear at EP=1. Use --ep 2 for this comparison.")

@@ -11,7 +11,7 @@ from moekit.cli.machine import choose_device
 from moekit.cli.train.corpus import Corpus
 from moekit.cli.train.fields import config_fields
 from moekit.cli.train.overrides import parse_overrides
-from moekit.cli.train.settings import FIELDS, Layout, Settings, choose_layout
+from moekit.cli.train.settings import LAYOUT_FIELDS, Layout, Settings, choose_layout
 from moekit.config import DispatchOptions, MoEConfig, check_config
 from moekit.distributed.nodes import check_nodes
 from moekit.io.messages import RunError, quietly
@@ -28,14 +28,9 @@ class Job:
     device: str  # "cpu" or "cuda"
     layout: Layout
     micro_batch_size: int
-    dispatch: DispatchOptions = dataclasses.field(default_factory=DispatchOptions)
+    dispatch: DispatchOptions
     steps_done: int = 0  # by the checkpoint to start from
     seconds_spent: float = 0.0  # on those
-    description: dict[str, Any] = dataclasses.field(default_factory=dict)  # for run.json, once the folder is claimed
-
-    @property
-    def world_size(self) -> int:
-        return self.layout.ranks
 
     def transformer_config(self) -> "TransformerConfig":
         with quietly():
@@ -53,7 +48,7 @@ class Job:
             "flags": flags,
             "settings": flags | chosen | {"vocab_size": self.corpus.vocab_size},
             "layout": self.layout._asdict(),
-            "world_size": self.world_size,
+            "world_size": self.layout.ranks,
             "tokens": self.corpus.size,
             "data": repr(self.corpus.sampled_fingerprint()),
             "data_sha256": self.corpus.sha256,
@@ -72,9 +67,9 @@ def plan_job(settings: Settings, corpus: Corpus, world_size: int | None = None) 
     device = choose_device(settings.device, ranks=1)
     gpus = torch.cuda.device_count() if device == "cuda" else None
     overrides = parse_overrides(settings.overrides)
-    flags = dict(zip(FIELDS, (settings.ep, settings.tp, settings.pp, None), strict=True))
+    flags = dict(zip(LAYOUT_FIELDS, (settings.ep, settings.tp, settings.pp, None), strict=True))
     layout = choose_layout(
-        {name: overrides.pop(name, flags[name]) for name in FIELDS}, settings.nproc, world_size, gpus
+        {name: overrides.pop(name, flags[name]) for name in LAYOUT_FIELDS}, settings.nproc, world_size, gpus
     )
     dispatch = _dispatch_options(settings, layout, overrides)
     fields = config_fields(settings, layout, overrides)

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from moekit.cli.signals import unwinding_on_signals
 from moekit.cli.train.corpus import prepare_corpus
-from moekit.cli.train.resume import check_same_run, under_torchrun
-from moekit.cli.train.settings import Settings
+from moekit.cli.train.settings import Settings, check_same_run, under_torchrun
 from moekit.io.console import console
 from moekit.io.messages import RunError, printable
 from moekit.io.run_folder import RUN_FILE, check_unused, claim, metrics_until, saved_steps
@@ -45,7 +44,7 @@ def _prepare(settings: Settings, scratch: Path, world_size: int | None = None) -
     from moekit.cli.train.memory import check_fits
 
     job = plan_job(settings, corpus, world_size)
-    check_fits(job, int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if world_size else job.world_size)
+    check_fits(job, int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if world_size else job.layout.ranks)
     from megatron.core.optimizer.distrib_optimizer import HAVE_APEX_OR_TE
 
     if job.device == "cpu" and HAVE_APEX_OR_TE:
@@ -67,18 +66,17 @@ def open_run(job: "Job", held: ExitStack) -> "Job":
     done = max(saved_steps(settings.out), default=0)
     kept = metrics_until(settings.out, done)
     seconds = kept[-1].get("seconds", 0.0) if kept else 0.0
-    job = dataclasses.replace(job, steps_done=done, seconds_spent=seconds, description=description)
     splits = "".join(f", {name}={size}" for name, size in (("TP", layout.tp), ("PP", layout.pp)) if size > 1)
     start = f", from step {done}" if done else ", from the start: it has no checkpoint" if settings.resume else ""
     summary = (
         f"Data    {job.corpus.name}: {job.corpus.size:,} tokens, vocabulary of {job.corpus.vocab_size:,}\n"
         f"Model   {fields['num_layers']} layers of width {fields['hidden_size']}, top-{fields['moe_router_topk']} "
-        f"of {fields['num_moe_experts']} experts, {job.settings.layer} layer\n"
-        f"Ranks   {job.world_size} on {job.device}, EP={layout.ep}{splits}\n"
+        f"of {fields['num_moe_experts']} experts, {settings.layer} layer\n"
+        f"Ranks   {layout.ranks} on {job.device}, EP={layout.ep}{splits}\n"
         f"Output  {settings.out}{start}\n"
     )
     console().print(printable(summary))
-    return job
+    return dataclasses.replace(job, steps_done=done, seconds_spent=seconds)
 
 
 def _join_ranks(settings: Settings, scratch: Path, held: ExitStack) -> None:
@@ -138,7 +136,7 @@ def _start_ranks(job: "Job") -> None:
     work = partial(join_and_train, job)
     try:
         with unwinding_on_signals():
-            list(launch(work, job.world_size, threads=_threads(job.world_size), show_output=True, fork=fork))
+            list(launch(work, job.layout.ranks, threads=_threads(job.layout.ranks), show_output=True, fork=fork))
     except RankFailed as failure:
         raise RunError(_explain(failure, job.settings.out / "error.log")) from None
     finally:

@@ -15,7 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from moekit.cli.launcher import Worker
 from moekit.cli.train.job import Job
-from moekit.cli.train.tokenizer import ByteTokenizer
+from moekit.cli.train.text import ByteTokenizer
 from moekit.io.console import console
 from moekit.io.messages import RunError, printable, quietly
 from moekit.io.run_folder import append_metrics, rewind_metrics, write_header
@@ -65,8 +65,11 @@ def train(job: Job) -> None:
             parallel_state.initialize_model_parallel(**job.layout.sizes())
             trainer = Trainer(job)
         steps = _steps(trainer, job)
-        for _ in record_steps(steps, job) if dist.get_rank() == 0 else steps:
-            pass
+        if dist.get_rank() == 0:
+            record_steps(steps, job)
+        else:
+            for _ in steps:
+                pass
         prompt, continuation = trainer.sample()
         parallel_state.destroy_model_parallel()
     if dist.get_rank() == 0 and continuation:
@@ -92,8 +95,8 @@ def _steps(trainer: Trainer, job: Job) -> Iterator[dict[str, Any]]:
                 trainer.save(step)
 
 
-def record_steps(steps: Iterator[dict[str, Any]], job: Job) -> Iterator[dict[str, Any]]:
-    """The same steps, written to the run folder and shown on a progress bar as they pass."""
+def record_steps(steps: Iterator[dict[str, Any]], job: Job) -> None:
+    """Make the steps, write them to the run folder, and show them on a progress bar."""
     settings = job.settings
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
     terminal = console()  # a log file gets the held-out lines alone
@@ -101,7 +104,7 @@ def record_steps(steps: Iterator[dict[str, Any]], job: Job) -> Iterator[dict[str
         task = bar.add_task("", total=settings.steps, completed=job.steps_done)
         # Until a step has worked, a resumed run's folder stays as it was.
         first = list(islice(steps, 1))
-        write_header(settings.out, job.description)
+        write_header(settings.out, job.describe())
         rewind_metrics(settings.out, job.steps_done)
         for metrics in chain(first, steps):
             append_metrics(settings.out, metrics)
@@ -110,7 +113,6 @@ def record_steps(steps: Iterator[dict[str, Any]], job: Job) -> Iterator[dict[str
             if "held_out_loss" in metrics:
                 step = str(metrics["step"]).rjust(len(str(settings.steps)))
                 terminal.print(f"step {step}   {loss}   held-out loss {metrics['held_out_loss']:.3f}")
-            yield metrics
 
 
 def _decode(trainer: Trainer, ids: list[int]) -> str:

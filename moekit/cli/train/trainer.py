@@ -2,17 +2,14 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.distributed import (
-    DistributedDataParallel,
-    DistributedDataParallelConfig,
-    finalize_model_grads,
-)
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
@@ -24,13 +21,17 @@ from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from torch import Tensor, nn
 
+import moekit
 from moekit.cli.train import checkpoints
 from moekit.cli.train.job import Job
-from moekit.cli.train.meter import RoutingMeter
-from moekit.cli.train.tokenizer import load_tokenizer
+from moekit.cli.train.text import load_tokenizer
+from moekit.config import balance_coefficients
+from moekit.megatron.compat import pop_logged_losses
 from moekit.megatron.experts import GroupedMLP, SequentialMLP
 from moekit.megatron.specs import replace_moe
 from moekit.megatron.submodules import MoESubmodules
+from moekit.router.controls import routers_of
+from moekit.router.recompute import is_recompute
 
 _HELD_OUT_BATCHES = 4
 _WEIGHT_DECAY = 0.1
@@ -104,13 +105,7 @@ class Trainer:
         _, grad_norm, _ = self.optimizer.step()  # no norm if fp16 overflowed, and the step was skipped
         self.scheduler.step(1)
         grad_norm = None if grad_norm is None else float(grad_norm)
-        return {
-            "step": step,
-            "loss": loss,
-            "lr": lr,
-            "grad_norm": grad_norm,
-            **self.meter.read(num_microbatches),
-        }
+        return {"step": step, "loss": loss, "lr": lr, "grad_norm": grad_norm, **self.meter.read(num_microbatches)}
 
     @torch.no_grad()
     def held_out_loss(self) -> float:
@@ -216,3 +211,57 @@ def build_model(job: Job, config: TransformerConfig) -> GPTModel:
 def seed_all(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     model_parallel_cuda_manual_seed(seed)
+
+
+class RoutingMeter:
+    """Each step's expert load and router losses, from moekit's layers or from stock's."""
+
+    def __init__(self, model: GPTModel, is_stock: bool) -> None:
+        self.config = model.config
+        self.is_stock = is_stock
+        self.routers = {each.layer_number - 1: each.mlp.router for each in model.decoder.layers if each.is_moe_layer}
+        self._stats_source = nn.ModuleList(self.routers.values())  # quicker to search than the whole model
+        shape = (model.config.num_layers, model.config.num_moe_experts)
+        self.counts = torch.zeros(shape, dtype=torch.int64, device=torch.cuda.current_device())
+        for layer, router in self.routers.items():
+            if not isinstance(router, moekit.Router):
+                router.register_forward_hook(partial(self._count_stock_routes, layer))
+
+    def _count_stock_routes(self, row: int, router: nn.Module, inputs: object, output: tuple[Tensor, ...]) -> None:
+        if not is_recompute():
+            self.counts[row] += output[1].sum(0)
+
+    def _collect(self) -> list[moekit.LayerStats]:
+        """Nothing from stock's routers, or on a stage with only dense layers."""
+        return moekit.collect_stats(self._stats_source) if routers_of(self._stats_source) else []
+
+    def reset(self) -> None:
+        """Forget the passes so far, such as an evaluation's."""
+        self._collect()
+        pop_logged_losses()
+        self.counts.zero_()
+
+    def read(self, num_microbatches: int) -> dict[str, Any]:
+        """Over all ranks since `reset`: the load by layer, and the losses' means over layers."""
+        config = self.config
+        stats = self._collect()
+        for layer, each in zip(self.routers, stats, strict=False):
+            self.counts[layer] = each.tokens_per_expert
+        dist.all_reduce(self.counts)
+        load = {str(layer): counts for layer, counts in enumerate(self.counts.tolist()) if any(counts)}
+
+        # Megatron logs only the losses that have a coefficient, while moekit's layers always know both.
+        if self.is_stock:
+            logged = {name: float(values.sum()) / num_microbatches for name, values in pop_logged_losses().items()}
+            sums = {}
+            if "aux_loss" in balance_coefficients(config):
+                sums["aux_loss"] = logged.get("load_balancing_loss", 0) * config.tensor_model_parallel_size
+            if config.moe_z_loss_coeff:
+                sums["z_loss"] = logged.get("z_loss", 0)
+        else:
+            sums = {name: sum(getattr(each, name) or 0 for each in stats) for name in ("aux_loss", "z_loss")}
+        ranks_per_layer = dist.get_world_size() // config.pipeline_model_parallel_size
+        means = torch.tensor(list(sums.values()), device=self.counts.device) / (max(len(load), 1) * ranks_per_layer)
+        if sums:
+            dist.all_reduce(means)
+        return {**dict(zip(sums, means.tolist(), strict=True)), "tokens_per_expert": load}

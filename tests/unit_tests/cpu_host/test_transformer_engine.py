@@ -6,9 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from moekit.cpu_host.transformer_engine.attention import DotProductAttention
-from moekit.cpu_host.transformer_engine.linears import GroupedLinear
-from moekit.cpu_host.transformer_engine.package import fp8_autocast
+from moekit.cpu_host.transformer_engine import fp8_autocast
+from moekit.cpu_host.transformer_engine.modules import DotProductAttention, GroupedLinear
 from tests.tensors import assert_near
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from moekit.cli.train import tokenizer
+from moekit.cli.train import text
 from moekit.cli.train.corpus import prepare_corpus
 from moekit.io.messages import RunError
 from tests.environment import needs
@@ -27,7 +27,7 @@ def test_bytes_with_an_end_mark_after_each_document(settings, tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "aé"}\n{"text": "b"}', encoding="utf-8")
     corpus = prepare_corpus(settings(data=tmp_path / "a.jsonl", seq_length=2), tmp_path)
     assert (all_tokens(corpus), corpus.vocab_size) == ([97, 0xC3, 0xA9, 256, 98, 256], 257)
-    assert tokenizer.ByteTokenizer().decode(all_tokens(corpus)) == "aé\n\nb\n\n"
+    assert text.ByteTokenizer().decode(all_tokens(corpus)) == "aé\n\nb\n\n"
     with pytest.raises(RunError, match="has 6 tokens, but --seq-length 3 needs 8"):
         prepare_corpus(settings(data=tmp_path / "a.jsonl", seq_length=3), tmp_path)
 
@@ -40,7 +40,7 @@ def test_a_hugging_face_folder(settings, tmp_path, monkeypatch):
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>").save_pretrained(tmp_path / "words")
     (tmp_path / "a.txt").write_text("one three one two three three one")
-    monkeypatch.setattr(tokenizer, "PIECE_LENGTH", 8)  # long text goes in pieces, which must not cut a word
+    monkeypatch.setattr(text, "PIECE_LENGTH", 8)  # long text goes in pieces, which must not cut a word
     corpus = prepare_corpus(
         settings(data=tmp_path / "a.txt", tokenizer=str(tmp_path / "words"), seq_length=2), tmp_path
     )
@@ -50,9 +50,9 @@ def test_a_hugging_face_folder(settings, tmp_path, monkeypatch):
 @needs("transformers")
 def test_a_folder_without_a_tokenizer(tmp_path):
     with pytest.raises(RunError, match="Cannot load --tokenizer"):
-        tokenizer.load_tokenizer(str(tmp_path))
+        text.load_tokenizer(str(tmp_path))
     with pytest.raises(RunError, match="is not a folder"):
-        tokenizer.load_tokenizer(str(tmp_path / "missing"))
+        text.load_tokenizer(str(tmp_path / "missing"))
 
 
 @pytest.mark.parametrize("name", ["data.v1", "data.v1.bin", "data.v1.idx"])

@@ -39,7 +39,7 @@ def test_set_outranks_the_flags(settings):
     job = plan_job(settings(experts=6, overrides=overrides), corpus=None)
     config = job.transformer_config()
     assert (config.num_moe_experts, config.params_dtype) == (12, torch.bfloat16)
-    assert (job.layout.ep, job.world_size, job.micro_batch_size) == (4, 4, 4)
+    assert (job.layout.ep, job.layout.ranks, job.micro_batch_size) == (4, 4, 4)
     config = plan_job(settings(dtype="bf16", overrides=("bf16=false",)), corpus=None).transformer_config()
     assert (config.params_dtype, config.bf16, config.fp16) == (torch.float32, False, False)
 

@@ -15,7 +15,7 @@ from moekit.cli.train import corpus, launch, rank
 from moekit.cli.train.checkpoints import open_stored
 from moekit.cli.train.corpus import Corpus
 from moekit.cli.train.job import plan_job
-from moekit.cli.train.resume import check_same_run, resumed_settings
+from moekit.cli.train.settings import check_same_run, resumed_settings
 from moekit.io.messages import RunError
 from moekit.io.run_folder import append_metrics, read_header, read_metrics, rewind_metrics, write_header
 from tests import released
@@ -148,7 +148,7 @@ def test_the_folder_changes_only_once_a_step_has_worked(settings, tmp_path):
 
     def run(metrics, **flags):
         with ExitStack() as held:
-            list(rank.record_steps(metrics, launch.open_run(plan_job(settings(**flags), data), held)))
+            rank.record_steps(metrics, launch.open_run(plan_job(settings(**flags), data), held))
 
     def failing():
         raise RunError("This back end cannot run here.")
