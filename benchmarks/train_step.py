@@ -3,8 +3,6 @@
 Both models train on the same ranks and take turns at each step, so a machine's changing speed affects both alike.
 """
 
-import dataclasses
-import inspect
 import statistics
 import tempfile
 import time
@@ -12,8 +10,9 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+import torch.distributed as dist
+
 from moekit.cli.launcher import Worker, launch
-from moekit.cli.train.command import train
 from moekit.cli.train.corpus import prepare_corpus
 from moekit.cli.train.job import Job, plan_job
 from moekit.cli.train.settings import Settings
@@ -23,19 +22,12 @@ LAYERS = ("moekit", "stock")
 WARM_UP = 10  # steps that are not counted
 
 
-def default_settings(out: Path, **flags: object) -> Settings:
-    """Those of `moekit train --device cpu`, with some flags changed."""
-    names = {field.name for field in dataclasses.fields(Settings)}  # the other flags are short for --set
-    defaults = {name: each.default for name, each in inspect.signature(train).parameters.items() if name in names}
-    return Settings(**defaults | {"out": out, "overrides": (), "device": "cpu"} | flags)
-
-
 def step_seconds() -> dict[str, float]:
     """By `--layer`, the median step."""
     with tempfile.TemporaryDirectory(prefix="moekit-") as name:
         folder = Path(name)
-        corpus = prepare_corpus(default_settings(folder), folder)
-        jobs = [plan_job(default_settings(folder, layer=layer), corpus) for layer in LAYERS]
+        corpus = prepare_corpus(Settings(out=folder), folder)
+        jobs = [plan_job(Settings(out=folder, device="cpu", layer=layer), corpus) for layer in LAYERS]
         (seconds,) = launch(partial(_time_steps, jobs), jobs[0].layout.ranks, environment={"CUDA_VISIBLE_DEVICES": ""})
     return seconds
 
@@ -43,11 +35,13 @@ def step_seconds() -> dict[str, float]:
 def _time_steps(jobs: list[Job], worker: Worker) -> Iterator[dict[str, float]]:
     from megatron.core import parallel_state
 
-    from moekit.cli.train.rank import launched_process_group
+    from moekit.cli.train.rank import process_group
     from moekit.cli.train.trainer import Trainer
     from moekit.megatron import cpu_host
 
-    with launched_process_group("cpu", worker), cpu_host(), quietly():
+    worker.take_own_cores()
+    store = dist.FileStore(str(worker.folder / "store"))
+    with process_group("cpu", store=store, rank=worker.rank, world_size=worker.world_size), cpu_host(), quietly():
         parallel_state.initialize_model_parallel(**jobs[0].layout.sizes())
         trainers = {job.settings.layer: Trainer(job) for job in jobs}
         times: dict[str, list[float]] = {layer: [] for layer in trainers}

@@ -1,110 +1,80 @@
-"""`moekit train`."""
+"""`moekit train`: check a run's input, and start its ranks or join those of torchrun.
 
+torch and Megatron take seconds to import, so they are imported where they are first needed.
+"""
+
+import dataclasses
+import inspect
 import math
+import os
 import signal
+import sys
+import tempfile
 import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from moekit.cli.options import DISPATCH_DTYPE, MAX_RANK_LOAD, RANKS_PER_NODE, in_panel
 from moekit.cli.report import report
-from moekit.cli.signals import Stopped
-from moekit.cli.train.corpus import MAX_VOCAB_SIZE
-from moekit.cli.train.launch import run
-from moekit.cli.train.settings import Settings, resumed_settings
+from moekit.cli.signals import Stopped, unwinding_on_signals
+from moekit.cli.train.corpus import prepare_corpus
+from moekit.cli.train.settings import SHORT_FOR_SET, Settings, check_same_run, resumed_settings, under_torchrun
 from moekit.io.console import console
 from moekit.io.messages import RunError, printable
-from moekit.io.run_folder import METRICS_FILE
+from moekit.io.run_folder import METRICS_FILE, RUN_FILE, check_unused, claim, metrics_until, saved_steps
 
-_SHORT_FOR_SET = ("ranks_per_node", "dispatch_dtype", "max_rank_load")
+if TYPE_CHECKING:
+    from moekit.cli.launcher import RankFailed
+    from moekit.cli.train.job import Job
+
 _MAX_SAMPLE_TOKENS = 2**20  # each takes a forward pass, and nothing shows until the last
+_SET_HELP = "Any TransformerConfig field, or option of the dispatcher. Repeatable; outranks the flags."
 
 
+def _with_settings_as_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer passes the fields of `Settings` as `**flags`, but for those that the command declares itself."""
+    parameters = dict(inspect.signature(Settings).parameters) | dict(inspect.signature(command).parameters)
+    del parameters["flags"]
+    vars(command)["__signature__"] = inspect.Signature(list(parameters.values()))
+    command.__annotations__ = {name: each.annotation for name, each in parameters.items()}
+    return command
+
+
+@_with_settings_as_flags
 def train(
+    *,
     context: typer.Context,
-    data: Annotated[
-        Path | None,
-        in_panel("Data", "Text, JSON Lines, or a Megatron .bin/.idx pair.", show_default="Python's docstrings"),
-    ] = None,
-    tokenizer: Annotated[str | None, in_panel("Data", "A Hugging Face name or folder.", show_default="bytes")] = None,
-    text_key: Annotated[str, in_panel("Data", "The key of the text in each JSON record.")] = "text",
-    encoding: Annotated[str | None, in_panel("Data", "Of the text, if it is not UTF-8, UTF-16 or UTF-32.")] = None,
-    vocab_size: Annotated[
-        int | None, in_panel("Data", "For .bin/.idx data without its tokenizer.", min=2, max=MAX_VOCAB_SIZE)
-    ] = None,
     out: Annotated[Path | None, in_panel("Run", "A new or empty folder.", show_default="runs/DATE-TIME")] = None,
-    resume: Annotated[
-        bool, in_panel("Run", "Continue the run in --out from its last checkpoint, with its own flags.", "--resume")
-    ] = False,
-    save_every: Annotated[int, in_panel("Run", "Steps between checkpoints, and one at the end. 0: none.", min=0)] = 100,
-    steps: Annotated[int, in_panel("Run", "Optimizer steps.", min=1)] = 300,
-    batch_size: Annotated[int, in_panel("Run", "Sequences per step, over all ranks.", min=1)] = 16,
-    micro_batch_size: Annotated[
-        int | None, in_panel("Run", "Sequences per pass on a rank.", min=1, show_default="its whole share")
-    ] = None,
-    seq_length: Annotated[int, in_panel("Run", "Tokens per sequence.", min=2)] = 64,
-    lr: Annotated[float, in_panel("Run", "The peak learning rate.", min=0)] = 3e-3,
-    seed: Annotated[int, in_panel("Run", "For the weights, batches and sample.", min=0, max=2**31)] = 1234,
-    eval_every: Annotated[int, in_panel("Run", "Steps between held-out losses.", min=1)] = 50,
-    sample_tokens: Annotated[int, in_panel("Run", "Tokens to generate at the end.", min=0)] = 160,
-    layers: Annotated[int, in_panel("Model", "Transformer layers.", min=1)] = 3,
-    hidden_size: Annotated[int, in_panel("Model", "The model's width.", min=1)] = 96,
-    heads: Annotated[int, in_panel("Model", "Attention heads.", min=1)] = 4,
-    experts: Annotated[int, in_panel("Model", "Experts per layer.", min=1)] = 8,
-    expert_size: Annotated[int, in_panel("Model", "An expert's width.", min=1)] = 128,
-    top_k: Annotated[int, in_panel("Model", "Experts per token.", min=1)] = 2,
-    limit_devices: Annotated[int | None, in_panel("Model", "The most ranks that a token may use.", min=1)] = None,
-    aux_loss: Annotated[float, in_panel("Model", "The balance loss's coefficient.", min=0)] = 0.01,
-    z_loss: Annotated[float, in_panel("Model", "The z-loss's coefficient.", min=0)] = 0.001,
-    dtype: Annotated[Literal["fp32", "bf16", "fp16"], in_panel("Model", "Of the parameters.")] = "fp32",
-    layer: Annotated[Literal["moekit", "stock"], in_panel("Model", "stock is Megatron's own MoE layer.")] = "moekit",
-    backend: Annotated[
-        Literal["auto", "cpu", "grouped_mm", "triton"], in_panel("Model", "Of the fused experts.")
-    ] = "auto",
-    overrides: Annotated[
-        list[str] | None,
-        in_panel(
-            "Model",
-            "Any TransformerConfig field, or option of the dispatcher. Repeatable; outranks the flags.",
-            "--set",
-            metavar="NAME=VALUE",
-        ),
-    ] = None,
-    ep: Annotated[
-        int | None,
-        in_panel("Ranks", "Ranks that share a layer's experts.", min=1, show_default="2, or 1 on one GPU"),
-    ] = None,
-    tp: Annotated[int, in_panel("Ranks", "Ranks that split each matrix, and the sequence between them.", min=1)] = 1,
-    pp: Annotated[int, in_panel("Ranks", "Pipeline stages.", min=1)] = 1,
+    overrides: Annotated[list[str] | None, in_panel("Model", _SET_HELP, "--set", metavar="NAME=VALUE")] = None,
     ranks_per_node: Annotated[str | None, RANKS_PER_NODE] = None,
     dispatch_dtype: Annotated[Literal["fp8"] | None, DISPATCH_DTYPE] = None,
     max_rank_load: Annotated[float | None, MAX_RANK_LOAD] = None,
-    nproc: Annotated[
-        int | None,
-        in_panel("Ranks", "Ranks to start: a multiple of --ep × --tp × --pp.", min=1, show_default="that product"),
-    ] = None,
-    device: Annotated[Literal["auto", "cpu", "cuda"], in_panel("Ranks", "auto uses GPUs if there are any.")] = "auto",
+    **flags: Any,
 ) -> None:
     """Train a small MoE GPT in Megatron-Core, on ranks that it starts itself or under torchrun."""
-    flags = dict(locals())
-    del flags["context"]
-    if resume and out is None:
-        raise RunError("--resume needs --out, the folder of the run to continue.")
-    if sample_tokens > _MAX_SAMPLE_TOKENS:
-        raise RunError(f"--sample-tokens {sample_tokens} is over the limit of {_MAX_SAMPLE_TOKENS:,}.")
-    if not math.isfinite(lr + aux_loss + z_loss):
-        raise RunError("--lr, --aux-loss and --z-loss must be finite numbers.")
     folder = out or Path("runs") / time.strftime("%Y%m%d-%H%M%S")
-    shorthands = [f"{name}={value}" for name in _SHORT_FOR_SET if (value := flags.pop(name)) is not None]
-    flags.update(out=folder, overrides=(*shorthands, *(overrides or ())))
-    settings = Settings(**flags)
-    if resume:
-        given = [name for name in flags if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"]
-        settings = resumed_settings(settings, given + ["overrides"] * bool(shorthands))
+    shorthands = [f"{name}={value}" for name in SHORT_FOR_SET if (value := context.params[name]) is not None]
+    settings = Settings(out=folder, overrides=(*shorthands, *(overrides or ())), **flags)
+    if settings.resume and out is None:
+        raise RunError("--resume needs --out, the folder of the run to continue.")
+    if settings.sample_tokens > _MAX_SAMPLE_TOKENS:
+        raise RunError(f"--sample-tokens {settings.sample_tokens} is over the limit of {_MAX_SAMPLE_TOKENS:,}.")
+    if not math.isfinite(settings.lr + settings.aux_loss + settings.z_loss):
+        raise RunError("--lr, --aux-loss and --z-loss must be finite numbers.")
+    if settings.resume:
+        sources = {name: getattr(context.get_parameter_source(name), "name", "") for name in context.params}
+        settings = resumed_settings(settings, [name for name in sources if sources[name] != "DEFAULT"])
+    if settings.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     try:
-        if run(settings):
+        with tempfile.TemporaryDirectory(prefix="moekit-") as scratch, ExitStack() as held:
+            (_join_ranks if under_torchrun() else _start_ranks)(settings, Path(scratch), held)
+        if not under_torchrun() or os.environ["RANK"] == "0":
             report(folder)
     except (Stopped, KeyboardInterrupt) as stop:
         cause = stop.signal if isinstance(stop, Stopped) else signal.SIGINT
@@ -113,3 +83,133 @@ def train(
             message += f" The steps so far are in {folder}, and --resume continues from its last checkpoint."
         console(stderr=True).print(printable(message))
         raise typer.Exit(128 + cause) from None
+
+
+def _prepare(settings: Settings, scratch: Path, world_size: int | None = None) -> "Job":
+    corpus = prepare_corpus(settings, scratch)
+    from moekit.cli.train.job import plan_job
+    from moekit.cli.train.memory import check_fits
+
+    job = plan_job(settings, corpus, world_size)
+    check_fits(job, int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if world_size else job.layout.ranks)
+    from megatron.core.optimizer.distrib_optimizer import HAVE_APEX_OR_TE
+
+    if job.device == "cpu" and HAVE_APEX_OR_TE:
+        raise RunError("With Transformer Engine or Apex installed, Megatron needs a GPU. Use an environment without.")
+    return job
+
+
+def open_run(job: "Job", held: ExitStack) -> "Job":
+    """Claim the folder until `held` closes, and find the step to start from."""
+    settings = job.settings
+    fields = job.fields
+    layout = job.layout
+    description = job.describe()
+    if settings.resume:
+        check_same_run(settings.out, description)
+        if (done := max(saved_steps(settings.out), default=0)) > settings.steps:
+            raise RunError(f"{settings.out} is already at step {done}, past --steps {settings.steps}.")
+    held.enter_context(claim(settings.out, description, settings.resume))
+    done = max(saved_steps(settings.out), default=0)
+    kept = metrics_until(settings.out, done)
+    seconds = kept[-1].get("seconds", 0.0) if kept else 0.0
+    splits = "".join(f", {name}={size}" for name, size in (("TP", layout.tp), ("PP", layout.pp)) if size > 1)
+    start = f", from step {done}" if done else ", from the start: it has no checkpoint" if settings.resume else ""
+    summary = (
+        f"Data    {job.corpus.name}: {job.corpus.size:,} tokens, vocabulary of {job.corpus.vocab_size:,}\n"
+        f"Model   {fields['num_layers']} layers of width {fields['hidden_size']}, top-{fields['moe_router_topk']} "
+        f"of {fields['num_moe_experts']} experts, {settings.layer} layer\n"
+        f"Ranks   {layout.ranks} on {job.device}, EP={layout.ep}{splits}\n"
+        f"Output  {settings.out}{start}\n"
+    )
+    console().print(printable(summary))
+    return dataclasses.replace(job, steps_done=done, seconds_spent=seconds)
+
+
+def _join_ranks(settings: Settings, scratch: Path, held: ExitStack) -> None:
+    """Each machine checks its own copy of the input, and then all go ahead or none does."""
+    import torch.distributed as dist
+
+    from moekit.cli.machine import choose_device
+    from moekit.cli.train.rank import process_group, train
+    from moekit.distributed.agreement import from_group
+
+    with process_group(choose_device(settings.device, ranks=1)):
+        on_cpu: Any = dist.new_group(backend="gloo")
+        from_all = partial(from_group, group=on_cpu)
+        with _failing_together(from_all):
+            job = _prepare(settings, scratch, dist.get_world_size())
+        check_agreement(from_all(job.must_agree()))
+        with _failing_together(from_all):
+            if dist.get_rank() == 0:
+                job = open_run(job, held)
+        out, done = from_all((job.settings.out, job.steps_done))[0]
+        if (settings.save_every or done) and not all(from_all((out / RUN_FILE).exists())):
+            if dist.get_rank() == 0 and not settings.resume:
+                (out / RUN_FILE).unlink()  # so that the next try finds the folder empty
+            advice = "" if done else " To train without them, pass --save-every 0."
+            raise RunError(f"Checkpoints need {out} on a file system that all ranks share.{advice}")
+        train(dataclasses.replace(job, settings=dataclasses.replace(settings, out=out), steps_done=done))
+
+
+def check_agreement(by_rank: list[dict[str, Any]]) -> None:
+    """Nothing is broadcast, so ranks that differ would train on with different weights."""
+    for rank, theirs in enumerate(by_rank):
+        for name, value in by_rank[0].items():
+            if theirs[name] != value:
+                raise RunError(f"Ranks 0 and {rank} differ in {name}. Give every machine the same flags and data.")
+
+
+@contextmanager
+def _failing_together(from_all: Callable[[object], list[Any]]) -> Iterator[None]:
+    """If any rank has a `RunError`, all raise the first."""
+    own = None
+    try:
+        yield
+    except RunError as error:
+        own = str(error)
+    problems = from_all(own)
+    for rank, problem in enumerate(problems):
+        if problem:
+            raise RunError(problem if all(problems) else f"On rank {rank}: {problem}")
+
+
+def _start_ranks(settings: Settings, scratch: Path, held: ExitStack) -> None:
+    if not settings.resume:
+        check_unused(settings.out)  # before the seconds that the other checks take
+    job = open_run(_prepare(settings, scratch), held)
+    from moekit.cli.launcher import RankFailed, launch
+    from moekit.cli.train.rank import join_and_train
+
+    # This process has imported Megatron for its checks, and forked ranks need not do so again.
+    fork = job.device == "cpu" and sys.platform == "linux"
+    work = partial(join_and_train, job)
+    try:
+        with unwinding_on_signals():
+            list(launch(work, job.layout.ranks, threads=_threads(job.layout.ranks), show_output=True, fork=fork))
+    except RankFailed as failure:
+        raise RunError(_explain(failure, job.settings.out / "error.log")) from None
+    finally:
+        console().show_cursor(True)  # a rank that was killed left its progress bar open
+
+
+def _threads(world_size: int) -> int:
+    """For each rank. As under torchrun, a number that the user has set is not shared out."""
+    import torch
+
+    if {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys():
+        return torch.get_num_threads()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(cores // world_size, 1)
+
+
+def _explain(failure: "RankFailed", log: Path) -> str:
+    """The traceback of an error that was not foreseen goes to `log`."""
+    cause = f"Rank {failure.rank} failed: {failure}"
+    if not failure.traceback:
+        return failure.message if failure.exit_code is None else f"{cause}."
+    try:
+        log.write_text(failure.traceback, encoding="utf-8")
+    except OSError:  # which may be the very cause
+        return cause
+    return f"{cause} (traceback in {log})"

@@ -8,12 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from moekit.cli.train.settings import Settings
+from moekit.cli.train.settings import MAX_VOCAB_SIZE, Settings
 from moekit.cli.train.text import ByteTokenizer, load_tokenizer, read_documents, stdlib_documents
 from moekit.io.messages import RunError, quietly
 
 HELD_OUT_SHARE = 0.05
-MAX_VOCAB_SIZE = 2**21
 MAX_SCANNED_TOKENS = 2**28  # to find the vocabulary size of a .bin file
 HASHED_BLOCK_BYTES = 2**20
 MAX_HASHED_BLOCKS = 2**12

@@ -71,11 +71,18 @@ def plan_job(settings: Settings, corpus: Corpus, world_size: int | None = None) 
     layout = choose_layout(
         {name: overrides.pop(name, flags[name]) for name in LAYOUT_FIELDS}, settings.nproc, world_size, gpus
     )
-    dispatch = _dispatch_options(settings, layout, overrides)
+    of_dispatch = {name: overrides.pop(name) for name in vars(DispatchOptions()) if name in overrides}
     fields = config_fields(settings, layout, overrides)
-    job = Job(settings, corpus, fields, device, layout, _micro_batch_size(settings, layout.dp), dispatch)
+    micro_batch_size = settings.micro_batch_size or max(settings.batch_size // layout.dp, 1)
+    if settings.batch_size % (micro_batch_size * layout.dp):
+        each = f" with --micro-batch-size {micro_batch_size}" if settings.micro_batch_size else ""
+        raise RunError(f"--batch-size {settings.batch_size} cannot be split evenly over {layout.dp} ranks{each}.")
 
     try:
+        job = Job(settings, corpus, fields, device, layout, micro_batch_size, DispatchOptions(**of_dispatch))
+        check_nodes(layout.ep * layout.expert_tp, job.dispatch.ranks_per_node)
+        if settings.layer == "stock" and (switched_on := job.dispatch.switched_on()):
+            raise RunError(f"{next(iter(switched_on))} is an option of moekit's layer, and not of --layer stock.")
         # moekit's checks go first: they are quicker, and some of Megatron's assertions say nothing.
         ours = {field.name for field in dataclasses.fields(MoEConfig)}
         check_config(MoEConfig(**{name: value for name, value in fields.items() if name in ours}), layout.ep)
@@ -83,24 +90,3 @@ def plan_job(settings: Settings, corpus: Corpus, world_size: int | None = None) 
     except Exception as error:  # TransformerConfig raises many kinds
         raise RunError(str(error) or f"Megatron refuses these options ({type(error).__name__}).") from None
     return job
-
-
-def _dispatch_options(settings: Settings, layout: Layout, overrides: dict[str, Any]) -> DispatchOptions:
-    """It takes them out of `overrides`."""
-    names = [field.name for field in dataclasses.fields(DispatchOptions) if field.name in overrides]
-    try:
-        options = DispatchOptions(**{name: overrides.pop(name) for name in names})
-        check_nodes(layout.ep * layout.expert_tp, options.ranks_per_node)
-    except ValueError as error:
-        raise RunError(str(error)) from None
-    if settings.layer == "stock" and (switched_on := options.switched_on()):
-        raise RunError(f"{next(iter(switched_on))} is an option of moekit's layer, and not of --layer stock.")
-    return options
-
-
-def _micro_batch_size(settings: Settings, ranks: int) -> int:
-    size = settings.micro_batch_size or max(settings.batch_size // ranks, 1)
-    if settings.batch_size % (size * ranks):
-        each = f" with --micro-batch-size {size}" if settings.micro_batch_size else ""
-        raise RunError(f"--batch-size {settings.batch_size} cannot be split evenly over {ranks} ranks{each}.")
-    return size

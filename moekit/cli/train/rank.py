@@ -41,19 +41,12 @@ def process_group(device: str, **rendezvous: Any) -> Iterator[None]:
     dist.destroy_process_group()  # not after an error, when it could wait for ranks that are gone
 
 
-@contextmanager
-def launched_process_group(device: str, worker: Worker) -> Iterator[None]:
-    """The same for a rank that `moekit train` has started itself, which may be pinned to cores."""
-    if device == "cpu":
+def join_and_train(job: Job, worker: Worker) -> None:
+    """For a rank that `moekit train` has started itself. The results are in the run folder."""
+    if job.device == "cpu":
         worker.take_own_cores()
     store = dist.FileStore(str(worker.folder / "store"))
-    with process_group(device, store=store, rank=worker.rank, world_size=worker.world_size):
-        yield
-
-
-def join_and_train(job: Job, worker: Worker) -> None:
-    """The results are in the run folder."""
-    with launched_process_group(job.device, worker):
+    with process_group(job.device, store=store, rank=worker.rank, world_size=worker.world_size):
         train(job)
 
 

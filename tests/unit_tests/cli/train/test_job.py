@@ -3,9 +3,9 @@ import torch
 import torch.nn.functional as F
 from megatron.core.transformer.enums import AttnBackend
 
+from moekit.cli.train.command import check_agreement
 from moekit.cli.train.corpus import prepare_corpus
 from moekit.cli.train.job import plan_job
-from moekit.cli.train.launch import check_agreement
 from moekit.cli.train.overrides import parse_overrides
 from moekit.cli.train.settings import choose_layout
 from moekit.io.messages import RunError

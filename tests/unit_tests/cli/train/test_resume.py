@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from moekit.checkpoint.files.folders import TRACKER
-from moekit.cli.train import corpus, launch, rank
+from moekit.cli.train import command, corpus, rank
 from moekit.cli.train.checkpoints import open_stored
 from moekit.cli.train.corpus import Corpus
 from moekit.cli.train.job import plan_job
@@ -112,6 +112,21 @@ def test_a_size_that_is_given_now_outranks_the_runs_own(settings, tmp_path):
         resumed(overrides=("hidden_dropout=0.2",))
 
 
+def test_set_and_the_flags_that_are_short_for_it_are_left_out_one_by_one(settings, tmp_path):
+    data = tokens_in(tmp_path / "a.bin", np.zeros(500, np.uint16))
+    started = ("dispatch_dtype=fp8", "max_rank_load=1.5", "hidden_dropout=0.1")
+    write_header(tmp_path, plan_job(settings(overrides=started), data).describe())
+
+    def resumed(given, *overrides):
+        return set(resumed_settings(settings(out=tmp_path, overrides=overrides), [given]).overrides)
+
+    assert resumed("ranks_per_node", "ranks_per_node=2") == {*started, "ranks_per_node=2"}
+    assert resumed("max_rank_load", "max_rank_load=2.0") == {*started, "max_rank_load=2.0"} - {"max_rank_load=1.5"}
+    assert resumed("overrides", "hidden_dropout=0.1") == set(started)
+    with pytest.raises(RunError, match=r"with --set hidden_dropout=0\.1, and cannot resume with hidden_dropout unset"):
+        resumed("overrides", "overlap_chunks=2")
+
+
 def test_a_device_limit_keeps_its_ranks(settings, tmp_path):
     data = tokens_in(tmp_path / "a.bin", np.zeros(500, np.uint16))
     write_header(tmp_path, plan_job(settings(ep=4, limit_devices=2), data).describe())
@@ -148,7 +163,7 @@ def test_the_folder_changes_only_once_a_step_has_worked(settings, tmp_path):
 
     def run(metrics, **flags):
         with ExitStack() as held:
-            rank.record_steps(metrics, launch.open_run(plan_job(settings(**flags), data), held))
+            rank.record_steps(metrics, command.open_run(plan_job(settings(**flags), data), held))
 
     def failing():
         raise RunError("This back end cannot run here.")
@@ -176,7 +191,7 @@ def test_any_change_to_the_data_is_noticed(settings, tmp_path, changed):
     with pytest.raises(RunError, match="trained on other data"):
         check_same_run(tmp_path, other.describe())
     with pytest.raises(RunError, match="differ in --data"):
-        launch.check_agreement([first.must_agree(), other.must_agree()])
+        command.check_agreement([first.must_agree(), other.must_agree()])
     assert len(pickle.dumps(first)) < 10**5, "the ranks would each be sent all the tokens"
 
 
