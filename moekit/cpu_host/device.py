@@ -18,7 +18,7 @@ from megatron.core.tensor_parallel import random as megatron_random
 from moekit.io.callers import calling_module
 from moekit.megatron.compat import LAZY_CUDA_CALL
 from moekit.megatron.fallbacks import torch_fallbacks
-from moekit.megatron.patching import Patches, applied, arguments_of, wrapped
+from moekit.megatron.patching import Patches, applied, arguments_of
 from moekit.torch_internals import forget_compiler_rules
 
 
@@ -28,12 +28,6 @@ def cpu_host() -> Iterator[None]:
 
     It includes `torch_fallbacks`, and turns `torch.compile` off. It affects the whole process.
     """
-    with torch_fallbacks(), cpu_as_cuda():
-        yield
-
-
-@contextmanager
-def cpu_as_cuda() -> Iterator[None]:
     # torch makes tables of its own functions on first use, and they must hold the real ones.
     torch.compile(_nothing, backend="eager")
     with torch.device("cpu"):
@@ -41,6 +35,7 @@ def cpu_as_cuda() -> Iterator[None]:
     had_group = dist.is_initialized()
     try:
         with (
+            torch_fallbacks(),
             torch.compiler.set_stance("force_eager"),
             applied(_device(), _streams(), _random_numbers(), _tensors(), _groups(), _collectives()),
         ):
@@ -117,20 +112,23 @@ def _random_numbers() -> Patches:
     yield megatron_random, LAZY_CUDA_CALL, lambda callback: callback()
 
 
-def is_cuda(device: object) -> bool:
+def _is_cuda(device: object) -> bool:
     return isinstance(device, str | torch.device) and str(device).startswith("cuda")
 
 
+def on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, given the CPU wherever its caller names a GPU."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if _is_cuda(kwargs.get("device")):
+            kwargs["device"] = "cpu"
+        return function(*("cpu" if _is_cuda(each) else each for each in args), **kwargs)
+
+    return call
+
+
 def _tensors() -> Patches:
-    def on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-        @functools.wraps(factory)
-        def create(*args: Any, **kwargs: Any) -> torch.Tensor:
-            if is_cuda(kwargs.get("device")):
-                kwargs["device"] = "cpu"
-            return factory(*args, **kwargs)
-
-        return create
-
     real_type = torch.Tensor.type
 
     def type_name(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -139,13 +137,9 @@ def _tensors() -> Patches:
         asked_by_optimizer = isinstance(result, str) and calling_module().startswith("megatron.core.optimizer")
         return result.replace("torch.", "torch.cuda.") if asked_by_optimizer else result
 
-    def init_data(real: Callable[..., None], shard: ShardedTensor, device: object, *args: Any, **kwargs: Any) -> None:
-        """Its default factory is the real `torch.empty`, bound when Megatron was imported."""
-        real(shard, "cpu" if is_cuda(device) else device, *args, **kwargs)
-
     for name in ("tensor", "empty", "zeros", "ones", "full", "arange", "empty_like", "rand", "randn", "randint"):
         yield torch, name, on_cpu(getattr(torch, name))
-    yield from wrapped(ShardedTensor, "init_data", init_data)
+    yield ShardedTensor, "init_data", on_cpu(ShardedTensor.init_data)  # whose default factory is the real `torch.empty`
     yield torch.Tensor, "cuda", lambda tensor, *args, **kwargs: tensor
     yield torch.Tensor, "type", type_name
 
@@ -158,7 +152,7 @@ def _groups() -> Patches:
             if "nccl" in str(given.get("backend")):
                 given["backend"] = "gloo"
                 given.pop("pg_options", None)
-            if is_cuda(given.get("device_id")):
+            if _is_cuda(given.get("device_id")):
                 del given["device_id"]
             return create(**given)
 

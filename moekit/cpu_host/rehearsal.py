@@ -14,12 +14,11 @@ from megatron.core.dist_checkpointing import serialization
 from megatron.core.transformer import TransformerConfig
 
 from moekit.cpu_host.checkpoints import Claims, fit_request
-from moekit.cpu_host.device import cpu_as_cuda, is_cuda
+from moekit.cpu_host.device import cpu_host, on_cpu
 from moekit.cpu_host.settings import fit_to_cpu
 from moekit.distributed.agreement import on_first_rank
 from moekit.io.callers import calling_module
 from moekit.io.routing_log import RoutingLog
-from moekit.megatron.fallbacks import torch_fallbacks
 from moekit.megatron.patching import Patches, applied, wrapped
 
 # The loops test for a GPU here. All other code, moekit's included, must go on seeing that there is none.
@@ -30,42 +29,20 @@ _NEEDS_A_GPU = ("megatron.training.initialize", "megatron.bridge.training.initia
 def rehearsal(say: Callable[[str], None], replaced: Sequence[str] = ()) -> Iterator[Claims]:
     """`say` is given a line about what was changed, which tells of the `replaced` packages too."""
     claims = Claims()
-    with torch_fallbacks(), loop_on_cpu(say, replaced), applied(_log(), _checkpoints(claims)):
+    with loop_on_cpu(say, replaced), applied(_log(), _checkpoints(claims)):
         yield claims
 
 
 @contextmanager
 def loop_on_cpu(say: Callable[[str], None], replaced: Sequence[str] = ()) -> Iterator[None]:
     """The part of a rehearsal that stands in for the GPU."""
-    changes = _Changes(say, replaced)
-    # The arguments come first, so that `megatron.training` is imported with torch as it really is.
-    with applied(_arguments(changes), _config(changes)), cpu_as_cuda(), applied(_gpu(), _moves()):
-        yield
+    untold = ["gloo for nccl", "torch.compile off", *replaced]  # the arguments' changes wait for the config's
+    known: set[str] = set()
 
-
-class _Changes:
-    """Collects the changes to the arguments and then to the config, and prints them as one line."""
-
-    def __init__(self, say: Callable[[str], None], replaced: Sequence[str]) -> None:
-        self.say = say
-        self.untold = ["gloo for nccl", "torch.compile off", *replaced]
-        self.known: set[str] = set()
-
-    def fit(self, settings: object) -> None:
-        for name, value in fit_to_cpu(settings).items():
-            if name not in self.known:
-                self.known.add(name)
-                self.untold.append(f"{name}={value}")
-
-    def tell(self) -> None:
-        if self.untold:
-            self.say(f"no GPU, so this is a rehearsal on the CPU, with {', '.join(self.untold)}")
-            self.untold = []
-
-
-def _arguments(changes: _Changes) -> Patches:
-    if not importlib.util.find_spec("megatron.training"):  # 0.16.1's wheel has none
-        return
+    def fit(settings: object) -> None:
+        changes = fit_to_cpu(settings)
+        untold.extend(f"{name}={value}" for name, value in changes.items() if name not in known)
+        known.update(changes)
 
     def validate(real: Callable[..., Any], args: Any, *more: Any, **options: Any) -> Any:
         if getattr(args, "batch_invariant_mode", False):
@@ -74,20 +51,23 @@ def _arguments(changes: _Changes) -> Patches:
                 "layers' part, pass --set batch_invariant_mode=true or --set moe_ep_invariant_combine=true to "
                 "`moekit run` in place of Megatron's flags."
             )
-        changes.fit(args)
+        fit(args)
         return real(args, *more, **options)
 
-    importlib.import_module("megatron.training.initialize")  # which may import it by name
-    yield from wrapped(importlib.import_module("megatron.training.arguments"), "validate_args", validate)
-
-
-def _config(changes: _Changes) -> Patches:
     def post_init(real: Callable[..., None], config: TransformerConfig) -> None:
-        changes.fit(config)
-        changes.tell()
+        fit(config)
+        if untold:
+            say(f"no GPU, so this is a rehearsal on the CPU, with {', '.join(untold)}")
+            untold.clear()
         real(config)
 
-    return wrapped(TransformerConfig, "__post_init__", post_init)
+    fitting = [wrapped(TransformerConfig, "__post_init__", post_init)]
+    if importlib.util.find_spec("megatron.training"):  # 0.16.1's wheel has none
+        # It may import `validate_args` by name, and must be imported with torch as it really is.
+        importlib.import_module("megatron.training.initialize")
+        fitting.append(wrapped(importlib.import_module("megatron.training.arguments"), "validate_args", validate))
+    with applied(*fitting), cpu_host(), applied(_gpu()):
+        yield
 
 
 def _gpu() -> Patches:
@@ -101,19 +81,7 @@ def _gpu() -> Patches:
     yield torch.cuda, "get_device_properties", lambda device=None: properties
     yield torch.cuda, "get_device_capability", lambda device=None: (properties.major, properties.minor)
     yield torch.cuda, "device_memory_used", lambda device=None: 0
-
-
-def _moves() -> Patches:
-    """The tools that are built on Megatron also move tensors with `to("cuda")`."""
-    real_to = torch.Tensor.to
-
-    def on_cpu(value: object) -> object:
-        return "cpu" if is_cuda(value) else value
-
-    def to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return real_to(tensor, *map(on_cpu, args), **{name: on_cpu(value) for name, value in kwargs.items()})  # type: ignore[call-overload]
-
-    yield torch.Tensor, "to", to
+    yield torch.Tensor, "to", on_cpu(torch.Tensor.to)  # as the tools that are built on Megatron move tensors
 
 
 def _checkpoints(claims: Claims) -> Patches:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.distributed as dist
 from megatron.core import dist_checkpointing
@@ -77,9 +77,9 @@ def load(out: Path, step: int, gpt: GPTModel, optimizer: Any) -> None:
     """The checkpoint may be of any layout."""
     folder = checkpoint_folder(out, step)
     with _explained(f"Cannot read the checkpoint {folder}, which may be damaged"), no_further_classes():
-        stored = open_stored(folder, as_arguments({"model": _fields(gpt)}))
-        wanted = _state(gpt, optimizer, stored.common.get(METADATA) or _METADATA, is_loading=True)
-        state = restore(wanted, stored)
+        stored, common = open_stored(folder, _config_as_arguments(gpt))
+        wanted = _state(gpt, optimizer, common.get(METADATA) or _METADATA, is_loading=True)
+        state = _restore(wanted, stored, common)
     gpt.load_state_dict(state["model"])
     optimizer.load_state_dict(state["optimizer"])
     dist.barrier()  # no earlier checkpoint goes until every rank has read this one
@@ -109,7 +109,7 @@ def _explained(problem: str) -> Iterator[None]:
 
 def _as_arguments(gpt: GPTModel, vocab_size: int) -> dict[str, Any]:
     """The model under the names of Megatron's arguments, for `moekit checkpoint`."""
-    return as_arguments({"model": _fields(gpt)}) | {
+    return _config_as_arguments(gpt) | {
         "position_embedding_type": "rope",
         "rotary_base": gpt.rotary_base,
         "rotary_percent": gpt.rotary_percent,
@@ -121,8 +121,8 @@ def _as_arguments(gpt: GPTModel, vocab_size: int) -> dict[str, Any]:
     }
 
 
-def _fields(gpt: GPTModel) -> dict[str, Any]:
-    return {name: _plain(value) for name, value in vars(gpt.config).items()}
+def _config_as_arguments(gpt: GPTModel) -> dict[str, Any]:
+    return as_arguments({"model": {name: _plain(value) for name, value in vars(gpt.config).items()}})
 
 
 def _plain(value: Any, in_list: bool = False) -> Any:
@@ -140,18 +140,13 @@ def _state(gpt: GPTModel, optimizer: Any, metadata: dict[str, Any], **options: b
     return {"model": model, "optimizer": optimizer.sharded_state_dict(model, metadata=dict(metadata), **options)}
 
 
-class Stored(NamedTuple):
-    contents: dcp.Contents
-    common: dict[str, Any]
-
-
-def open_stored(folder: Path, args: Mapping[str, Any]) -> Stored:
-    """The checkpoint, as a run with the layout of these arguments would have saved it. Its tensors stay on disk."""
+def open_stored(folder: Path, args: Mapping[str, Any]) -> tuple[dcp.Contents, dict[str, Any]]:
+    """Its sharded and common state, as a run with these arguments' layout would save them. Tensors stay on disk."""
     contents = dcp.read_own(folder)
     common = torch_dist.take_common(folder, contents.objects, allowed=())
     saved = saved_args(common, None, Hints())
     if all(saved.get(name) == args.get(name) for name in (TP, PP, EP, ETP, *ENDS, *COUNTED_ENDS)):
-        return Stored(contents, common)
+        return contents, common
 
     source = read(folder)
     if source.optimizer_problem:
@@ -160,13 +155,12 @@ def open_stored(folder: Path, args: Mapping[str, Any]) -> Stored:
     layout = choose_layout(source, args[TP], args[PP], args[EP], args[ETP], stages, None)
     stacks, objects, common = torch_dist.entries(transform(source, layout, "torch_dist", drop_optimizer=False))
     tensors = {key: each.whole() for key, each in stacks.items()}
-    return Stored(dcp.Contents(tensors, {key: partial(objects.get, key) for key in objects}, []), common)
+    return dcp.Contents(tensors, {key: partial(objects.get, key) for key in objects}, []), common
 
 
-def restore(wanted: dict[str, Any], source: Stored) -> dict[str, Any]:
+def _restore(wanted: dict[str, Any], stored: dcp.Contents, common: dict[str, Any]) -> dict[str, Any]:
     """The saved values of the sharded state dictionary `wanted`, whose tensors are filled in place."""
-    stored = source.contents
-    state = _built(source.common)
+    state = _built(common)
     sharded, unsaved, factories = load_preprocess(wanted)
     sharded, _ = extract_sharded_base(sharded)
 

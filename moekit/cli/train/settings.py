@@ -157,9 +157,8 @@ def resumed_settings(settings: Settings, given: Collection[str]) -> Settings:
     if under_torchrun():
         saved["nproc"] = None
     kept = {name: saved[name] for name in names - set(given)}
-    return dataclasses.replace(
-        settings, **kept | {"overrides": _resumed_overrides(settings, saved["overrides"], given)}
-    )
+    kept["overrides"] = _resumed_overrides(settings, saved["overrides"], given)
+    return dataclasses.replace(settings, **kept)
 
 
 def _resumed_overrides(settings: Settings, saved: list[str], given: Collection[str]) -> tuple[str, ...]:
