@@ -1,6 +1,5 @@
 """Megatron's own training loop under `moekit run`, with the command that docs/run.md shows."""
 
-import importlib.util
 import re
 import shlex
 import shutil
@@ -10,7 +9,8 @@ import pytest
 import torch
 
 from tests.environment import ROOT, needs
-from tests.integration.commands import MOEKIT, succeed
+from tests.integration.commands import succeed
+from tests.integration.serving import serving
 from tests.tensors import assert_near
 
 pytestmark = [pytest.mark.slow, needs("megatron-core", "typer", "rich")]
@@ -48,10 +48,7 @@ runpy.run_path({str(ROOT / EXAMPLE)!r}, run_name="__main__")
 """
 
 
-@pytest.fixture
-def flags():
-    if not importlib.util.find_spec("megatron.training"):
-        pytest.skip("this megatron-core has no megatron.training")
+def documented_flags():
     command = re.search(r"```sh\n(.*?)```", (ROOT / "docs/run.md").read_text(), re.S)[1]
     words = shlex.split(command.replace("\\\n", ""))
     return words[words.index(EXAMPLE) + 1 :]
@@ -64,23 +61,30 @@ def logged(out):
     return {int(step): dict(re.findall(rf"({'|'.join(names)}): (\S+)", line)) for step, line in lines}
 
 
-def test_either_layer_resumes_the_other(flags, tmp_path):
+def test_either_layer_resumes_the_other(tmp_path):
+    """moekit's ranks start as the docs show. Stock's are forks, which share one import of Megatron."""
+    flags = [*documented_flags(), *FEATURES, "--train-iters=6", "--num-workers=0"]
     flags.remove("--bf16")  # in which the layers' roundings differ
     script = tmp_path / "script.py"
     script.write_text(WATCHED_EXAMPLE)
 
-    def train(layer, *more):
-        command = [*TWO_RANKS, "run", f"--layer={layer}", script, *flags, *FEATURES, "--train-iters=6", *more]
-        out = succeed(*command, "--num-workers=0", environment=NO_GPU, cwd=tmp_path)
-        owner = "megatron" if layer == "stock" else layer
+    def checked(out, owner):
         assert set(re.findall("<MoE layers: (.*?)>", out)) == {f"{owner} {owner}"}  # the decoder's and MTP's
-        assert out.count("experts: moekit's, fused") == (layer == "moekit")
+        assert out.count("experts: moekit's, fused") == (owner == "moekit")
         return logged(out)
 
-    expected = train("stock", "--save=first", "--save-interval=2")
-    there = train("moekit", "--load=first", "--ckpt-step=2", "--save=second", "--save-interval=2", "--exit-interval=4")
-    shutil.rmtree(tmp_path / "first")
-    back = train("stock", "--load=second")
+    with serving(tmp_path, "cpu", "--layer=stock") as run:
+
+        def stock(*more):
+            succeeded, out = run([*flags, *more], script, ranks=2)
+            assert succeeded, out
+            return checked(out, "megatron")
+
+        expected = stock("--save=first", "--save-interval=2")
+        more = ["--load=first", "--ckpt-step=2", "--save=second", "--save-interval=2", "--exit-interval=4"]
+        there = checked(succeed(*TWO_RANKS, "run", script, *flags, *more, environment=NO_GPU, cwd=tmp_path), "moekit")
+        shutil.rmtree(tmp_path / "first")
+        back = stock("--load=second")
 
     assert (list(there), list(back)) == ([3, 4], [5, 6])
     for step, values in (there | back).items():
@@ -94,9 +98,3 @@ def test_either_layer_resumes_the_other(flags, tmp_path):
     ours = {path.name for path in files if b"moekit" in path.read_bytes()}
     assert ours == {"moekit-rehearsal.json", "moekit-routing.jsonl"}
     assert (tmp_path / "second/moekit-routing.jsonl").is_file()  # the monitor's, beside the checkpoints
-
-
-def test_one_rank_learns_in_bf16_with_no_launcher(flags):
-    one_rank = ["--expert-model-parallel-size=1", "--train-iters=8"]
-    steps = logged(succeed(*MOEKIT, "run", ROOT / EXAMPLE, *flags, *one_rank, environment=NO_GPU))
-    assert float(steps[8]["lm loss"]) < float(steps[1]["lm loss"]) - 0.3

@@ -2,6 +2,7 @@
 
 import sys
 import textwrap
+from functools import partial
 
 import pytest
 
@@ -78,7 +79,7 @@ def test_a_script_that_never_imports_megatron_gets_a_warning(tmp_path):
     assert "warning: the script did not import Megatron" in err
 
 
-def refusal(tmp_path, *flags):
+def refusal(tmp_path, *flags, run=run):
     status, out, err = run(*flags, write(tmp_path / "script.py", "print('started')"))
     assert (status, out, err.count("\n")) == (1, "", 1), err
     return err
@@ -92,16 +93,12 @@ def test_bad_flags_are_one_line(tmp_path):
 @pytest.mark.slow
 @pytest.mark.any_version
 @needs("megatron-core")
-@pytest.mark.parametrize(
-    ("assignment", "message"),
-    [
-        ("bakend=cpu", "Did you mean backend?"),
-        ("per_document_loss=maybe", "expected true or false"),
-        ("backend=quick", "'quick'"),
-    ],
-)
-def test_a_bad_keyword_is_one_line_before_the_script_starts(tmp_path, assignment, message):
-    assert message in refusal(tmp_path, "--set", assignment)
+def test_a_bad_keyword_is_one_line_before_the_script_starts(tmp_path):
+    from tests.integration.forked import run_moekit
+
+    assert "Did you mean backend?" in refusal(tmp_path, "--set", "bakend=cpu")
+    for assignment, message in (("per_document_loss=maybe", "expected true or false"), ("backend=quick", "'quick'")):
+        assert message in refusal(tmp_path, "--set", assignment, run=partial(run_moekit, "run"))
 
 
 def test_the_scripts_own_megatron_is_used_after_its_own_environment(tmp_path):

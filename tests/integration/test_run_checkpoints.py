@@ -1,7 +1,5 @@
 """`moekit run` and the checkpoints of Megatron's training loop: none is lost, and none opens as another model."""
 
-import importlib.util
-import json
 import re
 import shutil
 from typing import NamedTuple
@@ -10,57 +8,19 @@ import pytest
 import torch
 
 from tests.environment import ROOT, needs
-from tests.integration.commands import MOEKIT, finish, start
+from tests.integration.serving import EXAMPLE, serving
+from tests.integration.test_pretrain import documented_flags
 
 pytestmark = [pytest.mark.slow, needs("megatron-core", "transformers", "typer", "rich")]
 
-# One import of Megatron serves many jobs: for each line of flags, a fork runs the example.
-SERVER = f"""
-import gc, json, os, runpy, sys, tempfile, traceback
-import torch
+OWN_ATTENTION = f"""
+import runpy, sys
+sys.path.append({str(ROOT)!r})
+from moekit.megatron.patching import applied
+from tests.stand_ins import local_latent_attention
 
-EXAMPLE = {str(ROOT / "examples/pretrain_gpt.py")!r}
-if sys.argv[1] == "gpu":  # moekit sees a GPU, and the parts of a rehearsal that only stand in for one are added here
-    from moekit.cpu_host.transformer_engine import StandIn
-
-    torch.cuda.device_count = lambda: 1
-    sys.meta_path.insert(0, StandIn())
-    import megatron.training
-    from moekit.cpu_host.rehearsal import loop_on_cpu
-
-    stand_in = loop_on_cpu(print)
-    stand_in.__enter__()
-runpy.run_path(EXAMPLE)  # its imports
-import megatron.core.tokenizers.text
-gc.freeze()
-
-print("ready", flush=True)
-for line in sys.stdin:
-    with tempfile.TemporaryFile("w+") as log:
-        if not (child := os.fork()):
-            os.dup2(log.fileno(), 1)
-            os.dup2(log.fileno(), 2)
-            sys.argv[1:] = json.loads(line)
-            status = 1
-            try:
-                if "--own-attention" in sys.argv:
-                    sys.argv.remove("--own-attention")
-                    sys.path.append({str(ROOT)!r})
-                    from tests.stand_ins import local_latent_attention
-
-                    for patch in local_latent_attention():
-                        setattr(*patch)
-                runpy.run_path(EXAMPLE, run_name="__main__")
-                status = 0
-            except SystemExit as end:
-                status = int(bool(end.code))
-            except BaseException:
-                traceback.print_exc()
-            sys.stdout.flush()
-            os._exit(status)
-        status = os.waitpid(child, 0)[1]
-        log.seek(0)
-        print(json.dumps([status == 0, log.read()]), flush=True)
+with applied(local_latent_attention()):
+    runpy.run_path({str(EXAMPLE)!r}, run_name="__main__")
 """
 JOB = """
 --mock-data --tokenizer-type NullTokenizer --seq-length 8 --micro-batch-size 2 --train-iters 4 --lr 0.01 --num-workers 0
@@ -90,21 +50,8 @@ class Result(NamedTuple):
 
 
 def _serve(folder, device, *options):
-    if not importlib.util.find_spec("megatron.training"):
-        pytest.skip("this megatron-core has no megatron.training")
-    (script := folder / "server.py").write_text(SERVER)
-    environment = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    server = start(*MOEKIT, "run", *options, script, device, environment=environment, cwd=folder, stdin=-1)
-
-    def run(*flags):
-        print(json.dumps(" ".join(map(str, (JOB, *flags))).split()), file=server.stdin, flush=True)
-        return Result(*json.loads(server.stdout.readline()))
-
-    try:
-        assert "ready\n" in server.stdout, finish(server)
-        yield run
-    finally:
-        finish(server)
+    with serving(folder, device, *options) as run:
+        yield lambda *flags, **job: Result(*run(" ".join(map(str, (JOB, *flags))).split(), **job))
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +67,11 @@ def on_gpu(tmp_path_factory):
 
 def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def test_one_rank_learns_in_bf16_with_no_launcher(rehearse):
+    losses = rehearse(*documented_flags(), "--expert-model-parallel-size 1 --train-iters 8 --num-workers 2").losses
+    assert losses[8] < losses[1] - 0.3
 
 
 def test_a_gpu_job_resumes_where_it_was_and_a_rehearsal_only_reads_its_folder(tmp_path, rehearse, on_gpu):
@@ -203,7 +155,8 @@ def test_a_deepseek_loads_for_gpus_and_fails_with_the_local_spec_as_on_a_gpu(tmp
     _, local = converted(tmp_path / "local", "torch_dist", "DeepSeek-V3", transformer_impl="local")
     fused, local = (flags.replace("'", "") + " --train-iters 2" for flags in (fused, local))
     assert ("--moe-grouped-gemm" in fused, "--moe-grouped-gemm" in local) == (True, False)
-    assert rehearse(fused).losses == pytest.approx(rehearse(local, "--own-attention").losses, rel=1e-5)
+    (script := tmp_path / "own_attention.py").write_text(OWN_ATTENTION)
+    assert rehearse(fused).losses == pytest.approx(rehearse(local, script=script).losses, rel=1e-5)
     for job in (on_gpu, rehearse):
         assert "unexpected keyword argument 'k_channels'" in job(local).error
 
