@@ -1,5 +1,7 @@
+import multiprocessing
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -93,7 +95,13 @@ def test_the_random_state_can_be_put_back():
 
 
 def test_process_groups_can_be_made_inside_and_nccl_means_gloo(monkeypatch):
+    """In another process: torch remembers a rank, and would warn in each later fork of this one that takes another."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn" if torch.cuda.is_available() else "fork")) as pool:
+        pool.submit(_make_groups).result()
+
+
+def _make_groups():
     with cpu_host():
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=torch.device("cuda:0"))
         try:
