@@ -1,6 +1,7 @@
 """`moekit bench` and its Python entry points, on real ranks."""
 
 import json
+import os
 from dataclasses import replace
 
 import pytest
@@ -18,6 +19,13 @@ from tests.unit_tests.cli.bench import flawed, simulated_graphs
 pytestmark = pytest.mark.any_version
 
 SMALL = Workload("small", tokens=24, hidden_size=32, expert_size=16, experts=4, top_k=4)
+# A rank collects its garbage before each size and profile, and would walk all of Megatron each time.
+COLLECT_ONLY_NEW_OBJECTS = """
+import gc
+
+gc.set_threshold(100_000)
+gc.callbacks.append(lambda phase, info: phase == "stop" and info["generation"] == 2 and gc.freeze())
+"""
 
 
 @pytest.mark.slow
@@ -27,7 +35,10 @@ def test_two_ranks_give_a_table_json_and_a_chart(tmp_path):
     shape = ["-T", 24, "-H", 32, "-F", 16, "-E", 4, "-k", 4, "--ep", 2, "--device", "cpu", "--seconds", 0]
     files = ["--json", tmp_path / "out.json", "--chart", tmp_path / "out.png"]
     variants = ["--overlap-chunks", 3, "--batch-invariant-mode", "--moe-ep-invariant-combine"]
-    status, out, err = finish(start(*MOEKIT, "bench", *shape, *files, "--steady", "--kernels", *variants))
+    (tmp_path / "sitecustomize.py").write_text(COLLECT_ONLY_NEW_OBJECTS)
+    path = {"PYTHONPATH": f"{tmp_path}{os.pathsep}{os.environ['PYTHONPATH']}"}
+    command = [*MOEKIT, "bench", *shape, *files, "--steady", "--kernels", *variants]
+    status, out, err = finish(start(*command, environment=path))
     assert (status, err) == (0, "")
     assert all(f"\n{each.name} " in out for each in CONTENDERS)
     assert "\nmoekit-3-chunks " in out

@@ -20,12 +20,21 @@ from tests.integration import commands, flawed_checks
 from tests.integration.quick_ranks import launch_forks
 from tests.unit_tests.kernels.triton.test_hopper import on_hopper
 
+AS_A_PLAIN_CPU = """
+import gc
+from tests.startup import interpreter_hooks
+
+gc.set_threshold(100_000)
+interpreter_hooks.install(as_hopper=False)
+"""
+
 
 @pytest.mark.slow
 @needs("transformers")
 @pytest.mark.any_version
 def test_a_healthy_machine_without_megatron(tmp_path, monkeypatch):
     (tmp_path / "megatron.py").write_text("raise ImportError('hidden by this test')")
+    (tmp_path / "sitecustomize.py").write_text(AS_A_PLAIN_CPU)
     monkeypatch.setitem(commands.ENVIRONMENT, "PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
     lines = commands.succeed(*commands.MOEKIT, "doctor").splitlines()
     gpus = torch.cuda.device_count()

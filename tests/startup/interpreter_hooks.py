@@ -40,28 +40,31 @@ def _without_waste(interpreter):
     interpreter._patch_lang = patch_once
 
 
-_AFTER_IMPORT = {f"{_TRITON}.tiles": _as_sm90, "triton.runtime.interpreter": _without_waste}
-
-
 class _Finder:
-    @staticmethod
-    def find_spec(name, path, target=None):
+    def __init__(self, as_hopper):
+        self.changes = {"triton.runtime.interpreter": _without_waste}
+        self.stand_ins = {}
+        if as_hopper:
+            self.changes[f"{_TRITON}.tiles"] = _as_sm90
+            self.stand_ins[f"{_TRITON}.hopper.gluon"] = Path(__file__).parents[1] / "gluon_interpreter.py"
+
+    def find_spec(self, name, path, target=None):
         if os.environ.get("TRITON_INTERPRET") != "1":
             return None
-        if name == f"{_TRITON}.hopper.gluon":
-            return spec_from_file_location(name, Path(__file__).parents[1] / "gluon_interpreter.py")
-        if name not in _AFTER_IMPORT:
+        if name in self.stand_ins:
+            return spec_from_file_location(name, self.stand_ins[name])
+        if name not in self.changes:
             return None
         spec = PathFinder.find_spec(name, path)
         run = spec.loader.exec_module
 
         def run_and_change(module):
             run(module)
-            _AFTER_IMPORT[name](module)
+            self.changes[name](module)
 
         spec.loader.exec_module = run_and_change
         return spec
 
 
-def install():
-    sys.meta_path.insert(0, _Finder)
+def install(as_hopper=True):
+    sys.meta_path.insert(0, _Finder(as_hopper))
