@@ -51,8 +51,6 @@ def this_machine(device: str) -> Machine:
 def choose_device(device: str, ranks: int) -> str:
     """Resolve "auto", which means "cuda" if there is a GPU for each rank."""
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if device not in ("auto", "cpu", "cuda"):
-        raise RunError(f"The device is {device!r}, and must be auto, cpu or cuda.")
     if device == "cuda" and gpus < ranks:
         raise RunError(f"--device cuda needs a GPU for each of {ranks} rank(s), and torch sees {gpus}.")
     return "cuda" if device != "cpu" and gpus >= ranks else "cpu"
