@@ -3,7 +3,7 @@
 One token's way, and the files that it passes:
 
     router/router.py                     route: scores the E experts, and gives the ids and weights of the best k
-      kernels/route/routing.py             is the softmax and the top-k
+      kernels/route/gating.py, routing.py  are the linear layer, and the softmax with the top-k
       router/losses.py, statistics.py      attach the balance loss to those weights, and count the experts' loads
     moe/routed.py                        runs the next three steps, on one chunk of tokens or on several
       token_dispatcher/all_to_all.py       dispatch: sends the token once to each rank that has any of its experts

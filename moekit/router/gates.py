@@ -10,10 +10,11 @@ from torch.distributed import ProcessGroup
 from moekit.distributed.collectives import summed
 from moekit.kernels.dtypes import working_dtype
 from moekit.kernels.permute.permutation import count_slots
+from moekit.kernels.route.gating import gating_linear
 from moekit.kernels.route.routing import fill_padding
 from moekit.router.losses import balance_slopes, squared_variation
 from moekit.router.options import Batch, Noise
-from moekit.router.router import Router, gating_linear
+from moekit.router.router import Router
 from moekit.router.selection import over_capacity
 from moekit.router.statistics import RunningStats
 

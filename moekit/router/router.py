@@ -8,18 +8,16 @@ from itertools import repeat
 from typing import Any, NamedTuple, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from moekit.config import BACKENDS, GROUP_SCORES, Config, MoESpec, check_choice, check_count, init_methods
 from moekit.distributed.copying import SharesGroups
 from moekit.distributed.initialization import fill
-from moekit.kernels import eager, invariant
+from moekit.kernels import invariant
 from moekit.kernels.eager import only_products_saved
-from moekit.kernels.experts.cpu_platform import matmul
-from moekit.kernels.route import mixed_gemm
-from moekit.kernels.route.routing import choose_top_k, fill_padding
+from moekit.kernels.route.gating import gating_linear
+from moekit.kernels.route.routing import choose_top_k
 from moekit.router import selection
 from moekit.router.expert_bias import BIAS_BUFFERS, BIAS_COUNTS, QUANTILES_BY_SCOPE, Quantiles
 from moekit.router.loss_scale import follow_loss_scaling
@@ -406,58 +404,3 @@ def _count_tokens(logits: Tensor, padding: Tensor | None) -> Count:
     count = logits.shape[0]
     is_traced = torch.compiler.is_compiling() or not isinstance(count, int)
     return logits.new_full((), count, dtype=torch.int64) if is_traced else count
-
-
-def gating_linear(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """`x` [T, H] · `weight`ᵀ + `bias` in `dtype`, whatever autocast says, with `padding` [T] read as zeros."""
-    if eager.is_transformed() or torch.compiler.is_exporting():  # an export drops a Function's backward
-        with eager.without_autocast(x):
-            return _cast_linear(fill_padding(x, padding), weight, bias, dtype)
-    function = _GatingLinear.apply if torch.is_grad_enabled() or not eager.is_plain(x) else _linear
-    return function(x, weight, bias, padding, dtype)
-
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Tensor | None, dtype: torch.dtype) -> Tensor:
-    if padding is not None:
-        x = fill_padding(x, padding)
-    with eager.without_autocast(x):
-        if x.dtype == weight.dtype == dtype and bias is None:
-            return F.linear(x, weight)
-        if not mixed_gemm.suits(x, weight, dtype):
-            return _cast_linear(x, weight, bias, dtype)
-        logits = mixed_gemm.linear(x, weight)
-        return logits if bias is None else logits + bias
-
-
-def _cast_linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return F.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
-
-
-class _GatingLinear(torch.autograd.Function):
-    """Keeps x and the weight themselves for backward, where plain autograd would keep a copy or a view of each."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, padding: Tensor | None, dtype: torch.dtype
-    ) -> Tensor:
-        ctx.save_for_backward(x, weight, padding)
-        return _linear(x, weight, bias, padding, dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, padding = ctx.saved_tensors
-        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        if padding is not None and needs_weight:
-            x = fill_padding(x, padding)
-        with eager.without_autocast(x):
-            if torch.is_grad_enabled():  # create_graph=True, and the quicker GEMMs have no derivative
-                dx = grad.mm(weight.to(grad.dtype)).to(x.dtype) if needs_x else None
-                dweight = grad.T.mm(x.to(grad.dtype)) if needs_weight else None
-            elif grad.dtype != x.dtype and mixed_gemm.suits_backward(x, weight, grad.dtype):
-                parts = mixed_gemm.split(grad)
-                dx = mixed_gemm.input_gradient(parts, weight) if needs_x else None
-                dweight = mixed_gemm.weight_gradient(parts, x) if needs_weight else None
-            else:
-                dx = matmul(grad, weight).to(x.dtype) if needs_x else None
-                dweight = matmul(grad.T, x) if needs_weight else None
-        return dx, dweight, grad.sum(0) if needs_bias else None, None, None

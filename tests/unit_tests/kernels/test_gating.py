@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from moekit.kernels.route import mixed_gemm
-from moekit.router.router import gating_linear as linear
+from moekit.kernels.route import gating
+from moekit.kernels.route.gating import gating_linear as linear
 from tests.ranks import device
 from tests.tensors import assert_near, randn, tensor
 
@@ -23,7 +23,7 @@ def products(monkeypatch):
 
     monkeypatch.setattr(torch, "mm", mm)
     if device().type == "cpu":
-        monkeypatch.setattr(mixed_gemm, "has_mixed_gemm", lambda x: True)
+        monkeypatch.setattr(gating, "has_mixed_gemm", lambda x: True)
     return seen
 
 
@@ -57,15 +57,15 @@ def test_a_gradient_keeps_what_bf16_would_round_away(products):
 def test_the_compiler_keeps_both_parts_of_a_gradient():
     grad = randn(5, 6)
     grad[0, 0] = torch.nan
-    nearest, rest = torch.compile(mixed_gemm.split, fullgraph=True)(grad).float().chunk(2, 1)
+    nearest, rest = torch.compile(gating.split, fullgraph=True)(grad).float().chunk(2, 1)
     torch.testing.assert_close(nearest + rest, grad, rtol=2**-16, atol=0, equal_nan=True)
 
 
 def test_torch_takes_these_arguments_on_a_gpu():
     with FakeTensorMode():
         x, weight = (torch.empty(rows, 16, dtype=torch.bfloat16, device="cuda") for rows in (5, 3))
-        logits = mixed_gemm.linear(x, weight)
-        parts = mixed_gemm.split(logits)
-        results = [logits, mixed_gemm.input_gradient(parts, weight), mixed_gemm.weight_gradient(parts, x)]
+        logits = gating.mixed_linear(x, weight)
+        parts = gating.split(logits)
+        results = [logits, gating.input_gradient(parts, weight), gating.weight_gradient(parts, x)]
     found = [(each.dtype, *each.shape) for each in results]
     assert found == [(torch.float32, 5, 3), (torch.bfloat16, 5, 16), (torch.bfloat16, 3, 16)]
