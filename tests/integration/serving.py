@@ -15,6 +15,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 EXAMPLE = Path(__file__).parents[2] / "examples/pretrain_gpt.py"
+MOCK_DOCUMENTS = 1000  # to shuffle the short samples of Megatron's 100,000 takes two seconds in each job
 
 
 @contextmanager
@@ -43,6 +44,9 @@ def serving(folder, device, *options):
 def _serve():
     runpy.run_path(str(EXAMPLE))  # its imports
     importlib.import_module("megatron.core.tokenizers.text")
+    from megatron.core.datasets.gpt_dataset import MockGPTLowLevelDataset
+
+    MockGPTLowLevelDataset.size = MOCK_DOCUMENTS
     gc.freeze()
     print("ready", flush=True)
     for line in sys.stdin:

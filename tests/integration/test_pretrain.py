@@ -10,7 +10,7 @@ import torch
 
 from tests.environment import ROOT, needs
 from tests.integration.commands import succeed
-from tests.integration.serving import serving
+from tests.integration.serving import MOCK_DOCUMENTS, serving
 from tests.tensors import assert_near
 
 pytestmark = [pytest.mark.slow, needs("megatron-core", "typer", "rich")]
@@ -31,8 +31,10 @@ FEATURES = [
 WATCHED_EXAMPLE = f"""
 import os, runpy
 import megatron.training
+from megatron.core.datasets.gpt_dataset import MockGPTLowLevelDataset
 from megatron.core.transformer.moe.moe_layer import MoELayer
 
+MockGPTLowLevelDataset.size = {MOCK_DOCUMENTS}
 real_pretrain = megatron.training.pretrain
 
 def pretrain(config, datasets, model_type, forward_step):
