@@ -16,7 +16,7 @@ from torch import nn
 
 from moekit.checkpoint.files import dcp
 from moekit.checkpoint.model.names import name_of
-from moekit.megatron.checkpoints.marks import CHECKPOINT_NAME, REHEARSAL, is_in_object_store, refuse_on_gpu
+from moekit.megatron.checkpoints import CHECKPOINT_NAME, REHEARSAL, is_in_object_store, refuse_on_gpu
 
 _OF_A_CHECKPOINT = ("mp_rank_*", "*.distcp", dcp.INDEX, "metadata.json", "common.pt")
 _TRACKERS = ("latest_*",)

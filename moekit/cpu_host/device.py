@@ -17,7 +17,7 @@ from megatron.core.tensor_parallel import random as megatron_random
 
 from moekit.io.callers import calling_module
 from moekit.megatron.compat import LAZY_CUDA_CALL
-from moekit.megatron.fallbacks import torch_fallbacks
+from moekit.megatron.fixes import torch_fallbacks
 from moekit.megatron.patching import Patches, applied, arguments_of
 from moekit.torch_internals import forget_compiler_rules
 

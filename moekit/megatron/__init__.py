@@ -4,7 +4,7 @@ from typing import Any
 
 from moekit.megatron import compat as compat  # first, since it imports Megatron and checks its version
 from moekit.megatron.conversion.provider import moefy_provider
-from moekit.megatron.fallbacks import torch_fallbacks
+from moekit.megatron.fixes import torch_fallbacks
 from moekit.megatron.installation import install
 from moekit.megatron.layer import MoELayer
 from moekit.megatron.lora import add_lora, export_lora, merge_lora

@@ -6,9 +6,9 @@ from typing import Any
 import torch.distributed as dist
 
 from moekit.kernels import backends
+from moekit.megatron.dispatcher import DispatcherView
 from moekit.megatron.experts import MegatronExperts
 from moekit.megatron.router import Router
-from moekit.megatron.stock_dispatch import DispatcherView
 from moekit.megatron.stock_routing import find_patch
 
 said: set[str] = set()

@@ -12,8 +12,8 @@ from typing import Any, Self
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_layer as stock
 
-from moekit.megatron.fallbacks import torch_fallbacks
-from moekit.megatron.graphs.relaxed_checks import run_relaxed
+from moekit.megatron.fixes import torch_fallbacks
+from moekit.megatron.graphs.repairs import run_relaxed
 from moekit.megatron.hook_detection import patch_on
 from moekit.megatron.layer import MoELayer, OnStockDispatcher, on_stock_dispatcher
 from moekit.megatron.monitor import watch

@@ -26,21 +26,29 @@ from moekit.kernels.eager import only_products_saved, replaced
 from moekit.kernels.invariant import batch_invariant
 from moekit.megatron import compat, handoff, latent
 from moekit.megatron.announcement import announce
-from moekit.megatron.building import build_experts, build_router, build_shared_expert, check_config, placement_of
-from moekit.megatron.checkpoints.loading import ADAPTERS, guard_checkpoints, unexpected_adapters
+from moekit.megatron.checkpoints import ADAPTERS, guard_checkpoints, unexpected_adapters
 from moekit.megatron.chunks import always_accumulate, check_experts_for_chunks, compute_in_one_call
+from moekit.megatron.dispatcher import DispatcherView, check_unpatched
 from moekit.megatron.experts import MegatronExperts
-from moekit.megatron.frozen import keep_gradients_under_recompute
+from moekit.megatron.fixes import keep_gradients_under_recompute
 from moekit.megatron.gradient_order import reserve_gradient_order, with_ordered_gradients
 from moekit.megatron.graphs import protocol
 from moekit.megatron.graphs.budget import RankCapacity
+from moekit.megatron.graphs.protocol import counting_real_calls
 from moekit.megatron.graphs.repairs import repair_graphs
-from moekit.megatron.graphs.warm_up import counting_real_calls
 from moekit.megatron.handoff import MicrobatchState, sequence_first
 from moekit.megatron.router import call_router
-from moekit.megatron.stock_dispatch import DispatcherView, StockStages, check_unpatched
-from moekit.megatron.stock_experts import RecomputeWithTracker, deferring_wgrad, run_stock_experts
-from moekit.megatron.submodules import MoESubmodules, as_ours, keeping_custom_parts
+from moekit.megatron.stock_parts import RecomputeWithTracker, StockStages, deferring_wgrad, run_stock_experts
+from moekit.megatron.submodules import (
+    MoESubmodules,
+    as_ours,
+    build_experts,
+    build_router,
+    build_shared_expert,
+    check_config,
+    keeping_custom_parts,
+    placement_of,
+)
 from moekit.moe.peers import check_not_replicated
 from moekit.moe.profiling import follow_nvtx_switch, stage_range
 from moekit.moe.routed import LocalExperts, RoutedExperts, as_tokens

@@ -27,7 +27,7 @@ from moekit.kernels.experts.low_rank import Adapters
 from moekit.kernels.experts.op import as_lists
 from moekit.kernels.experts.wgrad import owner_of
 from moekit.megatron.experts import LINEARS, MegatronExperts
-from moekit.megatron.frozen import keep_gradients_under_recompute, let_empty_optimizers_save
+from moekit.megatron.fixes import keep_gradients_under_recompute, let_empty_optimizers_save
 from moekit.moe.experts import GroupedMLP
 
 Model = nn.Module | Iterable[nn.Module]  # one model, or a rank's virtual stages

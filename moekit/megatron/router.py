@@ -15,18 +15,14 @@ from torch import Tensor, nn
 
 from moekit.config import Config, check_values
 from moekit.megatron import compat, stock_routing
-from moekit.megatron.checkpoints.old_defaults import DEFAULTED
+from moekit.megatron.checkpoints import DEFAULTED
 from moekit.megatron.hook_detection import cached_check, depends_on, has_global_hook, has_hook, patch_on, say_once
-from moekit.megatron.losses import Balancer
 from moekit.megatron.patching import override_attrs
-from moekit.megatron.statistics import StatsUnderSchedule
+from moekit.megatron.router_parts import Balancer, StatsUnderSchedule, show_tensor_metrics
 from moekit.router import router as core
 from moekit.router.expert_bias import BIAS_BUFFERS, BIAS_COUNTS
 from moekit.router.options import Batch, RouterOptions
 from moekit.router.router import Routing
-
-if compat.HAS_TENSOR_METRICS:
-    from moekit.megatron import tensor_metrics
 
 _NO_GROUPS = SimpleNamespace(**dict.fromkeys(("tp", "expt_tp", "cp", "tp_cp", "tp_dp_cp")))
 # Stock's constructor makes these, or those of them that its version knows, and moekit's makes them again.
@@ -96,7 +92,7 @@ class Router(core.Router, TopKRouter):
     router_replay: Any
     topk: int
     tensor_model_parallel = False  # tells Megatron-FSDP that each rank has the whole weight
-    defaulted_keywords: frozenset[str] = frozenset()  # see checkpoints/old_defaults.py
+    defaulted_keywords: frozenset[str] = frozenset()  # see `note_changed_defaults`
 
     def __init__(
         self,
@@ -123,7 +119,7 @@ class Router(core.Router, TopKRouter):
             jitters_in_eval=True,  # as stock
             balancer=self._balancer,
             statistics=StatsUnderSchedule(config, self.router_parts.statistics.gate_loss_names),
-            observer=_show_tensor_metrics if compat.HAS_TENSOR_METRICS else None,
+            observer=show_tensor_metrics if compat.HAS_TENSOR_METRICS else None,
         )
         self._per_document_loss = per_document_loss
         self._tp_rank = groups.tp.rank() if groups and config.sequence_parallel else 0
@@ -301,16 +297,6 @@ class Router(core.Router, TopKRouter):
                 f"With sequence parallelism, packed documents must come as [t, 1, H], not {list(x.shape)}."
             )
         return (boundaries - self._tp_rank * len(x)).clamp(0, len(x))
-
-
-def _show_tensor_metrics(router: Router, gate_logits: Tensor, routing: Routing, batch: Batch) -> None:
-    if _is_observed():
-        tensor_metrics.show(router, gate_logits, routing, batch)
-
-
-@torch.compiler.assume_constant_result
-def _is_observed() -> bool:
-    return any(map(tensor_metrics.is_observing_tensor, ("router_logits", "router_scores", "router_diagnostics")))
 
 
 class _Gate(Router):

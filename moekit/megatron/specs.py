@@ -15,7 +15,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from moekit.config import DispatchOptions
 from moekit.megatron.compat import LAYERS_SEE_PACKED_SEQUENCES, open_slot, pass_arguments_to_subclasses
 from moekit.megatron.experts import GroupedMLP, MegatronExperts, SequentialMLP
-from moekit.megatron.fallbacks import fix_torch_adam
+from moekit.megatron.fixes import fix_torch_adam
 from moekit.megatron.layer import MoELayer
 from moekit.megatron.submodules import MoESubmodules, check_router, experts_like
 

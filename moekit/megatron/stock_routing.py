@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe import router as stock
-from torch import Tensor
+from torch import Tensor, nn
 
 from moekit.kernels.route.routing import add_to_totals
 from moekit.megatron.hook_detection import (
@@ -20,7 +20,7 @@ from moekit.megatron.hook_detection import (
 from moekit.router import router as core
 from moekit.router.recompute import is_recompute
 from moekit.router.router import Routing, widened
-from moekit.router.statistics import routes_in_maps
+from moekit.router.statistics import KEPT_ROUTER_TOTALS, RunningStats, routes_in_maps
 
 _STOCK_CLASSES = (stock.TopKRouter, stock.Router)
 # Left out: `forward`, which `call_router` treats as a hook, and a method that runs only between steps.
@@ -118,13 +118,35 @@ def as_routing(probs: Tensor, routing_map: Tensor, padding: Tensor | None, k: in
     return widened(Routing(ids[:, :k].masked_fill(unused, -1), probs.gather(1, ids[:, :k]).masked_fill(unused, 0)))
 
 
-@torch.no_grad()
 def count_routes(router: Any, probs: Tensor, routing_map: Tensor, padding: Tensor | None) -> None:
     """Add to `collect_stats` what stock's methods have routed. They count for the expert bias themselves."""
-    if is_recompute():
+    if not is_recompute():
+        router.follow_weight()
+        _add_maps(router.router_parts.statistics, router, router.topk, probs, routing_map, padding)
+
+
+def count_calls(router: nn.Module, num_experts: int) -> nn.Module:
+    """The same for a router that a tool such as ms-swift has brought. A hook sees Megatron's stages call it too."""
+    setattr(router, KEPT_ROUTER_TOTALS, RunningStats(num_experts))
+    router.register_forward_hook(_count, with_kwargs=True)
+    return router
+
+
+@torch.compiler.disable  # or a compiled recompute could not be told from its forward pass
+def _count(router: Any, args: tuple, kwargs: dict[str, Any], output: tuple[Tensor, Tensor]) -> None:
+    probs, routing_map = output
+    totals: RunningStats = getattr(router, KEPT_ROUTER_TOTALS)
+    if is_recompute() or probs.shape[1:] != (totals.num_experts,):
         return
-    counts, num_tokens = routes_in_maps(probs, routing_map, padding, router.config.moe_pad_expert_input_to_capacity)
-    router.follow_weight()
-    totals = router.router_parts.statistics
+    if totals.counts.device != probs.device:
+        with torch.inference_mode(False):
+            totals.move_to(probs.device)
+    padding = args[1] if len(args) > 1 else kwargs.get("padding_mask")
+    _add_maps(totals, router, router.config.moe_router_topk, probs, routing_map, padding)
+
+
+@torch.no_grad()
+def _add_maps(totals: RunningStats, router: Any, k: int, probs: Tensor, chosen: Tensor, padding: Tensor | None) -> None:
+    counts, num_tokens = routes_in_maps(probs, chosen, padding, router.config.moe_pad_expert_input_to_capacity)
     count_totals = totals.counts if router.training else totals.eval_counts
-    add_to_totals(count_totals, totals.losses, None, counts, num_tokens, router.topk, [])
+    add_to_totals(count_totals, totals.losses, None, counts, num_tokens, k, [])

@@ -18,8 +18,7 @@ from moekit.cpu_host.checkpoints import (
     would_scramble_optimizer,
 )
 from moekit.distributed.agreement import on_first_rank
-from moekit.megatron.checkpoints.loading import guard_checkpoints
-from moekit.megatron.checkpoints.marks import checkpoint_around
+from moekit.megatron.checkpoints import checkpoint_around, guard_checkpoints
 from moekit.megatron.compat import GLOBAL_ARGS, GLOBAL_RUN_CONFIG, LOAD_BASE_CHECKPOINT
 from moekit.megatron.patching import Patches, applied, arguments_of, override_attrs, wrapped
 

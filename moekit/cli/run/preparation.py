@@ -30,7 +30,7 @@ def prepared(options: dict[str, Any] | None, may_differ: list[str]) -> Iterator[
         from moekit.cli.run.launch import one_rank_without_launcher, prebuilt_dataset_helpers
         from moekit.cpu_host.rehearsal import rehearsal
         from moekit.megatron import install, torch_fallbacks
-        from moekit.megatron.checkpoints.loading import guard_checkpoints
+        from moekit.megatron.checkpoints import guard_checkpoints
         from moekit.megatron.patching import applied
 
         until_exit.enter_context(applied(one_rank_without_launcher(), prebuilt_dataset_helpers()))

@@ -19,7 +19,7 @@ from moekit.checkpoint.settings.arguments import stated_args
 from moekit.checkpoint.settings.meaning import SETTINGS, differences, meaning
 from moekit.distributed.agreement import from_group
 from moekit.io.messages import RunError
-from moekit.megatron.checkpoints.loading import sharded_tensors
+from moekit.megatron.checkpoints import sharded_tensors
 
 # A recipe switches these on and off from one start to the next.
 _MAY_CHANGE = ("spec", "moe_expert_capacity_factor", "moe_router_force_biased", "moe_router_force_load_balancing")

@@ -20,10 +20,10 @@ from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels import eager
 from moekit.kernels.permute.permutation import count_slots
 from moekit.megatron.compat import COMM_MANAGER, MAX_TOKENS_PER_RANK
+from moekit.megatron.dispatcher import DispatcherView
 from moekit.megatron.graphs.protocol import captures_whole_layer
 from moekit.megatron.patching import wrap_permanently
 from moekit.megatron.router import Router
-from moekit.megatron.stock_dispatch import DispatcherView
 from moekit.router.recompute import is_recompute
 from moekit.router.router import Routing
 from moekit.token_dispatcher.base import Dispatcher, Received

@@ -1,11 +1,18 @@
 """Megatron's CUDA graphs: which part of the layer a config captures, and what its protocol asks of a layer."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from megatron.core.transformer import TransformerConfig
+import torch
+from megatron.core.transformer import TransformerConfig, cuda_graphs
+from torch import Tensor
 
+from moekit.kernels import eager
 from moekit.megatron import compat
-from moekit.megatron.graphs.warm_up import is_warming_up
+from moekit.router.expert_bias import BIAS_COUNTS
+from moekit.router.recompute import backward_may_follow
+from moekit.router.router import Router
 
 PartialCaptureSignal = compat.PartialCaptureSignal
 # Around a stage: it ends Transformer Engine's capture there, and on replay returns the graph's outputs in its place.
@@ -66,15 +73,50 @@ def _check_partial_capture(config: TransformerConfig) -> None:
         )
 
 
-def check_stock_dispatcher(config: TransformerConfig, reason: str | None) -> None:
-    """Megatron's own checks, which `install` has relaxed."""
-    if rank_capacity_factor(config) is not None and config.moe_flex_dispatcher_backend not in ("hybridep", "ncclep"):
-        raise ValueError(
-            "moe_expert_rank_capacity_factor needs moekit's dispatcher, HybridEP or NCCL EP. "
-            f"This layer keeps Megatron's dispatcher, because {reason}."
-        )
-    if config.cuda_graph_impl != "none" and "moe" in scopes_of(config) and not config.moe_pad_expert_input_to_capacity:
-        raise ValueError(
-            "A CUDA graph of the scope moe needs moekit's dispatcher, or moe_pad_expert_input_to_capacity. "
-            f"This layer keeps Megatron's dispatcher, because {reason}."
-        )
+# Before it captures a graph, Megatron runs the layer on made-up inputs. Those calls must count nowhere.
+
+
+def is_warming_up() -> bool:
+    return _is_making_graphs() and not eager.is_capturing(torch.device(torch.cuda.current_device()))
+
+
+def _is_making_graphs() -> bool:
+    return cuda_graphs.is_graph_capturing() or (cuda_graphs.is_graph_warmup() and compat.graph_warmup_ends())
+
+
+def counting_real_calls(layer: Any) -> AbstractContextManager:
+    """A warm-up runs the kernels that count, which the capture will need. Then their totals are put back.
+
+    The capture itself runs nothing. Megatron puts its own log back.
+    """
+    if layer.config.cuda_graph_impl == "none" or not _is_making_graphs():
+        return nullcontext()
+    routers = [each for each in layer.router.modules() if isinstance(each, Router)]
+    if is_warming_up():
+        return _restoring([total for router in routers for total in _statistics(router) + _loads(router)])
+    if layer.training and not backward_may_follow():  # a checkpoint's first pass: the graph of its recompute counts
+        return _restoring([total for router in routers for total in _statistics(router)])
+    return nullcontext()
+
+
+@contextmanager
+def _restoring(totals: list[Tensor]) -> Iterator[None]:
+    before = [each.clone() for each in totals]
+    try:
+        yield
+    finally:
+        for total, value in zip(totals, before, strict=True):
+            total.data.copy_(value)
+
+
+def _statistics(router: Router) -> list[Tensor]:
+    router.follow_weight()
+    statistics = router.router_parts.statistics
+    return [statistics.counts, statistics.eval_counts, statistics.losses]
+
+
+def _loads(router: Router) -> list[Tensor]:
+    """What the losses and the biases follow."""
+    for_biases = (getattr(router, name, None) for name in BIAS_COUNTS)
+    totals = [router.router_parts.balancer.step_counts, *router.buffers(), *for_biases]
+    return [each for each in totals if each is not None]

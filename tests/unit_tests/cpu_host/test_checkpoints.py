@@ -13,7 +13,7 @@ from megatron.core import dist_checkpointing
 from moekit.cpu_host.checkpoints import Claims, take_over_output
 from moekit.cpu_host.rehearsal import rehearsal
 from moekit.io.routing_log import RoutingLog
-from moekit.megatron.checkpoints.marks import REHEARSAL
+from moekit.megatron.checkpoints import REHEARSAL
 from tests.megatron_setup import build_gpt, make_config, start
 from tests.ranks import run_on_cpu
 

@@ -1,4 +1,6 @@
-"""The router's losses under Megatron: scaled by its schedules, and shown in its log."""
+"""The `RouterParts` that Megatron's router replaces: its losses, its statistics, and the observer for metrics."""
+
+from typing import Any
 
 import torch
 from megatron.core.transformer import TransformerConfig
@@ -13,6 +15,12 @@ from moekit.megatron import compat
 from moekit.router import losses
 from moekit.router.options import Batch, Count
 from moekit.router.recompute import backward_may_follow
+from moekit.router.router import Routing
+from moekit.router.statistics import RunningStats
+
+if compat.HAS_TENSOR_METRICS:
+    from megatron.core.tensor_observation import is_observing_tensor, observe_tensor
+    from megatron.core.transformer.moe.router_diagnostics import build_router_diagnostics
 
 _LOGGED_AS = {
     "aux_loss": "load_balancing_loss",
@@ -23,7 +31,7 @@ _LOGGED_AS = {
 
 
 class Balancer(losses.Balancer):
-    """With Megatron's token order [s, b], loss scale and log."""
+    """With Megatron's token order [s, b], the loss scale that its schedules set, and its log."""
 
     config: TransformerConfig
 
@@ -100,3 +108,71 @@ class Balancer(losses.Balancer):
             tracker.record(*entry, reduce_group=summed_over, avg_group=averaged_over, needs_dp_avg=not is_global)
         else:
             moe_utils.save_to_aux_losses_tracker(*entry, summed_over, None, is_global)
+
+
+class StatsUnderSchedule(RunningStats):
+    """With full recompute, the overlap schedule repeats a pass outside backward. Only the repeat has a graph."""
+
+    def __init__(self, config: TransformerConfig, gate_loss_names: tuple[str, ...]) -> None:
+        super().__init__(config.num_moe_experts, gate_loss_names)
+        self.config = config
+
+    def add(self, ids: Tensor, batch: Batch, losses: list[Tensor], load: Tensor | None) -> None:
+        if self._counts_this_pass(batch.training):
+            super().add(ids, batch, losses, load)
+
+    def drop(self, counts: Tensor, training: bool) -> None:
+        if self._counts_this_pass(training):
+            super().drop(counts, training)
+
+    def _counts_this_pass(self, training: bool) -> bool:
+        repeats = self.config.overlap_moe_expert_parallel_comm and self.config.recompute_granularity == "full"
+        return not (repeats and training) or backward_may_follow()
+
+
+def show_tensor_metrics(router: Any, gate_logits: Tensor, routing: Routing, batch: Batch) -> None:
+    """What stock's router shows to Megatron's `--tensor-metrics`."""
+    if not _is_observed():
+        return
+    if is_observing_tensor("router_logits") or is_observing_tensor("router_scores"):
+        _show_logits(router, gate_logits.detach(), batch)
+    if batch.training and is_observing_tensor("router_diagnostics"):
+        _show_diagnostics(router, routing, batch)
+
+
+@torch.compiler.assume_constant_result
+def _is_observed() -> bool:
+    return any(map(is_observing_tensor, ("router_logits", "router_scores", "router_diagnostics")))
+
+
+def _show_logits(router: Any, logits: Tensor, batch: Batch) -> None:
+    """As [s, b, E], or with padding as [real tokens, E]."""
+    logits = logits.unflatten(0, batch.shape) if batch.padding is None else logits[~batch.padding]
+    dims = {
+        "tp_shard_dim": 0 if router.config.sequence_parallel else None,
+        "sequence_dim": 0,
+        "batch_dim": 1 if batch.padding is None else 0,
+    }
+    observe_tensor(router, "router_logits", "router_logits", logits, **dims)
+    if is_observing_tensor("router_scores"):
+        scores = moe_utils.compute_normalized_router_scores(logits, router.config.moe_router_score_function)
+        observe_tensor(router, "router_scores", "router_scores", scores, **dims)
+
+
+@torch.no_grad()
+def _show_diagnostics(router: Any, routing: Routing, batch: Batch) -> None:
+    config = router.config
+    if config.context_parallel_size > 1 or (config.sequence_parallel and config.tensor_model_parallel_size > 1):
+        raise NotImplementedError(
+            "Router diagnostics need whole sequences, as on stock, but tensor or context parallelism splits them."
+        )
+    free_map, scores = moe_utils.compute_routing_scores_for_aux_loss(
+        batch.logits, batch.rule.k, config.moe_router_score_function, padding_mask=batch.padding
+    )
+    _, routing_map = router.as_maps(routing, scores.dtype)
+    length = batch.shape[0]
+    bias = router.expert_bias if router.qb_beta is None else -router.qb_beta
+    diagnostics = build_router_diagnostics(
+        scores, free_map, routing_map, bias, length, batch.shape[1:].numel(), batch.padding
+    )
+    observe_tensor(router, "router_diagnostics", "router_diagnostics", diagnostics, batch_dim=0)
