@@ -46,8 +46,6 @@ _WITH_GLOBAL_QUANTILES: dict[str, tuple[object, ...]] = {
     "moe_router_score_function": ("sigmoid",),
     "moe_router_quantile_balancing_ema": (0,),
 }
-
-
 # With these, a token's experts depend on the other tokens, or on random numbers that follow its place.
 _WITH_BATCH_INVARIANCE: dict[str, tuple[object, ...]] = {
     "moe_expert_capacity_factor": (None,),
@@ -70,9 +68,9 @@ def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
         raise ValueError(f"{name}={value!r} is not known. Use {either(choices)}.")
 
 
-def check_count(name: str, value: object, optional: bool = False) -> None:
-    if not (optional and value is None) and (not isinstance(value, int) or value < 1):
-        raise ValueError(f"{name}={value!r} must be a whole number, 1 or more.")
+def check_count(name: str, value: object, optional: bool = False, least: int = 1) -> None:
+    if not (optional and value is None) and (not isinstance(value, int) or value < least):
+        raise ValueError(f"{name}={value!r} must be a whole number, {least} or more.")
 
 
 def either(choices: tuple[object, ...]) -> str:
@@ -202,9 +200,7 @@ def check_offloading(config: Any) -> None:
     for module in modules:
         check_choice("offload_modules", module, ("expert_fc1", "moe_act", "fused_group_mlp"))
     check_values(config, {"moe_grouped_gemm": (True,)}, "fine_grained_activation_offloading")
-    size = config.min_offloaded_tensor_size
-    if not isinstance(size, int) or size < 0:
-        raise ValueError(f"min_offloaded_tensor_size={size!r} must be a whole number, 0 or more.")
+    check_count("min_offloaded_tensor_size", config.min_offloaded_tensor_size, least=0)
 
 
 def _check_tanh_clamps(config: Any) -> None:
@@ -248,6 +244,4 @@ def _check_quantiles(config: Any, scope: str) -> None:
         raise ValueError(f"moe_router_quantile_balancing_ema={ema!r} must be a number from 0 to 1.")
     if scope == "global_batch":
         check_values(config, _WITH_GLOBAL_QUANTILES, "Quantile balancing over the global batch")
-        bins = config.moe_router_qb_num_bins
-        if not isinstance(bins, int) or bins < 2:
-            raise ValueError(f"moe_router_qb_num_bins={bins!r} must be a whole number, 2 or more.")
+        check_count("moe_router_qb_num_bins", config.moe_router_qb_num_bins, least=2)

@@ -78,6 +78,7 @@ def _functions_of(module: ModuleType) -> dict[str, ast.FunctionDef]:
     return {prefix + node.name: node for prefix, node in functions if isinstance(node, ast.FunctionDef)}
 
 
+@functools.cache
 def _code(module: ModuleType, function: str) -> str:
     """For the changes that left no new name. It is read from the file, since outside code may have patched the class.
 
@@ -158,13 +159,8 @@ def build(slot: Any, *args: Any, name: str | None, **options: Any) -> Any:
 
 def pass_arguments_to_subclasses() -> None:
     """Before 0.18, a transformer layer gives its process groups and `is_mtp_layer` only to `MoELayer` itself."""
-    if _knows_moe_layer_by_identity():
+    if "mlp.module in (MoELayer" in _code(transformer_layer, "TransformerLayer.__init__"):
         wrap_permanently(transformer_layer.TransformerLayer, "__init__", _with_moe_arguments)
-
-
-@functools.cache
-def _knows_moe_layer_by_identity() -> bool:
-    return "mlp.module in (MoELayer" in _code(transformer_layer, "TransformerLayer.__init__")
 
 
 def _with_moe_arguments(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -172,11 +168,8 @@ def _with_moe_arguments(init: Callable[..., None], *args: Any, **kwargs: Any) ->
     given = call.arguments
     slot = given["submodules"].mlp
     module = slot.module if isinstance(slot, ModuleSpec) else None
-    if (
-        isinstance(module, type)
-        and moe_layer.MoELayer in module.__mro__[1:]
-        and module.__module__.startswith("moekit.")
-    ):
+    is_subclass = isinstance(module, type) and moe_layer.MoELayer in module.__mro__[1:]
+    if is_subclass and module.__module__.startswith("moekit."):
         passed = {name: given[name] for name in ("pg_collection", "is_mtp_layer") if name in given}
         given["submodules"] = copy.copy(given["submodules"])
         given["submodules"].mlp = dataclasses.replace(slot, params=passed | slot.params)
@@ -369,13 +362,11 @@ def graph_warmup_ends() -> bool:
     return "= False" in _code(cuda_graphs, "_set_warmup_end")
 
 
-@functools.cache
 def graphs_wrap_lone_output() -> bool:
     """Gone in 0.18."""
     return "len(out) == 1" not in _code(cuda_graphs, "CudaGraphManager.__init__")
 
 
-@functools.cache
 def graphs_take_no_grad_for_eval() -> bool:
     """Gone in 0.18."""
     return bool(re.search(r"is_grad_enabled\(\):\s+runner\.eval", _code(cuda_graphs, "CudaGraphManager.__call__")))

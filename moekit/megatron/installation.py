@@ -79,12 +79,13 @@ class Installation:
     def new_layer(self, cls: type, *args: Any, **kwargs: Any) -> MoELayer:
         """Stands in for `MoELayer.__new__`. Python then calls `__init__` on the result."""
         options = self._options
+        # Code that was written against stock's layer needs stock's stages, and the tensors between them.
         if cls is not stock.MoELayer:
-            options = _keeping_dispatcher(options, f"the layer is a {cls.__name__}")
+            options = dataclasses.replace(options, kept={"dispatcher": f"the layer is a {cls.__name__}"})
             kind = on_stock_dispatcher(cls)
         else:
             if patch := patch_on(cls, ("__init__",)):
-                options = _keeping_dispatcher(options, f"{patch} is patched")
+                options = dataclasses.replace(options, kept={"dispatcher": f"{patch} is patched"})
             kind = OnStockDispatcher if _wants_stock_dispatcher(options, *args, **kwargs) else MoELayer
         layer: MoELayer = object.__new__(kind)
         layer.installed = options
@@ -102,11 +103,6 @@ def _new(cls: type, *args: Any, **kwargs: Any) -> Any:
     if is_copy or not _installations:
         return object.__new__(cls)
     return _installations[-1].new_layer(cls, *args, **kwargs)
-
-
-def _keeping_dispatcher(options: MoESubmodules, reason: str) -> MoESubmodules:
-    """Code that was written against stock's layer needs stock's stages, and the tensors between them."""
-    return dataclasses.replace(options, kept={"dispatcher": reason})
 
 
 def _wants_stock_dispatcher(

@@ -18,6 +18,7 @@ from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
 from megatron.core.transformer.moe import moe_layer as stock
 from torch import Tensor, nn
 
+from moekit.checkpoint.formats import hub, peft
 from moekit.config import check_count
 from moekit.distributed.agreement import failing_together, on_first_rank
 from moekit.distributed.initialization import draw_seed
@@ -126,8 +127,6 @@ class _Share(NamedTuple):
 
 
 def _write(sent: Iterable[tuple], folder: Path, base_model: str | os.PathLike, stack_experts: bool) -> None:
-    from moekit.checkpoint.formats import hub, peft  # only here, since a training job needs none of that package
-
     def whole(own: list[_Share], name: str) -> Tensor:
         by_ep = ([each.tensors[name] for each in run] for _, run in groupby(own, lambda each: each.place[0]))
         return torch.cat([torch.cat(each, _SPLIT_DIMS[name]) if name in _SPLIT_DIMS else each[0] for each in by_ep])

@@ -18,18 +18,16 @@ from weakref import WeakKeyDictionary
 
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
-from torch import Tensor
 
-from moekit.distributed.traffic import ByteCounter
 from moekit.io.figures import TITLES, Figures, by_layer, of_model, short
 from moekit.io.routing_log import Record, RoutingLog
 from moekit.kernels.route.routing import ROUTES_ASKED_FOR
+from moekit.megatron.checkpoints import is_in_object_store
 from moekit.megatron.compat import GLOBAL_ARGS, GLOBAL_RUN_CONFIG, loss_reporter
 from moekit.megatron.layer import MoELayer
 from moekit.megatron.patching import arguments_of, wrap_permanently
 from moekit.router.collection import Load, Ranks, pool, traffic_of
 from moekit.router.router import find_router
-from moekit.router.statistics import RunningStats
 
 _MAX_LAYERS_PER_BLOCK = 20
 _monitors: list["Monitor"] = []
@@ -173,8 +171,7 @@ class LoadReader:
     """Reads the layers' running totals without resetting them, so `collect_stats` and this never disturb each other."""
 
     def __init__(self) -> None:
-        self._counts: WeakKeyDictionary[RunningStats, Tensor] = WeakKeyDictionary()
-        self._bytes: WeakKeyDictionary[ByteCounter, int] = WeakKeyDictionary()
+        self._last_totals: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
 
     def read(self, layers: Iterable[MoELayer]) -> list[tuple[Place, Load]]:
         """What is new since the last call, of the layers that have run in training mode."""
@@ -186,23 +183,20 @@ class LoadReader:
 
     def _new_load(self, layer: MoELayer) -> Load:
         traffic = traffic_of(layer.token_dispatcher)
-        bytes_sent = self._new_bytes(traffic.in_training) if traffic else None
+        bytes_sent = self._growth(traffic.in_training, traffic.in_training.total) if traffic else None
         router = find_router(layer)
         if router is None:
             return Load(torch.zeros(0, dtype=torch.int64, device="cpu"), 0, bytes_sent, layer.ep_group.size())
-        counts = self._new_counts(router.router_parts.statistics)
+        statistics = router.router_parts.statistics
+        counts = self._growth(statistics, statistics.training_counts())
         routes = counts[:ROUTES_ASKED_FOR]
         return Load(routes, int(counts[ROUTES_ASKED_FOR] - routes.sum()), bytes_sent, layer.ep_group.size())
 
-    def _new_counts(self, statistics: RunningStats) -> Tensor:
-        before = self._counts.get(statistics, 0)
-        self._counts[statistics] = statistics.training_counts()
-        return self._counts[statistics] - before
-
-    def _new_bytes(self, counter: ByteCounter) -> int:
-        before = self._bytes.get(counter, 0)
-        self._bytes[counter] = counter.total
-        return counter.total - before
+    def _growth(self, counter: object, total: Any) -> Any:
+        """Of a counter's `total`, a number or a tensor, since it was last read."""
+        before = self._last_totals.get(counter, 0)
+        self._last_totals[counter] = total
+        return total - before
 
 
 class Settings(NamedTuple):
@@ -231,7 +225,7 @@ def _bridges_config() -> Any:
 
 def _default_folder(settings: Settings) -> Path:
     for folder in (settings.tensorboard_dir, settings.save):
-        if folder and "://" not in str(folder):  # either may name an object store
+        if folder and not is_in_object_store(folder):
             return Path(folder)
     return Path("runs") / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
 

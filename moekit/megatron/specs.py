@@ -56,13 +56,13 @@ def swap_moe(
         initial_weights=initial_weights,
         **vars(DispatchOptions(**dispatch_options)),
     )
-    choose_experts = (lambda _: GroupedMLP) if experts == "stock" else experts_like
+    kind = GroupedMLP if experts == "stock" else None  # experts that are kept may be of any class
     if not _is_function(spec):
-        return replace_moe(spec, options, choose_experts)
+        return replace_moe(spec, options, kind)
 
     @functools.wraps(spec)  # Megatron looks in the signature for `vp_stage`
     def swapped(*args: Any, **kwargs: Any) -> Any:
-        return replace_moe(spec(*args, **kwargs), options, choose_experts)
+        return replace_moe(spec(*args, **kwargs), options, kind)
 
     return cast(Spec, swapped)
 
@@ -100,7 +100,7 @@ def get_gpt_layer_local_spec(
     num_experts, ours, stock_options = _split_options(num_experts, **options)
     spec = gpt_layer_specs.get_gpt_layer_local_spec(num_experts, moe_grouped_gemm=False, **stock_options)
     experts = GroupedMLP if moe_grouped_gemm else SequentialMLP
-    return spec if num_experts is None else replace_moe(spec, ours, lambda _: experts)
+    return spec if num_experts is None else replace_moe(spec, ours, experts)
 
 
 def get_gpt_layer_with_transformer_engine_spec(
@@ -119,7 +119,7 @@ def get_gpt_layer_with_transformer_engine_spec(
         )
     num_experts, ours, stock_options = _split_options(num_experts, **options)
     spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(num_experts, moe_grouped_gemm, **stock_options)
-    experts = experts_like if moe_grouped_gemm else lambda _: SequentialMLP
+    experts = None if moe_grouped_gemm else SequentialMLP
     return spec if num_experts is None else replace_moe(spec, ours, experts)
 
 
@@ -134,10 +134,11 @@ def _split_options(
     return num_moe_experts if num_experts is None else num_experts, ours, options
 
 
-def replace_moe(
-    spec: Spec, options: MoESubmodules, choose_experts: Callable[[stock.MoESubmodules], type[MegatronExperts]]
-) -> Spec:
-    """Copy the tree of dataclasses and lists that is a spec, replacing the stock MoE layers in it."""
+def replace_moe(spec: Spec, options: MoESubmodules, experts: type[MegatronExperts] | None) -> Spec:
+    """Copy the tree of dataclasses and lists that is a spec, replacing the stock MoE layers in it.
+
+    Without `experts`, each layer gets the fused experts that have the parameters of its stock ones.
+    """
     fix_torch_adam()  # here, since a stage without MoE layers needs it too
     pass_arguments_to_subclasses()
     found = False
@@ -149,7 +150,7 @@ def replace_moe(
             found = True
             if module is stock.MoELayer:
                 check_router(submodules)
-                ours = dataclasses.replace(options, experts=choose_experts(submodules), replaced=submodules)
+                ours = dataclasses.replace(options, experts=experts or experts_like(submodules), replaced=submodules)
                 return ModuleSpec(module=MoELayer, submodules=ours, metainfo={"fuse_pre_mlp_layernorm": False})
             if not issubclass(module, MoELayer):
                 raise ValueError(f"moekit replaces only Megatron's own MoELayer, and not its subclass {module}.")

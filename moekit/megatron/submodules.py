@@ -88,13 +88,9 @@ class MoESubmodules(DispatchOptions):
         who = "With a shared expert, batch_invariant_mode"
         # A collective adds more than two ranks' parts in an order that depends on the token's place.
         check_values(config, {"tensor_model_parallel_size": (1, 2)}, who)
-        check_values(
-            config, dict.fromkeys(("use_grouped_gemm_for_shared_expert", "use_te_activation_func"), (False,)), who
-        )
-        slot = self.stock_parts().shared_experts
-        builder, parts = open_slot(slot)
-        found = (builder, *(open_slot(getattr(parts, name, builder))[0] for name in LINEARS))
-        if custom := next((each for each in found if not each.__module__.startswith("megatron.core.")), None):
+        check_values(config, {"use_grouped_gemm_for_shared_expert": (False,), "use_te_activation_func": (False,)}, who)
+        builder, parts = open_slot(self.stock_parts().shared_experts)
+        if custom := _first_custom(builder, *_linears_in(parts)):
             raise ValueError(f"{who} needs Megatron's own modules for it, and the spec has {_name(custom)}.")
         return _local_parts().shared_experts
 
@@ -168,10 +164,10 @@ def keeping_custom_parts(options: MoESubmodules, submodules: stock.MoESubmodules
     kept = dict(options.kept)
     if (router := open_slot(submodules.router)[0]) is not TopKRouter:
         kept["router"] = f"the spec has its own, {_name(router)}"
-    experts = open_slot(submodules.experts)[0]
-    if custom := _custom_linear(submodules) or (experts not in _FUSED_LIKE and experts):
+    if custom := _custom_experts(submodules):
         kept["experts"] = f"the spec has {_name(custom)}"
-    return dataclasses.replace(options, experts=_FUSED_LIKE.get(experts, GroupedMLP), replaced=submodules, kept=kept)
+    experts = _FUSED_LIKE.get(open_slot(submodules.experts)[0], GroupedMLP)
+    return dataclasses.replace(options, experts=experts, replaced=submodules, kept=kept)
 
 
 def check_router(submodules: stock.MoESubmodules) -> None:
@@ -181,30 +177,34 @@ def check_router(submodules: stock.MoESubmodules) -> None:
 
 def experts_like(submodules: stock.MoESubmodules) -> type[MegatronExperts]:
     """The fused experts that have the parameters of those in a stock layer's `submodules`."""
-    experts = open_slot(submodules.experts)[0]
+    custom = _custom_experts(submodules)
     advice = "Pass experts='stock' to keep them."
-    if linear := _custom_linear(submodules):
-        raise ValueError(
-            f"moekit replaces only Megatron's own linears, and would ignore this spec's {linear}. {advice}"
-        )
-    if compat.is_legacy_grouped_mlp(experts):
+    if compat.is_legacy_grouped_mlp(custom):
         warnings.warn(
             "moekit gives the legacy GroupedMLP's experts the parameters of SequentialMLP. Weights load from "
             f"a distributed checkpoint, but do not load optimizer state that GroupedMLP saved. {advice}",
             stacklevel=2,
         )
         return GroupedMLP
-    if experts not in _FUSED_LIKE:
+    if custom:
         raise ValueError(
-            f"moekit replaces only Megatron's own experts, and would ignore this spec's {experts}. {advice}"
+            f"moekit replaces only Megatron's own experts and linears, and would ignore this spec's {custom}. {advice}"
         )
-    return _FUSED_LIKE[experts]
+    return _FUSED_LIKE[open_slot(submodules.experts)[0]]
 
 
-def _custom_linear(submodules: stock.MoESubmodules) -> object:
-    parts = open_slot(submodules.experts)[1]
-    linears = [open_slot(getattr(parts, slot))[0] for slot in LINEARS if hasattr(parts, slot)]
-    return next((each for each in linears if not each.__module__.startswith("megatron.core.")), None)
+def _custom_experts(submodules: stock.MoESubmodules) -> object:
+    """The class, of the experts or of a linear in them, that the fused op cannot stand for. None if there is none."""
+    experts, parts = open_slot(submodules.experts)
+    return _first_custom(*_linears_in(parts)) or (None if experts in _FUSED_LIKE else experts)
+
+
+def _linears_in(parts: object) -> list[object]:
+    return [open_slot(getattr(parts, slot))[0] for slot in LINEARS if hasattr(parts, slot)]
+
+
+def _first_custom(*classes: object) -> object:
+    return next((each for each in classes if not each.__module__.startswith("megatron.core.")), None)
 
 
 def _name(part: object) -> str:

@@ -183,7 +183,7 @@ def build_model(job: Job, config: TransformerConfig) -> GPTModel:
         stock_spec.layer_norm = WrappedTorchNorm  # where Apex is installed, Megatron may choose its LayerNorm
     experts = GroupedMLP if config.moe_grouped_gemm else SequentialMLP
     options = MoESubmodules(backend=settings.backend, **vars(job.dispatch))
-    spec = replace_moe(stock_spec, options, lambda _: experts)
+    spec = replace_moe(stock_spec, options, experts)
 
     stage = parallel_state.get_pipeline_model_parallel_rank()
     tp = job.layout.tp

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from megatron.core.extensions import transformer_engine as te
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import MLP
@@ -77,10 +78,7 @@ def build_moe(
     options = dataclasses.replace(options, router=with_gate(router_class(recipe.gate)))
 
     is_mtp = getattr(layer, "is_mtp_layer", False)
-    with (
-        torch.random.fork_rng(devices=[]),
-        override_attrs(config, perform_initialization=True),
-    ):  # for the router
+    with torch.random.fork_rng(devices=[]), override_attrs(config, perform_initialization=True):  # for the router
         torch.default_generator.manual_seed(hash((seed, layer.layer_number, is_mtp)) % 2**31)
         moe = MoELayer(config, options, layer.layer_number, block.pg_collection, is_mtp)
     if config.bias_activation_fusion and config.activation_func is F.gelu and isinstance(moe.experts, MegatronExperts):
@@ -97,7 +95,7 @@ class _SharedExpertWithoutBias(SharedExpertMLP):
 
 
 @torch.no_grad()
-def install(moe: MoELayer, layer: TransformerLayer, recipe: Recipe) -> None:
+def replace_mlp(moe: MoELayer, layer: TransformerLayer, recipe: Recipe) -> None:
     """The ranks of a tensor-parallel group must call this together."""
     mlp = layer.mlp
     if recipe.init == "copy":
@@ -145,9 +143,7 @@ def _copy_experts(dense: MLPWeights, moe: MoELayer, tp_group: ProcessGroup, gran
 
 def _norm_inside(linear: nn.Module, config: TransformerConfig) -> nn.Module:
     """Transformer Engine's dense MLP has its norm in the first linear layer. An MoE layer has it in front."""
-    from megatron.core.extensions.transformer_engine import TENorm
-
-    norm = TENorm(config=config, hidden_size=config.hidden_size, eps=config.layernorm_epsilon)
+    norm = te.TENorm(config=config, hidden_size=config.hidden_size, eps=config.layernorm_epsilon)
     for name, parameter in norm.named_parameters():
         parameter.data = getattr(linear, f"layer_norm_{name}").detach().clone()
     return norm.train(linear.training)

@@ -20,7 +20,7 @@ from moekit.config import check_config, check_values
 from moekit.conversion.recipe import Recipe, choose_layers, refuse_options
 from moekit.distributed.agreement import failing_together, from_group
 from moekit.megatron.conversion.checkpoint import DenseCheckpoint
-from moekit.megatron.conversion.layers import build_moe, dense_layers, install, transformer_block
+from moekit.megatron.conversion.layers import build_moe, dense_layers, replace_mlp, transformer_block
 from moekit.megatron.fixes import fix_torch_adam
 from moekit.megatron.patching import override_attrs
 from moekit.megatron.router_parts import Balancer
@@ -110,7 +110,7 @@ class _Conversion:
     fields: dict[str, Any]
     spec_options: dict[str, Any]
     configs: list[TransformerConfig] = field(default_factory=list)  # the provider may build from these again
-    undo: list[tuple[TransformerConfig, dict[str, Any]]] = field(default_factory=list)
+    undo: ExitStack = field(default_factory=ExitStack)  # puts the configs back, if the conversion fails
     error: Exception | None = None
 
     def add(self, model: nn.Module, passed: list[TransformerConfig]) -> None:
@@ -138,28 +138,23 @@ class _Conversion:
             for config in configs:
                 if not any(config is known for known in self.configs):
                     self.configs.append(config)
-                self.undo.append((config, dict(vars(config))))
+                self.undo.callback(vars(config).update, dict(vars(config)))
                 _make_moe(config, groups, self.recipe, chosen, self.fields)
             replacements = [build_moe(layer, block, self.recipe, self.spec_options, seed) for layer in targets]
         for layer, moe in zip(targets, replacements, strict=True):
-            install(moe, layer, self.recipe)
+            replace_mlp(moe, layer, self.recipe)
         _join_the_log(block, gate_loss_names(router_class(self.recipe.gate)))
 
     def _finish(self, pp_group: ProcessGroup) -> None:
         error = self.error
-        undo = self.undo
         self.error = None
-        self.undo = []
-        try:
+        with self.undo:
             with failing_together(pp_group):
                 if error is not None:
                     raise error
             if self.checkpoint:
                 self.checkpoint.check_all_was_read(pp_group)
-        except Exception:
-            for config, fields in reversed(undo):
-                vars(config).update(fields)
-            raise
+            self.undo.pop_all()
 
 
 def _join_the_log(block: TransformerBlock, loss_names: tuple[str, ...]) -> None:

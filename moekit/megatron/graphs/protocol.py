@@ -61,12 +61,8 @@ def rank_capacity_factor(config: TransformerConfig) -> float | None:
 
 def _check_partial_capture(config: TransformerConfig) -> None:
     overlaps = config.moe_shared_expert_intermediate_size and config.moe_shared_expert_overlap
-    if (
-        overlaps
-        and config.moe_latent_size
-        and signals_partial_capture(config)
-        and "moe_preprocess" in scopes_of(config)
-    ):
+    captures_preprocess = signals_partial_capture(config) and "moe_preprocess" in scopes_of(config)
+    if overlaps and config.moe_latent_size and captures_preprocess:
         raise ValueError(
             "With moe_shared_expert_overlap the shared expert runs after the graph, and with moe_latent_size a graph "
             "of moe_preprocess returns only narrowed tokens. Unset moe_shared_expert_overlap."

@@ -63,8 +63,8 @@ def test_swap_moe_returns_a_copy_and_may_be_repeated():
     [
         (gpt_layer_specs.get_gpt_layer_local_spec, "no MoE layer to replace"),
         (lambda: spec_with(router=torch.nn.Identity), "only Megatron's TopKRouter"),
-        (lambda: spec_with(experts=torch.nn.Identity), "only Megatron's own experts"),
-        (lambda: spec_with(experts=OTHER_LINEARS), "only Megatron's own linears"),
+        (lambda: spec_with(experts=torch.nn.Identity), "only Megatron's own experts and linears.*Identity"),
+        (lambda: spec_with(experts=OTHER_LINEARS), "only Megatron's own experts and linears.*Linear"),
     ],
 )
 def test_swap_moe_ignores_nothing(spec, message):
