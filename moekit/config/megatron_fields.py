@@ -28,8 +28,8 @@ ONLY_UNDER_MEGATRON: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("fp8", "fp4"), (None, False)),  # Megatron's own tests pass False
 }
 
-# Honoured by the parts of Megatron that stay in use: its specs, schedules, log, optimizer and shared expert.
-READ_BY_MEGATRON = (
+_LEFT_TO_MEGATRON = (
+    # Honoured by the parts of Megatron that stay in use: its specs, schedules, log, optimizer and shared expert.
     "expert_model_parallel_size",
     "moe_grad_scale_func",
     "moe_layer_freq",
@@ -41,10 +41,7 @@ READ_BY_MEGATRON = (
     "moe_single_grouped_weight",
     "overlap_moe_expert_parallel_comm",
     "use_grouped_gemm_for_shared_expert",
-)
-
-# These tune Megatron's own router, dispatchers and experts, and do not change the maths. They act where those run.
-SPEED_HINTS = (
+    # These tune Megatron's own router, dispatchers and experts, and do not change the maths. They act where those run.
     "moe_deepep_num_sms",
     "moe_flex_dispatcher_backend",
     "moe_flex_dispatcher_num_sms",
@@ -64,10 +61,7 @@ SPEED_HINTS = (
     "moe_router_padding_for_quantization",
     "moe_use_grouped_tensor",
     "moe_use_legacy_grouped_gemm",
-)
-
-# Settings of features that Megatron's own parts have, or that are refused. They have no effect alone.
-DETAILS = (
+    # Settings of features that Megatron's own parts have, or that are refused. They have no effect alone.
     "gtp_expert_remat_nccl_ub",
     "expert_tensor_parallel_num_weight_shards",
     "inference_moe_disable_fused_quant_kernels",
@@ -100,4 +94,4 @@ REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
     "transformer_impl": (("transformer_engine", "local"), _WHOLE_LAYER),
 }
 
-LISTED = {*ONLY_UNDER_MEGATRON, *READ_BY_MEGATRON, *SPEED_HINTS, *DETAILS, *REFUSED}
+LISTED = {*ONLY_UNDER_MEGATRON, *_LEFT_TO_MEGATRON, *REFUSED}

@@ -16,6 +16,7 @@ said: set[str] = set()
 
 def announce(layer: Any) -> None:
     """Once for all layers that are alike. Rank 0 prints it, unless its pipeline stage has no such layer."""
+    layer.is_announced = True
     line = describe(layer)
     if line in said or layer.groups.tp_dp_cp.rank() != 0:
         return

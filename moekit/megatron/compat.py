@@ -23,6 +23,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint.metadata import TensorProperties
@@ -67,7 +68,7 @@ with override_attrs(torch.jit, script=lambda function: function) if _ONLY_IMPORT
     from megatron.core.pipeline_parallel import utils as schedule_utils
     from megatron.core.transformer import TransformerConfig, cuda_graphs, enums, transformer_config, transformer_layer
     from megatron.core.transformer.moe import experts, moe_layer, moe_utils, router
-    from megatron.core.transformer.spec_utils import ModuleSpec, build_module
+    from megatron.core.transformer.spec_utils import ModuleSpec
 
 
 @functools.cache
@@ -113,9 +114,17 @@ def refuse_unknown_fields(config: TransformerConfig) -> None:
             )
 
 
+def refuse_ignored_clamp(config: TransformerConfig) -> None:
+    fused_swiglu = config.bias_activation_fusion and config.activation_func is F.silu
+    if fused_swiglu and config.activation_func_clamp_value is not None and not FUSED_SWIGLU_CLAMPS:
+        raise ValueError(
+            "With bias_activation_fusion, this megatron-core ignores activation_func_clamp_value for SwiGLU, "
+            "and moekit would not. Unset one of them."
+        )
+
+
 # Building and calling a layer.
 
-MODULES_HAVE_NAMES = ", name: " in _code(moe_layer, "MoELayer.__init__")  # 0.18
 HAS_LEGACY_GROUPED_MLP = hasattr(experts, "GroupedMLP")  # gone in 0.17
 FUSED_SWIGLU_CLAMPS = any("clamp" in name for name in vars(fused_bias_swiglu))  # 0.20
 SCHEDULE_FREES_INPUTS = "resize_(0)" in _code(schedule_utils, "ScheduleNode._forward")  # 0.20 only drops its reference
@@ -151,10 +160,15 @@ def is_legacy_grouped_mlp(module: object) -> bool:
     return module is getattr(experts, "GroupedMLP", NotImplemented)
 
 
-def build(slot: Any, *args: Any, name: str | None, **options: Any) -> Any:
-    """The module in a slot of stock's `MoESubmodules`."""
-    options |= {"name": name} if MODULES_HAVE_NAMES else {}
-    return build_module(slot, *args, **options) if isinstance(slot, ModuleSpec) else slot(*args, **options)
+def as_slot(build: Callable[..., nn.Module]) -> type:
+    """Before 0.17, Megatron takes a function in a slot for the module itself, and calls only a class."""
+    return type("Slot", (), {"__new__": lambda _, *args, **kwargs: build(*args, **kwargs)})
+
+
+def layer_arguments(**arguments: Any) -> dict[str, Any]:
+    """Those that stock's layer takes. They came one by one after 0.16.1."""
+    taken = [each.arg for each in _functions_of(moe_layer)["MoELayer.__init__"].args.args]
+    return {name: value for name, value in arguments.items() if name in taken}
 
 
 def pass_arguments_to_subclasses() -> None:
@@ -334,22 +348,12 @@ GraphScope = getattr(enums, "CudaGraphModule", None) or enums.CudaGraphScope
 PartialCaptureSignal = (
     getattr(moe_layer, "TEMoECudaGraphPartialCaptureSignal", None) or moe_layer.MoECudaGraphPartialCaptureSignal
 )
+# Around a stage: it ends Transformer Engine's capture there, and on replay returns the graph's outputs in its place.
 graphed_stage = (
     getattr(moe_layer, "maybe_skip_or_early_return_by_te_cuda_graph", None)
     or moe_layer.maybe_skip_or_early_return_by_cudagraph
 )
 GRAPHS_REUSE_INPUTS = hasattr(cuda_graphs, "TensorReusePool")  # later graphs may write to them. Gone in 0.19
-
-
-def add_graph_stores(layer: Any) -> None:
-    """Where a replay of Transformer Engine's graph leaves its outputs for the layer."""
-    if hasattr(moe_layer, "MoECudaGraphTensorStore"):
-        layer.cudagraph_tensor_store = moe_layer.MoECudaGraphTensorStore()
-        return
-    from megatron.core.transformer.moe.moe_layer_mixins import TEMoECudaGraphTensorStore  # 0.21
-
-    layer.te_cuda_graph_tensor_store = TEMoECudaGraphTensorStore()
-    layer.te_cuda_graph_valid_dispatcher_attrs = {}
 
 
 # These are functions so that only a job with graphs reads that long file.

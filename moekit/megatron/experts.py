@@ -210,7 +210,7 @@ class MegatronExperts(experts.Experts):
             "gradient_accumulation_fusion": self._linears_fuse,
         }
         # Stock warns that `SequentialMLP` is deprecated, which is about its way to compute.
-        with override_attrs(config, **fields), override_attrs(stock, _warn_sequential_mlp_deprecated=_no_output):
+        with override_attrs(config, **fields), override_attrs(stock, _warn_sequential_mlp_deprecated=lambda: None):
             count = self.placement.experts_per_rank
             self.stock_class.__init__(self, count, config, self._linears, pg_collection=self.groups)
         first_owner = self._owners()[0]
@@ -326,10 +326,6 @@ def _run_hooks(linear: nn.Module, *tensors: Tensor) -> tuple[Tensor, ...]:
 
 def _unchanged(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tensors
-
-
-def _no_output() -> None:
-    pass
 
 
 class SequentialMLP(MegatronExperts, experts.SequentialMLP, stock.SequentialMLP):

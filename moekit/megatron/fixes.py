@@ -19,7 +19,7 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor
 
 from moekit.megatron.compat import GET_OPTIMIZER_STATES, SET_OPTIMIZER_STATES, SYNCHRONIZE_STEPS, UNDEFINED_NAMES
-from moekit.megatron.patching import Patches, applied, override_attrs, wrap_permanently
+from moekit.megatron.patching import Patches, applied, override_attrs, wrap_permanently, wrapped
 
 
 @contextmanager
@@ -82,17 +82,12 @@ def _adam() -> Patches:
     """The distributed optimizer assumes a fused Adam's single step count. torch's has one per parameter."""
     if distrib_optimizer.HAVE_APEX_OR_TE:
         return
-    owner = distrib_optimizer.DistributedOptimizer
-    real_save = owner.state_dict
-    real_load = owner.load_state_dict
-    real_set = getattr(owner, SET_OPTIMIZER_STATES)
-    real_step = owner.step_with_ready_grads
 
-    def step_with_ready_grads(self: Any) -> Any:
+    def step_with_ready_grads(real_step: Callable[..., Any], self: Any) -> Any:
         self._steps_taken = getattr(self, "_steps_taken", 0) + 1
         return real_step(self)
 
-    def state_dict(self: Any) -> Any:
+    def state_dict(real_save: Callable[..., Any], self: Any) -> Any:
         """Loading starts by asking for the state, which torch's Adam lacks until its first step.
 
         The experts' optimizer on a dense stage never has any, and yet rank 0's step count is saved for all ranks.
@@ -107,7 +102,7 @@ def _adam() -> Patches:
                     self.optimizer.state[parameter] = {"step": torch.tensor(0.0), **moments}
         return real_save(self)
 
-    def load_state_dict(self: Any, state_dict: Any) -> None:
+    def load_state_dict(real_load: Callable[..., Any], self: Any, state_dict: Any) -> None:
         """Megatron gives all parameters one step tensor, which each of them would then advance."""
         real_load(self, state_dict)
         self._steps_taken = state_dict["optimizer"]["param_groups"][0]["step"]
@@ -115,15 +110,15 @@ def _adam() -> Patches:
             state["step"] = state["step"].clone()
 
     @torch.no_grad()  # in fp32 the main parameter is a view of the real one
-    def set_states(self: Any, model_param: Any, tensors: dict[str, Any]) -> Any:
+    def set_states(real_set: Callable[..., Any], self: Any, model_param: Any, tensors: dict[str, Any]) -> Any:
         """Keep the step just loaded: among a parameter's tensors, Megatron has none or a placeholder."""
         step = getattr(self, GET_OPTIMIZER_STATES)(model_param).get("step")
         return real_set(self, model_param, tensors if step is None else tensors | {"step": step})
 
-    yield owner, "step_with_ready_grads", step_with_ready_grads
-    yield owner, "state_dict", state_dict
-    yield owner, "load_state_dict", load_state_dict
-    yield owner, SET_OPTIMIZER_STATES, set_states
+    yield from wrapped(DistributedOptimizer, "step_with_ready_grads", step_with_ready_grads)
+    yield from wrapped(DistributedOptimizer, "state_dict", state_dict)
+    yield from wrapped(DistributedOptimizer, "load_state_dict", load_state_dict)
+    yield from wrapped(DistributedOptimizer, SET_OPTIMIZER_STATES, set_states)
 
 
 _MODULE_FALLBACKS = _SharedPatches(_modules)

@@ -15,11 +15,11 @@ from megatron.core.transformer.moe import moe_layer as stock
 from moekit.megatron.fixes import torch_fallbacks
 from moekit.megatron.graphs.repairs import run_relaxed
 from moekit.megatron.hook_detection import patch_on
-from moekit.megatron.layer import MoELayer, OnStockDispatcher, on_stock_dispatcher
+from moekit.megatron.layer import MoELayer, on_stock_dispatcher
 from moekit.megatron.monitor import watch
 from moekit.megatron.patching import wrap_permanently
 from moekit.megatron.specs import swap_keywords, swap_options
-from moekit.megatron.submodules import MoESubmodules, keeping_custom_parts
+from moekit.megatron.submodules import MoESubmodules
 
 _installations: list["Installation"] = []  # the last one is in force
 
@@ -76,18 +76,17 @@ class Installation:
                 stacklevel=3,
             )
 
-    def new_layer(self, cls: type, *args: Any, **kwargs: Any) -> MoELayer:
+    def new_layer(self, cls: type) -> MoELayer:
         """Stands in for `MoELayer.__new__`. Python then calls `__init__` on the result."""
         options = self._options
+        kind = MoELayer
         # Code that was written against stock's layer needs stock's stages, and the tensors between them.
         if cls is not stock.MoELayer:
             options = dataclasses.replace(options, kept={"dispatcher": f"the layer is a {cls.__name__}"})
             kind = on_stock_dispatcher(cls)
-        else:
-            if patch := patch_on(cls, ("__init__",)):
-                options = dataclasses.replace(options, kept={"dispatcher": f"{patch} is patched"})
-            kind = OnStockDispatcher if _wants_stock_dispatcher(options, *args, **kwargs) else MoELayer
-        layer: MoELayer = object.__new__(kind)
+        elif patch := patch_on(cls, ("__init__",)):
+            options = dataclasses.replace(options, kept={"dispatcher": f"{patch} is patched"})
+        layer = object.__new__(kind)
         layer.installed = options
         self._layers.add(layer)
         self._has_built = True
@@ -100,12 +99,6 @@ def _post_init(post_init: Callable[[TransformerConfig], None], config: Transform
 
 def _new(cls: type, *args: Any, **kwargs: Any) -> Any:
     is_copy = not (args or kwargs)
-    if is_copy or not _installations:
+    if is_copy or not _installations or issubclass(cls, MoELayer):
         return object.__new__(cls)
-    return _installations[-1].new_layer(cls, *args, **kwargs)
-
-
-def _wants_stock_dispatcher(
-    options: MoESubmodules, config: TransformerConfig, submodules: stock.MoESubmodules, *_: Any, **__: Any
-) -> bool:
-    return keeping_custom_parts(options, submodules).why_stock_dispatcher(config) is not None
+    return _installations[-1].new_layer(cls)

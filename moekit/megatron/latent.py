@@ -3,7 +3,6 @@
 Both kinds have the same parameters and checkpoints. Each rank of tensor parallelism holds them whole.
 """
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -15,7 +14,6 @@ from megatron.core.transformer.moe import moe_layer as stock
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
-from moekit.megatron import compat
 from moekit.megatron.patching import override_attrs
 from moekit.moe.latent import Projection, Projections, build_norm
 
@@ -61,8 +59,10 @@ class RMSNorm(_Whole, nn.RMSNorm):
     pass
 
 
-def _in_torch(groups: ProcessGroupCollection) -> tuple[Callable[..., nn.Module], Callable[..., nn.Module]]:
-    """What builds a linear and a norm, from the arguments of `TELinear` and `TENorm`."""
+def for_stocks_constructor(groups: ProcessGroupCollection, in_torch: bool) -> AbstractContextManager:
+    """In this context stock's layer builds torch's projections, if `in_torch` or without Transformer Engine."""
+    if te.HAVE_TE and not in_torch:
+        return nullcontext()
 
     def placed(module: _Whole, config: TransformerConfig) -> nn.Module:
         vars(module)["_groups"] = groups
@@ -80,42 +80,6 @@ def _in_torch(groups: ProcessGroupCollection) -> tuple[Callable[..., nn.Module],
     def norm(config: TransformerConfig, hidden_size: int, eps: float) -> nn.Module:
         return placed(build_norm(config, hidden_size, LayerNorm, RMSNorm), config)
 
-    return linear, norm
-
-
-def add_projections(
-    layer: nn.Module, config: TransformerConfig, groups: ProcessGroupCollection, name: str | None, in_torch: bool
-) -> None:
-    linear, norm = (te.TELinear, te.TENorm) if te.HAVE_TE and not in_torch else _in_torch(groups)
-
-    def project(slot: str, inputs: int, outputs: int, init_method: Any) -> None:
-        module = linear(
-            inputs,
-            outputs,
-            parallel_mode="duplicated",
-            config=config,
-            init_method=init_method,
-            bias=config.add_bias_linear,
-            skip_bias_add=False,
-            skip_weight_param_allocation=False,
-            is_expert=False,
-            **({"name": f"{name}.{slot}"} if name and compat.MODULES_HAVE_NAMES else {}),
-        )
-        vars(module)[compat.TP_GROUP] = groups.tp  # by which a checkpoint tells the copies apart
-        setattr(layer, slot, module)
-
-    size = config.moe_latent_size
-    project("fc1_latent_proj", config.hidden_size, size, config.init_method)
-    if getattr(config, "moe_use_norm_before_up_proj", False):
-        layer.fc2_norm = norm(config=config, hidden_size=size, eps=config.layernorm_epsilon)
-    project("fc2_latent_proj", size, config.hidden_size, config.output_layer_init_method)
-
-
-def for_stocks_constructor(config: TransformerConfig, groups: ProcessGroupCollection) -> AbstractContextManager:
-    """In this context stock's layer can build its projections without Transformer Engine."""
-    if te.HAVE_TE or not config.moe_latent_size:
-        return nullcontext()
-    linear, norm = _in_torch(groups)
     return override_attrs(stock, HAVE_TE=True, TELinear=linear, TENorm=norm)
 
 

@@ -10,17 +10,17 @@ The middle four are those of `RoutedExperts`, in moe/routed.py. The first two ha
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_layer as stock
 from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
 from megatron.core.transformer.moe.router_replay import RouterReplay
-from torch import Tensor, nn
+from torch import Tensor
 
-from moekit.config import MoESpec
+from moekit.config import check_config
 from moekit.distributed.copying import SharesGroups
 from moekit.kernels.eager import only_products_saved, replaced
 from moekit.kernels.invariant import batch_invariant
@@ -34,20 +34,20 @@ from moekit.megatron.fixes import keep_gradients_under_recompute
 from moekit.megatron.gradient_order import reserve_gradient_order, with_ordered_gradients
 from moekit.megatron.graphs import protocol
 from moekit.megatron.graphs.budget import RankCapacity
-from moekit.megatron.graphs.protocol import counting_real_calls
 from moekit.megatron.graphs.repairs import repair_graphs
 from moekit.megatron.handoff import MicrobatchState, sequence_first
+from moekit.megatron.patching import override_attrs
 from moekit.megatron.router import call_router
 from moekit.megatron.stock_parts import RecomputeWithTracker, StockStages, deferring_wgrad, run_stock_experts
+from moekit.megatron.stock_routing import count_calls
 from moekit.megatron.submodules import (
     MoESubmodules,
     as_ours,
-    build_experts,
-    build_router,
-    build_shared_expert,
-    check_config,
+    check_groups,
     keeping_custom_parts,
     placement_of,
+    shared_expert_slot,
+    slots_for_stock,
 )
 from moekit.moe.peers import check_not_replicated
 from moekit.moe.profiling import follow_nvtx_switch, stage_range
@@ -60,6 +60,7 @@ from moekit.torch_internals import active_ddp
 follow_nvtx_switch(compat.nvtx_is_on)
 
 _ALL_PARTS = ("route", "expert_compute", "postprocess")  # which Megatron's local CUDA graphs run apart
+_NO_DISPATCHERS = dict.fromkeys(("MoEAllGatherTokenDispatcher", "MoEAlltoAllTokenDispatcher"), lambda *_, **__: None)
 
 
 class MoELayer(SharesGroups, stock.MoELayer):
@@ -71,18 +72,8 @@ class MoELayer(SharesGroups, stock.MoELayer):
     config: TransformerConfig
     router: Any  # outside code may replace it
     installed: MoESubmodules | None = None  # the options of `install`, if the layer was built in stock's place
-    _announced = False
+    is_announced = False
     _has_run = False
-
-    def __new__(
-        cls, config: TransformerConfig | None = None, submodules: Any = None, *args: Any, **kwargs: Any
-    ) -> Self:
-        """A spec names this class before there is a config, which may call for Megatron's dispatcher."""
-        if issubclass(cls, OnStockDispatcher) or not isinstance(config, TransformerConfig):
-            return object.__new__(cls)
-        is_spec = isinstance(submodules, MoESubmodules | stock.MoESubmodules)  # a subclass may take other arguments
-        wants_stock = as_ours(submodules if is_spec else None, config).why_stock_dispatcher(config)
-        return object.__new__(on_stock_dispatcher(cls) if wants_stock else cls)  # type: ignore[arg-type]
 
     def __init__(
         self,
@@ -96,14 +87,23 @@ class MoELayer(SharesGroups, stock.MoELayer):
     ) -> None:
         options = keeping_custom_parts(self.installed, submodules) if self.installed else as_ours(submodules, config)
         groups = pg_collection or get_default_pg_collection()
-        check_config(config, groups)
+        if options.why_stock_dispatcher(config):  # a spec names the class before there is a config
+            self.__class__ = on_stock_dispatcher(type(self))
+        check_groups(config, groups)
+        compat.refuse_ignored_clamp(config)
         repair_graphs(config)
         guard_checkpoints()
         if config.recompute_granularity:
             keep_gradients_under_recompute()
-        router = build_router(config, options, groups, is_mtp_layer, hash_moe_layer_threshold)
-        experts = build_experts(config, options, groups, name)
-        self._assemble(config, options, groups, router, experts, name)
+        place = {"is_mtp_layer": is_mtp_layer, "hash_moe_layer_threshold": hash_moe_layer_threshold}
+        slots = slots_for_stock(config, options, groups, place)
+        arguments = compat.layer_arguments(pg_collection=groups, name=name, **place)
+        with latent.for_stocks_constructor(groups, in_torch=options.dispatch(config).batch_invariant_mode):
+            self._assemble(config, options, groups, slots, arguments)
+        for projection in (self.fc1_latent_proj, self.fc2_latent_proj) if config.moe_latent_size else ():
+            vars(projection)[compat.TP_GROUP] = groups.tp  # which older versions leave out
+        if "router" in options.kept:
+            count_calls(self.router, config.num_moe_experts)
         self.submodules = options
         self.groups = groups
         self.is_mtp_layer = is_mtp_layer
@@ -114,44 +114,31 @@ class MoELayer(SharesGroups, stock.MoELayer):
         config: TransformerConfig,
         options: MoESubmodules,
         groups: ProcessGroupCollection,
-        router: nn.Module,
-        experts: nn.Module,
-        name: str | None,
+        slots: stock.MoESubmodules,
+        arguments: dict[str, Any],
     ) -> None:
-        MegatronModule.__init__(self, config)  # not stock's, which builds its own parts
-        self.router = router
-        dispatch = options.dispatch(config)
-        if config.moe_latent_size:
-            latent.add_projections(self, config, groups, name, in_torch=dispatch.batch_invariant_mode)
-        self.experts = experts
-        self.shared_experts = None
+        """Stock's constructor builds all but the dispatcher, so the parts and their random draws have stock's order."""
         placement = placement_of(config, groups)
-        MoESpec.resolve(config, placement.ep_size)  # which checks it, whoever's the router and the experts are
+        check_config(config, placement.ep_size)  # whoever's the router and the experts are
+        protocol.check_partial_capture(config)
+        slots.shared_experts = shared_expert_slot(config, options)
+        # To stock, an overlap means that its dispatcher runs the shared expert.
+        with override_attrs(stock, **_NO_DISPATCHERS), override_attrs(config, moe_shared_expert_overlap=False):
+            stock.MoELayer.__init__(self, config, slots, **arguments)
+
+        dispatch = options.dispatch(config)
         # As in stock, the rows go over `ep`, for which users set NCCL's options, and the counts over `tp_ep`.
         sending_group = groups.ep if placement.tp_size == 1 else groups.tp_ep
         self.routed = RoutedExperts(placement, sending_group, dispatch, config, options.backend, groups.tp_ep)
         if self.routed.may_cut:
-            always_accumulate(experts)
+            always_accumulate(self.experts)
         self._orders_gradients = bool(dispatch.max_rows_per_pass or self.routed.replica_planner)
         if protocol.rank_capacity_factor(config) is None:
             self.token_dispatcher = DispatcherView(self.routed.dispatcher, config, groups, placement.local_experts)
         else:
-            self.token_dispatcher = RankCapacity(self.routed.dispatcher, config, groups, placement, router)
-        protocol.prepare_layer(self)
-        if config.moe_shared_expert_intermediate_size is not None:
-            self.shared_experts = build_shared_expert(config, options, groups, name)
-
-        # What other parts of Megatron read from an MoE layer.
-        recomputed = config.recompute_modules if config.recompute_granularity == "selective" else ()
-        self.moe_layer_recompute = "moe" in recomputed and config.cuda_graph_impl != "local"  # there the caller does
-        self.shared_experts_recompute = "shared_experts" in recomputed
-        self.ep_group = groups.ep
-        self.tp_group = groups.tp
-        self.attn_tp_group = groups.tp
-        self.num_local_experts = placement.experts_per_rank
-        self.local_expert_indices = list(placement.local_experts)
-        self.use_shared_expert = self.shared_experts is not None
-        self.shared_expert_overlap = False  # which to a schedule means that the dispatcher runs the shared expert
+            self.token_dispatcher = RankCapacity(self.routed.dispatcher, config, groups, placement, self.router)
+        if config.cuda_graph_impl != "none":
+            self.token_dispatcher.traffic.is_warming_up = protocol.is_warming_up
 
     def forward(
         self,
@@ -183,7 +170,7 @@ class MoELayer(SharesGroups, stock.MoELayer):
         in_parts = intermediate_tensors is not None or (has_graphs and protocol.signals_partial_capture(self.config))
 
         def run(x: Tensor) -> Any:
-            with counting_real_calls(self) if has_graphs else nullcontext(), only_products_saved():
+            with protocol.counting_real_calls(self) if has_graphs else nullcontext(), only_products_saved():
                 return self._run_stages(x, padding_mask, for_router, in_parts, intermediate_tensors)
 
         if self.moe_layer_recompute and self.training and not in_parts:
@@ -221,7 +208,7 @@ class MoELayer(SharesGroups, stock.MoELayer):
             try:
                 probs, expert_ids = self.route(x, padding_mask, **for_router)
                 tokens, probs = self.preprocess(x, probs, expert_ids, padding_mask, state=state)
-            except protocol.PartialCaptureSignal as signal:  # Transformer Engine's capture ends at that stage
+            except compat.PartialCaptureSignal as signal:  # Transformer Engine's capture ends at that stage
                 return signal.get_early_return_outputs(x, shared)
             if handed_on is not None:
                 return tokens, probs, shared
@@ -241,7 +228,7 @@ class MoELayer(SharesGroups, stock.MoELayer):
 
     # The stages. Without a `state`, each finds it in the tensors of the stage before, as handoff.py describes.
 
-    @protocol.graphed_stage("shared_experts_compute")
+    @compat.graphed_stage("shared_experts_compute")
     def shared_experts_compute(self, hidden_states: Tensor) -> Any:
         if self.shared_experts is None:
             return None
@@ -253,7 +240,7 @@ class MoELayer(SharesGroups, stock.MoELayer):
                 return compat.checkpoint(expert, self.config, self.tp_group, hidden_states)
             return expert(hidden_states)
 
-    @protocol.graphed_stage("route")
+    @compat.graphed_stage("route")
     def route(
         self,
         hidden_states: Tensor,
@@ -269,7 +256,7 @@ class MoELayer(SharesGroups, stock.MoELayer):
             ids, weights = call_router(self.router, self.config, hidden_states, padding, input_ids=input_ids, **options)
         return weights, ids
 
-    @protocol.graphed_stage("preprocess")
+    @compat.graphed_stage("preprocess")
     def preprocess(
         self,
         hidden_states: Tensor,
@@ -351,8 +338,8 @@ class MoELayer(SharesGroups, stock.MoELayer):
                 rows = self.routed.compute(received, own.batch, own.experts)
             if own.gradient_order is not None:
                 rows = with_ordered_gradients(rows, own.experts.module, own.gradient_order)
-        if self.installed and not self._announced:
-            self._announce()
+        if self.installed and not self.is_announced:  # only now is the back end known
+            announce(self)
         return rows if state else handoff.attach(rows, own), None
 
     def combine(self, output: Tensor, *, state: MicrobatchState | None = None) -> Tensor:
@@ -408,11 +395,6 @@ class MoELayer(SharesGroups, stock.MoELayer):
         replay = getattr(self.router, "router_replay", None)
         return nullcontext() if replay is None else RouterReplay.replay_indices_for_call(replay, expert_ids)
 
-    def _announce(self) -> None:
-        """After the experts' first call, since only then is the back end known."""
-        self._announced = True
-        announce(self)
-
 
 class OnStockDispatcher(StockStages, MoELayer):  # type: ignore[misc]
     """What a layer is if it keeps Megatron's dispatcher."""
@@ -421,6 +403,8 @@ class OnStockDispatcher(StockStages, MoELayer):  # type: ignore[misc]
 @cache
 def on_stock_dispatcher(kind: type) -> type[MoELayer]:
     """A subclass, of either layer, keeps its own methods, and `super()` then leads to `StockStages`."""
+    if issubclass(kind, OnStockDispatcher):
+        return kind
     if kind is MoELayer:
         return OnStockDispatcher
     return type(kind.__name__, (kind, OnStockDispatcher), {"__module__": kind.__module__})

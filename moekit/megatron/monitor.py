@@ -19,6 +19,7 @@ from weakref import WeakKeyDictionary
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 
+from moekit.config import check_count
 from moekit.io.figures import TITLES, Figures, by_layer, of_model, short
 from moekit.io.routing_log import Record, RoutingLog
 from moekit.kernels.route.routing import ROUTES_ASKED_FOR
@@ -41,8 +42,7 @@ def watch(
 
     The folder `out` gets the file for `moekit report`. It and `log_interval` default to the job's own settings.
     """
-    if log_interval is not None and (not isinstance(log_interval, int) or log_interval < 1):
-        raise ValueError(f"log_interval={log_interval!r} must be a whole number of steps, and at least 1.")
+    check_count("log_interval", log_interval, optional=True)
     monitor = Monitor(layers, None if out is None else Path(out), log_interval)
     wrap_permanently(*loss_reporter(), _report_with_monitors)
     _monitors.append(monitor)

@@ -7,7 +7,6 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
 from moekit import torch_internals
 from moekit.config import balance_coefficients
@@ -34,13 +33,8 @@ class Balancer(losses.Balancer):
     """With Megatron's token order [s, b], the loss scale that its schedules set, and its log."""
 
     config: TransformerConfig
-
-    def __init__(
-        self, config: TransformerConfig, sequence_group: ProcessGroup | None, batch_group: ProcessGroup | None
-    ) -> None:
-        super().__init__(config, sequence_group, batch_group)
-        self.layer_number: int | None = None  # in the log
-        self.repeats = 1  # how often one micro-batch goes through the layer
+    layer_number: int | None = None  # in the log
+    repeats = 1  # how often one micro-batch goes through the layer
 
     def positions(self, shape: torch.Size, device: torch.device) -> tuple[Tensor, int]:
         places = torch.arange(shape.numel(), device=device)

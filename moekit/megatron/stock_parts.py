@@ -2,7 +2,7 @@
 
 import math
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -14,18 +14,17 @@ from torch import Tensor, nn
 from moekit.config import ROUTER_DTYPES
 from moekit.kernels import eager
 from moekit.kernels.permute.permutation import permute, sort_slots, unpermute
-from moekit.megatron import compat, latent
+from moekit.megatron import compat
+from moekit.megatron.announcement import announce
 from moekit.megatron.experts import MegatronExperts
 from moekit.megatron.graphs.protocol import counting_real_calls
 from moekit.megatron.graphs.repairs import check_stock_dispatcher
 from moekit.megatron.handoff import sequence_first
 from moekit.megatron.router import Router
+from moekit.megatron.submodules import MoESubmodules
 from moekit.moe.chunks import Recompute
 from moekit.moe.profiling import in_stage_range
 from moekit.router.router import without_padding
-
-if TYPE_CHECKING:
-    from moekit.megatron.submodules import MoESubmodules
 
 
 def _stocks(method: str) -> Any:
@@ -36,7 +35,7 @@ def _stocks(method: str) -> Any:
 class StockStages(moe_layer.MoELayer):
     """Stock's layer, with its dispatcher, shared expert and stages, around moekit's router and experts.
 
-    It goes in front of moekit's layer, which builds those two.
+    It goes in front of moekit's layer, which chooses those two.
     """
 
     route = in_stage_range("route")(_stocks("route"))
@@ -49,20 +48,17 @@ class StockStages(moe_layer.MoELayer):
     def _assemble(
         self,
         config: TransformerConfig,
-        options: "MoESubmodules",
+        options: MoESubmodules,
         groups: ProcessGroupCollection,
-        router: nn.Module,
-        experts: nn.Module,
-        name: str | None,
+        slots: moe_layer.MoESubmodules,
+        arguments: dict[str, Any],
     ) -> None:
         check_stock_dispatcher(config, options.why_stock_dispatcher(config))
-        shared = options.stock_parts().shared_experts
-        places = moe_layer.MoESubmodules(router=_slot_of(router), experts=_slot_of(experts), shared_experts=shared)
-        if isinstance(router, Router):
-            router.register_forward_hook(_map_padding, with_kwargs=True)
-        with latent.for_stocks_constructor(config, groups):
-            moe_layer.MoELayer.__init__(self, config, places, pg_collection=groups, **({"name": name} if name else {}))
-        if _flex_backend(config).startswith("deepep") and isinstance(router, Router):
+        moe_layer.MoELayer.__init__(self, config, slots, **arguments)
+        if not isinstance(self.router, Router):
+            return
+        self.router.register_forward_hook(_map_padding, with_kwargs=True)
+        if _flex_backend(config).startswith("deepep"):
             # DeepEP gets the k largest weights and not the map, so all padding would go to the same k experts.
             # With any capacity factor, its manager sends no route whose weight is zero. It reads nothing else from it.
             getattr(self.token_dispatcher, compat.COMM_MANAGER).capacity_factor = math.inf
@@ -90,14 +86,9 @@ class StockStages(moe_layer.MoELayer):
         defers = self.config.delay_wgrad_compute or (overlaps and hidden_states.requires_grad)
         with deferring_wgrad(self.experts, defers):  # in `forward` too, as stock's experts do
             output = moe_layer.MoELayer.routed_experts_compute(self, hidden_states, probs)
-        if self.installed and not self._announced:
-            self._announce()
+        if self.installed and not self.is_announced:
+            announce(self)
         return output
-
-
-def _slot_of(built: nn.Module) -> type:
-    """Something for a spec, from which Megatron "builds" a module that exists."""
-    return type("Built", (), {"__new__": lambda *args, **kwargs: built})
 
 
 def _flex_backend(config: TransformerConfig) -> str:

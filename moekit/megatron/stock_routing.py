@@ -125,11 +125,10 @@ def count_routes(router: Any, probs: Tensor, routing_map: Tensor, padding: Tenso
         _add_maps(router.router_parts.statistics, router, router.topk, probs, routing_map, padding)
 
 
-def count_calls(router: nn.Module, num_experts: int) -> nn.Module:
+def count_calls(router: nn.Module, num_experts: int) -> None:
     """The same for a router that a tool such as ms-swift has brought. A hook sees Megatron's stages call it too."""
     setattr(router, KEPT_ROUTER_TOTALS, RunningStats(num_experts))
     router.register_forward_hook(_count, with_kwargs=True)
-    return router
 
 
 @torch.compiler.disable  # or a compiled recompute could not be told from its forward pass

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
@@ -29,7 +28,6 @@ from moekit.megatron.dispatcher import class_patch
 from moekit.megatron.experts import LINEARS, GroupedMLP, MegatronExperts, SequentialMLP, TEGroupedMLP
 from moekit.megatron.graphs import protocol
 from moekit.megatron.router import Router
-from moekit.megatron.stock_routing import count_calls
 
 _OWNERS = ("auto", "moekit", "stock")
 # With these, Megatron's experts count on its dispatcher: to pad their rows, or to ask for their weights' gradients.
@@ -211,78 +209,68 @@ def _name(part: object) -> str:
     return getattr(part, "__name__", type(part).__name__)
 
 
-# Building the parts.
+# Building the parts, which stock's constructor asks for.
 
 
-def build_router(
-    config: TransformerConfig,
-    options: MoESubmodules,
-    groups: ProcessGroupCollection,
-    is_mtp_layer: bool,
-    hash_moe_layer_threshold: int | None,
-) -> nn.Module:
-    if "router" in options.kept:
-        arguments = compat.router_arguments(
-            is_mtp_layer=is_mtp_layer, hash_moe_layer_threshold=hash_moe_layer_threshold
+def slots_for_stock(
+    config: TransformerConfig, options: MoESubmodules, groups: ProcessGroupCollection, place: dict[str, Any]
+) -> stock.MoESubmodules:
+    """The spec's own, with moekit's router and experts unless those are kept. `place` is the layer's in its model."""
+    # On the meta device, each of stock's linears has to know how to draw its own weights, when Megatron-FSDP asks.
+    stock_weights = options.initial_weights == "stock" or config.init_model_with_meta_device
+    dispatch = options.dispatch(config)
+
+    def build_router(*_: Any, **__: Any) -> Router:
+        router = options.router(
+            config,
+            groups,
+            **place,
+            per_document_loss=options.per_document_loss,
+            stock_weights=stock_weights,
+            bias=config.add_bias_linear if options.router_bias is None else options.router_bias,
+            group_score=options.group_score or "topk_sum",
+            backend=options.backend,
+            device=torch.device("cpu" if config.use_cpu_initialization else torch.cuda.current_device()),
         )
-        kept = options.stock_parts().router(config=config, pg_collection=groups, **arguments)
-        return count_calls(kept, config.num_moe_experts)
-    router = options.router(
-        config,
-        groups,
-        is_mtp_layer=is_mtp_layer,
-        hash_moe_layer_threshold=hash_moe_layer_threshold,
-        per_document_loss=options.per_document_loss,
-        stock_weights=_draws_as_stock(config, options),
-        bias=config.add_bias_linear if options.router_bias is None else options.router_bias,
-        group_score=options.group_score or "topk_sum",
-        backend=options.backend,
-        device=torch.device("cpu" if config.use_cpu_initialization else torch.cuda.current_device()),
-    )
-    if options.dispatch(config).batch_invariant_mode:
-        router.make_batch_invariant()
-    if options.had_other_defaults:
-        note_changed_defaults(router, options.router_bias, options.group_score)
-    return router
+        if dispatch.batch_invariant_mode:
+            router.make_batch_invariant()
+        if options.had_other_defaults:
+            note_changed_defaults(router, options.router_bias, options.group_score)
+        return router
+
+    def build_experts(*_: Any, **__: Any) -> MegatronExperts:
+        linears = options.linears()
+        with nullcontext() if stock_weights else torch.device("cpu"):  # which stock takes for the default device
+            return options.experts(config, groups, linears, stock_weights, backend=options.backend, dispatch=dispatch)
+
+    slots = copy.copy(options.stock_parts())
+    if "router" not in options.kept:
+        slots.router = build_router
+    if not options.why_stock_experts(config):
+        slots.experts = compat.as_slot(build_experts)
+    return slots
 
 
-def build_experts(
-    config: TransformerConfig, options: MoESubmodules, groups: ProcessGroupCollection, name: str | None
-) -> nn.Module:
-    if options.why_stock_experts(config):
-        count = placement_of(config, groups).experts_per_rank
-        slot = options.stock_parts().experts
-        return compat.build(slot, count, config, pg_collection=groups, name=name and f"{name}.experts")
-    stock_weights = _draws_as_stock(config, options)
-    with nullcontext() if stock_weights else torch.device("cpu"):  # which stock takes for the default device
-        return options.experts(
-            config, groups, options.linears(), stock_weights, backend=options.backend, dispatch=options.dispatch(config)
-        )
+def shared_expert_slot(config: TransformerConfig, options: MoESubmodules) -> type:
+    """For a layer with moekit's dispatcher."""
 
+    def build(**arguments: Any) -> nn.Module:
+        own = copy.copy(config)
+        own.moe_shared_expert_overlap = False  # or it would leave its collectives to stock's dispatcher
+        slot = options.stock_parts().shared_experts
+        if options.dispatch(config).batch_invariant_mode:
+            slot = options.shared_expert_in_torch(config)
+            own.gradient_accumulation_fusion &= compat.can_fuse_gradients(open_slot(slot)[1].linear_fc1)
+        return slot(**arguments | {"config": own})
 
-def build_shared_expert(
-    config: TransformerConfig, options: MoESubmodules, groups: ProcessGroupCollection, name: str | None
-) -> nn.Module:
-    own = copy.copy(config)
-    own.moe_shared_expert_overlap = False  # or it would leave its collectives to stock's dispatcher
-    slot = options.stock_parts().shared_experts
-    if options.dispatch(config).batch_invariant_mode:
-        slot = options.shared_expert_in_torch(config)
-        own.gradient_accumulation_fusion &= compat.can_fuse_gradients(open_slot(slot)[1].linear_fc1)
-    settings = {"config": own, "pg_collection": groups, "gate": config.moe_shared_expert_gate}
-    return compat.build(slot, **settings, name=name and f"{name}.shared_experts")
-
-
-def _draws_as_stock(config: TransformerConfig, options: MoESubmodules) -> bool:
-    """On the meta device, each of stock's linears has to know how to draw its own weights, when Megatron-FSDP asks."""
-    return options.initial_weights == "stock" or config.init_model_with_meta_device
+    return compat.as_slot(build)
 
 
 def placement_of(config: TransformerConfig, groups: ProcessGroupCollection) -> ExpertPlacement:
     return ExpertPlacement.over(config.num_moe_experts, groups.ep, groups.expt_tp)
 
 
-def check_config(config: TransformerConfig, groups: ProcessGroupCollection) -> None:
+def check_groups(config: TransformerConfig, groups: ProcessGroupCollection) -> None:
     """Megatron's DDP scales gradients by the groups' sizes, so a config that disagrees is an error."""
     for field, group in (
         ("expert_model_parallel_size", groups.ep),
@@ -297,9 +285,3 @@ def check_config(config: TransformerConfig, groups: ProcessGroupCollection) -> N
             )
     if groups.tp_ep.rank() != placement_of(config, groups).rank:
         raise ValueError('moekit needs "tp" before "ep" in the order given to initialize_model_parallel.')
-    fused_swiglu = config.bias_activation_fusion and config.activation_func is F.silu
-    if fused_swiglu and config.activation_func_clamp_value is not None and not compat.FUSED_SWIGLU_CLAMPS:
-        raise ValueError(
-            "With bias_activation_fusion, this megatron-core ignores activation_func_clamp_value for SwiGLU, "
-            "and moekit would not. Unset one of them."
-        )

@@ -14,19 +14,6 @@ from moekit.router.expert_bias import BIAS_COUNTS
 from moekit.router.recompute import backward_may_follow
 from moekit.router.router import Router
 
-PartialCaptureSignal = compat.PartialCaptureSignal
-# Around a stage: it ends Transformer Engine's capture there, and on replay returns the graph's outputs in its place.
-graphed_stage = compat.graphed_stage
-
-
-def prepare_layer(layer: Any) -> None:
-    """What stock's constructor gives a layer for graphs."""
-    _check_partial_capture(layer.config)
-    layer.fwd_execution_map = ["route", "expert_compute", "postprocess"]
-    if layer.config.cuda_graph_impl != "none":
-        layer.token_dispatcher.traffic.is_warming_up = is_warming_up
-    compat.add_graph_stores(layer)
-
 
 def scopes_of(config: TransformerConfig) -> list[str]:
     """Megatron takes them as enums or as names, in a list or not."""
@@ -59,7 +46,7 @@ def rank_capacity_factor(config: TransformerConfig) -> float | None:
     return getattr(config, "moe_expert_rank_capacity_factor", None)
 
 
-def _check_partial_capture(config: TransformerConfig) -> None:
+def check_partial_capture(config: TransformerConfig) -> None:
     overlaps = config.moe_shared_expert_intermediate_size and config.moe_shared_expert_overlap
     captures_preprocess = signals_partial_capture(config) and "moe_preprocess" in scopes_of(config)
     if overlaps and config.moe_latent_size and captures_preprocess:

@@ -18,11 +18,12 @@ from megatron.core.transformer.moe import moe_layer as stock
 from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.transformer.spec_utils import ModuleSpec
 
-from moekit.megatron import MoELayer, Router, announcement, install, swap_moe
+from moekit.megatron import MoELayer, Router, announcement, install, latent, swap_moe
 from tests.environment import since
 from tests.megatron_setup import Training, build_gpt, build_layer, make_config, slow_paths, start, stock_spec
 from tests.ranks import run_on
 from tests.tensors import assert_near, randn
+from tests.unit_tests.megatron.te_parts import latent_parts
 from tests.unit_tests.megatron.test_gpt import DEEPSEEK, FIELDS
 from tests.unit_tests.megatron.test_layer import run
 from tests.unit_tests.megatron.test_outside_code import changing, doubled
@@ -72,6 +73,24 @@ def test_a_model_starts_and_trains_as_stocks_and_one_rank_names_its_parts(layout
         f"router: moekit's | dispatcher: moekit's, {dispatcher} | experts: moekit's, fused | back end"
     )
     assert lines == [[]]
+
+
+def _latent_weights_are_stocks():
+    def build():
+        start(seed=5)
+        config = make_config(moe_latent_size=6, add_bias_linear=False)
+        return build_layer(stock_spec(config), config)
+
+    with mock.patch.object(latent.te, "HAVE_TE", True), latent_parts():  # both layers get the same projections
+        theirs = build()
+        with install():
+            ours = build()
+    assert isinstance(ours, MoELayer)
+    assert all(map(torch.equal, ours.parameters(), theirs.parameters()))
+
+
+def test_latent_experts_start_as_stocks():
+    run_on(1, _latent_weights_are_stocks)
 
 
 class NegatedRouter(TopKRouter):

@@ -299,6 +299,20 @@ def test_a_subclasss_stage_takes_effect_or_raises(mixin, options, refusal):
     run_on(1, _subclass, mixin, options, refusal)
 
 
+class WithOtherArguments(moekit.megatron.MoELayer):
+    def __init__(self, tag, config, submodules):
+        super().__init__(config, submodules, 1)
+
+
+def _dispatcher_of_a_subclass():
+    plain, _ = both_layers(1, FIELDS, dispatcher="stock")
+    return type(WithOtherArguments("tag", plain.config, plain.submodules).token_dispatcher).__name__
+
+
+def test_a_subclass_with_other_arguments_keeps_stocks_dispatcher_when_asked():
+    assert run_on(1, _dispatcher_of_a_subclass) == ["MoEAlltoAllTokenDispatcher"]
+
+
 def _with_a_method_of_the_experts():
     start()
     config = make_config(add_bias_linear=False)

@@ -82,7 +82,7 @@ def test_what_only_a_gpu_would_show_is_found_in_the_releases_that_have_it():
     assert (not since("0.19"), since("0.19")) == (compat.GRAPHS_REUSE_INPUTS, compat.Z_LOSS_IS_AVERAGED)
     assert compat.graph_warmup_ends() == since("0.17")
     assert compat.graphs_wrap_lone_output() == compat.graphs_take_no_grad_for_eval() == (not since("0.18"))
-    assert compat.graphs_limit_offloading() == compat.MODULES_HAVE_NAMES == since("0.18")
+    assert compat.graphs_limit_offloading() == bool(compat.layer_arguments(name=None)) == since("0.18")
     assert (compat.OFFLOAD_GROUP_OF_BOTH == "fused_group_mlp") == since("0.19")
     assert (since("0.20"), not since("0.20")) == (compat.FUSED_SWIGLU_CLAMPS, compat.SCHEDULE_FREES_INPUTS)
 
