@@ -17,7 +17,7 @@ from moekit.megatron.compat import LAYERS_SEE_PACKED_SEQUENCES, open_slot, pass_
 from moekit.megatron.experts import GroupedMLP, MegatronExperts, SequentialMLP
 from moekit.megatron.fixes import fix_torch_adam
 from moekit.megatron.layer import MoELayer
-from moekit.megatron.submodules import MoESubmodules, check_router, experts_like
+from moekit.megatron.submodules import MoESubmodules, replacing
 
 Spec = TypeVar("Spec")
 
@@ -149,8 +149,7 @@ def replace_moe(spec: Spec, options: MoESubmodules, experts: type[MegatronExpert
         if isinstance(module, type) and issubclass(module, stock.MoELayer):
             found = True
             if module is stock.MoELayer:
-                check_router(submodules)
-                ours = dataclasses.replace(options, experts=experts or experts_like(submodules), replaced=submodules)
+                ours = replacing(options, submodules, experts)
                 return ModuleSpec(module=MoELayer, submodules=ours, metainfo={"fuse_pre_mlp_layernorm": False})
             if not issubclass(module, MoELayer):
                 raise ValueError(f"moekit replaces only Megatron's own MoELayer, and not its subclass {module}.")

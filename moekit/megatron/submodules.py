@@ -151,10 +151,7 @@ def _local_parts() -> stock.MoESubmodules:
 def as_ours(submodules: MoESubmodules | stock.MoESubmodules | None, config: TransformerConfig) -> MoESubmodules:
     if submodules is None:
         return MoESubmodules(experts=GroupedMLP if config.moe_grouped_gemm else SequentialMLP, had_other_defaults=True)
-    if isinstance(submodules, MoESubmodules):
-        return submodules
-    check_router(submodules)
-    return MoESubmodules(experts=experts_like(submodules), replaced=submodules)
+    return submodules if isinstance(submodules, MoESubmodules) else replacing(MoESubmodules(), submodules)
 
 
 def keeping_custom_parts(options: MoESubmodules, submodules: stock.MoESubmodules) -> MoESubmodules:
@@ -168,12 +165,16 @@ def keeping_custom_parts(options: MoESubmodules, submodules: stock.MoESubmodules
     return dataclasses.replace(options, experts=experts, replaced=submodules, kept=kept)
 
 
-def check_router(submodules: stock.MoESubmodules) -> None:
+def replacing(
+    options: MoESubmodules, submodules: stock.MoESubmodules, experts: type[MegatronExperts] | None = None
+) -> MoESubmodules:
+    """`options` for a layer in place of the stock one that has these `submodules`."""
     if (router := open_slot(submodules.router)[0]) is not TopKRouter:
         raise ValueError(f"moekit replaces only Megatron's TopKRouter, and would ignore this spec's {router}.")
+    return dataclasses.replace(options, experts=experts or _experts_like(submodules), replaced=submodules)
 
 
-def experts_like(submodules: stock.MoESubmodules) -> type[MegatronExperts]:
+def _experts_like(submodules: stock.MoESubmodules) -> type[MegatronExperts]:
     """The fused experts that have the parameters of those in a stock layer's `submodules`."""
     custom = _custom_experts(submodules)
     advice = "Pass experts='stock' to keep them."
