@@ -88,7 +88,7 @@ class MoELayer(SharesGroups, stock.MoELayer):
         options = keeping_custom_parts(self.installed, submodules) if self.installed else as_ours(submodules, config)
         groups = pg_collection or get_default_pg_collection()
         if options.why_stock_dispatcher(config):  # a spec names the class before there is a config
-            self.__class__ = on_stock_dispatcher(type(self))
+            self.__class__ = on_stock_dispatcher(type(self))  # type: ignore[arg-type]
         check_groups(config, groups)
         compat.refuse_ignored_clamp(config)
         repair_graphs(config)
@@ -101,7 +101,7 @@ class MoELayer(SharesGroups, stock.MoELayer):
         with latent.for_stocks_constructor(groups, in_torch=options.dispatch(config).batch_invariant_mode):
             self._assemble(config, options, groups, slots, arguments)
         for projection in (self.fc1_latent_proj, self.fc2_latent_proj) if config.moe_latent_size else ():
-            vars(projection)[compat.TP_GROUP] = groups.tp  # which older versions leave out
+            setattr(projection, compat.TP_GROUP, groups.tp)  # which older versions leave out
         if "router" in options.kept:
             count_calls(self.router, config.num_moe_experts)
         self.submodules = options
