@@ -81,7 +81,7 @@ def _latent_weights_are_stocks():
         config = make_config(moe_latent_size=6, add_bias_linear=False)
         return build_layer(stock_spec(config), config)
 
-    with mock.patch.object(latent.te, "HAVE_TE", True), latent_parts():  # both layers get the same projections
+    with mock.patch.object(latent, "te", HAVE_TE=True), latent_parts():  # both layers get the same projections
         theirs = build()
         with install():
             ours = build()
