@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import torch
@@ -68,11 +69,24 @@ def _kinds(arguments: tuple[Any, ...]) -> list[object]:
 def _named_arguments(kernel: Any, arguments: tuple[Any, ...], options: dict[str, object]) -> list[object]:
     """The values of the kernel's remaining parameters, in order."""
     for parameter, argument in zip(kernel.params, arguments, strict=False):
-        if parameter.is_constexpr and isinstance(
-            argument, int | float | tuple
-        ):  # `_kinds` would not tell two values apart
+        # `_kinds` would not tell two values apart.
+        if parameter.is_constexpr and isinstance(argument, int | float | tuple):
             raise TypeError(f"{kernel.fn.__name__}'s constexpr {parameter.name} has to be given by name.")
     return [options[name] for name in kernel.arg_names[len(arguments) :]]
+
+
+class Constants(str):
+    """Several constexprs as one argument, with an attribute for each.
+
+    It is a string of their values, since Triton hashes an argument, and gives it to its hooks as JSON.
+    """
+
+
+@cache
+def constants(**fields: object) -> Any:
+    made = Constants(fields)
+    vars(made).update({name: value if INTERPRETED else tl.constexpr(value) for name, value in fields.items()})
+    return made
 
 
 @contextmanager

@@ -255,6 +255,7 @@ def describe_launch(arguments, options):
 
 def main(architecture, names):
     triton.runtime.driver.set_active(AbsentGPU(architecture))
+    triton.knobs.runtime.jit_post_compile_hook = lambda **_: None  # a user's hook gets the constexprs as JSON
     tiles.architecture = lambda device: architecture
     tiles.count_sms = lambda device: 132
     run, compiled, context = triton.JITFunction.run, set(), {}

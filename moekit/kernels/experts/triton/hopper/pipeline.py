@@ -13,7 +13,6 @@ is over. A new barrier is in phase 0, so a wait for phase 1 passes at once.
 """
 
 from functools import cache
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import triton.language as tl
@@ -22,7 +21,7 @@ from moekit.kernels.experts.activations import Activation
 from moekit.kernels.experts.triton.hopper import Descriptor, Shared, gl
 from moekit.kernels.experts.triton.plan import BAND
 from moekit.kernels.experts.triton.tiles import HopperTile
-from moekit.kernels.launch import INTERPRETED, steps
+from moekit.kernels.launch import Constants, constants, steps
 
 SLAB = tl.constexpr(64)  # the rows of one MMA instruction
 ROWS = tl.constexpr(128)
@@ -32,20 +31,13 @@ OPTIONS = {"num_warps": 4, "maxnreg": 168}
 _NO_ACTIVATION = Activation("none", gated=False)
 
 
-class Constants(SimpleNamespace):
-    """What a kernel is compiled for, as one argument. `constants` makes one for each combination."""
-
-    __hash__ = object.__hash__  # type: ignore[assignment]
-
-
 @cache
-def constants(
+def gemm_constants(
     tile: HopperTile, gemm: str, k: int = 1, activation: Activation = _NO_ACTIVATION, accumulate: bool = False
 ) -> Constants:
     """The fields of `tile` and `activation`, the other arguments, and the number of `halves` of Z."""
     fields = tile._asdict() | activation._asdict()
-    fields |= {"gemm": gemm, "k": k, "accumulate": accumulate, "halves": 2 if activation.gated else 1}
-    return Constants(**{name: value if INTERPRETED else tl.constexpr(value) for name, value in fields.items()})
+    return constants(**fields, gemm=gemm, k=k, accumulate=accumulate, halves=2 if activation.gated else 1)
 
 
 class Ring(NamedTuple):

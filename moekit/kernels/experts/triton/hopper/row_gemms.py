@@ -19,12 +19,11 @@ from moekit.kernels.experts.triton.hopper.pipeline import (
     OPTIONS,
     ROWS,
     SLAB,
-    Constants,
     Ring,
     as_matrix,
     chunk_of,
-    constants,
     count_own,
+    gemm_constants,
     in_bands,
     make_ring,
     multiply,
@@ -36,14 +35,14 @@ from moekit.kernels.experts.triton.hopper.pipeline import (
 from moekit.kernels.experts.triton.plan import Plan
 from moekit.kernels.experts.triton.stack import NO_TENSORS, Stack
 from moekit.kernels.experts.triton.tiles import HopperTile
-from moekit.kernels.launch import rounded_to, steps
+from moekit.kernels.launch import Constants, rounded_to, steps
 
 
 def up(
     call: Call, plan: Plan, tile: HopperTile, weight1: Stack, bias1: Stack, z: Tensor | None, scaled: Tensor
 ) -> None:
     hidden, width = shape_of_one(call.experts.weight2)
-    settings = constants(tile, "up", call.weights.shape[1], call.activation)
+    settings = gemm_constants(tile, "up", call.weights.shape[1], call.activation)
     if call.activation.gated:
         weights = gated_matrices(weight1, width, hidden, call.activation.interleave, tile.columns // 2, DEPTH.value)
     else:
@@ -57,7 +56,7 @@ def project(
 ) -> None:
     inner = rows.shape[1]
     width = out.shape[1]
-    settings = constants(tile, "dx" if transposed else "down")
+    settings = gemm_constants(tile, "dx" if transposed else "down")
     if transposed:
         weights = matrices(stack, inner, width, DEPTH.value, tile.columns)
     else:
@@ -83,7 +82,7 @@ def down_backward(
     activation = call.activation
     if activation.clamp or activation.tanh_clamp or activation.tanh_clamp_up or activation.interleave:
         tile = tile._replace(pingpong=False)  # beside two slabs, their derivatives would spill registers
-    settings = constants(tile, "down_backward", call.weights.shape[1], activation)
+    settings = gemm_constants(tile, "down_backward", call.weights.shape[1], activation)
     weights = matrices(weight2, hidden, width, DEPTH.value, tile.columns)
     outputs = (_chunks(scaled, tile), _z_chunks(z, tile, activation), _z_chunks(dz, tile, activation), ds)
     _launch(plan, call.weights, aligned(dy), weights, weight2, NO_TENSORS, hidden, width, outputs, settings)

@@ -20,8 +20,8 @@ from moekit.kernels.experts.triton.hopper.pipeline import (
     SLAB,
     Ring,
     chunk_of,
-    constants,
     count_own,
+    gemm_constants,
     in_bands,
     make_ring,
     multiply,
@@ -58,7 +58,7 @@ def weight_gradient(
         matrices(stack, height, width, SLAB.value, tile.chunk),
         height,
         width,
-        constants(tile, gemm, permutation.slot_to_row.shape[1], accumulate=accumulate),
+        gemm_constants(tile, gemm, permutation.slot_to_row.shape[1], accumulate=accumulate),
         **OPTIONS,
     )
 
