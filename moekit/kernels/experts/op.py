@@ -1,4 +1,4 @@
-"""The fused experts' op: check the arguments, sort the routes, and run a back end under autograd.
+"""The fused experts' op: sort the routes, and run a back end under autograd. operands.py checks the arguments.
 
 `fused_experts` is the one way in. A plain call goes on through an `autograd.Function`, and a traced one through the
 registered op `moekit::expert_mlp`. Both run `forward`, `_save` and `_backward`. wgrad.py delivers the weight gradients.
@@ -16,15 +16,13 @@ from torch import Tensor
 from moekit import torch_internals
 from moekit.config import BACKENDS, check_choice
 from moekit.kernels import backends, eager
-from moekit.kernels.dtypes import as_int64, is_integer
-from moekit.kernels.experts import cpu, grouped_mm, wgrad
+from moekit.kernels.experts import cpu, grouped_mm, operands, wgrad
 from moekit.kernels.experts.activations import NAMED, Activation, Elementwise, RowFunction, function_of, key_of
 from moekit.kernels.experts.low_rank import Adapters
 from moekit.kernels.experts.operands import Call, ExpertWeights, Gradients, Needs, PerExpert, as_stacked
 from moekit.kernels.permute.permutation import Permutation, sort_slots
 from moekit.kernels.permute.tree import sum_tree
 
-_MAX_ROUTES = 2**31 - 1  # the groups' ends are int32, as torch's grouped GEMM takes them
 _Z_MARK = "moekit_z"
 
 
@@ -95,10 +93,10 @@ def fused_experts(
         raise NotImplementedError(
             "The fused experts have no forward-mode derivative, and no rule for torch.func. Use moe_grouped_gemm=False."
         )
-    expert_ids = _checked_ids(x, expert_ids, weights)
+    expert_ids = operands.checked_ids(x, expert_ids, weights)
     x, autocast = eager.autocast_input(x)
     lists = as_lists(experts)
-    num_experts, z_width, width = _check_experts(x, experts, lists, autocast)
+    num_experts, z_width, width = operands.check_experts(x, experts, lists, autocast)
     activation = _activation(x, z_width, width, options)
     backend = options.backend
     if backend not in BACKENDS:
@@ -140,67 +138,6 @@ def _from_lists(lists: Sequence[list[Tensor]]) -> ExpertWeights:
         for tensors, stacked_ndim in zip(lists, (3, 3, 2, 2), strict=True)
     ]
     return ExpertWeights(*fields)
-
-
-# The arguments
-
-
-def _checked_ids(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-    """The ids, in a dtype that the kernels read."""
-    if x.ndim != 2 or expert_ids.ndim != 2 or expert_ids.shape[0] != x.shape[0] or weights.shape != expert_ids.shape:
-        shapes = f"{list(x.shape)}, {list(expert_ids.shape)} and {list(weights.shape)}"
-        raise ValueError(f"x, expert_ids and weights must be [T, H], [T, k] and [T, k], but are {shapes}.")
-    if expert_ids.shape[1] < 1 or (not torch.compiler.is_exporting() and expert_ids.numel() > _MAX_ROUTES):
-        raise ValueError(f"expert_ids is {list(expert_ids.shape)}, but needs k >= 1 and T·k < 2**31.")
-    if expert_ids.dtype not in (torch.int32, torch.int64):
-        if not is_integer(expert_ids):
-            raise ValueError(f"expert_ids must be integers, but are {expert_ids.dtype}.")
-        expert_ids = as_int64(expert_ids)
-    if not (x.is_floating_point() and weights.is_floating_point()):
-        raise ValueError(f"x and weights must be floating point, but are {x.dtype} and {weights.dtype}.")
-    if not x.device == expert_ids.device == weights.device:
-        devices = f"{x.device}, {expert_ids.device} and {weights.device}"
-        raise ValueError(f"x, expert_ids and weights must be on one device, but are on {devices}.")
-    return expert_ids
-
-
-def _check_experts(
-    x: Tensor, experts: ExpertWeights, lists: list[list[Tensor]], autocast: bool
-) -> tuple[int, int, int]:
-    """Check the experts' tensors against `x` and each other. Returns E, the width of Z, and F."""
-    counts = []
-    kinds = []  # for each field: the shape, dtype and device of each expert's tensor, or once if they are all alike
-    for tensors, as_list in zip(experts, lists, strict=True):
-        counts.append(tensors.shape[0] if isinstance(tensors, Tensor) else len(as_list))
-        if isinstance(tensors, Tensor):
-            kinds.append([(tensors.shape[1:], tensors.dtype, tensors.device)])
-        elif not as_list or torch.compiler.is_compiling():
-            kinds.append([(each.shape, each.dtype, each.device) for each in as_list])
-        else:
-            every = list(map(attrgetter("shape", "dtype", "device"), as_list))
-            kinds.append(every[:1] if every.count(every[0]) == len(every) else every)
-    for name, count, found in zip(("weight1", "weight2"), counts, kinds, strict=False):
-        if not count or len(found[0][0]) != 2:
-            raise ValueError(f"{name} must hold one matrix per expert: a 3-D tensor or a sequence of 2-D ones.")
-
-    shape1, _, _ = kinds[0][0]
-    shape2, _, _ = kinds[1][0]
-    hidden = x.shape[1]
-    width = shape2[1]
-    z_width = 2 * width if shape1[0] == 2 * width else width
-    shapes = ((z_width, hidden), (hidden, width), (z_width,), (hidden,))
-    for name, tensors, count, found, expected in zip(experts._fields, experts, counts, kinds, shapes, strict=True):
-        if tensors is not None and count != counts[0]:
-            raise ValueError(f"{name} holds {count} experts, but weight1 holds {counts[0]}.")
-        for shape, dtype, device in found:
-            if shape != expected:
-                raise ValueError(
-                    f"With H={hidden} and F={width}, each expert's {name} must be {list(expected)}, "
-                    f"but one is {list(shape)}."
-                )
-            if device != x.device or (dtype != x.dtype and not autocast):
-                raise ValueError(f"{name} is {dtype} on {device}, but the input is {x.dtype} on {x.device}.")
-    return counts[0], z_width, width
 
 
 def _activation(x: Tensor, z_width: int, width: int, options: Options) -> Activation:
@@ -285,17 +222,8 @@ def _save(ctx: Any, call: Call, z: Tensor, lists: list[list[Tensor]], options: O
     ctx.matrices = lists[:2] if options.into_main_grad or options.deferred is not None else ([], [])
 
 
-class _InputGradients(NamedTuple):
-    x: Tensor | None
-    weights: Tensor | None
-    weight1: wgrad.PerTensor
-    weight2: wgrad.PerTensor
-    bias1: wgrad.PerTensor
-    bias2: wgrad.PerTensor
-    adapters: tuple[Tensor, ...]
-
-
-def _backward(ctx: Any, dy: Tensor | None) -> _InputGradients:
+def _backward(ctx: Any, dy: Tensor | None) -> tuple[Any, ...]:
+    """The gradients of x and the routing weights, a list for each field of the experts, and the adapters'."""
     options: Options = ctx.options
     call, z = _restore(ctx)
     if dy is None:
@@ -310,20 +238,18 @@ def _backward(ctx: Any, dy: Tensor | None) -> _InputGradients:
     run = backward if bypasses_op or eager.is_plain_inference(dy) else _backward_through_op
     gradients = run(call, z, dy, needs, options.backend)
 
-    trains1, trains2, trains_bias1, trains_bias2 = ctx.experts_train
-    stacked1, stacked2, stacked_bias1, stacked_bias2 = ctx.stacked
-    parameters1, parameters2 = ctx.matrices
-    first = wgrad.WeightGradient("weight1", parameters1, trains1, stacked1, needs.into1 is not None, gradients.weight1)
-    second = wgrad.WeightGradient("weight2", parameters2, trains2, stacked2, needs.into2 is not None, gradients.weight2)
+    in_main_grad = (needs.into1 is not None, needs.into2 is not None, False, False)
+    parameters: list[list[Tensor]] = [*ctx.matrices, [], []]
+    weight1, weight2, bias1, bias2 = map(wgrad.Destination, parameters, ctx.experts_train, ctx.stacked, in_main_grad)
     if options.deferred is not None and (ctx.late_node is None or torch_internals.will_run(ctx.late_node)):
-        wgrad.defer(options.deferred, ctx.chunks_key, [first, second], needs.later or {})
-    return _InputGradients(
+        wgrad.defer(options.deferred, ctx.chunks_key, {"weight1": weight1, "weight2": weight2}, needs.later or {})
+    return (
         gradients.x if needs.x else None,
         gradients.weights if needs.weights else None,
-        first.for_autograd() if options.deferred is None else [],
-        second.for_autograd() if options.deferred is None else [],
-        wgrad.as_parameters(gradients.bias1, trains_bias1, stacked_bias1),
-        wgrad.as_parameters(gradients.bias2, trains_bias2, stacked_bias2),
+        weight1.for_autograd(gradients.weight1) if options.deferred is None else [],
+        weight2.for_autograd(gradients.weight2) if options.deferred is None else [],
+        bias1.for_autograd(gradients.bias1),
+        bias2.for_autograd(gradients.bias2),
         gradients.adapters.tensors() if gradients.adapters else (),
     )
 
@@ -419,9 +345,9 @@ class _FusedExperts(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        grads = _backward(ctx, dy)
-        matrices = grads.weight1 + grads.weight2 if ctx.options.deferred is None else [None]
-        return *[None] * 6, grads.x, grads.weights, *matrices, *grads.bias1, *grads.bias2, *grads.adapters
+        dx, ds, weight1, weight2, *others = _backward(ctx, dy)
+        matrices = weight1 + weight2 if ctx.options.deferred is None else [None]
+        return *[None] * 6, dx, ds, *matrices, *chain(*others)
 
 
 # The registered ops, for tracers. A schema has no tuples, so a `Call` is spread over the last arguments.

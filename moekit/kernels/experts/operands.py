@@ -1,4 +1,4 @@
-"""What a back end takes and returns.
+"""What a back end takes and returns, and the checks that let it trust what it takes.
 
 A back end is a module with `forward(call, keep_z) -> (y, z)` and `backward(call, z, dy, needs) -> Gradients`.
 For one expert with gathered rows X, routing weights s and gathered output gradients dY, both compute
@@ -14,17 +14,20 @@ For an `ep_invariant` call, `forward` returns Y with a row for each of Z's, and 
 """
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from moekit.kernels.dtypes import working_dtype
+from moekit.kernels.dtypes import as_int64, is_integer, working_dtype
 from moekit.kernels.experts.activations import Activation
 from moekit.kernels.experts.low_rank import Adapters
 from moekit.kernels.permute.permutation import Permutation, join_permutations
 
 PerExpert = Tensor | Sequence[Tensor]  # stacked along the first dimension, or one tensor per expert
+
+_MAX_ROUTES = 2**31 - 1  # the groups' ends are int32, as torch's grouped GEMM takes them
 
 
 def shape_of_one(tensors: PerExpert) -> torch.Size:
@@ -141,3 +144,59 @@ class Gradients(NamedTuple):
     bias1: Tensor | None
     bias2: Tensor | None
     adapters: Adapters | None = None
+
+
+def checked_ids(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+    """The ids, in a dtype that the kernels read."""
+    if x.ndim != 2 or expert_ids.ndim != 2 or expert_ids.shape[0] != x.shape[0] or weights.shape != expert_ids.shape:
+        shapes = f"{list(x.shape)}, {list(expert_ids.shape)} and {list(weights.shape)}"
+        raise ValueError(f"x, expert_ids and weights must be [T, H], [T, k] and [T, k], but are {shapes}.")
+    if expert_ids.shape[1] < 1 or (not torch.compiler.is_exporting() and expert_ids.numel() > _MAX_ROUTES):
+        raise ValueError(f"expert_ids is {list(expert_ids.shape)}, but needs k >= 1 and T·k < 2**31.")
+    if expert_ids.dtype not in (torch.int32, torch.int64):
+        if not is_integer(expert_ids):
+            raise ValueError(f"expert_ids must be integers, but are {expert_ids.dtype}.")
+        expert_ids = as_int64(expert_ids)
+    if not (x.is_floating_point() and weights.is_floating_point()):
+        raise ValueError(f"x and weights must be floating point, but are {x.dtype} and {weights.dtype}.")
+    if not x.device == expert_ids.device == weights.device:
+        devices = f"{x.device}, {expert_ids.device} and {weights.device}"
+        raise ValueError(f"x, expert_ids and weights must be on one device, but are on {devices}.")
+    return expert_ids
+
+
+def check_experts(x: Tensor, experts: ExpertWeights, lists: list[list[Tensor]], autocast: bool) -> tuple[int, int, int]:
+    """Check the experts' tensors against `x` and each other. Returns E, the width of Z, and F."""
+    counts = []
+    kinds = []  # for each field: the shape, dtype and device of each expert's tensor, or once if they are all alike
+    for tensors, as_list in zip(experts, lists, strict=True):
+        counts.append(tensors.shape[0] if isinstance(tensors, Tensor) else len(as_list))
+        if isinstance(tensors, Tensor):
+            kinds.append([(tensors.shape[1:], tensors.dtype, tensors.device)])
+        elif not as_list or torch.compiler.is_compiling():
+            kinds.append([(each.shape, each.dtype, each.device) for each in as_list])
+        else:
+            every = list(map(attrgetter("shape", "dtype", "device"), as_list))
+            kinds.append(every[:1] if every.count(every[0]) == len(every) else every)
+    for name, count, found in zip(("weight1", "weight2"), counts, kinds, strict=False):
+        if not count or len(found[0][0]) != 2:
+            raise ValueError(f"{name} must hold one matrix per expert: a 3-D tensor or a sequence of 2-D ones.")
+
+    shape1, _, _ = kinds[0][0]
+    shape2, _, _ = kinds[1][0]
+    hidden = x.shape[1]
+    width = shape2[1]
+    z_width = 2 * width if shape1[0] == 2 * width else width
+    shapes = ((z_width, hidden), (hidden, width), (z_width,), (hidden,))
+    for name, tensors, count, found, expected in zip(experts._fields, experts, counts, kinds, shapes, strict=True):
+        if tensors is not None and count != counts[0]:
+            raise ValueError(f"{name} holds {count} experts, but weight1 holds {counts[0]}.")
+        for shape, dtype, device in found:
+            if shape != expected:
+                raise ValueError(
+                    f"With H={hidden} and F={width}, each expert's {name} must be {list(expected)}, "
+                    f"but one is {list(shape)}."
+                )
+            if device != x.device or (dtype != x.dtype and not autocast):
+                raise ValueError(f"{name} is {dtype} on {device}, but the input is {x.dtype} on {x.device}.")
+    return counts[0], z_width, width

@@ -89,48 +89,43 @@ def _zeros_like(parameter: Tensor) -> Tensor:
     return _zeros[kind]
 
 
-def as_parameters(stack: Tensor | None, trains: list[bool], is_stacked: bool) -> PerTensor:
-    """A stacked gradient in the form in which its parameter came."""
-    if stack is None:
-        return [None] * len(trains)
-    parts = [stack] if is_stacked else stack.unbind()
-    return [part if wanted else None for part, wanted in zip(parts, trains, strict=True)]
+class Destination(NamedTuple):
+    """One of the experts' weights or biases, in the form in which it came."""
 
-
-class WeightGradient(NamedTuple):
-    """That of `weight1` or `weight2`, as a back end left it."""
-
-    name: str
     parameters: list[Tensor]  # only where the gradient goes round autograd
     trains: list[bool]
     is_stacked: bool
     in_main_grad: bool
-    stack: Tensor | None
 
-    def for_autograd(self) -> PerTensor:
+    def for_autograd(self, stack: Tensor | None) -> PerTensor:
+        """From the gradient as a back end left it."""
         if self.in_main_grad:
             return mark_added(self.parameters)
-        return as_parameters(self.stack, self.trains, self.is_stacked)
+        if stack is None:
+            return [None] * len(self.trains)
+        parts = [stack] if self.is_stacked else stack.unbind()
+        return [part if wanted else None for part, wanted in zip(parts, self.trains, strict=True)]
 
 
 class Unfinished:
     """An entry of a `DeferredWgrad`: a micro-batch's gradients in one backward pass. Calling it finishes them."""
 
-    def __init__(self, key: object, gradients: list[WeightGradient]) -> None:
+    def __init__(self, key: object, weights: dict[str, Destination]) -> None:
         self.key = key
-        self.gradients = gradients
+        self.weights = weights
         self.later: dict[str, list[tuple[ComputeWgrad, Factors]]] = defaultdict(list)  # by weight, and then by chunk
         self.from_replicas: dict[str, PerTensor] = {}  # the parts that other ranks computed
 
-    def compute(self, gradient: WeightGradient) -> PerTensor:
-        if gradient.name in self.later:
+    def compute(self, name: str) -> PerTensor:
+        stack = None
+        if name in self.later:
             # The largest chunk's function has tiles that suit many rows.
-            compute = max(self.later[gradient.name], key=lambda each: len(each[1].rows))[0]
-            chunks = [factors for _, factors in self.later.pop(gradient.name)]
+            compute = max(self.later[name], key=lambda each: len(each[1].rows))[0]
+            chunks = [factors for _, factors in self.later.pop(name)]
             with torch.no_grad(), eager.without_autocast(chunks[0].rows):
-                gradient = gradient._replace(stack=compute(chunks))
-        own = gradient.for_autograd()
-        parts = zip(own, self.from_replicas.pop(gradient.name, [None] * len(own)), strict=True)
+                stack = compute(chunks)
+        own = self.weights[name].for_autograd(stack)
+        parts = zip(own, self.from_replicas.pop(name, [None] * len(own)), strict=True)
         return [mine if mine is None or theirs is None else mine + theirs for mine, theirs in parts]
 
     def __call__(self) -> None:
@@ -138,17 +133,17 @@ class Unfinished:
 
         That makes this stream wait for the parameters' own, and so for the all-to-all. All GEMMs are queued first.
         """
-        pairs = [pair for each in self.gradients for pair in zip(each.parameters, self.compute(each), strict=True)]
+        pairs = chain(*[zip(to.parameters, self.compute(name), strict=True) for name, to in self.weights.items()])
         if wanted := [(parameter, part) for parameter, part in pairs if part is not None]:
             parameters, parts = zip(*wanted, strict=True)
             torch.autograd.backward(parameters, parts)
 
 
-def defer(deferred: DeferredWgrad, chunks_key: object, gradients: list[WeightGradient], later: dict) -> None:
+def defer(deferred: DeferredWgrad, chunks_key: object, weights: dict[str, Destination], later: dict) -> None:
     """File what a back end has left for `later`. Calls with one `chunks_key` share an entry in each backward pass."""
     key = chunks_key or object(), torch_internals.current_graph_task_id()
     if not deferred or deferred[-1].key != key:
-        deferred.append(Unfinished(key, gradients))
+        deferred.append(Unfinished(key, weights))
     for name, part in later.items():
         deferred[-1].later[name].append(part)
 
@@ -182,7 +177,7 @@ class _LateGradients(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
         unfinished = ctx.deferred.pop()
-        return tuple(chain(*map(unfinished.compute, unfinished.gradients)))
+        return tuple(chain(*map(unfinished.compute, unfinished.weights)))
 
 
 def reserve_order() -> int:
