@@ -27,7 +27,7 @@ from moekit.kernels import backends
 from moekit.kernels.experts import op
 from moekit.kernels.experts.activations import Activation
 from moekit.kernels.experts.operands import Call, ExpertWeights, Needs
-from moekit.kernels.experts.triton import down_backward, plan, tiles, tuned, weight_gradient
+from moekit.kernels.experts.triton import down_backward, gemm, plan, tiles, tuned, weight_gradient
 from moekit.kernels.experts.triton.choice import choose_tiling
 from moekit.kernels.experts.triton.hopper import gl
 from moekit.kernels.experts.triton.tiles import hopper_tiling
@@ -55,14 +55,14 @@ def use_idle_driver(folder: str) -> ctypes.CDLL:
 
 
 def small_problem(tokens: int = 64) -> Problem:
-    """Wide enough that no expert's gradient is cut into parts."""
-    return Problem(Workload("small", tokens, 512, 256, 4, 2, "bf16"), True, torch.device("cpu"))
+    """Wide enough that no gradient is cut into parts. With the k of the machine-code tests, it shares their kernels."""
+    return Problem(Workload("small", tokens, 512, 256, 10, 8, "bf16"), True, torch.device("cpu"))
 
 
 @contextmanager
 def launching_with(launcher: Callable) -> Iterator[None]:
     with ExitStack() as patches:
-        for module in (plan, down_backward, weight_gradient, gl, owners_triton, permutation_triton):
+        for module in (plan, gemm, down_backward, weight_gradient, gl, owners_triton, permutation_triton):
             patches.enter_context(patch.object(module, "launch", launcher))
         yield
 

@@ -6,7 +6,7 @@ The ops ask as they run, so a compiled graph holds no choice, and Triton is impo
 
 import time
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
@@ -23,8 +23,9 @@ from moekit.kernels.dtypes import GPU_DTYPES
 Function = TypeVar("Function", bound=Callable[..., Any])
 # A small stand-in for real calls, on which checks.py compares a kernel with its torch twin. It keeps what Triton
 # specialises the kernel on, so that the check runs the machine code that the calls will.
-Case = Hashable
+Case = Any  # a named tuple
 
+_SIZES = {"hidden", "inner", "width", "rank"}  # the fields of a case that are shrunk
 _RETRY_SECONDS = 60
 _MOST_GROUPED_MM_EXPERTS = 1023  # torch's CUDA kernel sets up its groups in a single thread block
 
@@ -39,7 +40,7 @@ latest_choice = {"auto": "cpu"}  # of the experts, for messages. Decoding on a C
 class TritonChoice(dict):
     """`choice[backend, device, *kind]` is the module that has a job's kernels, or None if torch does the job.
 
-    `case_of(*kind)` gives the `Case` to check, or None if the kernels cannot take such calls.
+    `case_of(*kind)` gives the `Case` at full size, or None if the kernels cannot take such calls.
     It is a dict so that asking again costs no Python call.
     """
 
@@ -50,7 +51,7 @@ class TritonChoice(dict):
 
     def __missing__(self, key: tuple) -> ModuleType | None:
         backend, device, *kind = key
-        case = self.case_of(*kind)
+        case = _to_check(self.case_of(*kind))
         if case is None or not may_use_triton(backend, device):
             self[key] = None
         elif backend == "triton" or _check_once(case, device):
@@ -156,6 +157,13 @@ def shrunk(size: int) -> int:
 
 
 # The check on first use
+
+
+def _to_check(case: Case | None) -> Case | None:
+    """`case` with its sizes shrunk, or None if no kernel takes its `dtype`."""
+    if case is None or getattr(case, "dtype", torch.float32) not in GPU_DTYPES:
+        return None
+    return case._replace(**{name: shrunk(getattr(case, name)) for name in _SIZES.intersection(case._fields)})
 
 
 def _check_once(case: Case, device: torch.device) -> bool:

@@ -1,6 +1,7 @@
 """Each kernel beside its torch twin, on a small input. The first-use check and `moekit doctor` both run these."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +11,12 @@ from moekit.kernels.backends import Case
 from moekit.kernels.comparison import ROUNDING, compare
 from moekit.kernels.experts.low_rank import Adapter, Gemms
 from moekit.kernels.experts.operands import Call, ExpertWeights, PerExpert
-from moekit.kernels.experts.triton import dense, tiles
+from moekit.kernels.experts.triton import tiles
 from moekit.kernels.experts.triton.choice import ExpertsCase
 from moekit.kernels.experts.triton.down_backward import down_backward, down_backward_in_torch
 from moekit.kernels.experts.triton.passes import narrow_gemms
 from moekit.kernels.experts.triton.plan import Plan, plan_tiles, plan_tiles_in_torch
-from moekit.kernels.experts.triton.project import project, project_in_torch
+from moekit.kernels.experts.triton.project import multiply, project, project_in_torch
 from moekit.kernels.experts.triton.up import up, up_in_torch
 from moekit.kernels.experts.triton.weight_gradient import (
     Rows,
@@ -25,22 +26,8 @@ from moekit.kernels.experts.triton.weight_gradient import (
     weight_gradient_in_torch,
 )
 from moekit.kernels.invariant import DenseCase
-from moekit.kernels.permute import (
-    fp8,
-    fp8_triton,
-    owners,
-    owners_triton,
-    permutation,
-    permutation_triton,
-    tree,
-    tree_triton,
-)
-from moekit.kernels.permute.fp8 import Fp8Case
-from moekit.kernels.permute.owners import OwnersCase
-from moekit.kernels.permute.permutation import RowsCase, SortingCase
-from moekit.kernels.permute.tree import TreeCase
+from moekit.kernels.permute import fp8, fp8_triton, owners, owners_triton, permutation, permutation_triton, tree
 from moekit.kernels.route import routing, routing_triton
-from moekit.kernels.route.routing import RoutingCase, TotalsCase
 
 # Several tiles with a ragged end, an idle expert, a single row and a ragged tile. The remaining slots are unused.
 _GROUP_SIZES = (330, 0, 1, 40)
@@ -64,22 +51,22 @@ def check(case: Case, device: torch.device) -> None:
 def pairs(case: Case, device: torch.device) -> Iterator[Pair]:
     """The inputs come from a generator of their own, so the caller's random numbers stay as they are."""
     draw = _Draw(torch.Generator().manual_seed(0), device)
-    if isinstance(case, SortingCase):
-        groups = (draw.integers(12, 173, 3) - 1).to(case.dtype)
+    if isinstance(case, permutation.SortingCase):
+        groups = (draw.integers(12, 173, 3) - 1).to(case.ids_dtype)
         yield _pair("sort", permutation_triton.sort_slots, permutation.sort_in_torch, groups, 13, groups.numel())
-    elif isinstance(case, RoutingCase):
+    elif isinstance(case, routing.RoutingCase):
         yield from _routing(case, draw)
-    elif isinstance(case, RowsCase):
+    elif isinstance(case, permutation.RowsCase):
         yield from _rows(case, draw)
-    elif isinstance(case, TreeCase):
+    elif isinstance(case, tree.TreeCase):
         _, *order = permutation.sort_in_torch(draw.integers(case.num_groups + 1, 19, case.k) - 1, case.num_groups, 0)
         rows = draw.normal(case.dtype, 19 * case.k, case.width)
-        yield _pair("tree sum", tree_triton.sum_tree, tree.sum_tree_in_torch, rows, *order, case.sum_dtype)
-    elif isinstance(case, Fp8Case):
+        yield _pair("tree sum", permutation_triton.sum_tree, tree.sum_tree_in_torch, rows, *order, case.sum_dtype)
+    elif isinstance(case, fp8.Fp8Case):
         yield from _fp8(case, draw)
-    elif isinstance(case, OwnersCase):
+    elif isinstance(case, owners.OwnersCase):
         yield from _owners(case, draw)
-    elif isinstance(case, TotalsCase):
+    elif isinstance(case, routing.TotalsCase):
         yield _totals(case, draw)
     elif isinstance(case, DenseCase):
         yield _dense(case, draw)
@@ -89,10 +76,9 @@ def pairs(case: Case, device: torch.device) -> Iterator[Pair]:
         plan = plan_tiles_in_torch(call.permutation, case.tiling or _default_tiling(case, device))
         yield Pair("plan", lambda: plan_tiles(*plan[:2])[2:4], lambda: plan[2:4])
         few = plan._replace(programs=PROGRAMS)
-        rounding = ROUNDING[torch.float16 if case.dtype == torch.float32 and tiles.allows_tf32() else case.dtype]
         for pair in (_backward if case.backward else _forward)(case, call, few, draw):
-            yield pair._replace(rounding=rounding)
-        yield from _rows(RowsCase(case.dtype, case.hidden, case.k), draw, gather=False)
+            yield pair._replace(rounding=_gemm_rounding(case.dtype))
+        yield from _rows(permutation.RowsCase(case.dtype, case.hidden, case.k), draw, gather=False)
 
 
 class _Draw(NamedTuple):
@@ -107,40 +93,41 @@ class _Draw(NamedTuple):
         return torch.randint(limit, shape, generator=self.generator, device="cpu").to(self.device)
 
 
-def _pair(name: str, kernel: Callable[..., Any], twin: Callable[..., Any], *arguments: Any) -> Pair:
-    return Pair(name, lambda: kernel(*arguments), lambda: twin(*arguments))
+def _pair(name: str, kernel: Callable[..., Any], twin: Callable[..., Any], *inputs: Any, rounding: float = 0.0) -> Pair:
+    return Pair(name, partial(kernel, *inputs), partial(twin, *inputs), rounding)
+
+
+def _gemm_rounding(dtype: torch.dtype) -> float:
+    return ROUNDING[torch.float16 if dtype == torch.float32 and tiles.allows_tf32() else dtype]
 
 
 def _dense(case: DenseCase, draw: _Draw) -> Pair:
     left = draw.normal(case.dtype, 139, case.inner)
     right = draw.normal(case.dtype, case.width, case.inner).T
     exact = (left.double() @ right.double()).to(case.out_dtype)
-    rounding = ROUNDING[torch.float16 if case.dtype == torch.float32 and tiles.allows_tf32() else case.dtype]
-    return Pair("dense", lambda: dense.multiply(left, right, out=torch.empty_like(exact)), lambda: exact, rounding)
+    rounding = _gemm_rounding(case.dtype)
+    return Pair("dense", lambda: multiply(left, right, out=torch.empty_like(exact)), lambda: exact, rounding)
 
 
-def _routing(case: RoutingCase, draw: _Draw) -> Iterator[Pair]:
+def _routing(case: routing.RoutingCase, draw: _Draw) -> Iterator[Pair]:
     # On a grid, two scores are equal or far apart, so the twins' different rounding cannot change a choice.
     tokens = 67
     rule = case.rule
     logits = (draw.normal(torch.float32, tokens, case.num_experts, scale=16).round() / 16).to(case.dtype)
     padding = draw.integers(4, tokens) == 0 if case.padded else None
     bias = draw.normal(torch.float32, case.num_experts, scale=0.1) if case.biased else None
-    yield _pair("route", routing_triton.route, routing.route, logits, padding, bias, rule)._replace(
-        rounding=ROUNDING[torch.float32]
-    )
+    inputs = (logits, padding, bias, rule)
+    yield _pair("route", routing_triton.route, routing.route, *inputs, rounding=ROUNDING[torch.float32])
 
-    ids = routing.route(logits, padding, bias, rule).ids
+    ids = routing.route(*inputs).ids
     dweights, *dlosses = (draw.normal(torch.float32, *shape) for shape in (ids.shape, [case.num_experts], []))
     for used in ((1, 1), (1, 0), (0, 1), (0, 0)) if rule.losses else [(0, 0)]:
         gradients = routing.TopKGradients(dweights, *(d if use else None for d, use in zip(dlosses, used, strict=True)))
-        pair = _pair(
-            "route backward", routing_triton.route_backward, routing.route_backward, logits, ids, gradients, rule
-        )
-        yield pair._replace(rounding=ROUNDING[case.dtype])
+        twins = (routing_triton.route_backward, routing.route_backward)
+        yield _pair("route backward", *twins, logits, ids, gradients, rule, rounding=ROUNDING[case.dtype])
 
 
-def _rows(case: RowsCase, draw: _Draw, gather: bool = True) -> Iterator[Pair]:
+def _rows(case: permutation.RowsCase, draw: _Draw, gather: bool = True) -> Iterator[Pair]:
     values = draw.normal(case.dtype, 29, case.width)
     slot_to_row = draw.integers(30, 19, case.k).int() - 1
     pair = _pair("gather-sum", permutation_triton.sum_rows, permutation.sum_rows_in_torch, values, slot_to_row)
@@ -149,7 +136,7 @@ def _rows(case: RowsCase, draw: _Draw, gather: bool = True) -> Iterator[Pair]:
         yield _pair("gather", permutation_triton.gather_rows, Tensor.__getitem__, values, draw.integers(29, 37).int())
 
 
-def _fp8(case: Fp8Case, draw: _Draw) -> Iterator[Pair]:
+def _fp8(case: fp8.Fp8Case, draw: _Draw) -> Iterator[Pair]:
     tokens = draw.normal(case.dtype, 29, case.width) * (draw.integers(12, 29, case.width) - 10).exp2().to(case.dtype)
     row_to_token = draw.integers(29, 37).int() if case.gathers else None
     yield _pair("quantise", fp8_triton.quantise_rows, fp8.quantise_rows, tokens, row_to_token)
@@ -157,7 +144,7 @@ def _fp8(case: Fp8Case, draw: _Draw) -> Iterator[Pair]:
     yield _pair("restore", fp8_triton.restore_rows, fp8.restore_rows, packed, case.width, case.dtype)
 
 
-def _owners(case: OwnersCase, draw: _Draw) -> Iterator[Pair]:
+def _owners(case: owners.OwnersCase, draw: _Draw) -> Iterator[Pair]:
     placement = case.placement
     ids = draw.integers(placement.num_experts + 1, 300, case.k) - 1
     routes = owners.join_routes(ids, draw.normal(torch.float32, *ids.shape))
@@ -170,7 +157,7 @@ def _owners(case: OwnersCase, draw: _Draw) -> Iterator[Pair]:
     yield _pair("split routes", owners_triton.split_routes, owners.split_routes, routes, placement)
 
 
-def _totals(case: TotalsCase, draw: _Draw) -> Pair:
+def _totals(case: routing.TotalsCase, draw: _Draw) -> Pair:
     before = [draw.integers(2**40, case.num_experts + 2), draw.normal(torch.float64, max(case.num_losses, 1))]
     before += [draw.integers(2**40, case.num_experts)] * case.has_load
     counts = draw.integers(100, case.num_experts)
@@ -257,26 +244,18 @@ def _backward(case: ExpertsCase, call: Call, plan: Plan, draw: _Draw) -> Iterato
     yield _pair("down backward", down_backward, down_backward_in_torch, call, z, dy.tensor, plan, case.needs_g, more_g)
     yield _pair("dX", project, project_in_torch, z, weight1, True, None, call.weights, plan)
 
-    def gradient(function: Callable[..., None], start: Tensor, left: Rows, right: Rows) -> Callable[[], Tensor]:
-        def run() -> Tensor:
-            out = start.clone()
-            function(
-                list(out) if case.main_grad and case.per_expert else out,
-                left,
-                right,
-                plan,
-                accumulate=bool(case.main_grad),
-            )
-            return out
+    def gradient(function: Callable[..., None], start: Tensor, left: Rows, right: Rows) -> Tensor:
+        out = start.clone()
+        function(list(out) if case.main_grad and case.per_expert else out, left, right, plan, bool(case.main_grad))
+        return out
 
-        return run
-
+    twins = (partial(gradient, weight_gradient), partial(gradient, weight_gradient_in_torch))
     for name, weight, *sides in (
         ("dW1", weight1, Rows(z), Rows(call.x, row_to_slot)),
         ("dW2", weight2, dy, Rows(scaled)),
     ):
         start = draw.normal(case.main_grad or weight[0].dtype, len(weight), *weight[0].shape, scale=10)
-        yield Pair(name, gradient(weight_gradient, start, *sides), gradient(weight_gradient_in_torch, start, *sides))
+        yield _pair(name, *twins, start, *sides)
     if case.biases[0]:
         yield _pair("db1", bias_gradient, bias_gradient_in_torch, Rows(z), None, plan)
     if case.biases[1]:

@@ -23,7 +23,7 @@ from torch import Tensor
 
 from moekit import torch_internals
 from moekit.kernels import backends, eager
-from moekit.kernels.dtypes import GPU_DTYPES, working_dtype
+from moekit.kernels.dtypes import working_dtype
 from moekit.kernels.experts import cpu_platform
 
 # The rows of a GEMM's shortest tile, best first. Taller tiles, which are quicker, serve where they give its bits.
@@ -77,7 +77,11 @@ def multiply(left: Tensor, right: Tensor, *, out: Tensor) -> Tensor:
     if right.dtype != left.dtype or right.data_ptr() % _ALIGNMENT or 0 in right.stride():
         right = right.to(left.dtype, copy=True)
     heights = _gemm_heights(left.device, left.dtype, right.shape, right.stride())
-    return in_tiles(partial(cpu_platform.multiply, right=right, rows=_TYPICAL_ROWS), left, out, heights)
+    return in_tiles(_times(right), left, out, heights)
+
+
+def _times(right: Tensor) -> Callable[..., Tensor]:
+    return partial(cpu_platform.multiply, right=right, rows=_TYPICAL_ROWS)
 
 
 @backends.chosen_once
@@ -98,12 +102,7 @@ def _gemm_heights(device: torch.device, dtype: torch.dtype, shape: torch.Size, s
 
     def at_every_place(height: int) -> Tensor:
         out = rows.new_empty(len(rows) * height, width)
-        in_tiles(
-            partial(cpu_platform.multiply, right=right, rows=_TYPICAL_ROWS),
-            rows.repeat_interleave(height, 0),
-            out,
-            [height],
-        )
+        in_tiles(_times(right), rows.repeat_interleave(height, 0), out, [height])
         return out.view(len(rows), height, width)
 
     for least in CPU_HEIGHTS if device.type == "cpu" else _GPU_HEIGHTS:
@@ -121,10 +120,7 @@ class DenseCase(NamedTuple):
     width: int
 
 
-_DENSE = backends.TritonChoice(
-    "experts.triton.dense",
-    lambda dtype, out, *sizes: DenseCase(dtype, out, *map(backends.shrunk, sizes)) if dtype in GPU_DTYPES else None,
-)
+_DENSE = backends.TritonChoice("experts.triton.project", DenseCase)
 
 
 def batch_invariant(function: Callable[..., Any], backend: str) -> Callable[..., Any]:

@@ -16,36 +16,33 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 WITH_ASSERTS = {"debug": True, "sanitize_overflow": False}  # launch options, without which `require` is left out
 
 _only_compiles = ContextVar("only_compiles", default=False)
-# For each kind of launch: Triton's compiled kernel, and the values of the parameters that were given by name.
-_compiled: dict[Hashable, tuple[Any, list[object]]] = {}
+_compiled: dict[Hashable, Any] = {}  # Triton's compiled kernel, for each kind of launch
 
 
 def launch(kernel: Any, programs: int, /, *arguments: Any, **options: object) -> None:
-    """Run `kernel` on the device of its first argument, which need not be the current one.
+    """Run `kernel` on the device of the tensor that comes first, alone or in a tuple. It need not be the current one.
 
     The first launch of each kind goes through Triton's JIT, and later ones straight to the code that it compiled.
-    A constexpr that is an int has to be given by name, with Triton's own `options`.
+    A kernel takes its constexprs as one argument, `C`, which `constants` makes. `options` are Triton's own.
+    No argument may be a tuple within a tuple: Triton 3.6 loses the inner one's constants.
     """
     if not programs:
         return
-    first = arguments[0]
+    first = arguments[0][0] if isinstance(arguments[0], tuple) else arguments[0]
     key = (kernel.fn, first.get_device(), *_kinds(arguments), *options, *options.values())
-    known = _compiled.get(key)
-    if known is not None and not _only_compiles.get():
-        compiled, named = known
-        with torch.cuda.device_of(first):
-            compiled[programs, 1, 1](*arguments, *named)
-        return
-    named = [] if INTERPRETED else _named_arguments(kernel, arguments, options)
-    if (compiled := launch_through_jit(kernel, programs, *arguments, **options)) is not None:
-        _compiled[key] = (compiled, named)
+    compiled = _compiled.get(key)
+    with torch.cuda.device_of(first):
+        if compiled is None or _only_compiles.get():
+            _check_constexprs(kernel, arguments)
+            _compiled[key] = launch_through_jit(kernel, programs, *arguments, **options) or compiled
+        else:
+            compiled[programs, 1, 1](*arguments)
 
 
 def launch_through_jit(kernel: Any, programs: int, /, *arguments: Any, **options: object) -> Any:
     """Returns the compiled kernel, if one ran. Triton 3.9 warns unless it is told whether to fuse multiply-adds."""
     warmup = _only_compiles.get()
-    with torch.cuda.device_of(arguments[0]):
-        compiled = kernel.run(*arguments, grid=(programs,), warmup=warmup, enable_fp_fusion=True, **options)
+    compiled = kernel.run(*arguments, grid=(programs,), warmup=warmup, enable_fp_fusion=True, **options)
     return None if warmup or INTERPRETED else compiled
 
 
@@ -66,13 +63,11 @@ def _kinds(arguments: tuple[Any, ...]) -> list[object]:
     return kinds
 
 
-def _named_arguments(kernel: Any, arguments: tuple[Any, ...], options: dict[str, object]) -> list[object]:
-    """The values of the kernel's remaining parameters, in order."""
-    for parameter, argument in zip(kernel.params, arguments, strict=False):
-        # `_kinds` would not tell two values apart.
-        if parameter.is_constexpr and isinstance(argument, int | float | tuple):
-            raise TypeError(f"{kernel.fn.__name__}'s constexpr {parameter.name} has to be given by name.")
-    return [options[name] for name in kernel.arg_names[len(arguments) :]]
+def _check_constexprs(kernel: Any, arguments: tuple[Any, ...]) -> None:
+    """`_kinds` would not tell two numbers apart, and a compiled kernel takes nothing by name."""
+    for parameter, argument in [] if INTERPRETED else zip(kernel.params, arguments, strict=True):
+        if parameter.is_constexpr and not isinstance(argument, Constants):
+            raise TypeError(f"{kernel.fn.__name__}'s constexpr {parameter.name} has to be made by `constants`.")
 
 
 class Constants(str):

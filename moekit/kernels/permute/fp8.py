@@ -19,7 +19,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moekit.kernels import backends, eager
-from moekit.kernels.dtypes import GPU_DTYPES
 
 TILE = 128
 NOT_FINITE = 255  # in an exponent's place
@@ -35,10 +34,7 @@ class Fp8Case(NamedTuple):
     gathers: bool = True
 
 
-_TRITON = backends.TritonChoice(
-    "permute.fp8_triton",
-    lambda dtype, width, gathers: Fp8Case(dtype, backends.shrunk(width), gathers) if dtype in GPU_DTYPES else None,
-)
+_TRITON = backends.TritonChoice("permute.fp8_triton", Fp8Case)
 
 
 def num_tiles(width: int) -> int:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moekit.kernels.launch import cdiv, launch, rounded
+from moekit.kernels.launch import cdiv, constants, launch, rounded
 from moekit.kernels.permute import fp8
 
 _ROWS = tl.constexpr(16)  # per program, of one tile each
@@ -31,8 +31,8 @@ def quantise_rows(tokens: Tensor, row_to_token: Tensor | None) -> Tensor:
 def restore_rows(rows: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     count, row_bytes = rows.shape
     out = rows.new_empty(count, width, dtype=dtype)
-    top = fp8.largest_value(dtype)
-    launch(_restore_rows, _programs(count, width), out, rows.contiguous(), count, width, row_bytes, TOP=top)
+    limit = constants(top=fp8.largest_value(dtype))
+    launch(_restore_rows, _programs(count, width), out, rows.contiguous(), count, width, row_bytes, limit)
     return out
 
 
@@ -79,14 +79,14 @@ def _quantise_rows(
 
 @triton.jit(do_not_specialize=["count"])
 def _restore_rows(
-    out: tl.tensor, source: tl.tensor, count: tl.tensor, width: tl.tensor, row_bytes: tl.tensor, TOP: tl.constexpr
+    out: tl.tensor, source: tl.tensor, count: tl.tensor, width: tl.tensor, row_bytes: tl.tensor, C: tl.constexpr
 ) -> None:
     rows, tile, columns = _own_block(width)
     real = (rows < count) & (columns < width)
     source += rows * row_bytes
     codes = tl.load(source + columns, real, other=0).to(tl.int32)
     exponents = tl.load(source + width + tile, rows < count, other=0).to(tl.int32)
-    sizes = tl.minimum(_from_e4m3(codes & 0x7F) * _power_of_two(exponents), TOP)
+    sizes = tl.minimum(_from_e4m3(codes & 0x7F) * _power_of_two(exponents), C.top)
     bits = sizes.to(tl.int32, bitcast=True) | (0 - (codes >> 7)) & -0x80000000
     values = tl.where(exponents == _NOT_FINITE, 0x7FC00000, bits).to(tl.float32, bitcast=True)
     tl.store(out + rows * width + columns, rounded(values, out), real)

@@ -6,38 +6,34 @@ import triton.language as tl
 from torch import Tensor
 
 from moekit.distributed.placement import ExpertPlacement
-from moekit.kernels.launch import WITH_ASSERTS, cdiv, launch, next_power_of_2, require
+from moekit.kernels.launch import WITH_ASSERTS, Constants, cdiv, constants, launch, next_power_of_2, require
 
 _ELEMENTS = 2048  # per program
 
 
 def count_by_owner(expert_ids: Tensor, placement: ExpertPlacement) -> Tensor:
-    count = expert_ids.shape[0]
-    constants = _constants(expert_ids, placement)
-    programs = cdiv(count, constants["TOKENS"])
+    count, k = expert_ids.shape
+    tokens, sizes = _block(placement, k)
+    programs = cdiv(count, tokens)
     parts = expert_ids.new_empty(programs, 2, placement.ep_size, dtype=torch.int64)
-    launch(_count_by_owner, programs, expert_ids.contiguous(), parts, count, **constants, **WITH_ASSERTS)
+    launch(_count_by_owner, programs, expert_ids.contiguous(), parts, count, sizes, **WITH_ASSERTS)
     return parts.sum(0)
 
 
 def distinct_owners(expert_ids: Tensor, placement: ExpertPlacement) -> Tensor:
     count, k = expert_ids.shape
-    constants = _constants(expert_ids, placement)
+    tokens, sizes = _block(placement, k)
     out = expert_ids.new_empty(count, min(k, placement.ep_size))
-    programs = cdiv(count, constants["TOKENS"])
-    launch(_distinct_owners, programs, expert_ids.contiguous(), out, count, **constants, **WITH_ASSERTS)
+    launch(_distinct_owners, cdiv(count, tokens), expert_ids.contiguous(), out, count, sizes, **WITH_ASSERTS)
     return out
 
 
-def _constants(expert_ids: Tensor, placement: ExpertPlacement) -> dict[str, int]:
-    lanes = next_power_of_2(placement.ep_size)
-    return {
-        "K": expert_ids.shape[1],
-        "OWNERS": placement.ep_size,
-        "EXPERTS_PER_RANK": placement.experts_per_rank,
-        "LANES": lanes,
-        "TOKENS": min(max(_ELEMENTS // lanes, 1), 128),
-    }
+def _block(placement: ExpertPlacement, k: int) -> tuple[int, Constants]:
+    """The tokens of one program, and the kernels' `C`. A token has a lane for each owner."""
+    owners = placement.ep_size
+    lanes = next_power_of_2(owners)
+    tokens = min(max(_ELEMENTS // lanes, 1), 128)
+    return tokens, constants(k=k, owners=owners, per_owner=placement.experts_per_rank, lanes=lanes, tokens=tokens)
 
 
 def split_routes(routes: Tensor, placement: ExpertPlacement) -> tuple[Tensor, Tensor]:
@@ -54,7 +50,7 @@ class _SplitRoutes(torch.autograd.Function):
         own = placement.local_experts
         programs = cdiv(count * k, _ELEMENTS)
         tensors = (routes.contiguous(), ids, weights)
-        launch(_split_routes, programs, *tensors, count * k, own.start, own.stop, K=k, BLOCK=_ELEMENTS)
+        launch(_split_routes, programs, *tensors, count * k, own.start, own.stop, constants(k=k, block=_ELEMENTS))
         ctx.set_materialize_grads(False)  # or autograd would fill in zeros for the ids
         return ids, weights
 
@@ -65,60 +61,34 @@ class _SplitRoutes(torch.autograd.Function):
 
 
 @triton.jit
-def _routes_by_owner(
-    expert_ids: tl.tensor,
-    tokens: tl.tensor,
-    count: tl.tensor,
-    K: tl.constexpr,
-    OWNERS: tl.constexpr,
-    EXPERTS_PER_RANK: tl.constexpr,
-    LANES: tl.constexpr,
-) -> tl.tensor:
-    """[tokens, LANES]: how many of a token's experts each owner has."""
-    routes = tl.zeros([tokens.shape[0], LANES], tl.int32)
-    for slot in range(K):
-        ids = tl.load(expert_ids + tokens * K + slot, tokens < count, other=-1)
-        require((ids >= -1) & (ids < OWNERS * EXPERTS_PER_RANK), "an expert id is out of range")
-        routes += ((ids >= 0) & (ids.to(tl.int32) // EXPERTS_PER_RANK == tl.arange(0, LANES)[None, :])).to(tl.int32)
+def _routes_by_owner(expert_ids: tl.tensor, tokens: tl.tensor, count: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """[tokens, lanes]: how many of a token's experts each owner has."""
+    routes = tl.zeros([tokens.shape[0], C.lanes], tl.int32)
+    for slot in range(C.k):
+        ids = tl.load(expert_ids + tokens * C.k + slot, tokens < count, other=-1)
+        require((ids >= -1) & (ids < C.owners * C.per_owner), "an expert id is out of range")
+        routes += ((ids >= 0) & (ids.to(tl.int32) // C.per_owner == tl.arange(0, C.lanes)[None, :])).to(tl.int32)
     return routes
 
 
 @triton.jit(do_not_specialize=["count"])
-def _count_by_owner(
-    expert_ids: tl.tensor,
-    parts: tl.tensor,
-    count: tl.tensor,
-    K: tl.constexpr,
-    OWNERS: tl.constexpr,
-    EXPERTS_PER_RANK: tl.constexpr,
-    LANES: tl.constexpr,
-    TOKENS: tl.constexpr,
-) -> None:
+def _count_by_owner(expert_ids: tl.tensor, parts: tl.tensor, count: tl.tensor, C: tl.constexpr) -> None:
     program = tl.program_id(0).to(tl.int64)
-    tokens = program * TOKENS + tl.arange(0, TOKENS)[:, None]
-    routes = _routes_by_owner(expert_ids, tokens, count, K, OWNERS, EXPERTS_PER_RANK, LANES)
-    owners = tl.arange(0, LANES)
-    parts += program * (2 * OWNERS) + owners
-    tl.store(parts, tl.sum((routes > 0).to(tl.int32), 0), owners < OWNERS)
-    tl.store(parts + OWNERS, tl.sum(routes, 0), owners < OWNERS)
+    tokens = program * C.tokens + tl.arange(0, C.tokens)[:, None]
+    routes = _routes_by_owner(expert_ids, tokens, count, C)
+    owners = tl.arange(0, C.lanes)
+    parts += program * (2 * C.owners) + owners
+    tl.store(parts, tl.sum((routes > 0).to(tl.int32), 0), owners < C.owners)
+    tl.store(parts + C.owners, tl.sum(routes, 0), owners < C.owners)
 
 
 @triton.jit(do_not_specialize=["count"])
-def _distinct_owners(
-    expert_ids: tl.tensor,
-    out: tl.tensor,
-    count: tl.tensor,
-    K: tl.constexpr,
-    OWNERS: tl.constexpr,
-    EXPERTS_PER_RANK: tl.constexpr,
-    LANES: tl.constexpr,
-    TOKENS: tl.constexpr,
-) -> None:
-    WIDTH: tl.constexpr = K if K < OWNERS else OWNERS
-    tokens = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
-    used = (_routes_by_owner(expert_ids, tokens, count, K, OWNERS, EXPERTS_PER_RANK, LANES) > 0).to(tl.int32)
+def _distinct_owners(expert_ids: tl.tensor, out: tl.tensor, count: tl.tensor, C: tl.constexpr) -> None:
+    WIDTH: tl.constexpr = C.k if C.k < C.owners else C.owners
+    tokens = tl.program_id(0).to(tl.int64) * C.tokens + tl.arange(0, C.tokens)[:, None]
+    used = (_routes_by_owner(expert_ids, tokens, count, C) > 0).to(tl.int32)
     total = tl.sum(used, 1, keep_dims=True)
-    lanes = tl.arange(0, LANES)[None, :]
+    lanes = tl.arange(0, C.lanes)[None, :]
     out += tokens * WIDTH
     tl.store(out + total - tl.cumsum(used, 1), lanes, used > 0)  # the highest owner comes first
     tl.store(out + lanes, -1, (tokens < count) & (lanes >= total) & (lanes < WIDTH))
@@ -132,12 +102,11 @@ def _split_routes(
     num_slots: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
-    K: tl.constexpr,
-    BLOCK: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
-    slots = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    slots = tl.program_id(0).to(tl.int64) * C.block + tl.arange(0, C.block)
     real = slots < num_slots
-    routes += slots + slots // K * K
-    ids = tl.load(routes + K, real, other=0).to(tl.int32) - 1
+    routes += slots + slots // C.k * C.k
+    ids = tl.load(routes + C.k, real, other=0).to(tl.int32) - 1
     tl.store(ids_out + slots, tl.where((ids >= first) & (ids < end), ids - first, -1), real)
     tl.store(weights_out + slots, tl.load(routes, real, other=0), real)

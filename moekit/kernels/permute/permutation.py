@@ -21,7 +21,6 @@ from torch import Tensor
 
 from moekit import torch_internals
 from moekit.kernels import backends, eager
-from moekit.kernels.dtypes import GPU_DTYPES
 
 
 class Permutation(NamedTuple):
@@ -102,16 +101,13 @@ def check_ids(expert_ids: Tensor, num_experts: int, num_rows: int | None = None)
         return
     low, high = expert_ids.aminmax()
     rule = f"expert_ids must be -1 or between 0 and {num_experts - 1}"
-    if not expert_ids.is_cpu:
-        torch_internals.assert_async(
-            (low >= -1) & (high < num_experts), rule
-        )  # reading the answer would wait for the device
+    if not expert_ids.is_cpu:  # reading the answer would wait for the device
+        torch_internals.assert_async((low >= -1) & (high < num_experts), rule)
     elif int(low) < -1 or int(high) >= num_experts:
         raise ValueError(f"{rule}, but one is {int(low if low < -1 else high)}.")
     if num_rows is not None and num_rows < expert_ids.numel():
-        torch_internals.assert_async(
-            (expert_ids >= 0).sum() <= num_rows, "num_routes is less than the number of ids in use"
-        )
+        fits = (expert_ids >= 0).sum() <= num_rows
+        torch_internals.assert_async(fits, "num_routes is less than the number of ids in use")
 
 
 def count_slots(groups: Tensor, num_groups: int) -> Tensor:
@@ -142,7 +138,7 @@ def sum_rows_in_numpy(rows: Tensor, slot_to_row: Tensor) -> Tensor:
 
 
 class SortingCase(NamedTuple):
-    dtype: torch.dtype
+    ids_dtype: torch.dtype
 
 
 class RowsCase(NamedTuple):
@@ -152,10 +148,7 @@ class RowsCase(NamedTuple):
 
 
 _SORTING = backends.TritonChoice("permute.permutation_triton", SortingCase)
-_ROWS = backends.TritonChoice(
-    "permute.permutation_triton",
-    lambda dtype, width, k: RowsCase(dtype, backends.shrunk(width), k) if dtype in GPU_DTYPES else None,
-)
+_ROWS = backends.TritonChoice("permute.permutation_triton", RowsCase)
 
 
 def _sort(groups: Tensor, num_groups: int, num_rows: int, checks: bool, backend: str) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,7 +9,7 @@ A half, a quarter or an eighth of the groups is a subtree. So if 2, 4 or 8 ranks
 and those sums are added in the tree over the ranks, the additions are the same. A group that a token lacks stands for
 +0.0, which changes no sum, and a sum that is zero is always +0.0.
 
-Two leaves meet at the level of the highest bit in which their numbers differ. tree_triton.py has the kernel.
+Two leaves meet at the level of the highest bit in which their numbers differ. permutation_triton.py has the kernel.
 """
 
 from typing import NamedTuple
@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moekit.kernels import backends
-from moekit.kernels.dtypes import GPU_DTYPES, working_dtype
+from moekit.kernels.dtypes import working_dtype
 
 _BLOCK_ELEMENTS = 2**20  # of rows, which then stay in a core's cache
 
@@ -33,12 +33,7 @@ class TreeCase(NamedTuple):
     num_groups: int
 
 
-_TRITON = backends.TritonChoice(
-    "permute.tree_triton",
-    lambda dtype, sum_dtype, width, *rest: (
-        TreeCase(dtype, sum_dtype, backends.shrunk(width), *rest) if dtype in GPU_DTYPES else None
-    ),
-)
+_TRITON = backends.TritonChoice("permute.permutation_triton", TreeCase)
 
 
 def count_leaves(num_groups: int) -> int:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moekit.kernels import backends, eager, invariant
-from moekit.kernels.dtypes import GPU_DTYPES, working_dtype
+from moekit.kernels.dtypes import working_dtype
 from moekit.kernels.permute.permutation import count_slots
 
 TAIL = -30.0  # below this logit, sigmoid and softplus are exp to 13 digits
@@ -62,6 +62,16 @@ class TopK(NamedTuple):
     @classmethod
     def without_losses(cls, ids: Tensor, weights: Tensor, counts: Tensor) -> "TopK":
         return cls(ids, weights, counts, counts.new_empty(0), weights.new_empty(0), weights.new_empty(0))
+
+    @classmethod
+    def empty(cls, logits: Tensor, rule: TopKRule) -> "TopK":
+        count, experts = logits.shape
+        ids = logits.new_empty(count, rule.k, dtype=torch.int64)
+        weights = ids.new_empty(ids.shape, dtype=working_dtype(logits.dtype))
+        counts = ids.new_empty(experts)
+        if not rule.losses:
+            return cls.without_losses(ids, weights, counts)
+        return cls(ids, weights, counts, ids.new_empty(experts), weights.new_empty(experts), weights.new_empty(()))
 
 
 class TopKGradients(NamedTuple):
@@ -267,7 +277,7 @@ class RoutingCase(NamedTuple):
 
 def _routing_case(dtype: torch.dtype, num_experts: int, rule: TopKRule, *flags: bool) -> RoutingCase | None:
     groups, size = rule.lanes(num_experts)
-    if dtype not in GPU_DTYPES or groups * size > _MOST_LANES:
+    if groups * size > _MOST_LANES:
         return None
     return RoutingCase(dtype, num_experts, rule._replace(scale=2.5), *flags)  # the scale compiles nothing new
 
@@ -301,19 +311,6 @@ def _logits_gradient(
         return route_backward(logits, ids, TopKGradients(*gradients), rule)
 
 
-def _forward_shapes(
-    logits: Tensor, padding: Tensor | None, bias: Tensor | None, backend: str, *fields: Any
-) -> tuple[Tensor, ...]:
-    rule = TopKRule(*fields)
-    count, experts = logits.shape
-    ids = logits.new_empty(count, rule.k, dtype=torch.int64)
-    weights = ids.new_empty(ids.shape, dtype=working_dtype(logits.dtype))
-    counts = ids.new_empty(experts)
-    if not rule.losses:
-        return tuple(TopK.without_losses(ids, weights, counts))
-    return ids, weights, counts, ids.new_empty(experts), weights.new_empty(experts), weights.new_empty(())
-
-
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     logits, padding, bias, ctx.backend, *fields = inputs
     ctx.set_materialize_grads(False)  # a loss that is switched off then costs nothing
@@ -332,16 +329,16 @@ def _backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         pairs = zip(by_autograd(logits, ids, ctx.rule), gradients, strict=True)
         outputs, used = zip(*(pair for pair in pairs if pair[1] is not None), strict=True)
         (dlogits,) = torch.autograd.grad(outputs, logits, used, create_graph=True)  # type: ignore[arg-type]
-        return dlogits, *[None] * (len(ctx.needs_input_grad) - 1)
-    backward = _logits_gradient if eager.is_plain_inference(logits) else _backward_op
-    dlogits = backward(logits, ids, gradients, ctx.padded, ctx.biased, ctx.backend, *ctx.rule)
+    else:
+        backward = _logits_gradient if eager.is_plain_inference(logits) else _backward_op
+        dlogits = backward(logits, ids, gradients, ctx.padded, ctx.biased, ctx.backend, *ctx.rule)
     return dlogits, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 _route_op = eager.DifferentiableOp(
     "moekit::route",
     _forward,
-    fake=_forward_shapes,
+    fake=lambda logits, _padding, _bias, _backend, *fields: tuple(TopK.empty(logits, TopKRule(*fields))),
     save=_save,
     backward=_backward,
     schema=f"(Tensor logits, Tensor? padding, Tensor? bias, str backend, {_RULE}) -> ({_RESULTS})",

@@ -4,13 +4,15 @@ A program holds whole rows of logits, with each group padded to a power of two. 
 tokens, which a small kernel then adds up. One more adds a call to the router's running totals.
 """
 
+from functools import lru_cache
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from moekit.kernels.experts.triton.tiles import ALL_REGISTERS
-from moekit.kernels.launch import cdiv, launch, next_power_of_2, rounded, steps
+from moekit.kernels.launch import Constants, cdiv, constants, launch, next_power_of_2, rounded, steps
 from moekit.kernels.route.routing import TAIL, TINY, TopK, TopKGradients, TopKRule
 
 _ELEMENTS = 1024  # per program, if a row is no longer than that
@@ -22,79 +24,40 @@ _TINY = tl.constexpr(TINY)
 
 def route(logits: Tensor, padding: Tensor | None, bias: Tensor | None, rule: TopKRule) -> TopK:
     count, experts = logits.shape
-    groups, group_lanes = rule.lanes(logits.shape[1])
-    block = _block(groups * group_lanes)
-    programs = cdiv(count, block["TOKENS"])
-    ids = logits.new_empty(count, rule.k, dtype=torch.int64)
-    weights = logits.new_empty(count, rule.k, dtype=torch.float32)
-    counts = ids.new_empty(programs, experts, dtype=torch.int32)
-    free_counts = torch.empty_like(counts)
-    probs = weights.new_empty(programs, experts)
-    squares = weights.new_empty(programs)
-    launch(
-        _route,
-        programs,
-        logits.contiguous(),
-        None if padding is None else padding.contiguous(),
-        None if bias is None else bias.contiguous(),
-        ids,
-        weights,
-        counts,
-        free_counts,
-        probs,
-        squares,
-        count,
-        rule.scale,
-        E=experts,
-        K=rule.k,
-        SCORE=rule.score,
-        NORMALISE=rule.normalises,
-        GROUPS=rule.num_groups,
-        KEPT_GROUPS=rule.kept_groups,
-        EXPERTS_PER_GROUP_SCORE=rule.experts_per_group_score,
-        LOSSES=rule.losses,
-        GROUP_LANES=groups,
-        EXPERT_LANES=group_lanes,
-        **block,
-    )
-    total = ids.new_empty(experts)
-    if rule.losses:
-        result = TopK(ids, weights, total, ids.new_empty(experts), weights.new_empty(experts), weights.new_empty(()))
-    else:
-        result = TopK.without_losses(ids, weights, total)
-    parts = (counts, free_counts, probs, squares)
-    sizes = {"E": experts, "LOSSES": rule.losses, "PARTS": 256, "EXPERTS": _SUMMED_EXPERTS, "maxnreg": ALL_REGISTERS}
-    launch(_add_up, cdiv(experts, _SUMMED_EXPERTS), *parts, *result[2:], programs, **sizes)
+    tokens, settings, options = _block(rule, experts, *rule.lanes(experts))
+    programs = cdiv(count, tokens)
+    result = TopK.empty(logits, rule)
+    counts = logits.new_empty(programs, experts, dtype=torch.int32)
+    probs = result.weights.new_empty(programs, experts)
+    parts = TopK(result.ids, result.weights, counts, torch.empty_like(counts), probs, probs.new_empty(programs))
+    inputs = [None if each is None else each.contiguous() for each in (logits, padding, bias)]
+    launch(_route, programs, parts, *inputs, count, rule.scale, settings, **options)
+    sizes = constants(experts=experts, losses=rule.losses, parts=256, lanes=_SUMMED_EXPERTS)
+    launch(_add_up, cdiv(experts, _SUMMED_EXPERTS), result, parts, programs, sizes, maxnreg=ALL_REGISTERS)
     return result
 
 
 def route_backward(logits: Tensor, ids: Tensor, gradients: TopKGradients, rule: TopKRule) -> Tensor:
     count, experts = logits.shape
+    tokens, settings, options = _block(rule, experts, 1, next_power_of_2(experts))
     out = logits.new_empty(logits.shape)
-    width = next_power_of_2(experts)
-    block = _block(width)
-    launch(
-        _route_backward,
-        cdiv(count, block["TOKENS"]),
-        logits.contiguous(),
-        ids,
-        *(None if each is None else each.contiguous() for each in gradients),
-        out,
-        count,
-        rule.scale,
-        E=experts,
-        K=rule.k,
-        SCORE=rule.score,
-        NORMALISE=rule.normalises,
-        LANES=width,
-        **block,
-    )
+    losses = [None if each is None else each.contiguous() for each in gradients[1:]]
+    given = TopKGradients(gradients.weights.contiguous(), *losses)
+    arguments = (out, logits.contiguous(), ids, given, count, rule.scale, settings)
+    launch(_route_backward, cdiv(count, tokens), *arguments, **options)
     return out
 
 
-def _block(width: int) -> dict[str, int]:
-    warps, registers = (4, ALL_REGISTERS) if width <= _ELEMENTS else (16, 128)  # a block has 2¹⁶ registers in all
-    return {"TOKENS": min(max(_ELEMENTS // width, 1), 64), "num_warps": warps, "maxnreg": registers}
+@lru_cache(64)
+def _block(rule: TopKRule, experts: int, group_lanes: int, expert_lanes: int) -> tuple[int, Constants, dict[str, int]]:
+    """The tokens of one program, the kernels' `C`, and Triton's options."""
+    lanes = group_lanes * expert_lanes
+    tokens = min(max(_ELEMENTS // lanes, 1), 64)
+    fields = rule._asdict() | {"normalises": rule.normalises, "limits_groups": rule.limits_groups}
+    del fields["scale"]  # so that a new one compiles nothing
+    settings = constants(**fields, experts=experts, tokens=tokens, lanes=lanes, expert_lanes=expert_lanes)
+    warps, registers = (4, ALL_REGISTERS) if lanes <= _ELEMENTS else (16, 128)  # a block has 2¹⁶ registers in all
+    return tokens, settings, {"num_warps": warps, "maxnreg": registers}
 
 
 @triton.jit
@@ -159,175 +122,140 @@ def _rank_best(scores: tl.tensor, among: tl.tensor, COUNT: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _in_best_groups(
-    scores: tl.tensor,
-    is_expert: tl.tensor,
-    GROUPS: tl.constexpr,
-    KEPT_GROUPS: tl.constexpr,
-    EXPERTS_PER_GROUP_SCORE: tl.constexpr,
-    LANES: tl.constexpr,
-) -> tl.tensor:
-    """Which lanes are in the groups whose best scores have the largest sums. LANES: groups, padded."""
-    TOKENS: tl.constexpr = scores.shape[0]
-    SIZE: tl.constexpr = scores.shape[1] // LANES
-    by_group = scores.reshape(TOKENS * LANES, SIZE)
-    ranks = _rank_best(
-        by_group, tl.broadcast_to(is_expert, scores.shape).reshape(TOKENS * LANES, SIZE), EXPERTS_PER_GROUP_SCORE
-    )
-    sums = tl.zeros([TOKENS * LANES], tl.float32)
-    for rank in range(EXPERTS_PER_GROUP_SCORE):  # best first, so that groups with the same scores tie exactly
+def _in_best_groups(scores: tl.tensor, is_expert: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Which lanes are in the groups whose best scores have the largest sums."""
+    GROUPS: tl.constexpr = C.lanes // C.expert_lanes  # padded
+    by_group = scores.reshape(C.tokens * GROUPS, C.expert_lanes)
+    among = tl.broadcast_to(is_expert, scores.shape).reshape(C.tokens * GROUPS, C.expert_lanes)
+    ranks = _rank_best(by_group, among, C.experts_per_group_score)
+    sums = tl.zeros([C.tokens * GROUPS], tl.float32)
+    for rank in range(C.experts_per_group_score):  # best first, so that groups with the same scores tie exactly
         sums += tl.sum(tl.where(ranks == rank, by_group, 0.0), 1)
-    kept = _rank_best(sums.reshape(TOKENS, LANES), tl.arange(0, LANES)[None, :] < GROUPS, KEPT_GROUPS) >= 0
-    return tl.broadcast_to(kept[:, :, None], TOKENS, LANES, SIZE).reshape(TOKENS, LANES * SIZE)
+    is_group = tl.arange(0, GROUPS)[None, :] < C.num_groups
+    kept = _rank_best(sums.reshape(C.tokens, GROUPS), is_group, C.kept_groups) >= 0
+    return tl.broadcast_to(kept[:, :, None], C.tokens, GROUPS, C.expert_lanes).reshape(C.tokens, C.lanes)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _route(
+    out: TopK,
     logits_in: tl.tensor,
     padding: "tl.tensor | None",
     bias: "tl.tensor | None",
-    ids_out: tl.tensor,
-    weights_out: tl.tensor,
-    counts_out: tl.tensor,
-    free_counts_out: tl.tensor,
-    probs_out: tl.tensor,
-    squares_out: tl.tensor,
     count: tl.tensor,
     scale: tl.tensor,
-    E: tl.constexpr,
-    K: tl.constexpr,
-    SCORE: tl.constexpr,
-    NORMALISE: tl.constexpr,
-    GROUPS: tl.constexpr,
-    KEPT_GROUPS: tl.constexpr,
-    EXPERTS_PER_GROUP_SCORE: tl.constexpr,
-    LOSSES: tl.constexpr,
-    GROUP_LANES: tl.constexpr,
-    EXPERT_LANES: tl.constexpr,
-    TOKENS: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
+    """The sums in `out` have a row for each program."""
     program = tl.program_id(0).to(tl.int64)
-    lane = tl.arange(0, GROUP_LANES * EXPERT_LANES)[None, :]
-    tokens = program * TOKENS + tl.arange(0, TOKENS)[:, None]
-    experts = lane // EXPERT_LANES * (E // GROUPS) + lane % EXPERT_LANES
-    is_expert = (lane // EXPERT_LANES < GROUPS) & (lane % EXPERT_LANES < E // GROUPS)
+    lane = tl.arange(0, C.lanes)[None, :]
+    tokens = program * C.tokens + tl.arange(0, C.tokens)[:, None]
+    experts = lane // C.expert_lanes * (C.experts // C.num_groups) + lane % C.expert_lanes
+    is_expert = (lane // C.expert_lanes < C.num_groups) & (lane % C.expert_lanes < C.experts // C.num_groups)
     real = tokens < count
     if padding is not None:
         real &= tl.load(padding + tokens, real, other=1) == 0
-    logits = tl.load(logits_in + tokens * E + experts, real & is_expert, other=0).to(tl.float32)
+    logits = tl.load(logits_in + tokens * C.experts + experts, real & is_expert, other=0).to(tl.float32)
 
     probs, log_sum = _softmax(logits, is_expert)
-    if SCORE == "softmax":
-        scores = logits if NORMALISE else probs
+    if C.score == "softmax":
+        scores = logits if C.normalises else probs
     else:
-        scores = _score(logits, SCORE)[0]
-        probs = _shares(logits, is_expert, SCORE)[0]
-    biased = logits if bias is None and KEPT_GROUPS == GROUPS else scores
+        scores = _score(logits, C.score)[0]
+        probs = _shares(logits, is_expert, C.score)[0]
+    biased = scores if C.limits_groups or bias is not None else logits
     allowed = is_expert
     if bias is not None:
         biased += tl.load(bias + experts, is_expert, other=0)
-    if KEPT_GROUPS < GROUPS:
-        allowed &= _in_best_groups(biased, is_expert, GROUPS, KEPT_GROUPS, EXPERTS_PER_GROUP_SCORE, GROUP_LANES)
-    ranks = _rank_best(biased, allowed, K)
+    if C.limits_groups:
+        allowed &= _in_best_groups(biased, is_expert, C)
+    ranks = _rank_best(biased, allowed, C.k)
     chosen = ranks >= 0
     weights = scores
-    if NORMALISE:
-        weights = _softmax(logits, chosen)[0] if SCORE == "softmax" else _shares(logits, chosen, SCORE)[0]
-    tl.store(ids_out + tokens * K + ranks, tl.where(real, experts, -1), chosen & (tokens < count))
-    tl.store(weights_out + tokens * K + ranks, tl.where(real, weights * scale, 0.0), chosen & (tokens < count))
+    if C.normalises:
+        weights = _softmax(logits, chosen)[0] if C.score == "softmax" else _shares(logits, chosen, C.score)[0]
+    starts = tokens * C.k
+    tl.store(out.ids + starts + ranks, tl.where(real, experts, -1), chosen & (tokens < count))
+    tl.store(out.weights + starts + ranks, tl.where(real, weights * scale, 0.0), chosen & (tokens < count))
 
-    cells = program * E + experts
-    tl.store(counts_out + cells, tl.sum((chosen & real).to(tl.int32), 0, keep_dims=True), is_expert)
-    if LOSSES:
-        if KEPT_GROUPS < GROUPS or bias is not None:
-            chosen = _rank_best(logits, is_expert, K) >= 0
-        tl.store(free_counts_out + cells, tl.sum((chosen & real).to(tl.int32), 0, keep_dims=True), is_expert)
-        tl.store(probs_out + cells, tl.sum(tl.where(real, probs, 0.0), 0, keep_dims=True), is_expert)
-        tl.store(squares_out + program, tl.sum(tl.where(real, log_sum * log_sum, 0.0)))
+    cells = program * C.experts + experts
+    tl.store(out.counts + cells, tl.sum((chosen & real).to(tl.int32), 0, keep_dims=True), is_expert)
+    if C.losses:
+        if C.limits_groups or bias is not None:
+            chosen = _rank_best(logits, is_expert, C.k) >= 0
+        tl.store(out.free_counts + cells, tl.sum((chosen & real).to(tl.int32), 0, keep_dims=True), is_expert)
+        tl.store(out.prob_sums + cells, tl.sum(tl.where(real, probs, 0.0), 0, keep_dims=True), is_expert)
+        tl.store(out.square_sum + program, tl.sum(tl.where(real, log_sum * log_sum, 0.0)))
 
 
 @triton.jit(do_not_specialize=["num_parts"])
-def _add_up(
-    counts: tl.tensor,
-    free_counts: tl.tensor,
-    probs: tl.tensor,
-    squares: tl.tensor,
-    counts_out: tl.tensor,
-    free_counts_out: tl.tensor,
-    probs_out: tl.tensor,
-    squares_out: tl.tensor,
-    num_parts: tl.tensor,
-    E: tl.constexpr,
-    LOSSES: tl.constexpr,
-    PARTS: tl.constexpr,
-    EXPERTS: tl.constexpr,
-) -> None:
+def _add_up(out: TopK, parts: TopK, num_parts: tl.tensor, C: tl.constexpr) -> None:
     """The sums of `_route`'s parts, in a fixed order."""
-    experts = tl.program_id(0) * EXPERTS + tl.arange(0, EXPERTS)
-    count_sums = tl.zeros([PARTS, EXPERTS], tl.int32)
-    free_count_sums = tl.zeros([PARTS, EXPERTS], tl.int32)
-    prob_sums = tl.zeros([PARTS, EXPERTS], tl.float32)
-    square_sums = tl.zeros([PARTS], tl.float32)
-    for first in steps(0, num_parts, PARTS):
-        parts = first + tl.arange(0, PARTS)
-        cells = parts.to(tl.int64)[:, None] * E + experts[None, :]
-        real = (parts < num_parts)[:, None] & (experts < E)[None, :]
-        count_sums += tl.load(counts + cells, real, other=0)
-        if LOSSES:
-            free_count_sums += tl.load(free_counts + cells, real, other=0)
-            prob_sums += tl.load(probs + cells, real, other=0)
-            square_sums += tl.load(squares + parts, parts < num_parts, other=0)
-    tl.store(counts_out + experts, tl.sum(count_sums, 0), experts < E)
-    if LOSSES:
-        tl.store(free_counts_out + experts, tl.sum(free_count_sums, 0), experts < E)
-        tl.store(probs_out + experts, tl.sum(prob_sums, 0), experts < E)
-        tl.store(squares_out, tl.sum(square_sums), tl.program_id(0) == 0)
+    experts = tl.program_id(0) * C.lanes + tl.arange(0, C.lanes)
+    count_sums = tl.zeros([C.parts, C.lanes], tl.int32)
+    free_count_sums = tl.zeros([C.parts, C.lanes], tl.int32)
+    prob_sums = tl.zeros([C.parts, C.lanes], tl.float32)
+    square_sums = tl.zeros([C.parts], tl.float32)
+    for first in steps(0, num_parts, C.parts):
+        rows = first + tl.arange(0, C.parts)
+        cells = rows.to(tl.int64)[:, None] * C.experts + experts[None, :]
+        real = (rows < num_parts)[:, None] & (experts < C.experts)[None, :]
+        count_sums += tl.load(parts.counts + cells, real, other=0)
+        if C.losses:
+            free_count_sums += tl.load(parts.free_counts + cells, real, other=0)
+            prob_sums += tl.load(parts.prob_sums + cells, real, other=0)
+            square_sums += tl.load(parts.square_sum + rows, rows < num_parts, other=0)
+    tl.store(out.counts + experts, tl.sum(count_sums, 0), experts < C.experts)
+    if C.losses:
+        tl.store(out.free_counts + experts, tl.sum(free_count_sums, 0), experts < C.experts)
+        tl.store(out.prob_sums + experts, tl.sum(prob_sums, 0), experts < C.experts)
+        tl.store(out.square_sum, tl.sum(square_sums), tl.program_id(0) == 0)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _route_backward(
+    out: tl.tensor,
     logits_in: tl.tensor,
     ids: tl.tensor,
-    dweights: tl.tensor,
-    dprob_sums: "tl.tensor | None",
-    dsquare_sum: "tl.tensor | None",
-    out: tl.tensor,
+    given: TopKGradients,
     count: tl.tensor,
     scale: tl.tensor,
-    E: tl.constexpr,
-    K: tl.constexpr,
-    SCORE: tl.constexpr,
-    NORMALISE: tl.constexpr,
-    LANES: tl.constexpr,
-    TOKENS: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
-    tokens = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
-    experts = tl.arange(0, LANES)[None, :]
-    real = tl.load(ids + tokens * K, tokens < count, other=-1) >= 0
-    logits = tl.load(logits_in + tokens * E + experts, real & (experts < E), other=0).to(tl.float32)
-    probs, log_sum = _softmax(logits, experts < E)
+    tokens = tl.program_id(0).to(tl.int64) * C.tokens + tl.arange(0, C.tokens)[:, None]
+    experts = tl.arange(0, C.lanes)[None, :]
+    real = tl.load(ids + tokens * C.k, tokens < count, other=-1) >= 0
+    logits = tl.load(logits_in + tokens * C.experts + experts, real & (experts < C.experts), other=0).to(tl.float32)
+    probs, log_sum = _softmax(logits, experts < C.experts)
 
-    chosen = tl.zeros([TOKENS, LANES], tl.int1)
-    spread = tl.zeros([TOKENS, LANES], tl.float32)
-    for slot in range(K):
-        here = experts == tl.load(ids + tokens * K + slot, real, other=0).to(tl.int32)
+    chosen = tl.zeros([C.tokens, C.lanes], tl.int1)
+    spread = tl.zeros([C.tokens, C.lanes], tl.float32)
+    for slot in range(C.k):
+        here = experts == tl.load(ids + tokens * C.k + slot, real, other=0).to(tl.int32)
         chosen |= here
-        spread = tl.where(here, scale * tl.load(dweights + tokens * K + slot, real, other=0), spread)
-    if dprob_sums is not None:
-        dprobs = tl.load(dprob_sums + experts, experts < E, other=0)
+        spread = tl.where(here, scale * tl.load(given.weights + tokens * C.k + slot, real, other=0), spread)
+    if given.prob_sums is not None:
+        dprobs = tl.load(given.prob_sums + experts, experts < C.experts, other=0)
 
-    if SCORE == "softmax":
-        weights = _softmax(logits, chosen)[0] if NORMALISE else probs
+    if C.score == "softmax":
+        weights = _softmax(logits, chosen)[0] if C.normalises else probs
         dlogits = weights * (spread - tl.sum(weights * spread, 1, keep_dims=True))
-        if dprob_sums is not None:
+        if given.prob_sums is not None:
             dlogits += probs * (dprobs - tl.sum(probs * dprobs, 1, keep_dims=True))
     else:
-        dlogits = _through_shares(logits, chosen, spread, SCORE) if NORMALISE else spread * _score(logits, SCORE)[1]
-        if dprob_sums is not None:
-            dlogits += _through_shares(logits, experts < E, dprobs, SCORE)
-    if dsquare_sum is not None:
-        dlogits += probs * (2 * tl.load(dsquare_sum) * log_sum)
-    tl.store(out + tokens * E + experts, rounded(tl.where(real, dlogits, 0.0), out), (tokens < count) & (experts < E))
+        if C.normalises:
+            dlogits = _through_shares(logits, chosen, spread, C.score)
+        else:
+            dlogits = spread * _score(logits, C.score)[1]
+        if given.prob_sums is not None:
+            dlogits += _through_shares(logits, experts < C.experts, dprobs, C.score)
+    if given.square_sum is not None:
+        dlogits += probs * (2 * tl.load(given.square_sum) * log_sum)
+    tl.store(
+        out + tokens * C.experts + experts,
+        rounded(tl.where(real, dlogits, 0.0), out),
+        (tokens < count) & (experts < C.experts),
+    )
 
 
 def add_to_totals(
@@ -339,22 +267,9 @@ def add_to_totals(
     k: int,
     losses: list[Tensor],
 ) -> None:
-    on_device = isinstance(num_tokens, Tensor)
-    launch(
-        _add_to_totals,
-        1,
-        count_totals,
-        loss_totals,
-        load,
-        counts.contiguous(),
-        num_tokens,
-        tuple(losses) or None,
-        counts.numel(),
-        K=k,
-        LOSSES=len(losses),
-        TOKENS_ON_DEVICE=on_device,
-        BLOCK=256,  # no fewer than there are threads, or two would read and write one element
-    )
+    settings = constants(k=k, losses=len(losses), tokens_on_device=isinstance(num_tokens, Tensor))
+    totals = (count_totals, loss_totals, load)
+    launch(_add_to_totals, 1, *totals, counts.contiguous(), num_tokens, tuple(losses) or None, counts.numel(), settings)
 
 
 @triton.jit
@@ -372,11 +287,9 @@ def _add_to_totals(
     num_tokens: tl.tensor,
     losses: "tuple[tl.tensor, ...]",
     num_experts: tl.tensor,
-    K: tl.constexpr,
-    LOSSES: tl.constexpr,
-    TOKENS_ON_DEVICE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
+    BLOCK: tl.constexpr = 256  # no fewer than there are threads, or two would read and write one element
     lanes = tl.arange(0, BLOCK)
     for first in steps(0, num_experts, BLOCK):
         experts = first + lanes
@@ -385,7 +298,7 @@ def _add_to_totals(
         if load is not None:
             _add(load + experts, amounts, experts < num_experts)
 
-    tokens = tl.load(num_tokens) if TOKENS_ON_DEVICE else tl.cast(num_tokens, tl.int64)
-    _add(count_totals + num_experts + lanes, tl.where(lanes == 0, tokens * K, tokens > 0), lanes <= (LOSSES > 0))
-    for index in tl.static_range(LOSSES):
+    tokens = tl.load(num_tokens) if C.tokens_on_device else tl.cast(num_tokens, tl.int64)
+    _add(count_totals + num_experts + lanes, tl.where(lanes == 0, tokens * C.k, tokens > 0), lanes <= (C.losses > 0))
+    for index in tl.static_range(C.losses):
         _add(loss_totals + lanes, tl.load(losses[index]), lanes == index)

@@ -3,31 +3,48 @@
 import triton
 import triton.language as tl
 
-from moekit.kernels.experts.activations import Activation
 
-
-def constants(activation: Activation) -> dict[str, object]:
-    """What a kernel needs to know of `activation`."""
-    return {
-        "ACTIVATION": activation.key,
-        "HALVES": 2 if activation.gated else 1,
-        "CLAMP": activation.clamp,
-        "OFFSET": activation.offset,
-        "TANH_CLAMP": activation.tanh_clamp,
-        "TANH_CLAMP_UP": activation.tanh_clamp_up,
-        "INTERLEAVE": activation.interleave,
-    }
+@triton.jit
+def activate(first: tl.tensor, second: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """A in fp32, and its derivatives by the gate and the up units. Without a gate, `second` is not read."""
+    if C.halves == 2:
+        return _gated(first.to(tl.float32), second.to(tl.float32), C)
+    elif C.tanh_clamp is None:
+        a, slope = _function(first.to(tl.float32), C.key)
+        return a, slope, slope
+    else:
+        clamped, clamp_slope = _soft_clamp(first.to(tl.float32), C.tanh_clamp)
+        a, slope = _function(clamped, C.key)
+        slope *= clamp_slope
+        return a, slope, slope
 
 
 @triton.jit
-def activate(z: tl.tensor, NAME: tl.constexpr, TANH_CLAMP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A unit with no gate, and its derivative."""
-    if TANH_CLAMP is None:
-        return _function(z, NAME)
+def _gated(gate: tl.tensor, up: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, ...]:
+    if C.clamp is not None:
+        gate_cut = gate > C.clamp
+        up_cut = tl.abs(up) > C.clamp
+        gate = tl.where(gate_cut, C.clamp, gate)
+        up = tl.where(up_cut, tl.where(up < 0, -C.clamp, C.clamp), up)
+    if C.tanh_clamp_up is not None:
+        up, up_slope = _soft_clamp(up, C.tanh_clamp_up)
+    if C.offset != 0:
+        up += C.offset
+    if C.tanh_clamp is None:
+        opened, slope = _function(gate, C.key)
     else:
-        clamped, clamp_slope = _soft_clamp(z, TANH_CLAMP)
-        a, slope = _function(clamped, NAME)
-        return a, slope * clamp_slope
+        clamped, clamp_slope = _soft_clamp(gate, C.tanh_clamp)
+        sigmoid = 1 / (1 + tl.exp(-gate))
+        opened = clamped * sigmoid
+        slope = sigmoid * (clamp_slope + clamped * (1 - sigmoid))
+    by_gate = slope * up
+    by_up = opened
+    if C.tanh_clamp_up is not None:
+        by_up *= up_slope
+    if C.clamp is not None:
+        by_gate = tl.where(gate_cut, 0.0, by_gate)
+        by_up = tl.where(up_cut, 0.0, by_up)
+    return opened * up, by_gate, by_up
 
 
 @triton.jit
@@ -61,40 +78,3 @@ def _function(z: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
         tl.static_assert(NAME == "squared_relu")
         positive = tl.where(z < 0, 0.0, z)
         return positive * positive, 2 * positive
-
-
-@triton.jit
-def activate_gated(
-    gate: tl.tensor,
-    up: tl.tensor,
-    NAME: tl.constexpr,
-    CLAMP: tl.constexpr,
-    OFFSET: tl.constexpr,
-    TANH_CLAMP: tl.constexpr,
-    TANH_CLAMP_UP: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """A gated unit, and its derivatives by `gate` and by `up`."""
-    if CLAMP is not None:
-        gate_cut = gate > CLAMP
-        up_cut = tl.abs(up) > CLAMP
-        gate = tl.where(gate_cut, CLAMP, gate)
-        up = tl.where(up_cut, tl.where(up < 0, -CLAMP, CLAMP), up)
-    if TANH_CLAMP_UP is not None:
-        up, up_slope = _soft_clamp(up, TANH_CLAMP_UP)
-    if OFFSET != 0:
-        up += OFFSET
-    if TANH_CLAMP is None:
-        opened, slope = _function(gate, NAME)
-    else:
-        clamped, clamp_slope = _soft_clamp(gate, TANH_CLAMP)
-        sigmoid = 1 / (1 + tl.exp(-gate))
-        opened = clamped * sigmoid
-        slope = sigmoid * (clamp_slope + clamped * (1 - sigmoid))
-    by_gate = slope * up
-    by_up = opened
-    if TANH_CLAMP_UP is not None:
-        by_up *= up_slope
-    if CLAMP is not None:
-        by_gate = tl.where(gate_cut, 0.0, by_gate)
-        by_up = tl.where(up_cut, 0.0, by_up)
-    return opened * up, by_gate, by_up

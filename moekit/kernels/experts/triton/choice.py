@@ -4,7 +4,7 @@ The tiles are those that `moekit tune` has stored for the card and the shape, or
 """
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,12 +42,7 @@ class ExpertsCase(NamedTuple):
         return tuned.path() if tuned.is_stored(self.tiling) else None
 
 
-def _small(case: ExpertsCase) -> ExpertsCase:
-    sizes: dict[str, Any] = {name: backends.shrunk(getattr(case, name)) for name in ("hidden", "width", "rank")}
-    return case._replace(**sizes)
-
-
-_CHECKED = backends.TritonChoice("experts.triton.passes", _small)
+_CHECKED = backends.TritonChoice("experts.triton.passes", lambda case: case)
 
 
 def may_run(call: Call, backend: str, keep_z: bool, needs: Needs | None, tiling: Tiling) -> bool:
@@ -90,15 +85,10 @@ def choose_tiling(call: Call, needs: Needs | None = None) -> Tiling:
     if hidden % 16 or width % 16 or not (is_aligned(weight1) and is_aligned(weight2)):
         return tiles.UNALIGNED
     if call.batch_invariant and needs is None:
-        return fixed_tiling(call.x.device, call.x.dtype)
+        return tiles.fixed_tiling(call.x.device, call.x.dtype)
     load = rows_per_expert(call.permutation.row_to_slot.numel(), call.permutation.group_ends.numel())
     fastest, portable = _choose(call.x.device, call.x.dtype, hidden, width, call.activation.gated, load)
     return fastest if fastest is portable or _hopper_takes(call, needs) else portable
-
-
-def fixed_tiling(device: torch.device, dtype: torch.dtype) -> Tiling:
-    """For `batch_invariant_mode`'s forward pass, whatever the load and the tuning: another tile may add otherwise."""
-    return tiles.default_tiling(tiles.architecture(device), dtype, rows_per_expert=2**31)
 
 
 def _hopper_takes(call: Call, needs: Needs | None) -> bool:

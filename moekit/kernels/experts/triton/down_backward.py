@@ -9,14 +9,14 @@ import triton.language as tl
 from torch import Tensor
 
 from moekit.kernels.experts.operands import Call, shape_of_one
-from moekit.kernels.experts.triton.activations import activate, activate_gated, constants
-from moekit.kernels.experts.triton.gemm import half, load_bias, times_matrix, unit_columns
-from moekit.kernels.experts.triton.plan import Plan, find_tile, launch_over_tiles, tile_rows
+from moekit.kernels.experts.triton.activations import activate
+from moekit.kernels.experts.triton.gemm import RowGemm, half, launch_row_gemm, load_bias, times_matrix, unit_columns
+from moekit.kernels.experts.triton.plan import Plan, find_tile, tile_rows
 from moekit.kernels.experts.triton.stack import Stack, stack_of
-from moekit.kernels.experts.triton.tiles import ALL_REGISTERS, HopperTile
-from moekit.kernels.launch import cdiv, launch, rounded, steps
+from moekit.kernels.experts.triton.tiles import HopperTile
+from moekit.kernels.launch import cdiv, constants, launch, rounded, steps
 
-_SLOTS = 256  # per program of the last sum
+_SLOTS = tl.constexpr(256)  # per program of the last sum
 
 
 def down_backward(
@@ -26,58 +26,26 @@ def down_backward(
 
     `more_g` is an adapter's part of G.
     """
-    experts = call.experts
+    _, weight2, _, bias2 = call.experts
+    row_to_slot, slot_to_row, _ = plan.permutation
+    hidden, width = shape_of_one(weight2)
     tile = plan.tiling.down_backward
-    hidden, width = shape_of_one(experts.weight2)
     blocks = cdiv(width, tile.columns)
     dz = z.new_empty(z.shape if needs_g else 0)
     scaled = z.new_empty(z.shape[0], width)
-    ds_parts = call.weights.new_empty(z.shape[0], blocks)
-    weight2 = stack_of(experts.weight2 if needs_g else None, dy.dtype, transposed=True)
-    row_to_slot = plan.permutation.row_to_slot
-    k = call.weights.shape[1]
-    if isinstance(tile, HopperTile):
-        from moekit.kernels.experts.triton.hopper import row_gemms
-
-        row_gemms.down_backward(call, z, dy, plan, tile, weight2, dz, ds_parts, scaled)
-        if experts.bias2 is not None:
-            bias2 = stack_of(experts.bias2, dy.dtype)
-            launch_over_tiles(
-                _add_bias_share, plan, 1, dy, bias2, ds_parts, row_to_slot, hidden, blocks, K=k, ROWS=tile.rows
-            )
-        return dz, _sum_by_slot(ds_parts, plan), scaled
-    if more_g is not None:
-        tile = tile._replace(registers=ALL_REGISTERS)
-    launch_over_tiles(
-        _down_backward,
-        plan,
-        blocks,
-        dy,
-        z,
-        call.weights,
-        weight2,
-        stack_of(experts.bias2, dy.dtype),
-        more_g,
-        dz,
-        ds_parts,
-        scaled,
-        row_to_slot,
-        hidden,
-        width,
-        K=k,
-        EVEN=hidden % tile.inner == 0,
-        **constants(call.activation),
-        **tile.options(dy.dtype),
-    )
-    return dz, _sum_by_slot(ds_parts, plan) if needs_g else torch.zeros_like(call.weights), scaled
-
-
-def _sum_by_slot(parts: Tensor, plan: Plan) -> Tensor:
-    """[R, blocks] -> [T, k], with zeros for the unused slots."""
-    slot_to_row = plan.permutation.slot_to_row
-    out = parts.new_empty(slot_to_row.shape)
-    launch(_sum_parts, cdiv(out.numel(), _SLOTS), out, parts, slot_to_row, out.numel(), parts.shape[1], SLOTS=_SLOTS)
-    return out
+    parts = call.weights.new_empty(z.shape[0], blocks)
+    matrices = stack_of(weight2 if needs_g else None, dy.dtype, transposed=True)
+    bias = stack_of(bias2, dy.dtype)
+    op = RowGemm(scaled, dy, width, hidden, row_to_slot, call.weights, more_g, z, dz, parts)
+    launch_row_gemm(_down_backward, "down_backward", plan, op, matrices, bias, call)
+    if not needs_g:
+        return dz, torch.zeros_like(call.weights), scaled
+    if isinstance(tile, HopperTile) and bias2 is not None:
+        sizes = constants(k=slot_to_row.shape[1], rows=tile.rows, inner=32)
+        launch(_add_bias_share, plan.table.shape[0], op, bias, plan.table, blocks, sizes)
+    ds = parts.new_empty(slot_to_row.shape)
+    launch(_sum_parts, cdiv(ds.numel(), _SLOTS.value), ds, parts, slot_to_row, ds.numel(), blocks)
+    return dz, ds, scaled
 
 
 def down_backward_in_torch(
@@ -99,124 +67,74 @@ def down_backward_in_torch(
 
 
 @triton.jit
-def _down_backward(
-    table: tl.tensor,
-    dy: tl.tensor,
-    z: tl.tensor,
-    weights: tl.tensor,
-    weight2: Stack,
-    bias2: Stack,
-    more_g: "tl.tensor | None",
-    dz_out: tl.tensor,
-    ds_parts: tl.tensor,
-    scaled_out: tl.tensor,
-    row_to_slot: tl.tensor,
-    hidden: tl.tensor,
-    width: tl.tensor,
-    K: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    HALVES: tl.constexpr,
-    CLAMP: tl.constexpr,
-    OFFSET: tl.constexpr,
-    TANH_CLAMP: tl.constexpr,
-    TANH_CLAMP_UP: tl.constexpr,
-    INTERLEAVE: tl.constexpr,
-    EVEN: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    INNER: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> None:
-    blocks = tl.cdiv(width, COLUMNS)
+def _down_backward(op: RowGemm, matrices: Stack, bias: Stack, table: tl.tensor, C: tl.constexpr) -> None:
+    blocks = tl.cdiv(op.width, C.columns)
     expert, start, count, block = find_tile(table, blocks)
     if count > 0:
-        rows, real_rows = tile_rows(start, count, ROWS)
-        slots = tl.load(row_to_slot + rows).to(tl.int64)
-        tokens = dy + slots // K * hidden
-        if weight2.base is not None:
-            product = times_matrix(tokens, weight2, expert, block, width, hidden, 1, COLUMNS, INNER, EVEN, PRECISION)
+        rows, real_rows = tile_rows(start, count, C.rows)
+        slots = tl.load(op.row_to_slot + rows).to(tl.int64)
+        tokens = op.source + slots // C.k * op.inner
+        if matrices.base is not None:
+            product = times_matrix(tokens, op, matrices, expert, block, C)
 
-        scale = tl.load(weights + slots)[:, None]
-        ds = tl.zeros([ROWS], tl.float32)
+        scale = tl.load(op.scales + slots)[:, None]
+        ds = tl.zeros([C.rows], tl.float32)
         for part in tl.static_range(4):  # all of Z's tile would not fit in the registers beside the product
-            units = block * COLUMNS + part * (COLUMNS // 4) + tl.arange(0, COLUMNS // 4)[None, :]
-            real = real_rows[:, None] & (units < width)
-            gates, to_up = unit_columns(units, width, INTERLEAVE)
-            in_z = rows[:, None] * (HALVES * width) + gates
-            first = tl.load(z + in_z, real, other=0).to(tl.float32)
-            if HALVES == 2:
-                up = tl.load(z + in_z + to_up, real, other=0).to(tl.float32)
-                a, slope, by_up = activate_gated(first, up, ACTIVATION, CLAMP, OFFSET, TANH_CLAMP, TANH_CLAMP_UP)
-            else:
-                a, slope = activate(first, ACTIVATION, TANH_CLAMP)
-            tl.store(scaled_out + rows[:, None] * width + units, rounded(a * scale, z), real)
-            if weight2.base is not None:
+            units = block * C.columns + part * (C.columns // 4) + tl.arange(0, C.columns // 4)[None, :]
+            real = real_rows[:, None] & (units < op.width)
+            gates, to_up = unit_columns(units, op.width, C.interleave)
+            in_z = rows[:, None] * (C.halves * op.width) + gates
+            first = tl.load(op.z + in_z, real, other=0).to(tl.float32)
+            second = tl.load(op.z + in_z + to_up, real, other=0) if C.halves == 2 else first
+            a, slope, by_up = activate(first, second, C)
+            tl.store(op.out + rows[:, None] * op.width + units, rounded(a * scale, op.out), real)
+            if matrices.base is not None:
                 g = half(half(product, part // 2), part % 2)
-                if more_g is not None:
-                    g += tl.load(more_g + rows[:, None] * width + units, real, other=0).to(tl.float32)
+                if op.more is not None:
+                    g += tl.load(op.more + rows[:, None] * op.width + units, real, other=0).to(tl.float32)
                 ds += tl.sum(g * a, 1)
-                tl.store(dz_out + in_z, rounded(g * scale * slope, z), real)
-                if HALVES == 2:
-                    tl.store(dz_out + in_z + to_up, rounded(g * scale * by_up, z), real)
+                tl.store(op.dz + in_z, rounded(g * scale * slope, op.dz), real)
+                if C.halves == 2:
+                    tl.store(op.dz + in_z + to_up, rounded(g * scale * by_up, op.dz), real)
 
-        if weight2.base is not None:
-            if bias2.base is not None:
-                ds += _times_bias(tokens, bias2, expert, block, blocks, hidden, INNER)
-            tl.store(ds_parts + rows * blocks + block, ds, real_rows)
+        if matrices.base is not None:
+            if bias.base is not None:
+                ds += _times_bias(tokens, op, bias, expert, block, blocks, C)
+            tl.store(op.ds + rows * blocks + block, ds, real_rows)
 
 
 @triton.jit
 def _times_bias(
-    tokens: tl.tensor,
-    bias: Stack,
-    expert: tl.tensor,
-    block: tl.tensor,
-    blocks: tl.tensor,
-    hidden: tl.tensor,
-    INNER: tl.constexpr,
+    tokens: tl.tensor, op: RowGemm, bias: Stack, expert: tl.tensor, block: tl.tensor, blocks: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
     """A share of `dY·b2`. The programs of one row tile take turns along the hidden size."""
     total = tl.zeros(tokens.shape, tl.float32)
-    for first in steps(block * INNER, hidden, blocks * INNER):
-        columns = first + tl.arange(0, INNER)
-        dy = tl.load(tokens[:, None] + columns[None, :], columns[None, :] < hidden, other=0).to(tl.float32)
-        total += tl.sum(dy * load_bias(bias, expert, columns, columns < hidden)[None, :], 1)
+    for first in steps(block * C.inner, op.inner, blocks * C.inner):
+        columns = first + tl.arange(0, C.inner)
+        dy = tl.load(tokens[:, None] + columns[None, :], columns[None, :] < op.inner, other=0).to(tl.float32)
+        total += tl.sum(dy * load_bias(bias, expert, columns, columns < op.inner)[None, :], 1)
     return total
 
 
 @triton.jit(do_not_specialize=["blocks"])
-def _add_bias_share(
-    table: tl.tensor,
-    dy: tl.tensor,
-    bias2: Stack,
-    ds_parts: tl.tensor,
-    row_to_slot: tl.tensor,
-    hidden: tl.tensor,
-    blocks: tl.tensor,
-    K: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
+def _add_bias_share(op: RowGemm, bias: Stack, table: tl.tensor, blocks: tl.tensor, C: tl.constexpr) -> None:
     """Add `dY·b2` to each row's first part of ds. Hopper's GEMM never has dY in its registers, and leaves this out."""
     expert, start, count, _ = find_tile(table, 1)
     if count > 0:
-        rows, real_rows = tile_rows(start, count, ROWS)
-        tokens = dy + tl.load(row_to_slot + rows).to(tl.int64) // K * hidden
-        parts = ds_parts + rows * blocks
-        tl.store(parts, tl.load(parts) + _times_bias(tokens, bias2, expert, 0, 1, hidden, 32), real_rows)
+        rows, real_rows = tile_rows(start, count, C.rows)
+        tokens = op.source + tl.load(op.row_to_slot + rows).to(tl.int64) // C.k * op.inner
+        parts = op.ds + rows * blocks
+        tl.store(parts, tl.load(parts) + _times_bias(tokens, op, bias, expert, 0, 1, C), real_rows)
 
 
 @triton.jit(do_not_specialize=["num_slots", "blocks"])
 def _sum_parts(
-    out: tl.tensor,
-    parts: tl.tensor,
-    slot_to_row: tl.tensor,
-    num_slots: tl.tensor,
-    blocks: tl.tensor,
-    SLOTS: tl.constexpr,
+    out: tl.tensor, parts: tl.tensor, slot_to_row: tl.tensor, num_slots: tl.tensor, blocks: tl.tensor
 ) -> None:
-    slots = tl.program_id(0).to(tl.int64) * SLOTS + tl.arange(0, SLOTS)
+    """[R, blocks] -> [T, k], with zeros for the unused slots."""
+    slots = tl.program_id(0).to(tl.int64) * _SLOTS + tl.arange(0, _SLOTS)
     rows = tl.load(slot_to_row + slots, slots < num_slots, other=-1).to(tl.int64)
-    total = tl.zeros([SLOTS], tl.float32)
+    total = tl.zeros([_SLOTS], tl.float32)
     for block in steps(0, blocks):
         total += tl.load(parts + rows * blocks + block, rows >= 0, other=0)
     tl.store(out + slots, total, slots < num_slots)

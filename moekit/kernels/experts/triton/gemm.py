@@ -1,10 +1,70 @@
-"""What the GEMMs' kernels share: finding an expert's tensors, and the loop that multiplies a tile of rows by one."""
+"""What the GEMMs share: their constants, finding an expert's tensors, and multiplying tiles of rows by a matrix."""
+
+from functools import cache
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from moekit.kernels.experts.activations import Activation
+from moekit.kernels.experts.operands import Call
+from moekit.kernels.experts.triton.plan import Plan
 from moekit.kernels.experts.triton.stack import Stack
-from moekit.kernels.launch import dot, steps
+from moekit.kernels.experts.triton.tiles import ALL_REGISTERS, AnyTile, HopperTile, precision
+from moekit.kernels.launch import Constants, cdiv, constants, dot, launch, steps
+
+NO_ACTIVATION = Activation("none", gated=False)
+
+
+class RowGemm(NamedTuple):
+    """The operands, besides the experts' own, of a GEMM that multiplies sorted rows by their experts' matrices."""
+
+    out: Tensor  # [R, width]. Where there is an activation, it is s ⊙ A
+    source: Tensor  # the rows [R, inner], or the tokens [T, inner] from which they are gathered
+    width: int
+    inner: int
+    row_to_slot: Any = None
+    scales: Any = None  # the routing weights
+    more: Any = None  # an adapter's part of the product
+    z: Any = None  # written by `up`, and read by `down_backward`
+    dz: Any = None
+    ds: Any = None  # [R, blocks of columns]
+
+
+@cache
+def gemm_constants(
+    tile: AnyTile, activation: Activation = NO_ACTIVATION, up: bool = False, **more: object
+) -> Constants:
+    """A GEMM's `C`: the fields of `tile` and `activation`, the number of `halves` of Z, and any `more`.
+
+    A tile has `units` columns of the result. In `up`, its product holds both the gate and the up column of each.
+    """
+    halves = 2 if activation.gated else 1
+    units = tile.columns // halves if up else tile.columns
+    return constants(**tile._asdict(), **activation._asdict(), halves=halves, units=units, **more)
+
+
+def launch_row_gemm(
+    kernel: Any, name: str, plan: Plan, op: RowGemm, matrices: Stack, bias: Stack, call: Call | None = None
+) -> None:
+    """Run the GEMM that has this `name` in a `Tiling`: on its portable `kernel`, or on Hopper's.
+
+    One that gathers its rows from the tokens, and has the activation in its epilogue, needs the `call`.
+    """
+    tile = getattr(plan.tiling, name)
+    k, activation = (call.weights.shape[1], call.activation) if call else (1, NO_ACTIVATION)
+    if isinstance(tile, HopperTile):
+        from moekit.kernels.experts.triton.hopper import row_gemms
+
+        return row_gemms.launch(name, plan, tile, op, matrices, bias, k, activation)
+    # These hold more values for a tile, which would spill from half an SM.
+    if op.more is not None or (name == "up" and (not activation.gated or activation.key == "tanh_gelu")):
+        tile = tile._replace(registers=ALL_REGISTERS)
+    blocks = cdiv(2 * op.width if name == "up" and activation.gated else op.width, tile.columns)
+    even = op.inner % tile.inner == 0
+    settings = gemm_constants(tile, activation, name == "up", k=k, even=even, precision=precision(op.out.dtype))
+    return launch(kernel, plan.table.shape[0] * blocks, op, matrices, bias, plan.table, settings, **tile.options())
 
 
 @triton.jit
@@ -37,63 +97,36 @@ def unit_columns(units: tl.tensor, width: tl.tensor, INTERLEAVE: tl.constexpr) -
 
 
 @triton.jit
-def block_columns(
-    block: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr, HALVES: tl.constexpr, INTERLEAVE: tl.constexpr = None
-) -> tuple[tl.tensor, tl.tensor]:
-    """A block's columns of the product, and which are real. Of two halves of `width`, it has the same part of each."""
-    return columns_of_lanes(tl.arange(0, COLUMNS), block, width, COLUMNS, HALVES, INTERLEAVE)
-
-
-@triton.jit
-def columns_of_lanes(
-    lanes: tl.tensor,
-    block: tl.tensor,
-    width: tl.tensor,
-    COLUMNS: tl.constexpr,
-    HALVES: tl.constexpr,
-    INTERLEAVE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """`block_columns`, for some `lanes` of the block. Gluon's kernels must make their ranges themselves."""
-    UNITS: tl.constexpr = COLUMNS // HALVES
-    if HALVES == 1:
-        return block * COLUMNS + lanes, block * COLUMNS + lanes < width
+def block_columns(lanes: tl.tensor, block: tl.tensor, width: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The product's columns for some `lanes` of a block, and which are real."""
+    if C.units == C.columns:
+        return block * C.columns + lanes, block * C.columns + lanes < width
     else:
-        units = block * UNITS + lanes % UNITS
-        gates, to_up = unit_columns(units, width, INTERLEAVE)
-        return gates + lanes // UNITS * to_up, units < width
+        units = block * C.units + lanes % C.units
+        gates, to_up = unit_columns(units, width, C.interleave)
+        return gates + lanes // C.units * to_up, units < width
 
 
 @triton.jit
 def times_matrix(
-    row_starts: tl.tensor,
-    matrices: Stack,
-    expert: tl.tensor,
-    block: tl.tensor,
-    width: tl.tensor,
-    inner_size: tl.tensor,
-    HALVES: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    INNER: tl.constexpr,
-    EVEN: tl.constexpr,
-    PRECISION: tl.constexpr,
-    INTERLEAVE: tl.constexpr = None,
+    row_starts: tl.tensor, op: RowGemm, matrices: Stack, expert: tl.tensor, block: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    """A block of columns of `rows · matrices[expert]ᵀ` in fp32, for the contiguous rows that `row_starts` points at.
+    """A block of columns of `rows · matrices[expert]ᵀ` in fp32, for the rows that `row_starts` points at.
 
-    EVEN says that INNER divides `inner_size`, and lets the compiler drop that mask.
+    `C.even` says that the tile's depth divides the rows' length, and lets the compiler drop that mask.
     """
-    inner = tl.arange(0, INNER)
+    inner = tl.arange(0, C.inner)
     left = row_starts[:, None] + inner[None, :]
-    columns, real_columns = block_columns(block, width, COLUMNS, HALVES, INTERLEAVE)
+    columns, real_columns = block_columns(tl.arange(0, C.columns), block, op.width, C)
     right = expert_rows(matrices, expert, columns)[None, :] + inner.to(tl.int64)[:, None] * matrices.column_stride
-    total = tl.zeros([row_starts.shape[0], COLUMNS], tl.float32)
-    for done in steps(0, inner_size, INNER):
-        real = (inner < inner_size - done) | EVEN
+    total = tl.zeros([C.rows, C.columns], tl.float32)
+    for done in steps(0, op.inner, C.inner):
+        real = (inner < op.inner - done) | C.even
         rows = tl.load(left, real[None, :], other=0)
         matrix = tl.load(right, real[:, None] & real_columns[None, :], other=0)
-        right += INNER * tl.cast(matrices.column_stride, tl.int64)
-        total = dot(rows, matrix, total, PRECISION)
-        left += INNER
+        right += C.inner * tl.cast(matrices.column_stride, tl.int64)
+        total = dot(rows, matrix, total, C.precision)
+        left += C.inner
     return total
 
 

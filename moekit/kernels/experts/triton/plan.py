@@ -8,7 +8,7 @@ Its length is a bound that the host knows without asking the device. Programs sk
 ends the table, and each holds the number of real tiles in place of an expert.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moekit.kernels.experts.triton.tiles import ALL_REGISTERS, Tiling, count_sms
-from moekit.kernels.launch import cdiv, launch, steps
+from moekit.kernels.launch import cdiv, constants, launch, steps
 from moekit.kernels.permute.permutation import Permutation
 
 # Neighbouring programs take this many row tiles through the same columns, to share the weights in L2.
@@ -39,8 +39,8 @@ def plan_tiles(permutation: Permutation, tiling: Tiling) -> Plan:
     ends = permutation.group_ends
     table = _empty_table(permutation, tiling)
     order = torch.empty_like(ends)
-    sizes = {"ROWS": tiling.up.rows, "BLOCK": 128, "maxnreg": ALL_REGISTERS}
-    launch(_plan_tiles, ends.numel(), ends, table, order, table.shape[0], **sizes)
+    sizes = constants(rows=tiling.up.rows, block=128)
+    launch(_plan_tiles, ends.numel(), ends, table, order, table.shape[0], sizes, maxnreg=ALL_REGISTERS)
     return Plan(permutation, tiling, table, order)
 
 
@@ -64,11 +64,6 @@ def _empty_table(permutation: Permutation, tiling: Tiling) -> Tensor:
     return permutation.group_ends.new_empty(cdiv(most + 1, _BAND) * _BAND if rows else 0, 3)
 
 
-def launch_over_tiles(kernel: Any, plan: Plan, column_blocks: int, *arguments: Any, **options: Any) -> None:
-    """Launch a program for each tile in each block of columns. The kernel's first parameter is the table."""
-    launch(kernel, plan.table.shape[0] * column_blocks, plan.table, *arguments, **options)
-
-
 @triton.jit
 def expert_span(group_ends: tl.tensor, expert: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return tl.load(group_ends + expert - 1, expert > 0, other=0), tl.load(group_ends + expert)
@@ -76,39 +71,34 @@ def expert_span(group_ends: tl.tensor, expert: tl.tensor) -> tuple[tl.tensor, tl
 
 @triton.jit(do_not_specialize=["length"])
 def _plan_tiles(
-    group_ends: tl.tensor,
-    table: tl.tensor,
-    busiest_first: tl.tensor,
-    length: tl.tensor,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    group_ends: tl.tensor, table: tl.tensor, busiest_first: tl.tensor, length: tl.tensor, C: tl.constexpr
 ) -> None:
     """One program per expert compares it with the others, and writes its tiles. The last one also fills the rest."""
     expert = tl.program_id(0)
     last = tl.num_programs(0) - 1
     start, end = expert_span(group_ends, expert)
-    lanes = tl.arange(0, BLOCK)
-    earlier_tiles = tl.zeros([BLOCK], tl.int64)
-    busier = tl.zeros([BLOCK], tl.int32)
-    for first in steps(0, last + 1, BLOCK):
+    lanes = tl.arange(0, C.block)
+    earlier_tiles = tl.zeros([C.block], tl.int64)
+    busier = tl.zeros([C.block], tl.int32)
+    for first in steps(0, last + 1, C.block):
         others = first + lanes
         starts, ends = expert_span(group_ends, tl.minimum(others, last))
         sizes = ends - starts
-        earlier_tiles += tl.where(others < expert, (sizes.to(tl.int64) + ROWS - 1) // ROWS, 0)
+        earlier_tiles += tl.where(others < expert, (sizes.to(tl.int64) + C.rows - 1) // C.rows, 0)
         comes_first = tl.where(others < expert, sizes >= end - start, sizes > end - start)
         busier += (comes_first & (others <= last)).to(tl.int32)
     tl.store(busiest_first + tl.sum(busier), expert)
 
     first_tile = tl.sum(earlier_tiles)
-    own_tiles = ((end - start).to(tl.int64) + ROWS - 1) // ROWS
+    own_tiles = ((end - start).to(tl.int64) + C.rows - 1) // C.rows
     num_tiles = tl.where(expert == last, length - first_tile, own_tiles)
-    for done in steps(0, num_tiles, BLOCK):
+    for done in steps(0, num_tiles, C.block):
         tiles = done + lanes.to(tl.int64)
-        rows = start + tiles * ROWS
+        rows = start + tiles * C.rows
         entries = table + 3 * (first_tile + tiles)
         tl.store(entries, tl.where(rows < end, expert, (first_tile + own_tiles).to(tl.int32)), tiles < num_tiles)
         tl.store(entries + 1, tl.where(rows < end, rows, 0).to(tl.int32), tiles < num_tiles)
-        tl.store(entries + 2, tl.where(rows < end, tl.minimum(rows + ROWS, end), 0).to(tl.int32), tiles < num_tiles)
+        tl.store(entries + 2, tl.where(rows < end, tl.minimum(rows + C.rows, end), 0).to(tl.int32), tiles < num_tiles)
 
 
 @triton.jit

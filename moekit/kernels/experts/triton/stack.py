@@ -88,24 +88,20 @@ def table_of(tensors: Located) -> tuple[Tensor, int, int]:
     It is also kept by stream, which orders its upload and its release with the kernels that read it.
     """
     device = tensors[0].device
-    arguments = (tensors.addresses, tensors[0].element_size(), device)
     if eager.may_be_captured(device):  # then the upload has to be in the graph, and the table in the graph's memory
-        return _upload(*arguments)
-    return _upload_once(*arguments, torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0)
+        return _upload.__wrapped__(tensors.addresses, tensors[0].element_size(), device)
+    stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+    return _upload(tensors.addresses, tensors[0].element_size(), device, stream)
 
 
-def _upload(addresses: tuple[int, ...], itemsize: int, device: torch.device) -> tuple[Tensor, int, int]:
+@lru_cache(4096)  # a layer has up to six
+def _upload(
+    addresses: tuple[int, ...], itemsize: int, device: torch.device, stream: int = 0
+) -> tuple[Tensor, int, int]:
     """From pinned memory the copy does not wait, and torch keeps that memory for good if a CUDA graph captures it."""
     positions, step = _positions(addresses, itemsize)
     table = torch.tensor(positions, device="cpu", pin_memory=device.type == "cuda")
     return table.to(device, non_blocking=True), step, positions.index(0)
-
-
-@lru_cache(4096)  # a layer has up to six
-def _upload_once(
-    addresses: tuple[int, ...], itemsize: int, device: torch.device, stream: int
-) -> tuple[Tensor, int, int]:
-    return _upload(addresses, itemsize, device)
 
 
 def _positions(addresses: tuple[int, ...], itemsize: int) -> tuple[list[int], int]:

@@ -23,16 +23,8 @@ class Tile(NamedTuple):
     stages: int
     registers: int = ALL_REGISTERS
 
-    def options(self, dtype: torch.dtype) -> dict[str, object]:
-        return {
-            "ROWS": self.rows,
-            "COLUMNS": self.columns,
-            "INNER": self.inner,
-            "PRECISION": precision(dtype),
-            "num_warps": self.warps,
-            "num_stages": self.stages,
-            "maxnreg": self.registers,
-        }
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
 
     def programs_at_once(self, device: torch.device) -> int:
         """As far as each SM's 2¹⁶ registers allow."""
@@ -105,6 +97,11 @@ def default_tiling(architecture: int, dtype: torch.dtype, rows_per_expert: int) 
     if rows_per_expert <= 8:
         return _FEW_ROWS
     return _SOME_ROWS if rows_per_expert <= 48 else _MANY_ROWS[architecture]
+
+
+def fixed_tiling(device: torch.device, dtype: torch.dtype) -> Tiling:
+    """For `batch_invariant_mode`'s forward pass, whatever the load and the tuning: another tile may add otherwise."""
+    return default_tiling(architecture(device), dtype, rows_per_expert=2**31)
 
 
 @cache

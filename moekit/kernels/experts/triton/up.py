@@ -6,53 +6,31 @@ import triton.language as tl
 from torch import Tensor
 
 from moekit.kernels.experts.operands import Call, shape_of_one
-from moekit.kernels.experts.triton.activations import activate, activate_gated, constants
-from moekit.kernels.experts.triton.gemm import block_columns, half, load_bias, times_matrix, unit_columns
-from moekit.kernels.experts.triton.plan import Plan, find_tile, launch_over_tiles, tile_rows
+from moekit.kernels.experts.triton.activations import activate
+from moekit.kernels.experts.triton.gemm import (
+    RowGemm,
+    block_columns,
+    half,
+    launch_row_gemm,
+    load_bias,
+    times_matrix,
+    unit_columns,
+)
+from moekit.kernels.experts.triton.plan import Plan, find_tile, tile_rows
 from moekit.kernels.experts.triton.stack import Stack, stack_of
-from moekit.kernels.experts.triton.tiles import ALL_REGISTERS, HopperTile
-from moekit.kernels.launch import cdiv, rounded
+from moekit.kernels.launch import rounded
 
 
 def up(call: Call, plan: Plan, keep_z: bool, more_z: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Z [R, 2F or F], which has no rows unless `keep_z`, and `s ⊙ A` [R, F]. `more_z` is an adapter's part of Z."""
     x = call.x
-    experts = call.experts
-    tile = plan.tiling.up
+    weight1, weight2, bias1, _ = call.experts
     row_to_slot = plan.permutation.row_to_slot
-    hidden, width = shape_of_one(experts.weight2)
-    halves = 2 if call.activation.gated else 1
-    z = x.new_empty(row_to_slot.numel() if keep_z else 0, halves * width)
+    hidden, width = shape_of_one(weight2)
+    z = x.new_empty(row_to_slot.numel() if keep_z else 0, 2 * width if call.activation.gated else width)
     scaled = x.new_empty(row_to_slot.numel(), width)
-    weight1 = stack_of(experts.weight1, x.dtype)
-    bias1 = stack_of(experts.bias1, x.dtype)
-    if isinstance(tile, HopperTile):
-        from moekit.kernels.experts.triton.hopper import row_gemms
-
-        row_gemms.up(call, plan, tile, weight1, bias1, z if keep_z else None, scaled)
-        return z, scaled
-    # These hold more values for a tile, which would spill from half an SM.
-    if not call.activation.gated or call.activation.key == "tanh_gelu" or more_z is not None:
-        tile = tile._replace(registers=ALL_REGISTERS)
-    launch_over_tiles(
-        _up,
-        plan,
-        cdiv(halves * width, tile.columns),
-        x,
-        call.weights,
-        weight1,
-        bias1,
-        more_z,
-        z if keep_z else None,
-        scaled,
-        row_to_slot,
-        hidden,
-        width,
-        K=call.weights.shape[1],
-        EVEN=hidden % tile.inner == 0,
-        **constants(call.activation),
-        **tile.options(x.dtype),
-    )
+    op = RowGemm(scaled, x, width, hidden, row_to_slot, call.weights, more_z, z if keep_z else None)
+    launch_row_gemm(_up, "up", plan, op, stack_of(weight1, x.dtype), stack_of(bias1, x.dtype), call)
     return z, scaled
 
 
@@ -70,67 +48,31 @@ def up_in_torch(call: Call, plan: Plan, keep_z: bool, more_z: Tensor | None = No
 
 
 @triton.jit
-def _up(
-    table: tl.tensor,
-    x: tl.tensor,
-    weights: tl.tensor,
-    weight1: Stack,
-    bias1: Stack,
-    more_z: "tl.tensor | None",
-    z_out: "tl.tensor | None",
-    scaled_out: tl.tensor,
-    row_to_slot: tl.tensor,
-    hidden: tl.tensor,
-    width: tl.tensor,
-    K: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    HALVES: tl.constexpr,
-    CLAMP: tl.constexpr,
-    OFFSET: tl.constexpr,
-    TANH_CLAMP: tl.constexpr,
-    TANH_CLAMP_UP: tl.constexpr,
-    INTERLEAVE: tl.constexpr,
-    EVEN: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    INNER: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> None:
-    UNITS: tl.constexpr = COLUMNS // HALVES  # of A. With a gate, one product holds their gate and up columns
-    expert, start, count, block = find_tile(table, tl.cdiv(width, UNITS))
+def _up(op: RowGemm, matrices: Stack, bias: Stack, table: tl.tensor, C: tl.constexpr) -> None:
+    expert, start, count, block = find_tile(table, tl.cdiv(op.width, C.units))
     if count > 0:
-        rows, real_rows = tile_rows(start, count, ROWS)
-        slots = tl.load(row_to_slot + rows)
-        tokens = x + (slots // K).to(tl.int64) * hidden
-        z = times_matrix(
-            tokens, weight1, expert, block, width, hidden, HALVES, COLUMNS, INNER, EVEN, PRECISION, INTERLEAVE
-        )
-        if bias1.base is not None:
-            columns, real_columns = block_columns(block, width, COLUMNS, HALVES, INTERLEAVE)
-            z += load_bias(bias1, expert, columns, real_columns)[None, :]
-        if more_z is not None:
-            columns, real_columns = block_columns(block, width, COLUMNS, HALVES, INTERLEAVE)
-            places = more_z + (rows[:, None] * (HALVES * width) + columns[None, :])
+        rows, real_rows = tile_rows(start, count, C.rows)
+        slots = tl.load(op.row_to_slot + rows)
+        z = times_matrix(op.source + (slots // C.k).to(tl.int64) * op.inner, op, matrices, expert, block, C)
+        columns, real_columns = block_columns(tl.arange(0, C.columns), block, op.width, C)
+        if bias.base is not None:
+            z += load_bias(bias, expert, columns, real_columns)[None, :]
+        if op.more is not None:
+            places = op.more + (rows[:, None] * (C.halves * op.width) + columns[None, :])
             z += tl.load(places, real_rows[:, None] & real_columns[None, :], other=0).to(tl.float32)
-        z = rounded(z, x)  # before the activation, so that backward recomputes the same A
+        z = rounded(z, op.out)  # before the activation, so that backward recomputes the same A
 
-        for side in tl.static_range(2 // HALVES):  # a whole tile of A would not fit in the registers
-            units = block * UNITS + side * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
-            real = real_rows[:, None] & (units < width)
+        for side in tl.static_range(2 // C.halves):  # a whole tile of A would not fit in the registers
+            units = block * C.units + side * (C.columns // 2) + tl.arange(0, C.columns // 2)[None, :]
+            real = real_rows[:, None] & (units < op.width)
             first = half(z, side)
-            if HALVES == 2:
-                up = half(z, 1)
-            if z_out is not None:
-                gates, to_up = unit_columns(units, width, INTERLEAVE)
-                in_z = z_out + (rows[:, None] * (HALVES * width) + gates)
+            second = half(z, 1) if C.halves == 2 else first
+            if op.z is not None:
+                gates, to_up = unit_columns(units, op.width, C.interleave)
+                in_z = op.z + (rows[:, None] * (C.halves * op.width) + gates)
                 tl.store(in_z, first, real)
-                if HALVES == 2:
-                    tl.store(in_z + to_up, up, real)
-            if HALVES == 2:
-                a = activate_gated(
-                    first.to(tl.float32), up.to(tl.float32), ACTIVATION, CLAMP, OFFSET, TANH_CLAMP, TANH_CLAMP_UP
-                )[0]
-            else:
-                a = activate(first.to(tl.float32), ACTIVATION, TANH_CLAMP)[0]
-            scale = tl.load(weights + slots)[:, None]
-            tl.store(scaled_out + rows[:, None] * width + units, rounded(a * scale, x), real)
+                if C.halves == 2:
+                    tl.store(in_z + to_up, second, real)
+            a = activate(first, second, C)[0]
+            scale = tl.load(op.scales + slots)[:, None]
+            tl.store(op.out + rows[:, None] * op.width + units, rounded(a * scale, op.out), real)

@@ -13,18 +13,17 @@ import triton.language as tl
 from torch import Tensor
 
 from moekit.kernels.experts.operands import PerExpert, dtype_of, shape_of_one
-from moekit.kernels.experts.triton.gemm import expert_rows, half
+from moekit.kernels.experts.triton.gemm import expert_rows, gemm_constants, half
 from moekit.kernels.experts.triton.plan import BAND, Plan, expert_span, find_job
 from moekit.kernels.experts.triton.stack import Stack, stack_of
-from moekit.kernels.experts.triton.tiles import ALL_REGISTERS, HopperTile
-from moekit.kernels.launch import cdiv, dot, launch, rounded, steps
+from moekit.kernels.experts.triton.tiles import ALL_REGISTERS, HopperTile, precision
+from moekit.kernels.launch import cdiv, constants, dot, launch, rounded, steps
 from moekit.kernels.permute.permutation import Permutation
 
 _LEAST_PART = 128  # rows, if the busiest expert had them all
 _MOST_PARTS = 16
 _PART_TILE = 32  # rows and columns per program of their sum
-_BIAS_ROWS = 32
-_BIAS_COLUMNS = 64
+_BIAS_COLUMNS = 64  # per program
 
 
 class Rows(NamedTuple):
@@ -32,6 +31,16 @@ class Rows(NamedTuple):
 
     tensor: Tensor  # not "values", which Triton's tuples use
     row_to_slot: Tensor | None = None
+
+
+class Jobs(NamedTuple):
+    """A job is one expert's gradient, or one part of the busiest expert's."""
+
+    parts: Tensor  # [n, height, width] in fp32, or empty if that gradient is not cut
+    height: int
+    width: int
+    busiest_first: Tensor
+    group_ends: Tensor
 
 
 def weight_gradient(out: PerExpert, left: Rows, right: Rows, plan: Plan, accumulate: bool) -> None:
@@ -45,27 +54,21 @@ def weight_gradient(out: PerExpert, left: Rows, right: Rows, plan: Plan, accumul
     num_parts = max(min(room, permutation.row_to_slot.numel() // _LEAST_PART, _MOST_PARTS), 1)
     parts = left.tensor.new_empty(num_parts if num_parts > 1 else 0, height, width, dtype=torch.float32)
     stack = stack_of(out, dtype_of(out))
-    targets = (plan.busiest_first, stack, parts, num_parts, height, width)
+    jobs = Jobs(parts, height, width, plan.busiest_first, permutation.group_ends)
     if isinstance(tile, HopperTile):
         from moekit.kernels.experts.triton.hopper import weight_gradient as hopper
 
         rows, tokens = (left, right) if gemm == "dw1" else (right, left)
         hopper.weight_gradient(gemm, stack, tokens.tensor, rows.tensor, parts, plan, tile, accumulate)
     else:
-        launch(
-            _weight_gradient,
-            (plan.busiest_first.numel() + num_parts - 1) * tiles,
-            permutation.group_ends,
-            left,
-            right,
-            *targets,
-            K=permutation.slot_to_row.shape[1],
-            ACCUMULATE=accumulate,
-            **tile.options(left.tensor.dtype),
-        )
+        programs = (plan.busiest_first.numel() + num_parts - 1) * tiles
+        k = permutation.slot_to_row.shape[1]
+        settings = gemm_constants(tile, k=k, accumulate=accumulate, precision=precision(left.tensor.dtype))
+        launch(_weight_gradient, programs, jobs, stack, num_parts, left, right, settings, **tile.options())
     if num_parts > 1:
         programs = cdiv(height, _PART_TILE) * cdiv(width, _PART_TILE)
-        launch(_add_parts, programs, *targets, ACCUMULATE=accumulate, SIZE=_PART_TILE, maxnreg=ALL_REGISTERS)
+        settings = constants(size=_PART_TILE, accumulate=accumulate)
+        launch(_add_parts, programs, jobs, stack, num_parts, settings, maxnreg=ALL_REGISTERS)
 
 
 def weight_gradient_in_torch(out: PerExpert, left: Rows, right: Rows, plan: Plan, accumulate: bool) -> None:
@@ -81,20 +84,8 @@ def bias_gradient(source: Rows, weights: Tensor | None, plan: Plan) -> Tensor:
     width = source.tensor.shape[1]
     out = ends.new_empty(len(ends), width, dtype=torch.float32)
     programs = len(ends) * cdiv(width, _BIAS_COLUMNS)
-    k = plan.permutation.slot_to_row.shape[1]
-    launch(
-        _bias_gradient,
-        programs,
-        ends,
-        source,
-        weights,
-        out,
-        width,
-        K=k,
-        ROWS=_BIAS_ROWS,
-        COLUMNS=_BIAS_COLUMNS,
-        maxnreg=ALL_REGISTERS,
-    )
+    sizes = constants(k=plan.permutation.slot_to_row.shape[1], rows=32, columns=_BIAS_COLUMNS)
+    launch(_bias_gradient, programs, ends, source, weights, out, width, sizes, maxnreg=ALL_REGISTERS)
     return out
 
 
@@ -121,50 +112,34 @@ def _load_rows(
 
 
 @triton.jit(do_not_specialize=["num_parts"])
-def _weight_gradient(
-    group_ends: tl.tensor,
-    left: Rows,
-    right: Rows,
-    busiest_first: tl.tensor,
-    out: Stack,
-    parts: tl.tensor,
-    num_parts: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
-    K: tl.constexpr,
-    ACCUMULATE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    INNER: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> None:
-    down = tl.cdiv(height, ROWS)
-    across = tl.cdiv(width, COLUMNS)
+def _weight_gradient(jobs: Jobs, out: Stack, num_parts: tl.tensor, left: Rows, right: Rows, C: tl.constexpr) -> None:
+    down = tl.cdiv(jobs.height, C.rows)
+    across = tl.cdiv(jobs.width, C.columns)
     job = tl.program_id(0) // (down * across)
     tile = tl.program_id(0) % (down * across)
-    expert, start, end = find_job(group_ends, busiest_first, job, num_parts)
+    expert, start, end = find_job(jobs.group_ends, jobs.busiest_first, job, num_parts)
     is_part = (num_parts > 1) & (job < num_parts)
-    if ACCUMULATE and (start == end) & ~is_part:
+    if C.accumulate and (start == end) & ~is_part:
         return
     i, j = tl.swizzle2d(tile // across, tile % across, down, across, BAND)
-    out_rows = i * ROWS + tl.arange(0, ROWS)
-    out_columns = j * COLUMNS + tl.arange(0, COLUMNS)
+    out_rows = i * C.rows + tl.arange(0, C.rows)
+    out_columns = j * C.columns + tl.arange(0, C.columns)
 
-    total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for first in steps(start, end, INNER):
-        rows = first + tl.arange(0, INNER)
-        lefts = _load_rows(left, rows, rows < end, out_rows, height, K)
-        rights = _load_rows(right, rows, rows < end, out_columns, width, K)
-        total = dot(lefts.trans(), rights, total, PRECISION)
+    total = tl.zeros([C.rows, C.columns], tl.float32)
+    for first in steps(start, end, C.inner):
+        rows = first + tl.arange(0, C.inner)
+        lefts = _load_rows(left, rows, rows < end, out_rows, jobs.height, C.k)
+        rights = _load_rows(right, rows, rows < end, out_columns, jobs.width, C.k)
+        total = dot(lefts.trans(), rights, total, C.precision)
 
     for quarter in tl.static_range(4):  # a whole tile of `out` would not fit in the registers beside the sum
         values = half(half(total, quarter // 2), quarter % 2)
-        columns = j * COLUMNS + quarter * (COLUMNS // 4) + tl.arange(0, COLUMNS // 4)[None, :]
-        real = (out_rows < height)[:, None] & (columns < width)
+        columns = j * C.columns + quarter * (C.columns // 4) + tl.arange(0, C.columns // 4)[None, :]
+        real = (out_rows < jobs.height)[:, None] & (columns < jobs.width)
         if is_part:
-            tl.store(parts + (job * height + out_rows[:, None]) * width + columns, values, real)
+            tl.store(jobs.parts + (job * jobs.height + out_rows[:, None]) * jobs.width + columns, values, real)
         else:
-            _deliver(values, out, expert, out_rows[:, None], columns, real, ACCUMULATE)
+            _deliver(values, out, expert, out_rows[:, None], columns, real, C)
 
 
 @triton.jit
@@ -175,55 +150,39 @@ def _deliver(
     rows: tl.tensor,
     columns: tl.tensor,
     real: tl.tensor,
-    ACCUMULATE: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
     targets = expert_rows(out, expert, rows) + columns.to(tl.int64) * out.column_stride
-    if ACCUMULATE:
+    if C.accumulate:
         values += tl.load(targets, real, other=0).to(tl.float32)
     tl.store(targets, rounded(values, out.base), real)
 
 
 @triton.jit(do_not_specialize=["num_parts"])
-def _add_parts(
-    busiest_first: tl.tensor,
-    out: Stack,
-    parts: tl.tensor,
-    num_parts: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
-    ACCUMULATE: tl.constexpr,
-    SIZE: tl.constexpr,
-) -> None:
+def _add_parts(jobs: Jobs, out: Stack, num_parts: tl.tensor, C: tl.constexpr) -> None:
     """The parts have no more elements than the GPU's programs hold at once, so int32 indexes them."""
-    across = tl.cdiv(width, SIZE)
-    rows = tl.program_id(0) // across * SIZE + tl.arange(0, SIZE)[:, None]
-    columns = tl.program_id(0) % across * SIZE + tl.arange(0, SIZE)[None, :]
-    real = (rows < height) & (columns < width)
-    total = tl.zeros([SIZE, SIZE], tl.float32)
+    across = tl.cdiv(jobs.width, C.size)
+    rows = tl.program_id(0) // across * C.size + tl.arange(0, C.size)[:, None]
+    columns = tl.program_id(0) % across * C.size + tl.arange(0, C.size)[None, :]
+    real = (rows < jobs.height) & (columns < jobs.width)
+    total = tl.zeros([C.size, C.size], tl.float32)
     for part in steps(0, num_parts):
-        total += tl.load(parts + (part * height + rows) * width + columns, real, other=0)
-    _deliver(total, out, tl.load(busiest_first), rows, columns, real, ACCUMULATE)
+        total += tl.load(jobs.parts + (part * jobs.height + rows) * jobs.width + columns, real, other=0)
+    _deliver(total, out, tl.load(jobs.busiest_first), rows, columns, real, C)
 
 
 @triton.jit
 def _bias_gradient(
-    group_ends: tl.tensor,
-    source: Rows,
-    weights: "tl.tensor | None",
-    out: tl.tensor,
-    width: tl.tensor,
-    K: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    group_ends: tl.tensor, source: Rows, weights: "tl.tensor | None", out: tl.tensor, width: tl.tensor, C: tl.constexpr
 ) -> None:
-    blocks = tl.cdiv(width, COLUMNS)
+    blocks = tl.cdiv(width, C.columns)
     expert = tl.program_id(0) // blocks
-    columns = tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)
+    columns = tl.program_id(0) % blocks * C.columns + tl.arange(0, C.columns)
     start, end = expert_span(group_ends, expert)
-    total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for first in steps(start, end, ROWS):
-        rows = first + tl.arange(0, ROWS)
-        values = _load_rows(source, rows, rows < end, columns, width, K).to(tl.float32)
+    total = tl.zeros([C.rows, C.columns], tl.float32)
+    for first in steps(start, end, C.rows):
+        rows = first + tl.arange(0, C.rows)
+        values = _load_rows(source, rows, rows < end, columns, width, C.k).to(tl.float32)
         if weights is not None:
             slots = tl.load(source.row_to_slot + rows, rows < end, other=0)
             values *= tl.load(weights + slots, rows < end, other=0)[:, None]

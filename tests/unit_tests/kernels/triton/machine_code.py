@@ -24,10 +24,10 @@ from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels.experts.activations import Activation
 from moekit.kernels.experts.low_rank import Adapters
 from moekit.kernels.experts.operands import Call, ExpertWeights, Needs
-from moekit.kernels.experts.triton import choice, dense, passes, tiles
+from moekit.kernels.experts.triton import choice, passes, project, tiles
 from moekit.kernels.experts.triton.tiles import all_candidates, hopper_tiling
-from moekit.kernels.launch import compiling_in_parallel
-from moekit.kernels.permute import fp8_triton, owners_triton, permutation_triton, tree_triton
+from moekit.kernels.launch import Constants, compiling_in_parallel
+from moekit.kernels.permute import fp8_triton, owners_triton, permutation_triton
 from moekit.kernels.route import routing_triton
 from moekit.kernels.route.routing import TopKGradients, TopKRule
 
@@ -100,7 +100,7 @@ def run_dense(tokens):
     """The gate of an fp32 router, and a shared expert's first GEMM."""
     for width, dtype in ((128, torch.float32), (1536, torch.bfloat16)):
         x, weight = (torch.empty(rows, 2048, dtype=torch.bfloat16) for rows in (tokens, width))
-        dense.multiply(x, weight.T, out=torch.empty(tokens, width, dtype=dtype))
+        project.multiply(x, weight.T, out=torch.empty(tokens, width, dtype=dtype))
 
 
 def run_bookkeeping(tokens):
@@ -115,7 +115,7 @@ def run_bookkeeping(tokens):
         )
     for dtype, groups in ((torch.bfloat16, 1024), (torch.float32, 8)):  # experts, and ranks
         rows = torch.empty(tokens, 1536, dtype=dtype)
-        tree_triton.sum_tree(rows, ids.int(), torch.zeros(groups, dtype=torch.int32), torch.bfloat16)
+        permutation_triton.sum_tree(rows, ids.int(), torch.zeros(groups, dtype=torch.int32), torch.bfloat16)
     counts = torch.empty(128, dtype=torch.int64)
     sums = (torch.empty(130, dtype=torch.int64), torch.empty(2, dtype=torch.float64))
     routing_triton.add_to_totals(*sums, counts, counts, tokens, 8, [torch.empty(())] * 2)
@@ -219,38 +219,59 @@ HOPPER = {
 TOKEN_COUNTS = (256, 1, 7, 1001)
 
 
-def describe(kernel):
+def read_with(tool, kernel, *flags):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
-        disassemble = [triton.knobs.nvidia.nvdisasm.path, "--print-code", "--no-dataflow", cubin.name]
-        multiplies = "mma" in kernel.asm["ptx"]  # the others have no use for tensor cores, and reading is slow
-        code = subprocess.check_output(disassemble, text=True) if multiplies else ""
+        return subprocess.check_output([tool.path, *flags, cubin.name], text=True)
+
+
+def disassemble(kernel):
+    return read_with(triton.knobs.nvidia.nvdisasm, kernel, "--print-code", "--no-dataflow")
+
+
+_tensor_cores = {frozenset(): []}
+
+
+def tensor_cores(kernel):
+    """Disassembling takes half as long as compiling, so ptxas is asked only once what it makes of each kind of MMA."""
+    kinds = frozenset(re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)\.[\w.:]+", kernel.asm["ptx"]))
+    if kinds not in _tensor_cores:
+        _tensor_cores[kinds] = sorted(set(re.findall(r"\b(HMMA|HGMMA|UTCHMMA)\b", disassemble(kernel))))
+    return _tensor_cores[kinds]
+
+
+def describe(kernel):
+    usage = read_with(triton.knobs.nvidia.cuobjdump, kernel, "-res-usage")
+    ptx = kernel.asm["ptx"]
     return {
         "kernel": kernel.name,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "shared": kernel.metadata.shared,
+        "pipelined_loads": bool(re.search(r"cp\.async\.c[ag]\.shared\.global", ptx)),
+        "plain_stores": "st.global" in ptx,
+        "asserts": "__assertfail" in ptx,
+        "atomics": bool(re.search(r"\b(atom|red)\.global", ptx)),
+    } | (describe_hoppers(kernel) if kernel.src.fn.is_gluon() else {"tensor_cores": tensor_cores(kernel)})
+
+
+def describe_hoppers(kernel):
+    code = disassemble(kernel)
+    return {
         "tensor_cores": sorted(set(re.findall(r"\b(HMMA|HGMMA|UTCHMMA)\b", code))),
-        "pipelined_loads": bool(re.search(r"cp\.async\.c[ag]\.shared\.global", kernel.asm["ptx"])),
         "tma_loads": "UTMALDG" in code,
         "tma_stores": "UTMASTG" in code,
         "tma_adds": "UTMAREDG" in code,
-        "plain_stores": "st.global" in kernel.asm["ptx"],
         "sets_registers": "USETMAXREG" in code,
         # Where ptxas cannot keep MMAs in flight, it waits for each of a step's four.
         "serialised": 2 * code.count("WARPGROUP.DEPBAR") > code.count("HGMMA") > 0,
-        "asserts": "__assertfail" in kernel.asm["ptx"],
-        "atomics": bool(re.search(r"\b(atom|red)\.global", kernel.asm["ptx"])),
     }
 
 
 def describe_launch(arguments, options):
-    names = ("ROWS", "COLUMNS", "INNER", "num_warps", "num_stages", "maxnreg")
-    last = arguments[-1]
-    hopper = {name: each.value for name, each in vars(last).items()} if hasattr(last, "pingpong") else {}
-    return {name.lower(): options.get(name) for name in names} | hopper
+    settings = vars(arguments[-1]) if isinstance(arguments[-1], Constants) else {}
+    return {name: each.value for name, each in settings.items()} | {"maxnreg": options.get("maxnreg")}
 
 
 def main(architecture, names):
@@ -264,7 +285,7 @@ def main(architecture, names):
         kernel = run(self, *args, grid=grid, warmup=True, **options)
         if not warmup and kernel.hash not in compiled:
             compiled.add(kernel.hash)
-            print(json.dumps(context | describe(kernel) | describe_launch(args, options)), flush=True)
+            print(json.dumps(describe_launch(args, options) | describe(kernel) | context), flush=True)
 
     triton.JITFunction.run = compile_only
     for name in names:

@@ -17,7 +17,6 @@ GEMMS = {"_up", "_project", "_down_backward", "_weight_gradient", "_multiply"}
 ASSERTING = {"_place", "_count_by_owner", "_distinct_owners"}
 OTHERS = ASSERTING | {"_route", "_add_up", "_route_backward", "_add_to_totals", "_count", "_plan_tiles", "_sum_rows"}
 OTHERS |= {"_sum_parts", "_add_parts", "_bias_gradient", "_split_routes", "_quantise_rows", "_restore_rows"}
-OTHERS |= {"_sum_tree"}
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
@@ -60,7 +59,7 @@ def _faults(kernel, architecture):
             "does not gather asynchronously": kernel["pipelined_loads"] == (kernel["gemm"] in ("down", "dx")),
             "has no TMA stores": not kernel["tma_stores"],
             "has other stores than those of ds": kernel["plain_stores"] != (kernel["gemm"] == "down_backward"),
-            "adds where it should store": kernel["tma_adds"] != kernel["accumulate"],
+            "adds where it should store": kernel["tma_adds"] != kernel.get("accumulate", False),
         }
     if kernel["kernel"] not in GEMMS:
         return found
@@ -81,6 +80,7 @@ def _faults(kernel, architecture):
 def test_every_kernel_compiles_to_sound_machine_code(architecture):
     compiled = compile_for(architecture)
     assert {each["kernel"] for each in compiled} == GEMMS | OTHERS
+    assert any(each.get("levels") for each in compiled)  # the sum in a tree
     assert {each["configuration"] for each in compiled} == set(CONFIGURATIONS)
     assert faults(compiled, architecture) == []
 
@@ -90,6 +90,7 @@ def test_every_kernel_compiles_to_sound_machine_code(architecture):
 def test_each_kernel_compiles_for_the_other_architectures_with_their_own_tiles(architecture):
     compiled = compile_for(architecture, "bf16", "fp16, Megatron", "groups", "dense", "bookkeeping")
     assert {each["kernel"] for each in compiled} == GEMMS | OTHERS
+    assert any(each.get("levels") for each in compiled)  # the sum in a tree
     assert faults(compiled, architecture) == []
 
 

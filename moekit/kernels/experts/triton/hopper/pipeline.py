@@ -12,32 +12,19 @@ A barrier flips its phase when all its arrivals and bytes are in, and `gl.wait(b
 is over. A new barrier is in phase 0, so a wait for phase 1 passes at once.
 """
 
-from functools import cache
 from typing import NamedTuple
 
 import triton.language as tl
 
-from moekit.kernels.experts.activations import Activation
 from moekit.kernels.experts.triton.hopper import Descriptor, Shared, gl
 from moekit.kernels.experts.triton.plan import BAND
-from moekit.kernels.experts.triton.tiles import HopperTile
-from moekit.kernels.launch import Constants, constants, steps
+from moekit.kernels.launch import steps
 
 SLAB = tl.constexpr(64)  # the rows of one MMA instruction
 ROWS = tl.constexpr(128)
 DEPTH = tl.constexpr(64)
 # Each of the three groups' 128 threads starts with this many registers. The loader then gives most of its own away.
 OPTIONS = {"num_warps": 4, "maxnreg": 168}
-_NO_ACTIVATION = Activation("none", gated=False)
-
-
-@cache
-def gemm_constants(
-    tile: HopperTile, gemm: str, k: int = 1, activation: Activation = _NO_ACTIVATION, accumulate: bool = False
-) -> Constants:
-    """The fields of `tile` and `activation`, the other arguments, and the number of `halves` of Z."""
-    fields = tile._asdict() | activation._asdict()
-    return constants(**fields, gemm=gemm, k=k, accumulate=accumulate, halves=2 if activation.gated else 1)
 
 
 class Ring(NamedTuple):
@@ -49,9 +36,9 @@ class Ring(NamedTuple):
 
 
 @gl.jit
-def make_ring(left: "Shared", right: "Shared", GATHERS: tl.constexpr, C: tl.constexpr) -> Ring:
+def make_ring(left: "Shared", right: "Shared", C: tl.constexpr) -> Ring:
     """One thread arrives for a stage's TMA loads, and each of the loader's 128 for its own gathers."""
-    full = gl.barriers(C.stages, 129 if GATHERS else 1)
+    full = gl.barriers(C.stages, 129 if C.gathers else 1)
     return Ring(left, right, full, gl.barriers(C.stages, 1 if C.pingpong else 2), gl.barriers(2, 1))
 
 
@@ -101,7 +88,7 @@ def _main_loop(
     for step in steps(first, first + count):
         stage = step % C.stages
         gl.wait(ring.full.index(stage), step // C.stages & 1)
-        if C.gemm != "down" and C.gemm != "dx":
+        if C.gathers:
             gl.fence()  # the MMAs read through another proxy than the one through which the gathers wrote
         right = as_matrix(ring.right.index(stage))
         if C.gemm == "up" or C.gemm == "down":

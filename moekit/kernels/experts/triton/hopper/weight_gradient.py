@@ -10,25 +10,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from moekit.kernels.experts.triton.gemm import expert_position
-from moekit.kernels.experts.triton.hopper import Descriptor, Shared, gl
+from moekit.kernels.experts.triton.gemm import expert_position, gemm_constants
+from moekit.kernels.experts.triton.hopper import Descriptor, Shared, gl, pipeline
 from moekit.kernels.experts.triton.hopper.descriptors import aligned, matrices, row_box, sorted_rows
-from moekit.kernels.experts.triton.hopper.pipeline import (
-    DEPTH,
-    OPTIONS,
-    ROWS,
-    SLAB,
-    Ring,
-    chunk_of,
-    count_own,
-    gemm_constants,
-    in_bands,
-    make_ring,
-    multiply,
-    next_stage,
-    own_tile,
-    store_chunk,
-)
+from moekit.kernels.experts.triton.hopper.pipeline import DEPTH, OPTIONS, ROWS, SLAB, Ring
 from moekit.kernels.experts.triton.plan import Plan, find_job
 from moekit.kernels.experts.triton.stack import Stack
 from moekit.kernels.experts.triton.tiles import HopperTile
@@ -58,7 +43,7 @@ def weight_gradient(
         matrices(stack, height, width, SLAB.value, tile.chunk),
         height,
         width,
-        gemm_constants(tile, gemm, permutation.slot_to_row.shape[1], accumulate=accumulate),
+        gemm_constants(tile, gemm=gemm, k=permutation.slot_to_row.shape[1], gathers=True, accumulate=accumulate),
         **OPTIONS,
     )
 
@@ -99,7 +84,9 @@ def _weight_gradient(
 ) -> None:
     loaded = gl.box_buffers(rows, C.stages)
     gathered = gl.gather_buffers(rows.dtype, C.stages, DEPTH, C.columns if C.gemm == "dw1" else ROWS)
-    ring = make_ring(loaded, gathered, True, C) if C.gemm == "dw1" else make_ring(gathered, loaded, True, C)
+    left = loaded if C.gemm == "dw1" else gathered
+    right = gathered if C.gemm == "dw1" else loaded
+    ring = pipeline.make_ring(left, right, C)
     tiles = (experts + num_parts - 1) * tl.cdiv(height, ROWS) * tl.cdiv(width, C.columns)
     work = Work(group_ends, busiest_first, num_parts, tiles, height, width)
     first = Destinations(out, positions, parts, *_staging(out, parts, C))
@@ -136,10 +123,10 @@ def _staging(out: "Descriptor", parts: "Descriptor", C: tl.constexpr) -> tuple["
 def _find_tile(work: Work, index: tl.tensor, C: tl.constexpr) -> Tile:
     down = tl.cdiv(work.height, ROWS)
     across = tl.cdiv(work.width, C.columns)
-    number = tl.minimum(own_tile(index), work.tiles - 1)  # the groups look ahead, also past the end
+    number = tl.minimum(pipeline.own_tile(index), work.tiles - 1)  # the groups look ahead, also past the end
     job = number // (down * across)
     expert, start, end = find_job(work.group_ends, work.busiest_first, job, work.num_parts)
-    row, column = in_bands(number % (down * across), down, across)
+    row, column = pipeline.in_bands(number % (down * across), down, across)
     return Tile(job, expert, start, end - start, row * ROWS, column * C.columns)
 
 
@@ -161,7 +148,7 @@ def _load_tiles(
     hidden = work.width if DW1 else work.height
     following = _find_tile(work, 0, C)
     step = 0
-    for index in steps(0, count_own(work.tiles)):
+    for index in steps(0, pipeline.count_own(work.tiles)):
         tile = following
         slots = _slots(row_to_slot, tile, lanes)
         next_slots = _slots(row_to_slot, tile, DEPTH + lanes)
@@ -170,7 +157,7 @@ def _load_tiles(
         columns += tile.column if DW1 else tile.row
         for done in steps(0, tile.count, DEPTH):
             later_slots = _slots(row_to_slot, tile, done + 2 * DEPTH + lanes)
-            stage = next_stage(ring, step, 2 * DEPTH * (ROWS if DW1 else C.columns), C)
+            stage = pipeline.next_stage(ring, step, 2 * DEPTH * (ROWS if DW1 else C.columns), C)
             full = ring.full.index(stage)
             box = row_box(tile.start, tile.count, done, tile.row if DW1 else tile.column, 0)
             gl.tma_load(rows, box, full, loaded.index(stage))
@@ -194,13 +181,13 @@ def _multiply_tiles(ring: Ring, work: Work, to: Destinations, GROUP: tl.constexp
     following = _find_tile(work, 0, C)
     step = 0
     stored = 0
-    for index in steps(0, count_own(work.tiles)):
+    for index in steps(0, pipeline.count_own(work.tiles)):
         tile = following
         following = _find_tile(work, index + 1, C)
         depth = tl.cdiv(tile.count, DEPTH)
         if not C.pingpong or index % 2 == GROUP:
             rows = work.height - tile.row - ROW
-            top, bottom = multiply(ring, index, step, depth, rows, GROUP, C)
+            top, bottom = pipeline.multiply(ring, index, step, depth, rows, GROUP, C)
             for row in steps(ROW, tl.minimum(rows, ROWS if C.pingpong else SLAB) + ROW, SLAB):
                 stored = _deliver(top, work, tile, row, to, stored, C)
                 if C.pingpong:
@@ -216,11 +203,12 @@ def _deliver(
     if (work.num_parts > 1) & (tile.job < work.num_parts):
         for INDEX in tl.static_range(C.columns // C.chunk):
             box = [tile.job, 0, 0, tile.row + row, tile.column + INDEX * C.chunk]
-            stored = store_chunk(chunk_of(slab, INDEX, C.chunk), to.parts, box, to.part_staging, stored)
+            part = pipeline.chunk_of(slab, INDEX, C.chunk)
+            stored = pipeline.store_chunk(part, to.parts, box, to.part_staging, stored)
     elif not C.accumulate or tile.count > 0:
         position = expert_position(to.positions, tile.expert).to(tl.int32)
         for INDEX in tl.static_range(C.columns // C.chunk):
             box = [position, 0, 0, tile.row + row, tile.column + INDEX * C.chunk]
-            values = rounded_to(chunk_of(slab, INDEX, C.chunk), to.out.dtype)
-            stored = store_chunk(values, to.out, box, to.staging, stored, C.accumulate)
+            values = rounded_to(pipeline.chunk_of(slab, INDEX, C.chunk), to.out.dtype)
+            stored = pipeline.store_chunk(values, to.out, box, to.staging, stored, C.accumulate)
     return stored
