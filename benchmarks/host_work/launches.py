@@ -51,6 +51,7 @@ def use_idle_driver(folder: str) -> ctypes.CDLL:
     active.get_current_stream = lambda device: 0
     active.get_current_target = lambda: GPUTarget("cuda", 90, 32)
     triton.runtime.driver.set_active(active)
+    tiles.architecture = tuned.architecture = lambda device: 90  # or the stored tiles would not be on offer
     return loaded
 
 
