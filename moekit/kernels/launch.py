@@ -29,9 +29,10 @@ def launch(kernel: Any, programs: int, /, *arguments: Any, **options: object) ->
     if not programs:
         return
     first = arguments[0][0] if isinstance(arguments[0], tuple) else arguments[0]
-    key = (kernel.fn, first.get_device(), *_kinds(arguments), *options, *options.values())
+    device = first.get_device()  # -1 for the host, which selects nothing
+    key = (kernel.fn, device, *_kinds(arguments), *options, *options.values())
     compiled = _compiled.get(key)
-    with torch.cuda.device_of(first):
+    with torch.cuda.device(device):
         if compiled is None or _only_compiles.get():
             _check_constexprs(kernel, arguments)
             _compiled[key] = launch_through_jit(kernel, programs, *arguments, **options) or compiled
@@ -52,14 +53,14 @@ def _kinds(arguments: tuple[Any, ...]) -> list[object]:
     for argument in arguments:
         if type(argument) is int:
             kinds += (int, argument == 1, argument % 16 == 0, -(2**31) <= argument < 2**31)
-        elif argument is None or type(argument) is float:
-            kinds += (type(argument),)
+        elif argument is None or type(argument) is Constants:
+            kinds.append(argument)
         elif type(argument) is Tensor or isinstance(argument, Tensor):  # the first question is the quicker
             kinds += (argument.dtype, argument.data_ptr() % 16 == 0)
         elif isinstance(argument, tuple):
             kinds += ("(", *_kinds(argument), ")")
         else:
-            kinds += (getattr(argument, "kind", argument),)  # which hopper/gluon.py gives a TMA descriptor
+            kinds.append(float if isinstance(argument, float) else argument.kind)  # a TMA descriptor, from gluon.py
     return kinds
 
 

@@ -58,7 +58,8 @@ def is_aligned(matrices: PerExpert) -> bool:
     """Whether every row, or every column, starts at a multiple of 16 elements. Only then are loads wide."""
     first, addresses = _first_and_addresses(matrices)
     least, *strides = sorted(first.stride())
-    return least == 1 and math.gcd(16, *strides) == 16 and math.gcd(*addresses) % (16 * first.element_size()) == 0
+    unit = 16 * first.element_size()
+    return least == 1 and math.gcd(16, *strides) == 16 and math.gcd(unit, *addresses) == unit
 
 
 def stack_of(tensors: PerExpert | None, dtype: torch.dtype, transposed: bool = False) -> Stack:
