@@ -14,7 +14,6 @@ from megatron.core.transformer.moe import moe_layer as stock
 
 from moekit.megatron.fixes import torch_fallbacks
 from moekit.megatron.graphs.repairs import run_relaxed
-from moekit.megatron.hook_detection import patch_on
 from moekit.megatron.layer import MoELayer, on_stock_dispatcher
 from moekit.megatron.monitor import watch
 from moekit.megatron.patching import wrap_permanently
@@ -84,8 +83,6 @@ class Installation:
         if cls is not stock.MoELayer:
             options = dataclasses.replace(options, kept={"dispatcher": f"the layer is a {cls.__name__}"})
             kind = on_stock_dispatcher(cls)
-        elif patch := patch_on(cls, ("__init__",)):
-            options = dataclasses.replace(options, kept={"dispatcher": f"{patch} is patched"})
         layer = object.__new__(kind)
         layer.installed = options
         self._layers.add(layer)

@@ -39,9 +39,9 @@ from moekit.megatron.handoff import MicrobatchState, sequence_first
 from moekit.megatron.patching import override_attrs
 from moekit.megatron.router import call_router
 from moekit.megatron.stock_parts import RecomputeWithTracker, StockStages, deferring_wgrad, run_stock_experts
-from moekit.megatron.stock_routing import count_calls
 from moekit.megatron.submodules import (
     MoESubmodules,
+    allowing_for_patched_constructor,
     as_ours,
     check_groups,
     keeping_custom_parts,
@@ -86,6 +86,7 @@ class MoELayer(SharesGroups, stock.MoELayer):
         name: str | None = None,
     ) -> None:
         options = keeping_custom_parts(self.installed, submodules) if self.installed else as_ours(submodules, config)
+        options = allowing_for_patched_constructor(options)
         groups = pg_collection or get_default_pg_collection()
         if options.why_stock_dispatcher(config):  # a spec names the class before there is a config
             self.__class__ = on_stock_dispatcher(type(self))  # type: ignore[arg-type]
@@ -102,8 +103,6 @@ class MoELayer(SharesGroups, stock.MoELayer):
             self._assemble(config, options, groups, slots, arguments)
         for projection in (self.fc1_latent_proj, self.fc2_latent_proj) if config.moe_latent_size else ():
             setattr(projection, compat.TP_GROUP, groups.tp)  # which older versions leave out
-        if "router" in options.kept:
-            count_calls(self.router, config.num_moe_experts)
         self.submodules = options
         self.groups = groups
         self.is_mtp_layer = is_mtp_layer

@@ -1,7 +1,9 @@
 """A layer that keeps a part of Megatron's: its dispatcher, or its experts behind moekit's dispatcher."""
 
 import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,7 +26,7 @@ from moekit.megatron.router import Router
 from moekit.megatron.submodules import MoESubmodules
 from moekit.moe.chunks import Recompute
 from moekit.moe.profiling import in_stage_range
-from moekit.router.router import without_padding
+from moekit.router.router import find_router, without_padding
 
 
 def _stocks(method: str) -> Any:
@@ -54,11 +56,9 @@ class StockStages(moe_layer.MoELayer):
         arguments: dict[str, Any],
     ) -> None:
         check_stock_dispatcher(config, options.why_stock_dispatcher(config))
+        slots.router = partial(_router_for_stock_dispatcher, slots.router)
         moe_layer.MoELayer.__init__(self, config, slots, **arguments)
-        if not isinstance(self.router, Router):
-            return
-        self.router.register_forward_hook(_map_padding, with_kwargs=True)
-        if _flex_backend(config).startswith("deepep"):
+        if _flex_backend(config).startswith("deepep") and isinstance(find_router(self.router), Router):
             # DeepEP gets the k largest weights and not the map, so all padding would go to the same k experts.
             # With any capacity factor, its manager sends no route whose weight is zero. It reads nothing else from it.
             getattr(self.token_dispatcher, compat.COMM_MANAGER).capacity_factor = math.inf
@@ -93,6 +93,14 @@ class StockStages(moe_layer.MoELayer):
 
 def _flex_backend(config: TransformerConfig) -> str:
     return config.moe_flex_dispatcher_backend if config.moe_token_dispatcher_type == "flex" else ""
+
+
+def _router_for_stock_dispatcher(build: Callable[..., nn.Module], **arguments: Any) -> nn.Module:
+    """It is hooked as it is built, since a patch to stock's constructor may then wrap it."""
+    router = build(**arguments)
+    if isinstance(router, Router):
+        router.register_forward_hook(_map_padding, with_kwargs=True)
+    return router
 
 
 def _map_padding(router: Router, args: tuple, kwargs: dict[str, Any], maps: tuple[Tensor, Tensor]) -> tuple | None:

@@ -27,7 +27,9 @@ from moekit.megatron.compat import open_slot
 from moekit.megatron.dispatcher import class_patch
 from moekit.megatron.experts import LINEARS, GroupedMLP, MegatronExperts, SequentialMLP, TEGroupedMLP
 from moekit.megatron.graphs import protocol
+from moekit.megatron.hook_detection import patch_on
 from moekit.megatron.router import Router
+from moekit.megatron.stock_routing import count_calls
 
 _OWNERS = ("auto", "moekit", "stock")
 # With these, Megatron's experts count on its dispatcher: to pad their rows, or to ask for their weights' gradients.
@@ -56,7 +58,7 @@ class MoESubmodules(DispatchOptions):
     whose_dispatcher: str = "auto"
     initial_weights: str = "moekit"
     had_other_defaults: bool = False  # whether earlier versions built another router from the same call
-    # What `install` has found that moekit cannot stand for: the reason, by "router", "experts" or "dispatcher".
+    # What was found that moekit cannot stand for: the reason, by "router", "experts" or "dispatcher".
     kept: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -165,6 +167,13 @@ def keeping_custom_parts(options: MoESubmodules, submodules: stock.MoESubmodules
     return dataclasses.replace(options, experts=experts, replaced=submodules, kept=kept)
 
 
+def allowing_for_patched_constructor(options: MoESubmodules) -> MoESubmodules:
+    """Such a patch runs as the layer is built, and may read or replace stock's dispatcher."""
+    if patch := patch_on(stock.MoELayer, ("__init__",)):
+        return dataclasses.replace(options, kept={"dispatcher": f"{patch} is patched"} | options.kept)
+    return options
+
+
 def replacing(
     options: MoESubmodules, submodules: stock.MoESubmodules, experts: type[MegatronExperts] | None = None
 ) -> MoESubmodules:
@@ -239,14 +248,18 @@ def slots_for_stock(
             note_changed_defaults(router, options.router_bias, options.group_score)
         return router
 
+    def build_kept_router(**arguments: Any) -> nn.Module:
+        router = options.stock_parts().router(**arguments)
+        count_calls(router, config.num_moe_experts)  # before a patch to stock's constructor can wrap it
+        return router
+
     def build_experts(*_: Any, **__: Any) -> MegatronExperts:
         linears = options.linears()
         with nullcontext() if stock_weights else torch.device("cpu"):  # which stock takes for the default device
             return options.experts(config, groups, linears, stock_weights, backend=options.backend, dispatch=dispatch)
 
     slots = copy.copy(options.stock_parts())
-    if "router" not in options.kept:
-        slots.router = build_router
+    slots.router = build_kept_router if "router" in options.kept else build_router
     if not options.why_stock_experts(config):
         slots.experts = compat.as_slot(build_experts)
     return slots

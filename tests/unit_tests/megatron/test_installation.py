@@ -5,7 +5,7 @@ import dataclasses
 import io
 import os
 import warnings
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from unittest import mock
 
 import pytest
@@ -21,7 +21,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from moekit.megatron import MoELayer, Router, announcement, install, latent, swap_moe
 from tests.environment import since
 from tests.megatron_setup import Training, build_gpt, build_layer, make_config, slow_paths, start, stock_spec
-from tests.ranks import run_on
+from tests.ranks import device, run_on
 from tests.tensors import assert_near, randn
 from tests.unit_tests.megatron.te_parts import latent_parts
 from tests.unit_tests.megatron.test_gpt import DEEPSEEK, FIELDS
@@ -146,6 +146,45 @@ def test_a_custom_part_stays_and_the_line_says_why(kind, text):
     (line,), silence = run_on(2, _custom, kind)
     assert text in line
     assert silence == []
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+        self.set_layer_number = inner.set_layer_number
+
+    def forward(self, *args, **kwargs):
+        return self.inner(*args, **kwargs)
+
+
+def _with_a_patched_constructor(entry, router):
+    start()
+    config = make_config(add_bias_linear=False)
+    spec = spec_with(router=router)
+    real = stock.MoELayer.__init__
+
+    def constructor(self, *args, **kwargs):
+        real(self, *args, **kwargs)
+        self.router = Wrapper(self.router)
+        self.seen_dispatcher = self.token_dispatcher
+
+    with mock.patch.object(stock.MoELayer, "__init__", constructor):
+        theirs = build_layer(spec, config)
+        with install() if entry == "install" else nullcontext():
+            ours = build_layer(spec if entry == "install" else swap_moe(spec), config)
+    assert ours.seen_dispatcher is ours.token_dispatcher
+    ours.load_state_dict(theirs.state_dict())
+    padding = torch.arange(9, device=device()).expand(2, -1) > 5
+    x, dy = (randn(9, 2, 16).masked_fill(padding.T[..., None], 0) for _ in range(2))
+    assert_near(run(ours, x, dy, padding_mask=padding), run(theirs, x, dy))
+
+
+@pytest.mark.parametrize(
+    ("entry", "router"), [("install", TopKRouter), ("install", NegatedRouter), ("swap_moe", TopKRouter)]
+)
+def test_a_patched_constructor_gets_stocks_dispatcher_and_may_wrap_the_router(entry, router):
+    run_on(1, _with_a_patched_constructor, entry, router)
 
 
 def _scope_and_options():
