@@ -20,7 +20,7 @@ from moekit.kernels.permute.permutation import check_ids, permute, sort_slots, u
 from moekit.moe.chunks import RecomputeBound
 from moekit.moe.experts import Run
 from moekit.moe.routed import LocalExperts
-from moekit.router.router import Routing, widened
+from moekit.router.router import Routing, at_least_fp32
 from moekit.transformers_internals import APPLY_GATE, APPLY_POST_EXPERT_NORM, DEFAULT_APPLY_GATE, IS_EXPERT_PARALLEL
 
 NAME = "moekit"  # in transformers' registries
@@ -192,7 +192,7 @@ def _normed_experts(
 
 def as_routing(top_k_index: Tensor, top_k_weights: Tensor) -> Routing:
     """A transformers router's choice [T, k]."""
-    return widened(Routing(top_k_index.long(), top_k_weights))
+    return at_least_fp32(Routing(top_k_index.long(), top_k_weights))
 
 
 def route_by_route(

@@ -154,7 +154,7 @@ def without_autocast(tensor: Tensor) -> AbstractContextManager:
     return torch.autocast(kind, enabled=False)
 
 
-def only_products_saved() -> AbstractContextManager:
+def safe_for_selective_checkpointing() -> AbstractContextManager:
     """Show selective activation checkpointing only those of the layer's ops that it can safely save.
 
     It knows an op by how many like it came before, and refuses a saved result that has since been written to. But a

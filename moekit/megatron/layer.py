@@ -22,7 +22,7 @@ from torch import Tensor
 
 from moekit.config import check_config
 from moekit.distributed.copying import SharesGroups
-from moekit.kernels.eager import only_products_saved, replaced
+from moekit.kernels.eager import replaced, safe_for_selective_checkpointing
 from moekit.kernels.invariant import batch_invariant
 from moekit.megatron import compat, handoff, latent
 from moekit.megatron.announcement import announce
@@ -53,7 +53,7 @@ from moekit.moe.peers import check_not_replicated
 from moekit.moe.profiling import follow_nvtx_switch, stage_range
 from moekit.moe.routed import LocalExperts, RoutedExperts, as_tokens
 from moekit.moe.shared import run_shared_expert
-from moekit.router.router import Routing, find_router, widened, without_padding
+from moekit.router.router import Routing, at_least_fp32, find_router, without_padding
 from moekit.token_dispatcher.base import Received
 from moekit.torch_internals import active_ddp
 
@@ -169,7 +169,10 @@ class MoELayer(SharesGroups, stock.MoELayer):
         in_parts = intermediate_tensors is not None or (has_graphs and protocol.signals_partial_capture(self.config))
 
         def run(x: Tensor) -> Any:
-            with protocol.counting_real_calls(self) if has_graphs else nullcontext(), only_products_saved():
+            with (
+                protocol.counting_real_calls(self) if has_graphs else nullcontext(),
+                safe_for_selective_checkpointing(),
+            ):
                 return self._run_stages(x, padding_mask, for_router, in_parts, intermediate_tensors)
 
         if self.moe_layer_recompute and self.training and not in_parts:
@@ -275,7 +278,11 @@ class MoELayer(SharesGroups, stock.MoELayer):
                 hidden_states = latent.projections_of(self).narrow(hidden_states, own.padding)
             tokens = as_tokens(hidden_states)
             routing = Routing(routing_map, probs)
-            routing = widened(routing) if state is None else self.routed.tie(hidden_states, routing, own.experts)
+            routing = (
+                at_least_fp32(routing)
+                if state is None
+                else self.routed.link_backward(hidden_states, routing, own.experts)
+            )
             own.expert_ids = routing_map
             own.counts = self.routed.count(tokens, routing, own.experts)
             if state is not None:

@@ -45,7 +45,7 @@ def call_router(
     """
     if isinstance(module, core.Router) and not (isinstance(module, Router) and _is_hooked(module)):
         routing = module(x, padding, as_ids=True, input_ids=input_ids, packed_seq_params=packed_seq_params, **options)
-        return core.widened(routing)
+        return core.at_least_fp32(routing)
 
     k = max(config.moe_router_topk, getattr(module, "topk", 0))
     arguments = compat.router_arguments(input_ids=input_ids, packed_seq_params=packed_seq_params)

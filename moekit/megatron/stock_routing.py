@@ -19,7 +19,7 @@ from moekit.megatron.hook_detection import (
 )
 from moekit.router import router as core
 from moekit.router.recompute import is_recompute
-from moekit.router.router import Routing, widened
+from moekit.router.router import Routing, at_least_fp32
 from moekit.router.statistics import KEPT_ROUTER_TOTALS, RunningStats, routes_in_maps
 
 _STOCK_CLASSES = (stock.TopKRouter, stock.Router)
@@ -115,7 +115,9 @@ def as_routing(probs: Tensor, routing_map: Tensor, padding: Tensor | None, k: in
             "no more. Raise moe_router_topk, or pass dispatcher='stock'."
         )
     unused = priority[:, :k] == 0
-    return widened(Routing(ids[:, :k].masked_fill(unused, -1), probs.gather(1, ids[:, :k]).masked_fill(unused, 0)))
+    return at_least_fp32(
+        Routing(ids[:, :k].masked_fill(unused, -1), probs.gather(1, ids[:, :k]).masked_fill(unused, 0))
+    )
 
 
 def count_routes(router: Any, probs: Tensor, routing_map: Tensor, padding: Tensor | None) -> None:

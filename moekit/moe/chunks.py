@@ -19,7 +19,7 @@ from moekit.config import DispatchOptions
 from moekit.distributed.collectives import join_backward
 from moekit.distributed.traffic import ByteCounter
 from moekit.kernels import eager
-from moekit.router.router import Routing, widened
+from moekit.router.router import Routing, at_least_fp32
 from moekit.token_dispatcher.all_to_all import AllToAllDispatcher
 from moekit.token_dispatcher.base import Dispatcher, Received, split_tokens
 from moekit.token_dispatcher.counts import TokenCounts
@@ -188,7 +188,7 @@ def as_one_fsdp_call(routed: Callable[..., Tensor], x: Tensor, routing: Routing,
     """
     module = experts.module
     x, weights = fsdp_pre_forward(module, x, routing.weights)  # which mixed precision casts
-    routing = widened(Routing(routing.expert_ids, weights))
+    routing = at_least_fp32(Routing(routing.expert_ids, weights))
     y = routed(x, routing, experts._replace(compute=_without_fsdp_hooks(module)), *rest)
     return fsdp_post_forward(module, y)
 

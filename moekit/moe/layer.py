@@ -4,21 +4,23 @@ One token's way, and the files that it passes:
 
     router/router.py                     route: scores the E experts, and gives the ids and weights of the best k
       kernels/route/gating.py, routing.py  are the linear layer, and the softmax with the top-k
-      router/losses.py, statistics.py      attach the balance loss to those weights, and count the experts' loads
+      router/losses.py, statistics.py      attach any balance loss to those weights, and count the experts' loads
     moe/routed.py                        runs the next three steps, on one chunk of tokens or on several
       token_dispatcher/all_to_all.py       dispatch: sends the token once to each rank that has any of its experts
-        token_dispatcher/build.py            has chosen this dispatcher, as the layer was built
+        token_dispatcher/base.py, build.py   are what every dispatcher does, and the choice of this one
         distributed/placement.py             says which rank has which expert
         kernels/permute/owners.py            finds each token's ranks, and renumbers its ids on arrival
-        token_dispatcher/counts.py           tells every rank how many rows to expect
+        token_dispatcher/counts.py           tells every rank how many rows to expect: the one wait for the GPU
         kernels/permute/permutation.py       sorts the tokens by destination, and copies them into rows
-        distributed/collectives.py           is the all-to-all, whose gradient is the same exchange reversed
+        distributed/collectives.py           sends the ids and weights, and then the rows. Backward reverses that
       moe/experts.py                       compute: holds this rank's weights, and hands them to the fused op
-        kernels/experts/op.py                sorts the routes by expert, and keeps what backward needs
-        kernels/backends.py                  chooses, once, between the next two
-        kernels/experts/triton/, cpu.py      run both GEMMs and activations.py, and sum a row's routes by weight
+        kernels/experts/op.py, operands.py   check them, sort the routes by expert, and keep what backward needs
+        kernels/backends.py                  chooses triton/, grouped_mm.py or cpu.py, once for each kind of call
+        kernels/experts/triton/passes.py     launches up.py (GEMM, activation, routing weight) and project.py (GEMM),
+                                             and has kernels/permute/ add up each row's routes
       token_dispatcher/all_to_all.py       combine: brings a row back from each of those ranks, and adds them up
 
+routing.py, owners.py and permutation.py each have their GPU kernels beside them, in a file that ends in _triton.py.
 Along the way, distributed/traffic.py counts the bytes sent, moe/profiling.py names the steps for a profiler, and
 kernels/eager.py skips torch's op registry when nothing is tracing. Before the first call's routing, moe/peers.py
 checks that the ranks hold the same router and different experts.
@@ -42,7 +44,7 @@ from moekit.config.megatron_fields import ONLY_UNDER_MEGATRON
 from moekit.distributed.copying import SharesGroups
 from moekit.distributed.placement import ExpertPlacement
 from moekit.kernels import eager
-from moekit.kernels.eager import only_products_saved
+from moekit.kernels.eager import safe_for_selective_checkpointing
 from moekit.kernels.invariant import batch_invariant
 from moekit.moe.chunks import as_one_fsdp_call
 from moekit.moe.experts import GroupedMLP, SequentialMLP, can_replicate
@@ -51,7 +53,7 @@ from moekit.moe.peers import Audit, spread_layers, watch_for_data_parallelism
 from moekit.moe.profiling import stage_range
 from moekit.moe.routed import LocalExperts, RoutedExperts
 from moekit.moe.shared import SharedExpert, run_shared_expert
-from moekit.router.router import Router, Routing, find_router, widened
+from moekit.router.router import Router, Routing, at_least_fp32, find_router
 from moekit.token_dispatcher.base import Dispatcher
 from moekit.torch_internals import FSDP_STATE
 
@@ -175,11 +177,11 @@ class MoELayer(SharesGroups, nn.Module):
         if (self.routed.may_cut or experts.overlaps_wgrad) and hasattr(module, FSDP_STATE):
             routed = partial(as_one_fsdp_call, routed)
         if not self.spec.latent_size:
-            return routed(x, widened(routing), experts, overlap_fn)
+            return routed(x, at_least_fp32(routing), experts, overlap_fn)
         latent = projections_of(self)
         if options.batch_invariant_mode:
             latent = latent.batch_invariant(self.spec.dispatcher_backend)
-        return latent.widen(routed(latent.narrow(x, padding), widened(routing), experts, overlap_fn), padding)
+        return latent.widen(routed(latent.narrow(x, padding), at_least_fp32(routing), experts, overlap_fn), padding)
 
     @property
     def token_dispatcher(self) -> Dispatcher:
@@ -190,7 +192,7 @@ class MoELayer(SharesGroups, nn.Module):
         audit = self._audit
         if audit is not None:
             eager.refuse_export("a layer with ep_group")
-        with only_products_saved():
+        with safe_for_selective_checkpointing():
             # A rank in evaluation mode would not join the collectives of the router's losses.
             compares_modes = audit is not None and router.router_parts.balancer.has_collectives
             self.routed.dispatcher.check_agreement(x.device, router.training if compares_modes else None)

@@ -19,7 +19,7 @@ from moekit.distributed.collectives import tied
 from moekit.distributed.placement import ExpertPlacement
 from moekit.io.callers import callers
 from moekit.kernels import eager
-from moekit.kernels.eager import autocast_input, only_products_saved
+from moekit.kernels.eager import autocast_input, safe_for_selective_checkpointing
 from moekit.kernels.experts import wgrad
 from moekit.moe.chunks import Chunk, ChunkPlan, Recompute, plan_chunks
 from moekit.moe.profiling import stage_range
@@ -98,8 +98,8 @@ class RoutedExperts:
     ) -> Tensor:
         """[..., H] -> [..., H]. `overlap_fn` runs while the tokens are in flight."""
         tokens = as_tokens(x)
-        routing = self.tie(x, routing, experts)
-        with only_products_saved():
+        routing = self.link_backward(x, routing, experts)
+        with safe_for_selective_checkpointing():
             with stage_range("dispatch"):
                 counts = self.count(tokens, routing, experts)
                 received, batch = self.dispatch(tokens, routing, experts, counts, overlap_fn)
@@ -216,7 +216,7 @@ class RoutedExperts:
         by_chunk = self.replica_planner.for_each_chunk(replicas, plan.counts)
         return [partial(experts.compute, run=each.run) for each in by_chunk]
 
-    def tie(self, x: Tensor, routing: Routing, experts: LocalExperts) -> Routing:
+    def link_backward(self, x: Tensor, routing: Routing, experts: LocalExperts) -> Routing:
         """Make sure that all ranks run the same collectives in backward. No value and no gradient changes.
 
         `autograd.grad` and `backward(inputs=...)` skip whatever leads to none of their inputs, and ranks may differ.
@@ -228,7 +228,7 @@ class RoutedExperts:
         if self.dispatcher.group is None or not torch.is_grad_enabled():
             return routing
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.tie)(x, routing, experts)
+            return torch.compiler.disable(self.link_backward)(x, routing, experts)
         parameters: list[Tensor] = []
         pipelining = sys.modules.get("torch.distributed.pipelining")
         if not (pipelining and any(callers("forward_one_chunk", pipelining.PipelineStage))):

@@ -55,7 +55,7 @@ class RoutedInShares(RoutedExperts):
             self._count_gather, self.dispatcher.traffic.counter(experts.module.training), len(tokens)
         )
         if self.mesh.size() > 1:  # the gathers of the shares' gradients are collectives too
-            routing = self.tie(x, routing, experts)
+            routing = self.link_backward(x, routing, experts)
         share = my_share(tokens, self.mesh)
         ids, weights = (my_share(each, self.mesh) for each in routing)
         for each in (share, weights):

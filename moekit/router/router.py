@@ -15,7 +15,7 @@ from moekit.config import BACKENDS, GROUP_SCORES, Config, MoESpec, check_choice,
 from moekit.distributed.copying import SharesGroups
 from moekit.distributed.initialization import fill
 from moekit.kernels import invariant
-from moekit.kernels.eager import only_products_saved
+from moekit.kernels.eager import safe_for_selective_checkpointing
 from moekit.kernels.route.gating import gating_linear
 from moekit.kernels.route.routing import choose_top_k
 from moekit.router import selection
@@ -205,7 +205,7 @@ class Router(SharesGroups, nn.Module):
         route = self.route
         if self._fixed_options.batch_invariant:
             route = invariant.batch_invariant(route, self.read_options().backend)
-        with only_products_saved():
+        with safe_for_selective_checkpointing():
             routing = route(x, padding_mask, **options)
         return routing if as_ids else self.as_maps(routing, x.dtype)
 
@@ -369,7 +369,7 @@ def find_router(module: nn.Module) -> Router | None:
     return next((each for each in module.modules() if isinstance(each, Router)), None)
 
 
-def widened(routing: Routing) -> Routing:
+def at_least_fp32(routing: Routing) -> Routing:
     """With weights in at least fp32, since ids and counts travel in their dtype. Another's router may give 16 bits."""
     ids, weights = routing
     return Routing(ids, weights if weights.dtype in (torch.float32, torch.float64) else weights.float())

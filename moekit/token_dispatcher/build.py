@@ -1,4 +1,4 @@
-"""Choosing a layer's dispatcher, once, as the layer is built. Its first call chooses between one level and two."""
+"""Choosing a layer's dispatcher, once, as the layer is built."""
 
 from typing import Any
 

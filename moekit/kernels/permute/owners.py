@@ -46,7 +46,7 @@ def distinct_owners(expert_ids: Tensor, placement: ExpertPlacement, backend: str
 
 
 def join_routes(expert_ids: Tensor, weights: Tensor) -> Tensor:
-    """[T, k] and [T, k] -> [T, 2k]: the weights and then the ids, which so need no collective of their own.
+    """[T, k] and [T, k] -> [T, 2k]: the weights and then the ids, so that both travel in one collective.
 
     The ids count from 1, so that a row of zeros names no expert. In fp32 they are exact up to 2²⁴.
     """
