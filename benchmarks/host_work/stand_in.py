@@ -6,7 +6,7 @@ costs about what its launch would.
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import torch
@@ -44,7 +44,6 @@ def pretend_tensors_are_on_a_gpu() -> None:
     Tensor.is_cuda = True
     Tensor.is_cpu = False
     Tensor.record_stream = lambda tensor, stream: None
-    torch.cuda.device_of = nullcontext
     torch.cuda.get_device_capability = lambda device=None: (9, 0)
     _watch_uploads()
     _watch_syncs()
