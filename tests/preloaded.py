@@ -4,7 +4,6 @@ import atexit
 import functools
 import gc
 import importlib
-import multiprocessing
 import os
 import sys
 from contextlib import suppress
@@ -32,7 +31,7 @@ for name in MODULES:
 # For its first save megatron-core 0.16.1 spawns a process, which would import torch anew for every rank.
 _saving = sys.modules.get(SAVING)
 if hasattr(_saving, "_results_queue"):
-    _saving._get_write_results_queue = functools.cache(lambda: multiprocessing.get_context("fork").Manager().Queue())
+    _saving._get_write_results_queue = functools.cache(importlib.import_module("moekit.megatron.compat").forked_queue)
 
 gc.freeze()  # or each rank's collector would walk, and so copy, all of it
 atexit.register(gc.unfreeze)  # or Triton would report its frozen objects as leaks

@@ -9,6 +9,7 @@ import ast
 import copy
 import dataclasses
 import functools
+import gc
 import importlib.util
 import inspect
 import logging
@@ -261,7 +262,18 @@ def start_save_helper() -> None:
         from megatron.core.dist_checkpointing.strategies import filesystem_async
 
         if getattr(filesystem_async, "_results_queue", NotImplemented) is None:
-            filesystem_async._results_queue = multiprocessing.get_context("fork").Manager().Queue()
+            filesystem_async._results_queue = forked_queue()
+
+
+def forked_queue() -> Any:
+    """Its process collects no garbage: freeing a parent's process group there would join threads that it lacks."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return multiprocessing.get_context("fork").Manager().Queue()
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 # The router's losses.
