@@ -278,11 +278,10 @@ class MoELayer(SharesGroups, stock.MoELayer):
                 hidden_states = latent.projections_of(self).narrow(hidden_states, own.padding)
             tokens = as_tokens(hidden_states)
             routing = Routing(routing_map, probs)
-            routing = (
-                at_least_fp32(routing)
-                if state is None
-                else self.routed.link_backward(hidden_states, routing, own.experts)
-            )
+            if state is None:
+                routing = at_least_fp32(routing)
+            else:
+                routing = self.routed.link_backward(hidden_states, routing, own.experts)
             own.expert_ids = routing_map
             own.counts = self.routed.count(tokens, routing, own.experts)
             if state is not None:

@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moekit.kernels import backends
+from moekit.kernels import backends, eager
 from moekit.kernels.dtypes import working_dtype
 
 _BLOCK_ELEMENTS = 2**20  # of rows, which then stay in a core's cache
@@ -41,10 +41,9 @@ def count_leaves(num_groups: int) -> int:
     return num_groups & -num_groups
 
 
+@eager.uncompiled
 def sum_tree(rows: Tensor, slot_to_row: Tensor, group_ends: Tensor, dtype: torch.dtype, backend: str) -> Tensor:
     """Rows [R, H] in the order of a `Permutation` -> each token's sum [T, H], rounded to `dtype`, with no gradient."""
-    if torch.compiler.is_compiling():
-        return torch.compiler.disable(sum_tree)(rows, slot_to_row, group_ends, dtype, backend)
     sizes = rows.shape[1], slot_to_row.shape[1], len(group_ends)
     if kernels := _TRITON[backend, rows.device, rows.dtype, dtype, *sizes]:
         form = kernels.sum_tree
